@@ -1,0 +1,120 @@
+package link
+
+import (
+	"iter"
+	"math/bits"
+	"net/netip"
+	"sync"
+
+	"github.com/goroce/roce/packet"
+)
+
+// The most that one segmented send can carry.
+const (
+	MaxSegments = 64
+	MaxBytes    = 65507
+)
+
+// The ECN field, in the low two bits of a traffic class.
+const (
+	ECNMask       = 0x03
+	ECNCapable    = 0x02
+	ECNCongestion = 0x03
+)
+
+// A Path is the addressing of a datagram.
+type Path struct {
+	Src, Dst     netip.AddrPort // never IPv4-mapped or wildcards
+	TrafficClass uint8          // DSCP and ECN
+	HopLimit     uint8          // 0 for the system's default, or if unknown
+}
+
+// A Batch is a run of datagrams on one path, back to back in one buffer, as GSO
+// and GRO have them: all of one size, except that the last may be shorter.
+type Batch struct {
+	Path
+	Buf     []byte
+	Size    int  // of each datagram; above zero unless Buf is empty
+	Counted bool // set by Seal: datagram k has IPv4 ID k, not 0
+
+	flow packet.Flow
+}
+
+// Buffers come in powers of two, so that a queued ACK does not pin 64 KiB.
+const smallestClass, largestClass = 7, 16
+
+var pools [largestClass + 1]sync.Pool
+
+func classOf(size int) int { return max(bits.Len(uint(max(size, 1)-1)), smallestClass) }
+
+// NewBatch returns an empty batch with room for size bytes, at most 64 KiB.
+func NewBatch(size int) *Batch {
+	class := classOf(size)
+	if b, ok := pools[class].Get().(*Batch); ok {
+		b.Path, b.Buf, b.Size = Path{}, b.Buf[:0], 0
+		return b
+	}
+	return &Batch{Buf: make([]byte, 0, 1<<class)}
+}
+
+// Free recycles a batch that came from NewBatch.
+func (b *Batch) Free() { pools[classOf(cap(b.Buf))].Put(b) }
+
+// Clone returns a new batch with the datagrams in b.Buf[from:to].
+func (b *Batch) Clone(from, to int) *Batch {
+	c := NewBatch(to - from)
+	c.Path, c.Size, c.Buf = b.Path, b.Size, append(c.Buf, b.Buf[from:to]...)
+	return c
+}
+
+// Len returns the number of datagrams.
+func (b *Batch) Len() int {
+	if len(b.Buf) == 0 {
+		return 0
+	}
+	return (len(b.Buf) + b.Size - 1) / b.Size
+}
+
+// All yields each datagram with its index.
+func (b *Batch) All() iter.Seq2[int, []byte] {
+	return func(yield func(int, []byte) bool) {
+		for i, rest := 0, b.Buf; len(rest) > 0; i++ {
+			n := min(b.Size, len(rest))
+			if !yield(i, rest[:n:n]) {
+				return
+			}
+			rest = rest[n:]
+		}
+	}
+}
+
+// Seal writes each datagram's ICRC. That covers the IPv4 ID, which counts up
+// from 0 within a segmented send and is otherwise 0, so only the socket can
+// seal, and must do so again if it falls back from one to the other.
+func (b *Batch) Seal(segmented bool) {
+	b.Counted = segmented
+	b.flow.Reset(b.Src, b.Dst)
+	for i, datagram := range b.All() {
+		b.flow.Seal(datagram, b.Ident(i))
+	}
+}
+
+// Ident returns the IPv4 ID and flags that datagram i was sealed for.
+func (b *Batch) Ident(i int) packet.Ident {
+	if b.Counted {
+		return packet.Ident{ID: uint16(i)}
+	}
+	return packet.Ident{}
+}
+
+// A Datagram is one packet as a tap sees it, with enough to rebuild its IP and
+// UDP headers through [packet.Flow.AppendHeaders].
+type Datagram struct {
+	Path
+	Ident    packet.Ident
+	Outbound bool
+	Bytes    []byte // the UDP payload; valid only during the tap's call
+}
+
+// A Tap watches packets. It is called from many goroutines and must not block.
+type Tap func(Datagram)

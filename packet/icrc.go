@@ -1,0 +1,199 @@
+package packet
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"math/bits"
+	"net/netip"
+)
+
+const (
+	ipv4Len     = 20
+	ipv6Len     = 40
+	udpLen      = 8
+	protocolUDP = 17
+	flagDF      = 0x4000
+
+	// afterOnes is the CRC register after the eight 0xFF bytes that stand in
+	// for InfiniBand's link header.
+	afterOnes = 0xDEBB20E3
+)
+
+var errNoFlow = errors.New("packet: computing an ICRC needs SetFlowForChecksum")
+
+// ICRC returns the ICRC that a whole IPv4 or IPv6 packet should end with. It
+// ignores bytes beyond the UDP length, such as Ethernet padding. The error
+// matches [ErrTruncated] if the packet is cut short.
+func ICRC(ip []byte) (uint32, error) {
+	ipLen, err := ipHeaderLen(ip)
+	if err != nil {
+		return 0, err
+	}
+	end := ipLen + int(be.Uint16(ip[ipLen+4:]))
+	if end > len(ip) || end < ipLen+udpLen+MinLen {
+		return 0, ErrTruncated
+	}
+	var headers [60 + udpLen]byte
+	n := copy(headers[:], ip[:ipLen+udpLen])
+	return finish(startICRC(headers[:n]), ip[n:end]), nil
+}
+
+func ipHeaderLen(ip []byte) (n int, err error) {
+	if len(ip) < ipv4Len {
+		return 0, ErrTruncated
+	}
+	var protocol byte
+	switch version := ip[0] >> 4; version {
+	case 4:
+		n, protocol = int(ip[0]&0xF)*4, ip[9]
+	case 6:
+		n, protocol = ipv6Len, ip[6]
+	default:
+		return 0, fmt.Errorf("packet: IP version %d", version)
+	}
+	switch {
+	case n < ipv4Len:
+		return 0, fmt.Errorf("packet: IPv4 header of %d bytes", n)
+	case protocol != protocolUDP:
+		return 0, fmt.Errorf("packet: IP protocol %d is not UDP", protocol)
+	case len(ip) < n+udpLen:
+		return 0, ErrTruncated
+	}
+	return n, nil
+}
+
+// startICRC returns the register after the IP and UDP headers. It overwrites
+// the fields that routers may change.
+func startICRC(h []byte) uint32 {
+	if h[0]>>4 == 4 {
+		h[1], h[8], h[10], h[11] = 0xFF, 0xFF, 0xFF, 0xFF
+	} else {
+		h[0] |= 0x0F
+		h[1], h[2], h[3], h[7] = 0xFF, 0xFF, 0xFF, 0xFF
+	}
+	h[len(h)-2], h[len(h)-1] = 0xFF, 0xFF
+	register := uint32(afterOnes)
+	for ; len(h) > 0; h = h[4:] {
+		register = shiftWord(register ^ binary.LittleEndian.Uint32(h))
+	}
+	return register
+}
+
+// finish runs the register over a packet up to its ICRC. Taking the BTH apart
+// masks its congestion byte without writing to it, and leaves hash/crc32 a
+// multiple of 16 bytes, which is all that its vector code handles.
+func finish(register uint32, datagram []byte) uint32 {
+	le := binary.LittleEndian
+	register = shiftWord(register ^ le.Uint32(datagram))
+	register = shiftWord(register ^ (le.Uint32(datagram[4:]) | 0xFF))
+	register = shiftWord(register ^ le.Uint32(datagram[8:]))
+	return crc32.Update(^register, crc32.IEEETable, datagram[bthLen:len(datagram)-icrcLen])
+}
+
+// An Ident is the part of an IPv4 header that the ICRC covers but a socket
+// neither sets nor shows. IPv6 has none. The zero Ident is what Linux sends from
+// an unconnected socket that forbids fragmentation; segment k of a GSO send
+// gets ID k.
+type Ident struct {
+	ID          uint16
+	MayFragment bool // the DF flag is clear
+}
+
+// word returns the header's bytes 4 to 7, as the CRC register takes them.
+func (i Ident) word() uint32 {
+	return bits.ReverseBytes32(uint32(i.ID)<<16 | bit(!i.MayFragment, flagDF))
+}
+
+// A Flow computes ICRCs for the packets from one UDP address to another,
+// without their IP headers. The zero Flow is ready for [Flow.Reset].
+type Flow struct {
+	src, dst netip.AddrPort
+
+	// Packets come in runs of one length, which share the register's start.
+	length int
+	start  uint32 // with a zero ID-and-flags word
+}
+
+// Reset aims f at packets from src to dst, which must be of one family.
+func (f *Flow) Reset(src, dst netip.AddrPort) {
+	if f.src != src || f.dst != dst {
+		*f = Flow{src: src, dst: dst}
+	}
+}
+
+// AppendHeaders appends the IP and UDP headers of a packet of n bytes to b, with
+// the IPv4 checksum filled in and a UDP checksum of zero.
+func (f *Flow) AppendHeaders(b []byte, n int, ident Ident, trafficClass, hopLimit uint8) []byte {
+	src, dst := f.src.Addr().As16(), f.dst.Addr().As16()
+	if f.isIPv4() {
+		start := len(b)
+		b = be.AppendUint16(append(b, 0x45, trafficClass), uint16(ipv4Len+udpLen+n))
+		b = binary.LittleEndian.AppendUint32(b, ident.word())
+		b = append(b, hopLimit, protocolUDP, 0, 0)
+		b = append(append(b, src[12:]...), dst[12:]...)
+		be.PutUint16(b[start+10:], ipv4Checksum(b[start:]))
+	} else {
+		b = be.AppendUint32(b, 6<<28|uint32(trafficClass)<<20)
+		b = append(be.AppendUint16(b, uint16(udpLen+n)), protocolUDP, hopLimit)
+		b = append(append(b, src[:]...), dst[:]...)
+	}
+	b = be.AppendUint16(be.AppendUint16(b, f.src.Port()), f.dst.Port())
+	return append(be.AppendUint16(b, uint16(udpLen+n)), 0, 0)
+}
+
+func ipv4Checksum(header []byte) uint16 {
+	var sum uint32
+	for ; len(header) > 0; header = header[2:] {
+		sum += uint32(be.Uint16(header))
+	}
+	sum = sum>>16 + sum&0xFFFF
+	return ^uint16(sum + sum>>16)
+}
+
+func (f *Flow) isIPv4() bool { return f.dst.Addr().Unmap().Is4() }
+
+func (f *Flow) sum(datagram []byte, ident Ident) uint32 {
+	if f.length != len(datagram) {
+		var headers [ipv6Len + udpLen]byte
+		f.length = len(datagram)
+		f.start = startICRC(f.AppendHeaders(headers[:0], f.length, Ident{MayFragment: true}, 0, 0))
+	}
+	register := f.start
+	if f.isIPv4() {
+		register ^= identShift.apply(ident.word())
+	}
+	return finish(register, datagram)
+}
+
+// Seal writes the ICRC into the last four bytes of datagram, and returns it. It
+// leaves a datagram shorter than [MinLen] alone.
+func (f *Flow) Seal(datagram []byte, ident Ident) uint32 {
+	if len(datagram) < MinLen {
+		return 0
+	}
+	icrc := f.sum(datagram, ident)
+	binary.LittleEndian.PutUint32(datagram[len(datagram)-icrcLen:], icrc)
+	return icrc
+}
+
+// Verify reports whether datagram is intact, and under which Ident. Over IPv4
+// any Ident is accepted, which leaves 15 of the ICRC's 32 bits as a check. The
+// guess is tried first and only saves time.
+func (f *Flow) Verify(datagram []byte, guess Ident) (Ident, bool) {
+	if len(datagram) < MinLen {
+		return guess, false
+	}
+	diff := f.sum(datagram, guess) ^ binary.LittleEndian.Uint32(datagram[len(datagram)-icrcLen:])
+	if diff == 0 || !f.isIPv4() {
+		return guess, diff == 0
+	}
+	// A CRC is linear, so running the difference backwards to the guessed word
+	// gives the only correction of it that makes the packet whole.
+	word := bits.ReverseBytes32(guess.word() ^ unshift(diff, afterIdent+len(datagram)-icrcLen))
+	if uint16(word)&^flagDF != 0 {
+		return guess, false
+	}
+	return Ident{ID: uint16(word >> 16), MayFragment: word&flagDF == 0}, true
+}
