@@ -123,42 +123,14 @@ func (f *Flow) Reset(src, dst netip.AddrPort) {
 	}
 }
 
-// AppendHeaders appends the IP and UDP headers of a packet of n bytes to b, with
-// the IPv4 checksum filled in and a UDP checksum of zero.
-func (f *Flow) AppendHeaders(b []byte, n int, ident Ident, trafficClass, hopLimit uint8) []byte {
-	src, dst := f.src.Addr().As16(), f.dst.Addr().As16()
-	if f.isIPv4() {
-		start := len(b)
-		b = be.AppendUint16(append(b, 0x45, trafficClass), uint16(ipv4Len+udpLen+n))
-		b = binary.LittleEndian.AppendUint32(b, ident.word())
-		b = append(b, hopLimit, protocolUDP, 0, 0)
-		b = append(append(b, src[12:]...), dst[12:]...)
-		be.PutUint16(b[start+10:], ipv4Checksum(b[start:]))
-	} else {
-		b = be.AppendUint32(b, 6<<28|uint32(trafficClass)<<20)
-		b = append(be.AppendUint16(b, uint16(udpLen+n)), protocolUDP, hopLimit)
-		b = append(append(b, src[:]...), dst[:]...)
-	}
-	b = be.AppendUint16(be.AppendUint16(b, f.src.Port()), f.dst.Port())
-	return append(be.AppendUint16(b, uint16(udpLen+n)), 0, 0)
-}
-
-func ipv4Checksum(header []byte) uint16 {
-	var sum uint32
-	for ; len(header) > 0; header = header[2:] {
-		sum += uint32(be.Uint16(header))
-	}
-	sum = sum>>16 + sum&0xFFFF
-	return ^uint16(sum + sum>>16)
-}
-
 func (f *Flow) isIPv4() bool { return f.dst.Addr().Unmap().Is4() }
 
 func (f *Flow) sum(datagram []byte, ident Ident) uint32 {
 	if f.length != len(datagram) {
 		var headers [ipv6Len + udpLen]byte
 		f.length = len(datagram)
-		f.start = startICRC(f.AppendHeaders(headers[:0], f.length, Ident{MayFragment: true}, 0, 0))
+		d := Datagram{Src: f.src, Dst: f.dst, Ident: Ident{MayFragment: true}, Payload: datagram}
+		f.start = startICRC(d.AppendHeaders(headers[:0]))
 	}
 	register := f.start
 	if f.isIPv4() {

@@ -107,14 +107,10 @@ func (b *Batch) Ident(i int) packet.Ident {
 	return packet.Ident{}
 }
 
-// A Datagram is one packet as a tap sees it, with enough to rebuild its IP and
-// UDP headers through [packet.Flow.AppendHeaders].
-type Datagram struct {
-	Path
-	Ident    packet.Ident
-	Outbound bool
-	Bytes    []byte // the UDP payload; valid only during the tap's call
+// Datagram describes payload, which travels on p, for a tap.
+func (p Path) Datagram(payload []byte, ident packet.Ident) packet.Datagram {
+	return packet.Datagram{
+		Src: p.Src, Dst: p.Dst, TrafficClass: p.TrafficClass, HopLimit: p.HopLimit,
+		Ident: ident, Payload: payload,
+	}
 }
-
-// A Tap watches packets. It is called from many goroutines and must not block.
-type Tap func(Datagram)
