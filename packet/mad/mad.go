@@ -1,0 +1,140 @@
+// Package mad encodes and decodes the management datagrams (MADs) of the RDMA
+// connection manager. Each is the payload of a UD SEND from QP 1 to QP 1.
+//
+// In every message "local" means its sender. Fields that RoCE does not use
+// (end-to-end contexts, the alternate path, vendor options) are skipped by
+// [Parse] and written as zero by [Append]. Private data has no length on the
+// wire, so a receiver sees it padded with zeros.
+package mad
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/goroce/roce/packet"
+)
+
+// Len is the length of every MAD.
+const Len = 256
+
+// QKey is the Q_Key of QP 1.
+const QKey packet.QKey = 0x80010000
+
+const (
+	headerLen = 24
+
+	// Base version 1, the communication management class, class version 2 and
+	// the Send method, which answers use too.
+	preamble = "\x01\x07\x02\x03"
+)
+
+// Reasons why bytes are not a message. [Parse] returns them as they are.
+var (
+	ErrLength      = errors.New("mad: not 256 bytes long")
+	ErrUnsupported = errors.New("mad: unsupported version, class, method or attribute")
+)
+
+// A Message is a *[REQ], *[MRA], *[REJ], *[REP], *[RTU], *[DREQ], *[DREP],
+// *[SIDRREQ] or *[SIDRREP].
+type Message interface {
+	// String describes the message in one line.
+	String() string
+
+	// Head returns the identifiers that every message has.
+	Head() *Header
+
+	attribute() uint16
+	layout(body codec)
+}
+
+// A Header ties a message to its exchange.
+type Header struct {
+	// Transaction is chosen for a REQ, DREQ or SIDRREQ and repeated by the
+	// messages that follow it.
+	Transaction uint64
+
+	// Local and Remote are the sender's and the receiver's names for the
+	// connection. A REQ has no Remote. The request ID of a datagram lookup is
+	// Local in a SIDRREQ and Remote in a SIDRREP.
+	Local, Remote CommID
+}
+
+// Head returns h.
+func (h *Header) Head() *Header { return h }
+
+func (h *Header) layoutIDs(c codec) {
+	whole(c, 0, 4, &h.Local)
+	whole(c, 4, 4, &h.Remote)
+}
+
+func (h *Header) ids() string { return fmt.Sprintf("local=%v remote=%v", h.Local, h.Remote) }
+
+const (
+	attributeREQ = 0x10 + iota
+	attributeMRA
+	attributeREJ
+	attributeREP
+	attributeRTU
+	attributeDREQ
+	attributeDREP
+	attributeSIDRREQ
+	attributeSIDRREP
+)
+
+func newMessage(attribute uint16) Message {
+	switch attribute {
+	case attributeREQ:
+		return new(REQ)
+	case attributeMRA:
+		return new(MRA)
+	case attributeREJ:
+		return new(REJ)
+	case attributeREP:
+		return new(REP)
+	case attributeRTU:
+		return new(RTU)
+	case attributeDREQ:
+		return new(DREQ)
+	case attributeDREP:
+		return new(DREP)
+	case attributeSIDRREQ:
+		return new(SIDRREQ)
+	case attributeSIDRREP:
+		return new(SIDRREP)
+	}
+	return nil
+}
+
+// Parse decodes a MAD. The result does not point into b.
+func Parse(b []byte) (Message, error) {
+	if len(b) != Len {
+		return nil, ErrLength
+	}
+	if string(b[:len(preamble)]) != preamble {
+		return nil, ErrUnsupported
+	}
+	var attribute uint16
+	whole(codec{buf: b}, 16, 2, &attribute)
+	m := newMessage(attribute)
+	if m == nil {
+		return nil, ErrUnsupported
+	}
+	layout(codec{buf: b}, m)
+	return m, nil
+}
+
+// Append appends the [Len] bytes of m to b. Of a number that is too wide for
+// its field it writes the low bits.
+func Append(b []byte, m Message) []byte {
+	b = append(b, make([]byte, Len)...)
+	c, attribute := codec{buf: b[len(b)-Len:], writing: true}, m.attribute()
+	copy(c.buf, preamble)
+	whole(c, 16, 2, &attribute)
+	layout(c, m)
+	return b
+}
+
+func layout(c codec, m Message) {
+	whole(c, 8, 8, &m.Head().Transaction)
+	m.layout(codec{buf: c.buf[headerLen:], writing: c.writing})
+}
