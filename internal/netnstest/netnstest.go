@@ -1,0 +1,109 @@
+// Package netnstest runs a test in a Linux network namespace of its own, where it
+// may bind wildcards, send multicast and change addresses without touching the
+// host:
+//
+//	func TestAddresses(t *testing.T) {
+//		if !netnstest.Enter(t) {
+//			return
+//		}
+//		netnstest.IP(t, "addr add 10.0.0.1/24 dev lo")
+//	}
+package netnstest
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"os/exec"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+// childVariable holds the name of the test that a child process was started for.
+const childVariable = "ROCE_NETNSTEST"
+
+// childTimeout ends a child that hangs, with a trace of its goroutines.
+const childTimeout = "1m"
+
+// Enter runs the calling test again in a child process, in a new namespace whose
+// only interface is loopback, and there it returns true. In the parent it takes
+// over the child's verdict and returns false, upon which the test must return.
+// It skips the test where namespaces or the ip command are not to be had.
+func Enter(t *testing.T) (inside bool) {
+	t.Helper()
+	if inChild() {
+		IP(t, "link set lo up")
+		return true
+	}
+	if _, err := findIP(); err != nil {
+		t.Skipf("needs the ip command of iproute2: %v", err)
+	}
+	self, err := os.Executable()
+	if err != nil {
+		t.Fatal(err)
+	}
+	var output bytes.Buffer
+	child := exec.CommandContext(t.Context(), self, "-test.v", "-test.timeout="+childTimeout, "-test.run="+pattern(t))
+	child.Env = append(os.Environ(), childVariable+"="+t.Name())
+	child.Stdout, child.Stderr = &output, &output
+	if err := startIsolated(child); err != nil {
+		t.Skipf("needs a network namespace: %v", err)
+	}
+	err = child.Wait()
+
+	// The margin keeps "go test -json" from reading the child's lines as ours.
+	quoted := "| " + strings.ReplaceAll(strings.TrimSpace(output.String()), "\n", "\n| ")
+	switch {
+	case err == nil && strings.Contains(quoted, "--- SKIP: "+t.Name()+" ("):
+		t.Skipf("in the namespace:\n%s", quoted)
+	case err == nil && strings.Contains(quoted, "--- PASS: "+t.Name()+" ("):
+		t.Logf("in the namespace:\n%s", quoted)
+	default:
+		t.Fatalf("did not pass in the namespace (%v):\n%s", err, quoted)
+	}
+	return false
+}
+
+// IP runs the ip command once for each of commands, which it splits at spaces.
+// It skips the test if the kernel lacks a kind of link or the namespace grants
+// no privilege, and fails it on any other error or outside [Enter].
+func IP(t *testing.T, commands ...string) {
+	t.Helper()
+	if !inChild() {
+		t.Fatal("netnstest.IP would change the host: call Enter first")
+	}
+	path, err := findIP()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, command := range commands {
+		output, err := exec.CommandContext(t.Context(), path, strings.Fields(command)...).CombinedOutput()
+		switch {
+		case err == nil:
+		case unavailable.Match(output):
+			t.Skipf("ip %s: %s", command, output)
+		default:
+			t.Fatalf("ip %s: %v: %s", command, err, output)
+		}
+	}
+}
+
+var unavailable = regexp.MustCompile(`Unknown device type|not supported|not permitted|IPv6 is disabled`)
+
+func inChild() bool { return os.Getenv(childVariable) != "" }
+
+// findIP also looks where an ordinary user's PATH does not.
+func findIP() (string, error) {
+	for _, name := range []string{"ip", "/usr/sbin/ip", "/sbin/ip"} {
+		if path, err := exec.LookPath(name); err == nil {
+			return path, nil
+		}
+	}
+	return "", errors.New("not found")
+}
+
+// pattern returns the -test.run value that selects t alone.
+func pattern(t *testing.T) string {
+	return "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
+}

@@ -1,0 +1,21 @@
+package netnstest_test
+
+import (
+	"net"
+	"testing"
+
+	"github.com/goroce/roce/internal/netnstest"
+)
+
+func TestEnter(t *testing.T) {
+	t.Run("a name (with) [symbols]", func(t *testing.T) {
+		if !netnstest.Enter(t) {
+			return
+		}
+		netnstest.IP(t, "-4 addr flush dev lo", "addr add 192.0.2.1/24 dev lo")
+		addrs, err := net.InterfaceAddrs()
+		if err != nil || len(addrs) == 0 || len(addrs) > 2 || addrs[0].String() != "192.0.2.1/24" {
+			t.Fatalf("addresses = %v, %v; want 192.0.2.1/24 and at most ::1", addrs, err)
+		}
+	})
+}
