@@ -1,0 +1,125 @@
+package simnet
+
+import (
+	"slices"
+	"time"
+
+	"github.com/goroce/roce/packet"
+)
+
+// An Action is what a rule does to the packets it picks.
+type Action int
+
+// The actions.
+const (
+	Drop Action = iota
+	Duplicate
+	Hold
+)
+
+// A Match picks packets.
+type Match struct {
+	From, To *Host                     // nil for any
+	If       func(*packet.Packet) bool // nil for any; runs under the network's lock
+	Skip     int                       // matching packets to let by first
+	Count    int                       // how many to pick; negative for no end
+}
+
+// A Rule acts on the packets that its Match picks.
+type Rule struct {
+	net    *Network
+	action Action
+	match  Match
+	hit    chan struct{}
+
+	seen, hits int
+	held       []*flight
+}
+
+// AddRule starts a rule. Every rule counts every packet that matches it; if
+// several pick the same one, the oldest acts.
+func (n *Network) AddRule(action Action, m Match) *Rule {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	r := &Rule{net: n, action: action, match: m, hit: make(chan struct{})}
+	n.rules = append(n.rules, r)
+	return r
+}
+
+// Hit returns a channel that is closed when the rule picks its first packet.
+func (r *Rule) Hit() <-chan struct{} { return r.hit }
+
+// Hits returns the number of packets picked so far.
+func (r *Rule) Hits() int {
+	r.net.mu.Lock()
+	defer r.net.mu.Unlock()
+	return r.hits
+}
+
+// Release ends the rule, and sends on what it holds.
+func (r *Rule) Release() {
+	n := r.net
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.closed {
+		return
+	}
+	n.rules = slices.DeleteFunc(n.rules, func(other *Rule) bool { return other == r })
+	now := n.now()
+	for _, f := range r.held {
+		n.note(f.serial, 1, released)
+		n.depart(f, now)
+	}
+	r.held = nil
+	n.advance(now)
+}
+
+// applyRules reports whether f travels on.
+func (n *Network) applyRules(f *flight, now time.Duration) bool {
+	if len(n.rules) == 0 {
+		return true
+	}
+	var p packet.Packet
+	if p.DecodeFromBytes(f.batch.Buf, nil) != nil {
+		return true
+	}
+	var first *Rule
+	for _, r := range n.rules {
+		if r.picks(f.hop, &p) && first == nil {
+			first = r
+		}
+	}
+	n.rules = slices.DeleteFunc(n.rules, (*Rule).spent)
+	return first == nil || first.act(f, now)
+}
+
+func (r *Rule) spent() bool { return r.hits == r.match.Count }
+
+func (r *Rule) picks(h hop, p *packet.Packet) bool {
+	m := &r.match
+	if r.spent() || m.From != nil && m.From != h.from || m.To != nil && m.To != h.to || m.If != nil && !m.If(p) {
+		return false
+	}
+	if r.seen++; r.seen <= m.Skip {
+		return false
+	}
+	if r.hits++; r.hits == 1 {
+		close(r.hit)
+	}
+	return true
+}
+
+func (r *Rule) act(f *flight, now time.Duration) (travels bool) {
+	switch r.action {
+	case Drop:
+		r.net.discard(f, dropped)
+	case Hold:
+		r.net.note(f.serial, 1, held)
+		r.held = append(r.held, f)
+	case Duplicate:
+		if twin := r.net.duplicate(f); twin != nil {
+			r.net.depart(twin, now)
+		}
+	}
+	return r.action == Duplicate
+}

@@ -1,0 +1,204 @@
+package simnet
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+)
+
+const (
+	defaultBuffer   = 4 << 20
+	defaultHopLimit = 64
+	firstFreePort   = 49152
+)
+
+var errNotJoined = errors.New("not a member of the group")
+
+// A socket implements [link.Socket]. The network's lock guards it.
+type socket struct {
+	host   *Host
+	info   link.Info
+	wake   chan struct{}
+	groups []netip.Addr
+
+	queue           []*link.Batch
+	queued          int // bytes of buffer
+	closed, crashed bool
+}
+
+// Listen implements [link.Network].
+func (h *Host) Listen(addr netip.AddrPort, opts link.Options) (link.Socket, error) {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	bound, err := h.bind(addr.Addr().Unmap(), addr.Port())
+	if err != nil {
+		return nil, fmt.Errorf("listen on %v: %w", addr, err)
+	}
+	buffer, offload := cmp.Or(opts.Buffer, defaultBuffer), !opts.Portable && !opts.NoGSO
+	s := &socket{
+		host: h, wake: make(chan struct{}, 1),
+		info: link.Info{Addr: bound, ReceiveBuffer: buffer, SendBuffer: buffer, GSO: offload, GRO: offload},
+	}
+	h.sockets = append(h.sockets, s)
+	return s, nil
+}
+
+func (h *Host) bind(ip netip.Addr, port uint16) (netip.AddrPort, error) {
+	switch {
+	case h.down:
+		return netip.AddrPort{}, errDown
+	case !ip.IsUnspecified() && !h.has(ip):
+		return netip.AddrPort{}, link.ErrNoSource
+	}
+	first, last := int(port), int(port)
+	if port == 0 {
+		first, last = firstFreePort, math.MaxUint16
+	}
+	for p := first; p <= last; p++ {
+		addr := netip.AddrPortFrom(zoned(ip), uint16(p))
+		if !slices.ContainsFunc(h.sockets, func(s *socket) bool { return s.overlaps(addr) }) {
+			return addr, nil
+		}
+	}
+	return netip.AddrPort{}, link.ErrAddrInUse
+}
+
+// overlaps reports whether s is bound to addr, or to any address that it stands for.
+func (s *socket) overlaps(addr netip.AddrPort) bool {
+	own, other := s.info.Addr.Addr().WithZone(""), addr.Addr().WithZone("")
+	return s.info.Addr.Port() == addr.Port() && own.Is4() == other.Is4() &&
+		(own == other || own.IsUnspecified() || other.IsUnspecified())
+}
+
+func (h *Host) socketFor(dst netip.AddrPort) *socket {
+	ip := dst.Addr().WithZone("")
+	for _, s := range h.sockets {
+		if h.has(ip) && s.overlaps(dst) || s.info.Addr.Port() == dst.Port() && slices.Contains(s.groups, ip) {
+			return s
+		}
+	}
+	return nil
+}
+
+// fits charges a batch for its whole buffer against twice the size asked for,
+// much as Linux does.
+func (s *socket) fits(b *link.Batch) bool {
+	return s.queued == 0 || (s.queued+cap(b.Buf))/2 <= s.info.ReceiveBuffer
+}
+
+func (s *socket) enqueue(b *link.Batch) {
+	b.Src = netip.AddrPortFrom(zoned(b.Src.Addr()), b.Src.Port())
+	b.Dst = netip.AddrPortFrom(zoned(b.Dst.Addr()), b.Dst.Port())
+	b.HopLimit = cmp.Or(b.HopLimit, defaultHopLimit)
+	s.queue, s.queued = append(s.queue, b), s.queued+cap(b.Buf)
+	s.nudge()
+}
+
+func (s *socket) nudge() {
+	select {
+	case s.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (s *socket) drain() {
+	for _, b := range s.queue {
+		b.Free()
+	}
+	s.queue, s.queued = nil, 0
+}
+
+func (s *socket) Serve(receive link.Receiver) {
+	for {
+		switch b, open := s.next(); {
+		case !open:
+			return
+		case b == nil:
+			<-s.wake
+		case !receive(b):
+			b.Free()
+		}
+	}
+}
+
+func (s *socket) next() (b *link.Batch, open bool) {
+	s.host.net.mu.Lock()
+	defer s.host.net.mu.Unlock()
+	if len(s.queue) == 0 {
+		return nil, !s.closed
+	}
+	b, s.queue[0], s.queue = s.queue[0], nil, s.queue[1:]
+	s.queued -= cap(b.Buf)
+	return b, true
+}
+
+func (s *socket) Send(b *link.Batch) error {
+	b.Seal(s.info.GSO && b.Len() > 1)
+	h, n := s.host, s.host.net
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	switch {
+	case s.closed:
+		return net.ErrClosed
+	case s.crashed:
+		return nil
+	case !h.has(b.Src.Addr()):
+		return fmt.Errorf("send from %v: %w", b.Src, link.ErrNoSource)
+	case b.Src.Addr().BitLen() != b.Dst.Addr().BitLen():
+		return fmt.Errorf("send to %v: %w", b.Dst, link.ErrNoRoute)
+	case ipLength(b) > h.mtuTo(n.owners[b.Dst.Addr().WithZone("")]):
+		return fmt.Errorf("send to %v: %w", b.Dst, link.ErrTooLarge)
+	}
+	n.send(h, b, b.Ident)
+	return nil
+}
+
+func (s *socket) AfterPoll(time.Duration, link.Waker) bool { return false }
+
+func (s *socket) Join(group, local netip.Addr) error {
+	s.host.net.mu.Lock()
+	defer s.host.net.mu.Unlock()
+	switch {
+	case !group.IsMulticast() || group.Is4() != s.info.Addr.Addr().Is4():
+		return fmt.Errorf("join %v: not a multicast group of the socket's family", group)
+	case !s.host.has(local):
+		return fmt.Errorf("join %v at %v: %w", group, local, link.ErrNoSource)
+	}
+	s.groups = append(s.groups, group.WithZone(""))
+	return nil
+}
+
+func (s *socket) Leave(group, _ netip.Addr) error {
+	s.host.net.mu.Lock()
+	defer s.host.net.mu.Unlock()
+	i := slices.Index(s.groups, group.WithZone(""))
+	if i < 0 {
+		return fmt.Errorf("leave %v: %w", group, errNotJoined)
+	}
+	s.groups = slices.Delete(s.groups, i, i+1)
+	return nil
+}
+
+func (s *socket) Info() link.Info {
+	s.host.net.mu.Lock()
+	defer s.host.net.mu.Unlock()
+	return s.info
+}
+
+func (s *socket) Close() error {
+	h := s.host
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	s.closed = true
+	s.drain()
+	s.nudge()
+	h.sockets = slices.DeleteFunc(h.sockets, func(other *socket) bool { return other == s })
+	return nil
+}
