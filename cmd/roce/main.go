@@ -1,0 +1,83 @@
+// Command roce demonstrates, tests, measures and decodes RoCEv2 traffic. It is
+// the other end of Linux's stock RDMA tools, and needs no privilege.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"runtime"
+	"runtime/debug"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+)
+
+// The exit statuses other than 0.
+const (
+	exitFailure     = 1
+	exitInterrupted = 130 // as a shell reports SIGINT
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second Ctrl-C ends the process at once
+	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
+}
+
+// run is the whole program, and returns its exit status.
+func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	root := newRootCommand()
+	root.SetArgs(append([]string{}, args...)) // cobra takes nil to mean os.Args
+	root.SetIn(stdin)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+	cmd, err := root.ExecuteContextC(ctx)
+	if err == nil {
+		return 0
+	}
+	status := exitFailure
+	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
+		status, err = exitInterrupted, errors.New("interrupted")
+	}
+	fmt.Fprintf(stderr, "%s: %s\n", cmd.CommandPath(), oneLine(err))
+	return status
+}
+
+func newRootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:           "roce",
+		Short:         "RDMA over UDP (RoCEv2), with no kernel module and no privilege",
+		Version:       version(),
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w (see %s --help)", err, cmd.CommandPath())
+	})
+	root.AddCommand(
+		newDecodeCommand(),
+	)
+	for _, cmd := range root.Commands() {
+		cmd.DisableFlagsInUseLine = strings.Contains(cmd.Use, "[-")
+	}
+	return root
+}
+
+func version() string {
+	module := "(unknown)"
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		module = info.Main.Version
+	}
+	return fmt.Sprintf("%s %s %s/%s", module, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+}
+
+// oneLine folds joined errors, and cobra's suggestions, into one line.
+func oneLine(err error) string {
+	text := strings.NewReplacer("\n\t", " ", "\n\n", "; ", "\n", "; ").Replace(strings.TrimSpace(err.Error()))
+	return strings.Join(strings.Fields(text), " ")
+}

@@ -1,0 +1,144 @@
+// Package decode finds the RoCE packets in a capture and sums them up.
+package decode
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/goroce/roce/internal/pcap"
+	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/packet/mad"
+)
+
+// A Record is one RoCE packet of a capture.
+type Record struct {
+	Frame    int
+	Segment  int // from 1 in a frame that holds a batch, and otherwise 0
+	Time     time.Time
+	Src, Dst netip.AddrPort
+	ICRC     Verdict
+	Resent   bool   // its PSN, or a later one, was seen before
+	Unsplit  bool   // it is too long for one packet, and could not be split
+	CM       string // describes the management message in it, if any
+
+	// Packet has only its BTH set unless Headers is true. Its payload has the
+	// length that it had on the wire, with zeros for what was not captured.
+	Packet  packet.Packet
+	Headers bool
+	Err     error // why the packet is malformed
+}
+
+// Read calls each for the RoCE packets in a capture: those to or from UDP port
+// 4791 or one of ports. A Record is valid only during the call. After an error
+// the summary covers what came before it.
+func Read(in io.Reader, ports []uint16, each func(*Record) error) (*Summary, error) {
+	d := decoder{ports: append([]uint16{packet.Port}, ports...), each: each, summary: newSummary()}
+	frames, err := pcap.NewReader(in)
+	for err == nil {
+		var frame pcap.Frame
+		if frame, err = frames.Next(); err == nil {
+			err = d.frame(frame)
+		}
+	}
+	s := d.summary
+	switch {
+	case !errors.Is(err, io.EOF):
+		return s, err
+	case s.Frames > 0 && s.UnknownLink == s.Frames:
+		return s, fmt.Errorf("link type %d is not supported: capture on Ethernet, raw IP, loopback or \"any\"", d.unknown)
+	}
+	return s, nil
+}
+
+type decoder struct {
+	ports   []uint16
+	each    func(*Record) error
+	summary *Summary
+	unknown pcap.LinkType
+	record  Record
+	padded  []byte
+}
+
+func (d *decoder) frame(f pcap.Frame) error {
+	d.summary.Frames++
+	ip, at, known := stripLink(f)
+	if !known {
+		d.summary.UnknownLink++
+		d.unknown = f.Link
+		return nil
+	}
+	udp, ok := parseUDP(ip)
+	if !ok || !d.selects(&udp) {
+		return nil
+	}
+	verdict, size := udp.verdict(), 0
+	if verdict != Good {
+		size = udp.segmentSize()
+	}
+	d.record = Record{Frame: f.Number, Time: f.Time, Src: udp.src, Dst: udp.dst, ICRC: verdict}
+	if size == 0 {
+		return d.packet(at, udp.payload, udp.length)
+	}
+	d.summary.Batches++
+	for k, offset := 0, 0; offset < udp.length; k, offset = k+1, offset+size {
+		length := min(size, udp.length-offset)
+		d.record.Segment, d.record.ICRC = k+1, udp.segmentVerdict(k, offset, length)
+		captured := udp.payload[min(offset, len(udp.payload)):min(offset+length, len(udp.payload))]
+		if err := d.packet(at, captured, length); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// selects reports whether udp is to be read as RoCE. Any program may happen to
+// send from one of our ports, so a source port alone does not decide.
+func (d *decoder) selects(udp *datagram) bool {
+	switch {
+	case slices.Contains(d.ports, udp.dst.Port()):
+		return true
+	case !resemblesBTH(udp.payload):
+		return false
+	case slices.Contains(d.ports, udp.src.Port()):
+		return true
+	case d.summary.OtherPort == 0 && (udp.verdict() == Good || udp.segmentSize() > 0):
+		d.summary.OtherPort = udp.dst.Port()
+	}
+	return false
+}
+
+// packet completes d.record from the captured start of a packet, and reports it.
+func (d *decoder) packet(at vantage, captured []byte, length int) error {
+	if len(captured) < bthLen {
+		d.summary.Headless++
+		return nil
+	}
+	whole := captured
+	if len(captured) < length {
+		d.padded = append(append(d.padded[:0], captured...), make([]byte, length-len(captured))...)
+		whole = d.padded
+	}
+	r, p := &d.record, &d.record.Packet
+	*p = packet.Packet{}
+	r.Err = p.DecodeFromBytes(whole, nil)
+	r.Headers = r.Err == nil && len(captured) >= p.Opcode.HeaderLen()
+	r.Unsplit = len(p.Payload) > maxPayload
+	r.CM = ""
+	if r.Headers && r.ICRC != Truncated && p.DestQP == packet.ManagementQPN && p.Opcode == packet.UDSendOnly {
+		r.CM = describeMAD(p.Payload)
+	}
+	r.Resent = d.summary.add(at, r)
+	return d.each(r)
+}
+
+func describeMAD(payload []byte) string {
+	message, err := mad.Parse(payload)
+	if err != nil {
+		return err.Error()
+	}
+	return message.String()
+}

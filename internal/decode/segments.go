@@ -1,0 +1,74 @@
+package decode
+
+import (
+	"encoding/binary"
+
+	"github.com/goroce/roce/packet"
+)
+
+const (
+	bthLen     = 12
+	maxPayload = 4096
+)
+
+// maxPacket is the length of the longest packet.
+var maxPacket = packet.RCWriteOnlyImm.Len(maxPayload)
+
+// A Verdict is what a capture shows of an ICRC.
+type Verdict string
+
+// The verdicts.
+const (
+	Good      Verdict = "ok"
+	Bad       Verdict = "bad"
+	Truncated Verdict = "truncated" // the packet's end was not captured
+)
+
+// verdict checks d as one packet, under its whole IP header.
+func (d *datagram) verdict() Verdict {
+	if len(d.payload) < d.length {
+		return Truncated
+	}
+	icrc, err := packet.ICRC(d.ip)
+	if err != nil || icrc != binary.LittleEndian.Uint32(d.payload[d.length-4:]) {
+		return Bad
+	}
+	return Good
+}
+
+// segmentVerdict checks the bytes at offset as segment k of a GSO send, whose
+// IPv4 IDs count up from the batch's.
+func (d *datagram) segmentVerdict(k, offset, length int) Verdict {
+	if offset+length > len(d.payload) {
+		return Truncated
+	}
+	want := d.ident
+	want.ID += uint16(k)
+	var flow packet.Flow
+	flow.Reset(d.src, d.dst)
+	if got, ok := flow.Verify(d.payload[offset:offset+length], want); !ok || got != want {
+		return Bad
+	}
+	return Good
+}
+
+// segmentSize returns the size of the packets in d if it is a batch that GSO had
+// yet to split or GRO had joined, and otherwise 0. No header records that size,
+// but only the true one ends the first packet in its ICRC.
+func (d *datagram) segmentSize() int {
+	for size := packet.MinLen; size <= min(maxPacket, len(d.payload), d.length-packet.MinLen); size += 4 {
+		next := d.payload[size:]
+		if (len(next) < bthLen || resemblesBTH(next)) && d.segmentVerdict(0, 0, size) == Good {
+			return size
+		}
+	}
+	return 0
+}
+
+// resemblesBTH reports whether b begins with a known opcode, version 0 and the
+// default partition.
+func resemblesBTH(b []byte) bool {
+	const fullMember = 0x8000
+	return len(b) >= bthLen && packet.Opcode(b[0]).Operation() != 0 && b[1]&0xF == 0 &&
+		be.Uint16(b[2:])|fullMember == packet.DefaultPKey
+}

@@ -1,0 +1,89 @@
+package decode
+
+import (
+	"slices"
+
+	"github.com/goroce/roce/packet"
+)
+
+const maxGaps = 32
+
+// A sequence remembers which PSNs have been seen. Its positions count PSNs
+// without wrapping.
+type sequence struct {
+	begun    bool
+	highest  packet.PSN
+	position int64       // of highest
+	read     packet.RETH // of highest, if it is a READ request's
+	gaps     []gap
+}
+
+// A gap is a run of positions that were skipped: lost before the capture point,
+// or taken by the responses to a READ.
+type gap struct {
+	from, to  int64 // to is excluded
+	afterRead bool
+}
+
+// lookBack is how far before the first PSN seen a retransmission may begin.
+// Anything earlier is a new connection that reuses the queue pair's number.
+const lookBack = 1 << 12
+
+// see reports whether p is a retransmission, and whether it is the first copy in
+// the capture all the same.
+func (s *sequence) see(p *packet.Packet) (resent, fresh bool) {
+	isRead := p.Opcode == packet.RCReadRequest
+	at := s.position + int64(p.PSN.Sub(s.highest))
+	if !s.begun || at < 0 {
+		*s, at = sequence{begun: true, position: -1}, lookBack
+	}
+	if at <= s.position {
+		return true, s.fill(at, isRead)
+	}
+	if isRead && s.resumes(p.RETH, at) {
+		return true, false
+	}
+	s.insert(len(s.gaps), gap{s.position + 1, at, s.read.Length > 0})
+	s.highest, s.position, s.read = p.PSN, at, packet.RETH{}
+	if isRead {
+		s.read = p.RETH
+	}
+	return false, true
+}
+
+// resumes reports whether a READ asks for the rest of the last one: it ends at
+// the same address, and skips a path MTU for each PSN that it is ahead.
+func (s *sequence) resumes(read packet.RETH, at int64) bool {
+	skipped := int64(s.read.Length) - int64(read.Length)
+	if read.RKey != s.read.RKey || read.Length == 0 || read.Addr != s.read.Addr+uint64(skipped) {
+		return false
+	}
+	for mtu := int64(256); mtu <= maxPayload; mtu *= 2 {
+		if skipped == mtu*(at-s.position) {
+			return true
+		}
+	}
+	return false
+}
+
+func (s *sequence) fill(at int64, isRead bool) (fresh bool) {
+	i := slices.IndexFunc(s.gaps, func(g gap) bool { return g.from <= at && at < g.to })
+	if i < 0 || isRead && s.gaps[i].afterRead { // a READ resumed part-way is not a new one
+		return false
+	}
+	g := s.gaps[i]
+	s.gaps = slices.Delete(s.gaps, i, i+1)
+	s.insert(i, gap{at + 1, g.to, isRead})
+	s.insert(min(i, len(s.gaps)), gap{g.from, at, g.afterRead})
+	return true
+}
+
+// insert forgets the oldest gap when there are too many.
+func (s *sequence) insert(i int, g gap) {
+	if g.from == g.to {
+		return
+	}
+	if s.gaps = slices.Insert(s.gaps, i, g); len(s.gaps) > maxGaps {
+		s.gaps = slices.Delete(s.gaps, 0, 1)
+	}
+}
