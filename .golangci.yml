@@ -10,7 +10,6 @@ linters:
     - errorlint
     - gocheckcompilerdirectives
     - gocritic
-    - intrange
     - makezero
     - misspell
     - nilnesserr

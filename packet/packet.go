@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/google/gopacket"
@@ -170,8 +171,8 @@ func (h *BTH) putTail(b []byte) {
 // Append appends the encoded packet to b. It sets p.PadCount, and writes p.ICRC
 // as it stands; [Flow.Seal] computes the right one.
 func (p *Packet) Append(b []byte) []byte {
-	start := len(b)
-	b = append(b, make([]byte, p.Opcode.Len(len(p.Payload)))...)
+	start, n := len(b), p.Opcode.Len(len(p.Payload))
+	b = slices.Grow(b, n)[:start+n]
 	copy(p.Frame(b[start:], len(p.Payload)), p.Payload)
 	return b
 }
