@@ -1,0 +1,136 @@
+package cm
+
+import (
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/packet/mad"
+)
+
+// A Call says where a request goes.
+type Call struct {
+	Path     link.Path
+	Port     uint16 // of the service
+	Data     []byte // must fit behind the IP header
+	Patience time.Duration
+}
+
+// Linux takes a hop limit of 1 or less for a path within an InfiniBand subnet.
+const defaultHopLimit = 64
+
+// Connect asks for a connection. The caller sets the fields of req that
+// describe the queue pairs. Once the exchange is ready it connects its queue
+// pair and calls [Machine.Confirm].
+func (m *Machine) Connect(call Call, req mad.REQ) *Exchange {
+	path := call.Path
+	req.Service, req.GUID, req.PKey = mad.SpaceTCP+mad.ServiceID(call.Port), m.guid, packet.DefaultPKey
+	req.LocalTimeout, req.RemoteTimeout, req.MaxRetries = ourResponseTime, peerResponseTime, peerRetries
+	req.LocalLID, req.RemoteLID = lid(path.Src), lid(path.Dst)
+	req.LocalGID, req.RemoteGID = path.Src.Addr(), path.Dst.Addr()
+	req.TrafficClass, req.HopLimit = path.TrafficClass, defaultHopLimit
+	x := m.call(requesting, call, &req, req.Private[:])
+	x.qpn = req.QPN
+	return x
+}
+
+// Lookup asks for the queue pair of a datagram service.
+func (m *Machine) Lookup(call Call) *Exchange {
+	req := &mad.SIDRREQ{PKey: packet.DefaultPKey, Service: mad.SpaceUDP + mad.ServiceID(call.Port)}
+	if src := call.Path.Src; src.Port() != packet.Port {
+		req.LocalLID = src.Port()
+	}
+	return m.call(lookingUp, call, req, req.Private[:])
+}
+
+func (m *Machine) call(s state, call Call, request mad.Message, private []byte) *Exchange {
+	ip := mad.IPHeader{Src: netip.AddrPortFrom(call.Path.Src.Addr(), m.ephemeralPort()), Dst: call.Path.Dst.Addr()}
+	copy(private, append(ip.Append(nil), call.Data...))
+	x := m.newExchange(s, call.Path, request, ip)
+	x.transaction = m.cfg.Rand()
+	*request.Head() = x.header()
+	if m.shutDown {
+		m.finish(x, net.ErrClosed, nil)
+	} else {
+		m.insist(x, s, request, call.Patience)
+	}
+	return x
+}
+
+func (m *Machine) receiveREP(x *Exchange, rep *mad.REP) {
+	switch {
+	case x.state == requesting:
+		x.remoteID = rep.Local
+		m.enter(x, answered)
+		switch {
+		case !validQPN(rep.QPN):
+			m.rejectReply(x, mad.ReasonNoQP, &Rejection{Reason: mad.ReasonNoQP})
+		case !m.claimPeerQP(x, &rep.Offer):
+			m.rejectReply(x, mad.ReasonStale, &Rejection{Reason: mad.ReasonStale})
+		default:
+			x.reply = rep
+			close(x.ready)
+		}
+	case x.reply == nil: // we did not ask
+	case rep.Local != x.remoteID: // the peer took a repeat of our request for a new one
+		m.cfg.Send(x.Path, &mad.REJ{Header: answering(rep), Subject: mad.SubjectREP, Reason: mad.ReasonCommID})
+	case x.state != answered: // our RTU was lost
+		m.cfg.Send(x.Path, &mad.RTU{Header: answering(rep)})
+	}
+}
+
+func (m *Machine) rejectReply(x *Exchange, reason mad.Reason, err error) {
+	m.cfg.Send(x.Path, &mad.REJ{Header: x.header(), Subject: mad.SubjectREP, Reason: reason})
+	m.finish(x, err, nil)
+}
+
+// Confirm establishes a connection that we asked for, unless it has ended.
+func (m *Machine) Confirm(x *Exchange) error {
+	if x.state != answered {
+		return x.Err()
+	}
+	m.enter(x, established)
+	m.cfg.Send(x.Path, &mad.RTU{Header: x.header()})
+	return nil
+}
+
+func (m *Machine) receiveSIDRREP(x *Exchange, rep *mad.SIDRREP) {
+	if x.state != lookingUp {
+		return
+	}
+	if rep.Status == mad.StatusOK && validQPN(rep.QPN) {
+		x.reply = rep
+		close(x.ready)
+		m.finish(x, net.ErrClosed, nil)
+		return
+	}
+	m.finish(x, &Rejection{Reason: reasonFor(rep.Status), Data: rep.Private[:]}, nil)
+}
+
+// reasonFor and statusFor translate between the refusals of lookups and of
+// connections.
+func reasonFor(s mad.Status) mad.Reason {
+	switch s {
+	case mad.StatusUnsupported:
+		return mad.ReasonServiceID
+	case mad.StatusRejected:
+		return mad.ReasonConsumer
+	case mad.StatusOK, mad.StatusNoQP:
+		return mad.ReasonNoQP
+	default:
+		return mad.ReasonUnsupported
+	}
+}
+
+func statusFor(r mad.Reason) mad.Status {
+	switch r {
+	case mad.ReasonServiceID:
+		return mad.StatusUnsupported
+	case mad.ReasonNoResources:
+		return mad.StatusNoQP
+	default:
+		return mad.StatusRejected
+	}
+}

@@ -1,0 +1,100 @@
+package cm
+
+import (
+	"net"
+	"sync"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet/mad"
+)
+
+const (
+	inboxDepth = 1024
+
+	// How long Close waits for peers to confirm: time to send a DREQ three times.
+	closePatience = 500 * time.Millisecond
+)
+
+// A Driver runs a Machine on a goroutine. It is safe for concurrent use.
+type Driver struct {
+	inbox         chan *delivery
+	calls         chan func(*Machine)
+	stop, stopped chan struct{}
+	stopOnce      sync.Once
+}
+
+type delivery struct {
+	path link.Path
+	msg  mad.Message
+}
+
+// Start runs a new machine until Close. The functions in cfg are called from
+// its goroutine.
+func Start(cfg Config) *Driver {
+	d := &Driver{
+		inbox: make(chan *delivery, inboxDepth), calls: make(chan func(*Machine)),
+		stop: make(chan struct{}), stopped: make(chan struct{}),
+	}
+	go d.run(NewMachine(cfg, time.Now()))
+	return d
+}
+
+// Deliver queues a message that arrived on path. It never blocks, and returns
+// false if it had to drop the message.
+func (d *Driver) Deliver(path link.Path, msg mad.Message) bool {
+	select {
+	case d.inbox <- &delivery{path, msg}:
+		return true
+	default:
+		return false
+	}
+}
+
+// Do calls f on the machine's goroutine and returns its result, or
+// [net.ErrClosed] if the machine has stopped. By then every exchange is gone.
+func (d *Driver) Do(f func(*Machine) error) error {
+	result := make(chan error, 1)
+	select {
+	case d.calls <- func(m *Machine) { result <- f(m) }:
+		return <-result
+	case <-d.stopped:
+		return net.ErrClosed
+	}
+}
+
+// Close shuts the machine down, waits a short time for the peers to confirm,
+// and stops the goroutine.
+func (d *Driver) Close() {
+	d.stopOnce.Do(func() { close(d.stop) })
+	<-d.stopped
+}
+
+func (d *Driver) run(m *Machine) {
+	defer close(d.stopped)
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	stop := d.stop
+	var giveUp <-chan time.Time
+	for !m.shutDown || !m.Idle() {
+		if due, ok := m.Next(); ok {
+			timer.Reset(time.Until(due))
+		}
+		select {
+		case in := <-d.inbox:
+			m.Advance(time.Now())
+			m.Receive(in.path, in.msg)
+		case call := <-d.calls:
+			m.Advance(time.Now())
+			call(m)
+		case <-timer.C:
+			m.Advance(time.Now())
+		case <-stop:
+			stop, giveUp = nil, time.After(closePatience)
+			m.Advance(time.Now())
+			m.Shutdown()
+		case <-giveUp:
+			m.discard()
+		}
+	}
+}

@@ -1,0 +1,131 @@
+package cm
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet/mad"
+)
+
+// ListenConfig says which requests a Listener takes.
+type ListenConfig struct {
+	Service mad.ServiceID // port 0 picks a free one
+	IP      netip.Addr    // zero for all of the device's
+	Allow   []netip.Prefix
+	MTU     int // the largest to agree to
+	Backlog int
+	Expiry  time.Duration
+}
+
+// A Listener holds the undecided requests for one service.
+type Listener struct {
+	cfg             ListenConfig
+	arrived, closed chan struct{}
+
+	// The rest belongs to the machine.
+	queue   []*Exchange // not yet taken
+	pending int         // taken or not
+}
+
+// Port returns the service's port.
+func (l *Listener) Port() uint16 { return l.cfg.Service.Port() }
+
+// Arrived yields a value when [Machine.Take] is worth calling.
+func (l *Listener) Arrived() <-chan struct{} { return l.arrived }
+
+// Closed is closed when the listener is.
+func (l *Listener) Closed() <-chan struct{} { return l.closed }
+
+func (l *Listener) signal() {
+	select {
+	case l.arrived <- struct{}{}:
+	default:
+	}
+}
+
+func (l *Listener) covers(ip netip.Addr) bool {
+	return !l.cfg.IP.IsValid() || l.cfg.IP.WithZone("") == ip.WithZone("")
+}
+
+func (l *Listener) allows(peer netip.Addr) bool {
+	peer = peer.WithZone("")
+	return len(l.cfg.Allow) == 0 || slices.ContainsFunc(l.cfg.Allow, func(p netip.Prefix) bool { return p.Contains(peer) })
+}
+
+// The dynamic ports of RFC 6335.
+const firstEphemeral, ephemeralPorts = 49152, 16384
+
+func (m *Machine) ephemeralPort() uint16 { return firstEphemeral + uint16(m.cfg.Rand()%ephemeralPorts) }
+
+func (m *Machine) freeService(space mad.ServiceID) (mad.ServiceID, error) {
+	start := m.ephemeralPort()
+	for i := range uint16(ephemeralPorts) {
+		if s := space + mad.ServiceID(firstEphemeral+(start+i)%ephemeralPorts); m.listeners[s] == nil {
+			return s, nil
+		}
+	}
+	return 0, errors.New("no free service port")
+}
+
+// Listen starts taking requests.
+func (m *Machine) Listen(cfg ListenConfig) (l *Listener, err error) {
+	if m.shutDown {
+		return nil, net.ErrClosed
+	}
+	if cfg.Service.Port() == 0 {
+		if cfg.Service, err = m.freeService(cfg.Service); err != nil {
+			return nil, err
+		}
+	}
+	for _, other := range m.listeners[cfg.Service] {
+		if !cfg.IP.IsValid() || other.covers(cfg.IP) {
+			return nil, link.ErrAddrInUse
+		}
+	}
+	l = &Listener{cfg: cfg, arrived: make(chan struct{}, 1), closed: make(chan struct{})}
+	m.listeners[cfg.Service] = append(m.listeners[cfg.Service], l)
+	return l, nil
+}
+
+// Unlisten closes l and refuses its undecided requests.
+func (m *Machine) Unlisten(l *Listener) {
+	if isClosed(l.closed) {
+		return
+	}
+	close(l.closed)
+	service := l.cfg.Service
+	m.listeners[service] = slices.DeleteFunc(m.listeners[service], func(other *Listener) bool { return other == l })
+	if len(m.listeners[service]) == 0 {
+		delete(m.listeners, service)
+	}
+	for _, x := range m.requests {
+		if x.listener == l {
+			m.refuse(x, mad.ReasonServiceID, nil, net.ErrClosed)
+		}
+	}
+}
+
+// Take returns the oldest request that it has not returned before, or nil.
+func (m *Machine) Take(l *Listener) *Exchange {
+	if len(l.queue) == 0 {
+		return nil
+	}
+	x := l.queue[0]
+	if l.queue = slices.Delete(l.queue, 0, 1); len(l.queue) > 0 {
+		l.signal() // for the next goroutine in line
+	}
+	return x
+}
+
+func (m *Machine) listenerFor(service mad.ServiceID, local netip.Addr) *Listener {
+	for _, l := range m.listeners[service] {
+		if l.covers(local) {
+			return l
+		}
+	}
+	return nil
+}

@@ -1,0 +1,209 @@
+// Package cm is the RDMA connection manager: the exchange on QP 1 that sets up
+// and ends connections and looks up datagram services.
+//
+// A [Machine] holds the protocol. It is handed messages and the time, and knows
+// nothing of sockets or queue pairs. A [Driver] runs one on a goroutine.
+package cm
+
+import (
+	"container/heap"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/packet/mad"
+)
+
+// Why an exchange ended, besides a [*Rejection] and [net.ErrClosed].
+var (
+	ErrSilent       = errors.New("peer does not answer")
+	ErrBusy         = errors.New("peer did not accept in time")
+	ErrClosedByPeer = errors.New("connection closed by the peer")
+	ErrStale        = fmt.Errorf("%w: its queue pair is in a new connection", ErrClosedByPeer)
+	ErrExpired      = errors.New("request expired")
+	ErrDecided      = errors.New("request was already accepted or rejected")
+)
+
+// A Rejection is a peer's refusal of a connection or a lookup.
+type Rejection struct {
+	Reason mad.Reason
+	MTU    int // that the peer would accept, or 0
+	Data   []byte
+}
+
+func (r *Rejection) Error() string { return fmt.Sprint("rejected: ", r.Reason) }
+
+// Config connects a Machine to its device.
+type Config struct {
+	// Send transmits a message, or loses it.
+	Send func(link.Path, mad.Message)
+
+	// MTU returns the largest RoCE MTU between two addresses.
+	MTU func(local, peer netip.Addr) (int, error)
+
+	// Refused is told of each request that no application got to see.
+	Refused func(peer netip.AddrPort, request mad.Message, why string)
+
+	Rand       func() uint64
+	MaxPending int // undecided requests, over all listeners
+}
+
+// A Machine is one device's connection manager. It is not safe for concurrent
+// use. Its methods act at the time last given to [Machine.Advance].
+type Machine struct {
+	cfg  Config
+	guid mad.GUID // random, so that a restarted device is never taken for its predecessor
+	now  time.Time
+
+	exchanges map[mad.CommID]*Exchange
+	requests  map[requestKey]*Exchange // those that a peer began
+	peerQPs   map[peerQP]*Exchange
+	timers    timerHeap
+	timewait  timewait
+
+	listeners map[mad.ServiceID][]*Listener
+	pending   int
+	shutDown  bool
+}
+
+// A requestKey recognises a request that comes again.
+type requestKey struct {
+	from   netip.Addr
+	device uint64 // the GUID; a lookup has none, so there the UDP port
+	id     mad.CommID
+	lookup bool
+}
+
+// A peerQP can be in only one connection at a time.
+type peerQP struct {
+	addr netip.Addr
+	guid mad.GUID
+	qpn  packet.QPN
+}
+
+// NewMachine returns a machine with no listeners.
+func NewMachine(cfg Config, now time.Time) *Machine {
+	return &Machine{
+		cfg: cfg, guid: mad.GUID(cfg.Rand()), now: now,
+		exchanges: map[mad.CommID]*Exchange{},
+		requests:  map[requestKey]*Exchange{},
+		peerQPs:   map[peerQP]*Exchange{},
+		timewait:  timewait{byID: map[mad.CommID]*remnant{}, byRequest: map[requestKey]*remnant{}},
+		listeners: map[mad.ServiceID][]*Listener{},
+	}
+}
+
+// Advance sets the time and does what has fallen due.
+func (m *Machine) Advance(now time.Time) {
+	m.now = now
+	m.timewait.expire(now)
+	for len(m.timers) > 0 && !m.timers[0].due.After(now) {
+		x := heap.Pop(&m.timers).(*Exchange)
+		if now.Before(x.deadline) {
+			m.transmit(x)
+		} else {
+			m.timeOut(x)
+		}
+	}
+}
+
+// Next returns when Advance has work to do, if ever.
+func (m *Machine) Next() (due time.Time, ok bool) {
+	due, ok = m.timewait.next()
+	if len(m.timers) > 0 && (!ok || m.timers[0].due.Before(due)) {
+		return m.timers[0].due, true
+	}
+	return due, ok
+}
+
+// Receive handles a message that arrived on path.
+func (m *Machine) Receive(path link.Path, msg mad.Message) {
+	// A source port says nothing about where its sender listens.
+	back := link.Path{Src: path.Dst, Dst: netip.AddrPortFrom(path.Src.Addr(), packet.Port)}
+	switch msg := msg.(type) {
+	case *mad.REQ:
+		m.receiveREQ(back, msg)
+	case *mad.SIDRREQ:
+		m.receiveSIDRREQ(back, msg)
+	case *mad.REJ:
+		m.receiveREJ(back, msg)
+	default:
+		if x := m.exchanges[msg.Head().Remote]; x == nil {
+			m.receiveStray(back, msg)
+		} else if sameHost(x.Path.Dst, back.Dst) {
+			m.receiveFor(x, msg)
+		}
+	}
+}
+
+func (m *Machine) receiveFor(x *Exchange, msg mad.Message) {
+	switch msg := msg.(type) {
+	case *mad.MRA:
+		m.receiveMRA(x, msg)
+	case *mad.REP:
+		m.receiveREP(x, msg)
+	case *mad.RTU:
+		if msg.Local == x.remoteID {
+			m.Establish(x)
+		}
+	case *mad.DREQ:
+		m.receiveDREQ(x, msg)
+	case *mad.DREP:
+		if x.state == disconnecting && msg.Local == x.remoteID {
+			m.finish(x, nil, nil)
+		}
+	case *mad.SIDRREP:
+		m.receiveSIDRREP(x, msg)
+	}
+}
+
+// Shutdown closes every listener, abandons every handshake and ends every
+// connection, whose owners still have to call [Machine.Disconnect].
+func (m *Machine) Shutdown() {
+	m.shutDown = true
+	for service := range m.listeners {
+		for len(m.listeners[service]) > 0 {
+			m.Unlisten(m.listeners[service][0])
+		}
+	}
+	for _, x := range m.exchanges {
+		m.Abandon(x, net.ErrClosed)
+		x.end(net.ErrClosed)
+	}
+}
+
+// Idle reports whether no exchange is under way.
+func (m *Machine) Idle() bool { return len(m.exchanges) == 0 }
+
+// discard forgets the exchanges that outlasted a shutdown.
+func (m *Machine) discard() {
+	for _, x := range m.exchanges {
+		x.unconfirmed = true
+		m.finish(x, net.ErrClosed, nil)
+	}
+}
+
+func sameHost(a, b netip.AddrPort) bool { return a.Addr().WithZone("") == b.Addr().WithZone("") }
+
+// The LID that Linux sends on RoCE.
+const permissiveLID = 0xFFFF
+
+// lid returns the LID that stands for addr's UDP port.
+func lid(addr netip.AddrPort) uint16 {
+	if addr.Port() == packet.Port {
+		return permissiveLID
+	}
+	return addr.Port()
+}
+
+// withLID returns path, aimed at the UDP port that a peer's LID stands for.
+func withLID(path link.Path, lid uint16) link.Path {
+	if lid != 0 && lid != permissiveLID {
+		path.Dst = netip.AddrPortFrom(path.Dst.Addr(), lid)
+	}
+	return path
+}

@@ -1,0 +1,168 @@
+package cm
+
+import (
+	"container/heap"
+	"net/netip"
+	"time"
+
+	"github.com/goroce/roce/packet/mad"
+)
+
+const (
+	// An unanswered message goes out again after firstResend, then at doubling
+	// intervals up to lastResend, which is about where Linux starts.
+	firstResend = 100 * time.Millisecond
+	lastResend  = 3200 * time.Millisecond
+
+	// RequestPatience is the usual wait for the answer to a request. It is
+	// Linux's, and also the most that an MRA can add to any wait.
+	RequestPatience = 70 * time.Second
+
+	// A reply ties up a queue pair, and both it and a DREQ are answered without
+	// a decision, so they wait less.
+	replyPatience      = 20 * time.Second
+	disconnectPatience = 10 * time.Second
+
+	// The timewait period covers three of Linux's resends. Past maxTimewait
+	// the oldest exchange is forgotten early. Its request may then reach the
+	// application again, but cannot connect, because the peer rejects the reply.
+	timewaitPeriod = 20 * time.Second
+	maxTimewait    = 1024
+)
+
+// What our messages tell the peer about time.
+const (
+	ourResponseTime  mad.Timeout = 18 // 1.07 s: Linux resends its REP and DREQ at this pace
+	peerResponseTime mad.Timeout = 20 // 4.3 s
+	decisionTime     mad.Timeout = 24 // 69 s
+	peerRetries                  = 15
+)
+
+// A timer is what an exchange is waiting for.
+type timer struct {
+	outgoing mad.Message // sent until answered; nil if there is only a deadline
+	interval time.Duration
+	deadline time.Time
+	due      time.Time
+	index    int // in the heap, or -1
+}
+
+// insist enters s and sends msg until the state changes or patience runs out.
+func (m *Machine) insist(x *Exchange, s state, msg mad.Message, patience time.Duration) {
+	m.enter(x, s)
+	x.outgoing, x.interval, x.deadline = msg, firstResend, m.now.Add(patience)
+	m.transmit(x)
+}
+
+func (m *Machine) transmit(x *Exchange) {
+	m.cfg.Send(x.Path, x.outgoing)
+	// Jitter spreads out the exchanges that lost their messages in one burst.
+	jitter := time.Duration(m.cfg.Rand() % uint64(x.interval/4))
+	m.wakeAfter(x, min(x.interval-jitter, x.deadline.Sub(m.now)))
+	x.interval = min(2*x.interval, lastResend)
+}
+
+func (m *Machine) wakeAfter(x *Exchange, d time.Duration) {
+	x.due = m.now.Add(d)
+	heap.Push(&m.timers, x)
+}
+
+// receiveMRA extends a wait, once. Resending goes on, since nothing else would
+// recover a lost REJ.
+func (m *Machine) receiveMRA(x *Exchange, mra *mad.MRA) {
+	ofRequest := x.state == requesting && mra.Subject == mad.SubjectREQ
+	ofReply := x.state == replied && mra.Subject == mad.SubjectREP && mra.Local == x.remoteID
+	if x.acknowledged || !ofRequest && !ofReply {
+		return
+	}
+	x.acknowledged = true
+	if until := m.now.Add(min(mra.Timeout.Duration(), RequestPatience)); until.After(x.deadline) {
+		x.deadline = until
+	}
+}
+
+func (m *Machine) timeOut(x *Exchange) {
+	switch {
+	case x.state == disconnecting:
+		x.unconfirmed = true
+		m.finish(x, nil, nil)
+	case x.state == pending:
+		m.Abandon(x, ErrExpired)
+	default:
+		m.Abandon(x, m.Unanswered(x))
+	}
+}
+
+// Unanswered returns the error for giving up on x now.
+func (m *Machine) Unanswered(x *Exchange) error {
+	if x.acknowledged {
+		return ErrBusy
+	}
+	return ErrSilent
+}
+
+type timerHeap []*Exchange
+
+func (h timerHeap) Len() int           { return len(h) }
+func (h timerHeap) Less(i, j int) bool { return h[i].due.Before(h[j].due) }
+
+func (h timerHeap) Swap(i, j int) {
+	h[i], h[j] = h[j], h[i]
+	h[i].index, h[j].index = i, j
+}
+
+func (h *timerHeap) Push(v any) {
+	x := v.(*Exchange)
+	x.index, *h = len(*h), append(*h, x)
+}
+
+func (h *timerHeap) Pop() any {
+	last := len(*h) - 1
+	x := (*h)[last]
+	(*h)[last], *h, x.index = nil, (*h)[:last], -1
+	return x
+}
+
+// A remnant is what it takes to answer the late messages of a finished exchange.
+type remnant struct {
+	id      mad.CommID
+	key     requestKey
+	peer    netip.AddrPort
+	verdict mad.Message
+	until   time.Time
+}
+
+type timewait struct {
+	queue     []*remnant // oldest first
+	byID      map[mad.CommID]*remnant
+	byRequest map[requestKey]*remnant
+}
+
+func (t *timewait) add(r *remnant) {
+	if len(t.queue) == maxTimewait {
+		t.dropOldest()
+	}
+	t.queue, t.byID[r.id] = append(t.queue, r), r
+	if r.key != (requestKey{}) {
+		t.byRequest[r.key] = r
+	}
+}
+
+func (t *timewait) expire(now time.Time) {
+	for len(t.queue) > 0 && !t.queue[0].until.After(now) {
+		t.dropOldest()
+	}
+}
+
+func (t *timewait) dropOldest() {
+	delete(t.byID, t.queue[0].id)
+	delete(t.byRequest, t.queue[0].key)
+	t.queue[0], t.queue = nil, t.queue[1:]
+}
+
+func (t *timewait) next() (time.Time, bool) {
+	if len(t.queue) == 0 {
+		return time.Time{}, false
+	}
+	return t.queue[0].until, true
+}
