@@ -1,0 +1,52 @@
+package handshake
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+
+	"github.com/goroce/roce/gid"
+	"github.com/goroce/roce/packet"
+)
+
+// LID returns the LID field of a record for a device on a UDP port. RoCE has no
+// use for that field, so it carries a port other than 4791.
+func LID(udpPort uint16) uint16 {
+	if udpPort == packet.Port {
+		return 0
+	}
+	return udpPort
+}
+
+// PeerAddr returns the UDP address that the GID and LID of a record stand for.
+// A link-local peer is taken to be on the link that c arrived by.
+func (c *Conn) PeerAddr(g gid.GID, lid uint16) (netip.AddrPort, error) {
+	ip := g.Addr()
+	if !ip.IsValid() || ip.IsUnspecified() || ip.IsMulticast() {
+		return netip.AddrPort{}, errors.New("the peer sent no usable GID: give it a RoCEv2 GID index (-g, or -x for perftest)")
+	}
+	if ip.Is6() && ip.IsLinkLocalUnicast() {
+		ip = ip.WithZone(interfaceOf(c.LocalIP()))
+	}
+	if lid == 0 || lid == 0xFFFF {
+		lid = packet.Port
+	}
+	return netip.AddrPortFrom(ip, lid), nil
+}
+
+// interfaceOf returns the name of the interface that has ip, or "".
+func interfaceOf(ip netip.Addr) string {
+	if ip.Zone() != "" {
+		return ip.Zone()
+	}
+	interfaces, _ := net.Interfaces()
+	for _, in := range interfaces {
+		addrs, _ := in.Addrs()
+		for _, addr := range addrs {
+			if subnet, ok := addr.(*net.IPNet); ok && subnet.IP.Equal(ip.AsSlice()) {
+				return in.Name
+			}
+		}
+	}
+	return ""
+}

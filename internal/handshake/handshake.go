@@ -1,0 +1,166 @@
+// Package handshake is the TCP connection over which the stock RDMA tools swap
+// the addresses of their queue pairs.
+package handshake
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"strconv"
+	"time"
+)
+
+// DefaultPort is the TCP port of the pingpong tools and of perftest.
+const DefaultPort = 18515
+
+// Patience is how long a peer may take over a step that should be immediate.
+const Patience = 10 * time.Second
+
+// A Conn carries records of known length. One goroutine may read while another
+// writes.
+type Conn struct{ tcp net.Conn }
+
+// NewConn takes over an established connection.
+func NewConn(tcp net.Conn) *Conn { return &Conn{tcp} }
+
+// Dial connects to a server. A server that was started a moment ago, as scripts
+// do, is given a second to begin listening.
+func Dial(ctx context.Context, host string, port uint16) (*Conn, error) {
+	const tries, pause = 20, 50 * time.Millisecond
+	dialer := net.Dialer{Timeout: Patience}
+	for try := 1; ; try++ {
+		tcp, err := dialer.DialContext(ctx, "tcp", net.JoinHostPort(host, strconv.Itoa(int(port))))
+		if err == nil {
+			return NewConn(tcp), nil
+		}
+		var refusal *os.SyscallError
+		if try == tries || !errors.As(err, &refusal) || refusal.Timeout() {
+			return nil, fmt.Errorf("no server: %w", err)
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// A Listener waits for one client.
+type Listener struct{ sockets []net.Listener }
+
+// Listen listens on behalf of a device with the given address. Like the stock
+// tools it takes every address, since a client may name the server by another
+// one, even of the other family; but a loopback device stays on loopback.
+func Listen(device netip.Addr, port uint16) (*Listener, error) {
+	host := ""
+	if device.IsLoopback() {
+		host = device.String()
+	}
+	socket, err := net.Listen("tcp", net.JoinHostPort(host, strconv.Itoa(int(port))))
+	if err != nil {
+		return nil, err
+	}
+	l := &Listener{[]net.Listener{socket}}
+	if device == netip.IPv6Loopback() {
+		if second, err := net.Listen("tcp", fmt.Sprint("127.0.0.1:", l.Port())); err == nil {
+			l.sockets = append(l.sockets, second)
+		}
+	}
+	return l, nil
+}
+
+// Port returns the TCP port, which Listen chose if it was given 0.
+func (l *Listener) Port() uint16 { return l.sockets[0].Addr().(*net.TCPAddr).AddrPort().Port() }
+
+// Accept returns the first client, and closes l.
+func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
+	defer context.AfterFunc(ctx, l.Close)()
+	type arrival struct {
+		tcp net.Conn
+		err error
+	}
+	arrivals := make(chan arrival)
+	for _, socket := range l.sockets {
+		go func() {
+			tcp, err := socket.Accept()
+			arrivals <- arrival{tcp, err}
+		}()
+	}
+	first := <-arrivals
+	l.Close()
+	for range l.sockets[1:] {
+		if late := <-arrivals; late.err == nil {
+			late.tcp.Close()
+		}
+	}
+	if first.err != nil {
+		return nil, cause(ctx, first.err)
+	}
+	return NewConn(first.tcp), nil
+}
+
+// Close stops listening.
+func (l *Listener) Close() {
+	for _, socket := range l.sockets {
+		socket.Close()
+	}
+}
+
+// LocalIP returns the address of this end.
+func (c *Conn) LocalIP() netip.Addr { return ipOf(c.tcp.LocalAddr()) }
+
+// RemoteIP returns the address of the peer.
+func (c *Conn) RemoteIP() netip.Addr { return ipOf(c.tcp.RemoteAddr()) }
+
+func ipOf(addr net.Addr) netip.Addr {
+	tcp, _ := addr.(*net.TCPAddr)
+	return tcp.AddrPort().Addr().Unmap()
+}
+
+// Write sends a record in one piece, as the stock tools demand.
+func (c *Conn) Write(ctx context.Context, record []byte) error {
+	return transfer(ctx, c.tcp.SetWriteDeadline, Patience, func() error {
+		_, err := c.tcp.Write(record)
+		return err
+	})
+}
+
+// Read fills record. It gives up after patience, unless that is 0.
+func (c *Conn) Read(ctx context.Context, record []byte, patience time.Duration) error {
+	return transfer(ctx, c.tcp.SetReadDeadline, patience, func() error {
+		_, err := io.ReadFull(c.tcp, record)
+		return err
+	})
+}
+
+// Close closes the connection.
+func (c *Conn) Close() error { return c.tcp.Close() }
+
+func transfer(ctx context.Context, setDeadline func(time.Time) error, patience time.Duration, do func() error) error {
+	var deadline time.Time
+	if patience > 0 {
+		deadline = time.Now().Add(patience)
+	}
+	_ = setDeadline(deadline) // fails only on a closed connection, and then so does do
+	defer context.AfterFunc(ctx, func() { _ = setDeadline(time.Unix(1, 0)) })()
+	switch err := do(); {
+	case err == nil:
+		return nil
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return cause(ctx, fmt.Errorf("the peer was silent on TCP for %v", patience))
+	default:
+		return cause(ctx, fmt.Errorf("the peer hung up: %w", err))
+	}
+}
+
+// cause prefers the end of ctx to the error that it provoked.
+func cause(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
