@@ -1,0 +1,156 @@
+package udp
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+)
+
+// Addresses implements [link.Network]. Only Linux tells VLAN IDs.
+func (Network) Addresses() ([]link.Address, error) {
+	interfaces, err := net.Interfaces()
+	if err != nil {
+		return nil, fmt.Errorf("list interfaces: %w", err)
+	}
+	vlans, err := vlanIDs()
+	if err != nil {
+		return nil, fmt.Errorf("list VLANs: %w", err)
+	}
+	var all []link.Address
+	for _, ifi := range interfaces {
+		if ifi.Flags&net.FlagUp == 0 {
+			continue
+		}
+		addrs, err := ifi.Addrs()
+		if err != nil {
+			return nil, fmt.Errorf("list the addresses of %s: %w", ifi.Name, err)
+		}
+		for _, addr := range addrs {
+			if address, ok := describe(addr, ifi); ok {
+				address.VLAN = vlans[ifi.Index]
+				all = append(all, address)
+			}
+		}
+	}
+	return all, nil
+}
+
+func describe(addr net.Addr, ifi net.Interface) (a link.Address, unicast bool) {
+	subnet, ok := addr.(*net.IPNet)
+	if !ok {
+		return a, false
+	}
+	ip, ok := netip.AddrFromSlice(subnet.IP)
+	if ip = ip.Unmap(); !ok || ip.IsMulticast() || ip.IsUnspecified() {
+		return a, false
+	}
+	if ip.IsLinkLocalUnicast() {
+		ip = ip.WithZone(ifi.Name)
+	}
+	a = link.Address{IP: ip, Interface: ifi.Name, Index: ifi.Index, MTU: ifi.MTU, Loopback: ifi.Flags&net.FlagLoopback != 0}
+	a.Bits, _ = subnet.Mask.Size()
+	if len(ifi.HardwareAddr) == len(a.MAC) {
+		a.MAC = [6]byte(ifi.HardwareAddr)
+	}
+	return a, true
+}
+
+// How long a listing may answer that an address exists, and that it does not.
+// The second keeps a stream of misses from listing the interfaces for each.
+const (
+	trustHit  = 2 * time.Second
+	trustMiss = 10 * time.Millisecond
+)
+
+// An addressCache finds the interface for link-local and multicast datagrams,
+// without a system call or an allocation for each. The zero value is ready, and
+// safe for concurrent use.
+type addressCache struct {
+	refreshing sync.Mutex
+	current    atomic.Pointer[listing]
+}
+
+type listing struct {
+	addresses []link.Address
+	made      time.Time
+}
+
+func (c *addressCache) find(match func(*link.Address) bool) (link.Address, bool) {
+	l := c.current.Load()
+	if l == nil || time.Since(l.made) > trustHit {
+		l = c.refresh(l)
+	}
+	if a, ok := l.find(match); ok || time.Since(l.made) < trustMiss {
+		return a, ok
+	}
+	return c.refresh(l).find(match)
+}
+
+func (l *listing) find(match func(*link.Address) bool) (link.Address, bool) {
+	for i := range l.addresses {
+		if match(&l.addresses[i]) {
+			return l.addresses[i], true
+		}
+	}
+	return link.Address{}, false
+}
+
+// refresh replaces stale, unless another goroutine just has. If the host cannot
+// be asked, the old addresses are the best that is known.
+func (c *addressCache) refresh(stale *listing) *listing {
+	c.refreshing.Lock()
+	defer c.refreshing.Unlock()
+	if c.current.Load() == stale {
+		addresses, err := Network{}.Addresses()
+		if err != nil && stale != nil {
+			addresses = stale.addresses
+		}
+		c.current.Store(&listing{addresses, time.Now()})
+	}
+	return c.current.Load()
+}
+
+// owner returns the host's entry for ip, or ErrNoSource. Loopback's entry stands
+// for every loopback address.
+func (c *addressCache) owner(ip netip.Addr) (link.Address, error) {
+	a, ok := c.find(func(a *link.Address) bool {
+		if ip.IsLoopback() {
+			return a.IP.IsLoopback() && a.IP.Is4() == ip.Is4()
+		}
+		return a.IP == ip || a.IP.WithZone("") == ip
+	})
+	if !ok {
+		return a, link.ErrNoSource
+	}
+	return a, nil
+}
+
+// index returns the interface that a zone names or numbers, or 0.
+func (c *addressCache) index(zone string) int {
+	if zone == "" {
+		return 0
+	}
+	if a, ok := c.find(func(a *link.Address) bool { return a.Interface == zone }); ok {
+		return a.Index
+	}
+	index, _ := strconv.ParseUint(zone, 10, 31)
+	return int(index)
+}
+
+// zoned gives an IPv6 link-local address the interface's name as its zone, and
+// returns any other as it is.
+func (c *addressCache) zoned(ip netip.Addr, index int) netip.Addr {
+	if index == 0 || !ip.Is6() || !ip.IsLinkLocalUnicast() {
+		return ip
+	}
+	if a, ok := c.find(func(a *link.Address) bool { return a.Index == index }); ok {
+		return ip.WithZone(a.Interface)
+	}
+	return ip.WithZone(strconv.Itoa(index))
+}

@@ -1,0 +1,189 @@
+package udp
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+
+	"golang.org/x/net/ipv4"
+	"golang.org/x/net/ipv6"
+)
+
+var (
+	errNotGroup  = errors.New("not a multicast group of the socket's family")
+	errJoined    = errors.New("already joined")
+	errNotJoined = errors.New("not joined")
+)
+
+type groupKey struct{ group, local netip.Addr }
+
+// A membership is one group joined on one interface.
+type membership struct {
+	group   netip.Addr
+	ifindex int
+
+	// A socket bound to a unicast address hears no multicast, so each of its
+	// memberships has an endpoint of its own. A wildcard's have none.
+	own *endpoint
+}
+
+// groups holds a socket's memberships and their readers.
+type groups struct {
+	readers sync.WaitGroup
+
+	mu           sync.Mutex // guards what follows
+	joined       map[groupKey]membership
+	read         func(membership) // nil before Serve
+	pastOverflow uint64           // of endpoints that are gone
+}
+
+func (s *socket) Join(group, local netip.Addr) error {
+	if err := s.join(groupKey{group.WithZone(""), local}); err != nil {
+		return fmt.Errorf("join %v on %v: %w", group, local, err)
+	}
+	return nil
+}
+
+func (s *socket) Leave(group, local netip.Addr) error {
+	if err := s.leave(groupKey{group.WithZone(""), local}); err != nil {
+		return fmt.Errorf("leave %v on %v: %w", group, local, err)
+	}
+	return nil
+}
+
+func (s *socket) join(key groupKey) error {
+	g := &s.groups
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	switch _, joined := g.joined[key]; {
+	case s.closed.Load():
+		return net.ErrClosed
+	case joined:
+		return errJoined
+	case !key.group.IsMulticast() || !s.carries(key.group):
+		return errNotGroup
+	}
+	owner, err := new(addressCache).owner(key.local)
+	if err != nil {
+		return err
+	}
+	m := membership{group: key.group, ifindex: owner.Index}
+	if s.wildcard() {
+		err = s.memberships().JoinGroup(m.target())
+	} else {
+		m.own, err = s.openGroup(m)
+	}
+	if err != nil {
+		return cause(err)
+	}
+	if g.joined == nil {
+		g.joined = make(map[groupKey]membership)
+	}
+	g.joined[key] = m
+	g.startReader(m)
+	return nil
+}
+
+func (s *socket) openGroup(m membership) (*endpoint, error) {
+	addr := netip.AddrPortFrom(m.group, s.addr.Port())
+	conn, err := bindGroup(addr, m.ifindex)
+	if err != nil {
+		return nil, err
+	}
+	e, err := newEndpoint(conn, addr, s.granted.ReceiveBuffer, true)
+	if err == nil {
+		err = e.memberships().JoinGroup(m.target())
+	}
+	if err != nil {
+		_ = conn.Close()
+		return nil, err
+	}
+	return e, nil
+}
+
+// leave does not wait for the group's reader, which may be in a Receiver that
+// waits for the caller.
+func (s *socket) leave(key groupKey) error {
+	g := &s.groups
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	m, joined := g.joined[key]
+	switch {
+	case s.closed.Load():
+		return net.ErrClosed
+	case !joined:
+		return errNotJoined
+	}
+	delete(g.joined, key)
+	if m.own == nil {
+		return s.memberships().LeaveGroup(m.target())
+	}
+	g.pastOverflow += m.own.overflows()
+	return m.own.conn.Close()
+}
+
+// serveGroup filters, because some systems show a socket every group that the
+// host has joined, on every interface.
+func (s *socket) serveGroup(m membership) {
+	s.serveSingly(m.own, func(a arrival) bool {
+		return a.dst == m.group && (a.ifindex == m.ifindex || a.ifindex == 0)
+	})
+}
+
+func (m membership) target() (*net.Interface, net.Addr) {
+	return &net.Interface{Index: m.ifindex}, udpAddr(m.group, 0)
+}
+
+// A joiner is what x/net's two families have in common.
+type joiner interface {
+	JoinGroup(*net.Interface, net.Addr) error
+	LeaveGroup(*net.Interface, net.Addr) error
+}
+
+func (e *endpoint) memberships() joiner {
+	if e.is4() {
+		return ipv4.NewPacketConn(e.conn)
+	}
+	return ipv6.NewPacketConn(e.conn)
+}
+
+// serve runs read for each membership with its own endpoint, now and later.
+func (g *groups) serve(read func(membership)) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.read = read
+	for _, m := range g.joined {
+		g.startReader(m)
+	}
+}
+
+func (g *groups) startReader(m membership) {
+	if read := g.read; read != nil && m.own != nil {
+		g.readers.Go(func() { read(m) })
+	}
+}
+
+func (g *groups) overflows() uint64 {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	n := g.pastOverflow
+	for _, m := range g.joined {
+		if m.own != nil {
+			n += m.own.overflows()
+		}
+	}
+	return n
+}
+
+func (g *groups) close() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, m := range g.joined {
+		if m.own != nil {
+			_ = m.own.conn.Close()
+		}
+	}
+	g.joined = nil
+}

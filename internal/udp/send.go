@@ -1,0 +1,121 @@
+package udp
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+)
+
+// sendPatience is how long a send waits for buffer space. After that the batch
+// counts as lost, and its queue pair gets on with its timers.
+const sendPatience = 40 * time.Millisecond
+
+var errNoSize = errors.New("batch has no datagram size")
+
+func (s *socket) Send(b *link.Batch) error {
+	if err := s.send(b); err != nil {
+		return fmt.Errorf("send from %v to %v: %w", b.Src, b.Dst, err)
+	}
+	return nil
+}
+
+func (s *socket) send(b *link.Batch) error {
+	if err := s.check(b); err != nil || len(b.Buf) == 0 {
+		return err
+	}
+	ifindex, err := s.exit(b.Src.Addr(), b.Dst.Addr())
+	if err != nil {
+		return err
+	}
+	if s.granted.Batched {
+		err = s.sendBatched(b, ifindex)
+	} else {
+		err = s.sendSingly(b, ifindex)
+	}
+	if err != nil {
+		return pathCause(err, b.Src.Addr())
+	}
+	return nil
+}
+
+// check refuses what the kernel would send with other addresses than b is
+// sealed for.
+func (s *socket) check(b *link.Batch) error {
+	src, dst := b.Src.Addr(), b.Dst.Addr()
+	switch {
+	case s.closed.Load():
+		return net.ErrClosed
+	case b.Size <= 0 && len(b.Buf) > 0:
+		return errNoSize
+	case !s.carries(dst) || b.Dst.Port() == 0:
+		return link.ErrNoRoute
+	case b.Src == s.addr && !s.wildcard():
+		return nil
+	case !s.carries(src) || b.Src.Port() != s.addr.Port(),
+		!s.wildcard() && src.WithZone("") != s.addr.Addr().WithZone(""):
+		return link.ErrNoSource
+	}
+	return nil
+}
+
+func (s *socket) carries(ip netip.Addr) bool {
+	return ip.IsValid() && ip.Is4() == s.is4() && !ip.Is4In6() && !ip.IsUnspecified()
+}
+
+// exit returns the interface that a datagram must leave by, or 0 to leave that
+// to the routing table.
+func (s *socket) exit(src, dst netip.Addr) (ifindex int, err error) {
+	switch {
+	case dst.IsMulticast(), src.Is6() && src.IsLinkLocalUnicast():
+		owner, err := s.addresses.owner(src)
+		return owner.Index, err
+	case dst.Zone() != "":
+		if ifindex = s.addresses.index(dst.Zone()); ifindex == 0 {
+			return 0, link.ErrNoRoute
+		}
+	}
+	return ifindex, nil
+}
+
+// sendSingly is the portable send.
+func (s *socket) sendSingly(b *link.Batch, ifindex int) error {
+	b.Seal(false)
+	deadline := time.Now().Add(sendPatience)
+	s.writer.Lock()
+	defer s.writer.Unlock()
+	control, err := s.mark(b.Path, ifindex)
+	if err != nil {
+		return err
+	}
+	dst := netip.AddrPortFrom(inZoneOf(b.Dst.Addr(), b.Src.Addr()), b.Dst.Port())
+	sent := 0
+	return s.writeUntil(deadline, func() error {
+		for sent < len(b.Buf) {
+			datagram := b.Buf[sent:min(sent+b.Size, len(b.Buf))]
+			if _, _, err := s.conn.WriteMsgUDPAddrPort(datagram, control, dst); err != nil {
+				return err
+			}
+			sent += len(datagram)
+		}
+		return nil
+	})
+}
+
+// writeUntil calls write with a deadline on the socket, and again for as long as
+// the system is out of buffers, which no poller reports the end of. The caller
+// holds s.writer.
+func (s *socket) writeUntil(deadline time.Time, write func() error) error {
+	if err := s.conn.SetWriteDeadline(deadline); err != nil {
+		return err
+	}
+	for {
+		if err := write(); !errors.Is(err, errNoBuffers) {
+			return err
+		}
+		time.Sleep(errorPause)
+	}
+}

@@ -1,0 +1,96 @@
+package udp
+
+import (
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+)
+
+// An endpoint is one socket of the operating system.
+type endpoint struct {
+	conn *net.UDPConn
+	raw  syscall.RawConn
+	addr netip.AddrPort // may be a wildcard
+}
+
+// newEndpoint sets conn up for RoCE. With askDestination, each datagram that it
+// reads comes with the address that it was sent to.
+func newEndpoint(conn *net.UDPConn, addr netip.AddrPort, buffer int, askDestination bool) (*endpoint, error) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	e := &endpoint{conn: conn, raw: raw, addr: addr}
+	if buffer > 0 {
+		e.growBuffers(min(buffer, maxBuffer))
+	}
+	return e, e.configure(askDestination)
+}
+
+// maxBuffer keeps a size within a C int even after Linux has doubled it.
+const maxBuffer = 1<<30 - 1
+
+func (e *endpoint) is4() bool      { return e.addr.Addr().Is4() }
+func (e *endpoint) wildcard() bool { return e.addr.Addr().IsUnspecified() }
+
+// withFD calls f with a descriptor that stays open until f returns.
+func (e *endpoint) withFD(f func(fd uintptr) error) (err error) {
+	if closed := e.raw.Control(func(fd uintptr) { err = f(fd) }); closed != nil {
+		return closed
+	}
+	return err
+}
+
+// A socket implements [link.Socket].
+type socket struct {
+	*endpoint
+	granted   link.Info   // the part that never changes
+	gso       atomic.Bool // cleared when a route turns out to lack it
+	addresses addressCache
+	poll      poller
+	groups    groups
+	closed    atomic.Bool
+
+	writer  sync.Mutex // held by a send that may wait; guards the write deadline and marking
+	marking marking
+
+	delivering sync.Mutex // makes the readers of groups take turns with Serve
+	receive    link.Receiver
+}
+
+func newSocket(conn *net.UDPConn, ip netip.Addr, opts link.Options) (*socket, error) {
+	e, err := newEndpoint(conn, localAddr(conn), opts.Buffer, ip.IsUnspecified())
+	if err != nil {
+		return nil, err
+	}
+	s := &socket{endpoint: e, granted: link.Info{Addr: e.addr}}
+	if s.granted.ReceiveBuffer, s.granted.SendBuffer, err = e.bufferSizes(); err != nil {
+		return nil, err
+	}
+	if !opts.Portable {
+		s.enableBatching(opts)
+	}
+	return s, nil
+}
+
+func (s *socket) Info() link.Info {
+	info := s.granted
+	info.GSO = s.gso.Load()
+	info.Overflows = s.overflows() + s.groups.overflows()
+	return info
+}
+
+func (s *socket) AfterPoll(d time.Duration, w link.Waker) bool { return s.poll.after(d, w) }
+
+func (s *socket) Close() error {
+	if s.closed.Swap(true) {
+		return net.ErrClosed
+	}
+	s.groups.close()
+	return s.conn.Close()
+}
