@@ -1,0 +1,121 @@
+package udp
+
+import (
+	"encoding/binary"
+	"maps"
+	"runtime/debug"
+	"slices"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goroce/roce/internal/link"
+)
+
+// wantNoAllocations sends b from a to z, which must not be served yet.
+func wantNoAllocations(t *testing.T, a, z *peer, b *link.Batch) {
+	t.Helper()
+	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		t.Skip("under the race detector sync.Pool drops what it is given")
+	}
+	arrived := make(chan int, link.MaxSegments)
+	z.serve(func(got *link.Batch) bool {
+		arrived <- len(got.Buf)
+		got.Free()
+		return true
+	})
+	if n := testing.AllocsPerRun(200, func() {
+		must(t, a.Send(b))
+		for n := 0; n < len(b.Buf); {
+			n += <-arrived
+		}
+	}); n != 0 {
+		t.Errorf("%v allocations per send and receive", n)
+	}
+}
+
+func TestNoAllocations(t *testing.T) {
+	eachMode(t, func(t *testing.T, opts link.Options) {
+		a, z := open(t, "127.0.0.1:0", opts), open(t, "127.0.0.1:0", opts)
+		b := batch(a.addr, z.addr, 1040, 8*1040)
+		b.TrafficClass, b.HopLimit = link.ECNCapable, 9
+		wantNoAllocations(t, a, z, b)
+	})
+}
+
+func TestTrafficClassAndHopLimit(t *testing.T) {
+	for _, addr := range []string{"127.0.0.1:0", "[::1]:0"} {
+		eachMode(t, func(t *testing.T, opts link.Options) {
+			a, z := open(t, addr, opts), listen(t, addr, opts)
+			for _, header := range [][2]uint8{{0xB8 | link.ECNCapable, 255}, {link.ECNCongestion, 1}, {0, 0}} {
+				b := batch(a.addr, z.addr, 64, 256)
+				b.TrafficClass, b.HopLimit = header[0], header[1]
+				must(t, a.Send(b))
+				z.expect(b)
+			}
+		})
+	}
+}
+
+// Without checksums the kernel refuses to segment, as on a device that lacks
+// checksum offload.
+func TestFallbackFromGSO(t *testing.T) {
+	a, z := open(t, "127.0.0.1:0", link.Options{}), listen(t, "127.0.0.1:0", link.Options{})
+	if !a.Info().GSO {
+		t.Skip("needs GSO")
+	}
+	must(t, a.set(unix.SOL_SOCKET, unix.SO_NO_CHECK, 1))
+	b := batch(a.addr, z.addr, 1040, 5000)
+	must(t, a.Send(b))
+	z.expect(b)
+	if a.Info().GSO || b.Counted {
+		t.Errorf("GSO is %v and the batch counted %v after a refusal", a.Info().GSO, b.Counted)
+	}
+}
+
+func TestZeroChecksumOverIPv6(t *testing.T) {
+	eachMode(t, func(t *testing.T, opts link.Options) {
+		a, z := open(t, "[::1]:0", opts), listen(t, "[::1]:0", opts)
+		must(t, a.set(unix.SOL_UDP, unix.UDP_NO_CHECK6_TX, 1))
+		b := batch(a.addr, z.addr, 64, 64)
+		must(t, a.Send(b))
+		z.expect(b)
+	})
+}
+
+func TestOverflowsAreCounted(t *testing.T) {
+	const sends = 50
+	a, z := open(t, "127.0.0.1:0", link.Options{}), open(t, "127.0.0.1:0", link.Options{Buffer: 16 << 10})
+	for range sends {
+		must(t, a.Send(batch(a.addr, z.addr, 4096, 4096)))
+	}
+	if n := z.Info().Overflows; n < sends/2 || n >= sends || a.Info().Overflows != 0 {
+		t.Errorf("%d of %d datagrams overflowed, and %d at the sender", n, sends, a.Info().Overflows)
+	}
+}
+
+func TestParseVLANs(t *testing.T) {
+	native := binary.NativeEndian
+	attr := func(kind uint16, value []byte) []byte {
+		b := append(native.AppendUint16(native.AppendUint16(nil, uint16(4+len(value))), kind), value...)
+		return append(b, make([]byte, -len(b)&3)...)
+	}
+	message := func(index int32, kind string, id uint16) []byte {
+		attrs := append(attr(unix.IFLA_IFNAME, []byte("eth0\x00")), attr(unix.IFLA_LINKINFO|unix.NLA_F_NESTED, append(
+			attr(unix.IFLA_INFO_KIND, []byte(kind+"\x00")),
+			attr(unix.IFLA_INFO_DATA, attr(unix.IFLA_VLAN_ID, native.AppendUint16(nil, id)))...))...)
+		b, err := binary.Append(nil, native, struct {
+			unix.NlMsghdr
+			unix.IfInfomsg
+		}{
+			unix.NlMsghdr{Len: uint32(unix.SizeofNlMsghdr + unix.SizeofIfInfomsg + len(attrs)), Type: unix.RTM_NEWLINK},
+			unix.IfInfomsg{Index: index},
+		})
+		must(t, err)
+		return append(b, attrs...)
+	}
+	got, err := parseVLANs(append(message(2, "vxlan", 9), message(3, "vlan", 300)...))
+	if err != nil || !maps.Equal(got, map[int]uint16{3: 300}) {
+		t.Errorf("got %v, %v", got, err)
+	}
+}
