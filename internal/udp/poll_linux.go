@@ -9,19 +9,20 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// parkInterval bounds one spell of polling, unless the window is longer. While a
+// parkInterval is the longest that a reader polls without a break. While a
 // goroutine polls, its processor never asks the runtime's network poller, so the
-// host program's sockets wait for the spell to end.
+// host program's sockets wait for the next break.
 const parkInterval = 250 * time.Microsecond
 
 // A poller decides whether the reader tries again or parks. Waking a thread costs
 // more than a trip through loopback, so after traffic the reader polls for a
 // while. Other goroutines call only noteSend and after.
 type poller struct {
-	window time.Duration // 0 for no polling
+	window    time.Duration // 0 for no polling
+	takeBreak func()        // parks in the runtime's poller and comes straight back
 
 	quietAt time.Duration // when the window ends, by clock
-	parkAt  time.Duration // when this spell ends regardless
+	parkAt  time.Duration // when the next break is due
 	due     []link.Waker  // scratch for wake
 
 	polling atomic.Bool // cleared only under mu
@@ -50,7 +51,7 @@ func (p *poller) noteRead() {
 	now := clock()
 	p.quietAt = now + p.window
 	if !p.polling.Load() {
-		p.parkAt = now + max(parkInterval, p.window)
+		p.parkAt = now + parkInterval
 		p.polling.Store(true)
 	}
 }
@@ -72,7 +73,7 @@ func (p *poller) keepPolling() bool {
 		p.sent.Store(false)
 		p.quietAt = now + p.window
 	}
-	if now < min(p.quietAt, p.parkAt) {
+	if now < p.quietAt {
 		return true
 	}
 	p.stop()
@@ -82,6 +83,13 @@ func (p *poller) keepPolling() bool {
 // yield comes between two reads, and lets those run who were just handed work.
 func (p *poller) yield() {
 	if !p.polling.Load() {
+		return
+	}
+	if clock() >= p.parkAt {
+		p.stop() // on a busy host the break may be long
+		p.takeBreak()
+		p.parkAt = clock() + parkInterval
+		p.polling.Store(true)
 		return
 	}
 	if p.waiting.Load() {

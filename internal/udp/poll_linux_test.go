@@ -13,7 +13,7 @@ type waker chan struct{}
 func (w waker) Wake() { w <- struct{}{} }
 
 func TestSpellOfPolling(t *testing.T) {
-	const window, step = 50 * time.Microsecond, 10 * time.Microsecond
+	const window, step, limit = 50 * time.Microsecond, 10 * time.Microsecond, 8 * parkInterval
 	for name, c := range map[string]struct {
 		window  time.Duration
 		traffic func(*poller)
@@ -21,19 +21,31 @@ func TestSpellOfPolling(t *testing.T) {
 	}{
 		"off":         {0, (*poller).noteRead, 0},
 		"silence":     {window, func(*poller) {}, window},
-		"reads":       {window, (*poller).noteRead, parkInterval},
-		"sends":       {window, (*poller).noteSend, parkInterval},
+		"reads":       {window, (*poller).noteRead, limit},
+		"sends":       {window, (*poller).noteSend, limit},
 		"long window": {time.Millisecond, func(*poller) {}, time.Millisecond},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			p, start := &poller{window: c.window}, time.Now()
-			for p.noteRead(); p.keepPolling() && time.Since(start) < 2*time.Millisecond; c.traffic(p) {
+			breaks, start := 0, time.Now()
+			p := &poller{window: c.window, takeBreak: func() { breaks++ }}
+			for p.noteRead(); p.keepPolling() && time.Since(start) < limit; p.yield() {
 				time.Sleep(step)
+				c.traffic(p)
 			}
-			if got := time.Since(start); got != c.want {
-				t.Errorf("%s: polled for %v, want %v", name, got, c.want)
+			if got := time.Since(start); got != c.want || breaks != int(c.want/parkInterval) {
+				t.Errorf("%s: polled for %v with %d breaks, want %v", name, got, breaks, c.want)
 			}
 		})
+	}
+}
+
+func TestTurnstileAlwaysOpens(t *testing.T) {
+	gate, err := newTurnstile()
+	must(t, err)
+	defer gate.close()
+	must(t, gate.file.SetReadDeadline(time.Now().Add(patience)))
+	if n := testing.AllocsPerRun(1000, gate.pass); n != 0 || gate.rung {
+		t.Errorf("%v allocations a pass; stuck: %v", n, gate.rung)
 	}
 }
 

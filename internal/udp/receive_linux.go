@@ -35,6 +35,14 @@ func (s *socket) serveBatched() {
 	for i := range r.slots {
 		r.arm(i, link.NewBatch(readSize))
 	}
+	if s.poll.window > 0 {
+		if t, err := newTurnstile(); err == nil {
+			defer t.close()
+			s.poll.takeBreak = t.pass
+		} else {
+			s.poll.window = 0 // rather than starve the host program
+		}
+	}
 	for try := r.try; ; s.poll.yield() {
 		err := s.raw.Read(try)
 		if errors.Is(err, net.ErrClosed) {
