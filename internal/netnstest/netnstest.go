@@ -13,6 +13,7 @@ package netnstest
 import (
 	"bytes"
 	"errors"
+	"flag"
 	"os"
 	"os/exec"
 	"regexp"
@@ -45,7 +46,11 @@ func Enter(t *testing.T) (inside bool) {
 	}
 	var output bytes.Buffer
 	child := exec.CommandContext(t.Context(), self, "-test.v", "-test.timeout="+childTimeout, "-test.run="+pattern(t))
-	child.Env = append(os.Environ(), childVariable+"="+t.Name())
+	if dir := flag.Lookup("test.gocoverdir"); dir != nil && dir.Value.String() != "" {
+		child.Args = append(child.Args, "-test.gocoverdir="+dir.Value.String())
+	}
+	// The race detector would otherwise linger for a second after each child.
+	child.Env = append(os.Environ(), childVariable+"="+t.Name(), "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"))
 	child.Stdout, child.Stderr = &output, &output
 	if err := startIsolated(child); err != nil {
 		t.Skipf("needs a network namespace: %v", err)

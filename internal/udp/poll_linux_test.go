@@ -44,7 +44,7 @@ func TestTurnstileAlwaysOpens(t *testing.T) {
 	must(t, err)
 	defer gate.close()
 	must(t, gate.file.SetReadDeadline(time.Now().Add(patience)))
-	if n := testing.AllocsPerRun(1000, gate.pass); n != 0 || gate.rung {
+	if n := testing.AllocsPerRun(1000, gate.pass); n != 0 && !underRace() || gate.rung {
 		t.Errorf("%v allocations a pass; stuck: %v", n, gate.rung)
 	}
 }

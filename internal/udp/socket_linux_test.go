@@ -12,10 +12,15 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
+func underRace() bool {
+	info, ok := debug.ReadBuildInfo()
+	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
 // wantNoAllocations sends b from a to z, which must not be served yet.
 func wantNoAllocations(t *testing.T, a, z *peer, b *link.Batch) {
 	t.Helper()
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if underRace() {
 		t.Skip("under the race detector sync.Pool drops what it is given")
 	}
 	arrived := make(chan int, link.MaxSegments)
