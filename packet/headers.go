@@ -77,6 +77,14 @@ func DestQP(datagram []byte) QPN {
 	return QPN(be.Uint32(datagram[4:]) & mask24)
 }
 
+// SetAckReq sets the AckReq bit of an encoded packet, if it has a whole BTH. The
+// ICRC must be computed afterwards.
+func SetAckReq(datagram []byte) {
+	if len(datagram) >= bthLen {
+		datagram[8] |= ackReqBit
+	}
+}
+
 // DETH is the datagram extended transport header of UD packets.
 type DETH struct {
 	layer

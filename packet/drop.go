@@ -1,0 +1,61 @@
+package packet
+
+import (
+	"fmt"
+	"net/netip"
+)
+
+// A DropReason says why a device dropped or refused a packet. Its value is the
+// name of the counter.
+type DropReason string
+
+// The reasons. More may be added.
+const (
+	DropTruncated      DropReason = "truncated"       // shorter than its headers
+	DropBadICRC        DropReason = "bad_icrc"        // damaged, or rewritten by NAT
+	DropBadVersion     DropReason = "bad_version"     // transport version other than 0
+	DropUnknownOpcode  DropReason = "unknown_opcode"  // not in the opcode table
+	DropBadPKey        DropReason = "bad_pkey"        // not the default partition
+	DropBadQKey        DropReason = "bad_qkey"        // not the UD queue pair's Q_Key
+	DropUnknownGID     DropReason = "unknown_gid"     // sent to an address that the device lacks
+	DropUnknownQP      DropReason = "unknown_qp"      // no such queue pair or group
+	DropWrongAddress   DropReason = "wrong_address"   // not between the queue pair's two addresses
+	DropWrongTransport DropReason = "wrong_transport" // RC, UC or UD, and the queue pair is another
+	DropQPState        DropReason = "qp_state"        // the queue pair is not ready, or has failed
+	DropInboxFull      DropReason = "inbox_full"      // the receive memory is used up
+	DropOutOfSequence  DropReason = "out_of_sequence" // an earlier packet is missing
+	DropDuplicate      DropReason = "duplicate"       // a request that was executed before
+	DropStaleResponse  DropReason = "stale_response"  // answers nothing that is outstanding
+	DropBadResponse    DropReason = "bad_response"    // does not fit the request that it answers
+	DropNoReceive      DropReason = "no_receive"      // no receive was posted
+	DropBadReceive     DropReason = "bad_receive"     // the posted receive is too short or unusable
+	DropInvalidRequest DropReason = "invalid_request" // wrong order, length, alignment or operation
+	DropRKeyUnknown    DropReason = "rkey_unknown"    // never handed out, or revoked
+	DropRKeySwapped    DropReason = "rkey_swapped"    // valid only with its bytes reversed
+	DropRKeyRange      DropReason = "rkey_range"      // outside what the key covers
+	DropRKeyRights     DropReason = "rkey_rights"     // the key lacks the right
+	DropMemoryFailed   DropReason = "memory_failed"   // a region's store or persistence hook failed
+	DropBadMAD         DropReason = "bad_mad"         // not a usable connection-management message
+	DropSendFailed     DropReason = "send_failed"     // outbound: the socket did not take it
+)
+
+// A Drop reports one packet that a device dropped or refused.
+type Drop struct {
+	Reason   DropReason
+	Peer     netip.AddrPort // where it came from, or was going
+	QPN      QPN            // the local queue pair, or 0 if that is unknown
+	Expected string         // what would have been accepted, if one thing would
+	Actual   string         // what the packet had instead
+}
+
+// String describes the drop in one line.
+func (d Drop) String() string {
+	s := fmt.Sprintf("%s: peer %v, QP %v", d.Reason, d.Peer, d.QPN)
+	if d.Expected != "" {
+		s += ", expected " + d.Expected
+	}
+	if d.Actual != "" {
+		s += ", got " + d.Actual
+	}
+	return s
+}
