@@ -1,0 +1,169 @@
+package mr
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/packet"
+)
+
+// A DMA is one queue pair's way into a domain's memory. It is for package qp:
+// programs cannot make one, and its methods are no part of the stable API.
+// Inline is safe for concurrent use; the other methods are not.
+type DMA struct {
+	pd *PD
+
+	// The latest key and what it stood for, since packets come in runs.
+	key    packet.RKey
+	region *memory
+	window *Window
+
+	hasBound bool
+}
+
+// NewDMA is for package qp. The domain is busy until Close.
+func NewDMA(host *engine.Host, pd *PD) (*DMA, error) {
+	if pd == nil || pd.host != host {
+		return nil, errors.New("the protection domain is not this device's")
+	}
+	pd.mu.Lock()
+	defer pd.mu.Unlock()
+	if pd.destroyed {
+		return nil, errDestroyed
+	}
+	pd.queues++
+	return &DMA{pd: pd}, nil
+}
+
+// Close unbinds the queue pair's type 2 windows and lets go of the domain.
+func (d *DMA) Close() {
+	d.UnbindAll()
+	d.pd.mu.Lock()
+	defer d.pd.mu.Unlock()
+	d.pd.queues--
+}
+
+// UnbindAll unbinds the queue pair's type 2 windows.
+func (d *DMA) UnbindAll() {
+	if !d.hasBound {
+		return
+	}
+	d.pd.mu.RLock()
+	windows := slices.Collect(maps.Values(d.pd.windows))
+	d.pd.mu.RUnlock()
+	for _, w := range windows {
+		w.mu.Lock()
+		if w.owner == d {
+			w.unbind()
+		}
+		w.mu.Unlock()
+	}
+}
+
+// Check returns an error if any of list cannot be read now.
+func (d *DMA) Check(list []Span) error {
+	for i := range list {
+		if s := &list[i]; s.length > 0 {
+			if err := s.move(d.pd, 0, nil, 0); err != nil {
+				return spanError(i, err)
+			}
+		}
+	}
+	return nil
+}
+
+// Gather fills p from list, starting at offset.
+func (d *DMA) Gather(p []byte, list []Span, offset int) error {
+	return moveList(d.pd, 0, p, list, offset)
+}
+
+// Inline fills p from list, whatever domain its regions are in.
+func (d *DMA) Inline(p []byte, list []Span) error { return moveList(nil, 0, p, list, 0) }
+
+// Scatter copies p into list, starting at offset.
+func (d *DMA) Scatter(list []Span, offset int, p []byte) error {
+	return moveList(d.pd, LocalWrite, p, list, offset)
+}
+
+// Bind carries out b.
+func (d *DMA) Bind(b *Binding) error {
+	d.hasBound = true
+	return b.Window.bind(b, d)
+}
+
+// Invalidate unbinds the type 2 window that this queue pair bound under key.
+func (d *DMA) Invalidate(key packet.RKey) error {
+	if _, w := d.pd.find(key); w != nil {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		if w.typ == Type2 && w.admits(key, d) {
+			w.unbind()
+			return nil
+		}
+	}
+	return fmt.Errorf("rkey %v is no type 2 window that this QP has bound", key)
+}
+
+// Write places p at the start of at, all of which the key must cover.
+func (d *DMA) Write(at Remote, p []byte) *engine.Refusal {
+	g, refusal := d.open(at, RemoteWrite)
+	if refusal != nil {
+		return refusal
+	}
+	err := g.mem.write(p, g.offset)
+	g.mem.noteWrite()
+	return d.close(g, err)
+}
+
+// Read fills p from the start of at, all of which the key must cover.
+func (d *DMA) Read(at Remote, p []byte, repeated bool) *engine.Refusal {
+	g, refusal := d.open(at, RemoteRead)
+	switch {
+	case refusal != nil:
+		return refusal
+	case len(p) == 0:
+		return d.close(g, nil)
+	case repeated:
+		return d.close(g, g.mem.reread(p, g.offset))
+	}
+	return d.close(g, g.mem.read(p, g.offset))
+}
+
+// Atomic replaces the word at at, which is aligned, with change(old).
+func (d *DMA) Atomic(at Remote, need Access, change func(old uint64) uint64) (old uint64, _ *engine.Refusal) {
+	g, refusal := d.open(at, need)
+	if refusal != nil {
+		return 0, refusal
+	}
+	if g.mem.store != nil || (misalignment(g.mem.buf)+g.offset)%wordSize != 0 {
+		return 0, d.close(g, errors.New("the address is not that of an aligned word in memory"))
+	}
+	word := wordAt(g.mem.buf, g.offset)
+	for old = word.Load(); !word.CompareAndSwap(old, change(old)); {
+		old = word.Load()
+	}
+	g.mem.noteWrite()
+	return old, d.close(g, nil)
+}
+
+// Flush carries out a FLUSH of at, or of all that its key covers.
+func (d *DMA) Flush(at Remote, need Access, whole bool) *engine.Refusal {
+	if whole {
+		if v, ok := d.lock(at.Key); ok {
+			at.Addr, at.Length = v.base, uint64(v.length)
+			d.unlock(v.mem)
+		}
+	}
+	g, refusal := d.open(at, need)
+	if refusal != nil {
+		return refusal
+	}
+	var err error
+	if need.has(FlushPersistent) {
+		err = g.mem.persist(g.offset, g.length)
+	}
+	return d.close(g, err)
+}

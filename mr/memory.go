@@ -1,0 +1,122 @@
+package mr
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/goroce/roce/packet"
+)
+
+// memory is the engine's side of a Region. The engine holds mu for each copy,
+// of one packet at most, which is what makes every change here a barrier.
+type memory struct {
+	pd   *PD
+	key  packet.RKey
+	base uint64
+	size int
+
+	mu      sync.Mutex // taken after a window's
+	backing            // emptied when gone, so that stale pointers pin nothing
+	persist func(offset, length int) error
+	access  Access
+	gone    bool
+	windows int
+	writes  uint64
+	changed chan struct{} // made by a waiter, closed by the next write
+}
+
+// backing is where a region's bytes are.
+type backing struct {
+	buf    []byte
+	store  Store
+	shared bool // never changes
+}
+
+func (b *backing) read(p []byte, offset int) error {
+	switch {
+	case b.store != nil:
+		if n, err := b.store.ReadAt(p, int64(offset)); n < len(p) {
+			return errors.Join(errors.New("short read from the region's store"), err)
+		}
+	case b.shared:
+		loadWords(p, b.buf, offset)
+	default:
+		copy(p, b.buf[offset:])
+	}
+	return nil
+}
+
+func (b *backing) write(p []byte, offset int) (err error) {
+	switch {
+	case b.store != nil:
+		_, err = b.store.WriteAt(p, int64(offset))
+	case b.shared:
+		storeWords(b.buf, offset, p)
+	default:
+		copy(b.buf[offset:], p)
+	}
+	return err
+}
+
+// reread is read for a repeated READ. If the peer still needs the answer, the
+// owner cannot have been told that it may reuse the bytes. If it has been told,
+// the request is a late duplicate, whose answer the peer discards. The responder
+// cannot tell which, and the owner cannot prevent it, so this copy is kept from
+// the race detector.
+//
+//go:norace
+func (b *backing) reread(p []byte, offset int) error {
+	if b.store != nil || b.shared {
+		return b.read(p, offset)
+	}
+	copy(p, b.buf[offset:])
+	return nil
+}
+
+// within reports whether length bytes at offset lie inside size bytes.
+func within(offset, length uint64, size int) bool {
+	return offset <= uint64(size) && length <= uint64(size)-offset
+}
+
+func (m *memory) checkAccess(access Access) error {
+	if access.has(ZeroBased) && m.base != 0 {
+		return fmt.Errorf("%v contradicts the base %#x", ZeroBased, m.base)
+	}
+	return access.checkBacked(m, access, m.base, 0)
+}
+
+func (m *memory) checkUnbound() error {
+	if m.windows > 0 {
+		return fmt.Errorf("%w by %d windows", ErrBusy, m.windows)
+	}
+	return nil
+}
+
+func (m *memory) noteWrite() {
+	m.writes++
+	m.wakeWaiters()
+}
+
+func (m *memory) wakeWaiters() {
+	if m.changed != nil {
+		close(m.changed)
+		m.changed = nil
+	}
+}
+
+// watch returns the count of writes, and a channel to wait on unless that has
+// passed seen or never will.
+func (m *memory) watch(seen uint64) (count uint64, changed <-chan struct{}, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	switch {
+	case m.writes > seen:
+		return m.writes, nil, nil
+	case m.gone:
+		return m.writes, nil, errDeregistered
+	case m.changed == nil:
+		m.changed = make(chan struct{})
+	}
+	return m.writes, m.changed, nil
+}

@@ -1,0 +1,130 @@
+package mr
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/packet"
+)
+
+// ErrBusy is the error for destroying something that is still in use. The thing
+// keeps working.
+var ErrBusy = errors.New("still in use")
+
+var errDestroyed = fmt.Errorf("protection domain is destroyed: %w", net.ErrClosed)
+
+// A PD is a protection domain. A key works only through the queue pairs of the
+// domain that it was made in.
+type PD struct {
+	host *engine.Host
+
+	mu        sync.RWMutex // never held while taking a window's or region's lock
+	destroyed bool
+	queues    int // queue pairs and shared receive queues
+	regions   map[packet.RKey]*memory
+	windows   map[keyIndex]*Window
+}
+
+// A keyIndex is a key without its tag. A window owns all 256 keys of one.
+type keyIndex uint32
+
+func indexOf(key packet.RKey) keyIndex { return keyIndex(key.Uint32() >> 8) }
+
+func (i keyIndex) key(tag uint8) packet.RKey {
+	return packet.RKeyFromUint32(uint32(i)<<8 | uint32(tag))
+}
+
+// NewPD is for package transport. Programs call Device.NewPD.
+func NewPD(host *engine.Host) *PD {
+	return &PD{host: host, regions: make(map[packet.RKey]*memory), windows: make(map[keyIndex]*Window)}
+}
+
+// Destroy ends the domain. It fails with [ErrBusy] while that has regions,
+// windows, queue pairs or shared receive queues.
+func (pd *PD) Destroy() error {
+	pd.mu.Lock()
+	defer pd.mu.Unlock()
+	if len(pd.regions)+len(pd.windows)+pd.queues > 0 {
+		return fmt.Errorf("mr: destroy PD: %w by %d regions, %d windows and %d queues",
+			ErrBusy, len(pd.regions), len(pd.windows), pd.queues)
+	}
+	pd.destroyed = true
+	return nil
+}
+
+// addRegion files m under m.key, which it first draws if that is zero.
+func (pd *PD) addRegion(m *memory) error {
+	pd.mu.Lock()
+	defer pd.mu.Unlock()
+	if pd.destroyed {
+		return errDestroyed
+	}
+	if m.key == (packet.RKey{}) {
+		m.key = pd.freshKey()
+	} else if pd.taken(m.key) {
+		return fmt.Errorf("rkey %v is taken", m.key)
+	}
+	if err := pd.host.AddRegion(); err != nil {
+		return err
+	}
+	pd.regions[m.key] = m
+	return nil
+}
+
+func (pd *PD) addWindow(w *Window) error {
+	pd.mu.Lock()
+	defer pd.mu.Unlock()
+	if pd.destroyed {
+		return errDestroyed
+	}
+	if err := pd.host.AddRegion(); err != nil {
+		return err
+	}
+	for w.key = pd.freshKey(); pd.hasRegionIn(indexOf(w.key)); {
+		w.key = pd.freshKey()
+	}
+	w.index = indexOf(w.key)
+	pd.windows[w.index] = w
+	return nil
+}
+
+func (pd *PD) taken(key packet.RKey) bool {
+	return pd.regions[key] != nil || pd.windows[indexOf(key)] != nil
+}
+
+func (pd *PD) hasRegionIn(index keyIndex) bool {
+	for tag := range 256 {
+		if pd.regions[index.key(uint8(tag))] != nil {
+			return true
+		}
+	}
+	return false
+}
+
+func (pd *PD) freshKey() packet.RKey {
+	for {
+		if key := packet.RKeyFromUint32(uint32(pd.host.Random())); indexOf(key) != 0 && !pd.taken(key) {
+			return key
+		}
+	}
+}
+
+// forget frees a region's key, or all of a window's.
+func (pd *PD) forget(key packet.RKey) {
+	pd.mu.Lock()
+	defer pd.mu.Unlock()
+	delete(pd.regions, key)
+	delete(pd.windows, indexOf(key))
+	pd.host.RemoveRegion()
+}
+
+// find returns what key may stand for. Whether it does now is decided under
+// that one's own lock.
+func (pd *PD) find(key packet.RKey) (*memory, *Window) {
+	pd.mu.RLock()
+	defer pd.mu.RUnlock()
+	return pd.regions[key], pd.windows[indexOf(key)]
+}

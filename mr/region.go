@@ -1,0 +1,226 @@
+package mr
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"net"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/packet"
+)
+
+var errDeregistered = fmt.Errorf("region is deregistered: %w", net.ErrClosed)
+
+// Options say how memory is registered.
+type Options struct {
+	Access Access
+
+	// Base is the address that peers use for the first byte; nil draws a random
+	// one. With RemoteAtomic it must equal the slice's own address modulo 8.
+	Base *uint64
+
+	// Key is the rkey, unique in the domain; zero draws a random one.
+	Key packet.RKey
+
+	// Shared marks memory that the application and its peers touch at the same
+	// time. The engine then moves aligned 8-byte words atomically, in ascending
+	// order, as the region's accessors do. The slice must start on an 8-byte
+	// boundary and hold whole words.
+	Shared bool
+
+	// Persist makes a range durable, for a FLUSH that asks for persistence. It
+	// runs while the engine is held off the region, so it must not call the
+	// region's methods. An error fails the FLUSH.
+	Persist func(offset, length int) error
+}
+
+// A Store is memory that need not exist until it is used, such as buffers from
+// a pool. The engine makes one call at a time for each region, within its
+// bounds. A call must be brief, keep no hold of its argument, and not call the
+// region's methods. An error fails the operation.
+type Store interface {
+	io.ReaderAt
+	io.WriterAt
+}
+
+// A Region is registered memory.
+type Region struct {
+	mem *memory
+	buf []byte // the owner's view, which outlives the registration
+}
+
+// Register lets the domain's queue pairs use buf, as opts allows, until
+// [Region.Deregister]. One slice may be registered many times.
+func (pd *PD) Register(buf []byte, opts Options) (*Region, error) {
+	if opts.Shared && (misalignment(buf) != 0 || len(buf)%wordSize != 0) {
+		return nil, errors.New("mr: register: a shared region must be made of whole, aligned 8-byte words")
+	}
+	return pd.register(&memory{backing: backing{buf: buf}, size: len(buf)}, opts)
+}
+
+// RegisterStore is [PD.Register] for the first size bytes of store. Such a
+// region cannot be Shared, or take atomic operations.
+func (pd *PD) RegisterStore(store Store, size int, opts Options) (*Region, error) {
+	if store == nil || size < 0 || opts.Shared {
+		return nil, errors.New("mr: register: a store must exist, have a size of 0 or more, and not be Shared")
+	}
+	return pd.register(&memory{backing: backing{store: store}, size: size}, opts)
+}
+
+func (pd *PD) register(m *memory, opts Options) (*Region, error) {
+	m.pd, m.key, m.access, m.shared, m.persist = pd, opts.Key, opts.Access, opts.Shared, opts.Persist
+	r := &Region{mem: m, buf: m.buf}
+	switch {
+	case opts.Base != nil:
+		m.base = *opts.Base
+	case !opts.Access.has(ZeroBased):
+		// Like a user-space address: 47 bits, which any peer's record can carry.
+		m.base = 1<<46 | pd.host.Random()>>19&^0xFFF | uint64(misalignment(m.buf))
+	}
+	err := m.checkAccess(opts.Access)
+	if err == nil && uint64(m.size) > math.MaxUint64-m.base {
+		err = fmt.Errorf("%d bytes at base %#x wrap the address space", m.size, m.base)
+	}
+	if err == nil {
+		err = pd.addRegion(m)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("mr: register: %w", err)
+	}
+	return r, nil
+}
+
+// Len returns the size of the region in bytes.
+func (r *Region) Len() int { return r.mem.size }
+
+// Remote returns the descriptor with which a peer addresses the whole region.
+func (r *Region) Remote() Remote {
+	return Remote{Addr: r.mem.base, Key: r.mem.key, Length: uint64(r.mem.size)}
+}
+
+// Span names part of the region for a work request. Its bounds are checked when
+// it is used, where a fault is a local protection error.
+func (r *Region) Span(offset, length int) Span {
+	return Span{mem: r.mem, offset: offset, length: length}
+}
+
+// Access returns the region's rights.
+func (r *Region) Access() Access {
+	r.mem.mu.Lock()
+	defer r.mem.mu.Unlock()
+	return r.mem.access
+}
+
+// SetAccess replaces the region's rights. It is a barrier: once it returns, a
+// right that was taken away is never used again, even by a transfer under way.
+// It fails with [ErrBusy] while a window is bound to the region.
+func (r *Region) SetAccess(access Access) error {
+	m := r.mem
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	err := errors.Join(m.checkUnbound(), m.checkAccess(access))
+	if m.gone {
+		err = errDeregistered
+	}
+	if err != nil {
+		return fmt.Errorf("mr: set access: %w", err)
+	}
+	m.access = access
+	return nil
+}
+
+// Deregister revokes the region. It is a barrier: once it returns, the engine
+// never touches the memory again, even for a transfer under way. It fails with
+// [ErrBusy] while a window is bound to the region. A second call does nothing.
+func (r *Region) Deregister() error {
+	m := r.mem
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err := m.checkUnbound(); err != nil {
+		return fmt.Errorf("mr: deregister: %w", err)
+	}
+	if !m.gone {
+		m.gone, m.buf, m.store, m.persist = true, nil, nil, nil
+		m.wakeWaiters()
+		m.pd.forget(m.key)
+	}
+	return nil
+}
+
+// Do calls f with the region's slice while the engine is held off it. That
+// makes it the race-free way to see what a plain WRITE placed, or to change what
+// peers may READ. Traffic on the region waits, so f must be brief, and must not
+// call methods of the region, its windows or its queue pairs. The slice is nil
+// for a [Store].
+func (r *Region) Do(f func(buf []byte)) {
+	r.mem.mu.Lock()
+	defer r.mem.mu.Unlock()
+	f(r.buf)
+}
+
+// ReadAt implements [io.ReaderAt] without racing the engine.
+func (r *Region) ReadAt(p []byte, offset int64) (n int, err error) {
+	if offset < 0 {
+		return 0, fmt.Errorf("mr: read at negative offset %d", offset)
+	}
+	if left := int64(r.Len()) - offset; left < int64(len(p)) {
+		if p, err = p[:max(left, 0)], io.EOF; len(p) == 0 {
+			return 0, err
+		}
+	}
+	if len(p) == 0 {
+		return 0, nil
+	}
+	if failed := r.access(p, int(offset), (*backing).read); failed != nil {
+		return 0, failed
+	}
+	return len(p), err
+}
+
+// WriteAt implements [io.WriterAt] without racing the engine. It writes nothing
+// unless all of p fits.
+func (r *Region) WriteAt(p []byte, offset int64) (int, error) {
+	if offset < 0 || !within(uint64(offset), uint64(len(p)), r.Len()) {
+		return 0, fmt.Errorf("mr: %d bytes at offset %d do not fit a region of %d", len(p), offset, r.Len())
+	}
+	if err := r.access(p, int(offset), (*backing).write); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+func (r *Region) access(p []byte, offset int, move func(*backing, []byte, int) error) error {
+	m := r.mem
+	if m.shared {
+		return move(&backing{buf: r.buf, shared: true}, p, offset)
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if r.buf == nil && m.gone {
+		return errDeregistered
+	}
+	return move(&backing{buf: r.buf, store: m.store}, p, offset)
+}
+
+// WaitWrite waits until peers have changed the region more than seen times, and
+// returns the count, which is the next call's seen. Start with 0. Each packet of
+// a WRITE counts, as does each atomic operation. What was counted is visible to
+// the caller. It ends with ctx, on Deregister, or when the device closes.
+func (r *Region) WaitWrite(ctx context.Context, seen uint64) (uint64, error) {
+	for {
+		count, changed, err := r.mem.watch(seen)
+		if changed == nil {
+			return count, err
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return count, ctx.Err()
+		case <-r.mem.pd.host.Done():
+			return count, engine.ErrClosed
+		}
+	}
+}
