@@ -1,0 +1,88 @@
+package qp
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/flags"
+	"github.com/goroce/roce/packet"
+)
+
+const defaultDepth = 128
+
+// A Type is a queue pair's transport.
+type Type uint8
+
+// The transports, with libibverbs' numbers.
+const (
+	RC Type = 2 // reliable connection
+	UC Type = 3 // unreliable connection
+	UD Type = 4 // unreliable datagram
+)
+
+var typeNames = map[Type]string{RC: "RC", UC: "UC", UD: "UD"}
+
+// String returns "RC", "UC" or "UD".
+func (t Type) String() string { return flags.Name(t, typeNames, "Type") }
+
+func (t Type) transport() packet.Transport {
+	return [...]packet.Transport{RC: packet.RC, UC: packet.UC, UD: packet.UD}[t]
+}
+
+// A Config holds what is fixed for the life of a queue pair.
+type Config struct {
+	Type Type // default RC
+
+	// SendCQ and RecvCQ may be one queue. If only one is set, it serves for both.
+	SendCQ, RecvCQ *CQ
+
+	SRQ *SRQ // if set, receives come from there, and RecvDepth is unused
+
+	SendDepth int // requests that the send queue holds; default 128
+	RecvDepth int // default 128
+	MaxSGE    int // entries in one SGL; default the device's limit
+	MaxInline int // bytes in an Inline request; default the device's limit
+
+	SignalAll bool // treat every send request as Signaled
+
+	QPN packet.QPN // default random
+}
+
+func (c Config) withDefaults(limits engine.Limits) (Config, error) {
+	depth := min(defaultDepth, limits.QueueDepth)
+	c.Type = cmp.Or(c.Type, RC)
+	c.SendCQ, c.RecvCQ = cmp.Or(c.SendCQ, c.RecvCQ), cmp.Or(c.RecvCQ, c.SendCQ)
+	c.SendDepth, c.RecvDepth = cmp.Or(c.SendDepth, depth), cmp.Or(c.RecvDepth, depth)
+	c.MaxSGE, c.MaxInline = cmp.Or(c.MaxSGE, limits.SGEs), cmp.Or(c.MaxInline, limits.Inline)
+	switch {
+	case c.Type < RC || c.Type > UD:
+		return c, fmt.Errorf("%v is not RC, UC or UD", c.Type)
+	case c.SendCQ == nil:
+		return c, errors.New("it needs a CQ")
+	}
+	return c, cmp.Or(
+		checkRange("SendDepth", c.SendDepth, 1, limits.QueueDepth),
+		checkRange("RecvDepth", c.RecvDepth, 1, limits.QueueDepth),
+		checkRange("MaxSGE", c.MaxSGE, 1, limits.SGEs),
+		checkRange("MaxInline", c.MaxInline, 1, limits.Inline),
+	)
+}
+
+func checkRange(name string, n, least, most int) error {
+	switch {
+	case n < least:
+		return fmt.Errorf("%s is %d, but must be at least %d", name, n, least)
+	case n > most:
+		return fmt.Errorf("%w: %s is %d, but may be at most %d", engine.ErrLimit, name, n, most)
+	}
+	return nil
+}
+
+// wrap names the operation in *err, if there is an error.
+func wrap(err *error, operation string) {
+	if *err != nil {
+		*err = fmt.Errorf("qp: %s: %w", operation, *err)
+	}
+}

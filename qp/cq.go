@@ -1,0 +1,260 @@
+package qp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"sync/atomic"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/mr"
+)
+
+// A CQ is a completion queue. Any number of queue pairs may report to one, and
+// any number of goroutines may take from it; each completion goes to just one.
+//
+// A CQ must have room for all that can be outstanding. If it overflows it keeps
+// what it holds, raises [EventCQError], and fails its queue pairs.
+type CQ struct {
+	host       *engine.Host
+	emit       func(Event)
+	untrack    func()
+	ready      chan struct{} // a baton that waiters pass on
+	notify     chan struct{}
+	overflowed atomic.Bool
+
+	mu         sync.Mutex
+	ring       []Completion
+	head, held int
+	waiters    int
+	armed      arming
+	err        error // why nothing more will come
+	users      map[*QP]struct{}
+}
+
+type arming uint8
+
+const (
+	unarmed arming = iota
+	armedSolicited
+	armedAll
+)
+
+// NewCQ is for package transport. Programs call Device.NewCQ.
+func NewCQ(host *engine.Host, emit func(Event), size int) (*CQ, error) {
+	cq := &CQ{
+		host: host, emit: emit, users: make(map[*QP]struct{}),
+		ready: make(chan struct{}, 1), notify: make(chan struct{}, 1),
+	}
+	err := cq.resize(size)
+	if err == nil {
+		cq.untrack, err = host.OnClose(func() { cq.end(engine.ErrClosed) })
+	}
+	if err != nil {
+		return nil, fmt.Errorf("qp: new CQ: %w", err)
+	}
+	return cq, nil
+}
+
+// Poll moves completions into buf, oldest first, and returns how many. It never
+// waits. Once the CQ is empty and has overflowed or ended, it returns why.
+func (cq *CQ) Poll(buf []Completion) (int, error) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	return cq.take(buf)
+}
+
+// Wait is [CQ.Poll], but waits until there is at least one completion or ctx
+// ends. It never returns both completions and an error.
+func (cq *CQ) Wait(ctx context.Context, buf []Completion) (int, error) {
+	if len(buf) == 0 {
+		return 0, errors.New("qp: wait: no room for a completion")
+	}
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	for cq.held == 0 && cq.err == nil {
+		cq.waiters++
+		cq.mu.Unlock()
+		rung := await(ctx, cq.ready)
+		cq.mu.Lock()
+		cq.waiters--
+		if !rung {
+			return 0, ctx.Err()
+		}
+	}
+	n, err := cq.take(buf)
+	if cq.held > 0 || cq.err != nil {
+		cq.wakeWaiter()
+	}
+	return n, err
+}
+
+// Arm asks for one signal on [CQ.Notify] when the next completion is added.
+// Those already there do not count, so poll after arming. With solicitedOnly,
+// only a failure or a solicited receive counts, unless the CQ is already armed
+// for everything.
+func (cq *CQ) Arm(solicitedOnly bool) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if solicitedOnly {
+		cq.armed = max(cq.armed, armedSolicited)
+	} else {
+		cq.armed = armedAll
+	}
+}
+
+// Notify returns the channel that [CQ.Arm] refers to. It holds one signal, and
+// is closed once the CQ has overflowed or ended.
+func (cq *CQ) Notify() <-chan struct{} { return cq.notify }
+
+// Size returns how many completions the CQ can hold.
+func (cq *CQ) Size() int {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	return len(cq.ring)
+}
+
+// Resize changes how many completions the CQ can hold, but not to fewer than it
+// holds now.
+func (cq *CQ) Resize(size int) error {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if err := cq.resize(size); err != nil {
+		return fmt.Errorf("qp: resize CQ: %w", err)
+	}
+	return nil
+}
+
+func (cq *CQ) resize(size int) error {
+	if err := checkRange("size", size, max(1, cq.held), cq.host.Limits.CQSize); err != nil {
+		return err
+	}
+	ring := make([]Completion, size)
+	held, _ := cq.take(ring)
+	cq.ring, cq.head, cq.held = ring, 0, held
+	return nil
+}
+
+// Destroy ends the CQ and wakes its waiters. It fails with [mr.ErrBusy] while a
+// queue pair uses the CQ.
+func (cq *CQ) Destroy() error {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if n := len(cq.users); n > 0 {
+		return fmt.Errorf("qp: destroy CQ: %w by %d QPs", mr.ErrBusy, n)
+	}
+	cq.untrack()
+	cq.endLocked(fmt.Errorf("completion queue is destroyed: %w", net.ErrClosed))
+	return nil
+}
+
+func (cq *CQ) take(buf []Completion) (int, error) {
+	if cq.held == 0 {
+		return 0, cq.err
+	}
+	n := min(len(buf), cq.held)
+	first := copy(buf[:n], cq.ring[cq.head:])
+	copy(buf[first:n], cq.ring)
+	if cq.head += n; cq.head >= len(cq.ring) {
+		cq.head -= len(cq.ring)
+	}
+	cq.held -= n
+	return n, nil
+}
+
+// push adds what fits of batch. It is urgent if any is solicited or a failure.
+func (cq *CQ) push(batch []Completion, urgent bool) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if cq.err != nil {
+		return
+	}
+	n, tail := min(len(batch), len(cq.ring)-cq.held), cq.head+cq.held
+	if tail >= len(cq.ring) {
+		tail -= len(cq.ring)
+	}
+	first := copy(cq.ring[tail:], batch[:n])
+	copy(cq.ring, batch[first:n])
+	cq.held += n
+	if n < len(batch) {
+		cq.overflow()
+		return
+	}
+	cq.wakeWaiter()
+	if cq.armed == armedAll || cq.armed == armedSolicited && urgent {
+		cq.armed = unarmed
+		signal(cq.notify)
+	}
+}
+
+func (cq *CQ) overflow() {
+	cq.overflowed.Store(true)
+	cq.endLocked(fmt.Errorf("%w: it holds %d; poll sooner or make it larger", ErrOverflow, len(cq.ring)))
+	cq.emit(Event{Type: EventCQError, CQ: cq, Err: cq.err})
+	for q := range cq.users {
+		q.wake()
+	}
+}
+
+func (cq *CQ) end(err error) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	cq.endLocked(err)
+}
+
+func (cq *CQ) endLocked(err error) {
+	if cq.err == nil {
+		cq.err = err
+		close(cq.notify)
+		cq.wakeWaiter()
+	}
+}
+
+func (cq *CQ) wakeWaiter() {
+	if cq.waiters > 0 {
+		signal(cq.ready)
+	}
+}
+
+func (cq *CQ) attach(q *QP) error {
+	if cq.host != q.host {
+		return errors.New("the CQ is not this device's")
+	}
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if cq.err == nil {
+		cq.users[q] = struct{}{}
+	}
+	return cq.err
+}
+
+func (cq *CQ) detach(q *QP) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	delete(cq.users, q)
+}
+
+// signal leaves a token in ch, which has room for one.
+func signal(ch chan<- struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
+	}
+}
+
+// await takes a token from ch, unless ctx ends first.
+func await(ctx context.Context, ch <-chan struct{}) bool {
+	done := ctx.Done()
+	if done == nil {
+		<-ch
+		return true
+	}
+	select {
+	case <-ch:
+		return true
+	case <-done:
+		return false
+	}
+}

@@ -1,0 +1,158 @@
+package qp
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/packet"
+)
+
+// GRHLen is the length of the header area that starts every UD receive buffer.
+// It holds the packet's IPv6 header, or 20 zero bytes and its IPv4 header.
+const GRHLen = 40
+
+const ipv4HeaderLen = 20
+
+// ownQKey, set in a request's Q_Key, stands for the queue pair's own.
+const ownQKey packet.QKey = 1 << 31
+
+// A Destination is where datagrams are sent.
+type Destination struct {
+	Addr   netip.AddrPort // a host or a multicast group; a port of 0 means 4791
+	QPN    packet.QPN     // unused for a group
+	QKey   *packet.QKey   // the default is the sending queue pair's own
+	Source netip.Addr     // the default is the local address that reaches Addr
+
+	TrafficClass uint8
+	HopLimit     uint8 // the default is the system's
+}
+
+// An AddressHandle is a resolved [Destination], for [SendWR.To]. Any UD queue
+// pair of its device may use it, and it needs no destroying.
+type AddressHandle struct {
+	host  *engine.Host
+	route engine.Route
+	qpn   packet.QPN
+	qkey  packet.QKey
+}
+
+// MTU returns the length of the longest datagram that can be sent to h.
+func (h *AddressHandle) MTU() int { return h.route.MTU }
+
+// NewAddressHandle finds the route to d.
+func (q *QP) NewAddressHandle(d Destination) (_ *AddressHandle, err error) {
+	defer wrap(&err, "new address handle")
+	h := &AddressHandle{host: q.host, qpn: d.QPN, qkey: *cmp.Or(d.QKey, new(ownQKey))}
+	if d.Addr.Addr().IsMulticast() {
+		h.qpn, d.Source = packet.MulticastQPN, cmp.Or(d.Source, q.source())
+	} else if d.QPN == 0 || d.QPN >= packet.MulticastQPN {
+		return nil, fmt.Errorf("QP number %v is reserved or over 24 bits", d.QPN)
+	}
+	if h.route, err = q.host.Route(d.Source, d.Addr); err != nil {
+		return nil, err
+	}
+	h.route.TrafficClass, h.route.HopLimit = d.TrafficClass, d.HopLimit
+	return h, nil
+}
+
+func (q *QP) source() netip.Addr {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.m.set.source
+}
+
+// Sender returns the way back to whoever sent a datagram, from its completion and
+// its receive buffer. A packet does not tell at which UDP port its sender
+// listens, so if that is not 4791, change the port in Addr.
+func Sender(c Completion, buf []byte) (Destination, error) {
+	if c.Flags&WithGRH == 0 || len(buf) < GRHLen {
+		return Destination{}, errors.New("qp: not the completion and the buffer of a UD receive")
+	}
+	d := Destination{QPN: c.SrcQP}
+	var from netip.Addr
+	if buf[0]>>4 == 6 {
+		from, d.Source = netip.AddrFrom16([16]byte(buf[8:])), netip.AddrFrom16([16]byte(buf[24:]))
+		d.TrafficClass = buf[0]<<4 | buf[1]>>4
+	} else {
+		ip := buf[GRHLen-ipv4HeaderLen:]
+		from, d.Source, d.TrafficClass = netip.AddrFrom4([4]byte(ip[12:])), netip.AddrFrom4([4]byte(ip[16:])), ip[1]
+	}
+	if d.Source.IsMulticast() {
+		d.Source = netip.Addr{}
+	}
+	d.Addr, d.TrafficClass = netip.AddrPortFrom(from, packet.Port), d.TrafficClass&^3 // ECN is the network's
+	return d, nil
+}
+
+// Attach has a UD queue pair receive what is sent to a multicast group, at the
+// device's UDP port. Attaching twice is attaching once.
+func (q *QP) Attach(group netip.Addr) (err error) {
+	defer wrap(&err, "attach")
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	switch {
+	case q.ended != nil:
+		return q.ended
+	case q.cfg.Type != UD || !group.IsMulticast():
+		return fmt.Errorf("it takes a UD queue pair and a multicast group, not %v and %v", q.cfg.Type, group)
+	}
+	route, err := q.host.Route(q.m.set.source, netip.AddrPortFrom(group, 0))
+	if err != nil {
+		return err
+	}
+	return q.port.Join(route.Dst.Addr(), route.Src.Addr())
+}
+
+// Detach undoes [QP.Attach].
+func (q *QP) Detach(group netip.Addr) (err error) {
+	defer wrap(&err, "detach")
+	return q.port.Leave(group.Unmap())
+}
+
+func (m *machine) addressDatagram(p *packet.Packet, to *AddressHandle) {
+	m.out.SetPath(to.route.Path)
+	p.DestQP, p.DETH.SrcQP, p.DETH.QKey = to.qpn, m.port.QPN, to.qkey
+	if to.qkey&ownQKey != 0 {
+		p.DETH.QKey = m.set.qkey
+	}
+}
+
+// receiveDatagram handles a packet on UD.
+func (m *machine) receiveDatagram(p *packet.Packet) {
+	r := &m.resp
+	switch n := len(p.Payload); {
+	case p.DETH.QKey != m.set.qkey:
+		drop(m, packet.DropBadQKey, m.set.qkey, p.DETH.QKey)
+		return
+	case n > engine.MaxMTU || (n+int(p.PadCount))%4 != 0:
+		drop(m, packet.DropInvalidRequest, "at most 4096 bytes, padded to 4", n)
+		return
+	case !m.claim():
+		m.countFault(notReady)
+		return
+	}
+	r.placed = 0
+	f := m.place(m.headerArea())
+	if f == nil {
+		f = m.place(p.Payload)
+	}
+	if f != nil {
+		m.dropUnreliable(f)
+		return
+	}
+	m.deliver(p, Completion{Op: CompletedRecv, Flags: WithGRH, Len: int(r.placed)}, p.DETH.SrcQP)
+}
+
+// headerArea rebuilds the IP header of the datagram being handled.
+func (m *machine) headerArea() []byte {
+	area := m.scratch[:0]
+	if m.from.Dst.Addr().Is4() {
+		area = append(area, make([]byte, GRHLen-ipv4HeaderLen)...)
+	}
+	d := m.from.Datagram(m.raw, packet.Ident{})
+	m.scratch = d.AppendHeaders(area)
+	return m.scratch[:GRHLen]
+}

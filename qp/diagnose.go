@@ -1,0 +1,140 @@
+package qp
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet"
+)
+
+// surelyFits is the largest payload that passes on any link fit for IPv6.
+const surelyFits = 1024
+
+// evidence is what a queue pair has noticed, kept to explain a failure.
+type evidence struct {
+	heard    bool      // an acceptable packet has come from the peer
+	stranger link.Path // of the latest packet with the wrong addresses
+	badICRCs uint64    // the count before this connection
+	largest  int       // payload that is known to have crossed the path
+
+	answered   bool // a response has come while unacked was answeredAt
+	answeredAt seq
+	stray      bool // a response named strayPSN, which was never sent
+	strayPSN   packet.PSN
+}
+
+func (e *evidence) noteResponse(p *packet.Packet, s seq, r *requester) {
+	e.answered, e.answeredAt = true, r.unacked
+	if p.Opcode == packet.RCAcknowledge && !p.AETH.Syndrome.IsACK() && s > r.unacked && s < r.high {
+		e.answeredAt = s
+	}
+	if s >= r.high || s < -1 || s == -1 && !p.AETH.Syndrome.IsACK() {
+		e.stray, e.strayPSN = true, p.PSN
+	}
+}
+
+// stuckSize returns the payload of the packet, or response, that is not getting through.
+func (m *machine) stuckSize() int {
+	w := m.sq.at(m.req.head)
+	if w.class != classPush && w.op != Read {
+		return 0
+	}
+	return int(min(w.length-uint32(m.req.unacked-w.first)*uint32(m.set.mtu), uint32(m.set.mtu)))
+}
+
+// testSmallPacket tells a dead peer from a path that loses large packets, before
+// the last retry: it sends an empty WRITE that looks like a duplicate, which a
+// live peer answers and does not execute.
+func (m *machine) testSmallPacket() {
+	if r := &m.req; r.retriesLeft == 0 && m.stuckSize() > max(m.seen.largest, surelyFits) {
+		p := m.compose(packet.RCWriteOnly, m.psnOf(r.unacked-1))
+		p.AckReq, p.RETH = true, packet.RETH{}
+		m.emit(p, 0)
+		r.repairing = true // the answer may be a NAK
+	}
+}
+
+// explainSilence returns the likely reason why the retries ran out.
+func (m *machine) explainSilence() error {
+	e, r, peer := &m.seen, &m.req, m.set.peer
+	what := fmt.Sprintf("PSN %v to QP %v at %v went unacknowledged through %d retries", m.psnOf(r.unacked), peer.QPN, peer.Addr, m.set.retries)
+	badICRCs := m.port.Counters().Drops[packet.DropBadICRC] - e.badICRCs
+	alive := e.answered && e.answeredAt == r.unacked
+	switch size := m.stuckSize(); {
+	case errors.Is(m.out.Err, link.ErrTooLarge):
+		return fmt.Errorf("%s: packets at path MTU %d no longer fit the route (%w); lower the MTU", what, m.set.mtu, m.out.Err)
+	case !e.heard && badICRCs > 0:
+		return fmt.Errorf("%s: every packet from the peer (%d) failed its ICRC; NAT or a proxy is likely rewriting addresses or ports", what, badICRCs)
+	case !e.heard && e.stranger.Src.IsValid():
+		return fmt.Errorf("%s: packets came from an unexpected address, %v instead of %v; pin the peer's source address, or connect to that one",
+			what, direction{e.stranger.Src, e.stranger.Dst}, direction{m.set.route.Dst, m.set.route.Src})
+	case r.unacked == 0 && e.stray:
+		return fmt.Errorf("%s: the peer answered for PSN %v, which was never sent; the first PSN is wrong at one end", what, e.strayPSN)
+	case alive && size > max(e.largest, surelyFits/2):
+		return fmt.Errorf("%s: small packets pass but those with %d bytes of payload do not; a link on the path likely has too small an MTU for path MTU %d",
+			what, size, m.set.mtu)
+	case !e.heard && m.out.Err != nil:
+		return fmt.Errorf("%s: sending failed: %w", what, m.out.Err)
+	case !e.heard:
+		return fmt.Errorf("%s: the peer never answered; check its address, UDP port and QP number, that its QP is connected, and for firewalls and NAT", what)
+	case alive:
+		return fmt.Errorf("%s: the peer answers, but this packet or its response keeps being lost", what)
+	}
+	return fmt.Errorf("%s: the peer stopped answering; it has exited, its QP has failed, or the path is down", what)
+}
+
+// explainNAK returns the error for a fatal NAK of the oldest request.
+func (m *machine) explainNAK(syndrome packet.Syndrome) *Error {
+	w, status := m.sq.at(m.req.head), statusFor(syndrome)
+	var hint string
+	switch {
+	case status == BadResponse:
+		hint = "RC has no such NAK"
+	case status == RemoteAccessError:
+		hint = fmt.Sprintf("rkey %v is unknown or revoked there, lacks the right, or does not cover the range at %#x; the peer's log says which", w.key, w.addr)
+	case status == RemoteOperationError:
+		hint = "its receive buffer or its memory is unusable; rxe also answers so to a SEND that is longer than the receive"
+	case w.op.isAtomic() && w.addr%wordSize != 0:
+		hint = fmt.Sprintf("the address %#x is not a multiple of 8", w.addr)
+	case w.class == classFetch:
+		hint = "its QP does not allow the operation, or has too low a ResponderDepth"
+	case opcodes[w.op].remote:
+		hint = "its QP does not allow WRITEs"
+	case w.op == SendInvalidate:
+		hint = "the key cannot be invalidated, or the message is longer than its receive"
+	default:
+		hint = "the message is longer than its receive"
+	}
+	if status == RemoteInvalidRequest && w.class == classPush && m.req.unacked == w.first && m.stuckSize() > max(m.seen.largest, 256) {
+		hint += fmt.Sprintf(", or the two ends use different path MTUs (this one %d)", m.set.mtu)
+	}
+	return failure(status, "the peer refused %v of %d bytes with a %v: %s", w.op, w.length, syndrome, hint)
+}
+
+// explainBadResponse returns the error for p, which should have answered w with
+// size bytes.
+func (m *machine) explainBadResponse(p *packet.Packet, w *sendWQE, size int) *Error {
+	if w.op == Read && p.Opcode.Operation() == packet.OpReadResponse && len(p.Payload) != size {
+		return failure(BadResponse, "a READ response has %d bytes instead of %d; the two ends likely use different path MTUs (this one %d)",
+			len(p.Payload), size, m.set.mtu)
+	}
+	return failure(BadResponse, "the peer answered %v at PSN %v with %v", w.op, p.PSN, p.Opcode)
+}
+
+// direction prints the IP addresses of a packet.
+type direction struct{ from, to netip.AddrPort }
+
+func (d direction) String() string { return fmt.Sprintf("%v to %v", d.from.Addr(), d.to.Addr()) }
+
+// datagramSummary prints a packet that could not be decoded.
+type datagramSummary struct {
+	opcode  packet.Opcode
+	version uint8
+	length  int
+}
+
+func (s datagramSummary) String() string {
+	return fmt.Sprintf("%v, version %d, %d bytes", s.opcode, s.version, s.length)
+}

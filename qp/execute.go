@@ -1,0 +1,248 @@
+package qp
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
+)
+
+// execute carries out the request packet that is next in order, and returns how
+// many PSNs it takes. After a fault nothing of the packet has taken effect.
+func (m *machine) execute(p *packet.Packet) (packets seq, f *fault) {
+	if f := m.checkFraming(p); f != nil {
+		return 0, f
+	}
+	r, op := &m.resp, p.Opcode.Operation()
+	if need := rightFor(p); m.set.access&need != need {
+		return 0, invalid("the queue pair's Access forbids the operation", m.set.access, need)
+	}
+	switch op {
+	case packet.OpSend:
+		f = m.executeSend(p)
+	case packet.OpWrite:
+		f = m.executeWrite(p)
+	default:
+		return m.executeFetch(p)
+	}
+	if f != nil {
+		return 0, f
+	}
+	if r.operation = op; p.Opcode.IsLast() {
+		r.operation = 0
+		r.msn++
+	}
+	return 1, nil
+}
+
+// rightFor returns the remote rights that a request needs.
+func rightFor(p *packet.Packet) (need mr.Access) {
+	switch p.Opcode.Operation() {
+	case packet.OpWrite, packet.OpAtomicWrite:
+		return mr.RemoteWrite
+	case packet.OpRead:
+		return mr.RemoteRead
+	case packet.OpCompareSwap, packet.OpFetchAdd:
+		return mr.RemoteAtomic
+	case packet.OpFlush:
+		if p.FETH.Placement&packet.PlacementGlobal != 0 {
+			need |= mr.FlushGlobal
+		}
+		if p.FETH.Placement&packet.PlacementPersistent != 0 {
+			need |= mr.FlushPersistent
+		}
+	}
+	return need
+}
+
+// checkFraming checks a packet's place in its message, and its length.
+func (m *machine) checkFraming(p *packet.Packet) *fault {
+	op, n, mtu := p.Opcode, len(p.Payload), m.set.mtu
+	switch current := m.resp.operation; {
+	case op.IsFirst() && current != 0:
+		return invalid("a message began before the last one ended", "a Middle or Last packet", op)
+	case !op.IsFirst() && current != op.Operation():
+		return invalid("the packet continues no message of its kind", "a First or Only packet", op)
+	case n > mtu || !op.IsLast() && n != mtu:
+		summary := "the payload does not match the path MTU"
+		if n > mtu || engine.ValidMTU(n) {
+			summary += ": the two ends use different path MTUs"
+		}
+		return invalid(summary, mtu, n)
+	case n == 0 && !op.IsFirst():
+		return invalid("a Last packet is empty", "at least 1 byte", n)
+	case n > 0 && !op.Has(packet.PartPayload):
+		return invalid("the request has a payload", 0, n)
+	case (n+int(p.PadCount))%4 != 0:
+		return invalid("the payload is not padded to 4 bytes", -n&3, p.PadCount)
+	case p.RETH.Length > MaxMessage:
+		return invalid("the message is too long", "at most 2 GiB", p.RETH.Length)
+	}
+	return nil
+}
+
+// claim takes a receive for the message under way, if it has none yet.
+func (m *machine) claim() bool {
+	r := &m.resp
+	r.claimed = r.claimed || m.rq.take(&r.recv)
+	return r.claimed
+}
+
+func (m *machine) executeSend(p *packet.Packet) *fault {
+	r := &m.resp
+	if p.Opcode.IsFirst() {
+		if r.placed = 0; !m.claim() {
+			return notReady
+		}
+	}
+	if f := m.place(p.Payload); f != nil || !p.Opcode.IsLast() {
+		return f
+	}
+	c := Completion{Op: CompletedRecv, Len: int(r.placed)}
+	if p.Opcode.Has(packet.PartIETH) {
+		if err := m.dma.Invalidate(p.IETH.RKey); err != nil {
+			return invalid("the SEND's key cannot be invalidated", "a type 2 window bound by this QP", p.IETH.RKey)
+		}
+		c.Flags, c.Invalidated = WithInvalidate, p.IETH.RKey
+	}
+	m.deliver(p, c, m.set.peer.QPN)
+	return nil
+}
+
+// place appends data to the claimed receive.
+func (m *machine) place(data []byte) *fault {
+	r := &m.resp
+	spans := r.recv.sgl.spans
+	if room, _ := measure(spans, len(spans)); r.placed+int64(len(data)) > min(room, longestMessage) {
+		refusal := engine.Refuse(packet.DropBadReceive, "the message is longer than the posted receive",
+			fmt.Sprintf("at most %d bytes", room), fmt.Sprintf("at least %d", r.placed+int64(len(data))))
+		return &fault{Refusal: refusal, syndrome: packet.NAKInvalidRequest, status: LocalLengthError}
+	}
+	if err := m.recvDMA.Scatter(spans, int(r.placed), data); err != nil {
+		refusal := engine.Refuse(packet.DropBadReceive, "the posted receive is unusable", "writable memory", err)
+		return &fault{Refusal: refusal, syndrome: packet.NAKRemoteOperation, status: LocalProtectionError}
+	}
+	r.placed += int64(len(data))
+	return nil
+}
+
+func (m *machine) executeWrite(p *packet.Packet) *fault {
+	r, n := &m.resp, uint64(len(p.Payload))
+	if p.Opcode.IsFirst() {
+		r.target, r.placed = remoteOf(&p.RETH), 0
+	}
+	if left := r.target.Length; n > left || p.Opcode.IsLast() != (n == left) {
+		return invalid("the WRITE's packets do not add up to its length", fmt.Sprintf("%d bytes more", left), fmt.Sprintf("%v with %d", p.Opcode, n))
+	}
+	immediate := p.Opcode.Has(packet.PartImmDt)
+	if immediate && !m.claim() {
+		return notReady
+	}
+	if n > 0 { // an empty WRITE names no memory
+		if f := denied(m.dma.Write(r.target, p.Payload)); f != nil {
+			return f
+		}
+	}
+	r.target.Addr, r.target.Length, r.placed = r.target.Addr+n, r.target.Length-n, r.placed+int64(n)
+	if immediate {
+		m.deliver(p, Completion{Op: CompletedRecvWriteImm, Len: int(r.placed)}, m.set.peer.QPN)
+	}
+	return nil
+}
+
+func remoteOf(h *packet.RETH) mr.Remote {
+	return mr.Remote{Addr: h.Addr, Key: h.RKey, Length: uint64(h.Length)}
+}
+
+// executeFetch carries out a request that has a reply of its own, and queues that.
+func (m *machine) executeFetch(p *packet.Packet) (packets seq, f *fault) {
+	r, op := &m.resp, p.Opcode.Operation()
+	if f := m.makeRoomForReply(); f != nil {
+		return 0, f
+	}
+	reply := reply{operation: op, first: r.expected, end: r.expected + 1}
+	switch op {
+	case packet.OpRead:
+		reply.source, reply.end = remoteOf(&p.RETH), r.expected+m.packetsFor(p.RETH.Length)
+		if p.RETH.Length > 0 { // an empty READ names no memory
+			f = denied(m.dma.Read(reply.source, nil, false))
+		}
+	case packet.OpFlush:
+		f = m.executeFlush(p)
+	default:
+		reply.original, f = m.executeAtomic(p)
+	}
+	if f != nil {
+		return 0, f
+	}
+	r.msn++
+	reply.msn = r.msn
+	r.replies.add(reply)
+	return reply.end - reply.first, nil
+}
+
+func (m *machine) executeFlush(p *packet.Packet) *fault {
+	h := p.FETH
+	if !validFlush(h.Placement, h.Selectivity) {
+		return invalid("the FLUSH is of no known kind", "placement 1 to 3 and selectivity 0 or 1", fmt.Sprintf("%d and %d", h.Placement, h.Selectivity))
+	}
+	whole := h.Selectivity == packet.SelectRegion
+	if !whole && p.RETH.Length == 0 {
+		return nil
+	}
+	return denied(m.dma.Flush(remoteOf(&p.RETH), rightFor(p), whole))
+}
+
+func (m *machine) executeAtomic(p *packet.Packet) (original uint64, f *fault) {
+	h, op := &p.AtomicETH, p.Opcode.Operation()
+	at := mr.Remote{Addr: h.Addr, Key: h.RKey, Length: wordSize}
+	if op == packet.OpAtomicWrite {
+		if at = remoteOf(&p.RETH); at.Length != wordSize || len(p.Payload) != wordSize {
+			return 0, invalid("an ATOMIC WRITE has the wrong length", wordSize, fmt.Sprintf("%d with a payload of %d", at.Length, len(p.Payload)))
+		}
+	}
+	if at.Addr%wordSize != 0 {
+		return 0, invalid("an atomic's address is misaligned", "a multiple of 8", fmt.Sprintf("%#x", at.Addr))
+	}
+	original, refusal := m.dma.Atomic(at, rightFor(p), func(old uint64) uint64 {
+		switch {
+		case op == packet.OpAtomicWrite:
+			return binary.NativeEndian.Uint64(p.Payload)
+		case op == packet.OpFetchAdd:
+			return old + h.SwapAdd
+		case old == h.Compare:
+			return h.SwapAdd
+		}
+		return old
+	})
+	return original, denied(refusal)
+}
+
+// deliver completes the claimed receive with the message that p ends.
+func (m *machine) deliver(p *packet.Packet, c Completion, from packet.QPN) {
+	if p.Opcode.Has(packet.PartImmDt) {
+		c.Flags, c.Imm = c.Flags|WithImm, p.ImmDt.Value
+	}
+	c.SrcQP = from
+	m.completeReceive(c, p.Solicited, nil)
+}
+
+func (m *machine) completeReceive(c Completion, solicited bool, err *Error) {
+	r := &m.resp
+	c.ID, r.claimed = r.recv.id, false
+	r.recv.sgl.release()
+	m.report(&m.results.receives, c, solicited, err)
+}
+
+// flushReceives ends the queue pair's own receives, because of m.cause.
+func (m *machine) flushReceives() {
+	var err *Error
+	for shared := m.recvDMA != m.dma; m.resp.claimed || !shared && m.claim(); {
+		if err == nil {
+			err = &Error{Status: Flushed, Cause: m.cause}
+		}
+		m.completeReceive(Completion{Op: CompletedRecv}, false, err)
+	}
+}

@@ -1,0 +1,173 @@
+package qp
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
+)
+
+// A full queue is routine, so its errors are made once.
+var (
+	errSendQueueFull = fmt.Errorf("qp: post send: %w", ErrQueueFull)
+	errRecvQueueFull = fmt.Errorf("qp: post receive: %w", ErrQueueFull)
+)
+
+func postError(kind string, index int, err error) error {
+	if errors.Is(err, ErrQueueFull) {
+		return err
+	}
+	return fmt.Errorf("qp: post %s: request %d: %w", kind, index, err)
+}
+
+// PostSend queues requests in order, without waiting, and returns how many it
+// took. If that is not all, the error is about the next one; it matches
+// [ErrQueueFull] if there was no room. A slot is free again by the time its
+// completion can be seen.
+//
+// Posting is refused before RTS. In ERR and SQE it succeeds, and the requests
+// are flushed.
+func (q *QP) PostSend(wrs ...SendWR) (int, error) {
+	sq := &q.sq
+	sq.mu.Lock()
+	n, err := q.fill(wrs)
+	sq.tail.Add(uint64(n))
+	sq.mu.Unlock()
+	if n > 0 {
+		q.wake()
+	}
+	return n, err
+}
+
+// fill copies requests into the slots after the tail, without publishing them.
+func (q *QP) fill(wrs []SendWR) (int, error) {
+	sq := &q.sq
+	tail, free := sq.tail.Load(), sq.free()
+	for i := range wrs {
+		err := sq.refusal
+		switch {
+		case err != nil:
+		case i == free:
+			err = errSendQueueFull
+		default:
+			err = q.prepare(sq.at(tail+uint64(i)), &wrs[i])
+		}
+		if err != nil {
+			return i, postError("send", i, err)
+		}
+	}
+	return len(wrs), nil
+}
+
+// prepare checks wr, and copies it into w.
+func (q *QP) prepare(w *sendWQE, wr *SendWR) error {
+	info := &opcodes[wr.Op]
+	if info.class == 0 || q.cfg.Type > info.weakest {
+		return fmt.Errorf("%v is not an operation of %v", wr.Op, q.cfg.Type)
+	}
+	length, err := q.lengthOf(wr)
+	if err != nil {
+		return err
+	}
+	w.request = request{
+		id: wr.ID, op: wr.Op, class: info.class, flags: wr.Flags, length: length,
+		addr: wr.Remote.Addr, key: wr.Remote.Key, imm: wr.Imm,
+	}
+	if q.cfg.SignalAll {
+		w.flags |= Signaled
+	}
+	if err := q.prepareOperands(w, wr); err != nil {
+		return err
+	}
+	if wr.Flags&Inline != 0 {
+		return q.prepareInline(w, wr)
+	}
+	w.sgl.set(wr.SGL)
+	return nil
+}
+
+func (q *QP) lengthOf(wr *SendWR) (uint32, error) {
+	n, err := measure(wr.SGL, q.cfg.MaxSGE)
+	switch {
+	case err != nil:
+		return 0, err
+	case wr.Op == Flush && wr.Selectivity == packet.SelectRegion:
+		return 0, nil
+	case wr.Op == Flush:
+		n = int64(min(wr.Remote.Length, math.MaxInt64))
+	}
+	if n > longestMessage {
+		return 0, fmt.Errorf("the message is longer than the limit of %d bytes", int64(longestMessage))
+	}
+	// An atomic with a buffer of the wrong size fails in its completion.
+	if need := uint64(n); opcodes[wr.Op].remote && need > wr.Remote.Length && (!wr.Op.isAtomic() || need == wordSize) {
+		return 0, fmt.Errorf("%v of %d bytes does not fit the remote buffer of %d", wr.Op, n, wr.Remote.Length)
+	}
+	return uint32(n), nil
+}
+
+func (q *QP) prepareOperands(w *sendWQE, wr *SendWR) error {
+	switch wr.Op {
+	case CompareSwap:
+		w.operand, w.compare = wr.Swap, wr.Compare
+	case FetchAdd:
+		w.operand = wr.Add
+	case SendInvalidate, LocalInvalidate:
+		w.imm = wr.Invalidate.Uint32()
+	case Flush:
+		w.placement, w.selectivity = cmp.Or(wr.Placement, packet.PlacementGlobal), wr.Selectivity
+		if !validFlush(w.placement, w.selectivity) {
+			return fmt.Errorf("no FLUSH has placement %d and selectivity %d", wr.Placement, wr.Selectivity)
+		}
+	case BindWindow:
+		if wr.Bind == nil || wr.Bind.Window == nil {
+			return errors.New("BIND_MW needs Bind, with a window")
+		}
+		w.needRare().bind = *wr.Bind
+	}
+	if q.cfg.Type == UD {
+		if wr.To == nil || wr.To.host != q.host {
+			return errors.New("a UD send needs To, an address handle of this device")
+		}
+		w.needRare().to = *wr.To
+	}
+	return nil
+}
+
+func validFlush(placement packet.Placement, selectivity packet.Selectivity) bool {
+	return placement != 0 && placement <= packet.PlacementGlobal|packet.PlacementPersistent && selectivity <= packet.SelectRegion
+}
+
+func (q *QP) prepareInline(w *sendWQE, wr *SendWR) error {
+	if w.class != classPush && wr.Op != AtomicWrite {
+		return fmt.Errorf("%v cannot be inline", wr.Op)
+	}
+	if int(w.length) > q.cfg.MaxInline {
+		return fmt.Errorf("%d bytes inline, but MaxInline is %d", w.length, q.cfg.MaxInline)
+	}
+	if cap(w.inline) < int(w.length) {
+		w.inline = make([]byte, max(int(w.length), min(2*cap(w.inline), q.cfg.MaxInline)))
+	}
+	data := w.inline[:w.length]
+	if err := q.dma.Inline(data, wr.SGL); err != nil {
+		return err
+	}
+	w.sgl.set([]mr.Span{mr.Bytes(data)})
+	return nil
+}
+
+// PostRecv queues receives as [QP.PostSend] queues sends. It is refused in RESET
+// and on a queue pair that has an SRQ. In ERR the receives are flushed.
+func (q *QP) PostRecv(wrs ...RecvWR) (int, error) {
+	if q.cfg.SRQ != nil {
+		return 0, errors.New("qp: post receive: this QP takes its receives from an SRQ")
+	}
+	n, err := q.rq.post(wrs)
+	if q.m.state.get() == Err {
+		q.wake()
+	}
+	return n, err
+}

@@ -1,0 +1,114 @@
+package qp
+
+import (
+	"math/bits"
+	"sync"
+	"sync/atomic"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
+)
+
+// A seq is a packet's place in its direction of a connection: a PSN that starts
+// at 0 and never wraps, since one message can span half the PSNs.
+type seq int64
+
+// A sendWQE is a posted send request, and its progress.
+type sendWQE struct {
+	request
+	sgl    spanList
+	inline []byte // kept for the slot's next request
+	rare   *rare  // likewise
+}
+
+// request is the part of a sendWQE that each post overwrites.
+type request struct {
+	id               uint64
+	addr             uint64
+	operand, compare uint64
+	first, end       seq // set as it starts
+	call             *call
+	err              *Error // it will fail with this when its turn comes
+	key              packet.RKey
+	length           uint32
+	imm              uint32 // or the key to invalidate
+	weight           int32  // what each packet counts in the window
+	op               Opcode
+	class            class
+	flags            SendFlags
+	placement        packet.Placement
+	selectivity      packet.Selectivity
+	abandoned        bool // its caller has left: report nothing, keep no result
+	doomed           bool // rare.fault strikes instead of success
+}
+
+// rare holds what few requests need.
+type rare struct {
+	bind  mr.Binding
+	to    AddressHandle
+	fault engine.Fault
+}
+
+func (w *sendWQE) needRare() *rare {
+	if w.rare == nil {
+		w.rare = new(rare)
+	}
+	return w.rare
+}
+
+func (w *sendWQE) release() {
+	w.sgl.release()
+	w.call = nil
+	if w.rare != nil {
+		*w.rare = rare{}
+	}
+}
+
+// A sendQueue is a ring that posters fill and the queue pair's goroutine empties.
+// Requests are numbered from 0 without wrapping. Those from head up to tail
+// belong to the goroutine.
+type sendQueue struct {
+	ring       []sendWQE // a power of two long
+	depth      uint64
+	head, tail atomic.Uint64
+
+	// Callers of Do wait for room one at a time, so that a long list gets its turn.
+	turnstile chan struct{}
+	room      chan struct{}
+	crowd     atomic.Int32
+
+	mu      sync.Mutex // serialises posters
+	refusal error      // why nothing may be posted, if so
+	idle    []*call
+}
+
+func (sq *sendQueue) init(depth int) {
+	sq.ring = make([]sendWQE, 1<<bits.Len(uint(depth-1)))
+	sq.depth = uint64(depth)
+	sq.turnstile, sq.room = make(chan struct{}, 1), make(chan struct{}, 1)
+}
+
+func (sq *sendQueue) at(index uint64) *sendWQE { return &sq.ring[index&uint64(len(sq.ring)-1)] }
+
+// free returns how many more requests fit.
+func (sq *sendQueue) free() int { return int(sq.depth - (sq.tail.Load() - sq.head.Load())) }
+
+// retire gives the slots before head back to the posters.
+func (sq *sendQueue) retire(head uint64) {
+	if sq.head.Load() == head {
+		return
+	}
+	sq.head.Store(head)
+	if sq.crowd.Load() > 0 {
+		signal(sq.room)
+	}
+}
+
+// refuse makes posts fail with err, or succeed again if that is nil.
+func (sq *sendQueue) refuse(err error) {
+	sq.mu.Lock()
+	defer sq.mu.Unlock()
+	sq.refusal = err
+	signal(sq.room)
+}

@@ -1,0 +1,153 @@
+package qp
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/goroce/roce/internal/flags"
+)
+
+// A State is a queue pair's stage of life.
+type State uint8
+
+// The states, with libibverbs' numbers.
+const (
+	Reset State = 0 // new, or emptied
+	Init  State = 1 // takes receives, but no packets
+	RTR   State = 2 // ready to receive
+	RTS   State = 3 // ready to send
+	SQD   State = 4 // send queue drained: finishes what has started, starts nothing
+	SQE   State = 5 // send queue error, on UC and UD: flushes sends, still receives
+	Err   State = 6 // flushes everything
+)
+
+var stateNames = map[State]string{Reset: "RESET", Init: "INIT", RTR: "RTR", RTS: "RTS", SQD: "SQD", SQE: "SQE", Err: "ERR"}
+
+// String returns libibverbs' name for s, without its prefix.
+func (s State) String() string { return flags.Name(s, stateNames, "State") }
+
+// atomicState is written by the machine, and read by anybody.
+type atomicState struct{ v atomic.Uint32 }
+
+func (a *atomicState) get() State  { return State(a.v.Load()) }
+func (a *atomicState) set(s State) { a.v.Store(uint32(s)) }
+
+var errMovedToErr = errors.New("the queue pair was moved to ERR")
+
+// Groups of attributes, by when they are given.
+const (
+	initFields = fieldAccess | fieldQKey
+	rtrFields  = fieldPeer | fieldSource | fieldMTU | fieldResponderDepth | fieldRNRDelay | fieldMarking
+	rtsFields  = fieldSendPSN | fieldRetry | fieldInitiatorDepth
+	liveFields = initFields | fieldRNRDelay
+)
+
+// transitions lists the moves other than to RESET and ERR, and what each may set.
+var transitions = map[[2]State]fields{
+	{Reset, Init}: initFields,
+	{Init, Init}:  initFields,
+	{Init, RTR}:   initFields | rtrFields,
+	{RTR, RTS}:    liveFields | rtsFields,
+	{RTS, RTS}:    liveFields,
+	{RTS, SQD}:    0,
+	{SQD, SQD}:    liveFields | fieldRetry | fieldInitiatorDepth | fieldResponderDepth | fieldMarking,
+	{SQD, RTS}:    liveFields,
+	{SQE, RTS}:    initFields,
+}
+
+// Modify moves the queue pair to a state, as ibv_modify_qp does, and sets the
+// attributes that attr gives. If it fails, nothing changes. It is a barrier: once
+// it returns, a right that was taken away is never used again.
+//
+// Any state may go to RESET, which discards all requests without completions,
+// and any but RESET to ERR, which first sends an acknowledgement that is owed.
+func (q *QP) Modify(to State, attr Attr) (err error) {
+	q.lock()
+	defer q.unlock()
+	from := q.State()
+	defer wrap(&err, fmt.Sprintf("modify %v to %v", from, to))
+	allowed, ok := transitions[[2]State{from, to}]
+	switch {
+	case q.ended != nil:
+		return q.ended
+	case !ok && to != Reset && (to != Err || from == Reset):
+		return errors.New("no such transition")
+	}
+	next, err := q.m.set.with(attr, allowed, q.cfg.Type, q.host, to == RTR)
+	if err != nil {
+		return err
+	}
+	q.enter(to, next)
+	return nil
+}
+
+// Connect takes a queue pair in RESET or INIT to RTS, towards peer. The attr may
+// hold any attribute but Peer, and its zero value is a good choice. If Connect
+// fails, nothing changes. For UD, which has no peer, pass the zero Endpoint.
+//
+// A connection is two Connect calls, one at each end. Receives may be posted
+// before, in INIT, or after: an early message is retried until one is there.
+func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
+	defer wrap(&err, "connect")
+	q.lock()
+	defer q.unlock()
+	switch state := q.State(); {
+	case q.ended != nil:
+		return q.ended
+	case state != Reset && state != Init:
+		return fmt.Errorf("the queue pair is in %v, not RESET or INIT", state)
+	case attr.Peer != Endpoint{}:
+		return errors.New("the peer is an argument, so Attr.Peer must be unset")
+	}
+	attr.Peer = peer
+	next, err := q.m.set.with(attr, initFields|rtrFields|rtsFields, q.cfg.Type, q.host, true)
+	if err != nil {
+		return err
+	}
+	q.enter(RTR, next)
+	q.enter(RTS, next)
+	return nil
+}
+
+// enter makes a transition that has been checked.
+func (q *QP) enter(to State, next settings) {
+	m := &q.m
+	switch to {
+	case Err:
+		m.fail(errMovedToErr)
+	case Reset:
+		q.refusePosts(Reset)
+		m.req.posted = q.sq.tail.Load()
+		m.end(errors.New("the queue pair was reset"), true)
+		q.publish() // which wakes those who wait on Failed
+		q.inbox = q.port.Free(q.port.Take(q.inbox))
+		m.reset()
+		q.failed, q.announced = make(chan struct{}), false
+	default:
+		m.enter(to, next)
+	}
+	q.admit()
+}
+
+// admit lets in the posts that the state allows.
+func (q *QP) admit() { q.refusePosts(q.State()) }
+
+var errBefore = map[State]error{
+	Reset: errors.New("the queue pair is in RESET; call Connect or Modify first"),
+	Init:  errors.New("the queue pair is in INIT, and sends need RTS"),
+	RTR:   errors.New("the queue pair is in RTR, and sends need RTS"),
+}
+
+func (q *QP) refusePosts(state State) {
+	sends, receives := q.ended, q.ended
+	if q.ended == nil {
+		if sends = errBefore[state]; state == Reset {
+			receives = sends
+		}
+	}
+	q.sq.refuse(sends)
+	if q.cfg.SRQ == nil {
+		q.rq.refuse(receives)
+	}
+}

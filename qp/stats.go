@@ -1,0 +1,46 @@
+package qp
+
+import (
+	"time"
+
+	"github.com/goroce/roce/packet"
+)
+
+// Counters are totals since a queue pair or a device was made. Bytes are those
+// of whole RoCE packets, from the BTH to the ICRC.
+type Counters struct {
+	PacketsSent     uint64
+	BytesSent       uint64
+	PacketsReceived uint64
+	BytesReceived   uint64
+	Retransmitted   uint64 // requests and READ responses sent again, probes included
+	Probes          uint64 // packets sent early to learn of a loss
+	Timeouts        uint64
+	NAKsSent        uint64 // other than RNR NAKs
+	NAKsReceived    uint64 // other than RNR NAKs
+	RNRNAKsSent     uint64 // times that a message found no receive here
+	RNRWaits        uint64 // times that a message found no receive at the peer
+	CNPsSent        uint64
+	CNPsReceived    uint64
+
+	Drops map[packet.DropReason]uint64 // holds only reasons that occurred
+}
+
+// Stats is a snapshot of a queue pair's traffic.
+type Stats struct {
+	Counters
+	RTT      time.Duration // smoothed; 0 until measured
+	Window   int           // bytes that congestion control allows in flight
+	InFlight int           // bytes sent or asked for, and not yet acknowledged
+}
+
+// Stats returns the queue pair's counters and its view of the path.
+func (q *QP) Stats() Stats {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	m := &q.m
+	c := Counters(q.port.Counters())
+	c.PacketsSent, c.BytesSent = m.out.Packets, m.out.Bytes
+	c.PacketsReceived, c.BytesReceived = m.packetsReceived, m.bytesReceived
+	return Stats{Counters: c, RTT: m.req.rtt.smoothed, Window: m.req.window.size, InFlight: m.req.inFlight}
+}

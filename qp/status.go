@@ -1,0 +1,87 @@
+package qp
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/goroce/roce/internal/flags"
+)
+
+// A Status says how a work request ended. A failure is an error, so that
+// errors.Is(err, qp.RetryExceeded) works at every level of the API.
+type Status uint8
+
+// The statuses that the engine produces, with libibverbs' numbers.
+const (
+	Success              Status = 0
+	LocalLengthError     Status = 1
+	LocalOperationError  Status = 2
+	LocalProtectionError Status = 4
+	Flushed              Status = 5
+	WindowBindError      Status = 6
+	BadResponse          Status = 7
+	LocalAccessError     Status = 8
+	RemoteInvalidRequest Status = 9
+	RemoteAccessError    Status = 10
+	RemoteOperationError Status = 11
+	RetryExceeded        Status = 12
+	RNRRetryExceeded     Status = 13
+)
+
+var statusNames = map[Status]string{
+	Success:              "SUCCESS",
+	LocalLengthError:     "LOC_LEN_ERR",
+	LocalOperationError:  "LOC_QP_OP_ERR",
+	LocalProtectionError: "LOC_PROT_ERR",
+	Flushed:              "WR_FLUSH_ERR",
+	WindowBindError:      "MW_BIND_ERR",
+	BadResponse:          "BAD_RESP_ERR",
+	LocalAccessError:     "LOC_ACCESS_ERR",
+	RemoteInvalidRequest: "REM_INV_REQ_ERR",
+	RemoteAccessError:    "REM_ACCESS_ERR",
+	RemoteOperationError: "REM_OP_ERR",
+	RetryExceeded:        "RETRY_EXC_ERR",
+	RNRRetryExceeded:     "RNR_RETRY_EXC_ERR",
+}
+
+// String returns libibverbs' name for s, without its prefix.
+func (s Status) String() string { return flags.Name(s, statusNames, "Status") }
+
+// Error returns the same as String.
+func (s Status) Error() string { return s.String() }
+
+// Errors of posting and polling. What is destroyed, or belongs to a closed
+// device, fails with an error that matches [net.ErrClosed].
+var (
+	ErrQueueFull = errors.New("queue is full")
+	ErrOverflow  = errors.New("completion queue overflowed")
+)
+
+// An Error says why a work request or a queue pair failed. It matches its Status
+// and its Cause in [errors.Is].
+type Error struct {
+	Status Status
+
+	// Sent is false if the peer cannot have seen any of the request, and true if
+	// it may have taken effect there, in whole or in part.
+	Sent bool
+
+	// Cause holds the evidence and the likely reason. For a flushed request it
+	// is what ended the queue pair.
+	Cause error
+}
+
+// Error returns the status and the cause.
+func (e *Error) Error() string { return fmt.Sprintf("%v: %v", e.Status, e.Cause) }
+
+// Unwrap returns the status and the cause.
+func (e *Error) Unwrap() []error {
+	if e.Cause == nil {
+		return []error{e.Status}
+	}
+	return []error{e.Status, e.Cause}
+}
+
+func failure(status Status, format string, args ...any) *Error {
+	return &Error{Status: status, Cause: fmt.Errorf(format, args...)}
+}

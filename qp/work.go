@@ -1,0 +1,134 @@
+package qp
+
+import (
+	"math"
+
+	"github.com/goroce/roce/internal/flags"
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
+)
+
+// MaxMessage is the length of the longest message: 2 GiB.
+const MaxMessage = 1 << 31
+
+// longestMessage is one byte less where an int has 32 bits.
+const longestMessage = min(MaxMessage, math.MaxInt)
+
+// An Opcode says what a send request does.
+type Opcode uint8
+
+// The opcodes, with libibverbs' numbers. UD has only Send and SendImm. UC adds
+// Write, WriteImm, LocalInvalidate and BindWindow.
+const (
+	Write           Opcode = 0
+	WriteImm        Opcode = 1
+	Send            Opcode = 2
+	SendImm         Opcode = 3
+	Read            Opcode = 4
+	CompareSwap     Opcode = 5
+	FetchAdd        Opcode = 6
+	LocalInvalidate Opcode = 7
+	BindWindow      Opcode = 8
+	SendInvalidate  Opcode = 9
+	Flush           Opcode = 14
+	AtomicWrite     Opcode = 15
+)
+
+// A class is how an opcode's requests travel.
+type class uint8
+
+const (
+	classPush  class = iota + 1 // packets of data, answered by an ACK
+	classFetch                  // one packet, answered by a response of its own
+	classLocal                  // no packets
+)
+
+type opcodeInfo struct {
+	name       string
+	class      class
+	weakest    Type // the least reliable transport that has it
+	completion CompletionOp
+	remote     bool // names the peer's memory
+
+	// RC's packet opcodes. A fetch has just the last.
+	first, middle, last, only packet.Opcode
+}
+
+var opcodes = [256]opcodeInfo{
+	Write:           {"RDMA_WRITE", classPush, UC, CompletedWrite, true, packet.RCWriteFirst, packet.RCWriteMiddle, packet.RCWriteLast, packet.RCWriteOnly},
+	WriteImm:        {"RDMA_WRITE_WITH_IMM", classPush, UC, CompletedWrite, true, packet.RCWriteFirst, packet.RCWriteMiddle, packet.RCWriteLastImm, packet.RCWriteOnlyImm},
+	Send:            {"SEND", classPush, UD, CompletedSend, false, packet.RCSendFirst, packet.RCSendMiddle, packet.RCSendLast, packet.RCSendOnly},
+	SendImm:         {"SEND_WITH_IMM", classPush, UD, CompletedSend, false, packet.RCSendFirst, packet.RCSendMiddle, packet.RCSendLastImm, packet.RCSendOnlyImm},
+	SendInvalidate:  {"SEND_WITH_INV", classPush, RC, CompletedSend, false, packet.RCSendFirst, packet.RCSendMiddle, packet.RCSendLastInv, packet.RCSendOnlyInv},
+	Read:            {name: "RDMA_READ", class: classFetch, weakest: RC, completion: CompletedRead, remote: true, only: packet.RCReadRequest},
+	CompareSwap:     {name: "ATOMIC_CMP_AND_SWP", class: classFetch, weakest: RC, completion: CompletedCompareSwap, remote: true, only: packet.RCCompareSwap},
+	FetchAdd:        {name: "ATOMIC_FETCH_AND_ADD", class: classFetch, weakest: RC, completion: CompletedFetchAdd, remote: true, only: packet.RCFetchAdd},
+	Flush:           {name: "FLUSH", class: classFetch, weakest: RC, completion: CompletedFlush, remote: true, only: packet.RCFlush},
+	AtomicWrite:     {name: "ATOMIC_WRITE", class: classFetch, weakest: RC, completion: CompletedAtomicWrite, remote: true, only: packet.RCAtomicWrite},
+	LocalInvalidate: {name: "LOCAL_INV", class: classLocal, weakest: UC, completion: CompletedInvalidate},
+	BindWindow:      {name: "BIND_MW", class: classLocal, weakest: UC, completion: CompletedBind},
+}
+
+// String returns libibverbs' name for o, without its prefix.
+func (o Opcode) String() string {
+	if name := opcodes[o].name; name != "" {
+		return name
+	}
+	return flags.Name(o, nil, "Opcode")
+}
+
+// isAtomic reports whether o works on exactly one aligned 8-byte word.
+func (o Opcode) isAtomic() bool { return o == CompareSwap || o == FetchAdd || o == AtomicWrite }
+
+// SendFlags modify a send request.
+type SendFlags uint8
+
+// The send flags, with libibverbs' numbers.
+const (
+	Fence     SendFlags = 1 // start only when earlier READs and atomics have completed
+	Signaled  SendFlags = 2 // report success too; a failure is always reported
+	Solicited SendFlags = 4 // wake a receiver that is armed for solicited completions
+	Inline    SendFlags = 8 // copy the data during the post
+)
+
+// String lists the flags by their libibverbs names.
+func (f SendFlags) String() string {
+	return flags.String(f, []string{"FENCE", "SIGNALED", "SOLICITED", "INLINE"})
+}
+
+// A SendWR is a work request for the send queue. Posting copies it and its SGL,
+// so both may be reused at once. The memory that the SGL names belongs to the
+// engine until the request completes, or a later one on the same queue does.
+type SendWR struct {
+	ID    uint64 // comes back in the completion
+	Op    Opcode
+	Flags SendFlags
+
+	// SGL holds the data to send, or takes what comes back. For an atomic
+	// operation it is 8 bytes long, and holds a number in host byte order.
+	SGL []mr.Span
+
+	// Remote is the peer's memory. The SGL sets the length, which must fit in it;
+	// only a Flush covers all of it.
+	Remote mr.Remote
+
+	Imm        uint32      // WriteImm and SendImm: ntohl(imm_data) at a C peer
+	Invalidate packet.RKey // SendInvalidate and LocalInvalidate
+
+	Compare, Swap uint64 // CompareSwap
+	Add           uint64 // FetchAdd
+
+	Placement   packet.Placement   // Flush; zero means PlacementGlobal
+	Selectivity packet.Selectivity // Flush
+
+	Bind *mr.Binding    // BindWindow
+	To   *AddressHandle // on a UD queue pair
+}
+
+// A RecvWR is a work request for a receive queue, with the same rules of
+// ownership as a [SendWR]. A WRITE with immediate needs no SGL, and neither
+// touches nor checks one.
+type RecvWR struct {
+	ID  uint64
+	SGL []mr.Span
+}
