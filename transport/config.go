@@ -1,0 +1,96 @@
+package transport
+
+import (
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/goroce/roce/packet"
+)
+
+const (
+	defaultSocketBuffer = 4 << 20
+	defaultPoll         = 50 * time.Microsecond
+)
+
+// A Config says how to open a device. The zero Config serves every address of
+// the host on the standard UDP port.
+type Config struct {
+	// Addr is IP[:UDPPORT], such as "10.0.0.1", "fd00::1" or "[fd00::1]:5000".
+	// No port means 4791, and ":0" picks a free one. No IP address, or "::", means
+	// every address, and "0.0.0.0" every IPv4 address.
+	Addr string
+
+	// Logger is told of address changes, failed queue pairs and dropped packets,
+	// the last at most once a second for each reason. The default is silence.
+	Logger *zap.Logger
+
+	// SocketBuffer is the size to ask for, in each direction; default 4 MiB. What
+	// the system grants also bounds the bytes in flight to each peer.
+	SocketBuffer int
+
+	// Poll is how long after traffic a socket is polled before its goroutine parks,
+	// which trades processor time for latency; default 50 µs, and 0 never polls.
+	Poll *time.Duration
+
+	// Portable moves one datagram per call, through the standard library, as on
+	// systems other than Linux.
+	Portable bool
+
+	Limits Limits
+
+	// Tap is shown every packet sent or received; package capture writes them to a
+	// file. OnDrop is told of every packet that is dropped or refused. Both are
+	// called on the data path, from many goroutines at once. They must not block,
+	// call into the device or its queue pairs, or keep the payload.
+	Tap    func(packet.Datagram)
+	OnDrop func(packet.Drop)
+
+	// AcceptBadICRC counts packets with a wrong ICRC as dropped, but uses them. It
+	// is for bringing up hardware, and lets damaged data into memory.
+	AcceptBadICRC bool
+}
+
+// Limits bound what a device hands out. Going beyond one is an error that
+// matches [ErrLimit].
+type Limits struct {
+	QPs                int // default 65,536
+	Regions            int // regions and windows together; default 262,144
+	QueueDepth         int // requests in one queue; default 32,768
+	CQSize             int // completions in one CQ; default 1,048,576
+	SGEs               int // entries in one scatter/gather list; default 32
+	Inline             int // bytes in one inline request; default 1,024
+	ReadDepth          int // READs and atomics outstanding each way on one QP; default 128
+	PendingConnections int // requests not yet accepted; default 1,024
+
+	// ReceiveMemory is the bytes of packets that may wait for their queue pairs, an
+	// eighth of it for any one; default 64 MiB. More are dropped and counted.
+	ReceiveMemory int
+}
+
+// parseDeviceAddr parses [Config.Addr].
+func parseDeviceAddr(s string) (netip.AddrPort, error) {
+	host, port := s, uint64(packet.Port)
+	if i := strings.LastIndexByte(s, ':'); i >= 0 && (strings.Count(s, ":") == 1 || strings.HasSuffix(s[:i], "]")) {
+		var err error
+		if port, err = strconv.ParseUint(s[i+1:], 10, 16); err != nil {
+			return netip.AddrPort{}, fmt.Errorf("%q is not a UDP port", s[i+1:])
+		}
+		host = s[:i]
+	}
+	if inner, ok := strings.CutPrefix(host, "["); ok && strings.HasSuffix(inner, "]") {
+		host = inner[:len(inner)-1]
+	}
+	ip := netip.IPv6Unspecified()
+	if host != "" {
+		var err error
+		if ip, err = netip.ParseAddr(host); err != nil || ip.Unmap().IsMulticast() {
+			return netip.AddrPort{}, fmt.Errorf("%q is not a unicast IP address", host)
+		}
+	}
+	return netip.AddrPortFrom(ip.Unmap(), uint16(port)), nil
+}

@@ -1,0 +1,181 @@
+package transport
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/udp"
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/qp"
+)
+
+// Errors of a device, for [errors.Is]. Once it is closed, its methods and its
+// objects' fail with an error that matches [net.ErrClosed].
+var (
+	ErrLimit     = engine.ErrLimit   // see [Limits]
+	ErrPortTaken = link.ErrAddrInUse // another socket has the UDP port
+)
+
+// A Device is an RDMA device with one port. It is safe for concurrent use.
+type Device struct {
+	log       *zap.Logger
+	network   link.Network
+	host      *engine.Host
+	sockets   *sockets
+	addresses *addresses
+	events    *eventQueue
+	stopWatch func()
+	readers   sync.WaitGroup
+
+	closeOnce sync.Once
+	closeErr  error
+}
+
+// Open opens a device on the host's network.
+func Open(cfg Config) (*Device, error) {
+	d, _, err := OpenOn(engine.Env{Network: udp.Network{}}, cfg)
+	return d, err
+}
+
+// OpenOn is for package rocetest. Programs call [Open].
+func OpenOn(env engine.Env, cfg Config) (*Device, *engine.Host, error) {
+	d := &Device{log: cmp.Or(cfg.Logger, zap.NewNop()), network: env.Network}
+	if err := d.open(env, cfg); err != nil {
+		return nil, nil, fmt.Errorf("transport: open %q: %w", cfg.Addr, err)
+	}
+	return d, d.host, nil
+}
+
+func (d *Device) open(env engine.Env, cfg Config) error {
+	addr, err := parseDeviceAddr(cfg.Addr)
+	if err != nil {
+		return err
+	}
+	limits, err := engine.Limits(cfg.Limits).WithDefaults()
+	if err != nil {
+		return err
+	}
+	opts := link.Options{
+		Buffer:   cmp.Or(cfg.SocketBuffer, defaultSocketBuffer),
+		Poll:     *cmp.Or(cfg.Poll, new(defaultPoll)),
+		Portable: cfg.Portable,
+	}
+	if opts.Buffer < 0 || opts.Poll < 0 {
+		return errors.New("neither SocketBuffer nor Poll can be negative")
+	}
+	if d.sockets, err = listen(env.Network, addr, opts); err != nil {
+		return err
+	}
+	d.events = newEventQueue(d.log)
+	d.addresses = newAddresses(env.Network, d.sockets)
+	d.host = engine.NewHost(engine.Config{
+		Env: env, Wire: wire{d.sockets, d.addresses}, Limits: limits, SocketBuffer: d.sockets.info().ReceiveBuffer,
+		Log: d.log, Tap: cfg.Tap, OnDrop: cfg.OnDrop, AcceptBadICRC: cfg.AcceptBadICRC, Management: d.receiveManagement,
+	})
+
+	// Watching starts first, so that no change falls between the two.
+	if d.stopWatch, err = env.Network.Watch(d.followAddresses); err == nil {
+		if _, err = d.addresses.refresh(); err != nil {
+			d.stopWatch()
+		}
+	}
+	if err != nil {
+		return errors.Join(err, d.sockets.close())
+	}
+	for _, s := range d.sockets.all() {
+		d.readers.Go(func() { d.serve(s) })
+	}
+	d.log.Info("device open", zap.Stringer("addr", d.Addr()))
+	return nil
+}
+
+// serve feeds the engine from one socket until that is closed.
+func (d *Device) serve(s link.Socket) {
+	ingress := engine.Ingress{Host: d.host}
+	s.Serve(func(b *link.Batch) bool {
+		if dst := b.Dst.Addr(); !dst.IsMulticast() && !d.addresses.has(dst) {
+			drop := engine.Detail(d.host, packet.Drop{Reason: packet.DropUnknownGID, Peer: b.Src}, "an address of the device", dst)
+			for range b.Len() {
+				d.host.Drop(drop)
+			}
+			return false
+		}
+		return ingress.Receive(b)
+	})
+}
+
+// followAddresses brings the device up to date with the host's addresses.
+func (d *Device) followAddresses() {
+	change, err := d.addresses.refresh()
+	if err != nil {
+		d.log.Warn("cannot list the host's addresses", zap.Error(err))
+		return
+	}
+	for _, addr := range change.gone {
+		d.host.AddressGone(addr)
+	}
+	for _, event := range change.events {
+		d.events.emit(qp.Event{Type: event})
+	}
+}
+
+// Close ends the device at once. It sends the acknowledgements that are owed,
+// flushes all outstanding requests, wakes every waiter, and returns when the
+// device's goroutines have ended. Later calls return the same result.
+func (d *Device) Close() error {
+	d.closeOnce.Do(func() {
+		d.stopWatch()
+		d.host.Close()
+		d.closeErr = d.sockets.close()
+		d.readers.Wait()
+		d.events.close()
+	})
+	return d.closeErr
+}
+
+// Addr returns the device's address, with the UDP port that it really has. The IP
+// address is a wildcard if the device serves every one.
+func (d *Device) Addr() netip.AddrPort { return d.sockets.addr }
+
+// A Route is the way from a device to a peer.
+type Route struct {
+	Source netip.AddrPort // the device's own address on it
+	MTU    int            // the largest path MTU that fits
+}
+
+// Route finds the way to peer. It sends nothing.
+func (d *Device) Route(peer netip.Addr) (Route, error) {
+	r, err := d.host.Route(netip.Addr{}, netip.AddrPortFrom(peer, 0))
+	if err != nil {
+		return Route{}, fmt.Errorf("transport: %w", err)
+	}
+	return Route{Source: r.Src, MTU: r.MTU}, nil
+}
+
+// NewPD returns a new protection domain.
+func (d *Device) NewPD() *mr.PD { return mr.NewPD(d.host) }
+
+// NewCQ returns a completion queue that holds size completions.
+func (d *Device) NewCQ(size int) (*qp.CQ, error) { return qp.NewCQ(d.host, d.events.emit, size) }
+
+// NewSRQ returns a shared receive queue for buffers of pd.
+func (d *Device) NewSRQ(pd *mr.PD, cfg qp.SRQConfig) (*qp.SRQ, error) {
+	return qp.NewSRQ(d.host, d.events.emit, pd, cfg)
+}
+
+// NewQP returns a queue pair of pd, in RESET.
+func (d *Device) NewQP(pd *mr.PD, cfg qp.Config) (*qp.QP, error) {
+	return qp.New(d.host, d.events.emit, pd, cfg)
+}
+
+// Events returns the device's asynchronous events. The channel holds the latest
+// 256, need not be read, and is closed by Close.
+func (d *Device) Events() <-chan qp.Event { return d.events.ch }

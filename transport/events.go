@@ -1,0 +1,67 @@
+package transport
+
+import (
+	"sync"
+
+	"go.uber.org/zap"
+
+	"github.com/goroce/roce/qp"
+)
+
+const eventBacklog = 256
+
+// An eventQueue never makes the engine wait: when full, it loses its oldest.
+type eventQueue struct {
+	log *zap.Logger
+	ch  chan qp.Event
+
+	mu     sync.Mutex
+	closed bool
+	lost   uint64
+}
+
+func newEventQueue(log *zap.Logger) *eventQueue {
+	return &eventQueue{log: log, ch: make(chan qp.Event, eventBacklog)}
+}
+
+func (q *eventQueue) emit(e qp.Event) {
+	fields := []zap.Field{zap.Stringer("type", e.Type), zap.Error(e.Err)}
+	if e.QP != nil {
+		fields = append(fields, zap.Stringer("qp", e.QP.QPN()))
+	}
+	switch {
+	case e.Err != nil:
+		q.log.Warn("event", fields...)
+	case e.QP == nil && e.SRQ == nil:
+		q.log.Info("event", fields...)
+	default:
+		q.log.Debug("event", fields...)
+	}
+
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.closed {
+		return
+	}
+	if len(q.ch) == cap(q.ch) {
+		select {
+		case <-q.ch:
+			q.lost++
+		default:
+		}
+	}
+	q.ch <- e
+}
+
+func (q *eventQueue) lostCount() uint64 {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.lost
+}
+
+func (q *eventQueue) close() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.closed = true
+	close(q.ch)
+}

@@ -1,0 +1,60 @@
+package transport
+
+import (
+	"iter"
+
+	"github.com/goroce/roce/gid"
+	"github.com/goroce/roce/qp"
+)
+
+// GIDs yields the entries of the device's GID table, with their indexes.
+func (d *Device) GIDs() iter.Seq2[int, gid.Entry] { return d.addresses.table.All() }
+
+// Port returns the port's cached attributes, without a system call. On a device
+// with several links, the MTU is the largest that any allows.
+func (d *Device) Port() gid.Port { return d.addresses.table.Port() }
+
+// Info is what a device has to work with.
+type Info struct {
+	Limits Limits // with the defaults filled in
+
+	// The socket buffers that the system granted, in bytes.
+	ReceiveBuffer, SendBuffer int
+
+	Window int // bytes that may be in flight to one peer
+
+	// Whether the kernel splits sends, joins arrivals, and takes several messages
+	// in one call.
+	GSO, GRO, Batched bool
+}
+
+// Info returns the device's limits, buffers and offloads.
+func (d *Device) Info() Info {
+	s := d.sockets.info()
+	return Info{
+		Limits: Limits(d.host.Limits), ReceiveBuffer: s.ReceiveBuffer, SendBuffer: s.SendBuffer,
+		Window: d.host.Window, GSO: s.GSO, GRO: s.GRO, Batched: s.Batched,
+	}
+}
+
+// Stats is a snapshot of a device.
+type Stats struct {
+	qp.Counters // of all its queue pairs, past and present, and of what reached none
+
+	SocketOverflows uint64 // datagrams that the kernel dropped for want of buffer
+	EventsLost      uint64 // pushed out of [Device.Events] unread
+
+	QPs     int // that exist now
+	Regions int // regions and windows that exist now
+}
+
+// Stats returns the device's counters. It does not hold up traffic.
+func (d *Device) Stats() Stats {
+	s := Stats{
+		Counters:        qp.Counters(d.host.Counters()),
+		SocketOverflows: d.sockets.info().Overflows,
+		EventsLost:      d.events.lostCount(),
+	}
+	s.QPs, s.Regions = d.host.InUse()
+	return s
+}
