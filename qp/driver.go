@@ -44,13 +44,7 @@ func (q *QP) step() (more bool) {
 		m.failWith(EventQPFatal, fmt.Errorf("its %w", ErrOverflow))
 	}
 
-	q.inbox = q.port.Take(q.inbox)
-	q.rq.posts.Load() // these two loads order the posters' accesses before the packets'
-	q.sq.tail.Load()
-	for _, b := range q.inbox {
-		m.receive(b)
-	}
-	q.inbox = q.port.Free(q.inbox)
+	q.readInbox()
 	m.expire()
 	q.publish() // before sending, so that the application works meanwhile
 
@@ -65,6 +59,24 @@ func (q *QP) step() (more bool) {
 	m.out.Flush()
 	q.publish()
 	return more
+}
+
+func (q *QP) readInbox() {
+	q.inbox = q.port.Take(q.inbox)
+	q.rq.posts.Load() // these two loads order the posters' accesses before the packets'
+	q.sq.tail.Load()
+	for _, b := range q.inbox {
+		q.m.receive(b)
+	}
+	q.inbox = q.port.Free(q.inbox)
+}
+
+// fail moves to ERR on request, after the packets that have already arrived: the
+// peer's last words may come just ahead of the news that it has left.
+func (q *QP) fail(cause error) {
+	q.readInbox()
+	q.m.sendReplies(burst)
+	q.m.fail(cause)
 }
 
 // lock borrows the machine from the goroutine.

@@ -189,7 +189,7 @@ func (q *QP) Fail(cause error) {
 	}
 	q.lock()
 	defer q.unlock()
-	q.m.fail(cause)
+	q.fail(cause)
 }
 
 // owner is a QP as its host sees it.

@@ -115,7 +115,7 @@ func (q *QP) enter(to State, next settings) {
 	m := &q.m
 	switch to {
 	case Err:
-		m.fail(errMovedToErr)
+		q.fail(errMovedToErr)
 	case Reset:
 		q.refusePosts(Reset)
 		m.req.posted = q.sq.tail.Load()
