@@ -60,6 +60,7 @@ func newRootCommand() *cobra.Command {
 		return fmt.Errorf("%w (see %s --help)", err, cmd.CommandPath())
 	})
 	root.AddCommand(
+		newPingpongCommand(),
 		newDecodeCommand(),
 	)
 	for _, cmd := range root.Commands() {

@@ -1,0 +1,51 @@
+// Package stall ends a wait for a peer that has gone quiet. The stock tools'
+// protocols have no such limit, and a receive alone never fails.
+package stall
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/goroce/roce/qp"
+)
+
+// Watch returns a context that ends, with a cause, once counters has shown no
+// progress for about patience. A long message is progress while it arrives.
+func Watch(ctx context.Context, patience time.Duration, counters func() qp.Counters) (context.Context, context.CancelFunc) {
+	const looks = 10
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		ticker := time.NewTicker(patience / looks)
+		defer ticker.Stop()
+		var last uint64
+		for idle := 0; idle < looks; idle++ {
+			select {
+			case <-ctx.Done():
+				return
+			case <-ticker.C:
+			}
+			if now := progress(counters()); now != last {
+				last, idle = now, -1
+			}
+		}
+		cancel(silence(patience, counters()))
+	}()
+	return ctx, func() { cancel(nil) }
+}
+
+// progress leaves out RNR NAKs, which a stuck peer sends for ever.
+func progress(c qp.Counters) uint64 { return c.PacketsReceived - c.RNRWaits }
+
+func silence(patience time.Duration, c qp.Counters) error {
+	evidence := fmt.Sprintf("%d packets sent, %d received", c.PacketsSent, c.PacketsReceived)
+	if c.RNRWaits > 0 {
+		evidence += fmt.Sprintf(", %d of them RNR NAKs", c.RNRWaits)
+	}
+	for _, reason := range slices.Sorted(maps.Keys(c.Drops)) {
+		evidence += fmt.Sprintf(", %d dropped as %s", c.Drops[reason], reason)
+	}
+	return fmt.Errorf("the peer made no progress for %v (%s)", patience, evidence)
+}
