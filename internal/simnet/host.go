@@ -45,6 +45,13 @@ func (n *Network) NewHost(addrs ...netip.Addr) (*Host, error) {
 	return h, nil
 }
 
+// Owner returns the host that has an address, or nil.
+func (n *Network) Owner(addr netip.Addr) *Host {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.owners[addr.WithZone("")]
+}
+
 // SetAddresses replaces the host's addresses, and returns once its watchers
 // have been told.
 func (h *Host) SetAddresses(addrs ...netip.Addr) error {
