@@ -3,6 +3,8 @@ package rocetest
 import (
 	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"net/netip"
 	"testing"
 	"time"
@@ -169,6 +171,9 @@ func (e *End) next(what string, cq *qp.CQ) qp.Completion {
 	defer cancel()
 	var one [1]qp.Completion
 	_, err := cq.Wait(ctx, one[:])
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("no completion within %v", patience)
+	}
 	e.Network.check(what, err)
 	return one[0]
 }

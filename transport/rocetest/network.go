@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"os"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -102,7 +103,7 @@ func NewNetwork(t testing.TB, cfg Config) *Network {
 func (n *Network) cleanup(f func()) {
 	n.t.Cleanup(func() {
 		if n.t.Failed() && !n.reported.Swap(true) {
-			n.t.Logf("rocetest: repeat with %s=%d. The last packets:\n%s", seedVariable, n.seed, n.sim.History(describe))
+			n.t.Logf("rocetest: repeat with %s=%d. The last packets:\n%s", seedVariable, n.seed, strings.TrimRight(n.sim.History(describe), "\n"))
 		}
 		f()
 	})
