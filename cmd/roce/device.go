@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,12 +28,16 @@ type deviceFlags struct {
 }
 
 func (f *deviceFlags) register(cmd *cobra.Command) {
-	flags := cmd.Flags()
-	flags.StringVar(&f.bind, "bind", "",
+	f.registerSocket(cmd)
+	cmd.Flags().StringVar(&f.pcap, "pcap", "", "record every packet in `FILE`, as pcapng")
+	cmd.Flags().BoolVar(&f.log, "log", false, "log dropped packets and other events on standard error")
+}
+
+// registerSocket adds only the flags that matter without traffic.
+func (f *deviceFlags) registerSocket(cmd *cobra.Command) {
+	cmd.Flags().StringVar(&f.bind, "bind", "",
 		"local `IP[:UDPPORT]` (default: every address for a server, the one that reaches it for a client)")
-	flags.IntVar(&f.socketBuffer, "socket-buffer", 0, "ask for socket buffers of this many `BYTES` (default 4 MiB)")
-	flags.StringVar(&f.pcap, "pcap", "", "record every packet in `FILE`, as pcapng")
-	flags.BoolVar(&f.log, "log", false, "log dropped packets and other events on standard error")
+	cmd.Flags().IntVar(&f.socketBuffer, "socket-buffer", 0, "ask for socket buffers of this many `BYTES` (default 4 MiB)")
 }
 
 // config returns what the flags say of a device, but for its capture.
@@ -88,24 +93,25 @@ func closeCapture(cmd *cobra.Command, w *capture.Writer) error {
 // openClient fills in what cfg.Addr leaves out. It reports whether it had to give
 // up the standard port, which a server on another host may insist on.
 func openClient(ctx context.Context, cfg transport.Config, server string) (dev *transport.Device, displaced bool, err error) {
-	if !hasPort(cfg.Addr) {
-		source, peer, err := routeTo(ctx, server)
-		if err != nil {
-			return nil, false, err
-		}
-		if cfg.Addr == "" {
-			cfg.Addr = source.String()
-		}
-		// A server at our own address needs the standard port, even if it has yet to start.
-		if cfg.Addr != peer.String() {
-			if dev, err = transport.Open(cfg); !errors.Is(err, transport.ErrPortTaken) {
-				return dev, false, err
-			}
-			displaced = source != peer && !peer.IsLoopback()
-		}
+	source, peer, err := routeTo(ctx, server)
+	if err != nil {
+		return nil, false, err
+	}
+	// A server at our own address needs the standard port, even if it has yet to start.
+	if cfg.Addr = cmp.Or(cfg.Addr, source.String()); cfg.Addr == peer.String() {
 		cfg.Addr = onFreePort(cfg.Addr)
 	}
+	dev, displaced, err = openPreferringStandardPort(cfg)
+	return dev, displaced && source != peer && !peer.IsLoopback(), err
+}
+
+// openPreferringStandardPort falls back to a free port, unless cfg names one.
+func openPreferringStandardPort(cfg transport.Config) (dev *transport.Device, displaced bool, err error) {
 	dev, err = transport.Open(cfg)
+	if displaced = errors.Is(err, transport.ErrPortTaken) && !hasPort(cfg.Addr); displaced {
+		cfg.Addr = onFreePort(cfg.Addr)
+		dev, err = transport.Open(cfg)
+	}
 	return dev, displaced, err
 }
 

@@ -60,6 +60,8 @@ func newRootCommand() *cobra.Command {
 		return fmt.Errorf("%w (see %s --help)", err, cmd.CommandPath())
 	})
 	root.AddCommand(
+		newDemoCommand(),
+		newDevinfoCommand(),
 		newPingpongCommand(),
 		newDecodeCommand(),
 	)
