@@ -1,9 +1,11 @@
 package main
 
 import (
+	"bufio"
 	"context"
 	"io"
 	"strings"
+	"sync"
 	"testing"
 )
 
@@ -50,4 +52,39 @@ func TestRoot(t *testing.T) {
 	roce(t, "completion", "bash").succeeds(t, "__start_roce")
 	roce(t, "decod").fails(t, "Did you mean this? decode")
 	roce(t, "decode", "--jsn").fails(t, "unknown flag: --jsn (see roce decode --help)")
+}
+
+// A server is a command that runs in the background.
+type server struct {
+	firstLine string
+	interrupt context.CancelFunc
+	wait      func() outcome
+}
+
+// serve returns once the command has printed a line, as a server does when it is
+// ready, or has ended.
+func serve(t *testing.T, args ...string) server {
+	ctx, interrupt := context.WithCancel(t.Context())
+	printed, stdout := io.Pipe()
+	var o outcome
+	var running sync.WaitGroup
+	running.Go(func() {
+		defer stdout.Close()
+		var stderr strings.Builder
+		o.status = run(ctx, args, strings.NewReader(""), stdout, &stderr)
+		o.stderr = stderr.String()
+	})
+	lines := bufio.NewReader(printed)
+	first, _ := lines.ReadString('\n')
+	running.Go(func() {
+		rest, _ := io.ReadAll(lines)
+		o.stdout = first + string(rest)
+	})
+	t.Cleanup(running.Wait)
+	return server{first, interrupt, func() outcome { running.Wait(); return o }}
+}
+
+// lastWord is where a server says how to reach it.
+func (s server) lastWord() string {
+	return strings.TrimSpace(s.firstLine[strings.LastIndexByte(s.firstLine, ' ')+1:])
 }
