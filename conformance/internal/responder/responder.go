@@ -1,0 +1,127 @@
+// Package responder holds the scenarios that any RC responder can be put
+// through, so that one script serves this engine and Linux's rdma_rxe. Each
+// expects what the standard asks for, and says in place what rxe does instead.
+package responder
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/goroce/roce/conformance/internal/script"
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/qp"
+)
+
+// How every subject is set up.
+const (
+	MTU      = 1024
+	Size     = 8 * MTU // of its region, which starts as zeros
+	RNRDelay = 10240 * time.Microsecond
+
+	// FirstPSN is the peer's, and makes every scenario cross the wrap at 2^24.
+	FirstPSN = packet.MaxPSN - 1
+)
+
+// An Application owns the subject: a connected queue pair with one region.
+// Its methods fail the test if they cannot do their job.
+type Application interface {
+	PostRecv(offset, length int)
+	NextCompletion() qp.Completion
+	Put(offset int, data []byte)
+	Contents() []byte
+}
+
+// A Scenario is one behaviour.
+type Scenario struct {
+	Name string
+	Play func(*Stage)
+
+	// Rights that are taken from the defaults.
+	denyQP, denyRegion mr.Access
+}
+
+const remoteRights = mr.RemoteWrite | mr.RemoteRead | mr.RemoteAtomic
+
+// Access returns the rights that the subject's queue pair and region need.
+func (s Scenario) Access() (queuePair, region mr.Access) {
+	return remoteRights &^ s.denyQP, (mr.LocalWrite | remoteRights) &^ s.denyRegion
+}
+
+// Scenarios returns them all.
+func Scenarios() []Scenario {
+	return slices.Concat(sequencing, framing, wrongOrder, wrongLength, wrongRights, wrongReceive)
+}
+
+// A Stage is where a scenario plays.
+type Stage struct {
+	*script.Peer
+	Application
+	T      *testing.T
+	Region script.Memory
+	RXE    bool // the subject is Linux 6.12's rdma_rxe
+
+	// Event, if set, requires an asynchronous event about the queue pair.
+	Event func(qp.EventType)
+}
+
+// ack expects an Acknowledge packet.
+func (s *Stage) ack(psn int, fields ...script.Field) {
+	s.T.Helper()
+	s.Expect(packet.RCAcknowledge, psn, fields...)
+}
+
+// received requires the next completion to be a success of this length.
+func (s *Stage) received(length int) qp.Completion {
+	s.T.Helper()
+	c := s.completed(qp.Success)
+	if c.Len != length {
+		s.T.Fatalf("completion has length %d, want %d", c.Len, length)
+	}
+	return c
+}
+
+func (s *Stage) completed(want qp.Status) qp.Completion {
+	s.T.Helper()
+	c := s.NextCompletion()
+	if c.Status != want {
+		s.T.Fatalf("completion has status %v, want %v", c.Status, want)
+	}
+	return c
+}
+
+// holds requires the region to start with these bytes, and to be zeros after them.
+func (s *Stage) holds(parts ...[]byte) {
+	s.T.Helper()
+	want := make([]byte, Size)
+	copy(want, slices.Concat(parts...))
+	if complaint := script.Differ("the region", s.Contents(), want); complaint != "" {
+		s.T.Fatal(complaint)
+	}
+}
+
+// failed requires the error state: receives flush, and requests get no answer.
+func (s *Stage) failed() {
+	s.T.Helper()
+	s.Silence()
+	s.PostRecv(0, 0)
+	s.completed(qp.Flushed)
+	s.Inject(packet.RCWriteOnly, 0, s.Region.Range(0, 0), script.AckReq)
+	s.Silence()
+}
+
+func (s *Stage) event(want qp.EventType) {
+	s.T.Helper()
+	if s.Event != nil {
+		s.Event(want)
+	}
+}
+
+// unless returns what the standard asks for, unless the subject is rxe.
+func unless[T any](s *Stage, standard, rxe T) T {
+	if s.RXE {
+		return rxe
+	}
+	return standard
+}
