@@ -67,13 +67,14 @@ func readFrames(t testing.TB, path string) (frames []frame) {
 }
 
 func newFrame(p gopacket.Packet, udp *layers.UDP) frame {
-	f := frame{ethernet: p.Data(), ip: p.LinkLayer().LayerPayload()}
-	from, to := p.NetworkLayer().NetworkFlow().Endpoints()
+	network := p.NetworkLayer()
+	f := frame{ethernet: p.Data(), ip: slices.Concat(network.LayerContents(), network.LayerPayload())}
+	from, to := network.NetworkFlow().Endpoints()
 	src, _ := netip.AddrFromSlice(from.Raw())
 	dst, _ := netip.AddrFromSlice(to.Raw())
 	f.Src, f.Dst = netip.AddrPortFrom(src, uint16(udp.SrcPort)), netip.AddrPortFrom(dst, uint16(udp.DstPort))
 	f.Payload = udp.Payload
-	switch ip := p.NetworkLayer().(type) {
+	switch ip := network.(type) {
 	case *layers.IPv4:
 		f.TrafficClass, f.HopLimit = ip.TOS, ip.TTL
 		f.Ident = packet.Ident{ID: ip.Id, MayFragment: ip.Flags&layers.IPv4DontFragment == 0}

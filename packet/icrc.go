@@ -150,20 +150,52 @@ func (f *Flow) Seal(datagram []byte, ident Ident) uint32 {
 	return icrc
 }
 
+// SealRxe is [Flow.Seal] as Linux's rdma_rxe does it, which differs only for a
+// FLUSH: rxe takes the headers of one for its payload too, and so runs the CRC
+// over them twice. It discards a FLUSH with the standard ICRC.
+func (f *Flow) SealRxe(datagram []byte, ident Ident) uint32 {
+	icrc := f.Seal(datagram, ident)
+	if isFlush(datagram) {
+		end := len(datagram) - icrcLen
+		icrc = crc32.Update(icrc, crc32.IEEETable, datagram[:end])
+		binary.LittleEndian.PutUint32(datagram[end:], icrc)
+	}
+	return icrc
+}
+
+func isFlush(datagram []byte) bool {
+	return len(datagram) == RCFlush.Len(0) && Opcode(datagram[0]) == RCFlush
+}
+
 // Verify reports whether datagram is intact, and under which Ident. Over IPv4
 // any Ident is accepted, which leaves 15 of the ICRC's 32 bits as a check. The
-// guess is tried first and only saves time.
+// guess is tried first and only saves time. A FLUSH may have either its standard
+// ICRC or that of [Flow.SealRxe].
 func (f *Flow) Verify(datagram []byte, guess Ident) (Ident, bool) {
 	if len(datagram) < MinLen {
 		return guess, false
 	}
-	diff := f.sum(datagram, guess) ^ binary.LittleEndian.Uint32(datagram[len(datagram)-icrcLen:])
+	end := len(datagram) - icrcLen
+	sum, icrc := f.sum(datagram, guess), binary.LittleEndian.Uint32(datagram[end:])
+	if sum == icrc {
+		return guess, true
+	}
+	ident, ok := f.correct(guess, sum^icrc, end)
+	if !ok && isFlush(datagram) {
+		return f.correct(guess, crc32.Update(sum, crc32.IEEETable, datagram[:end])^icrc, 2*end)
+	}
+	return ident, ok
+}
+
+// correct finds the Ident that accounts for diff, the error in an ICRC that was
+// computed with guess and n bytes after the UDP header.
+func (f *Flow) correct(guess Ident, diff uint32, n int) (Ident, bool) {
 	if diff == 0 || !f.isIPv4() {
 		return guess, diff == 0
 	}
 	// A CRC is linear, so running the difference backwards to the guessed word
 	// gives the only correction of it that makes the packet whole.
-	word := bits.ReverseBytes32(guess.word() ^ unshift(diff, afterIdent+len(datagram)-icrcLen))
+	word := bits.ReverseBytes32(guess.word() ^ unshift(diff, afterIdent+n))
 	if uint16(word)&^flagDF != 0 {
 		return guess, false
 	}

@@ -8,6 +8,9 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/google/gopacket"
+	"github.com/google/gopacket/layers"
+
 	"github.com/goroce/roce/packet"
 )
 
@@ -123,6 +126,43 @@ func TestVerifyRefusesOtherFlowsAndLengths(t *testing.T) {
 			if _, ok := f.flow().Verify(f.Payload[:n:n], f.Ident); ok {
 				t.Errorf("%d of %d bytes pass", n, len(f.Payload))
 			}
+		}
+	}
+}
+
+func TestFlushFromRxe(t *testing.T) {
+	for _, captured := range []string{
+		"4500004087f9400040119e17 0a4d0002 0a4d0001 cbe412b7002c0000" +
+			"1c00ffff002e174a80fffff6 00000001 010203040506076c a1b2c3d4 00001388 92cd9f4c",
+		"60000000002c1140 fd770000000000000000000000000002 fd770000000000000000000000000001 e85f12b7002c0000" +
+			"1c00ffff00bdb40880fffff6 00000001 010203040506076c a1b2c3d4 00001388 c75a181d",
+	} {
+		ip, first := unhex(t, captured), layers.LayerTypeIPv4
+		if ip[0]>>4 == 6 {
+			first = layers.LayerTypeIPv6
+		}
+		p := gopacket.NewPacket(ip, first, gopacket.Default)
+		f := newFrame(p, p.TransportLayer().(*layers.UDP))
+
+		standard, asRxe := slices.Clone(f.Payload), slices.Clone(f.Payload)
+		if icrc, err := packet.ICRC(ip); err != nil || icrc == f.icrc() || icrc != f.flow().Seal(standard, f.Ident) {
+			t.Errorf("ICRC = %#x, %v; want Seal's, and not rxe's", icrc, err)
+		}
+		f.flow().SealRxe(asRxe, f.Ident)
+		sameBytes(t, "SealRxe", asRxe, f.Payload)
+		for _, datagram := range [][]byte{standard, asRxe} {
+			if ident, ok := f.flow().Verify(datagram, packet.Ident{}); !ok || ident != f.Ident {
+				t.Errorf("Verify(%x) = %v, %t; want %v", datagram, ident, ok, f.Ident)
+			}
+			datagram[20] ^= 1
+			if _, ok := f.flow().Verify(datagram, f.Ident); ok {
+				t.Errorf("a damaged FLUSH passes: %x", datagram)
+			}
+		}
+	}
+	for _, f := range samples(t) {
+		if got := f.flow().SealRxe(slices.Clone(f.Payload), f.Ident); got != f.icrc() {
+			t.Errorf("SealRxe of %v = %#x, want %#x", packet.Opcode(f.Payload[0]), got, f.icrc())
 		}
 	}
 }

@@ -332,6 +332,9 @@ func (m *machine) putRequest(w *sendWQE, s, end seq, ackReq bool) bool {
 		w.err = &Error{Status: LocalProtectionError, Cause: err}
 		return false
 	}
+	if w.op == Flush && s < m.req.high {
+		m.out.RepeatAsRxe() // the first may have gone unanswered because the peer is rxe
+	}
 	return true
 }
 

@@ -82,6 +82,16 @@ func (w *Writer) Last() []byte {
 	return w.batch.Buf[(w.batch.Len()-1)*w.batch.Size:]
 }
 
+// RepeatAsRxe sends what is left, then the latest packet again with the ICRC that
+// rxe expects.
+func (w *Writer) RepeatAsRxe() {
+	end := len(w.batch.Buf)
+	again := w.batch.Clone(end-len(w.Last()), end)
+	w.Flush()
+	w.batch, again.AsRxe = again, true
+	w.Flush()
+}
+
 // Pending reports whether packets await Flush.
 func (w *Writer) Pending() bool { return w.batch != nil }
 

@@ -36,6 +36,7 @@ type Batch struct {
 	Buf     []byte
 	Size    int  // of each datagram; above zero unless Buf is empty
 	Counted bool // set by Seal: datagram k has IPv4 ID k, not 0
+	AsRxe   bool // Seal is to use [packet.Flow.SealRxe]
 
 	flow packet.Flow
 }
@@ -51,7 +52,7 @@ func classOf(size int) int { return max(bits.Len(uint(max(size, 1)-1)), smallest
 func NewBatch(size int) *Batch {
 	class := classOf(size)
 	if b, ok := pools[class].Get().(*Batch); ok {
-		b.Path, b.Buf, b.Size = Path{}, b.Buf[:0], 0
+		b.Path, b.Buf, b.Size, b.AsRxe = Path{}, b.Buf[:0], 0, false
 		return b
 	}
 	return &Batch{Buf: make([]byte, 0, 1<<class)}
@@ -95,7 +96,11 @@ func (b *Batch) Seal(segmented bool) {
 	b.Counted = segmented
 	b.flow.Reset(b.Src, b.Dst)
 	for i, datagram := range b.All() {
-		b.flow.Seal(datagram, b.Ident(i))
+		if b.AsRxe {
+			b.flow.SealRxe(datagram, b.Ident(i))
+		} else {
+			b.flow.Seal(datagram, b.Ident(i))
+		}
 	}
 }
 
