@@ -144,6 +144,21 @@ func TestSharesTakeTurns(t *testing.T) {
 	}
 }
 
+func TestShareThatCannotUseItsTurnSleeps(t *testing.T) {
+	h, _ := newHost(t, Limits{})
+	hog, fenced := openPort(t, h, 0).Share(testPath.Dst), openPort(t, h, 0).Share(testPath.Dst)
+	hog.Settle(hog.Request(0, h.Window))
+	fenced.Settle(fenced.Request(0, h.Window))
+	hog.Settle(h.Window - turn)
+	if !fenced.port.Woken() {
+		t.Fatal("no wake-up for its turn")
+	}
+	fenced.Request(0, h.Window)
+	if fenced.Settle(0); fenced.port.Woken() {
+		t.Error("woken by the bytes that it gave back")
+	}
+}
+
 func TestPathMTU(t *testing.T) {
 	v4, v6 := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("fd00::1")
 	for linkMTU, want := range map[int][2]int{300: {0, 0}, 1500: {1024, 1024}, 4160: {4096, 2048}, 4180: {4096, 4096}, 65536: {4096, 4096}} {

@@ -95,6 +95,17 @@ func (p *Port) Wake() {
 // Sleep waits for Wake.
 func (p *Port) Sleep() { <-p.bell }
 
+// Woken is Sleep for a driver that cannot wait: it reports whether Sleep would
+// have returned.
+func (p *Port) Woken() bool {
+	select {
+	case <-p.bell:
+		return true
+	default:
+		return false
+	}
+}
+
 // WakeAfterPoll reports whether the socket for local is polling, and if so has
 // it wake the port within d.
 func (p *Port) WakeAfterPoll(local netip.Addr, d time.Duration) bool {

@@ -108,6 +108,11 @@ func (s *Share) Settle(inFlight int) {
 	}
 	s.peer.mu.Lock()
 	defer s.peer.mu.Unlock()
+	if s.held-s.granted-inFlight >= MaxMTU {
+		// Something else holds it back, such as a fence. If it kept its place, it
+		// would be woken again and again with the bytes that it is giving back.
+		s.need = 0
+	}
 	s.keep(inFlight)
 	s.active = s.held > 0 || s.queued
 }
