@@ -1,0 +1,234 @@
+package qp
+
+import (
+	"bytes"
+	"flag"
+	"fmt"
+	"runtime/debug"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
+)
+
+var (
+	simSeeds = flag.Uint64("sim.seeds", 200, "how many seeds the simulation runs")
+	simFirst = flag.Uint64("sim.first", 1, "the simulation's first seed")
+	simTrace = flag.Int("sim.trace", 40, "lines of trace to show for a seed that fails")
+	simLong  = flag.Bool("sim.long", false, "also move messages of 2 GiB")
+)
+
+// A simulation is random traffic between two hosts, all of it decided by a seed.
+type simulation struct {
+	*world
+	flows    []*flow
+	towards  map[destination]*flow // by responder
+	longest  int
+	mischief float64
+	srqs     map[*simHost]*SRQ
+	boxes    map[*SRQ]*mailbox
+}
+
+type destination struct {
+	host *simHost
+	qpn  packet.QPN
+}
+
+// simulate runs one seed, and returns what went wrong, if anything.
+func simulate(seed uint64, trace *bytes.Buffer) (s *simulation, problem string) {
+	defer func() {
+		switch r := recover().(type) {
+		case nil:
+		case violation:
+			problem = string(r)
+		default:
+			problem = fmt.Sprintf("panic: %v\n%s", r, debug.Stack())
+		}
+	}()
+	s = &simulation{
+		world: newWorld(seed), towards: make(map[destination]*flow),
+		srqs: make(map[*simHost]*SRQ), boxes: make(map[*SRQ]*mailbox),
+	}
+	s.trace, s.onSend, s.onArrive = trace, s.noteSend, s.noteArrival
+	s.chooseConditions()
+	buffer := oneOf(s.world, 0, 0, 48<<10, 208<<10, 4<<20)
+	a, b := s.newHost(buffer), s.newHost(buffer)
+	for range oneOf(s.world, 1, 1, 2, 3, 5) {
+		s.connect(a, b)
+	}
+	s.run(time.Hour)
+	s.checkEnd()
+	return s, ""
+}
+
+func (s *simulation) chooseConditions() {
+	w := s.world
+	w.maxPause = oneOf(w, 0, 2*time.Microsecond, 50*time.Microsecond)
+	w.weather = weather{delay: oneOf(w, 5*time.Microsecond, 100*time.Microsecond, 3*time.Millisecond), mark: oneOf(w, 0, 0, 0.1)}
+	s.longest = oneOf(w, 100, 3000, 3000, 10_000, 40_000)
+	if w.chance(0.2) {
+		return
+	}
+	w.weather.loss = oneOf(w, 0, 0.01, 0.05, 0.2)
+	w.weather.duplicate, w.weather.reorder = oneOf(w, 0, 0.02, 0.3), oneOf(w, 0, 0.02, 0.3)
+	if w.chance(0.1) {
+		w.weather.darkFrom = w.upTo(20 * w.weather.delay)
+		w.weather.darkUntil = w.weather.darkFrom + w.upTo(oneOf(w, 200*time.Millisecond, 5*time.Second))
+	}
+	s.mischief = oneOf(w, 0, 0, 0, 0.05)
+}
+
+// calm reports whether nothing is lost, reordered or spoilt.
+func (s *simulation) calm() bool {
+	sky := s.weather
+	return sky.loss == 0 && sky.reorder == 0 && sky.darkUntil == 0 && s.mischief == 0
+}
+
+func (s *simulation) connect(a, b *simHost) {
+	w := s.world
+	mtu := engine.MinMTU << w.rand.IntN(5)
+	ab, ba := s.newFlow(a, mtu), s.newFlow(b, mtu)
+	ab.to, ab.reverse, ba.to, ba.reverse = ba.from, ba, ab.from, ab
+	for _, f := range []*flow{ab, ba} {
+		f.attr.ResponderDepth = f.reverse.attr.InitiatorDepth
+		succeed(f.from.q.Connect(Endpoint{Addr: f.to.host.addr, QPN: f.to.q.QPN(), PSN: f.reverse.psn}, f.attr))
+		s.flows, s.towards[destination{f.to.host, f.to.q.QPN()}] = append(s.flows, f), f
+		f.from.afterStep = func() {
+			f.reverse.checkResponder()
+			f.checkRequester()
+		}
+		s.provide(f)
+		w.after(0, f.post)
+		if w.chance(0.2) {
+			s.drainForAWhile(f.from.q)
+		}
+		if w.chance(4 * s.mischief) {
+			w.after(w.upTo(30*w.weather.delay), f.revokeTarget)
+		}
+	}
+}
+
+func (s *simulation) newFlow(h *simHost, mtu int) *flow {
+	const most = 60
+	w := s.world
+	cfg := Config{SendCQ: h.newCQ(most), RecvCQ: h.newCQ(2 * most), SendDepth: oneOf(w, 1, 3, 16, most), RecvDepth: oneOf(w, 1, 4, most)}
+	if w.chance(0.3) {
+		if s.srqs[h] == nil {
+			s.srqs[h] = result(NewSRQ(h.Host, func(Event) {}, h.pd, SRQConfig{Depth: cfg.RecvDepth}))
+		}
+		cfg.SRQ = s.srqs[h]
+	}
+	f := &flow{
+		world: w, from: h.newDriver(cfg), mtu: mtu, psn: oneOf(w, packet.PSN(w.rand.Uint32()), -packet.PSN(w.rand.IntN(40))) & packet.MaxPSN,
+		mix:   oneOf(w, simOpcodes, simOpcodes, []Opcode{oneOf(w, simOpcodes...), oneOf(w, simOpcodes...)}),
+		total: w.rand.IntN(most), longest: s.longest, signalled: oneOf(w, 0.1, 0.7, 1), mischief: s.mischief,
+		lateness: oneOf(w, 0, 10*w.weather.delay),
+	}
+	f.attr = Attr{
+		MTU: mtu, SendPSN: &f.psn, InitiatorDepth: new(oneOf(w, 1, 2, 3, 16)), ECN: new(true),
+		RNRDelay: w.weather.delay * oneOf[time.Duration](w, 1, 5),
+		Timeout:  new(oneOf(w, 4*w.weather.delay+time.Millisecond, 70*time.Millisecond, time.Second)),
+		Retries:  new(7), RNRRetries: new(RNRForever),
+	}
+	switch {
+	case s.calm() && w.chance(0.5):
+		f.attr.Timeout = new(time.Duration(0)) // no timer hides a missing acknowledgement
+	case !s.calm() && w.chance(0.1):
+		f.attr.Retries, f.attr.RNRRetries = new(w.rand.IntN(8)), new(w.rand.IntN(8))
+	}
+	return f
+}
+
+// provide gives the responder of f its memory and its receives.
+func (s *simulation) provide(f *flow) {
+	const rights = mr.LocalWrite | mr.WindowBind | defaultAccess&^mr.FlushPersistent
+	host, size := f.to.host, (2*s.longest+wordSize)&^(wordSize-1)
+	f.target = s.noise(size + 2*guardLen)
+	clear(f.target[guardLen:][:4*wordSize]) // so that some comparisons succeed
+	f.model = bytes.Clone(f.target)
+	f.region = result(host.pd.Register(f.target[guardLen:][:size], mr.Options{Access: rights, Shared: s.chance(0.2)}))
+	f.openWindow()
+	f.inbox = &mailbox{host: host, post: f.to.q.PostRecv, size: s.longest}
+	if srq := f.to.q.cfg.SRQ; srq != nil {
+		if s.boxes[srq] == nil {
+			f.inbox.post, f.inbox.shared, s.boxes[srq] = srq.PostRecv, true, f.inbox
+		}
+		f.inbox = s.boxes[srq]
+	}
+}
+
+func (s *simulation) drainForAWhile(q *QP) {
+	move := func(from, to State) {
+		if q.State() == from {
+			succeed(q.Modify(to, Attr{}))
+		}
+	}
+	s.after(s.upTo(10*s.weather.delay), func() {
+		move(RTS, SQD)
+		s.after(s.upTo(10*s.weather.delay), func() { move(SQD, RTS) })
+	})
+}
+
+func (s *simulation) noteSend(to *simHost, p *packet.Packet) {
+	if !p.Opcode.IsResponse() && p.Opcode != packet.CongestionNotification {
+		s.towards[destination{to, p.DestQP}].noteRequest(p)
+	}
+}
+
+func (s *simulation) noteArrival(to *simHost, p *packet.Packet) {
+	if p.Opcode.IsResponse() {
+		s.towards[destination{to, p.DestQP}].reverse.noteResponse(p)
+	}
+}
+
+func (s *simulation) checkEnd() {
+	for _, f := range s.flows {
+		f.checkEnd()
+		if c := f.from.q.Stats(); s.calm() && (c.Timeouts > 0 || c.NAKsSent > 0 || f.status != Success) {
+			violate("QP %v ended with %v after %d time-outs and %d NAKs on a calm network", f.from.q.QPN(), f.status, c.Timeouts, c.NAKsSent)
+		}
+	}
+	for _, f := range s.flows[:2] {
+		host := f.from.host
+		if free := f.from.q.port.Share(f.to.host.addr).Request(0, 2*host.Window); free != host.Window {
+			violate("%d bytes of a budget of %d are free at the end", free, host.Window)
+		}
+	}
+}
+
+func TestSimulation(t *testing.T) {
+	outcomes, requests := make(map[Status]int), 0
+	for seed := *simFirst; seed < *simFirst+*simSeeds; seed++ {
+		s, problem := simulate(seed, nil)
+		if problem != "" {
+			var trace bytes.Buffer
+			simulate(seed, &trace)
+			lines := strings.SplitAfter(trace.String(), "\n")
+			t.Fatalf("-sim.first=%d -sim.seeds=1: %s\n%+v\n%s", seed, problem, s.weather, strings.Join(lines[max(0, len(lines)-*simTrace):], ""))
+		}
+		for _, f := range s.flows {
+			outcomes[f.status]++
+			requests += f.total
+		}
+	}
+	t.Logf("%d requests; flows by first failure: %v", requests, outcomes)
+}
+
+func TestSimulationRepeatsItself(t *testing.T) {
+	var previous []byte
+	for seed := range uint64(10) {
+		var first, second bytes.Buffer
+		simulate(seed, &first)
+		simulate(seed, &second)
+		if !bytes.Equal(first.Bytes(), second.Bytes()) {
+			t.Errorf("seed %d gave two different traces", seed)
+		}
+		if bytes.Equal(first.Bytes(), previous) {
+			t.Errorf("seed %d gave an empty trace, or that of the seed before", seed)
+		}
+		previous = first.Bytes()
+	}
+}

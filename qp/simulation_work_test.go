@@ -1,0 +1,251 @@
+package qp
+
+import (
+	"bytes"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
+)
+
+const guardLen = 16
+
+// A localBuffer is an SGL with guard bytes around each entry.
+type localBuffer struct {
+	memory, before []byte
+	pieces         [][2]int // offset and length in memory
+	region         *mr.Region
+	sgl            []mr.Span
+}
+
+func (h *simHost) newBuffer(length int) *localBuffer {
+	w, b := h.world, new(localBuffer)
+	end := guardLen
+	for left, entries := length, oneOf(w, 1, 1, 2, 5); entries > 0; entries-- {
+		n := left
+		if entries > 1 {
+			n = w.rand.IntN(left + 1)
+		}
+		b.pieces = append(b.pieces, [2]int{end, n})
+		left, end = left-n, end+n+guardLen
+	}
+	b.memory = w.noise(end)
+	b.before = bytes.Clone(b.memory)
+	b.region = result(h.pd.Register(b.memory, mr.Options{Access: mr.LocalWrite}))
+	for _, p := range b.pieces {
+		b.sgl = append(b.sgl, b.region.Span(p[0], p[1]))
+	}
+	return b
+}
+
+// unregistered has the SGL name plain slices.
+func (b *localBuffer) unregistered() {
+	for i, p := range b.pieces {
+		b.sgl[i] = mr.Bytes(b.memory[p[0]:][:p[1]])
+	}
+}
+
+func (b *localBuffer) contents() (data []byte) {
+	for _, p := range b.pieces {
+		data = append(data, b.memory[p[0]:][:p[1]]...)
+	}
+	return data
+}
+
+// holds reports whether data has been placed at the start, and nothing else changed.
+func (b *localBuffer) holds(data []byte) bool {
+	want := bytes.Clone(b.before)
+	for _, p := range b.pieces {
+		data = data[copy(want[p[0]:][:p[1]], data):]
+	}
+	return len(data) == 0 && bytes.Equal(b.memory, want)
+}
+
+// A job is a send request, and what the model knows of it.
+type job struct {
+	SendWR
+	local          *localBuffer
+	data           []byte // to be sent
+	offset, length int    // in the target
+	first, end     seq
+	want           []byte // the result, once executed
+	executed       bool
+
+	mustFail, mayFail Status
+}
+
+func (j *job) takesReceive() bool {
+	return j.Op == Send || j.Op == SendImm || j.Op == SendInvalidate || j.Op == WriteImm
+}
+
+func (j *job) changesTarget() bool { return j.Op == Write || j.Op == WriteImm || j.Op.isAtomic() }
+
+var simOpcodes = []Opcode{
+	Write, Write, WriteImm, Send, Send, SendImm, SendInvalidate, Read, Read, Read,
+	CompareSwap, FetchAdd, AtomicWrite, Flush, BindWindow, LocalInvalidate,
+}
+
+// invent makes the flow's next request.
+func (f *flow) invent() *job {
+	w := f.world
+	j := &job{SendWR: SendWR{ID: uint64(len(f.jobs)), Op: oneOf(w, f.mix...), Imm: w.rand.Uint32()}}
+	if j.Op == LocalInvalidate && len(f.bound) == 0 {
+		j.Op = BindWindow
+	}
+	f.chooseRange(j)
+	f.chooseOperands(j)
+	f.chooseFlags(j)
+	if w.chance(f.mischief) {
+		f.spoil(j)
+	}
+	j.first, j.end = f.packets, f.packets
+	switch class := opcodes[j.Op].class; {
+	case class == classPush || j.Op == Read:
+		j.end += seq(max(1, (j.length+f.mtu-1)/f.mtu))
+	case class == classFetch:
+		j.end++
+	}
+	f.packets = j.end
+	return j
+}
+
+func (f *flow) chooseRange(j *job) {
+	w := f.world
+	switch {
+	case opcodes[j.Op].class == classLocal:
+		return
+	case j.Op.isAtomic():
+		j.offset, j.length = wordSize*w.rand.IntN(4), wordSize
+	default:
+		edge := f.mtu*w.rand.IntN(4) + w.rand.IntN(3) - 1
+		j.length = min(f.longest, max(0, oneOf(w, edge, w.rand.IntN(64), w.rand.IntN(f.longest+1), f.longest)))
+		j.offset = w.rand.IntN(len(f.model) - 2*guardLen - j.length + 1)
+	}
+	if j.Op != Flush {
+		j.local = f.from.host.newBuffer(j.length)
+		j.SGL, j.data = j.local.sgl, j.local.contents()
+	}
+	j.Remote = oneOf(w, f.region.Remote(), f.window).Slice(uint64(j.offset), uint64(j.length))
+}
+
+func (f *flow) chooseOperands(j *job) {
+	w := f.world
+	switch j.Op {
+	case CompareSwap:
+		j.Compare, j.Swap = w.rand.Uint64N(2), w.rand.Uint64N(2)
+	case FetchAdd:
+		j.Add = oneOf(w, 1, w.rand.Uint64())
+	case SendInvalidate:
+		j.Invalidate = f.window.Key
+		f.openWindow()
+	case BindWindow:
+		host := f.from.host
+		region := result(host.pd.Register(make([]byte, 1), mr.Options{Access: mr.WindowBind}))
+		j.Bind = new(result(host.pd.NewWindow(mr.Type2)).Binding(region.Span(0, 1), mr.RemoteRead))
+		f.bound = append(f.bound, j.Bind.Remote().Key)
+	case LocalInvalidate:
+		j.Invalidate, f.bound = f.bound[0], f.bound[1:]
+	}
+}
+
+func (f *flow) chooseFlags(j *job) {
+	w := f.world
+	// A repeated READ reads again, so only a fence keeps later requests out of its result.
+	endangers := func(read *job) bool {
+		return read.Op == Read && (j.Op == SendInvalidate && read.Remote.Key == j.Invalidate ||
+			j.changesTarget() && j.offset < read.offset+read.length && read.offset < j.offset+j.length)
+	}
+	if w.chance(0.05) || slices.ContainsFunc(f.jobs[f.completed:], endangers) {
+		j.Flags |= Fence
+	}
+	if w.chance(f.signalled) || len(f.jobs) == f.total-1 {
+		j.Flags |= Signaled
+	}
+	if opcodes[j.Op].class == classPush && j.length <= f.from.q.cfg.MaxInline && w.chance(0.3) {
+		j.Flags |= Inline
+	}
+}
+
+// spoil arranges for j to fail, or to be at risk.
+func (f *flow) spoil(j *job) {
+	w := f.world
+	remote := opcodes[j.Op].remote && j.length > 0
+	switch kind := w.rand.IntN(4); {
+	case kind == 0 && remote:
+		j.Remote.Key, j.mustFail = packet.RKeyFromUint32(j.Remote.Key.Uint32()^1), RemoteAccessError
+	case kind == 1 && remote:
+		j.Remote.Addr, j.mustFail = f.region.Remote().Addr+uint64(f.region.Len()-j.length+wordSize), RemoteAccessError
+	case kind == 2 && j.Op == Send:
+		j.length, j.Flags, j.mustFail = f.longest+1, j.Flags&^Inline, RemoteInvalidRequest
+		j.local = f.from.host.newBuffer(j.length)
+		j.SGL = j.local.sgl
+	case kind == 3 && j.local != nil:
+		j.mayFail = LocalProtectionError
+		w.after(w.upTo(4*w.weather.delay), func() {
+			succeed(j.local.region.Deregister())
+			f.revoked = append(f.revoked, &localBuffer{memory: j.local.memory, before: bytes.Clone(j.local.memory)})
+		})
+	}
+}
+
+// post posts a few more requests, if there is room, and comes back for the rest.
+func (f *flow) post() {
+	w, q := f.world, f.from.q
+	var batch []SendWR
+	for range min(oneOf(w, 1, 3, 50), f.total-len(f.jobs), q.sq.free()) {
+		j := f.invent()
+		if j.local != nil && j.mayFail == Success && w.chance(0.3) {
+			j.local.unregistered()
+		}
+		w.log("post   qp=%v id=%d %v %v length=%d psn=%v", q.QPN(), j.ID, j.Op, j.Flags, j.length, f.psn.Add(int(j.first)))
+		f.jobs, batch = append(f.jobs, j), append(batch, j.SendWR)
+		if j.takesReceive() {
+			w.after(w.upTo(oneOf(w, 0, 0, f.lateness)), f.inbox.add)
+		}
+	}
+	result(q.PostSend(batch...))
+	if f.waiting = len(batch) == 0; !f.waiting {
+		w.after(w.upTo(oneOf(w, 0, time.Microsecond, 3*w.weather.delay)), f.post)
+	}
+}
+
+// A mailbox keeps a receive queue supplied: one receive for each message.
+type mailbox struct {
+	host    *simHost
+	post    func(...RecvWR) (int, error)
+	size    int
+	owed    int
+	buffers []*localBuffer // by ID; nil once completed
+	oldest  int
+	shared  bool
+}
+
+func (b *mailbox) add() {
+	b.owed++
+	b.refill()
+}
+
+func (b *mailbox) refill() {
+	for ; b.owed > 0; b.owed-- {
+		buffer := b.host.newBuffer(b.size)
+		_, err := b.post(RecvWR{ID: uint64(len(b.buffers)), SGL: buffer.sgl})
+		if errors.Is(err, ErrQueueFull) {
+			return
+		}
+		succeed(err)
+		b.buffers = append(b.buffers, buffer)
+	}
+}
+
+// take returns the buffer of a receive that has completed.
+func (b *mailbox) take(id uint64) *localBuffer {
+	buffer := b.buffers[id]
+	if buffer == nil || !b.shared && int(id) != b.oldest {
+		violate("receive %d completed twice or out of order", id)
+	}
+	b.buffers[id] = nil
+	b.oldest++
+	return buffer
+}
