@@ -36,6 +36,7 @@ const (
 	DropRKeyRights     DropReason = "rkey_rights"     // the key lacks the right
 	DropMemoryFailed   DropReason = "memory_failed"   // a region's store or persistence hook failed
 	DropBadMAD         DropReason = "bad_mad"         // not a usable connection-management message
+	DropRefused        DropReason = "refused"         // a connection request that no listener would take
 	DropSendFailed     DropReason = "send_failed"     // outbound: the socket did not take it
 )
 

@@ -9,6 +9,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/udp"
@@ -21,7 +22,7 @@ import (
 // objects' fail with an error that matches [net.ErrClosed].
 var (
 	ErrLimit     = engine.ErrLimit   // see [Limits]
-	ErrPortTaken = link.ErrAddrInUse // another socket has the UDP port
+	ErrPortTaken = link.ErrAddrInUse // another socket has the UDP port, or another listener the service port
 )
 
 // A Device is an RDMA device with one port. It is safe for concurrent use.
@@ -34,6 +35,8 @@ type Device struct {
 	events    *eventQueue
 	stopWatch func()
 	readers   sync.WaitGroup
+	cm        *cm.Driver
+	links     sync.WaitGroup
 
 	closeOnce sync.Once
 	closeErr  error
@@ -90,6 +93,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	if err != nil {
 		return errors.Join(err, d.sockets.close())
 	}
+	d.startCM()
 	for _, s := range d.sockets.all() {
 		d.readers.Go(func() { d.serve(s) })
 	}
@@ -130,9 +134,12 @@ func (d *Device) followAddresses() {
 // Close ends the device at once. It sends the acknowledgements that are owed,
 // flushes all outstanding requests, wakes every waiter, and returns when the
 // device's goroutines have ended. Later calls return the same result.
+//
+// Connected peers are told, and get up to half a second to confirm.
 func (d *Device) Close() error {
 	d.closeOnce.Do(func() {
 		d.stopWatch()
+		d.stopCM()
 		d.host.Close()
 		d.closeErr = d.sockets.close()
 		d.readers.Wait()

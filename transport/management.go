@@ -1,13 +1,53 @@
 package transport
 
 import (
+	"encoding/binary"
+	"math/rand/v2"
+	"net/netip"
+
+	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/packet/mad"
 )
 
-// managementQKey is the well-known Q_Key of QP 1.
-const managementQKey packet.QKey = 0x80010000
+// startCM starts the connection manager. It runs whether or not anything
+// listens, so that a request for an unused port is refused at once.
+func (d *Device) startCM() {
+	// A stream of its own keeps its timers from disturbing a seeded device's keys.
+	var seed []byte
+	for range 4 {
+		seed = binary.LittleEndian.AppendUint64(seed, d.host.Random())
+	}
+	d.cm = cm.Start(cm.Config{
+		Send: d.sendManagement,
+		MTU: func(local, peer netip.Addr) (int, error) {
+			route, err := d.host.Route(local, netip.AddrPortFrom(peer, 0))
+			return route.MTU, err
+		},
+		Refused: func(peer netip.AddrPort, request mad.Message, why string) {
+			drop := packet.Drop{Reason: packet.DropRefused, Peer: peer, QPN: packet.ManagementQPN}
+			d.host.Drop(engine.Detail(d.host, drop, "", refusedRequest{request, why}))
+		},
+		Rand:       rand.NewChaCha8([32]byte(seed)).Uint64,
+		MaxPending: d.host.Limits.PendingConnections,
+	})
+}
+
+// A refusedRequest is put into words only if somebody reads them.
+type refusedRequest struct {
+	request mad.Message
+	why     string
+}
+
+func (r refusedRequest) String() string { return r.why + ": " + r.request.String() }
+
+// stopCM ends every listener, handshake and link, and tells the peers.
+func (d *Device) stopCM() {
+	d.cm.Close()
+	d.links.Wait()
+}
 
 // receiveManagement takes an intact packet for QP 1, on a socket's goroutine.
 func (d *Device) receiveManagement(path link.Path, datagram []byte) {
@@ -18,23 +58,32 @@ func (d *Device) receiveManagement(path link.Path, datagram []byte) {
 	case p.Opcode != packet.UDSendOnly:
 		drop.Reason = packet.DropWrongTransport
 		drop = engine.Detail(d.host, drop, packet.UDSendOnly, p.Opcode)
-	case p.DETH.QKey != managementQKey:
+	case p.DETH.QKey != mad.QKey:
 		drop.Reason = packet.DropBadQKey
-		drop = engine.Detail(d.host, drop, managementQKey, p.DETH.QKey)
+		drop = engine.Detail(d.host, drop, mad.QKey, p.DETH.QKey)
 	default:
-		drop.Reason = packet.DropBadMAD
+		msg, err := mad.Parse(p.Payload)
+		if err != nil {
+			drop.Reason, drop.Actual = packet.DropBadMAD, err.Error()
+			break
+		}
+		if d.cm.Deliver(path, msg) {
+			return
+		}
+		drop.Reason = packet.DropInboxFull
 	}
 	d.host.Drop(drop)
 }
 
-// sendManagement sends one message to a peer's QP 1.
-func (d *Device) sendManagement(path link.Path, mad []byte) error {
-	p := packet.Packet{Payload: mad}
+// sendManagement sends one message to a peer's QP 1. A failure is counted,
+// and repaired like any other loss.
+func (d *Device) sendManagement(path link.Path, msg mad.Message) {
+	p := packet.Packet{Payload: mad.Append(nil, msg)}
 	p.Opcode, p.PKey, p.DestQP = packet.UDSendOnly, packet.DefaultPKey, packet.ManagementQPN
-	p.DETH.QKey, p.DETH.SrcQP = managementQKey, packet.ManagementQPN
-	b := link.NewBatch(p.Opcode.Len(len(mad)))
+	p.DETH.QKey, p.DETH.SrcQP = mad.QKey, packet.ManagementQPN
+	b := link.NewBatch(p.Opcode.Len(mad.Len))
 	defer b.Free()
 	b.Path, b.Buf = path, p.Append(b.Buf)
 	b.Size = len(b.Buf)
-	return d.host.Send(b)
+	_ = d.host.Send(b)
 }

@@ -1,0 +1,63 @@
+package transport
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/packet/mad"
+)
+
+// Errors of connections, for [errors.Is]. See also [RejectError].
+var (
+	// ErrRefused means that the peer's device is alive, but nothing there
+	// listens on the port, or takes requests from this address.
+	ErrRefused = errors.New("connection refused")
+
+	// ErrUnreachable means that there is no route to the peer, or no answer.
+	ErrUnreachable = errors.New("peer is unreachable")
+
+	// ErrClosedByPeer means that the peer ended the connection or the request.
+	ErrClosedByPeer = cm.ErrClosedByPeer
+)
+
+// A RejectError reports that a peer turned a request down for any reason other
+// than [ErrRefused].
+type RejectError struct {
+	Reason mad.Reason // [mad.ReasonConsumer] if it was the application's choice
+	Data   []byte     // the peer's private data, padded with zeros
+}
+
+// Error names the reason.
+func (e *RejectError) Error() string {
+	return fmt.Sprintf("rejected by the peer: %v (reason %d)", e.Reason, e.Reason)
+}
+
+// publicError puts the end of an exchange in this package's terms.
+func publicError(err error) error {
+	rejection, rejected := errors.AsType[*cm.Rejection](err)
+	switch {
+	case rejected && rejection.Reason == mad.ReasonServiceID:
+		return ErrRefused
+	case rejected:
+		return &RejectError{Reason: rejection.Reason, Data: rejection.Data}
+	case errors.Is(err, cm.ErrSilent):
+		return fmt.Errorf("%w: %w", ErrUnreachable, err)
+	}
+	return err
+}
+
+// checkData returns an error if private data is longer than a message's room.
+func checkData(data []byte, room int) error {
+	if len(data) > room {
+		return fmt.Errorf("private data is %d bytes, but may be at most %d", len(data), room)
+	}
+	return nil
+}
+
+// wrapCM names the operation in *err, if there is an error.
+func wrapCM(err *error, operation string, addr any) {
+	if *err != nil {
+		*err = fmt.Errorf("transport: %s %v: %w", operation, addr, *err)
+	}
+}

@@ -1,0 +1,209 @@
+package transport
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/packet/mad"
+	"github.com/goroce/roce/qp"
+)
+
+// DatagramQKey is the Q_Key that librdmacm's datagram services have and expect.
+const DatagramQKey packet.QKey = 0x01234567
+
+const (
+	// fallbackPatience is how long a silent address delays the name's next one.
+	fallbackPatience = 2 * time.Second
+
+	// staleRetries covers Linux, which needs a moment to end the old connection.
+	staleRetries = 3
+)
+
+// Connect connects q, an RC or UC queue pair in RESET or INIT, to the listener
+// at addr (see [Addr]). Post receives first, since the peer may send at once.
+//
+// It tries each address of a name in turn. It offers the route's MTU, and a
+// lower one if the peer asks for that. It waits until ctx ends, or about 70 s.
+// If it fails, q is as it was, or else in ERR.
+func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, opts LinkOptions) (l *Link, err error) {
+	defer wrapCM(&err, "connect to", addr)
+	t, err := d.newTerms(q, opts.Attr)
+	if err != nil {
+		return nil, err
+	}
+	req, err := t.request()
+	if err = cmp.Or(err, checkData(opts.Data, len(req.Private)-mad.IPHeaderLen)); err != nil {
+		return nil, err
+	}
+	x, err := d.callEach(ctx, addr, opts.Attr.Source, func(call cm.Call, mtu int) (*cm.Exchange, error) {
+		call.Data, call.Path.TrafficClass = opts.Data, *cmp.Or(opts.Attr.TrafficClass, t.defaults.TrafficClass)&^link.ECNMask
+		req.MTU = min(mtu, cmp.Or(opts.Attr.MTU, mtu))
+		return d.negotiate(ctx, q, call, req)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return d.confirm(x, t)
+}
+
+// negotiate sends requests until one is answered, or asking again cannot help.
+func (d *Device) negotiate(ctx context.Context, q *qp.QP, call cm.Call, req mad.REQ) (*cm.Exchange, error) {
+	for stale := 0; ; {
+		x, err := d.call(ctx, q.Failed(), func(m *cm.Machine) *cm.Exchange { return m.Connect(call, req) })
+		rejection, rejected := errors.AsType[*cm.Rejection](err)
+		switch {
+		case rejected && rejection.Reason == mad.ReasonStale && stale < staleRetries:
+			stale++
+		case rejected && rejection.Reason == mad.ReasonMTU:
+			if req.MTU == engine.MinMTU {
+				return nil, fmt.Errorf("path MTU %d is the lowest: %w", req.MTU, publicError(err))
+			}
+			req.MTU = min(req.MTU/2, cmp.Or(rejection.MTU, req.MTU))
+		default:
+			return x, publicError(err)
+		}
+	}
+}
+
+// confirm connects the queue pair as the peer's REP says, and tells the peer.
+func (d *Device) confirm(x *cm.Exchange, t *terms) (*Link, error) {
+	req, rep := x.Request.(*mad.REQ), x.Reply().(*mad.REP)
+	info := describeRequest(x, req.Service, true)
+	info.Type, info.MTU, info.Data = t.typ, req.MTU, rep.Private[:]
+	info.InitiatorDepth = int(min(req.InitiatorDepth, rep.ResponderDepth))
+	info.ResponderDepth = int(min(req.ResponderDepth, rep.InitiatorDepth))
+	if t.typ == qp.RC && t.attr.ResponderDepth == nil {
+		// Linux lets an application reply with more than was offered, and use it.
+		info.ResponderDepth = min(int(rep.InitiatorDepth), d.host.Limits.ReadDepth)
+	}
+	if err := t.connect(x, &rep.Offer, info); err != nil {
+		return nil, d.cm.Do(func(m *cm.Machine) error {
+			m.Abandon(x, err)
+			return err
+		})
+	}
+	return d.newLink(x, t.qp, info, func(m *cm.Machine) error { return m.Confirm(x) })
+}
+
+// Lookup asks the datagram service at addr (see [Addr]) for its UD queue pair,
+// passing it up to 180 bytes of private data. It returns where to send, for
+// [qp.QP.NewAddressHandle], and the service's private data, padded with zeros.
+// It tries addresses and waits as [Device.Connect] does.
+func (d *Device) Lookup(ctx context.Context, addr string, data []byte) (to qp.Destination, reply []byte, err error) {
+	defer wrapCM(&err, "look up", addr)
+	if err := checkData(data, len(mad.SIDRREQ{}.Private)-mad.IPHeaderLen); err != nil {
+		return to, nil, err
+	}
+	x, err := d.callEach(ctx, addr, netip.Addr{}, func(call cm.Call, _ int) (*cm.Exchange, error) {
+		call.Data = data
+		x, err := d.call(ctx, nil, func(m *cm.Machine) *cm.Exchange { return m.Lookup(call) })
+		return x, publicError(err)
+	})
+	if err != nil {
+		return to, nil, err
+	}
+	rep := x.Reply().(*mad.SIDRREP)
+	return qp.Destination{Addr: x.Path.Dst, QPN: rep.QPN, QKey: &rep.QKey, Source: x.Path.Src.Addr()}, rep.Private[:], nil
+}
+
+// callEach calls try for each address of addr, until one is neither refused nor
+// unreachable.
+func (d *Device) callEach(ctx context.Context, addr string, source netip.Addr, try func(call cm.Call, mtu int) (*cm.Exchange, error)) (*cm.Exchange, error) {
+	t, err := parseTarget(addr)
+	if err != nil {
+		return nil, err
+	}
+	routes, err := d.routesTo(ctx, t, source)
+	for i, route := range routes {
+		x, failure := try(cm.Call{Path: route.Path, Port: t.port, Patience: patience(ctx, len(routes)-i)}, route.MTU)
+		if ctx.Err() != nil || !errors.Is(failure, ErrRefused) && !errors.Is(failure, ErrUnreachable) {
+			return x, failure
+		}
+		if len(routes) > 1 {
+			failure = fmt.Errorf("%v: %w", route.Dst.Addr(), failure)
+		}
+		if err != nil {
+			failure = fmt.Errorf("%w; %w", err, failure)
+		}
+		err = failure
+	}
+	return nil, err
+}
+
+// routesTo returns the routes to t's addresses, or why there is none.
+func (d *Device) routesTo(ctx context.Context, t target, source netip.Addr) (routes []engine.Route, err error) {
+	ips, err := d.resolve(ctx, t)
+	if err != nil {
+		return nil, err
+	}
+	why := errors.New("the host has no address")
+	for _, ip := range ips {
+		if ip.Unmap().IsMulticast() {
+			return nil, fmt.Errorf("%v is a multicast group", ip)
+		}
+		if route, err := d.host.Route(source, netip.AddrPortFrom(ip, t.udpPort)); err != nil {
+			why = err
+		} else {
+			routes = append(routes, route)
+		}
+	}
+	if len(routes) == 0 {
+		return nil, fmt.Errorf("%w: %w", ErrUnreachable, why)
+	}
+	return routes, nil
+}
+
+// patience returns how long to wait for the first of the addresses that remain.
+func patience(ctx context.Context, remaining int) time.Duration {
+	if remaining == 1 {
+		return cm.RequestPatience
+	}
+	if deadline, ok := ctx.Deadline(); ok {
+		return min(fallbackPatience, time.Until(deadline)/time.Duration(remaining))
+	}
+	return fallbackPatience
+}
+
+// call begins an exchange and waits for the peer's answer.
+func (d *Device) call(ctx context.Context, qpFailed <-chan struct{}, begin func(*cm.Machine) *cm.Exchange) (x *cm.Exchange, err error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	if err := d.cm.Do(func(m *cm.Machine) error { x = begin(m); return nil }); err != nil {
+		return nil, err
+	}
+	select {
+	case <-x.Ready():
+	case <-x.Ended():
+	case <-qpFailed:
+	case <-ctx.Done():
+	}
+	if x.IsReady() {
+		return x, nil
+	}
+	return x, d.cm.Do(func(m *cm.Machine) error { return giveUp(ctx, m, x) })
+}
+
+var errQPStopped = errors.New("the queue pair failed or was destroyed meanwhile")
+
+// giveUp ends a handshake whose caller has stopped waiting, and returns why.
+// It returns nil if the peer's answer has come after all.
+func giveUp(ctx context.Context, m *cm.Machine, x *cm.Exchange) error {
+	if x.IsReady() {
+		return nil
+	}
+	err := cmp.Or(ctx.Err(), errQPStopped)
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("%w (%w)", err, m.Unanswered(x))
+	}
+	m.Abandon(x, err)
+	return x.Err()
+}

@@ -1,0 +1,154 @@
+package transport
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/packet/mad"
+)
+
+const (
+	defaultBacklog = 128
+	defaultExpiry  = 30 * time.Second
+)
+
+// ListenOptions say which requests a [Listener] takes.
+type ListenOptions struct {
+	// Datagram makes it a datagram service, which peers find with
+	// [Device.Lookup]. Those have ports of their own.
+	Datagram bool
+
+	// Allow, unless empty, lists the peers that may ask. To others the port looks
+	// unused. Source addresses can be forged, so this is not authentication.
+	Allow []netip.Prefix
+
+	// Backlog is how many requests may await a decision, within the device's
+	// [Limits]; default 128. The peers of further ones keep asking.
+	Backlog int
+
+	// Expiry is how long a request may await a decision before it is rejected;
+	// default 30 s.
+	Expiry time.Duration
+
+	// MTU is the largest path MTU to agree to. The default is the route's.
+	MTU int
+}
+
+// A Listener receives the requests for one service port. It is safe for
+// concurrent use.
+type Listener struct {
+	dev  *Device
+	addr Addr
+	cm   *cm.Listener
+}
+
+// Listen listens for connections at addr (see [Addr]). An empty or wildcard
+// host means all of the device's addresses, and port 0 picks a free port.
+func (d *Device) Listen(addr string) (*Listener, error) { return d.ListenWith(addr, ListenOptions{}) }
+
+// ListenWith is [Device.Listen] with options.
+func (d *Device) ListenWith(addr string, opts ListenOptions) (_ *Listener, err error) {
+	defer wrapCM(&err, "listen on", addr)
+	cfg, err := opts.config()
+	if err != nil {
+		return nil, err
+	}
+	t, err := parseTarget(addr)
+	if err != nil {
+		return nil, err
+	}
+	if cfg.IP, err = d.listenIP(t); err != nil {
+		return nil, err
+	}
+	cfg.Service += mad.ServiceID(t.port)
+	l := &Listener{dev: d}
+	if err := d.cm.Do(func(m *cm.Machine) (err error) { l.cm, err = m.Listen(cfg); return err }); err != nil {
+		return nil, err
+	}
+	l.addr = Addr{Device: netip.AddrPortFrom(cmp.Or(cfg.IP, d.Addr().Addr()), d.Addr().Port()), Port: l.cm.Port()}
+	return l, nil
+}
+
+func (o ListenOptions) config() (cm.ListenConfig, error) {
+	cfg := cm.ListenConfig{
+		Service: mad.SpaceTCP, Allow: slices.Clone(o.Allow), MTU: cmp.Or(o.MTU, engine.MaxMTU),
+		Backlog: cmp.Or(o.Backlog, defaultBacklog), Expiry: cmp.Or(o.Expiry, defaultExpiry),
+	}
+	if o.Datagram {
+		cfg.Service = mad.SpaceUDP
+	}
+	if o.Backlog < 0 || o.Expiry < 0 {
+		return cfg, errors.New("neither Backlog nor Expiry can be negative")
+	}
+	for _, p := range o.Allow {
+		if !p.IsValid() || p.Addr().Is4In6() {
+			return cfg, fmt.Errorf("no address can match %v in Allow", p)
+		}
+	}
+	return cfg, checkMTU(o.MTU)
+}
+
+// listenIP returns the device's address that t names, or zero for all.
+func (d *Device) listenIP(t target) (netip.Addr, error) {
+	if own := d.Addr().Port(); t.udpPort != 0 && t.udpPort != own {
+		return netip.Addr{}, fmt.Errorf("the device has UDP port %d", own)
+	}
+	if t.isWildcard() {
+		return netip.Addr{}, nil
+	}
+	ips, err := d.resolve(context.Background(), t)
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	for _, ip := range ips {
+		if ip = ip.Unmap(); d.addresses.has(ip) {
+			return ip, nil
+		}
+	}
+	return netip.Addr{}, fmt.Errorf("%s is not an address of the device", t.host)
+}
+
+// Addr returns the listener's address, whose string a peer can connect to. If
+// the device and the listener both serve every address, it has a wildcard,
+// which means the peer's own host.
+func (l *Listener) Addr() Addr { return l.addr }
+
+// Request waits for the next request. Each must be accepted or rejected, and
+// holds a place in the backlog until then.
+func (l *Listener) Request(ctx context.Context) (_ *Request, err error) {
+	defer wrapCM(&err, "listen on", l.addr)
+	for {
+		select {
+		case <-l.cm.Arrived():
+		case <-l.cm.Closed():
+			return nil, net.ErrClosed
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+		var x *cm.Exchange
+		if err := l.dev.cm.Do(func(m *cm.Machine) error { x = m.Take(l.cm); return nil }); err != nil {
+			return nil, err
+		}
+		if x != nil {
+			return newRequest(l.dev, x), nil
+		}
+	}
+}
+
+// Close frees the port, refuses the requests that await a decision, and ends
+// waiting calls. Accepted connections live on. It always returns nil.
+func (l *Listener) Close() error {
+	_ = l.dev.cm.Do(func(m *cm.Machine) error { // a closed device has closed its listeners
+		m.Unlisten(l.cm)
+		return nil
+	})
+	return nil
+}

@@ -1,0 +1,275 @@
+package transport_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"net/url"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/simnet"
+	"github.com/goroce/roce/packet/mad"
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/rocetest"
+)
+
+func bareQP(d *transport.Device) *qp.QP {
+	return must(d.NewQP(d.NewPD(), qp.Config{SendCQ: must(d.NewCQ(1))}))
+}
+
+// reach connects from d to addr, where server's listener ln accepts.
+func reach(ctx context.Context, d *transport.Device, addr string, server *transport.Device, ln *transport.Listener) (*transport.Link, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	accepted := inBackground(func() (*transport.Link, error) {
+		r, err := ln.Request(ctx)
+		if err != nil {
+			return nil, err
+		}
+		return r.Accept(ctx, bareQP(server), transport.LinkOptions{})
+	})
+	defer cancel()
+	l, err := d.Connect(ctx, addr, bareQP(d), transport.LinkOptions{})
+	if err != nil {
+		return nil, err
+	}
+	_, err = accepted()
+	return l, err
+}
+
+func TestListenerAddressCanBeDialled(t *testing.T) {
+	for _, c := range []struct{ server, listen, client, want string }{
+		{"10.0.0.1", ":7471", ":0", "10.0.0.1:7471"},
+		{"10.0.0.1:5000", "0.0.0.0:7471", "10.0.0.1", "10.0.0.1+5000:7471"},
+		{"[fd00::1]:5000", "[fd00::1+5000]:7471", ":0", "[fd00::1+5000]:7471"},
+		{":5000", "[fd00::1]:7471", "[fd00::1]:0", "[fd00::1+5000]:7471"},
+		{":5000", ":7471", ":0", "[::+5000]:7471"},
+		{":5000", ":7471", "10.0.0.1:0", "[::+5000]:7471"},
+		{"0.0.0.0", ":7471", ":0", "0.0.0.0:7471"},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			host := rocetest.NewNetwork(t, rocetest.Config{}).NewHost("10.0.0.1", "fd00::1")
+			server, client := host.Open(transport.Config{Addr: c.server}), host.Open(transport.Config{Addr: c.client})
+			ln := must(server.Listen(c.listen))
+			addr := ln.Addr().String()
+			if _, port, _ := net.SplitHostPort(addr); addr != c.want || port != "7471" {
+				t.Errorf("%+v: listening on %s", c, addr)
+			}
+			if _, err := reach(t.Context(), client, addr, server, ln); err != nil {
+				t.Errorf("%+v: %v", c, err)
+			}
+		})
+	}
+}
+
+func TestAddressesFitInURLs(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dev := rocetest.NewNetwork(t, rocetest.Config{}).NewHost("10.0.0.1", "fd00::1").Open(transport.Config{Addr: ":5000"})
+		ln := must(dev.Listen(":80"))
+		for _, text := range []string{"http://10.0.0.1+5000:80/", "http://[fd00::1%25+5000]:80/", "http://localhost+5000:80/"} {
+			if _, err := reach(t.Context(), dev, must(url.Parse(text)).Host, dev, ln); err != nil {
+				t.Error(err)
+			}
+		}
+	})
+}
+
+func TestConnectOverUDP(t *testing.T) {
+	server, client := must(transport.Open(transport.Config{Addr: "127.0.0.1:0"})), must(transport.Open(transport.Config{Addr: "127.0.0.1:0"}))
+	defer server.Close()
+	defer client.Close()
+	ln := must(server.Listen(":0"))
+	l, err := reach(t.Context(), client, strings.Replace(ln.Addr().String(), "127.0.0.1", "localhost", 1), server, ln)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := l.Disconnect(t.Context()); err != nil {
+		t.Error(err)
+	}
+}
+
+// A namedNetwork resolves every name to the same addresses.
+type namedNetwork struct {
+	link.Network
+	addrs []netip.Addr
+}
+
+func (n namedNetwork) Resolve(context.Context, string) ([]netip.Addr, error) { return n.addrs, nil }
+
+func TestConnectTriesEachAddress(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		sim := simnet.New(simnet.Config{})
+		defer sim.Close()
+		var addrs []netip.Addr // no route, silent, refusing, listening
+		for _, s := range []string{"fd00::9", "10.0.0.9", "10.0.0.2", "10.0.0.3"} {
+			addrs = append(addrs, netip.MustParseAddr(s))
+		}
+		open := func(addr netip.Addr) *transport.Device {
+			d, _, err := transport.OpenOn(engine.Env{Network: namedNetwork{must(sim.NewHost(addr)), addrs}}, transport.Config{Addr: addr.String()})
+			return must(d, err)
+		}
+		client, idle, server := open(netip.MustParseAddr("10.0.0.1")), open(addrs[2]), open(addrs[3])
+		defer func() { _ = errors.Join(client.Close(), idle.Close(), server.Close()) }()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		if l, err := reach(ctx, client, "store:1", server, must(server.Listen(":1"))); err != nil || l.Info().Remote.String() != "10.0.0.3:1" {
+			t.Errorf("got %v, %v", l, err)
+		}
+	})
+}
+
+func TestConnectFailsClearly(t *testing.T) {
+	runCM(t, cmSetup{listen: transport.ListenOptions{Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}}}, func(s *cmScene) {
+		neverListened, silent := s.NewHost().NewEnd(rocetest.EndConfig{}).Host.Addr().String(), s.NewHost().Addr().String()
+		for _, c := range []struct {
+			addr          string
+			timeout, took time.Duration
+			want          error
+		}{
+			{neverListened + ":1", time.Hour, 2 * time.Millisecond, transport.ErrRefused},
+			{s.ln.Addr().String(), time.Hour, 2 * time.Millisecond, transport.ErrRefused},
+			{silent + ":1", time.Minute, time.Minute, context.DeadlineExceeded},
+			{silent + ":1", time.Hour, 70 * time.Second, transport.ErrUnreachable},
+			{"[fd00::1]:1", time.Hour, 0, transport.ErrUnreachable},
+		} {
+			ctx, cancel := context.WithTimeout(s.t.Context(), c.timeout)
+			start := time.Now()
+			_, err := s.client.Device.Connect(ctx, c.addr, s.client.QP, transport.LinkOptions{})
+			cancel()
+			if !errors.Is(err, c.want) || time.Since(start) != c.took || s.client.QP.State() != qp.Init {
+				s.t.Errorf("%+v: %v after %v, QP in %v", c, err, time.Since(start), s.client.QP.State())
+			}
+		}
+	})
+}
+
+func TestMTUIsNegotiated(t *testing.T) {
+	runCM(t, cmSetup{listen: transport.ListenOptions{MTU: 512}}, func(s *cmScene) {
+		refusals := s.Duplicate(rocetest.Match{If: rocetest.CM[*mad.REJ], Count: rocetest.All})
+		client, server := s.connect()
+		if client.Info().MTU != 512 || server.Info().MTU != 512 || refusals.Hits() != 1 {
+			s.t.Errorf("MTUs %d and %d after %d refusals", client.Info().MTU, server.Info().MTU, refusals.Hits())
+		}
+		s.say(s.client, s.server, strings.Repeat("x", 5000))
+	})
+}
+
+func TestBacklogMakesABurstWait(t *testing.T) {
+	for name, setup := range map[string]cmSetup{
+		"listener": {listen: transport.ListenOptions{Backlog: 3}},
+		"device":   {end: rocetest.EndConfig{Device: transport.Config{Limits: transport.Limits{PendingConnections: 3}}}},
+	} {
+		t.Run(name, func(t *testing.T) { runCM(t, setup, burst) })
+	}
+}
+
+func burst(s *cmScene) {
+	var dials []func() (*transport.Link, error)
+	for range 9 {
+		dials = append(dials, inBackground(func() (*transport.Link, error) {
+			return s.client.Device.Connect(s.t.Context(), s.ln.Addr().String(), bareQP(s.client.Device), transport.LinkOptions{})
+		}))
+	}
+	for range 3 {
+		held := []*transport.Request{s.request(), s.request(), s.request()}
+		ctx, cancel := context.WithTimeout(s.t.Context(), 5*time.Second)
+		_, err := s.ln.Request(ctx)
+		cancel()
+		s.is(err, context.DeadlineExceeded)
+		for _, r := range held {
+			must(r.Accept(s.t.Context(), bareQP(s.server.Device), transport.LinkOptions{}))
+		}
+	}
+	for _, dialed := range dials {
+		must(dialed())
+	}
+}
+
+func TestUndecidedRequestEnds(t *testing.T) {
+	for name, c := range map[string]struct {
+		act            func(*cmScene)
+		client, server string
+	}{
+		"expires":          {func(*cmScene) { time.Sleep(time.Minute) }, "no resources", "expired"},
+		"listener closes":  {func(s *cmScene) { _ = s.ln.Close() }, "refused", "closed"},
+		"server closes":    {func(s *cmScene) { _ = s.server.Device.Close() }, "refused", "closed"},
+		"client closes":    {func(s *cmScene) { _ = s.client.Device.Close() }, "closed", "closed by the peer"},
+		"client's QP ends": {func(s *cmScene) { _ = s.client.QP.Destroy() }, "destroyed", "closed by the peer"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			runCM(t, cmSetup{}, func(s *cmScene) {
+				dialed, r := s.dial(transport.LinkOptions{}), s.request()
+				c.act(s)
+				_, dialErr := dialed()
+				time.Sleep(time.Second)
+				_, err := r.Accept(s.t.Context(), s.server.QP, transport.LinkOptions{})
+				if !strings.Contains(fmt.Sprint(dialErr), c.client) || !strings.Contains(fmt.Sprint(err), c.server) {
+					s.t.Errorf("client: %v\nserver: %v", dialErr, err)
+				}
+			})
+		})
+	}
+}
+
+func TestClosingAListenerKeepsItsLinks(t *testing.T) {
+	runCM(t, cmSetup{}, func(s *cmScene) {
+		s.connect()
+		_, err := s.server.Device.Listen(s.ln.Addr().String())
+		s.is(err, transport.ErrPortTaken)
+		waiting := inBackground(func() (*transport.Request, error) { return s.ln.Request(s.t.Context()) })
+		s.is(s.ln.Close(), nil)
+		_, err = waiting()
+		s.is(err, net.ErrClosed)
+		must(s.server.Device.Listen(s.ln.Addr().String()))
+		s.say(s.client, s.server, "alive")
+	})
+}
+
+func TestBadConnectionArguments(t *testing.T) {
+	runCM(t, cmSetup{}, func(s *cmScene) {
+		type options = transport.LinkOptions
+		ctx, addr := s.t.Context(), s.ln.Addr().String()
+		failure := func(_ any, err error) error { return err }
+		connect := func(addr string, q *qp.QP, o options) error { return failure(s.client.Device.Connect(ctx, addr, q, o)) }
+		own := bareQP(s.client.Device)
+		dialed, r := s.dial(options{}), s.request()
+		for want, err := range map[string]error{
+			"missing port":       connect("10.0.0.1", own, options{}),
+			"not a service port": connect("10.0.0.1:65536", own, options{}),
+			"not a UDP port":     connect("10.0.0.1+0:1", own, options{}),
+			"no such host":       connect("nowhere:1", own, options{}),
+			"multicast":          connect("239.0.0.1:1", own, options{}),
+			"needs a queue pair": connect(addr, nil, options{}),
+			"another device":     connect(addr, s.server.QP, options{}),
+			"at most 56":         connect(addr, own, options{Data: make([]byte, 57)}),
+			"is 256, outside":    connect(addr, own, options{Attr: qp.Attr{InitiatorDepth: new(256)}}),
+			"Retries is 8":       connect(addr, own, options{Attr: qp.Attr{Retries: new(8)}}),
+			"MTU 1500":           connect(addr, own, options{Attr: qp.Attr{MTU: 1500}}),
+			"at most 196":        failure(r.Accept(ctx, s.server.QP, options{Data: make([]byte, 197)})),
+			"cannot lower":       failure(r.Accept(ctx, s.server.QP, options{Attr: qp.Attr{MTU: 256}})),
+			"queue pair is UC":   failure(r.Accept(ctx, s.server.Host.NewEnd(rocetest.EndConfig{QP: qp.Config{Type: qp.UC}}).QP, options{})),
+			"at most 148":        r.Reject(make([]byte, 149)),
+			"is for UD":          r.Answer(s.server.QP, nil),
+			"not an address":     failure(s.server.Device.Listen("192.0.2.1:1")),
+			"has UDP port 4791":  failure(s.server.Device.Listen("+5000:1")),
+			"negative":           failure(s.server.Device.ListenWith(":1", transport.ListenOptions{Backlog: -1})),
+			"in Allow":           failure(s.server.Device.ListenWith(":1", transport.ListenOptions{Allow: []netip.Prefix{{}}})),
+		} {
+			if !strings.Contains(fmt.Sprint(err), want) {
+				s.t.Errorf("got error %v, want %q", err, want)
+			}
+		}
+		must(r.Accept(ctx, s.server.QP, options{}))
+		must(dialed())
+		if r.Reject(nil) == nil {
+			s.t.Error("a second decision was taken")
+		}
+	})
+}

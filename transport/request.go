@@ -1,0 +1,175 @@
+package transport
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/packet/mad"
+	"github.com/goroce/roce/qp"
+)
+
+// dataCheckInterval is how often Accept looks for data that overtook the RTU.
+const dataCheckInterval = 50 * time.Millisecond
+
+// A Request is a peer's wish to connect, or to find a datagram service. It owns
+// no queue pair or buffer. It is safe for concurrent use, and the first decision
+// stands. Deciding fails once it has expired or the peer has withdrawn it.
+type Request struct {
+	dev      *Device
+	exchange *cm.Exchange
+	info     LinkInfo
+}
+
+func newRequest(d *Device, x *cm.Exchange) *Request {
+	var info LinkInfo
+	switch req := x.Request.(type) {
+	case *mad.REQ:
+		info = describeRequest(x, req.Service, false)
+		info.Type, info.MTU, info.Data = qp.UC, req.MTU, req.Private[mad.IPHeaderLen:]
+		if req.Transport == mad.RC {
+			info.Type, info.InitiatorDepth, info.ResponderDepth = qp.RC, int(req.ResponderDepth), int(req.InitiatorDepth)
+		}
+	case *mad.SIDRREQ:
+		info = describeRequest(x, req.Service, false)
+		info.Type, info.Data = qp.UD, req.Private[mad.IPHeaderLen:]
+	}
+	return &Request{dev: d, exchange: x, info: info}
+}
+
+// Info returns who asks, and for what.
+func (r *Request) Info() LinkInfo { return r.info }
+
+// Accept connects q, which is of the type asked for and in RESET or INIT. Post
+// receives first, since the peer may send at once.
+//
+// It returns when the peer has confirmed or sent data, and waits up to 20 s for
+// that, so a server accepts each request on a goroutine of its own. The link
+// may have ended by then; what it received is still in the queue pair's CQ.
+//
+// After an error in the arguments q is as it was, and the request still awaits
+// a decision. After other errors q may be in ERR.
+func (r *Request) Accept(ctx context.Context, q *qp.QP, opts LinkOptions) (_ *Link, err error) {
+	defer wrapCM(&err, "accept", r.info.Remote)
+	t, err := r.dev.newTerms(q, opts.Attr)
+	if err != nil {
+		return nil, err
+	}
+	x, before := r.exchange, usefulPackets(q)
+	rep := mad.REP{AckDelay: ackDelay}
+	if err := cmp.Or(r.check(t), checkData(opts.Data, len(rep.Private)), ctx.Err(), x.Err()); err != nil {
+		return nil, publicError(err)
+	}
+	info, err := r.agree(t)
+	if err != nil {
+		return nil, err
+	}
+	rep.Offer = t.offer
+	copy(rep.Private[:], opts.Data)
+	if err := r.dev.cm.Do(func(m *cm.Machine) error { return m.Accept(x, rep) }); err != nil {
+		q.Fail(err)
+		return nil, publicError(err)
+	}
+	r.awaitPeer(ctx, q, before)
+	return r.dev.newLink(x, q, info, func(m *cm.Machine) error {
+		if usefulPackets(q) > before {
+			m.Establish(x)
+		}
+		return giveUp(ctx, m, x)
+	})
+}
+
+func (r *Request) check(t *terms) error {
+	switch {
+	case r.info.Type == qp.UD:
+		return errors.New("a datagram service replies with Answer")
+	case t.typ != r.info.Type:
+		return fmt.Errorf("the peer asks for %v, but the queue pair is %v", r.info.Type, t.typ)
+	case t.attr.Source.IsValid():
+		return errors.New("the request fixes Attr.Source")
+	case t.attr.MTU != 0 && t.attr.MTU < r.info.MTU:
+		return fmt.Errorf("a reply cannot lower path MTU %d to %d; set ListenOptions.MTU", r.info.MTU, t.attr.MTU)
+	}
+	return nil
+}
+
+// agree lowers t's offer to what the request allows, and connects the queue pair.
+func (r *Request) agree(t *terms) (LinkInfo, error) {
+	req, info := r.exchange.Request.(*mad.REQ), r.info
+	t.offer.InitiatorDepth = min(t.offer.InitiatorDepth, req.ResponderDepth)
+	t.offer.ResponderDepth = min(t.offer.ResponderDepth, req.InitiatorDepth)
+	info.InitiatorDepth, info.ResponderDepth = int(t.offer.InitiatorDepth), int(t.offer.ResponderDepth)
+	if t.attr.TrafficClass == nil && req.TrafficClass != 0 {
+		t.attr.TrafficClass = &req.TrafficClass
+	}
+	// The peer may ask us to be more patient, but not less: many programs leave
+	// their retry counts at zero.
+	if t.typ == qp.RC && t.attr.Timeout == nil && *t.defaults.Timeout != 0 {
+		t.attr.Timeout = new(max(*t.defaults.Timeout, min(req.AckTimeout, longestAckTimeout).Duration()))
+	}
+	return info, t.connect(r.exchange, &req.Offer, info)
+}
+
+// awaitPeer returns when there is no reason to wait for the RTU any longer.
+func (r *Request) awaitPeer(ctx context.Context, q *qp.QP, before int64) {
+	tick := time.NewTicker(dataCheckInterval)
+	defer tick.Stop()
+	for {
+		select {
+		case <-tick.C:
+			if usefulPackets(q) <= before {
+				continue
+			}
+		case <-r.exchange.Ready():
+		case <-r.exchange.Ended():
+		case <-q.Failed():
+		case <-ctx.Done():
+		}
+		return
+	}
+}
+
+// usefulPackets grows only when q takes a packet from its peer.
+func usefulPackets(q *qp.QP) int64 {
+	stats := q.Stats()
+	n := int64(stats.PacketsReceived)
+	for _, dropped := range stats.Drops {
+		n -= int64(dropped)
+	}
+	return n
+}
+
+// Answer replies to a request for a datagram service with the number and Q_Key
+// of q, a UD queue pair, and up to 136 bytes of private data. For librdmacm
+// peers the Q_Key must be [DatagramQKey]. Nothing remains to be closed.
+func (r *Request) Answer(q *qp.QP, data []byte) (err error) {
+	defer wrapCM(&err, "answer", r.info.Remote)
+	var rep mad.SIDRREP
+	info, err := r.dev.inspect(q)
+	if err = cmp.Or(err, checkData(data, len(rep.Private))); err != nil {
+		return err
+	}
+	if r.info.Type != qp.UD || info.Config.Type != qp.UD {
+		return fmt.Errorf("it is for UD, but the request is %v and the queue pair %v", r.info.Type, info.Config.Type)
+	}
+	rep.QPN, rep.QKey = q.QPN(), *info.Attr.QKey
+	copy(rep.Private[:], data)
+	return r.dev.cm.Do(func(m *cm.Machine) error { return m.Answer(r.exchange, rep) })
+}
+
+// Reject turns the request down, with up to 148 bytes of private data, or 136
+// for a datagram service. The peer gets a [RejectError].
+func (r *Request) Reject(data []byte) (err error) {
+	defer wrapCM(&err, "reject", r.info.Remote)
+	room := len(mad.REJ{}.Private)
+	if r.info.Type == qp.UD {
+		room = len(mad.SIDRREP{}.Private)
+	}
+	if err := checkData(data, room); err != nil {
+		return err
+	}
+	return r.dev.cm.Do(func(m *cm.Machine) error { return m.Reject(r.exchange, data) })
+}

@@ -1,0 +1,138 @@
+package transport
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/packet/mad"
+	"github.com/goroce/roce/qp"
+)
+
+// LinkOptions are one end's wishes for a [Link].
+type LinkOptions struct {
+	// Data is private data for the peer: up to 56 bytes from [Device.Connect],
+	// and 196 from [Request.Accept].
+	Data []byte
+
+	// Attr is for this end's queue pair, as in [qp.QP.Connect]. Peer and SendPSN
+	// must be unset. MTU and the two depths are upper bounds, which the peer may
+	// lower. Only Connect takes a Source. Timeout, Retries and RNRRetries also go
+	// to the peer where the protocol carries them, and Linux applies them to its
+	// own queue pair.
+	Attr qp.Attr
+}
+
+const (
+	// peerAckTimeout is what a REQ asks the peer to use: 0.54 s. rxe waits that
+	// long to repair a lost last packet, and eight tries outlast a 4 s pause.
+	peerAckTimeout mad.Timeout = 17
+
+	// A request may lengthen our own time-out up to 17 s.
+	longestAckTimeout mad.Timeout = 22
+
+	// ackDelay is what a REP promises: 134 ms, as rxe's does.
+	ackDelay mad.Timeout = 15
+)
+
+// terms are what one end brings to a handshake.
+type terms struct {
+	qp       *qp.QP
+	typ      qp.Type
+	attr     qp.Attr // as the user gave it
+	defaults qp.Attr // of the queue pair
+	offer    mad.Offer
+}
+
+func (d *Device) newTerms(q *qp.QP, attr qp.Attr) (*terms, error) {
+	info, err := d.inspect(q)
+	switch {
+	case err != nil:
+		return nil, err
+	case info.Config.Type == qp.UD:
+		return nil, errors.New("a UD queue pair has no connection; see Device.Lookup")
+	case info.State != qp.Reset && info.State != qp.Init:
+		return nil, fmt.Errorf("the queue pair is in %v, not RESET or INIT", info.State)
+	case attr.Peer != qp.Endpoint{} || attr.SendPSN != nil:
+		return nil, errors.New("the handshake sets Attr.Peer and Attr.SendPSN")
+	}
+	if err := checkMTU(attr.MTU); err != nil {
+		return nil, err
+	}
+	t := &terms{qp: q, typ: info.Config.Type, attr: attr, defaults: info.Attr}
+	t.offer = mad.Offer{QPN: q.QPN(), PSN: q.Endpoint().PSN, SRQ: info.Config.SRQ != nil}
+	if t.typ == qp.UC {
+		return t, nil
+	}
+	depth := d.host.Limits.ReadDepth
+	return t, cmp.Or(
+		narrow(&t.offer.InitiatorDepth, "InitiatorDepth", *cmp.Or(attr.InitiatorDepth, info.Attr.InitiatorDepth), depth),
+		narrow(&t.offer.ResponderDepth, "ResponderDepth", *cmp.Or(attr.ResponderDepth, info.Attr.ResponderDepth), depth),
+		narrow(&t.offer.RNRRetries, "RNRRetries", *cmp.Or(attr.RNRRetries, info.Attr.RNRRetries), qp.RNRForever),
+	)
+}
+
+// inspect returns q's attributes, if it is one of the device's queue pairs.
+func (d *Device) inspect(q *qp.QP) (qp.Info, error) {
+	if q == nil {
+		return qp.Info{}, errors.New("it needs a queue pair")
+	}
+	own, its := d.Addr(), q.Endpoint().Addr
+	if its.Port() != own.Port() || !own.Addr().IsUnspecified() && its.Addr().WithZone("") != own.Addr().WithZone("") {
+		return qp.Info{}, errors.New("the queue pair belongs to another device")
+	}
+	return q.Query(), q.Err()
+}
+
+func checkMTU(mtu int) error {
+	if mtu != 0 && !engine.ValidMTU(mtu) {
+		return fmt.Errorf("path MTU %d is not 256, 512, 1024, 2048 or 4096", mtu)
+	}
+	return nil
+}
+
+// narrow stores n in a message's field, if it is in range.
+func narrow(field *uint8, name string, n, most int) error {
+	if n < 0 || n > most {
+		return fmt.Errorf("%s is %d, outside 0 to %d", name, n, most)
+	}
+	*field = uint8(n)
+	return nil
+}
+
+// request returns the REQ that offers t.
+func (t *terms) request() (mad.REQ, error) {
+	req := mad.REQ{Offer: t.offer, AckTimeout: peerAckTimeout}
+	if t.typ == qp.UC {
+		req.Transport = mad.UC
+	}
+	if t.attr.Timeout != nil {
+		req.AckTimeout = timeoutCode(*t.attr.Timeout)
+	}
+	const mostRetries = 7
+	err := narrow(&req.Retries, "Retries", *cmp.Or(t.attr.Retries, t.defaults.Retries), mostRetries)
+	return req, err
+}
+
+// timeoutCode rounds an ACK time-out up to a code. Zero is none, in both.
+func timeoutCode(d time.Duration) (code mad.Timeout) {
+	for d > 0 && code < 31 && (code == 0 || code.Duration() < d) {
+		code++
+	}
+	return code
+}
+
+// connect takes the queue pair to RTS, with the MTU and depths in info.
+func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info LinkInfo) error {
+	attr := t.attr
+	attr.Source, attr.MTU = x.Path.Src.Addr(), info.MTU
+	if t.typ == qp.RC {
+		attr.InitiatorDepth, attr.ResponderDepth = &info.InitiatorDepth, &info.ResponderDepth
+	}
+	// A message names the first PSN that its sender expects to receive.
+	attr.SendPSN = &peer.PSN
+	return t.qp.Connect(qp.Endpoint{Addr: x.Path.Dst, QPN: peer.QPN, PSN: t.offer.PSN}, attr)
+}
