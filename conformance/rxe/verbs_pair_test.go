@@ -40,6 +40,7 @@ type verbsSetup struct {
 	typ              qp.Type
 	mtu, size        int
 	rights, qpRights mr.Access
+	readOnly         bool // rxe's buffer lacks LocalWrite
 	rnrRetries       *int
 }
 

@@ -46,7 +46,11 @@ func newKernelEnd(t *testing.T, l *lab.Lab, s verbsSetup) *kernelEnd {
 	orFatal(t, err)
 	t.Cleanup(func() { conn.Close() })
 	e := &kernelEnd{t: t, conn: conn, replies: bufio.NewReader(conn), typ: s.typ}
-	r := e.call("create", uint64(s.typ), uint64(s.size), uint64(s.rights|mr.LocalWrite|mr.WindowBind))
+	rights := s.rights | mr.LocalWrite | mr.WindowBind
+	if s.readOnly {
+		rights = s.rights
+	}
+	r := e.call("create", uint64(s.typ), uint64(s.size), uint64(rights))
 	// Its first long message crosses the wrap.
 	e.self = qp.Endpoint{Addr: netip.AddrPortFrom(s.addr(l.Guest), packet.Port), QPN: packet.QPN(r[0]), PSN: packet.MaxPSN.Add(-9)}
 	e.memory = mr.Remote{Addr: r[1], Key: packet.RKeyFromUint32(uint32(r[2])), Length: uint64(s.size)}

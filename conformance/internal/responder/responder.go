@@ -105,8 +105,10 @@ func (s *Stage) holds(parts ...[]byte) {
 func (s *Stage) failed() {
 	s.T.Helper()
 	s.Silence()
-	s.PostRecv(0, 0)
-	s.completed(qp.Flushed)
+	if !s.RXE { // which does not notice a receive that is posted this late
+		s.PostRecv(0, 0)
+		s.completed(qp.Flushed)
+	}
 	s.Inject(packet.RCWriteOnly, 0, s.Region.Range(0, 0), script.AckReq)
 	s.Silence()
 }
