@@ -108,8 +108,8 @@ func (s *Share) Settle(inFlight int) {
 	}
 	s.peer.mu.Lock()
 	defer s.peer.mu.Unlock()
-	if s.held-s.granted-inFlight >= MaxMTU {
-		// Something else holds it back, such as a fence. If it kept its place, it
+	if s.held-s.granted > inFlight {
+		// It waits for a response, or for its next step. If it kept its place, it
 		// would be woken again and again with the bytes that it is giving back.
 		s.need = 0
 	}
