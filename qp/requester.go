@@ -119,8 +119,15 @@ func (m *machine) askForACK() {
 	if datagram := m.out.Last(); datagram != nil {
 		packet.SetAckReq(datagram)
 		r.asked(r.next-1, m.now)
-	} else if r.unacked < r.next {
-		m.probe() // it left when the packet after it was begun, which then failed
+		return
+	}
+	// It left when the next packet was begun, and the request at the cursor then
+	// failed. Those before that one still need their answer.
+	for i := r.cursor; i > r.head; i-- {
+		w := m.sq.at(i - 1)
+		if w.class == classFetch || w.class == classPush && m.putRequest(w, w.end-1, w.end, true) {
+			return
+		}
 	}
 }
 

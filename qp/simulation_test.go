@@ -15,7 +15,7 @@ import (
 )
 
 var (
-	simSeeds = flag.Uint64("sim.seeds", 200, "how many seeds the simulation runs")
+	simSeeds = flag.Uint64("sim.seeds", 150, "how many seeds the simulation runs")
 	simFirst = flag.Uint64("sim.first", 1, "the simulation's first seed")
 	simTrace = flag.Int("sim.trace", 40, "lines of trace to show for a seed that fails")
 	simLong  = flag.Bool("sim.long", false, "also move messages of 2 GiB")

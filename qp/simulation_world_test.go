@@ -3,11 +3,11 @@ package qp
 import (
 	"bytes"
 	"container/heap"
-	"encoding/binary"
 	"fmt"
 	"hash/crc32"
 	"math/rand/v2"
 	"net/netip"
+	"sync"
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
@@ -20,7 +20,6 @@ import (
 // goroutine and a clock of its own. A queue pair gets a step only when it was
 // woken or its deadline is due, so a lost wake-up is a hang here too.
 type world struct {
-	bytes *rand.ChaCha8
 	rand  *rand.Rand
 	trace *bytes.Buffer // nil unless wanted
 
@@ -59,12 +58,7 @@ func result[T any](v T, err error) T {
 	return v
 }
 
-func newWorld(seed uint64) *world {
-	var key [32]byte
-	binary.LittleEndian.PutUint64(key[:], seed)
-	source := rand.NewChaCha8(key)
-	return &world{bytes: source, rand: rand.New(source)}
-}
+func newWorld(seed uint64) *world { return &world{rand: rand.New(rand.NewPCG(seed, 0))} }
 
 func (w *world) chance(p float64) bool { return p > 0 && w.rand.Float64() < p }
 
@@ -72,10 +66,16 @@ func (w *world) upTo(d time.Duration) time.Duration {
 	return time.Duration(w.rand.Int64N(int64(d) + 1))
 }
 
-func (w *world) noise(n int) []byte {
-	b := make([]byte, n)
-	_, _ = w.bytes.Read(b) // never fails
+// noisePool is cheaper to copy from than random bytes are to make.
+var noisePool = sync.OnceValue(func() []byte {
+	b := make([]byte, 256<<10)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(b) // never fails
 	return b
+})
+
+func (w *world) noise(n int) []byte {
+	pool := noisePool()
+	return bytes.Clone(pool[w.rand.IntN(len(pool)-n):][:n])
 }
 
 func oneOf[T any](w *world, choices ...T) T { return choices[w.rand.IntN(len(choices))] }

@@ -1,0 +1,143 @@
+package qp
+
+import (
+	"errors"
+	"runtime"
+	"testing"
+	"time"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
+)
+
+// calmPair returns two connected queue pairs in a world without faults.
+func calmPair(attr Attr) (w *world, a, b *simDriver) {
+	w = newWorld(1)
+	w.weather.delay = 10 * time.Microsecond
+	for _, d := range []**simDriver{&a, &b} {
+		h := w.newHost(4 << 20)
+		*d = h.newDriver(Config{SendCQ: h.newCQ(16), SignalAll: true})
+	}
+	succeed(a.q.Connect(b.q.Endpoint(), attr))
+	succeed(b.q.Connect(a.q.Endpoint(), attr))
+	return w, a, b
+}
+
+func TestRequestsBeforeALocalFailureComplete(t *testing.T) {
+	w, a, b := calmPair(Attr{Timeout: new(time.Duration(0))})
+	target := result(b.host.pd.Register(make([]byte, 100), mr.Options{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead}))
+	local := result(a.host.pd.Register(make([]byte, 100), mr.Options{Access: mr.WindowBind}))
+	binding := result(a.host.pd.NewWindow(mr.Type2)).Binding(local.Span(0, 1), mr.RemoteRead)
+	result(a.q.PostSend(
+		SendWR{Op: BindWindow, Bind: &binding},
+		SendWR{Op: Read, Remote: target.Remote()},
+		SendWR{Op: Write, Remote: target.Remote()},
+		SendWR{Op: Write, Remote: target.Remote(), SGL: []mr.Span{local.Span(1, 100)}},
+	))
+	w.run(time.Second)
+	got := drainCQ(a.q.cfg.SendCQ)
+	if len(got) != 4 || got[2].Status != Success || got[3].Status != LocalProtectionError {
+		t.Errorf("got %+v, want three successes and a protection error", got)
+	}
+}
+
+// A pattern is a Store whose bytes follow from their place. It takes writes only
+// of those bytes, once and in order.
+type pattern struct{ written int64 }
+
+func patternAt(offset int64) []byte {
+	const period = 200_003 // a prime, so that a packet in the wrong place shows
+	return noisePool()[offset%period:]
+}
+
+func (*pattern) ReadAt(p []byte, offset int64) (int, error) { return copy(p, patternAt(offset)), nil }
+
+func (s *pattern) WriteAt(p []byte, offset int64) (int, error) {
+	if offset != s.written || string(p) != string(patternAt(offset)[:len(p)]) {
+		return 0, errors.New("wrong bytes, or in the wrong place")
+	}
+	s.written += int64(len(p))
+	return len(p), nil
+}
+
+func (h *simHost) newPattern(size int) (*pattern, *mr.Region) {
+	p := new(pattern)
+	return p, result(h.pd.RegisterStore(p, size, mr.Options{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead}))
+}
+
+// hugeSize is 2 GiB with -sim.long, which at MTU 256 is half of all PSNs.
+func hugeSize() int {
+	if *simLong {
+		return longestMessage
+	}
+	return 16 << 20
+}
+
+func TestHugeMessages(t *testing.T) {
+	size := hugeSize()
+	for _, op := range []Opcode{Write, Send, Read} {
+		w, a, b := calmPair(Attr{MTU: 256})
+		near, local := a.host.newPattern(size)
+		far, remote := b.host.newPattern(size)
+		result(b.q.PostRecv(RecvWR{SGL: []mr.Span{remote.Span(0, size)}}))
+		result(a.q.PostSend(
+			SendWR{Op: op, SGL: []mr.Span{local.Span(0, size)}, Remote: remote.Remote()},
+			SendWR{Op: Write}, // the sequence goes on
+		))
+		w.run(time.Hour)
+		got := drainCQ(a.q.cfg.SendCQ)
+		if len(got) != 2 || got[0].Len != size || got[1].Err != nil || near.written+far.written != int64(size) {
+			t.Errorf("%v placed %d of %d bytes, and completed as %+v", op, near.written+far.written, size, got)
+		}
+		if got := drainCQ(b.q.cfg.RecvCQ); op == Send && (len(got) != 1 || got[0].Len != size) {
+			t.Errorf("the receive completed as %+v", got)
+		}
+	}
+}
+
+// rxe asks for a whole READ at once.
+func TestOneHugeReadRequestIsServedInBoundedMemory(t *testing.T) {
+	size := hugeSize()
+	w, a, b := calmPair(Attr{MTU: 256})
+	_, source := b.host.newPattern(size)
+	psn, remote := a.q.Endpoint().PSN, source.Remote()
+	request := func(psn packet.PSN, offset, length int) {
+		p := a.q.m.compose(packet.RCReadRequest, psn)
+		p.RETH = packet.RETH{Addr: remote.Addr + uint64(offset), RKey: remote.Key, Length: uint32(length)}
+		a.q.m.emit(p, 0)
+		a.q.m.out.Flush()
+	}
+	var served pattern
+	a.host.Tap = func(d packet.Datagram) {
+		var p packet.Packet
+		if succeed(p.DecodeFromBytes(d.Payload, nil)); !d.Outbound && p.PSN == psn.Add(int(served.written/256)) {
+			result(served.WriteAt(p.Payload, served.written))
+		}
+	}
+	w.maxPause = time.Microsecond
+	var steps, peak uint64
+	before := liveHeap()
+	b.afterStep = func() {
+		if steps++; steps&(steps-1) == 0 {
+			peak = max(peak, liveHeap())
+		}
+	}
+	request(psn, 0, size)
+	w.run(time.Hour)
+	if served.written != int64(size) || steps < uint64(size/burst) || peak > before+8<<20 {
+		t.Errorf("served %d of %d bytes in %d steps, while the heap went from %d to %d", served.written, size, steps, before, peak)
+	}
+
+	served.written = 0
+	request(psn, 0, 256) // as far back as a duplicate can be
+	if w.run(time.Hour); served.written != 256 {
+		t.Errorf("a retry from the start drew %d bytes, want 256", served.written)
+	}
+}
+
+func liveHeap() uint64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return stats.HeapAlloc
+}
