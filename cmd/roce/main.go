@@ -63,6 +63,7 @@ func newRootCommand() *cobra.Command {
 		newDemoCommand(),
 		newDevinfoCommand(),
 		newPingpongCommand(),
+		newPerfCommand(),
 		newDecodeCommand(),
 	)
 	for _, cmd := range root.Commands() {

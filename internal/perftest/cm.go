@@ -1,0 +1,158 @@
+package perftest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"time"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+)
+
+// A cmChannel is the channel of a run with -R: a connection of its own, on
+// which each record is one SEND.
+type cmChannel struct {
+	qp     *qp.QP
+	cq     *qp.CQ
+	link   *transport.Link
+	buffer [56]byte // the longest record
+	peeked []byte   // the part of it that a record has filled
+}
+
+func newCMChannel(dev *transport.Device) (c *cmChannel, err error) {
+	c = new(cmChannel)
+	if c.cq, err = dev.NewCQ(1); err != nil {
+		return nil, err
+	}
+	if c.qp, err = dev.NewQP(dev.NewPD(), qp.Config{RecvCQ: c.cq, SendDepth: 1, RecvDepth: 1}); err != nil {
+		return nil, err
+	}
+	if err := c.qp.Modify(qp.Init, qp.Attr{}); err != nil {
+		return nil, err
+	}
+	return c, c.postReceive()
+}
+
+func (c *cmChannel) postReceive() error {
+	c.peeked = nil
+	_, err := c.qp.PostRecv(qp.RecvWR{SGL: []mr.Span{mr.Bytes(c.buffer[:])}})
+	return err
+}
+
+func (c *cmChannel) write(ctx context.Context, record []byte) error {
+	err := c.qp.Do(ctx, qp.SendWR{Op: qp.Send, SGL: []mr.Span{mr.Bytes(record)}})
+	if errors.Is(err, transport.ErrClosedByPeer) {
+		return nil // the last record needs no acknowledgement, and after any other comes a read
+	}
+	return causeOf(ctx, err)
+}
+
+func (c *cmChannel) read(ctx context.Context, record []byte) error {
+	if err := c.peek(ctx); err != nil {
+		return err
+	}
+	if len(c.peeked) != len(record) {
+		return fmt.Errorf("the peer sent a record of %d bytes where one of %d belongs; %s", len(c.peeked), len(record), sameOptions)
+	}
+	copy(record, c.peeked)
+	return c.postReceive()
+}
+
+func (c *cmChannel) peek(ctx context.Context) error {
+	if c.peeked != nil {
+		return nil
+	}
+	var received [1]qp.Completion
+	if _, err := c.cq.Wait(ctx, received[:]); err != nil {
+		return causeOf(ctx, err)
+	}
+	if err := received[0].Err; err != nil {
+		_ = c.postReceive() // so that the next call fails alike
+		return fmt.Errorf("the peer hung up: %w", c.qp.Err())
+	}
+	c.peeked = c.buffer[:received[0].Len]
+	return nil
+}
+
+func (c *cmChannel) remoteIP() netip.Addr { return c.link.Info().Remote.Device.Addr() }
+
+func (c *cmChannel) close() { c.link.Close() }
+
+// causeOf prefers the reason that ctx ended to the error that this provoked.
+func causeOf(ctx context.Context, err error) error {
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+// A joiner connects a queue pair through the connection manager, in either role.
+type joiner func(context.Context, *qp.QP, qp.Attr) (*transport.Link, error)
+
+func (s *Session) dialCM(ctx context.Context, host string, port uint16) (*Session, error) {
+	addr := net.JoinHostPort(host, strconv.Itoa(int(port)))
+	return s.openCM(ctx, func(ctx context.Context, q *qp.QP, attr qp.Attr) (*transport.Link, error) {
+		ctx, cancel := context.WithTimeout(ctx, s.patience)
+		defer cancel()
+		attr.MTU = s.Config.MTU
+		// A server may have been started a moment ago, and a stock one stops
+		// listening between its first connection and the others.
+		const pause = 50 * time.Millisecond
+		for giveUp := time.Now().Add(s.patience / 10); ; time.Sleep(pause) {
+			link, err := s.dev.Connect(ctx, addr, q, transport.LinkOptions{Attr: attr})
+			_, rejected := errors.AsType[*transport.RejectError](err)
+			if !rejected && !errors.Is(err, transport.ErrRefused) || time.Now().After(giveUp) {
+				return link, err
+			}
+		}
+	})
+}
+
+func (s *Session) acceptCM(ctx context.Context, port uint16, listening func(port uint16)) (*Session, error) {
+	l, err := s.dev.Listen(":" + strconv.Itoa(int(port)))
+	if err != nil {
+		return nil, err
+	}
+	defer l.Close()
+	listening(l.Addr().Port)
+	return s.openCM(ctx, func(ctx context.Context, q *qp.QP, attr qp.Attr) (*transport.Link, error) {
+		if s.channel != nil { // only the first connection may take for ever
+			var cancel context.CancelFunc
+			ctx, cancel = s.watch(ctx)
+			defer cancel()
+		}
+		request, err := l.Request(ctx)
+		if err != nil {
+			return nil, causeOf(ctx, err)
+		}
+		return request.Accept(ctx, q, transport.LinkOptions{Attr: attr})
+	})
+}
+
+func (s *Session) openCM(ctx context.Context, join joiner) (*Session, error) {
+	ch, err := newCMChannel(s.dev)
+	if err != nil {
+		return nil, err
+	}
+	if ch.link, err = join(ctx, ch.qp, qp.Attr{InitiatorDepth: new(0), ResponderDepth: new(0)}); err != nil {
+		return nil, err
+	}
+	joinAll := func(ctx context.Context) error {
+		for i, l := range s.lanes {
+			link, err := join(ctx, l.qp, qp.Attr{InitiatorDepth: &s.Config.Outstanding, ResponderDepth: &s.Config.Outstanding})
+			if err != nil {
+				return err
+			}
+			s.Config.MTU, s.Local[i] = link.Info().MTU, l.qp.Endpoint()
+			s.Remote = append(s.Remote, l.qp.Query().Attr.Peer)
+		}
+		return nil
+	}
+	introduce := func(ctx context.Context) error { return s.introduce(ctx, func(int, keys) error { return nil }) }
+	return s.open(ctx, ch, func(ctx context.Context) error { return inOrder(ctx, s.barrier, joinAll, s.barrier, introduce) })
+}

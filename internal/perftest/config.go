@@ -1,0 +1,173 @@
+// Package perftest is either end of the eight benchmarks of the perftest suite,
+// ib_write_bw and its siblings. The other end is the stock tool or this package.
+package perftest
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/goroce/roce/internal/handshake"
+	"github.com/goroce/roce/qp"
+)
+
+// A Test is the name of a stock tool, without its "ib_".
+type Test string
+
+// The tests.
+const (
+	SendBW    Test = "send_bw"
+	WriteBW   Test = "write_bw"
+	ReadBW    Test = "read_bw"
+	AtomicBW  Test = "atomic_bw"
+	SendLat   Test = "send_lat"
+	WriteLat  Test = "write_lat"
+	ReadLat   Test = "read_lat"
+	AtomicLat Test = "atomic_lat"
+)
+
+// Tests lists every test. Two of our own ends name one by its index here.
+var Tests = []Test{SendBW, WriteBW, ReadBW, AtomicBW, SendLat, WriteLat, ReadLat, AtomicLat}
+
+// Latency reports whether t times one request after another.
+func (t Test) Latency() bool { return t == SendLat || t == WriteLat || t == ReadLat || t == AtomicLat }
+
+// Atomic reports whether t's requests are atomic operations.
+func (t Test) Atomic() bool { return t == AtomicBW || t == AtomicLat }
+
+func (t Test) sends() bool   { return t == SendBW || t == SendLat }
+func (t Test) writes() bool  { return t == WriteBW || t == WriteLat }
+func (t Test) fetches() bool { return !t.sends() && !t.writes() }
+
+const (
+	wordSize     = 8
+	largestOfAll = 1 << 23
+	maxQPs       = 16384
+	maxBuffers   = 8 << 30 // bytes, over all queue pairs
+)
+
+// A Config holds the options, which the stock tools do not exchange: both ends
+// need the same. Start from [Defaults].
+type Config struct {
+	Test          Test
+	Type          qp.Type       // -c
+	Size          int           // -s
+	AllSizes      bool          // -a: every power of two from 2 bytes to 8 MiB, instead of Size
+	Iters         int           // -n, for each queue pair
+	Duration      time.Duration // -D; unless 0, it replaces Iters
+	Bidirectional bool          // -b
+	QPs           int           // -q
+	Depth         int           // -t
+	Outstanding   int           // -o; 0 is the device's limit
+	MTU           int           // -m; 0 is the route's
+	CompareSwap   bool          // -A CMP_AND_SWAP
+	CM            bool          // -R
+	Gbits         bool          // --report_gbits: the unit of the report that a stock peer prints
+
+	// The stock tools lack these two.
+	Verify     bool // check every message; it is enough that one end asks
+	Unanswered bool // send_lat and write_lat time a request to its completion, not to an answer
+
+	Interval time.Duration // a latency client starts one request in each; 0 does not wait
+	Patience time.Duration // with a silent peer; 0 is [handshake.Patience]
+
+	// Progress, if set, is called as each size starts and then twice a second.
+	Progress func(Progress)
+}
+
+// Defaults returns the options that the stock tool starts with.
+func Defaults(t Test) Config {
+	c := Config{Test: t, Type: qp.RC, Size: 65536, Iters: 1000, QPs: 1, Depth: 128}
+	switch {
+	case t.Atomic():
+		c.Size = wordSize
+	case t.Latency():
+		c.Size = 2
+	case t == WriteBW:
+		c.Iters = 5000
+	}
+	return c
+}
+
+// Validate says what is wrong with c, in terms of the command's flags.
+func (c Config) Validate() error {
+	return cmp.Or(c.validateRanges(), c.validateCombination())
+}
+
+func (c Config) validateRanges() error {
+	const maxSize = min(qp.MaxMessage, math.MaxInt/4)
+	switch {
+	case !slices.Contains(Tests, c.Test):
+		return fmt.Errorf("no test is called %q", c.Test)
+	case c.Size < 1 || c.Size > maxSize:
+		return fmt.Errorf("-s %d is not from 1 to %d", c.Size, maxSize)
+	case c.Iters < 1 || int64(c.Iters) > math.MaxUint32:
+		return fmt.Errorf("-n %d is not from 1 to %d", c.Iters, uint32(math.MaxUint32))
+	case c.Iters < 2 && c.pingPong():
+		return fmt.Errorf("%s needs -n 2 or more, since its first round is not timed", c.Test)
+	case c.Duration < 0:
+		return fmt.Errorf("-D %v is negative", c.Duration.Seconds())
+	case c.QPs < 1 || c.QPs > maxQPs:
+		return fmt.Errorf("-q %d is not from 1 to %d", c.QPs, maxQPs)
+	case c.Depth < 1:
+		return fmt.Errorf("-t %d is less than 1", c.Depth)
+	case c.Outstanding < 0:
+		return fmt.Errorf("-o %d is negative", c.Outstanding)
+	case c.MTU != 0 && !slices.Contains(mtus, c.MTU):
+		return fmt.Errorf("-m %d is not 256, 512, 1024, 2048 or 4096", c.MTU)
+	case int64(c.QPs)*int64(c.largest()) > min(maxBuffers, math.MaxInt/2):
+		return fmt.Errorf("-q %d with messages of %d bytes needs too much memory", c.QPs, c.largest())
+	}
+	return nil
+}
+
+func (c Config) validateCombination() error {
+	switch {
+	case c.Type != qp.RC && c.Test.fetches(), c.Type == qp.UD && c.Test.writes():
+		return fmt.Errorf("%s cannot run over -c %v", c.Test, c.Type)
+	case c.Type != qp.RC && c.CM:
+		return fmt.Errorf("-R with -c %v is not supported", c.Type)
+	case c.Type != qp.RC && c.Verify && c.Test == WriteBW:
+		return errors.New("--verify needs -c RC here, or a WRITE could land on one that is being checked")
+	case c.Test.Atomic() && (c.AllSizes || c.Size != wordSize):
+		return errors.New("an atomic operation is always 8 bytes: leave out -s and -a")
+	case c.Test.Latency() && c.Bidirectional:
+		return errors.New("-b is only for bandwidth tests")
+	case c.Test.Latency() && c.QPs > 1:
+		return errors.New("-q is only for bandwidth tests")
+	case c.AllSizes && c.Duration > 0:
+		return errors.New("-a cannot be combined with -D")
+	}
+	return nil
+}
+
+// pingPong reports whether each request is answered by one from the other end.
+func (c Config) pingPong() bool { return c.Test.Latency() && !c.Test.fetches() && !c.Unanswered }
+
+// symmetric reports whether the server makes requests too.
+func (c Config) symmetric() bool { return c.Bidirectional || c.pingPong() }
+
+func (c Config) patience() time.Duration { return cmp.Or(c.Patience, handshake.Patience) }
+
+func (c Config) largest() int {
+	if c.AllSizes {
+		return largestOfAll
+	}
+	return c.Size
+}
+
+// sizes lists the sizes to run. A datagram is cut down to the path MTU.
+func (c Config) sizes(mtu int) []int {
+	largest := c.largest()
+	if c.Type == qp.UD {
+		largest = min(largest, mtu)
+	}
+	var sizes []int
+	for size := 2; c.AllSizes && size < largest; size *= 2 {
+		sizes = append(sizes, size)
+	}
+	return append(sizes, largest)
+}

@@ -1,0 +1,255 @@
+package perftest
+
+import (
+	"context"
+	"math/rand/v2"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp"
+)
+
+// A lane is a queue pair with its buffers. Messages are numbered from 0, on
+// through all sizes.
+type lane struct {
+	*layout
+	index   uint64
+	qp      *qp.QP
+	to      *qp.AddressHandle // for UD
+	exposed *mr.Region        // what the peer's requests address
+	remote  mr.Remote         // what ours do
+	inbox   []byte            // takes the data of receives, READs and atomics
+
+	// The requests of the current size.
+	size                int
+	signalMask          uint64
+	posted, done, limit uint64
+	wr                  [1]qp.SendWR
+	sgl                 [2]mr.Span
+
+	// Only the goroutine that receives touches these.
+	received uint64
+	answered uint64 // messages that a ping-pong has dealt with
+	writes   uint64 // the count that WaitWrite last gave
+}
+
+// A layout is what the lanes of a session have in common.
+type layout struct {
+	op       qp.Opcode
+	verify   bool
+	reliable bool
+	marked   bool   // a message ends with its round, as in write_lat
+	pattern  []byte // the source of all data; never written again
+	header   int    // what precedes a message in a receive buffer
+	slotSize int
+	slots    uint64 // messages that a buffer keeps apart; 1 unless they are checked
+	depth    uint64 // of the send queue
+	receives int    // that are kept posted
+}
+
+// A completion's ID is its lane's index above the number of requests posted.
+const (
+	laneShift = 48
+	countMask = 1<<laneShift - 1
+)
+
+func (s *Session) newLayout() *layout {
+	const receiveDepth, verifyMemory = 512, 64 << 20
+	c, largest := s.Config, s.sizes[len(s.sizes)-1]
+	y := &layout{
+		op: c.opcode(), verify: c.Verify, reliable: c.Type == qp.RC, marked: c.Test == WriteLat && c.pingPong(),
+		pattern: make([]byte, max(largest+shifts, s.pageSize)), slots: 1, depth: uint64(c.Depth),
+	}
+	_, _ = rand.NewChaCha8([32]byte{}).Read(y.pattern) // never fails
+	if c.Type == qp.UD {
+		y.header = qp.GRHLen
+	}
+	y.slotSize = y.header + largest
+	if (c.Test.sends() || y.op == qp.WriteImm) && (!s.isClient || c.symmetric()) {
+		y.receives = min(max(receiveDepth, c.Depth), s.dev.Info().Limits.CQSize/c.QPs)
+	}
+	if c.Verify && !y.marked {
+		y.slots = uint64(min(max(verifyMemory/c.QPs/y.slotSize, 2), receiveDepth))
+		// A WRITE lands before it takes its receive, so one slot has to be spare.
+		y.receives = min(y.receives, int(y.slots)-1)
+		if c.Test.fetches() {
+			y.depth = min(y.depth, y.slots)
+		}
+	}
+	return y
+}
+
+// opcode returns the requests' operation. A message that the peer is to check
+// carries its number as an immediate.
+func (c Config) opcode() qp.Opcode {
+	switch {
+	case c.Test.sends() && c.Verify:
+		return qp.SendImm
+	case c.Test.sends():
+		return qp.Send
+	case c.Test.writes() && c.Verify && !c.pingPong():
+		return qp.WriteImm
+	case c.Test.writes():
+		return qp.Write
+	case c.Test.Atomic() && c.CompareSwap:
+		return qp.CompareSwap
+	case c.Test.Atomic():
+		return qp.FetchAdd
+	}
+	return qp.Read
+}
+
+// build makes the queue pairs, with their receives posted.
+func (s *Session) build(ctx context.Context) error {
+	source, err := s.source(ctx)
+	if err != nil {
+		return err
+	}
+	y, pd, n := s.newLayout(), s.dev.NewPD(), s.Config.QPs
+	if err := s.makeCQs(n*int(y.depth), n*y.receives); err != nil {
+		return err
+	}
+	for index := range uint64(n) {
+		l := &lane{layout: y, index: index}
+		if err := s.equip(l, pd); err != nil {
+			return err
+		}
+		local := l.qp.Endpoint()
+		local.Addr = source
+		s.lanes, s.Local = append(s.lanes, l), append(s.Local, local)
+	}
+	return nil
+}
+
+// makeCQs gives receives a queue of their own if a goroutine of their own takes them.
+func (s *Session) makeCQs(sends, receives int) (err error) {
+	if receives == 0 || s.Config.pingPong() {
+		s.sendCQ, err = s.dev.NewCQ(sends + receives)
+		return err
+	}
+	if s.sendCQ, err = s.dev.NewCQ(sends); err == nil {
+		s.recvCQ, err = s.dev.NewCQ(receives)
+	}
+	return err
+}
+
+func (s *Session) equip(l *lane, pd *mr.PD) (err error) {
+	test, room := s.Config.Test, int(l.slots)*l.slotSize
+	exposed, access := l.pattern, mr.RemoteRead
+	if test.writes() {
+		exposed, access = make([]byte, max(room, s.pageSize)), mr.LocalWrite|mr.RemoteWrite
+	} else {
+		l.inbox = make([]byte, room)
+	}
+	if test.Atomic() {
+		exposed, access = make([]byte, s.pageSize), mr.LocalWrite|mr.RemoteAtomic
+	}
+	if l.exposed, err = pd.Register(exposed, mr.Options{Access: access}); err != nil {
+		return err
+	}
+	l.qp, err = s.dev.NewQP(pd, qp.Config{
+		Type: s.Config.Type, SendCQ: s.sendCQ, RecvCQ: s.recvCQ, SendDepth: int(l.depth), RecvDepth: max(l.receives, 1),
+	})
+	if err == nil {
+		err = l.qp.Modify(qp.Init, qp.Attr{})
+	}
+	for n := 0; n < l.receives && err == nil; n++ {
+		err = l.postReceive(uint64(n))
+	}
+	return err
+}
+
+// slotOffset returns where message n lies in a buffer.
+func (y *layout) slotOffset(n uint64) int {
+	if y.slots == 1 {
+		return 0
+	}
+	return int(n%y.slots) * y.slotSize
+}
+
+// slot returns the part of the inbox that takes message n.
+func (l *lane) slot(n uint64) []byte { return l.inbox[l.slotOffset(n):][:l.slotSize] }
+
+// postReceive posts the nth receive.
+func (l *lane) postReceive(n uint64) error {
+	wr := qp.RecvWR{ID: l.index << laneShift}
+	if l.inbox != nil {
+		wr.SGL = []mr.Span{mr.Bytes(l.slot(n))}
+	}
+	_, err := l.qp.PostRecv(wr)
+	return err
+}
+
+// accept takes a receive's completion, and posts another in its place.
+func (l *lane) accept(c *qp.Completion) error {
+	if l.verify {
+		if err := l.checkReceived(c); err != nil {
+			return err
+		}
+	}
+	l.received++
+	return l.postReceive(l.received + uint64(l.receives) - 1)
+}
+
+// begin readies l for count requests of size bytes, of which every so many ask
+// for a completion: at most signalEvery, and a power of two.
+func (l *lane) begin(size int, count, signalEvery uint64) {
+	l.size, l.limit, l.signalMask = size, l.posted+count, 0
+	for 2*(l.signalMask+1) <= signalEvery {
+		l.signalMask = l.signalMask<<1 | 1
+	}
+	l.wr[0] = qp.SendWR{Op: l.op, SGL: l.sgl[:1], Remote: l.remote, To: l.to, Add: 1}
+	l.aim(l.posted)
+}
+
+// aim points the request at the memory of message n.
+func (l *lane) aim(n uint64) {
+	wr := &l.wr[0]
+	switch l.op {
+	case qp.Read:
+		wr.Remote.Addr = l.remote.Addr + uint64(l.shift(n))
+		fallthrough
+	case qp.FetchAdd, qp.CompareSwap:
+		l.sgl[0] = mr.Bytes(l.slot(n)[:l.size])
+	default:
+		l.sgl[0] = mr.Bytes(l.message(n, l.size))
+		wr.Remote.Addr, wr.Imm = l.remote.Addr+uint64(l.slotOffset(n)), uint32(n)
+	}
+}
+
+// post posts the next request. The last one always asks for a completion.
+func (l *lane) post() error {
+	wr := &l.wr[0]
+	if l.verify && !l.marked {
+		l.aim(l.posted)
+	}
+	wr.Compare, wr.Swap = l.posted, l.posted+1
+	l.posted++
+	wr.ID, wr.Flags = l.index<<laneShift|l.posted, 0
+	if l.posted&l.signalMask == 0 || l.posted == l.limit {
+		wr.Flags = qp.Signaled
+	}
+	_, err := l.qp.PostSend(l.wr[:]...)
+	return err
+}
+
+// fill posts requests, one in each call, until the queue is full.
+func (l *lane) fill() error {
+	for end := min(l.limit, l.done+l.depth); l.posted < end; {
+		if err := l.post(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// retire takes a request's completion, and returns how many it stands for.
+func (l *lane) retire(c *qp.Completion) (uint64, error) {
+	first, end := l.done, c.ID&countMask
+	l.done = end
+	for n := first; l.verify && n < end; n++ {
+		if err := l.checkFetched(n); err != nil {
+			return 0, err
+		}
+	}
+	return end - first, nil
+}

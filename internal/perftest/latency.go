@@ -1,0 +1,211 @@
+package perftest
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp"
+)
+
+// A rally is a latency test at one size.
+type rally struct {
+	*lane
+	session     *Session
+	completions [8]qp.Completion
+	lastByte    [1]byte
+
+	start  time.Time
+	rounds int64
+	ended  time.Duration // the last round, since start
+	rtt    *Latencies
+}
+
+// marks holds every byte at its own index. A write_lat message takes its last
+// byte from here, so that no memory changes under a request that is outstanding.
+var marks = func() (all [256]byte) {
+	for i := range all {
+		all[i] = byte(i)
+	}
+	return all
+}()
+
+var errTimeUp = errors.New("time is up")
+
+// timeRounds runs a latency test at one size.
+func (s *Session) timeRounds(ctx context.Context, size int) (Result, error) {
+	r := &rally{lane: s.lanes[0], session: s, rtt: new(Latencies), start: time.Now()}
+	play := r.solo
+	if s.Config.pingPong() {
+		play = r.pingPong
+	}
+	err := play(ctx, size)
+	result := newResult(size, r.rounds, r.ended)
+	result.RTT = r.rtt
+	return result, err
+}
+
+// pace waits for the next round's turn, and returns the time since the start.
+func (r *rally) pace() time.Duration {
+	if interval := r.session.Config.Interval; interval > 0 && r.session.isClient {
+		time.Sleep(time.Duration(r.rounds)*interval - time.Since(r.start))
+	}
+	return time.Since(r.start)
+}
+
+// endRound counts a round, and reports whether another is due.
+func (r *rally) endRound() bool {
+	r.ended = time.Since(r.start)
+	r.rounds++
+	r.session.done.Store(r.rounds)
+	if c := &r.session.Config; c.Duration > 0 {
+		return r.ended < c.Duration
+	}
+	return r.rounds < int64(r.session.Config.Iters)
+}
+
+// solo times each request from its post to its completion.
+func (r *rally) solo(ctx context.Context, size int) error {
+	r.begin(size, r.session.Config.count(), 1)
+	for more := true; more; {
+		began := r.pace()
+		if err := r.post(); err != nil {
+			return err
+		}
+		if err := r.drainTo(ctx, 0); err != nil {
+			return err
+		}
+		more = r.endRound()
+		r.rtt.add(r.ended - began)
+	}
+	return nil
+}
+
+// pingPong times each message from its post to the peer's answer. With a Duration
+// each end stops by its own clock, as the stock tools do, so an answer may never come.
+func (r *rally) pingPong(ctx context.Context, size int) error {
+	c := &r.session.Config
+	r.begin(size, c.count(), r.depth/signalsPerQueue)
+	if c.Duration > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, c.Duration, errTimeUp)
+		defer cancel()
+	}
+	play := r.answer
+	if opens := r.session.isClient != r.marked; opens { // write_lat's server writes first
+		play = r.open
+	}
+	err := play(ctx)
+	if err == nil && c.Duration == 0 {
+		err = r.drainTo(ctx, 0)
+	}
+	if errors.Is(err, context.DeadlineExceeded) && errors.Is(context.Cause(ctx), errTimeUp) {
+		if err = nil; r.rtt.count == 0 {
+			err = errors.New("the time was up before a round trip could be measured")
+		}
+	}
+	return err
+}
+
+// open is the loop of the end that sends first. Its first round is not timed,
+// since that waits for the peer to start.
+func (r *rally) open(ctx context.Context) error {
+	for more := true; more; {
+		began := r.pace()
+		if err := r.send(ctx); err != nil {
+			return err
+		}
+		if err := r.await(ctx); err != nil {
+			return err
+		}
+		if more = r.endRound(); r.rounds > 1 {
+			r.rtt.add(r.ended - began)
+		}
+	}
+	return nil
+}
+
+// answer is the loop of the other end.
+func (r *rally) answer(ctx context.Context) error {
+	for more := true; more; {
+		if err := r.await(ctx); err != nil {
+			return err
+		}
+		began := r.ended
+		if err := r.send(ctx); err != nil {
+			return err
+		}
+		if more = r.endRound(); r.rounds > 1 {
+			r.rtt.add(r.ended - began)
+		}
+	}
+	return nil
+}
+
+// send posts this round's message, without waiting for the last one's completion.
+func (r *rally) send(ctx context.Context) error {
+	if err := r.drainTo(ctx, r.depth-1); err != nil {
+		return err
+	}
+	if r.marked {
+		r.sgl = [2]mr.Span{mr.Bytes(r.message(r.posted, r.size-1)), mr.Bytes(marks[r.mark():][:1])}
+		r.wr[0].SGL = r.sgl[:]
+	}
+	return r.post()
+}
+
+// mark returns the last byte of this round's two messages.
+func (r *rally) mark() byte { return byte(r.rounds + 1) }
+
+// await waits for the peer's message of this round.
+func (r *rally) await(ctx context.Context) (err error) {
+	if r.marked {
+		return r.awaitMark(ctx)
+	}
+	for r.received == r.answered && err == nil {
+		err = r.reap(ctx)
+	}
+	r.answered++
+	return err
+}
+
+func (r *rally) awaitMark(ctx context.Context) (err error) {
+	for landed := false; !landed; landed = r.lastByte[0] == r.mark() {
+		if r.writes, err = r.exposed.WaitWrite(ctx, r.writes); err != nil {
+			return err
+		}
+		if _, err = r.exposed.ReadAt(r.lastByte[:], int64(r.size-1)); err != nil {
+			return err
+		}
+	}
+	if r.verify {
+		r.exposed.Do(func(buf []byte) { err = r.compare(r.answered, buf[:r.size-1]) })
+	}
+	r.answered++
+	return err
+}
+
+// drainTo waits until no more than that many requests are outstanding.
+func (r *rally) drainTo(ctx context.Context, outstanding uint64) (err error) {
+	for r.posted-r.done > outstanding && err == nil {
+		err = r.reap(ctx)
+	}
+	return err
+}
+
+// reap waits for completions of either kind.
+func (r *rally) reap(ctx context.Context) error {
+	n, err := r.session.sendCQ.Wait(ctx, r.completions[:])
+	for i := 0; i < n && err == nil; i++ {
+		switch c := &r.completions[i]; {
+		case c.Err != nil:
+			err = c.Err
+		case c.Op&qp.CompletedRecv != 0:
+			err = r.accept(c)
+		default:
+			_, err = r.retire(c)
+		}
+	}
+	return err
+}

@@ -1,0 +1,280 @@
+package perftest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+	"time"
+
+	"github.com/goroce/roce/qp"
+)
+
+// grace is how long packets may trail the record that says they were sent.
+const grace = 200 * time.Millisecond
+
+// Run runs the test and ends the session. It calls report for each size of which
+// this end learns the figures, and with what it had measured if ctx ends early.
+func (s *Session) Run(ctx context.Context, report func(Result)) error {
+	defer s.channel.close()
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	running, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	if s.recvCQ != nil {
+		s.receiver = &receiver{arrived: make(chan struct{}, 1), meter: meter{start: time.Now()}}
+		helpers.Go(func() {
+			// A flush is a peer's disconnection, which may overtake its last record.
+			if err := s.receive(running); !errors.Is(err, qp.Flushed) {
+				stop(err)
+			}
+		})
+	}
+	unreported, err := s.runSizes(running, report)
+	if err == nil {
+		err = s.finish(running)
+	}
+	if ctx.Err() != nil && unreported.Iters > 0 {
+		report(unreported)
+	}
+	return s.explain(running, err)
+}
+
+// explain replaces an error with the one that led to it, if this end knows that.
+func (s *Session) explain(ctx context.Context, err error) error {
+	if err == nil {
+		return nil
+	}
+	for _, l := range s.lanes {
+		if cause := l.qp.Err(); misfit(cause) {
+			return fmt.Errorf("%w; %s", cause, sameOptions)
+		}
+	}
+	return causeOf(ctx, err)
+}
+
+// misfit reports whether a request did not suit the buffer that it met.
+func misfit(err error) bool {
+	return errors.Is(err, qp.RemoteAccessError) || errors.Is(err, qp.RemoteInvalidRequest) ||
+		errors.Is(err, qp.LocalAccessError) || errors.Is(err, qp.LocalLengthError)
+}
+
+// runSizes follows the stock tools' order of exchanges. With an error it returns
+// what had been measured and not reported.
+func (s *Session) runSizes(ctx context.Context, report func(Result)) (r Result, err error) {
+	c := s.Config
+	// Here the server hears nothing between sizes, and is told only of the last.
+	oneSided := !c.Test.sends() && !c.symmetric() && !c.Verify
+	for _, size := range s.sizes {
+		if oneSided && !s.isClient {
+			break
+		}
+		if r, err = s.runSize(ctx, size); err != nil {
+			return r, err
+		}
+		if s.isClient || c.symmetric() || c.Test == SendBW {
+			report(r)
+		}
+	}
+	if c.Test.Latency() || c.Test.sends() || c.Bidirectional {
+		return Result{}, nil
+	}
+	if err = s.barrier(ctx); err == nil {
+		r, err = s.swapReports(ctx, r)
+	}
+	if err == nil && !s.isClient {
+		report(r)
+	}
+	return Result{}, err
+}
+
+func (s *Session) runSize(ctx context.Context, size int) (r Result, err error) {
+	c := s.Config
+	if s.receiver != nil {
+		s.receiver.restart()
+	}
+	if c.Test.sends() || c.Bidirectional || c.Verify {
+		if err := s.barrier(ctx); err != nil {
+			return r, err
+		}
+	}
+	if r, err = s.measure(ctx, size); err != nil {
+		return r, err
+	}
+	if c.Verify && !c.pingPong() {
+		if err := s.confirm(ctx, r.Iters); err != nil {
+			return r, err
+		}
+	}
+	if c.Bidirectional {
+		if r, err = s.addOtherDirection(ctx, r); err != nil {
+			return r, err
+		}
+	}
+	if c.Test == SendBW && c.AllSizes {
+		err = s.barrier(ctx)
+	}
+	return r, err
+}
+
+// measure plays this end's part at one size.
+func (s *Session) measure(ctx context.Context, size int) (r Result, err error) {
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	active := s.isClient || s.Config.symmetric()
+	if s.Config.Progress != nil && (active || s.receiver != nil) {
+		s.done.Store(0)
+		helpers.Go(func() { s.showProgress(ctx, size, active) })
+	}
+	if !active {
+		return s.serve(ctx, size)
+	}
+	helpers.Go(func() { stop(s.guard(ctx)) })
+	if s.Config.Test.Latency() {
+		r, err = s.timeRounds(ctx, size)
+	} else {
+		r, err = s.stream(ctx, size)
+	}
+	return r, causeOf(ctx, err)
+}
+
+// serve waits for the client to finish a size, and returns what has arrived.
+func (s *Session) serve(ctx context.Context, size int) (Result, error) {
+	err := s.awaitPeer(ctx)
+	if s.receiver == nil {
+		return Result{}, err
+	}
+	if err == nil {
+		s.receiver.await(ctx, int64(s.Config.QPs)*int64(s.Config.count()), grace)
+	}
+	return s.receiver.result(size), err
+}
+
+// guard returns, with the reason, when it is no use waiting for the peer.
+func (s *Session) guard(ctx context.Context) error {
+	c := s.Config
+	if c.Type == qp.RC || c.pingPong() { // otherwise nothing comes back
+		var cancel context.CancelFunc
+		ctx, cancel = s.watch(ctx)
+		defer cancel()
+	}
+	err := s.channel.peek(ctx)
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	var linger <-chan time.Time
+	switch {
+	case err != nil && (s.ownPeer || c.Test != WriteLat):
+		linger = time.After(grace) // a NAK would tell more
+	case err != nil: // a stock write_lat leaves without a word, perhaps by an earlier clock
+		linger = time.After(s.patience / 10)
+	}
+	select {
+	case <-linger:
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (s *Session) showProgress(ctx context.Context, size int, active bool) {
+	ticker, start := time.NewTicker(time.Second/2), time.Now()
+	defer ticker.Stop()
+	for p := (Progress{Size: size}); ; {
+		s.Config.Progress(p)
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		if p.Iters, p.Elapsed = s.done.Load(), time.Since(start); !active {
+			p.Iters = s.receiver.result(size).Iters
+		}
+	}
+}
+
+// confirm returns once both ends have checked all that the other sent.
+func (s *Session) confirm(ctx context.Context, sent int64) error {
+	want, err := swapValue(ctx, s, sent)
+	if err != nil {
+		return err
+	}
+	switch {
+	case s.receiver == nil:
+	case s.Config.Type != qp.RC:
+		s.receiver.await(ctx, want, grace)
+	default:
+		if got := s.receiver.await(ctx, want, s.patience); got != want {
+			return fmt.Errorf("--verify: %d messages arrived, of %d sent", got, want)
+		}
+	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return s.barrier(ctx)
+}
+
+// addOtherDirection adds the peer's rates to ours.
+func (s *Session) addOtherDirection(ctx context.Context, ours Result) (_ Result, err error) {
+	c := s.Config
+	if c.AllSizes && c.Test != SendBW {
+		if err := s.barrier(ctx); err != nil {
+			return ours, err
+		}
+	}
+	var theirs Result
+	if c.Test == SendBW && c.Duration > 0 { // no reports are swapped
+		theirs = s.receiver.result(ours.Size)
+	} else if theirs, err = s.swapReports(ctx, ours); err != nil {
+		return ours, err
+	}
+	ours.Rate, ours.PeakRate = ours.Rate+theirs.Rate, ours.PeakRate+theirs.PeakRate
+	return ours, nil
+}
+
+// swapReports trades results. The bandwidths are in whichever unit their sender
+// prints, so ours go by the message rate.
+func (s *Session) swapReports(ctx context.Context, ours Result) (theirs Result, err error) {
+	gbits := s.Config.Gbits
+	fields := []uint64{
+		uint64(ours.Size), uint64(ours.Iters),
+		math.Float64bits(ours.Bandwidth(ours.PeakRate, gbits)), math.Float64bits(ours.Bandwidth(ours.Rate, gbits)),
+		math.Float64bits(ours.Rate / 1e6),
+	}
+	for i := range fields {
+		if fields[i], err = swapValue(ctx, s, fields[i]); err != nil {
+			return theirs, err
+		}
+	}
+	if s.isClient && !s.Config.Bidirectional {
+		return theirs, nil // a stock server sends whatever its stack held
+	}
+	peak, mean, rate := math.Float64frombits(fields[2]), math.Float64frombits(fields[3]), math.Float64frombits(fields[4])*1e6
+	theirs = Result{Size: int(fields[0]), Iters: int64(fields[1]), Rate: rate, PeakRate: rate}
+	if mean > 0 && peak > mean {
+		theirs.PeakRate *= peak / mean
+	}
+	if fields[0] > qp.MaxMessage || theirs.Iters < 0 || !(rate >= 0 && theirs.PeakRate < 1e12) {
+		return theirs, fmt.Errorf("the peer's report makes no sense; %s", sameOptions)
+	}
+	return theirs, nil
+}
+
+// finish parts from the peer, so that neither end leaves while the other may
+// still need an acknowledgement.
+func (s *Session) finish(ctx context.Context) error {
+	if s.Config.Test == WriteLat && !s.ownPeer {
+		_ = s.awaitPeer(ctx) // it says nothing, and hangs up
+		return nil
+	}
+	if err := s.barrier(ctx); err != nil {
+		return err
+	}
+	if !s.Config.CM {
+		_ = s.channel.write(ctx, []byte("done\x00")) // nobody reads it
+	}
+	return nil
+}

@@ -1,0 +1,246 @@
+package perftest
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"github.com/goroce/roce/internal/handshake"
+	"github.com/goroce/roce/internal/stall"
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+)
+
+// A Session is one end of a test, connected and ready to run. It needs a device
+// to itself, whose traffic it takes as the sign that the peer is alive, and its
+// queue pairs last until that closes.
+type Session struct {
+	Config        Config        // with the MTU, the outstanding reads and Verify as agreed
+	Local, Remote []qp.Endpoint // of each queue pair
+
+	dev      *transport.Device
+	channel  channel
+	isClient bool
+	ownPeer  bool // the other end is this package, not a stock tool
+	patience time.Duration
+	pageSize int // the least that a stock peer expects of a buffer
+	sizes    []int
+
+	lanes          []*lane
+	sendCQ, recvCQ *qp.CQ
+	receiver       *receiver
+	done           atomic.Int64 // messages of the current size, for Progress
+}
+
+// Dial connects to the server on a TCP port or, with Config.CM, a service port.
+func Dial(ctx context.Context, dev *transport.Device, host string, port uint16, cfg Config) (*Session, error) {
+	s, err := newSession(dev, cfg, true)
+	if err != nil {
+		return nil, err
+	}
+	if cfg.CM {
+		return s.dialCM(ctx, host, port)
+	}
+	conn, err := handshake.Dial(ctx, host, port)
+	if err != nil {
+		return nil, err
+	}
+	return s.open(ctx, &tcpChannel{Conn: conn}, s.connectByHand)
+}
+
+// Accept waits for one client. It calls listening with the port, which it picks
+// if that is 0, once a client can connect.
+func Accept(ctx context.Context, dev *transport.Device, port uint16, cfg Config, listening func(port uint16)) (*Session, error) {
+	s, err := newSession(dev, cfg, false)
+	if err != nil {
+		return nil, err
+	}
+	if cfg.CM {
+		return s.acceptCM(ctx, port, listening)
+	}
+	l, err := handshake.Listen(dev.Addr().Addr(), port)
+	if err != nil {
+		return nil, err
+	}
+	listening(l.Port())
+	conn, err := l.Accept(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return s.open(ctx, &tcpChannel{Conn: conn}, s.connectByHand)
+}
+
+func newSession(dev *transport.Device, cfg Config, isClient bool) (*Session, error) {
+	if err := cfg.Validate(); err != nil {
+		return nil, err
+	}
+	limits := dev.Info().Limits
+	switch {
+	case cfg.Depth > limits.QueueDepth:
+		return nil, fmt.Errorf("-t %d is above the limit of %d", cfg.Depth, limits.QueueDepth)
+	case cfg.Outstanding > limits.ReadDepth:
+		return nil, fmt.Errorf("-o %d is above the limit of %d", cfg.Outstanding, limits.ReadDepth)
+	case cfg.Test.fetches():
+		cfg.Outstanding = cmp.Or(cfg.Outstanding, limits.ReadDepth)
+	default:
+		cfg.Outstanding = 1
+	}
+	return &Session{Config: cfg, dev: dev, isClient: isClient, patience: cfg.patience()}, nil
+}
+
+// open takes s from a new channel to connected queue pairs.
+func (s *Session) open(ctx context.Context, ch channel, connect func(context.Context) error) (*Session, error) {
+	s.channel = ch
+	steps := []func(context.Context) error{s.greet, s.agreeOnBuffers, s.agreeOnMTU, s.agreeOnOptions, s.build, connect}
+	if err := inOrder(ctx, steps...); err != nil {
+		ch.close()
+		return nil, fmt.Errorf("handshake: %w", err)
+	}
+	return s, nil
+}
+
+// inOrder takes steps until one fails.
+func inOrder(ctx context.Context, steps ...func(context.Context) error) error {
+	for _, step := range steps {
+		if err := step(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// watch returns a context that ends when the peer has gone quiet.
+func (s *Session) watch(ctx context.Context) (context.Context, context.CancelFunc) {
+	return stall.Watch(ctx, s.patience, func() qp.Counters { return s.dev.Stats().Counters })
+}
+
+// swap trades records of one size. The client writes first.
+func (s *Session) swap(ctx context.Context, ours []byte) ([]byte, error) {
+	ctx, cancel := s.watch(ctx)
+	defer cancel()
+	theirs := make([]byte, len(ours))
+	write := func(ctx context.Context) error { return s.channel.write(ctx, ours) }
+	read := func(ctx context.Context) error { return s.channel.read(ctx, theirs) }
+	if s.isClient {
+		return theirs, inOrder(ctx, write, read)
+	}
+	return theirs, inOrder(ctx, read, write)
+}
+
+// swapValue is swap for a number, or a struct of numbers.
+func swapValue[T any](ctx context.Context, s *Session, ours T) (T, error) {
+	theirs, err := s.swap(ctx, encode(ours))
+	return decode[T](theirs), err
+}
+
+// awaitPeer waits, for as long as packets arrive, until the peer's next record.
+func (s *Session) awaitPeer(ctx context.Context) error {
+	ctx, cancel := s.watch(ctx)
+	defer cancel()
+	return s.channel.peek(ctx)
+}
+
+func (s *Session) greet(ctx context.Context) error {
+	theirs, err := s.swap(ctx, []byte(ourVersion))
+	if err != nil {
+		return err
+	}
+	if version, err := strconv.ParseFloat(cString(theirs), 64); err != nil || version < oldestVersion {
+		return fmt.Errorf("the peer is not perftest %.2f or later: it began with %q", oldestVersion, cString(theirs))
+	}
+	if s.ownPeer = string(theirs) == ourVersion; !s.ownPeer {
+		s.patience *= 3 // a stock tool falls silent while it times its clock and works out its peak
+	}
+	return nil
+}
+
+func (s *Session) agreeOnBuffers(ctx context.Context) error {
+	theirs, err := swapValue[uint32](ctx, s, pageSize)
+	if err != nil {
+		return err
+	}
+	if theirs > maxPageSize {
+		return fmt.Errorf("the peer claims pages of %d bytes", theirs)
+	}
+	s.pageSize = max(pageSize, int(theirs))
+	_, err = swapValue[uint32](ctx, s, cacheLineSize)
+	return err
+}
+
+func (s *Session) agreeOnMTU(ctx context.Context) error {
+	limit := s.dev.Port().MTU
+	if route, err := s.dev.Route(s.channel.remoteIP()); err == nil { // TCP may run over the other family
+		limit = route.MTU
+	}
+	ours := cmp.Or(s.Config.MTU, limit)
+	if ours > limit {
+		return fmt.Errorf("-m %d does not fit the link, whose largest path MTU is %d", ours, limit)
+	}
+	theirs, err := s.swap(ctx, []byte{'1' + byte(slices.Index(mtus, ours)), 0})
+	if err != nil {
+		return err
+	}
+	index := int(theirs[0] - '1')
+	if index >= len(mtus) {
+		return fmt.Errorf("the peer sent %q where its MTU belongs", theirs)
+	}
+	s.Config.MTU = min(ours, mtus[index])
+	s.sizes = s.Config.sizes(s.Config.MTU)
+	return nil
+}
+
+func (s *Session) agreeOnOptions(ctx context.Context) error {
+	if !s.ownPeer {
+		if s.Config.Verify || s.Config.Unanswered {
+			return fmt.Errorf("--verify needs roce perf at both ends, and the peer is ib_%s", s.Config.Test)
+		}
+		return nil
+	}
+	client := s.Config.options()
+	server, err := swapValue(ctx, s, client)
+	if err != nil {
+		return err
+	}
+	if !s.isClient {
+		client, server = server, client
+	}
+	s.Config.Verify = client.Verify || server.Verify
+	return cmp.Or(s.Config.conflict(client, server), s.Config.Validate())
+}
+
+// source returns the device's address as the peer is to use it.
+func (s *Session) source(ctx context.Context) (netip.AddrPort, error) {
+	addr := s.dev.Addr()
+	if !addr.Addr().IsUnspecified() {
+		return addr, nil
+	}
+	peer := s.channel.remoteIP()
+	if tcp, ok := s.channel.(*tcpChannel); ok && !s.isClient {
+		// The client's GID may be of another family than its TCP connection.
+		var err error
+		if peer, err = s.previewPeer(ctx, tcp); err != nil {
+			return addr, err
+		}
+	}
+	route, err := s.dev.Route(peer)
+	return route.Source, err
+}
+
+// previewPeer returns the address in the client's first keys, and leaves them to be read.
+func (s *Session) previewPeer(ctx context.Context, tcp *tcpChannel) (netip.Addr, error) {
+	tcp.peeked = make([]byte, keysTextSize)
+	if err := tcp.Read(ctx, tcp.peeked, s.patience); err != nil {
+		return netip.Addr{}, err
+	}
+	k, err := parseKeysText(tcp.peeked)
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	peer, err := tcp.PeerAddr(k.GID, uint16(k.LID))
+	return peer.Addr(), err
+}
