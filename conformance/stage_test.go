@@ -68,7 +68,7 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-// newStage returns a stage without a queue pair.
+// newStage returns a stage whose RC queue pair is in RESET.
 func newStage(t *testing.T, su setup) *stage {
 	addrs := cmp.Or(su.family, ipv4)
 	n := simnet.New(simnet.Config{})
@@ -82,18 +82,19 @@ func newStage(t *testing.T, su setup) *stage {
 	dev, _, err := transport.OpenOn(engine.Env{Network: here, Seed: new([32]byte)}, su.device)
 	s.check(err)
 	t.Cleanup(func() { _ = dev.Close() })
-	s.dev, s.Subject.Addr = dev, dev.Addr()
-	s.Self.QPN, s.Self.PSN = 0x000011, responder.FirstPSN
-	return s
-}
-
-// connect gives the stage an RC queue pair in RTS. Both PSNs are about to wrap.
-func (s *stage) connect(su setup) *stage {
+	s.dev = dev
 	s.pd, s.cq = s.dev.NewPD(), must(s.dev.NewCQ(cmp.Or(su.cqSize, 256)))
 	access := cmp.Or(su.access, mr.LocalWrite|mr.RemoteWrite|mr.RemoteRead|mr.RemoteAtomic)
 	s.region = must(s.pd.Register(make([]byte, cmp.Or(su.size, responder.Size)), mr.Options{Access: access}))
 	s.qp = must(s.dev.NewQP(s.pd, qp.Config{SendCQ: s.cq, SignalAll: true}))
-	s.Subject.QPN, s.Subject.PSN = s.qp.QPN(), packet.MaxPSN
+	s.Subject.Addr, s.Subject.QPN = dev.Addr(), s.qp.QPN()
+	s.Self.QPN, s.Self.PSN = 0x000011, responder.FirstPSN
+	return s
+}
+
+// connect takes the queue pair to RTS. Both PSNs are about to wrap.
+func (s *stage) connect(su setup) *stage {
+	s.Subject.PSN = packet.MaxPSN
 	su.attr.MTU, su.attr.SendPSN, su.attr.RNRDelay = mtu, &s.Subject.PSN, responder.RNRDelay
 	s.check(s.qp.Connect(qp.Endpoint{Addr: s.Self.Addr, QPN: s.Self.QPN, PSN: s.Self.PSN}, su.attr))
 	return s

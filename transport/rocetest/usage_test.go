@@ -11,7 +11,9 @@ import (
 	"time"
 
 	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
 )
 
@@ -119,6 +121,28 @@ func TestRestart(t *testing.T) {
 
 		a, b = client.NewEnd(rocetest.EndConfig{}), server.NewEnd(rocetest.EndConfig{})
 		rocetest.Connect(a, b)
+		copyAll(t, a, b)
+	})
+}
+
+func TestLostReply(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		network := rocetest.NewNetwork(t, rocetest.Config{})
+		a, b := network.NewHost().NewEnd(rocetest.EndConfig{}), network.NewHost().NewEnd(rocetest.EndConfig{})
+		rule := network.Drop(rocetest.Match{If: rocetest.CM[*mad.REP]})
+
+		listener, err := b.Device.Listen(":7471")
+		if err != nil {
+			t.Fatal(err)
+		}
+		go func() {
+			if request, err := listener.Request(t.Context()); err == nil {
+				_, _ = request.Accept(t.Context(), b.QP, transport.LinkOptions{})
+			}
+		}()
+		if _, err := a.Device.Connect(t.Context(), "10.0.0.2:7471", a.QP, transport.LinkOptions{}); err != nil || rule.Hits() != 1 {
+			t.Fatalf("after %d lost replies: %v", rule.Hits(), err)
+		}
 		copyAll(t, a, b)
 	})
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/packet/mad"
 )
 
 // An End is one side of the connection under test.
@@ -224,5 +225,9 @@ func (p *Peer) SilenceFor(d time.Duration) {
 
 func (p *Peer) log(at time.Time, direction string, psn int, f *Frame) {
 	p.last = at
-	p.timeline = append(p.timeline, fmt.Sprintf("%12v %s #%-3d %v", at.Sub(p.start), direction, psn, &f.Packet))
+	var what fmt.Stringer = &f.Packet
+	if m, err := mad.Parse(f.Payload); err == nil && f.DestQP == packet.ManagementQPN {
+		what = m
+	}
+	p.timeline = append(p.timeline, fmt.Sprintf("%12v %s #%-3d %v", at.Sub(p.start), direction, psn, what))
 }
