@@ -143,7 +143,7 @@ func (m *machine) sendReply(r *reply) int {
 	case last:
 		op = packet.RCReadResponseLast
 	}
-	p := m.compose(op, resp.psn.Add(int((r.next-resp.expected)&seq(packet.MaxPSN))))
+	p := m.compose(op, resp.psnOf(r.next))
 	p.AETH.Syndrome, p.AETH.MSN, p.AtomicAckETH.Original = packet.ACK, r.msn, r.original
 	if f := m.read(r, m.emit(p, size)); f != nil {
 		m.retract(p, size)

@@ -21,8 +21,7 @@ type responder struct {
 	recv      recvWQE
 	claimed   bool // recv is taken
 
-	ackPSN  packet.PSN // of the latest SEND or WRITE packet
-	acked   bool       // there has been one
+	pushed  seq // the packet after the latest of a SEND or WRITE
 	owed    owed
 	silent  bool   // a NAK has told what is expected
 	fatal   *fault // ends the queue pair once earlier replies are out
@@ -122,7 +121,7 @@ func (m *machine) receiveExpected(p *packet.Packet) {
 		r.owed = owed{} // the reply says as much
 		return
 	}
-	r.ackPSN, r.acked = p.PSN, true
+	r.pushed = r.expected
 	if p.AckReq || r.owed.any {
 		r.owe(packet.ACK, p.PSN)
 	}
@@ -132,19 +131,22 @@ func (m *machine) receiveExpected(p *packet.Packet) {
 func (m *machine) receiveDuplicate(p *packet.Packet, s seq) {
 	r := &m.resp
 	switch op := p.Opcode.Operation(); {
-	case s < 0:
-		// This precedes the first PSN, so is no duplicate: an ACK would report
-		// success for data that was never placed.
-		if r.expected == 0 && !r.silent {
+	case r.expected == 0:
+		// The peer began with the wrong PSN. An ACK would report success for data
+		// that was never placed.
+		if !r.silent {
 			r.silent = true
 			r.owe(packet.NAKSequence, r.psn)
 		}
 	case op != packet.OpSend && op != packet.OpWrite:
 		m.replay(p, s)
-	case r.owed.any: // says at least as much
-	case r.acked:
-		r.owe(packet.ACK, r.ackPSN)
+	case !r.owed.any: // what is owed says at least as much
+		r.owe(packet.ACK, r.psnOf(max(s, r.pushed-1)))
 	}
+}
+
+func (r *responder) psnOf(s seq) packet.PSN {
+	return r.psn.Add(int((s - r.expected) & seq(packet.MaxPSN)))
 }
 
 // owesACK reports whether an acknowledgement can be sent now.
