@@ -1,0 +1,36 @@
+//go:build !race
+
+package transport_test
+
+import (
+	"testing"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+)
+
+// The race detector empties sync.Pools at random, so this does not run under it.
+func TestVerbsAllocateNothing(t *testing.T) {
+	for _, portable := range []bool{false, true} {
+		a, b := udpPair(t, transport.Config{Portable: portable}, 1<<16)
+		ctx, completions := t.Context(), make([]qp.Completion, 1)
+		for op, size := range map[qp.Opcode]int{qp.Send: 64, qp.WriteImm: 1 << 16, qp.Read: 1 << 16, qp.FetchAdd: 8} {
+			allocs := testing.AllocsPerRun(300, func() {
+				wr := qp.SendWR{Op: op, Flags: qp.Signaled, SGL: []mr.Span{a.region.Span(0, size)}, Remote: b.region.Remote()}
+				must(a.qp.PostSend(qp.SendWR{Op: qp.Write, Flags: qp.Inline, SGL: []mr.Span{mr.Bytes(a.buf[:8])}, Remote: wr.Remote}))
+				if op == qp.Send || op == qp.WriteImm {
+					must(b.qp.PostRecv(qp.RecvWR{SGL: []mr.Span{b.region.Span(0, size)}}))
+					must(a.qp.PostSend(wr))
+					must(a.cq.Wait(ctx, completions))
+					must(b.cq.Wait(ctx, completions))
+				} else if err := a.qp.Do(ctx, wr); err != nil {
+					t.Fatal(err)
+				}
+			})
+			if allocs > 0 {
+				t.Errorf("%v, portable %v: %v allocations for each operation", op, portable, allocs)
+			}
+		}
+	}
+}
