@@ -197,6 +197,8 @@ type owner QP
 
 func (o *owner) Stop() { (*QP)(o).stop(engine.ErrClosed, false) }
 
+func (o *owner) Sending() bool { return o.sq.head.Load() != o.sq.tail.Load() }
+
 func (o *owner) AddressGone(addr netip.Addr) {
 	q := (*QP)(o)
 	q.lock()

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/goroce/roce/internal/channel"
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/packet/mad"
 )
@@ -15,7 +16,7 @@ var (
 	ErrRefused = errors.New("connection refused")
 
 	// ErrUnreachable means that there is no route to the peer, or no answer.
-	ErrUnreachable = errors.New("peer is unreachable")
+	ErrUnreachable = channel.ErrUnreachable
 
 	// ErrClosedByPeer means that the peer ended the connection or the request.
 	ErrClosedByPeer = cm.ErrClosedByPeer

@@ -37,6 +37,7 @@ type Device struct {
 	readers   sync.WaitGroup
 	cm        *cm.Driver
 	links     sync.WaitGroup
+	shutdown  shutdownHooks
 
 	closeOnce sync.Once
 	closeErr  error

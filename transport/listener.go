@@ -40,14 +40,18 @@ type ListenOptions struct {
 
 	// MTU is the largest path MTU to agree to. The default is the route's.
 	MTU int
+
+	// Conn holds the settings of the connections that [Listener.Accept] returns.
+	Conn ConnConfig
 }
 
 // A Listener receives the requests for one service port. It is safe for
 // concurrent use.
 type Listener struct {
-	dev  *Device
-	addr Addr
-	cm   *cm.Listener
+	dev   *Device
+	addr  Addr
+	cm    *cm.Listener
+	conns acceptor
 }
 
 // Listen listens for connections at addr (see [Addr]). An empty or wildcard
@@ -70,6 +74,9 @@ func (d *Device) ListenWith(addr string, opts ListenOptions) (_ *Listener, err e
 	}
 	cfg.Service += mad.ServiceID(t.port)
 	l := &Listener{dev: d}
+	if err := l.conns.init(opts); err != nil {
+		return nil, err
+	}
 	if err := d.cm.Do(func(m *cm.Machine) (err error) { l.cm, err = m.Listen(cfg); return err }); err != nil {
 		return nil, err
 	}
@@ -133,19 +140,25 @@ func (l *Listener) Request(ctx context.Context) (_ *Request, err error) {
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}
-		var x *cm.Exchange
-		if err := l.dev.cm.Do(func(m *cm.Machine) error { x = m.Take(l.cm); return nil }); err != nil {
-			return nil, err
-		}
-		if x != nil {
-			return newRequest(l.dev, x), nil
+		if r, err := l.take(); r != nil || err != nil {
+			return r, err
 		}
 	}
+}
+
+// take returns the next request, if there is one.
+func (l *Listener) take() (*Request, error) {
+	var x *cm.Exchange
+	if err := l.dev.cm.Do(func(m *cm.Machine) error { x = m.Take(l.cm); return nil }); x == nil {
+		return nil, err
+	}
+	return newRequest(l.dev, x), nil
 }
 
 // Close frees the port, refuses the requests that await a decision, and ends
 // waiting calls. Accepted connections live on. It always returns nil.
 func (l *Listener) Close() error {
+	defer l.conns.cancel()
 	_ = l.dev.cm.Do(func(m *cm.Machine) error { // a closed device has closed its listeners
 		m.Unlisten(l.cm)
 		return nil

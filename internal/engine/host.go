@@ -241,6 +241,11 @@ func (h *Host) Close() {
 	close(h.done)
 }
 
+// Sending reports whether any queue pair has a send request outstanding.
+func (h *Host) Sending() bool {
+	return slices.ContainsFunc(h.allPorts(), func(p *Port) bool { return p.owner.Sending() })
+}
+
 // AddressGone tells every queue pair that the host has lost an address.
 func (h *Host) AddressGone(addr netip.Addr) {
 	for _, p := range h.allPorts() {

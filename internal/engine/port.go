@@ -25,7 +25,8 @@ const (
 
 // An Owner is the queue pair behind a Port.
 type Owner interface {
-	Stop() // the device is closing; returns when the goroutine has ended
+	Stop()         // the device is closing; returns when the goroutine has ended
+	Sending() bool // a send request is outstanding
 	AddressGone(addr netip.Addr)
 	Refuse(status uint8) // see [Host.Refuse]
 }

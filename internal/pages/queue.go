@@ -1,0 +1,78 @@
+// Package pages queues bytes in memory from a pool, so that a connection with
+// nothing queued holds none.
+package pages
+
+import (
+	"iter"
+	"slices"
+	"sync"
+)
+
+// Size is the length of a page in bytes.
+const Size = 32 << 10
+
+type page [Size]byte
+
+// Pages are not cleared: a Queue never shows a byte that was not written to it.
+var pool = sync.Pool{New: func() any { return new(page) }}
+
+// A Queue is a first-in, first-out run of bytes, which stay in place until they
+// are read or discarded. The zero Queue is empty. It is not safe for concurrent use.
+type Queue struct {
+	pages  []*page
+	start  int // in the first page
+	length int
+}
+
+// Len returns how many bytes are queued.
+func (q *Queue) Len() int { return q.length }
+
+// Pages returns how many pages are held.
+func (q *Queue) Pages() int { return len(q.pages) }
+
+// Append adds a copy of p to the end.
+func (q *Queue) Append(p []byte) {
+	for len(p) > 0 {
+		end := q.start + q.length
+		if end == len(q.pages)*Size {
+			q.pages = append(q.pages, pool.Get().(*page))
+		}
+		n := copy(q.pages[end/Size][end%Size:], p)
+		p, q.length = p[n:], q.length+n
+	}
+}
+
+// Slices yields the memory of the n bytes at offset, which must all be queued.
+func (q *Queue) Slices(offset, n int) iter.Seq[[]byte] {
+	return func(yield func([]byte) bool) {
+		for at, end := q.start+offset, q.start+offset+n; at < end; {
+			part := q.pages[at/Size][at%Size:]
+			part = part[:min(len(part), end-at)]
+			if at += len(part); !yield(part) {
+				return
+			}
+		}
+	}
+}
+
+// Take moves the oldest bytes into p, and returns how many.
+func (q *Queue) Take(p []byte) (n int) {
+	for part := range q.Slices(0, min(len(p), q.length)) {
+		n += copy(p[n:], part)
+	}
+	q.Discard(n)
+	return n
+}
+
+// Discard drops the oldest n bytes, which must all be queued.
+func (q *Queue) Discard(n int) {
+	q.start, q.length = q.start+n, q.length-n
+	spent := q.start / Size
+	if q.start %= Size; q.length == 0 {
+		spent, q.start = len(q.pages), 0
+	}
+	for _, p := range q.pages[:spent] {
+		pool.Put(p)
+	}
+	q.pages = slices.Delete(q.pages, 0, spent)
+}

@@ -1,0 +1,278 @@
+package transport
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/goroce/roce/internal/channel"
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp"
+)
+
+const (
+	defaultMaxMessage    = qp.MaxCancelCopy
+	defaultConnSendDepth = 128
+	defaultConnRecvDepth = 64
+	minConnSendDepth     = 3 // for ReadRecord
+
+	// connLinger is how long Conn.Close waits for operations under way.
+	connLinger = time.Second
+)
+
+// ErrUndelivered means that a connection was closed before the peer had
+// acknowledged all that was sent. The peer may have any part of that.
+var ErrUndelivered = errors.New("data may not have been delivered")
+
+var errConnClosed = &qp.Error{Status: qp.Flushed, Cause: net.ErrClosed}
+
+// A ConnConfig holds the settings of one end of a [Conn].
+type ConnConfig struct {
+	// MaxMessage is the length of the longest message to send or receive; default
+	// 1 MiB. Give both ends the same, since a message that is too long for its
+	// receiver ends the connection. One-sided operations are not limited by it.
+	MaxMessage int
+
+	// RecvDepth is how many messages and immediates may wait for [Conn.Recv] before
+	// the sender has to; default 64. Only those that do wait take memory.
+	RecvDepth int
+
+	// SendDepth is how many operations may be under way, and so the most in one
+	// [Conn.Do]; default 128, and at least 3.
+	SendDepth int
+
+	// PeerTimeout is the longest that a dead peer goes unnoticed, even on an idle
+	// connection; default 15 s. A pause of under half of it is survived. With 0 no
+	// keepalives are sent, so only an operation can find the peer dead.
+	PeerTimeout *time.Duration
+
+	// PD is the protection domain, all of whose regions the peer may use if it has
+	// their keys. The default is a new one for each connection.
+	PD *mr.PD
+
+	// Link holds private data and the queue pair's attributes. A Timeout there
+	// outranks the one that follows from PeerTimeout.
+	Link LinkOptions
+}
+
+func (cfg ConnConfig) withDefaults() (ConnConfig, error) {
+	cfg.MaxMessage = cmp.Or(cfg.MaxMessage, defaultMaxMessage)
+	cfg.RecvDepth = cmp.Or(cfg.RecvDepth, defaultConnRecvDepth)
+	cfg.SendDepth = cmp.Or(cfg.SendDepth, defaultConnSendDepth)
+	switch {
+	case cfg.MaxMessage < 0 || int64(cfg.MaxMessage) > qp.MaxMessage:
+		return cfg, fmt.Errorf("MaxMessage is %d, outside 1 to %d", cfg.MaxMessage, int64(qp.MaxMessage))
+	case cfg.RecvDepth < 0 || cfg.RecvDepth > math.MaxInt/cfg.MaxMessage:
+		return cfg, fmt.Errorf("RecvDepth is %d, outside 1 to %d", cfg.RecvDepth, math.MaxInt/cfg.MaxMessage)
+	case cfg.SendDepth < minConnSendDepth:
+		return cfg, fmt.Errorf("SendDepth is %d, but must be at least %d", cfg.SendDepth, minConnSendDepth)
+	}
+	return cfg, channel.CheckPeerTimeout(cfg.PeerTimeout)
+}
+
+// A Conn is a reliable connection for messages and one-sided operations on plain
+// slices. It adds no framing, so its peer can be any verbs program.
+//
+// It is safe for concurrent use, and the operations of several goroutines are
+// pipelined. An operation returns when the peer has acknowledged it, and however
+// it returns, the engine is done with its slice.
+//
+// If its context ends, an operation returns at once and the connection stays
+// usable: what has not started is withdrawn, and the rest finishes unseen. The
+// exception is a SEND or WRITE of more than [qp.MaxCancelCopy] bytes that has
+// started, whose cancellation ends the connection.
+//
+// An operation's error may have taken effect at the peer only if it holds a
+// [*qp.Error] with Sent set. With [errors.Is] it matches its cause:
+// [ErrClosedByPeer], [ErrUnreachable], [net.ErrClosed], the context's error, or a
+// status such as [qp.RemoteAccessError], which also ends the connection.
+//
+// A Conn must be closed even after it has ended.
+type Conn struct {
+	cfg        ConnConfig
+	ch         *channel.Channel
+	inbox      *inbox
+	link       *Link
+	unregister func()
+	discarding atomic.Bool // Close has been called
+
+	endOnce sync.Once
+	endErr  error
+
+	mu      sync.Mutex
+	drained chan struct{} // made when closing begins, and closed once calls is 0
+	calls   int           // under way
+	lost    bool          // a call that closing waited for has failed
+	exposed map[*Exposure]struct{}
+
+	// Of the calls that were cancelled after they had started, how many there have
+	// been, and how many are known to have finished because a later one has.
+	abandoned, settled uint64
+}
+
+// newConn builds a Conn, and has connect bring up its queue pair.
+func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, LinkOptions) (*Link, error)) (*Conn, error) {
+	cfg, err := cfg.withDefaults()
+	if err != nil {
+		return nil, fmt.Errorf("transport: %w", err)
+	}
+	c := &Conn{cfg: cfg, inbox: &inbox{slotSize: cfg.MaxMessage}}
+	c.ch, err = channel.New(d, channel.Config{
+		PD: cfg.PD, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth, PeerTimeout: cfg.PeerTimeout,
+		Store: c.inbox, Size: cfg.RecvDepth * cfg.MaxMessage, Access: mr.LocalWrite,
+	})
+	if err != nil {
+		return nil, fmt.Errorf("transport: %w", err)
+	}
+	c.openInbox()
+	if c.link, err = connect(c.ch.QP, LinkOptions{Data: cfg.Link.Data, Attr: c.ch.Attr(cfg.Link.Attr)}); err != nil {
+		c.ch.Destroy()
+		return nil, err
+	}
+	c.ch.KeepAlive()
+	c.mu.Lock()
+	c.unregister, err = d.OnShutdown(c.Shutdown)
+	c.mu.Unlock()
+	if err != nil {
+		_ = c.link.Close()
+		c.ch.Destroy()
+		return nil, err
+	}
+	return c, nil
+}
+
+// Info returns the two addresses, the peer's private data and what was agreed.
+func (c *Conn) Info() LinkInfo { return c.link.Info() }
+
+// Stats returns the connection's counters and its view of the path.
+func (c *Conn) Stats() qp.Stats { return c.ch.QP.Stats() }
+
+// Done returns a channel that is closed once the connection has ended, for any
+// reason. Messages may still be waiting for [Conn.Recv].
+func (c *Conn) Done() <-chan struct{} { return c.link.Done() }
+
+// Err returns nil until Done is closed, and then the reason.
+func (c *Conn) Err() error { return channel.Explain(c.link.Err()) }
+
+// begin admits a call, and returns what finish needs to know of it.
+func (c *Conn) begin() (abandoned uint64, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.drained != nil {
+		return 0, errConnClosed
+	}
+	c.calls++
+	return c.abandoned, nil
+}
+
+// finish ends a call. Only one that pushes data can leave any undelivered.
+func (c *Conn) finish(abandoned uint64, pushes bool, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	failed, posted := errors.AsType[*qp.Error](err)
+	switch {
+	case err == nil:
+		c.settled = max(c.settled, abandoned)
+	case !posted || !pushes:
+	case errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded):
+		if failed.Sent {
+			c.abandoned++
+		}
+	case c.drained != nil:
+		c.lost = true
+	}
+	if c.calls--; c.calls == 0 && c.drained != nil {
+		close(c.drained)
+	}
+}
+
+// Shutdown closes the connection gracefully. It refuses new operations, waits
+// for those under way, cancelled ones included, disconnects, and waits for the
+// peer to confirm. If ctx or the connection ends before all is delivered, the
+// error matches [ErrUndelivered]. Either way the connection is closed and its
+// exposed memory revoked. Messages that had arrived can still be received.
+func (c *Conn) Shutdown(ctx context.Context) error {
+	err := c.end(ctx)
+	_ = c.link.Disconnect(ctx) // a missing confirmation loses nothing
+	return err
+}
+
+// Close is [Conn.Shutdown] with one second's patience, except that it discards
+// unread messages and does not wait for the peer to confirm. Later calls return
+// the same result.
+func (c *Conn) Close() error {
+	ctx, cancel := context.WithTimeout(context.Background(), connLinger)
+	defer cancel()
+	c.discarding.Store(true)
+	err := c.end(ctx)
+	c.emptyInbox()
+	return err
+}
+
+func (c *Conn) end(ctx context.Context) error {
+	drained := c.refuseCalls()
+	var cause error
+	select {
+	case <-drained:
+		cause = c.settle(ctx)
+	case <-ctx.Done():
+	}
+	_ = c.link.Close()
+	<-drained
+	c.endOnce.Do(func() {
+		c.ch.Destroy()
+		c.revokeAll()
+		c.mu.Lock() // a shutdown of the device can overtake newConn
+		c.unregister()
+		c.mu.Unlock()
+		if c.undelivered() {
+			cause = channel.Explain(cmp.Or(cause, ctx.Err(), c.link.Err()))
+			c.endErr = fmt.Errorf("transport: close: %w: %w", ErrUndelivered, cause)
+		}
+	})
+	return c.endErr
+}
+
+func (c *Conn) refuseCalls() (drained <-chan struct{}) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.drained == nil {
+		if c.drained = make(chan struct{}); c.calls == 0 {
+			close(c.drained)
+		}
+	}
+	return c.drained
+}
+
+// settle waits for what cancelled calls have left behind. No call is under way.
+func (c *Conn) settle(ctx context.Context) error {
+	if !c.undelivered() {
+		return nil
+	}
+	if err := c.ch.Ping(ctx); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.settled = c.abandoned
+	return nil
+}
+
+func (c *Conn) undelivered() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.lost || c.settled < c.abandoned
+}
+
+func connError(operation string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("transport: %s: %w", operation, channel.Explain(err))
+}

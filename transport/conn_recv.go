@@ -1,0 +1,104 @@
+package transport
+
+import (
+	"context"
+	"errors"
+
+	"github.com/goroce/roce/internal/pages"
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp"
+)
+
+// A Message is what [Conn.Recv] returns: a message, or the news of a WRITE with
+// immediate.
+type Message struct {
+	Op   qp.Opcode // what the peer did: [qp.Send], [qp.SendImm] or [qp.WriteImm]
+	Data []byte    // of a Send or SendImm
+	Imm  uint32    // of a SendImm or WriteImm
+
+	// Written is how many bytes a WriteImm placed in exposed memory. They, and all
+	// that the peer wrote before any message, are visible once Recv has returned.
+	Written int
+}
+
+// Recv waits for the next message or immediate. A message is placed at the start
+// of buf if it fits in len(buf), and otherwise in a new slice, so buf may be nil.
+// If ctx ends first, no message is lost. What arrived before the connection ended
+// is still returned, and after that an error with the reason.
+func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
+	if c.discarding.Load() {
+		return Message{}, connError("receive", errConnClosed)
+	}
+	var completions [1]qp.Completion
+	if _, err := c.ch.RecvCQ.Wait(ctx, completions[:]); err != nil {
+		if ctx.Err() == nil { // the queue is gone, which says less than why
+			<-c.link.Done()
+			err = c.link.Err()
+		}
+		return Message{}, connError("receive", err)
+	}
+	done := &completions[0]
+	m := c.inbox.take(done, buf)
+	c.postRecv(int(done.ID)) // after a failure too, so that every later call finds one
+	return m, connError("receive", done.Err)
+}
+
+// openInbox posts all the receives.
+func (c *Conn) openInbox() {
+	c.inbox.slots = make([]pages.Queue, c.cfg.RecvDepth)
+	for slot := range c.inbox.slots {
+		c.postRecv(slot)
+	}
+}
+
+func (c *Conn) postRecv(slot int) {
+	span := c.ch.Region.Span(slot*c.cfg.MaxMessage, c.cfg.MaxMessage)
+	// There is always room, and a queue pair that is gone needs no receives.
+	_, _ = c.ch.QP.PostRecv(qp.RecvWR{ID: uint64(slot), SGL: []mr.Span{span}})
+}
+
+// emptyInbox discards the unread messages of a connection that is closed.
+func (c *Conn) emptyInbox() {
+	var done [1]qp.Completion
+	for {
+		if n, _ := c.ch.RecvCQ.Poll(done[:]); n == 0 {
+			return
+		}
+		slot := &c.inbox.slots[done[0].ID]
+		slot.Discard(slot.Len())
+	}
+}
+
+// An inbox is the [mr.Store] behind a Conn's receives. A slot belongs to the
+// engine while it is posted, and then to whoever takes its completion.
+type inbox struct {
+	slotSize int
+	slots    []pages.Queue
+}
+
+// WriteAt relies on the packets of a message being placed in order.
+func (in *inbox) WriteAt(p []byte, offset int64) (int, error) {
+	in.slots[int(offset)/in.slotSize].Append(p)
+	return len(p), nil
+}
+
+func (*inbox) ReadAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
+
+// take empties the slot of a completed receive.
+func (in *inbox) take(done *qp.Completion, buf []byte) Message {
+	slot := &in.slots[done.ID]
+	switch {
+	case done.Err != nil:
+		slot.Discard(slot.Len())
+		return Message{}
+	case done.Op == qp.CompletedRecvWriteImm:
+		return Message{Op: qp.WriteImm, Imm: done.Imm, Written: done.Len}
+	case len(buf) < done.Len:
+		buf = make([]byte, done.Len)
+	}
+	m := Message{Op: qp.Send, Data: buf[:slot.Take(buf)]}
+	if done.Flags&qp.WithImm != 0 {
+		m.Op, m.Imm = qp.SendImm, done.Imm
+	}
+	return m
+}

@@ -1,0 +1,65 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+	"sync"
+
+	"github.com/goroce/roce/internal/backoff"
+)
+
+// shutdownHooks are what [Device.Shutdown] calls.
+type shutdownHooks struct {
+	mu    sync.Mutex
+	begun bool
+	hooks map[*func(context.Context) error]struct{}
+}
+
+// OnShutdown has [Device.Shutdown] call f on a goroutine of its own and wait for
+// it, unless cancel is called first. It is for protocols built on the verbs
+// level; f must return soon after its context ends. It fails with
+// [net.ErrClosed] once a shutdown has begun.
+func (d *Device) OnShutdown(f func(context.Context) error) (cancel func(), err error) {
+	s := &d.shutdown
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.begun {
+		return nil, fmt.Errorf("transport: the device is shutting down: %w", net.ErrClosed)
+	}
+	if s.hooks == nil {
+		s.hooks = make(map[*func(context.Context) error]struct{})
+	}
+	s.hooks[&f] = struct{}{}
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.hooks, &f)
+	}, nil
+}
+
+// Shutdown closes the device gracefully. It shuts down every [Conn] and stream,
+// waits until the other queue pairs have completed their send requests, and then
+// calls [Device.Close]. If ctx or a connection ends before all is delivered, the
+// error matches [ErrUndelivered]. The device is closed in any case.
+func (d *Device) Shutdown(ctx context.Context) error {
+	s := &d.shutdown
+	s.mu.Lock()
+	s.begun = true
+	hooks := slices.Collect(maps.Keys(s.hooks))
+	s.mu.Unlock()
+
+	errs := make([]error, len(hooks))
+	var running sync.WaitGroup
+	for i, f := range hooks {
+		running.Go(func() { errs[i] = (*f)(ctx) })
+	}
+	running.Wait()
+	if err := backoff.Until(ctx, func() (bool, error) { return !d.host.Sending(), nil }); err != nil && d.host.Sending() {
+		errs = append(errs, fmt.Errorf("transport: shut down: %w: %w", ErrUndelivered, err))
+	}
+	return errors.Join(append(errs, d.Close())...)
+}
