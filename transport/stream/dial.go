@@ -1,0 +1,78 @@
+package stream
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/goroce/roce/internal/channel"
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+)
+
+const defaultWindow = 2 << 20
+
+// A Config holds the settings of one end of a stream. The ends need not agree.
+type Config struct {
+	// Window is how many bytes may wait for Read, and how many written ones may wait
+	// to be acknowledged, from 4 KiB to 1 GiB; default 2 MiB. Only those that do wait
+	// take memory.
+	Window int
+
+	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
+	PeerTimeout *time.Duration
+
+	// Attr is for the queue pair, as in [transport.LinkOptions].
+	Attr qp.Attr
+
+	// Listen is for [ListenWith]. Its Backlog also bounds the connections that wait
+	// for Accept. Its Conn is unused, and Datagram must be false.
+	Listen transport.ListenOptions
+}
+
+func (cfg Config) withDefaults() (Config, error) {
+	if cfg.Window = cmp.Or(cfg.Window, defaultWindow); cfg.Window < minWindow || cfg.Window > maxWindow {
+		return cfg, fmt.Errorf("a Window of %d is outside %d to %d", cfg.Window, minWindow, maxWindow)
+	}
+	return cfg, channel.CheckPeerTimeout(cfg.PeerTimeout)
+}
+
+// Dial connects to the stream listener at addr (see [transport.Addr]). It tries
+// addresses and waits as [transport.Device.Connect] does. Once Dial has returned,
+// ctx no longer matters. The connection is a [*Conn].
+func Dial(ctx context.Context, dev *transport.Device, addr string) (net.Conn, error) {
+	return DialWith(ctx, dev, addr, Config{})
+}
+
+// DialWith is [Dial] with settings.
+func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Config) (net.Conn, error) {
+	cfg, err := cfg.withDefaults()
+	if err != nil {
+		return nil, opError("dial", nil, nil, err)
+	}
+	c, err := open(dev, cfg, func(q *qp.QP, opts transport.LinkOptions) (*transport.Link, error) {
+		link, err := dev.Connect(ctx, addr, q, opts)
+		if err != nil {
+			return nil, err
+		}
+		h, err := parseHello(link.Info().Data)
+		if err == nil && h.version > version {
+			err = violation("it answers version %d with version %d", version, h.version)
+		}
+		if err != nil {
+			_ = link.Close()
+			return nil, err
+		}
+		return link, nil
+	})
+	if err != nil {
+		return nil, opError("dial", nil, nil, err)
+	}
+	return c, nil
+}
+
+func opError(op string, source, addr net.Addr, err error) error {
+	return &net.OpError{Op: op, Net: transport.Addr{}.Network(), Source: source, Addr: addr, Err: channel.Explain(err)}
+}

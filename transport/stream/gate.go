@@ -1,0 +1,93 @@
+package stream
+
+import (
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// A gate lets the calls of one direction in one at a time, and lets that one sleep
+// until something changes. The others need no waking, since whatever ends its wait
+// ends theirs.
+type gate struct {
+	turn, bell      chan struct{}
+	expired, closed atomic.Bool
+
+	mu       sync.Mutex
+	deadline time.Time
+	timer    *time.Timer
+}
+
+func (g *gate) init() { g.turn, g.bell = make(chan struct{}, 1), make(chan struct{}, 1) }
+
+func (g *gate) enter() { g.turn <- struct{}{} }
+func (g *gate) leave() { <-g.turn }
+func (g *gate) sleep() { <-g.bell }
+
+// wake makes a current or the next sleep return.
+func (g *gate) wake() {
+	select {
+	case g.bell <- struct{}{}:
+	default:
+	}
+}
+
+// err returns why a call may not go on, if so.
+func (g *gate) err() error {
+	switch {
+	case g.closed.Load():
+		return net.ErrClosed
+	case g.expired.Load():
+		return os.ErrDeadlineExceeded
+	}
+	return nil
+}
+
+func (g *gate) setDeadline(t time.Time) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.closed.Load() {
+		return net.ErrClosed
+	}
+	g.deadline = t
+	g.follow()
+	return nil
+}
+
+// follow brings expired and the timer in line with the deadline.
+func (g *gate) follow() {
+	var left time.Duration
+	if !g.deadline.IsZero() {
+		left = time.Until(g.deadline)
+	}
+	expired := !g.deadline.IsZero() && left <= 0
+	if g.expired.Store(expired); expired {
+		g.wake()
+	}
+	switch {
+	case left > 0 && g.timer == nil:
+		g.timer = time.AfterFunc(left, g.onTimer)
+	case left > 0:
+		g.timer.Reset(left)
+	case g.timer != nil:
+		g.timer.Stop()
+	}
+}
+
+func (g *gate) onTimer() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.follow()
+}
+
+// close ends all calls, and reports whether it is the first to.
+func (g *gate) close() (first bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	first, g.deadline = !g.closed.Swap(true), time.Time{}
+	g.follow()
+	g.wake()
+	return first
+}

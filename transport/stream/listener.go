@@ -1,0 +1,121 @@
+package stream
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"sync"
+
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+)
+
+const defaultBacklog = 128
+
+// A listener completes handshakes ahead of Accept, as TCP does.
+type listener struct {
+	dev      *transport.Device
+	cfg      Config
+	requests *transport.Listener
+	slots    chan struct{} // a token for each connection that is not yet accepted
+	ready    chan *Conn
+	ctx      context.Context // ends when the listener does
+	cancel   context.CancelFunc
+	workers  sync.WaitGroup
+}
+
+// Listen listens for streams at addr, as [transport.Device.Listen] does. Dials
+// complete before Accept is called, up to a backlog of 128. Accept returns a
+// [*Conn]. Closing the listener closes only the connections not yet accepted.
+func Listen(dev *transport.Device, addr string) (net.Listener, error) {
+	return ListenWith(dev, addr, Config{})
+}
+
+// ListenWith is [Listen] with settings.
+func ListenWith(dev *transport.Device, addr string, cfg Config) (net.Listener, error) {
+	cfg, err := cfg.withDefaults()
+	if cfg.Listen.Datagram {
+		err = errors.New("a stream is no datagram service")
+	}
+	l := &listener{dev: dev, cfg: cfg, ready: make(chan *Conn)}
+	if err == nil {
+		l.requests, err = dev.ListenWith(addr, cfg.Listen)
+	}
+	if err != nil {
+		return nil, opError("listen", nil, nil, err)
+	}
+	l.slots = make(chan struct{}, cmp.Or(cfg.Listen.Backlog, defaultBacklog))
+	l.ctx, l.cancel = context.WithCancel(context.Background())
+	l.workers.Go(l.serve)
+	return l, nil
+}
+
+func (l *listener) serve() {
+	defer l.cancel()
+	for {
+		select {
+		case l.slots <- struct{}{}:
+		case <-l.ctx.Done():
+			return
+		}
+		r, err := l.requests.Request(l.ctx)
+		if err != nil {
+			return
+		}
+		l.workers.Go(func() {
+			l.offer(r)
+			<-l.slots
+		})
+	}
+}
+
+// offer accepts r, and holds the connection for a call of Accept.
+func (l *listener) offer(r *transport.Request) {
+	var c *Conn
+	_, err := parseHello(r.Info().Data)
+	if err == nil {
+		c, err = open(l.dev, l.cfg, func(q *qp.QP, opts transport.LinkOptions) (*transport.Link, error) {
+			return r.Accept(l.ctx, q, opts)
+		})
+	}
+	if err != nil {
+		_ = r.Reject(hello{version: version}.encode()) // unless it is decided already
+		return
+	}
+	for ended := c.link.Done(); ; ended = nil {
+		select {
+		case l.ready <- c:
+			return
+		case <-l.ctx.Done():
+		case <-ended:
+			// What a peer sent before it left is still to be read. But a closed device
+			// must free the slot, or serve would never learn of it.
+			if !errors.Is(c.link.Err(), net.ErrClosed) {
+				continue
+			}
+		}
+		c.abort()
+		return
+	}
+}
+
+func (l *listener) Accept() (net.Conn, error) {
+	if l.ctx.Err() == nil {
+		select {
+		case c := <-l.ready:
+			return c, nil
+		case <-l.ctx.Done():
+		}
+	}
+	return nil, opError("accept", nil, l.Addr(), net.ErrClosed)
+}
+
+func (l *listener) Close() error {
+	l.cancel()
+	err := l.requests.Close()
+	l.workers.Wait()
+	return err
+}
+
+func (l *listener) Addr() net.Addr { return l.requests.Addr() }
