@@ -23,12 +23,18 @@ type evidence struct {
 	answeredAt seq
 	stray      bool // a response named strayPSN, which was never sent
 	strayPSN   packet.PSN
+
+	testedSmall bool // testSmallPacket has sent its packet
 }
 
 func (e *evidence) noteResponse(p *packet.Packet, s seq, r *requester) {
 	e.answered, e.answeredAt = true, r.unacked
 	if p.Opcode == packet.RCAcknowledge && !p.AETH.Syndrome.IsACK() && s > r.unacked && s < r.high {
 		e.answeredAt = s
+	}
+	// Until it has executed a request, rxe acknowledges a duplicate with the PSN before 0.
+	if e.testedSmall && p.PSN == packet.MaxPSN {
+		return
 	}
 	if s >= r.high || s < -1 || s == -1 && !p.AETH.Syndrome.IsACK() {
 		e.stray, e.strayPSN = true, p.PSN
@@ -52,6 +58,7 @@ func (m *machine) testSmallPacket() {
 		p := m.compose(packet.RCWriteOnly, m.psnOf(r.unacked-1))
 		p.AckReq, p.RETH = true, packet.RETH{}
 		m.emit(p, 0)
+		m.seen.testedSmall = true
 		r.repairing = true // the answer may be a NAK
 	}
 }
