@@ -36,7 +36,7 @@ func (e *RejectError) Error() string {
 
 // publicError puts the end of an exchange in this package's terms.
 func publicError(err error) error {
-	rejection, rejected := errors.AsType[*cm.Rejection](err)
+	rejection, rejected := errors.AsType[*cm.RejectError](err)
 	switch {
 	case rejected && rejection.Reason == mad.ReasonServiceID:
 		return ErrRefused

@@ -58,7 +58,7 @@ func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, opts LinkOp
 func (d *Device) negotiate(ctx context.Context, q *qp.QP, call cm.Call, req mad.REQ) (*cm.Exchange, error) {
 	for stale := 0; ; {
 		x, err := d.call(ctx, q.Failed(), func(m *cm.Machine) *cm.Exchange { return m.Connect(call, req) })
-		rejection, rejected := errors.AsType[*cm.Rejection](err)
+		rejection, rejected := errors.AsType[*cm.RejectError](err)
 		switch {
 		case rejected && rejection.Reason == mad.ReasonStale && stale < staleRetries:
 			stale++

@@ -71,13 +71,15 @@ func (s *cmScene) dial(opts transport.LinkOptions) func() (*transport.Link, erro
 
 func (s *cmScene) request() *transport.Request { return must(s.ln.Request(s.t.Context())) }
 
-func (s *cmScene) accept(opts transport.LinkOptions) func() (*transport.Link, error) {
+func (s *cmScene) accept() func() (*transport.Link, error) {
 	r := s.request()
-	return inBackground(func() (*transport.Link, error) { return r.Accept(s.t.Context(), s.server.QP, opts) })
+	return inBackground(func() (*transport.Link, error) {
+		return r.Accept(s.t.Context(), s.server.QP, transport.LinkOptions{})
+	})
 }
 
 func (s *cmScene) connect() (client, server *transport.Link) {
-	dialed, accepted := s.dial(transport.LinkOptions{}), s.accept(transport.LinkOptions{})
+	dialed, accepted := s.dial(transport.LinkOptions{}), s.accept()
 	return must(dialed()), must(accepted())
 }
 
@@ -254,7 +256,7 @@ func TestEveryRTULost(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			runCM(t, cmSetup{}, func(s *cmScene) {
 				s.Drop(rocetest.Match{If: rocetest.CM[*mad.RTU], Count: rocetest.All})
-				start, dialed, accepted := time.Now(), s.dial(transport.LinkOptions{}), s.accept(transport.LinkOptions{})
+				start, dialed, accepted := time.Now(), s.dial(transport.LinkOptions{}), s.accept()
 				act(s, must(dialed()))
 				if _, err := accepted(); err != nil || time.Since(start) > time.Second {
 					s.t.Errorf("Accept returned %v after %v", err, time.Since(start))
@@ -264,7 +266,7 @@ func TestEveryRTULost(t *testing.T) {
 	}
 	runCM(t, cmSetup{}, func(s *cmScene) {
 		s.Drop(rocetest.Match{If: rocetest.CM[*mad.RTU], Count: rocetest.All})
-		dialed, accepted := s.dial(transport.LinkOptions{}), s.accept(transport.LinkOptions{})
+		dialed, accepted := s.dial(transport.LinkOptions{}), s.accept()
 		_, err := accepted()
 		s.is(err, transport.ErrUnreachable)
 		client := must(dialed())
@@ -325,7 +327,7 @@ func TestLinkSurvivesAPause(t *testing.T) {
 	runCM(t, cmSetup{}, func(s *cmScene) {
 		// These are the values of a C program that zeroes its parameters.
 		dialed := s.dial(transport.LinkOptions{Attr: qp.Attr{Retries: new(0), RNRRetries: new(0), Timeout: new(time.Millisecond)}})
-		must(s.accept(transport.LinkOptions{})())
+		must(s.accept()())
 		must(dialed())
 		s.Partition(s.client.Host, s.server.Host)
 		time.AfterFunc(4*time.Second, func() { s.Heal(s.client.Host, s.server.Host) })

@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"net/url"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -271,5 +272,35 @@ func TestBadConnectionArguments(t *testing.T) {
 		if r.Reject(nil) == nil {
 			s.t.Error("a second decision was taken")
 		}
+	})
+}
+
+func TestManyConnectionsOnABadLink(t *testing.T) {
+	runCM(t, cmSetup{}, func(s *cmScene) {
+		const clients = 200
+		s.SetLink(nil, nil, rocetest.Link{Loss: 0.02, Duplicate: 0.2, Reorder: 0.2, Delay: time.Millisecond})
+		var all sync.WaitGroup
+		for i := range clients {
+			all.Go(func() {
+				opts := transport.LinkOptions{Data: []byte{byte(i)}}
+				l, err := s.client.Device.Connect(s.t.Context(), s.ln.Addr().String(), bareQP(s.client.Device), opts)
+				if err != nil || l.Info().Data[0] != byte(i) || l.Disconnect(s.t.Context()) != nil {
+					s.t.Errorf("client %d: %v, %v", i, l, err)
+				}
+			})
+		}
+		for range clients {
+			r := s.request()
+			all.Go(func() {
+				l, err := r.Accept(s.t.Context(), bareQP(s.server.Device), transport.LinkOptions{Data: r.Info().Data})
+				if err != nil {
+					s.t.Error(err)
+					return
+				}
+				<-l.Done()
+			})
+		}
+		all.Wait()
+		s.noMoreRequests()
 	})
 }

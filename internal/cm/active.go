@@ -66,9 +66,9 @@ func (m *Machine) receiveREP(x *Exchange, rep *mad.REP) {
 		m.enter(x, answered)
 		switch {
 		case !validQPN(rep.QPN):
-			m.rejectReply(x, mad.ReasonNoQP, &Rejection{Reason: mad.ReasonNoQP})
+			m.rejectReply(x, mad.ReasonNoQP, &RejectError{Reason: mad.ReasonNoQP})
 		case !m.claimPeerQP(x, &rep.Offer):
-			m.rejectReply(x, mad.ReasonStale, &Rejection{Reason: mad.ReasonStale})
+			m.rejectReply(x, mad.ReasonStale, &RejectError{Reason: mad.ReasonStale})
 		default:
 			x.reply = rep
 			close(x.ready)
@@ -106,7 +106,7 @@ func (m *Machine) receiveSIDRREP(x *Exchange, rep *mad.SIDRREP) {
 		m.finish(x, net.ErrClosed, nil)
 		return
 	}
-	m.finish(x, &Rejection{Reason: reasonFor(rep.Status), Data: rep.Private[:]}, nil)
+	m.finish(x, &RejectError{Reason: reasonFor(rep.Status), Data: rep.Private[:]}, nil)
 }
 
 // reasonFor and statusFor translate between the refusals of lookups and of

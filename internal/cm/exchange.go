@@ -143,7 +143,7 @@ func (m *Machine) finish(x *Exchange, err error, verdict mad.Message) {
 // already, the peer has forgotten that one: it ends, and the claim fails.
 func (m *Machine) claimPeerQP(x *Exchange, offer *mad.Offer) bool {
 	qp := peerQP{x.Path.Dst.Addr(), offer.GUID, offer.QPN}
-	if old := m.peerQPs[qp]; old != nil {
+	if old := m.claims[qp]; old != nil {
 		connected := old.state != pending
 		m.Abandon(old, ErrStale)
 		m.Disconnect(old, ErrStale)
@@ -151,13 +151,13 @@ func (m *Machine) claimPeerQP(x *Exchange, offer *mad.Offer) bool {
 			return false
 		}
 	}
-	x.peerQP, m.peerQPs[qp] = qp, x
+	x.peerQP, m.claims[qp] = qp, x
 	return true
 }
 
 func (m *Machine) releasePeerQP(x *Exchange) {
-	if m.peerQPs[x.peerQP] == x {
-		delete(m.peerQPs, x.peerQP)
+	if m.claims[x.peerQP] == x {
+		delete(m.claims, x.peerQP)
 	}
 }
 

@@ -104,7 +104,7 @@ func (b *bench) expectEmpty() {
 	b.t.Helper()
 	b.wait(5 * time.Minute)
 	t := &b.timewait
-	held := []int{len(b.exchanges), len(b.requests), len(b.peerQPs), len(b.timers), b.pending, len(t.queue), len(t.byID), len(t.byRequest)}
+	held := []int{len(b.exchanges), len(b.requests), len(b.claims), len(b.timers), b.pending, len(t.queue), len(t.byID), len(t.byRequest)}
 	if !reflect.DeepEqual(held, make([]int, len(held))) {
 		b.t.Fatalf("machine still holds %v", held)
 	}

@@ -18,7 +18,7 @@ import (
 	"github.com/goroce/roce/packet/mad"
 )
 
-// Why an exchange ended, besides a [*Rejection] and [net.ErrClosed].
+// Why an exchange ended, besides a [*RejectError] and [net.ErrClosed].
 var (
 	ErrSilent       = errors.New("peer does not answer")
 	ErrBusy         = errors.New("peer did not accept in time")
@@ -28,14 +28,14 @@ var (
 	ErrDecided      = errors.New("request was already accepted or rejected")
 )
 
-// A Rejection is a peer's refusal of a connection or a lookup.
-type Rejection struct {
+// A RejectError is a peer's refusal of a connection or a lookup.
+type RejectError struct {
 	Reason mad.Reason
 	MTU    int // that the peer would accept, or 0
 	Data   []byte
 }
 
-func (r *Rejection) Error() string { return fmt.Sprint("rejected: ", r.Reason) }
+func (r *RejectError) Error() string { return fmt.Sprint("rejected: ", r.Reason) }
 
 // Config connects a Machine to its device.
 type Config struct {
@@ -61,7 +61,7 @@ type Machine struct {
 
 	exchanges map[mad.CommID]*Exchange
 	requests  map[requestKey]*Exchange // those that a peer began
-	peerQPs   map[peerQP]*Exchange
+	claims    map[peerQP]*Exchange
 	timers    timerHeap
 	timewait  timewait
 
@@ -91,7 +91,7 @@ func NewMachine(cfg Config, now time.Time) *Machine {
 		cfg: cfg, guid: mad.GUID(cfg.Rand()), now: now,
 		exchanges: map[mad.CommID]*Exchange{},
 		requests:  map[requestKey]*Exchange{},
-		peerQPs:   map[peerQP]*Exchange{},
+		claims:    map[peerQP]*Exchange{},
 		timewait:  timewait{byID: map[mad.CommID]*remnant{}, byRequest: map[requestKey]*remnant{}},
 		listeners: map[mad.ServiceID][]*Listener{},
 	}

@@ -42,7 +42,7 @@ func (m *Machine) receiveREJ(back link.Path, rej *mad.REJ) {
 	switch {
 	case x == nil || !sameHost(x.Path.Dst, back.Dst) || x.state == lookingUp:
 	case x.state == requesting:
-		m.finish(x, &Rejection{Reason: rej.Reason, MTU: rej.MTU(), Data: rej.Private[:]}, nil)
+		m.finish(x, &RejectError{Reason: rej.Reason, MTU: rej.MTU(), Data: rej.Private[:]}, nil)
 	case rej.Local == x.remoteID:
 		m.finish(x, fmt.Errorf("%w (%v)", ErrClosedByPeer, rej.Reason), nil)
 	}

@@ -82,11 +82,11 @@ func (m *Machine) receiveMRA(x *Exchange, mra *mad.MRA) {
 }
 
 func (m *Machine) timeOut(x *Exchange) {
-	switch {
-	case x.state == disconnecting:
+	switch x.state {
+	case disconnecting:
 		x.unconfirmed = true
 		m.finish(x, nil, nil)
-	case x.state == pending:
+	case pending:
 		m.Abandon(x, ErrExpired)
 	default:
 		m.Abandon(x, m.Unanswered(x))
