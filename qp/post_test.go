@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"slices"
 	"testing"
+	"testing/synctest"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
@@ -57,7 +58,7 @@ func TestRequestAndSGLCanBeReusedAtOnce(t *testing.T) {
 		must(a.QP.PostSend(sends...))
 		clear(sends[0].SGL)
 		clear(sends)
-		wantOutcomes(t, a.SendCQ)
+		synctest.Wait() // it finds no receive, so must be sent again
 		must(b.QP.PostRecv(receives...))
 		clear(receives[0].SGL)
 		clear(receives)
