@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	. "github.com/goroce/roce/conformance/internal/script" //nolint:revive,staticcheck // the vocabulary of timelines
+	. "github.com/goroce/roce/conformance/internal/script" //nolint:revive // the vocabulary of timelines
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
 )

@@ -6,7 +6,7 @@ import (
 	"testing/synctest"
 
 	"github.com/goroce/roce/conformance/internal/responder"
-	. "github.com/goroce/roce/conformance/internal/script" //nolint:revive,staticcheck // the vocabulary of timelines
+	. "github.com/goroce/roce/conformance/internal/script" //nolint:revive // the vocabulary of timelines
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"

@@ -48,7 +48,7 @@ func (h *Host) FailNext(f Fault) {
 }
 
 // unusedStatus is LOC_EEC_OP_ERR, of a transport that RoCE lacks.
-const unusedStatus qp.Status = 3
+const unusedStatus = 3
 
 func (h *Host) intercept(r engine.Request) engine.Fault {
 	h.mu.Lock()

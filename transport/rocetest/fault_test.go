@@ -3,6 +3,7 @@ package rocetest_test
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"testing"
 	"testing/synctest"
 
@@ -83,7 +84,7 @@ func failSecondOfThree(t *testing.T, status qp.Status, after bool) {
 			t.Errorf("the peer has %q", buf[:3])
 		}
 	})
-	if got, want := fmt.Sprint(events(b)), fmt.Sprint(peerEvents[status]); got != want {
+	if got, want := events(b), peerEvents[status]; !slices.Equal(got, want) {
 		t.Errorf("the peer raised %v, want %v", got, want)
 	}
 	if peerEvents[status] != nil {

@@ -9,7 +9,7 @@ import (
 	"github.com/goroce/roce/packet/mad"
 )
 
-// All, as [Match.Count], picks every packet until the rule is released.
+// All is the [Match.Count] that picks every packet until the rule is released.
 const All = -1
 
 // A Match picks packets for a rule. The zero Match picks the next one sent.
