@@ -43,7 +43,7 @@ type portReport struct {
 
 // limitsReport is [transport.Limits], with names for JSON.
 type limitsReport struct {
-	QPs                int `json:"qps"`
+	QPs                int `json:"qps"` //nolint:revive // the plural of QP
 	Regions            int `json:"regions"`
 	QueueDepth         int `json:"queue_depth"`
 	CQSize             int `json:"cq_size"`

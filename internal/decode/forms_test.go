@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"compress/gzip"
 	"encoding/binary"
+	"errors"
 	"hash/crc32"
 	"io"
 	"os"
@@ -39,7 +40,7 @@ func load(t testing.TB, name string) (frames []frame) {
 			frames = append(frames, frame{info.Timestamp, data, len(data)})
 		}
 	}
-	if err != io.EOF {
+	if !errors.Is(err, io.EOF) {
 		t.Fatal(err)
 	}
 	return frames

@@ -77,9 +77,9 @@ func NewReader(in io.Reader) (*Reader, error) {
 		magic, err = r.in.Peek(4)
 	}
 	switch {
-	case err == io.EOF && len(magic) == 0:
+	case errors.Is(err, io.EOF) && len(magic) == 0:
 		return nil, fmt.Errorf("%w: it is empty", ErrNotCapture)
-	case err == io.EOF:
+	case errors.Is(err, io.EOF):
 		return nil, ErrNotCapture
 	case err != nil:
 		return nil, r.locate(err)

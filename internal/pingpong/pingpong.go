@@ -29,11 +29,11 @@ const (
 
 var transports = map[Type]qp.Type{RC: qp.RC, UC: qp.UC, UD: qp.UD, SRQ: qp.RC}
 
-// The stock tools' constants.
-const (
-	qkey   packet.QKey = 0x11111111
-	srqQPs             = 16
-)
+// qkey is ibv_ud_pingpong's.
+const qkey packet.QKey = 0x11111111
+
+// srqLanes is how many queue pairs ibv_srq_pingpong has by default.
+const srqLanes = 16
 
 // A Config holds the options. They are not exchanged, so both ends need the same.
 type Config struct {
@@ -105,7 +105,7 @@ func Client(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cf
 	if source.Addr().IsUnspecified() {
 		source = netip.AddrPortFrom(conn.LocalIP(), source.Port())
 	}
-	err := s.build(source, min(records, srqQPs))
+	err := s.build(source, min(records, srqLanes))
 	if err != nil {
 		return nil, err
 	}

@@ -67,7 +67,7 @@ func intact(t *testing.T, file []byte) (verdicts []bool) {
 			verdicts = append(verdicts, short == nil && icrc == le.Uint32(ip[len(ip)-4:]))
 		}
 	}
-	if err != io.EOF {
+	if !errors.Is(err, io.EOF) {
 		t.Fatal(err)
 	}
 	return verdicts
