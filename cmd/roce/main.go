@@ -64,6 +64,7 @@ func newRootCommand() *cobra.Command {
 		newDevinfoCommand(),
 		newPingpongCommand(),
 		newPerfCommand(),
+		newRpingCommand(),
 		newDecodeCommand(),
 	)
 	for _, cmd := range root.Commands() {

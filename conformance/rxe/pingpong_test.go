@@ -94,8 +94,12 @@ func TestOneHostNeedsNoFlags(t *testing.T) {
 	}
 }
 
-// captureFile returns a name that nobody may create.
+// captureFile returns a name that the user nobody can create. It skips t if
+// there is no tshark for checkCapture.
 func captureFile(t *testing.T) string {
+	if _, err := exec.LookPath("tshark"); err != nil {
+		t.Skip("needs tshark")
+	}
 	dir, err := os.MkdirTemp("", "roce-capture")
 	if err == nil {
 		t.Cleanup(func() { os.RemoveAll(dir) })
@@ -123,9 +127,6 @@ func checkCapture(t *testing.T, file string) string {
 
 func TestOurCaptures(t *testing.T) {
 	l := lab.Shared(t)
-	if _, err := exec.LookPath("tshark"); err != nil {
-		t.Skip("needs tshark")
-	}
 	file := captureFile(t)
 	for _, ipv6 := range []bool{false, true} {
 		pingpongRun{typ: "rc", options: "-m 1024 -s 9001 -n 10", ipv6: ipv6, ours: []string{"--pcap", file}}.check(t)

@@ -1,0 +1,134 @@
+// Package rping is either end of librdmacm's rping. In each ping the server READs
+// a text from the client, and WRITEs it back.
+package rping
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/goroce/roce/internal/handshake"
+	"github.com/goroce/roce/internal/stall"
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+)
+
+// DefaultPort is the stock tool's service port.
+const DefaultPort = 7174
+
+// MaxSize bounds what a client can make a server allocate. The stock tool stops
+// just short of 64 KiB.
+const MaxSize = 1 << 20
+
+// A Config holds the options. A server takes the size and count from its client.
+type Config struct {
+	Size     int
+	Count    int // 0 for no end
+	Validate bool
+	OnPing   func(text []byte) // if set, is shown each text, without its NUL
+
+	Patience time.Duration // with a silent peer; default [handshake.Patience]
+}
+
+// A Result is what was done, even if an error followed.
+type Result struct {
+	Link    transport.LinkInfo
+	Pings   int
+	Elapsed time.Duration
+}
+
+// text returns the data of ping n.
+func text(n, size int) []byte {
+	const first, letters = 'A', 'z' - 'A' + 1
+	b := fmt.Appendf(make([]byte, 0, size), "rdma-ping-%d: ", n)
+	for i := n % letters; len(b) < size; i++ {
+		b = append(b, byte(first+i%letters))
+	}
+	b[size-1] = 0
+	return b[:size]
+}
+
+// An end is what the two roles share. Its queue pair lasts until the device closes.
+type end struct {
+	Config
+	pd    *mr.PD
+	cq    *qp.CQ
+	qp    *qp.QP
+	inbox [mr.RemoteSize]byte
+}
+
+// linkOptions has the stock tool's READ depths.
+var linkOptions = transport.LinkOptions{Attr: qp.Attr{InitiatorDepth: new(1), ResponderDepth: new(1)}}
+
+func newEnd(dev *transport.Device, cfg Config) (e *end, err error) {
+	cfg.Patience = cmp.Or(cfg.Patience, handshake.Patience)
+	e = &end{Config: cfg, pd: dev.NewPD()}
+	if e.cq, err = dev.NewCQ(1); err != nil {
+		return nil, err
+	}
+	if e.qp, err = dev.NewQP(e.pd, qp.Config{RecvCQ: e.cq}); err != nil {
+		return nil, err
+	}
+	if err := e.qp.Modify(qp.Init, qp.Attr{}); err != nil {
+		return nil, err
+	}
+	return e, e.postReceive()
+}
+
+func (e *end) postReceive() error {
+	_, err := e.qp.PostRecv(qp.RecvWR{SGL: []mr.Span{mr.Bytes(e.inbox[:])}})
+	return err
+}
+
+// receive waits for a message. All have the form of a descriptor.
+func (e *end) receive(ctx context.Context) (r mr.Remote, err error) {
+	var c [1]qp.Completion
+	if _, err := e.cq.Wait(ctx, c[:]); err != nil || c[0].Err != nil {
+		return r, cmp.Or(err, c[0].Err)
+	}
+	if c[0].Op != qp.CompletedRecv || r.UnmarshalBinary(e.inbox[:c[0].Len]) != nil {
+		return r, fmt.Errorf("the peer is no rping: it sent a message of %d bytes", c[0].Len)
+	}
+	return r, e.postReceive()
+}
+
+func (e *end) send(ctx context.Context, r mr.Remote) error {
+	message, err := r.MarshalBinary()
+	if err != nil {
+		return err
+	}
+	return e.do(ctx, qp.Send, message, mr.Remote{})
+}
+
+func (e *end) do(ctx context.Context, op qp.Opcode, local []byte, remote mr.Remote) error {
+	return e.qp.Do(ctx, qp.SendWR{Op: op, SGL: []mr.Span{mr.Bytes(local)}, Remote: remote})
+}
+
+func (e *end) show(data []byte) {
+	if e.OnPing != nil {
+		visible, _, _ := bytes.Cut(data, []byte{0})
+		e.OnPing(visible)
+	}
+}
+
+// repeat pings until count is reached, if that is not 0, or something fails.
+func (e *end) repeat(ctx context.Context, link *transport.Link, count int, ping func(context.Context, *int) error) (Result, error) {
+	defer link.Close()
+	ctx, stop := stall.Watch(ctx, e.Patience, func() qp.Counters { return e.qp.Stats().Counters })
+	defer stop()
+	r, start := Result{Link: link.Info()}, time.Now()
+	var err error
+	for err == nil && (count == 0 || r.Pings < count) {
+		err = ping(ctx, &r.Pings)
+	}
+	if r.Elapsed = time.Since(start); err != nil {
+		return r, fmt.Errorf("after %d pings: %w", r.Pings, cmp.Or(context.Cause(ctx), err))
+	}
+	return r, nil
+}
+
+var errMismatch = errors.New("data mismatch")

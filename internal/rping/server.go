@@ -1,0 +1,82 @@
+package rping
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+)
+
+type server struct{ *end }
+
+// Serve answers the first client of l until that disconnects, and closes l.
+func Serve(ctx context.Context, dev *transport.Device, l *transport.Listener, cfg Config) (Result, error) {
+	e, link, err := accept(ctx, dev, l, cfg)
+	if err != nil {
+		return Result{}, err
+	}
+	r, err := e.repeat(ctx, link, 0, server{e}.ping)
+	if errors.Is(err, transport.ErrClosedByPeer) {
+		return r, nil
+	}
+	return r, err
+}
+
+func accept(ctx context.Context, dev *transport.Device, l *transport.Listener, cfg Config) (*end, *transport.Link, error) {
+	defer l.Close()
+	e, err := newEnd(dev, cfg)
+	if err != nil {
+		return nil, nil, err
+	}
+	request, err := l.Request(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	link, err := request.Accept(ctx, e.qp, linkOptions)
+	return e, link, err
+}
+
+func (s server) ping(ctx context.Context, pings *int) error {
+	data, err := s.fetch(ctx, *pings)
+	if err != nil {
+		return err
+	}
+	if err := s.send(ctx, mr.Remote{}); err != nil {
+		return err
+	}
+	sink, err := s.receive(ctx)
+	if err != nil {
+		return err
+	}
+	if nul := bytes.IndexByte(data, 0); nul >= 0 {
+		data = data[:nul+1]
+	}
+	if err := s.do(ctx, qp.Write, data, sink); err != nil {
+		return err
+	}
+	*pings++ // now, since the client may leave before it acknowledges what follows
+	return s.send(ctx, mr.Remote{})
+}
+
+func (s server) fetch(ctx context.Context, n int) ([]byte, error) {
+	source, err := s.receive(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if source.Length < 1 || source.Length > MaxSize {
+		return nil, fmt.Errorf("the client offers %d bytes, which is not from 1 to %d", source.Length, MaxSize)
+	}
+	data := make([]byte, source.Length)
+	if err := s.do(ctx, qp.Read, data, source); err != nil {
+		return nil, err
+	}
+	if s.Validate && !bytes.Equal(data, text(n, len(data))) {
+		return nil, fmt.Errorf("%w: read %.40q, which is not the text of this ping", errMismatch, data)
+	}
+	s.show(data)
+	return data, nil
+}
