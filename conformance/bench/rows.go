@@ -1,0 +1,217 @@
+//go:build linux
+
+package main
+
+import (
+	"regexp"
+	"slices"
+)
+
+// A section is one table of the report.
+type section struct {
+	title string
+	rows  []row
+}
+
+// A row holds a metric, or its ratio to a baseline, against a target.
+type row struct {
+	name, work string
+	ours, base metric // base may be zero
+	target     target // may be zero
+}
+
+// A metric is a number that every round of a trial gives.
+type metric struct {
+	trial string
+	unit  string // default: the trial's
+	of    func(figures) float64
+	// over picks from the sorted rounds. It is the median, but for what must hold in every round.
+	over func([]float64) float64
+}
+
+type target struct {
+	relation string
+	limit    float64
+}
+
+func atLeast(limit float64) target { return target{"≥", limit} }
+func atMost(limit float64) target  { return target{"≤", limit} }
+func under(limit float64) target   { return target{"<", limit} }
+
+func (t target) metBy(x float64) bool {
+	return t.relation == "≥" && x >= t.limit || t.relation == "≤" && x <= t.limit || t.relation == "<" && x < t.limit
+}
+
+func median(sorted []float64) float64 {
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
+
+func derived(trial, unit string, of func(figures) float64) metric {
+	return metric{trial, unit, of, median}
+}
+
+func figure(trial, name, unit string) metric {
+	return derived(trial, unit, func(f figures) float64 { return f[name] })
+}
+
+func valueOf(trial string) metric { return figure(trial, value, "") }
+
+func (m metric) highest() metric { m.over = slices.Max[[]float64]; return m }
+func (m metric) lowest() metric  { m.over = slices.Min[[]float64]; return m }
+
+func ratio(trial, work, baseline string, t target) row {
+	return row{trial, work, valueOf(trial), valueOf(baseline), t}
+}
+
+// beside sets one metric of our trial beside the same of each baseline.
+func beside(aspect, work string, of func(trial string) metric, trial string, baselines ...string) (rows []row) {
+	for _, baseline := range baselines {
+		rows = append(rows, row{name: trial + "/" + aspect, work: work, ours: of(trial), base: of(baseline)})
+	}
+	return rows
+}
+
+func alone(aspect, work string, m metric, t target) row {
+	return row{name: m.trial + "/" + aspect, work: work, ours: m, target: t}
+}
+
+func allSections() []section {
+	return []section{
+		{"Goodput", goodputRows()},
+		{"Latency", latencyRows()},
+		{"Loss of our own making, in the worst round", cleanRows()},
+		{"Memory and idle cost", costRows()},
+		{"Processor time, both ends together", processorRows()},
+		{"Small socket buffers and lossy links", adversityRows()},
+		{"Other baselines", otherRows()},
+	}
+}
+
+func goodputRows() (rows []row) {
+	for _, bulk := range [][2]string{{"write-1m", "1 MiB WRITE"}, {"read-1m", "1 MiB READ"}, {"send-1m", "1 MiB SEND"}} {
+		rows = append(rows, ratio(bulk[0], bulk[1], "udp-gso-crc-4096", atLeast(0.9)), ratio(bulk[0], bulk[1], "quic-bulk", atLeast(8)))
+	}
+	return append(rows,
+		ratio("write-1m", "1 MiB WRITE", "udp-plain-4096", atLeast(3)),
+		ratio("write-1m", "1 MiB WRITE", "tcp-bulk", target{}),
+		ratio("write-1m-mtu1024", "1 MiB WRITE at MTU 1024", "udp-gso-crc-1024", atLeast(0.85)),
+		ratio("write-64k", "64 KiB WRITE", "udp-gso-crc-4096", atLeast(0.6)),
+		ratio("write-64b", "64-byte WRITE, one per post", "udp-gso-crc-64", atLeast(0.5)),
+		ratio("write-64b", "64-byte WRITE, one per post", "quic-64", atLeast(2)),
+		ratio("lab-write-64k", "64 KiB WRITE in one emulated guest", "lab-rxe", atLeast(1.5)),
+		ratio("write-64k-1000qps", "1,000 QPs writing 64 KiB", "write-64k", atLeast(0.6)),
+		alone("slowest", "The slowest of them, in the worst round", figure("write-64k-1000qps", slowest, "of the mean").lowest(), atLeast(0.25)),
+	)
+}
+
+func latencyRows() []row {
+	tail := func(trial string) metric { return figure(trial, p99, usecs) }
+	return slices.Concat(
+		[]row{
+			ratio("send-rtt", "64-byte SEND ping-pong", "tcp-rtt", atMost(0.9)),
+			ratio("read-rtt", "64-byte READ", "tcp-rtt", atMost(0.9)),
+			ratio("atomic-rtt", "Fetch and add", "tcp-rtt", target{}),
+			ratio("write-done", "64-byte WRITE, post to completion", "tcp-rtt", atMost(1)),
+			ratio("send-done", "64-byte SEND, post to completion", "tcp-rtt", atMost(1)),
+			alone("tcp", "TCP echo during a ping-pong, GOMAXPROCS 1", figure("echo-procs1", echoRTT, usecs), under(1000)),
+			alone("tcp", "TCP echo during a ping-pong, GOMAXPROCS 2", figure("echo-procs2", echoRTT, usecs), under(1000)),
+		},
+		beside("p99", "SEND ping-pong, 99th percentile", tail, "send-rtt", "tcp-rtt", "quic-rtt"),
+		beside("p99", "READ, 99th percentile", tail, "read-rtt", "tcp-rtt"),
+		beside("median", "SEND ping-pong at 1,000 a second", valueOf, "send-paced", "tcp-paced", "quic-paced"),
+	)
+}
+
+func cleanRows() (rows []row) {
+	for _, trial := range []string{"write-1m", "read-1m", "send-1m", "write-1m-mtu1024", "write-64k", "write-64b", "write-64k-1000qps"} {
+		drops := derived(trial, "packets", func(f figures) float64 { return f.both(inboxDrops) })
+		rows = append(rows, alone("drops", "Inbox drops", drops.highest(), atMost(0)), alone("resent", "Packets resent", resentShare(trial).highest(), under(0.1)))
+	}
+	return rows
+}
+
+func resentShare(trial string) metric {
+	return derived(trial, "%", func(f figures) float64 { return 100 * f.both(resent) / f.both(sent) })
+}
+
+func costRows() []row {
+	memory := func(trial string) metric {
+		return derived(trial, "KiB", func(f figures) float64 { return max(f[memoryEach], f[serverSide+memoryEach]) })
+	}
+	rows := []row{
+		alone("memory", "10,000 idle QPs of depth 16: heap and stack of each", memory("idle-qps"), atMost(32)),
+		alone("cpu", "The same, both ends together", derived("idle-qps", "% of a core", func(f figures) float64 { return 100 * f.both(idleCores) }), under(1)),
+	}
+	for _, trial := range []string{"write-1m", "read-1m", "send-1m", "write-64b", "send-rtt", "read-rtt", "atomic-rtt"} {
+		each := derived(trial, "each", func(f figures) float64 { return f.both(allocations) / f[operations] })
+		// The count is of whole processes, where a few a second have other causes.
+		rows = append(rows, alone("allocs", "Allocations per operation, both ends together", each, under(0.01)))
+	}
+	return rows
+}
+
+func processorRows() []row {
+	perGB := func(trial string) metric {
+		return derived(trial, "s/GB", func(f figures) float64 { return f.both(cores) / (f[value] / 8) })
+	}
+	busy := func(trial string) metric {
+		return derived(trial, "% of a core", func(f figures) float64 { return 100 * f.both(cores) })
+	}
+	return slices.Concat(
+		beside("cpu", "1 MiB WRITE", perGB, "write-1m", "udp-gso-crc-4096", "tcp-bulk", "quic-bulk"),
+		beside("cpu", "SEND ping-pong at 1,000 a second", busy, "send-paced", "tcp-paced", "quic-paced"),
+	)
+}
+
+func adversityRows() (rows []row) {
+	for _, op := range [][2]string{{"write", "1 MiB WRITE"}, {"read", "1 MiB READ"}} {
+		name, work := op[0], op[1]
+		rows = append(rows,
+			ratio("buffer-208k-"+name, work+", socket buffers of 212,992 bytes", "buffer-4m-"+name, atLeast(0.6)),
+			ratio("loss1-"+name, work+" at 1% loss", "loss0-"+name, atLeast(0.45)),
+			alone("lost", "Datagrams that the link dropped", figure("loss1-"+name, lostShare, "%"), atLeast(0.9)),
+			// One wrong byte fails the trial, so any goodput at all is a pass.
+			ratio("loss10-"+name, work+" at 10% loss, every byte checked", "loss0-"+name, atLeast(0)),
+			alone("lost", "Datagrams that the link dropped", figure("loss10-"+name, lostShare, "%"), atLeast(9)),
+		)
+	}
+	return rows
+}
+
+func otherRows() (rows []row) {
+	for _, other := range [][2]string{
+		{"udp-gso-4096", "UDP with GSO and GRO, data untouched"},
+		{"udp-rtt", "UDP, a parked reader answers"},
+		{"udp-rtt-1hop", "UDP, it hands off first"},
+		{"udp-rtt-spin", "UDP, a polling reader answers"},
+		{"udp-rtt-spin-2hop", "UDP, it hands off twice"},
+		{"tcp-64", "TCP, 64-byte writes"},
+		{"kcp-bulk", "KCP, 64 KiB writes"},
+		{"kcp-64", "KCP, 64-byte writes"},
+		{"kcp-rtt", "KCP, 64-byte round trip"},
+	} {
+		rows = append(rows, row{name: other[0], work: other[1], ours: valueOf(other[0])})
+	}
+	return rows
+}
+
+// selectRows keeps the rows whose names match, and the sections that have any.
+func selectRows(sections []section, pattern *regexp.Regexp) (selected []section) {
+	for _, s := range sections {
+		if s.rows = slices.DeleteFunc(s.rows, func(r row) bool { return !pattern.MatchString(r.name) }); len(s.rows) > 0 {
+			selected = append(selected, s)
+		}
+	}
+	return selected
+}
+
+func trialsOf(sections []section) (names []string) {
+	for _, s := range sections {
+		for _, r := range s.rows {
+			if names = append(names, r.ours.trial); r.base.trial != "" {
+				names = append(names, r.base.trial)
+			}
+		}
+	}
+	return names
+}
