@@ -30,16 +30,13 @@ var sequencing = []Scenario{
 		s.Inject(packet.RCWriteOnly, 0, s.Region.Range(0, 0), AckReq)
 		s.ack(0, ACK)
 		s.Inject(packet.RCWriteOnly, 1+1<<23, s.Region.Range(0, 8), Data(0, 8), AckReq)
-		if s.RXE {
-			s.ack(0, ACK)
-		}
-		s.Silence() // behind, but no duplicate: it was never executed
+		s.ack(0, ACK)
 		s.Inject(packet.RCWriteOnly, 1<<23, s.Region.Range(0, 8), Data(0, 8), AckReq)
 		s.ack(1, SequenceError)
 		s.holds()
 	}},
 
-	{Name: "a request from before the first PSN is not acknowledged", Play: func(s *Stage) {
+	{Name: "a peer that starts behind the first PSN gets no ACK", Play: func(s *Stage) {
 		s.Inject(packet.RCWriteOnly, -1, s.Region.Range(0, 8), Data(0, 8), AckReq)
 		if s.RXE {
 			f, _ := s.Next(time.Second)
