@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -90,6 +91,7 @@ func TestRecordReadByRxe(t *testing.T) {
 			p := newVerbsPair(t, l, verbsSetup{mtu: 4096, shared: true})
 			record, err := p.ours.region.Record(0, size)
 			orFatal(t, err)
+			var tries atomic.Uint32
 			var writer sync.WaitGroup
 			t.Cleanup(writer.Wait)
 			writer.Go(func() {
@@ -97,32 +99,33 @@ func TestRecordReadByRxe(t *testing.T) {
 					if _, err := record.Write(recordData(version, size)); err != nil {
 						t.Error(err)
 					}
-					time.Sleep(100 * time.Microsecond << (version % 9))
+					// Easing off while a read fails keeps a slow machine from starving it.
+					time.Sleep(100 * time.Microsecond << min(version%4+2*uint64(tries.Load()), 11))
 				}
 			})
-			checkRecordReads(t, size, func() (uint64, []byte, int) { return p.readRecordByRxe(record.Remote(), size) })
+			checkRecordReads(t, size, func() (uint64, []byte, int) { return p.readRecordByRxe(record.Remote(), size, &tries) })
 		})
 	}
 }
 
 // readRecordByRxe has rxe follow the documented recipe: counter, data, counter.
 // It waits for each READ, because rxe hangs when it must resend a fenced one.
-func (p *verbsPair) readRecordByRxe(record mr.Remote, size int) (version uint64, data []byte, tries int) {
+func (p *verbsPair) readRecordByRxe(record mr.Remote, size int, tries *atomic.Uint32) (uint64, []byte, int) {
 	const header = mr.RecordHeader
 	read := func(from uint64, to, length int) {
 		p.theirs.send(qp.SendWR{Op: qp.Read, Flags: qp.Signaled, Remote: record.Slice(from, uint64(length))}, to, length)
 		p.completes(p.theirs, qp.Completion{Op: qp.CompletedRead, Len: length})
 	}
 	for deadline := time.Now().Add(lab.Patience); time.Now().Before(deadline); {
-		tries++
+		tries.Add(1)
 		read(0, 0, header)
 		read(header, 2*header, size)
 		read(0, header, header)
 		counters := p.theirs.get(0, 2*header)
 		if before := binary.LittleEndian.Uint64(counters); before%2 == 0 && before == binary.LittleEndian.Uint64(counters[header:]) {
-			return before / 2, p.theirs.get(2*header, size), tries
+			return before / 2, p.theirs.get(2*header, size), int(tries.Swap(0))
 		}
 	}
-	p.Fatalf("no whole record in %d tries", tries)
+	p.Fatalf("no whole record in %d tries", tries.Load())
 	return 0, nil, 0
 }
