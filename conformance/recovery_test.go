@@ -121,9 +121,9 @@ func TestEarlyProbe(t *testing.T) {
 	})
 
 	play(t, "follows the round-trip time", setup{}, func(s *stage) {
-		s.measure(20 * ms)
+		s.measure(2 * ms)
 		s.sendEach(1, 1)
-		s.ExpectAfter(30*ms, 80*ms, packet.RCSendOnly, 1, AckReq)
+		s.ExpectAfter(5*ms, 8*ms, packet.RCSendOnly, 1, AckReq)
 	})
 
 	play(t, "spends no retry and does not put off the time-out", setup{attr: qp.Attr{Timeout: new(10 * ms), Retries: new(0)}}, func(s *stage) {

@@ -70,7 +70,7 @@ func (m *machine) advance(w *sendWQE, end seq) {
 	r := &m.req
 	weight := int(min(end, r.next)-r.unacked) * int(w.weight)
 	r.inFlight, r.forgiven = r.inFlight-weight, max(0, r.forgiven-weight)
-	r.window.grow(weight)
+	r.window.grow(weight, &r.rtt)
 	m.seen.largest = max(m.seen.largest, int(min(w.length, uint32(m.set.mtu))))
 	r.unacked, r.next = end, max(r.next, end)
 	if len(r.fetches) > 0 && r.fetches[0] <= end {

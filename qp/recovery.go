@@ -11,7 +11,7 @@ const (
 	minProbe = time.Millisecond
 
 	// firstProbe stands in until a round trip has been measured.
-	firstProbe = 100 * time.Millisecond
+	firstProbe = 4 * time.Millisecond
 
 	// minStall is how long a silent peer's queue pair may keep its part of a budget
 	// that other queue pairs share.
@@ -44,10 +44,12 @@ func (m *machine) progressed() {
 	r := &m.req
 	r.refill(&m.set)
 	r.waitFrom(m.now)
-	r.probes, r.probing, r.repairing, r.rnrUntil = 0, false, false, 0
 	if r.rtt.timing && r.unacked > r.rtt.packet {
 		r.rtt.finish(m.now)
+	} else if r.probing {
+		r.rtt.doubt++
 	}
+	r.probes, r.probing, r.repairing, r.rnrUntil = 0, false, false, 0
 }
 
 // deadlines returns when a retry, a probe, and giving back the budget are due.
@@ -120,11 +122,13 @@ func (m *machine) probe() {
 func (m *machine) repair() {
 	if !m.req.repairing && m.spendRetry() {
 		m.lost()
+		// What follows a gap is discarded, so an answer will be to the second copy.
+		m.req.ambiguous, m.req.rtt.doubt = m.req.unacked, 0
 	}
 }
 
 func (m *machine) lost() {
-	m.req.window.shrink()
+	m.req.window.lose()
 	m.req.repairing = true
 	m.rewind()
 }
@@ -172,7 +176,13 @@ func (m *machine) receiverNotReady(delay time.Duration) {
 // An rtt estimates the round-trip time from one packet at a time (RFC 6298).
 type rtt struct {
 	smoothed, variation time.Duration
+	least               time.Duration
 	measured            bool
+
+	// doubt counts the probes since the last sample that may have been too early.
+	// A probe spoils the sample, so on a path that is slower than the estimate
+	// there would never be one unless the probes backed off (Karn's algorithm).
+	doubt int
 
 	timing bool
 	packet seq
@@ -183,17 +193,22 @@ func (t *rtt) start(s seq, now time.Duration) { t.timing, t.packet, t.sentAt = t
 
 func (t *rtt) finish(now time.Duration) {
 	sample := now - t.sentAt
-	if t.timing = false; !t.measured {
-		t.smoothed, t.variation, t.measured = sample, sample/2, true
+	if t.timing, t.doubt = false, 0; !t.measured {
+		t.smoothed, t.variation, t.least, t.measured = sample, sample/2, sample, true
 		return
 	}
+	t.least = min(t.least, sample)
 	t.variation += ((t.smoothed - sample).Abs() - t.variation) / 4
 	t.smoothed += (sample - t.smoothed) / 8
 }
 
+// queued reports whether packets are waiting somewhere on the way.
+func (t *rtt) queued() bool { return t.smoothed > t.least+t.least/8 }
+
 func (t *rtt) probeInterval() time.Duration {
-	if !t.measured {
-		return firstProbe
+	interval := firstProbe
+	if t.measured {
+		interval = max(minProbe, t.smoothed+max(t.smoothed, 4*t.variation))
 	}
-	return max(minProbe, t.smoothed+max(t.smoothed, 4*t.variation))
+	return interval << min(t.doubt, 10)
 }

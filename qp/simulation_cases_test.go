@@ -41,6 +41,24 @@ func TestRequestsBeforeALocalFailureComplete(t *testing.T) {
 	}
 }
 
+func TestProbesStopOnAPathThatIsJustSlow(t *testing.T) {
+	w, a, _ := calmPair(Attr{})
+	exchange := func(times int) (probes uint64) {
+		before := a.q.Stats().Probes
+		for range times {
+			result(a.q.PostSend(SendWR{Op: Write}))
+			w.run(time.Hour)
+			drainCQ(a.q.cfg.SendCQ)
+		}
+		return a.q.Stats().Probes - before
+	}
+	for _, w.weather.delay = range []time.Duration{5 * time.Millisecond, 150 * time.Millisecond} {
+		if early, late := exchange(8), exchange(8); early == 0 || late > 0 {
+			t.Errorf("delay %v: %d probes at first and %d later, want some and none", w.weather.delay, early, late)
+		}
+	}
+}
+
 // A pattern is a Store whose bytes follow from their place. It takes writes only
 // of those bytes, once and in order.
 type pattern struct{ written int64 }
