@@ -10,15 +10,30 @@ import (
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/stream"
 )
 
 const (
 	idleQPs   = 10000
 	idleDepth = 16
+	idleConns = 1000
 )
 
 func idleTrials() []trial {
-	return plain(bench{"idle-qps", "KiB", func() { holdQPs(acceptTCP()) }, func(addr string) float64 { return holdQPs(dialTCP(addr)) }})
+	return plain(idleBench("idle-qps", holdQPs), idleBench("idle-conns", holdConns), idleBench("idle-streams", holdStreams))
+}
+
+// idleBench runs hold in both processes, each with a device.
+func idleBench(name string, hold func(side, *transport.Device) float64) bench {
+	play := func(c io.ReadWriter, isClient bool) float64 {
+		peer := side{json.NewEncoder(c), json.NewDecoder(c), isClient}
+		each := hold(peer, openDevice(0))
+		note(memoryEach, each)
+		swap(peer, "measured")
+		return each
+	}
+	return bench{name, "KiB", func() { play(acceptTCP(), false) }, func(addr string) float64 { return play(dialTCP(addr), true) }}
 }
 
 // settledMemory returns the live heap, and the same with the goroutines' stacks, in KiB.
@@ -32,11 +47,10 @@ func settledMemory() (heap, withStacks float64) {
 
 // A side is the TCP connection over which two processes set a trial up.
 type side struct {
-	out *json.Encoder
-	in  *json.Decoder
+	out      *json.Encoder
+	in       *json.Decoder
+	isClient bool
 }
-
-func newSide(c io.ReadWriter) side { return side{json.NewEncoder(c), json.NewDecoder(c)} }
 
 // swap trades a value with the other process, which also makes it a barrier.
 func swap[T any](s side, ours T) (theirs T) {
@@ -49,8 +63,7 @@ func swap[T any](s side, ours T) (theirs T) {
 
 // holdQPs connects queue pairs to the other process's, uses each once so that
 // its stack has grown, and leaves them idle. It returns the memory of one.
-func holdQPs(c io.ReadWriter) float64 {
-	peer, dev := newSide(c), openDevice(0)
+func holdQPs(peer side, dev *transport.Device) float64 {
 	pd, cq := dev.NewPD(), must(dev.NewCQ(idleDepth))
 	region := must(pd.Register(make([]byte, small), mr.Options{Access: mr.LocalWrite | mr.RemoteWrite}))
 	write := qp.SendWR{Op: qp.Write, SGL: []mr.Span{mr.Bytes(make([]byte, small))}, Remote: swap(peer, region.Remote())}
@@ -66,11 +79,55 @@ func holdQPs(c io.ReadWriter) float64 {
 	}
 	swap(peer, "used")
 	_, after := settledMemory()
-	note(memoryEach, (after-before)/idleQPs)
 	from := readUsage()
 	time.Sleep(*span)
 	note(idleCores, readUsage().coresSince(from))
-	swap(peer, "measured")
 	runtime.KeepAlive(qps)
 	return (after - before) / idleQPs
+}
+
+func holdConns(peer side, dev *transport.Device) float64 {
+	l := must(dev.Listen(":0"))
+	addr := swap(peer, l.Addr().String())
+	return holdConnections(peer, func() io.ReadWriter {
+		if peer.isClient {
+			return messages{must(dev.Dial(background, addr))}
+		}
+		return messages{must(l.Accept(background))}
+	})
+}
+
+func holdStreams(peer side, dev *transport.Device) float64 {
+	l := must(stream.Listen(dev, ":0"))
+	addr := swap(peer, l.Addr().String())
+	return holdConnections(peer, func() io.ReadWriter {
+		if peer.isClient {
+			return must(stream.Dial(background, dev, addr))
+		}
+		return must(l.Accept())
+	})
+}
+
+// holdConnections opens connections, has each carry 1 MiB each way in pieces of
+// 64 KiB, and leaves them idle. It returns the live heap of one.
+func holdConnections(peer side, open func() io.ReadWriter) float64 {
+	conns, piece := make([]io.ReadWriter, idleConns), make([]byte, 64*kib)
+	before, _ := settledMemory()
+	for i := range conns {
+		conns[i] = open()
+		for _, sending := range []bool{peer.isClient, !peer.isClient} {
+			for range mib / len(piece) {
+				if sending {
+					must(conns[i].Write(piece))
+				} else {
+					must(io.ReadFull(conns[i], piece))
+				}
+			}
+		}
+	}
+	swap(peer, "used")
+	time.Sleep(*span)
+	after, _ := settledMemory()
+	runtime.KeepAlive(conns)
+	return (after - before) / idleConns
 }

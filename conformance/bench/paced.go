@@ -16,7 +16,7 @@ var peers = []carrier{{"tcp", acceptTCP, dialTCP}, {"quic", acceptQUIC, dialQUIC
 
 func pacedTrials() []trial {
 	benches := []bench{newPerf(perftest.SendLat, small, func(p *perf) { p.Interval = pace }).bench("send-paced", usecs)}
-	for _, c := range peers {
+	for _, c := range append([]carrier{ourConn, ourStream}, peers...) {
 		benches = append(benches, c.paced())
 	}
 	return plain(benches...)

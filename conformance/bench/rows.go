@@ -98,6 +98,9 @@ func goodputRows() (rows []row) {
 		ratio("write-64k", "64 KiB WRITE", "udp-gso-crc-4096", atLeast(0.6)),
 		ratio("write-64b", "64-byte WRITE, one per post", "udp-gso-crc-64", atLeast(0.5)),
 		ratio("write-64b", "64-byte WRITE, one per post", "quic-64", atLeast(2)),
+		ratio("stream-bulk", "Stream, 64 KiB writes", "tcp-bulk", atLeast(0.55)),
+		ratio("stream-bulk", "Stream, 64 KiB writes", "quic-bulk", atLeast(5)),
+		ratio("grpc-streaming", "gRPC over the stream, 64 KiB messages", "grpc-streaming-tcp", target{}),
 		ratio("lab-write-64k", "64 KiB WRITE in one emulated guest", "lab-rxe", atLeast(1.5)),
 		ratio("write-64k-1000qps", "1,000 QPs writing 64 KiB", "write-64k", atLeast(0.6)),
 		alone("slowest", "The slowest of them, in the worst round", figure("write-64k-1000qps", slowest, "of the mean").lowest(), atLeast(0.25)),
@@ -110,7 +113,11 @@ func latencyRows() []row {
 		[]row{
 			ratio("send-rtt", "64-byte SEND ping-pong", "tcp-rtt", atMost(0.9)),
 			ratio("read-rtt", "64-byte READ", "tcp-rtt", atMost(0.9)),
+			ratio("write-rtt", "64-byte WRITE ping-pong", "tcp-rtt", target{}),
 			ratio("atomic-rtt", "Fetch and add", "tcp-rtt", target{}),
+			ratio("conn-rtt", "64-byte ping-pong through Conn", "tcp-rtt", atMost(1)),
+			ratio("stream-rtt", "64-byte ping-pong through the stream", "tcp-rtt", atMost(1)),
+			ratio("grpc-unary", "64-byte gRPC call over the stream", "grpc-unary-tcp", target{}),
 			ratio("write-done", "64-byte WRITE, post to completion", "tcp-rtt", atMost(1)),
 			ratio("send-done", "64-byte SEND, post to completion", "tcp-rtt", atMost(1)),
 			alone("tcp", "TCP echo during a ping-pong, GOMAXPROCS 1", figure("echo-procs1", echoRTT, usecs), under(1000)),
@@ -118,12 +125,15 @@ func latencyRows() []row {
 		},
 		beside("p99", "SEND ping-pong, 99th percentile", tail, "send-rtt", "tcp-rtt", "quic-rtt"),
 		beside("p99", "READ, 99th percentile", tail, "read-rtt", "tcp-rtt"),
+		beside("p99", "Conn, 99th percentile", tail, "conn-rtt", "tcp-rtt"),
+		beside("p99", "Stream, 99th percentile", tail, "stream-rtt", "tcp-rtt"),
+		beside("p99", "SEND ping-pong at 1,000 a second, 99th percentile", tail, "send-paced", "tcp-paced", "quic-paced"),
 		beside("median", "SEND ping-pong at 1,000 a second", valueOf, "send-paced", "tcp-paced", "quic-paced"),
 	)
 }
 
 func cleanRows() (rows []row) {
-	for _, trial := range []string{"write-1m", "read-1m", "send-1m", "write-1m-mtu1024", "write-64k", "write-64b", "write-64k-1000qps"} {
+	for _, trial := range []string{"write-1m", "read-1m", "send-1m", "write-1m-mtu1024", "write-64k", "write-64b", "write-64k-1000qps", "stream-bulk"} {
 		drops := derived(trial, "packets", func(f figures) float64 { return f.both(inboxDrops) })
 		rows = append(rows, alone("drops", "Inbox drops", drops.highest(), atMost(0)), alone("resent", "Packets resent", resentShare(trial).highest(), under(0.1)))
 	}
@@ -141,8 +151,10 @@ func costRows() []row {
 	rows := []row{
 		alone("memory", "10,000 idle QPs of depth 16: heap and stack of each", memory("idle-qps"), atMost(32)),
 		alone("cpu", "The same, both ends together", derived("idle-qps", "% of a core", func(f figures) float64 { return 100 * f.both(idleCores) }), under(1)),
+		alone("memory", "1,000 Conns, idle after 1 MiB each way: live heap of each", memory("idle-conns"), atMost(128)),
+		alone("memory", "1,000 streams, the same", memory("idle-streams"), atMost(128)),
 	}
-	for _, trial := range []string{"write-1m", "read-1m", "send-1m", "write-64b", "send-rtt", "read-rtt", "atomic-rtt"} {
+	for _, trial := range []string{"write-1m", "read-1m", "send-1m", "write-64b", "send-rtt", "write-rtt", "read-rtt", "atomic-rtt"} {
 		each := derived(trial, "each", func(f figures) float64 { return f.both(allocations) / f[operations] })
 		// The count is of whole processes, where a few a second have other causes.
 		rows = append(rows, alone("allocs", "Allocations per operation, both ends together", each, under(0.01)))
@@ -159,7 +171,11 @@ func processorRows() []row {
 	}
 	return slices.Concat(
 		beside("cpu", "1 MiB WRITE", perGB, "write-1m", "udp-gso-crc-4096", "tcp-bulk", "quic-bulk"),
+		beside("cpu", "1 MiB READ", perGB, "read-1m", "tcp-bulk"),
+		beside("cpu", "Stream, 64 KiB writes", perGB, "stream-bulk", "tcp-bulk", "quic-bulk"),
 		beside("cpu", "SEND ping-pong at 1,000 a second", busy, "send-paced", "tcp-paced", "quic-paced"),
+		beside("cpu", "The same through Conn", busy, "conn-paced", "tcp-paced"),
+		beside("cpu", "The same through the stream", busy, "stream-paced", "tcp-paced"),
 	)
 }
 

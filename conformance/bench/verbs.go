@@ -61,6 +61,7 @@ func verbsTrials() []trial {
 		newPerf(perftest.ReadBW, mib, buffer(212992)).bench("buffer-208k-read", gbits),
 		newPerf(perftest.WriteBW, small).bench("write-64b", mmsgs),
 		newPerf(perftest.SendLat, small).bench("send-rtt", usecs),
+		newPerf(perftest.WriteLat, small).bench("write-rtt", usecs),
 		newPerf(perftest.ReadLat, small).bench("read-rtt", usecs),
 		newPerf(perftest.AtomicLat, 8).bench("atomic-rtt", usecs),
 		newPerf(perftest.WriteLat, small, unanswered).bench("write-done", usecs),

@@ -1,0 +1,76 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/protobuf/types/known/wrapperspb"
+)
+
+// service echoes a unary call, and swallows a stream until its end.
+var service = grpc.ServiceDesc{
+	ServiceName: "Bench",
+	Methods: []grpc.MethodDesc{{MethodName: "Echo", Handler: func(_ any, _ context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
+		msg := new(wrapperspb.BytesValue)
+		return msg, decode(msg)
+	}}},
+	Streams: []grpc.StreamDesc{{StreamName: "Drain", ClientStreams: true, Handler: func(_ any, s grpc.ServerStream) error {
+		for msg := new(wrapperspb.BytesValue); ; {
+			if err := s.RecvMsg(msg); errors.Is(err, io.EOF) {
+				return s.SendMsg(new(wrapperspb.BytesValue))
+			} else if err != nil {
+				return err
+			}
+		}
+	}}},
+}
+
+func grpcTrials() []trial {
+	listenTCP := func() net.Listener { return must(net.Listen("tcp", "127.0.0.1:0")) }
+	connectTCP := func(addr string) net.Conn { return must(net.Dial("tcp", addr)) }
+	return plain(
+		grpcBench("grpc-unary-tcp", usecs, listenTCP, connectTCP, callUnary),
+		grpcBench("grpc-unary", usecs, listenStream, dialStream, callUnary),
+		grpcBench("grpc-streaming-tcp", gbits, listenTCP, connectTCP, callStreaming),
+		grpcBench("grpc-streaming", gbits, listenStream, dialStream, callStreaming),
+	)
+}
+
+// grpcBench leaves all of gRPC's settings at their defaults.
+func grpcBench(name, unit string, listen func() net.Listener, dial func(string) net.Conn, call func(*grpc.ClientConn) float64) bench {
+	server := func() {
+		s, l := grpc.NewServer(), listen()
+		s.RegisterService(&service, nil)
+		fmt.Println(l.Addr())
+		check(s.Serve(l))
+	}
+	return bench{name, unit, server, func(addr string) float64 {
+		return call(must(grpc.NewClient("passthrough:///bench", grpc.WithTransportCredentials(insecure.NewCredentials()),
+			grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return dial(addr), nil }))))
+	}}
+}
+
+func callUnary(c *grpc.ClientConn) float64 {
+	request, reply := wrapperspb.Bytes(make([]byte, small)), new(wrapperspb.BytesValue)
+	return medianRTT(func() { check(c.Invoke(background, "/Bench/Echo", request, reply)) })
+}
+
+// callStreaming counts up to the server's answer, so what is only buffered does not count.
+func callStreaming(c *grpc.ClientConn) float64 {
+	s, msg := must(c.NewStream(background, &service.Streams[0], "/Bench/Drain")), wrapperspb.Bytes(make([]byte, 64*kib))
+	bytes, start := 0.0, time.Now()
+	for ; time.Since(start) < *span; bytes += float64(len(msg.Value)) {
+		check(s.SendMsg(msg))
+	}
+	check(s.CloseSend())
+	check(s.RecvMsg(new(wrapperspb.BytesValue)))
+	return bytes * 8 / 1e9 / time.Since(start).Seconds()
+}
