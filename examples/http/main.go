@@ -1,0 +1,59 @@
+// Command http serves and fetches a page over RDMA. Server and client are the
+// stock ones of net/http: only the listener and the dialer differ.
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/stream"
+)
+
+func main() {
+	if err := run(os.Stdout); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func run(out io.Writer) error {
+	// A device can dial itself. Across hosts, each opens its own.
+	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0"})
+	if err != nil {
+		return err
+	}
+	defer dev.Close()
+
+	ln, err := stream.Listen(dev, ":80") // a service port needs no privilege
+	if err != nil {
+		return err
+	}
+	server := &http.Server{Handler: http.HandlerFunc(greet), ReadHeaderTimeout: 10 * time.Second}
+	defer server.Close()
+	go func() { _ = server.Serve(ln) }() // ends with Close
+
+	client := &http.Client{Transport: &http.Transport{
+		DialContext: func(ctx context.Context, _, addr string) (net.Conn, error) {
+			return stream.Dial(ctx, dev, addr)
+		},
+	}}
+	resp, err := client.Get("http://" + ln.Addr().String() + "/gopher")
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	_, err = io.Copy(out, resp.Body)
+	return err
+}
+
+func greet(w http.ResponseWriter, r *http.Request) {
+	addr := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
+	w.Header().Set("Content-Type", "text/plain")
+	fmt.Fprintf(w, "hello, %s, by %s over %s\n", r.URL.Path[1:], r.Proto, addr.Network())
+}

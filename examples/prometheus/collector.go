@@ -1,0 +1,48 @@
+package main
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/goroce/roce/transport"
+)
+
+// A collector exports a device's counters. It takes one snapshot for each scrape,
+// which does not hold up traffic. Conn.Stats would serve single connections.
+type collector struct{ dev *transport.Device }
+
+// Describe promises nothing, because the metric for drops appears with the first.
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+func (c collector) Collect(ch chan<- prometheus.Metric) {
+	device := prometheus.Labels{"device": c.dev.Addr().String()}
+	counter := func(name, help string, value uint64) {
+		ch <- prometheus.MustNewConstMetric(prometheus.NewDesc("roce_"+name+"_total", help, nil, device), prometheus.CounterValue, float64(value))
+	}
+	gauge := func(name, help string, value int) {
+		ch <- prometheus.MustNewConstMetric(prometheus.NewDesc("roce_"+name, help, nil, device), prometheus.GaugeValue, float64(value))
+	}
+
+	s := c.dev.Stats()
+	counter("sent_packets", "Packets sent.", s.PacketsSent)
+	counter("sent_bytes", "Bytes sent, from the BTH to the ICRC.", s.BytesSent)
+	counter("received_packets", "Packets received.", s.PacketsReceived)
+	counter("received_bytes", "Bytes received, from the BTH to the ICRC.", s.BytesReceived)
+	counter("retransmitted_packets", "Packets sent again, probes included.", s.Retransmitted)
+	counter("probes", "Packets sent early to learn of a loss.", s.Probes)
+	counter("timeouts", "Waits for an acknowledgement that timed out.", s.Timeouts)
+	counter("sent_naks", "NAKs sent, other than RNR NAKs.", s.NAKsSent)
+	counter("received_naks", "NAKs received, other than RNR NAKs.", s.NAKsReceived)
+	counter("sent_rnr_naks", "Messages that found no receive here.", s.RNRNAKsSent)
+	counter("rnr_waits", "Messages that found no receive at the peer.", s.RNRWaits)
+	counter("sent_cnps", "Congestion notifications sent.", s.CNPsSent)
+	counter("received_cnps", "Congestion notifications received.", s.CNPsReceived)
+	counter("socket_overflows", "Datagrams that the kernel dropped for want of buffer.", s.SocketOverflows)
+	counter("lost_events", "Asynchronous events that nobody read in time.", s.EventsLost)
+	gauge("queue_pairs", "Queue pairs that exist.", s.QPs)
+	gauge("regions", "Memory regions and windows that exist.", s.Regions)
+
+	drops := prometheus.NewDesc("roce_dropped_packets_total", "Packets dropped or refused.", []string{"reason"}, device)
+	for reason, n := range s.Drops {
+		ch <- prometheus.MustNewConstMetric(drops, prometheus.CounterValue, float64(n), string(reason))
+	}
+}
