@@ -48,7 +48,7 @@ func (h *BTH) get(b []byte) {
 	h.PadCount, h.Version = b[1]>>4&3, b[1]&0xF
 	h.PKey = be.Uint16(b[2:])
 	h.FECN, h.BECN = b[4]&0x80 != 0, b[4]&0x40 != 0
-	h.DestQP = DestQP(b)
+	h.DestQP = QPN(be.Uint32(b[4:]) & mask24)
 	h.AckReq = b[8]&ackReqBit != 0
 	h.PSN = PSN(be.Uint32(b[8:]) & mask24)
 }
@@ -66,23 +66,6 @@ func bit(set bool, mask uint32) uint32 {
 		return mask
 	}
 	return 0
-}
-
-// DestQP returns the queue pair that an encoded packet is for, without decoding
-// the rest. It returns 0, which is no queue pair, if there is no whole BTH.
-func DestQP(datagram []byte) QPN {
-	if len(datagram) < bthLen {
-		return 0
-	}
-	return QPN(be.Uint32(datagram[4:]) & mask24)
-}
-
-// SetAckReq sets the AckReq bit of an encoded packet, if it has a whole BTH. The
-// ICRC must be computed afterwards.
-func SetAckReq(datagram []byte) {
-	if len(datagram) >= bthLen {
-		datagram[8] |= ackReqBit
-	}
 }
 
 // DETH is the datagram extended transport header of UD packets.

@@ -150,19 +150,6 @@ func (f *Flow) Seal(datagram []byte, ident Ident) uint32 {
 	return icrc
 }
 
-// SealRxe is [Flow.Seal] as Linux's rdma_rxe does it, which differs only for a
-// FLUSH: rxe takes the headers of one for its payload too, and so runs the CRC
-// over them twice. It discards a FLUSH with the standard ICRC.
-func (f *Flow) SealRxe(datagram []byte, ident Ident) uint32 {
-	icrc := f.Seal(datagram, ident)
-	if isFlush(datagram) {
-		end := len(datagram) - icrcLen
-		icrc = crc32.Update(icrc, crc32.IEEETable, datagram[:end])
-		binary.LittleEndian.PutUint32(datagram[end:], icrc)
-	}
-	return icrc
-}
-
 func isFlush(datagram []byte) bool {
 	return len(datagram) == RCFlush.Len(0) && Opcode(datagram[0]) == RCFlush
 }
@@ -170,7 +157,7 @@ func isFlush(datagram []byte) bool {
 // Verify reports whether datagram is intact, and under which Ident. Over IPv4
 // any Ident is accepted, which leaves 15 of the ICRC's 32 bits as a check. The
 // guess is tried first and only saves time. A FLUSH may have either its standard
-// ICRC or that of [Flow.SealRxe].
+// ICRC or that of Linux's rdma_rxe, which runs the CRC over its headers twice.
 func (f *Flow) Verify(datagram []byte, guess Ident) (Ident, bool) {
 	if len(datagram) < MinLen {
 		return guess, false

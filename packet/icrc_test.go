@@ -11,6 +11,7 @@ import (
 	"github.com/google/gopacket"
 	"github.com/google/gopacket/layers"
 
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
 )
 
@@ -148,7 +149,7 @@ func TestFlushFromRxe(t *testing.T) {
 		if icrc, err := packet.ICRC(ip); err != nil || icrc == f.icrc() || icrc != f.flow().Seal(standard, f.Ident) {
 			t.Errorf("ICRC = %#x, %v; want Seal's, and not rxe's", icrc, err)
 		}
-		f.flow().SealRxe(asRxe, f.Ident)
+		link.SealRxe(f.flow(), asRxe, f.Ident)
 		sameBytes(t, "SealRxe", asRxe, f.Payload)
 		for _, datagram := range [][]byte{standard, asRxe} {
 			if ident, ok := f.flow().Verify(datagram, packet.Ident{}); !ok || ident != f.Ident {
@@ -161,7 +162,7 @@ func TestFlushFromRxe(t *testing.T) {
 		}
 	}
 	for _, f := range samples(t) {
-		if got := f.flow().SealRxe(slices.Clone(f.Payload), f.Ident); got != f.icrc() {
+		if got := link.SealRxe(f.flow(), slices.Clone(f.Payload), f.Ident); got != f.icrc() {
 			t.Errorf("SealRxe of %v = %#x, want %#x", packet.Opcode(f.Payload[0]), got, f.icrc())
 		}
 	}

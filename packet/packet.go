@@ -150,9 +150,12 @@ func (o Opcode) Len(n int) int { return o.HeaderLen() + n + padFor(n) + icrcLen 
 func padFor(n int) int { return -n & 3 }
 
 // Frame encodes everything but the payload into b, for a payload of n bytes,
-// and returns the part of b where those belong. It sets p.PadCount. The length
-// of b must be p.Opcode.Len(n).
+// and returns the part of b where those belong. It is [Packet.Append] without
+// the copy. Unless b has the length p.Opcode.Len(n), it does nothing and returns nil.
 func (p *Packet) Frame(b []byte, n int) (payload []byte) {
+	if n < 0 || len(b) != p.Opcode.Len(n) {
+		return nil
+	}
 	p.PadCount = uint8(padFor(n))
 	start := p.Opcode.HeaderLen()
 	p.BTH.put(b)

@@ -163,8 +163,17 @@ func TestUndecodable(t *testing.T) {
 			t.Errorf("%s: %v for QP %v, want %v for QP 0x11", wire, err, p.DestQP, want)
 		}
 	}
-	if got := packet.DestQP(unhex(t, "0400ffff 00000011 000000")); got != 0 {
-		t.Errorf("DestQP of a partial BTH = %v", got)
+}
+
+func TestFrameRefusesAWrongLength(t *testing.T) {
+	p := packet.Packet{BTH: packet.BTH{Opcode: packet.RCWriteOnly}}
+	right := p.Opcode.Len(5)
+	for _, c := range []struct{ size, n int }{{0, 5}, {right - 1, 5}, {right + 1, 5}, {p.Opcode.Len(0), -1}} {
+		b := make([]byte, c.size)
+		if p.Frame(b, c.n) != nil {
+			t.Errorf("a payload of %d was framed in %d bytes", c.n, c.size)
+		}
+		sameBytes(t, "Frame", b, make([]byte, c.size))
 	}
 }
 

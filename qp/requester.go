@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
 )
 
@@ -117,7 +118,7 @@ func (m *machine) askForACK() {
 	r := &m.req
 	r.unaskedWeight, r.unaskedMessages = 0, 0
 	if datagram := m.out.Last(); datagram != nil {
-		packet.SetAckReq(datagram)
+		link.SetAckReq(datagram)
 		r.asked(r.next-1, m.now)
 		return
 	}

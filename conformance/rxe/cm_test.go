@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/conformance/rxe/lab"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
@@ -326,7 +327,7 @@ func TestLinuxWaitsAfterAnMRA(t *testing.T) {
 	var requests atomic.Int32
 	repeated := make(chan struct{})
 	h := newCMHost(t, false, transport.Config{Tap: func(d packet.Datagram) {
-		if !d.Outbound && packet.DestQP(d.Payload) == packet.ManagementQPN && requests.Add(1) == 2 {
+		if !d.Outbound && link.DestQP(d.Payload) == packet.ManagementQPN && requests.Add(1) == 2 {
 			close(repeated)
 		}
 	}})

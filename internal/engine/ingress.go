@@ -39,7 +39,7 @@ func (in *Ingress) Receive(b *link.Batch) (taken bool) {
 			h.Tap(b.Datagram(datagram, ident))
 		}
 		intact = intact || in.reject(b, datagram, ident)
-		if qpn, at := packet.DestQP(datagram), i*b.Size; qpn != runQP || !intact {
+		if qpn, at := link.DestQP(datagram), i*b.Size; qpn != runQP || !intact {
 			in.deliver(b, runQP, runStart, at)
 			runQP, runStart = qpn, at
 		}
@@ -54,7 +54,7 @@ func (in *Ingress) Receive(b *link.Batch) (taken bool) {
 // it all the same.
 func (in *Ingress) reject(b *link.Batch, datagram []byte, ident packet.Ident) (use bool) {
 	h := in.Host
-	d := packet.Drop{Reason: packet.DropBadICRC, Peer: b.Src, QPN: packet.DestQP(datagram)}
+	d := packet.Drop{Reason: packet.DropBadICRC, Peer: b.Src, QPN: link.DestQP(datagram)}
 	if len(datagram) < packet.MinLen {
 		d.Reason = packet.DropTruncated
 		h.Drop(Detail(h, d, packet.MinLen, len(datagram)))

@@ -36,7 +36,7 @@ type Batch struct {
 	Buf     []byte
 	Size    int  // of each datagram; above zero unless Buf is empty
 	Counted bool // set by Seal: datagram k has IPv4 ID k, not 0
-	AsRxe   bool // Seal is to use [packet.Flow.SealRxe]
+	AsRxe   bool // Seal is to use [SealRxe]
 
 	flow packet.Flow
 }
@@ -97,7 +97,7 @@ func (b *Batch) Seal(segmented bool) {
 	b.flow.Reset(b.Src, b.Dst)
 	for i, datagram := range b.All() {
 		if b.AsRxe {
-			b.flow.SealRxe(datagram, b.Ident(i))
+			SealRxe(&b.flow, datagram, b.Ident(i))
 		} else {
 			b.flow.Seal(datagram, b.Ident(i))
 		}

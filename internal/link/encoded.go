@@ -1,0 +1,40 @@
+package link
+
+import (
+	"encoding/binary"
+	"hash/crc32"
+
+	"github.com/goroce/roce/packet"
+)
+
+// The data path reads and patches a few fields of packets that stay encoded.
+const (
+	bthLen    = 12
+	icrcLen   = packet.MinLen - bthLen
+	ackReqBit = 0x80 // in byte 8
+)
+
+// DestQP returns the queue pair that an encoded packet is for. It returns 0,
+// which is no queue pair, if there is no whole BTH.
+func DestQP(datagram []byte) packet.QPN {
+	if len(datagram) < bthLen {
+		return 0
+	}
+	return packet.QPN(binary.BigEndian.Uint32(datagram[4:]) & (1<<24 - 1))
+}
+
+// SetAckReq sets the AckReq bit of an encoded packet that is not yet sealed.
+func SetAckReq(datagram []byte) { datagram[8] |= ackReqBit }
+
+// SealRxe is [packet.Flow.Seal] as Linux's rdma_rxe does it, which differs only
+// for a FLUSH: rxe takes the headers of one for its payload too, and so runs the
+// CRC over them twice. It discards a FLUSH with the standard ICRC.
+func SealRxe(flow *packet.Flow, datagram []byte, ident packet.Ident) uint32 {
+	icrc := flow.Seal(datagram, ident)
+	if len(datagram) == packet.RCFlush.Len(0) && packet.Opcode(datagram[0]) == packet.RCFlush {
+		end := len(datagram) - icrcLen
+		icrc = crc32.Update(icrc, crc32.IEEETable, datagram[:end])
+		binary.LittleEndian.PutUint32(datagram[end:], icrc)
+	}
+	return icrc
+}
