@@ -3,6 +3,7 @@ package mr
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/goroce/roce/packet"
@@ -23,7 +24,8 @@ type memory struct {
 	gone    bool
 	windows int
 	writes  uint64
-	changed chan struct{} // made by a waiter, closed by the next write
+	waiting []chan struct{} // each gets one token from the next write
+	spare   chan struct{}   // from the last wait, so that the next need not allocate
 }
 
 // backing is where a region's bytes are.
@@ -99,15 +101,15 @@ func (m *memory) noteWrite() {
 }
 
 func (m *memory) wakeWaiters() {
-	if m.changed != nil {
-		close(m.changed)
-		m.changed = nil
+	for _, changed := range m.waiting {
+		changed <- struct{}{}
 	}
+	m.waiting = m.waiting[:0]
 }
 
 // watch returns the count of writes, and a channel to wait on unless that has
 // passed seen or never will.
-func (m *memory) watch(seen uint64) (count uint64, changed <-chan struct{}, err error) {
+func (m *memory) watch(seen uint64) (count uint64, changed chan struct{}, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	switch {
@@ -115,8 +117,20 @@ func (m *memory) watch(seen uint64) (count uint64, changed <-chan struct{}, err 
 		return m.writes, nil, nil
 	case m.gone:
 		return m.writes, nil, errDeregistered
-	case m.changed == nil:
-		m.changed = make(chan struct{})
+	case m.spare == nil:
+		m.spare = make(chan struct{}, 1)
 	}
-	return m.writes, m.changed, nil
+	changed, m.spare = m.spare, nil
+	m.waiting = append(m.waiting, changed)
+	return m.writes, changed, nil
+}
+
+// unwatch takes back a channel from watch, whether or not it got its token.
+func (m *memory) unwatch(changed chan struct{}) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.waiting = slices.DeleteFunc(m.waiting, func(c chan struct{}) bool { return c == changed })
+	if len(changed) == 0 {
+		m.spare = changed
+	}
 }

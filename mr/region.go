@@ -174,7 +174,7 @@ func (r *Region) ReadAt(p []byte, offset int64) (n int, err error) {
 	if len(p) == 0 {
 		return 0, nil
 	}
-	if failed := r.access(p, int(offset), (*backing).read); failed != nil {
+	if failed := r.access(p, int(offset), readBacking); failed != nil {
 		return 0, failed
 	}
 	return len(p), err
@@ -186,23 +186,27 @@ func (r *Region) WriteAt(p []byte, offset int64) (int, error) {
 	if offset < 0 || !within(uint64(offset), uint64(len(p)), r.Len()) {
 		return 0, fmt.Errorf("mr: %d bytes at offset %d do not fit a region of %d", len(p), offset, r.Len())
 	}
-	if err := r.access(p, int(offset), (*backing).write); err != nil {
+	if err := r.access(p, int(offset), writeBacking); err != nil {
 		return 0, err
 	}
 	return len(p), nil
 }
 
-func (r *Region) access(p []byte, offset int, move func(*backing, []byte, int) error) error {
+// These take a copy, since a pointer passed through a function value would escape.
+func readBacking(b backing, p []byte, offset int) error  { return b.read(p, offset) }
+func writeBacking(b backing, p []byte, offset int) error { return b.write(p, offset) }
+
+func (r *Region) access(p []byte, offset int, move func(backing, []byte, int) error) error {
 	m := r.mem
 	if m.shared {
-		return move(&backing{buf: r.buf, shared: true}, p, offset)
+		return move(backing{buf: r.buf, shared: true}, p, offset)
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if r.buf == nil && m.gone {
 		return errDeregistered
 	}
-	return move(&backing{buf: r.buf, store: m.store}, p, offset)
+	return move(backing{buf: r.buf, store: m.store}, p, offset)
 }
 
 // WaitWrite waits until peers have changed the region more than seen times, and
@@ -218,9 +222,12 @@ func (r *Region) WaitWrite(ctx context.Context, seen uint64) (uint64, error) {
 		select {
 		case <-changed:
 		case <-ctx.Done():
-			return count, ctx.Err()
+			err = ctx.Err()
 		case <-r.mem.pd.host.Done():
-			return count, engine.ErrClosed
+			err = engine.ErrClosed
+		}
+		if r.mem.unwatch(changed); err != nil {
+			return count, err
 		}
 	}
 }
