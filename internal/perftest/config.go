@@ -10,7 +10,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/goroce/roce/internal/handshake"
 	"github.com/goroce/roce/qp"
 )
 
@@ -72,7 +71,6 @@ type Config struct {
 	Unanswered bool // send_lat and write_lat time a request to its completion, not to an answer
 
 	Interval time.Duration // a latency client starts one request in each; 0 does not wait
-	Patience time.Duration // with a silent peer; 0 is [handshake.Patience]
 
 	// Progress, if set, is called as each size starts and then twice a second.
 	Progress func(Progress)
@@ -149,8 +147,6 @@ func (c Config) pingPong() bool { return c.Test.Latency() && !c.Test.fetches() &
 
 // symmetric reports whether the server makes requests too.
 func (c Config) symmetric() bool { return c.Bidirectional || c.pingPong() }
-
-func (c Config) patience() time.Duration { return cmp.Or(c.Patience, handshake.Patience) }
 
 func (c Config) largest() int {
 	if c.AllSizes {

@@ -90,7 +90,7 @@ func newSession(dev *transport.Device, cfg Config, isClient bool) (*Session, err
 	default:
 		cfg.Outstanding = 1
 	}
-	return &Session{Config: cfg, dev: dev, isClient: isClient, patience: cfg.patience()}, nil
+	return &Session{Config: cfg, dev: dev, isClient: isClient, patience: handshake.Patience}, nil
 }
 
 // open takes s from a new channel to connected queue pairs.
