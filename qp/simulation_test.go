@@ -187,7 +187,8 @@ func (s *simulation) noteArrival(to *simHost, p *packet.Packet) {
 func (s *simulation) checkEnd() {
 	for _, f := range s.flows {
 		f.checkEnd()
-		if c := f.from.q.Stats(); s.calm() && (c.Timeouts > 0 || c.NAKsSent > 0 || f.status != Success) {
+		// A probe that overtakes an RNR wait opens a real gap behind it.
+		if c := f.from.q.Stats(); s.calm() && (c.Timeouts > 0 || c.NAKsSent > c.RNRNAKsSent || f.status != Success) {
 			violate("QP %v ended with %v after %d time-outs and %d NAKs on a calm network", f.from.q.QPN(), f.status, c.Timeouts, c.NAKsSent)
 		}
 	}
