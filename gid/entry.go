@@ -11,6 +11,8 @@ const maxVLAN = 1<<12 - 1
 // An Entry is a GID and the interface that has it. GID, Type and Interface
 // together identify it within a table.
 type Entry struct {
+	_ struct{} // keyed literals only
+
 	GID       GID
 	Type      Type
 	Interface int     // the interface's index, as in [net.Interface]; 0 if there is none

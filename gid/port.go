@@ -24,6 +24,8 @@ func (s PortState) String() string {
 
 // A Port is the attributes of the port that a table belongs to.
 type Port struct {
+	_ struct{} // keyed literals only
+
 	// SubnetPrefix is that of the entry with the lowest index, which need not
 	// be index 0. It is zero while the table is empty.
 	SubnetPrefix uint64

@@ -16,6 +16,9 @@ var errDeregistered = fmt.Errorf("region is deregistered: %w", net.ErrClosed)
 
 // Options say how memory is registered.
 type Options struct {
+	_ struct{} // keyed literals only
+
+	// Access is what peers and receives may do. Zero allows only local reading.
 	Access Access
 
 	// Base is the address that peers use for the first byte; nil draws a random
@@ -40,7 +43,7 @@ type Options struct {
 // A Store is memory that need not exist until it is used, such as buffers from
 // a pool. The engine makes one call at a time for each region, within its
 // bounds. A call must be brief, keep no hold of its argument, and not call the
-// region's methods. An error fails the operation.
+// region's methods. An error fails the operation. Store will gain no methods.
 type Store interface {
 	io.ReaderAt
 	io.WriterAt

@@ -66,6 +66,8 @@ func (w *Window) Destroy() error {
 
 // A Binding is what a bind request is to make of a window.
 type Binding struct {
+	_ struct{} // keyed literals only
+
 	Window *Window
 	Span   Span   // from [Region.Span]; the region needs WindowBind
 	Access Access // remote rights, and ZeroBased for type 2

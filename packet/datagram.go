@@ -7,6 +7,8 @@ import (
 
 // A Datagram is a packet with the IP and UDP fields that it travels under.
 type Datagram struct {
+	_ struct{} // keyed literals only
+
 	Src, Dst     netip.AddrPort
 	TrafficClass uint8 // DSCP and ECN
 	HopLimit     uint8 // zero stands for 64

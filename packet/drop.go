@@ -42,6 +42,8 @@ const (
 
 // A Drop reports one packet that a device dropped or refused.
 type Drop struct {
+	_ struct{} // keyed literals only
+
 	Reason   DropReason
 	Peer     netip.AddrPort // where it came from, or was going
 	QPN      QPN            // the local queue pair, or 0 if that is unknown

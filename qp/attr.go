@@ -27,17 +27,15 @@ const (
 
 // An Attr holds the attributes of a queue pair. A zero field leaves its
 // attribute as it is, which at first is the default. [QP.Connect] takes them all
-// at once; [QP.Modify] takes each in the transitions that libibverbs does.
+// at once; [QP.Modify] takes each in the transitions that it lists.
 type Attr struct {
-	// On the way to INIT, and at any time after:
+	_ [0]func() // keyed literals only, and no ==
 
 	// Access is what peers may do at all, before their keys are checked (RC and
 	// UC). The default is everything.
 	Access *mr.Access
 	// QKey is what a datagram must carry to be received (UD). The default is 0.
 	QKey *packet.QKey
-
-	// On the way to RTR:
 
 	// Peer is the other end (RC and UC). It has no default.
 	Peer Endpoint
@@ -62,8 +60,6 @@ type Attr struct {
 	// ECN lets routers mark packets instead of dropping them (RC). It is off by
 	// default, because rxe ignores the marks.
 	ECN *bool
-
-	// On the way to RTS:
 
 	// SendPSN is the first PSN to send. The default is the random one that
 	// [QP.Endpoint] tells.
@@ -244,6 +240,8 @@ func (s *settings) resolve(host *engine.Host) (err error) {
 
 // Info is a snapshot of a queue pair, with the defaults filled in.
 type Info struct {
+	_ struct{} // keyed literals only
+
 	State  State
 	Config Config
 	Attr   Attr // no pointer is nil

@@ -33,6 +33,8 @@ func (t Type) transport() packet.Transport {
 
 // A Config holds what is fixed for the life of a queue pair.
 type Config struct {
+	_ [0]func() // keyed literals only, and no ==
+
 	Type Type // default RC
 
 	// SendCQ and RecvCQ may be one queue. If only one is set, it serves for both.

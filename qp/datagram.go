@@ -21,6 +21,8 @@ const ownQKey packet.QKey = 1 << 31
 
 // A Destination is where datagrams are sent.
 type Destination struct {
+	_ struct{} // keyed literals only
+
 	Addr   netip.AddrPort // a host or a multicast group; a port of 0 means 4791
 	QPN    packet.QPN     // unused for a group
 	QKey   *packet.QKey   // the default is the sending queue pair's own

@@ -5,6 +5,8 @@ import "github.com/goroce/roce/internal/flags"
 // An Event is something that happened outside any work request. The fields that
 // its type does not concern are nil.
 type Event struct {
+	_ struct{} // keyed literals only
+
 	Type EventType
 	QP   *QP
 	CQ   *CQ

@@ -139,6 +139,8 @@ func (q *QP) stop(cause error, discard bool) {
 // An Endpoint is what a peer must know to connect to a queue pair. Send it over
 // any other channel; it marshals to JSON.
 type Endpoint struct {
+	_ struct{} // keyed literals only
+
 	Addr netip.AddrPort `json:"addr"` // a port of 0 means 4791
 	QPN  packet.QPN     `json:"qpn"`
 	PSN  packet.PSN     `json:"psn"` // the first that its owner will send

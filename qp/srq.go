@@ -12,6 +12,8 @@ import (
 
 // An SRQConfig sizes a shared receive queue.
 type SRQConfig struct {
+	_ struct{} // keyed literals only
+
 	Depth  int // receives that it holds; default 128
 	MaxSGE int // entries in one SGL; default the device's limit
 }
@@ -66,6 +68,8 @@ func (s *SRQ) Arm(limit int) error {
 
 // SRQInfo is a snapshot of a shared receive queue.
 type SRQInfo struct {
+	_ struct{} // keyed literals only
+
 	SRQConfig
 	Posted int // receives waiting to be taken
 	Limit  int // as armed, or 0
@@ -76,7 +80,7 @@ func (s *SRQ) Query() SRQInfo {
 	rq := &s.queue
 	rq.mu.Lock()
 	defer rq.mu.Unlock()
-	return SRQInfo{SRQConfig{len(rq.ring), rq.maxSGE}, rq.held, rq.limit}
+	return SRQInfo{SRQConfig: SRQConfig{Depth: len(rq.ring), MaxSGE: rq.maxSGE}, Posted: rq.held, Limit: rq.limit}
 }
 
 // Destroy discards the queue and its receives. It fails with [mr.ErrBusy] while

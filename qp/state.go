@@ -60,6 +60,18 @@ var transitions = map[[2]State]fields{
 // attributes that attr gives. If it fails, nothing changes. It is a barrier: once
 // it returns, a right that was taken away is never used again.
 //
+// Each move takes the attributes that it does in libibverbs:
+//
+//	RESET, INIT to INIT   Access, QKey
+//	INIT to RTR           those, Peer, Source, MTU, ResponderDepth, RNRDelay,
+//	                      TrafficClass, HopLimit, ECN
+//	RTR to RTS            Access, QKey, RNRDelay, SendPSN, Timeout, Retries,
+//	                      RNRRetries, InitiatorDepth
+//	RTS, SQD to RTS       Access, QKey, RNRDelay
+//	RTS to SQD            none
+//	SQD to SQD            all but Peer, Source, MTU and SendPSN
+//	SQE to RTS            Access, QKey
+//
 // Any state may go to RESET, which discards all requests without completions,
 // and any but RESET to ERR, which first sends an acknowledgement that is owed.
 func (q *QP) Modify(to State, attr Attr) (err error) {

@@ -2,6 +2,7 @@ package qp_test
 
 import (
 	"net"
+	"reflect"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -52,7 +53,10 @@ func TestQueryTellsWhatWasChosen(t *testing.T) {
 		q := must(a.Device.NewQP(a.PD, qp.Config{SendCQ: a.SendCQ, QPN: 2, SendDepth: 3}))
 		ok(t, q.Connect(b.QP.Endpoint(), qp.Attr{SendPSN: new(packet.PSN(0)), Retries: new(0), RNRDelay: time.Millisecond, MTU: 512}))
 		info := q.Query()
-		equal(t, "config", info.Config, qp.Config{Type: qp.RC, SendCQ: a.SendCQ, RecvCQ: a.SendCQ, QPN: 2, SendDepth: 3, RecvDepth: 128, MaxSGE: 32, MaxInline: 1024})
+		want := qp.Config{Type: qp.RC, SendCQ: a.SendCQ, RecvCQ: a.SendCQ, QPN: 2, SendDepth: 3, RecvDepth: 128, MaxSGE: 32, MaxInline: 1024}
+		if !reflect.DeepEqual(info.Config, want) {
+			t.Errorf("config: got %+v, want %+v", info.Config, want)
+		}
 		equal(t, "retries", [2]int{*info.Attr.Retries, *info.Attr.RNRRetries}, [2]int{0, qp.RNRForever})
 		equal(t, "RNR delay", info.Attr.RNRDelay, 1280*time.Microsecond)
 		equal(t, "endpoint", q.Endpoint(), qp.Endpoint{Addr: a.Device.Addr(), QPN: 2, PSN: 0, MTU: 512})

@@ -28,6 +28,8 @@ type Counters struct {
 
 // Stats is a snapshot of a queue pair's traffic.
 type Stats struct {
+	_ struct{} // keyed literals only
+
 	Counters
 	RTT      time.Duration // smoothed; 0 until measured
 	Window   int           // bytes that congestion control allows in flight

@@ -60,6 +60,8 @@ var (
 // An Error says why a work request or a queue pair failed. It matches its Status
 // and its Cause in [errors.Is].
 type Error struct {
+	_ struct{} // keyed literals only
+
 	Status Status
 
 	// Sent is false if the peer cannot have seen any of the request, and true if

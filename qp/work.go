@@ -100,9 +100,11 @@ func (f SendFlags) String() string {
 // so both may be reused at once. The memory that the SGL names belongs to the
 // engine until the request completes, or a later one on the same queue does.
 type SendWR struct {
-	ID    uint64 // comes back in the completion
-	Op    Opcode
-	Flags SendFlags
+	_ struct{} // keyed literals only
+
+	ID    uint64    // comes back in the completion
+	Op    Opcode    // the zero value is Write, as in libibverbs
+	Flags SendFlags // without Signaled or [Config.SignalAll], success gives no completion
 
 	// SGL holds the data to send, or takes what comes back. For an atomic
 	// operation it is 8 bytes long, and holds a number in host byte order.
@@ -129,6 +131,8 @@ type SendWR struct {
 // ownership as a [SendWR]. A WRITE with immediate needs no SGL, and neither
 // touches nor checks one.
 type RecvWR struct {
+	_ struct{} // keyed literals only
+
 	ID  uint64
 	SGL []mr.Span
 }

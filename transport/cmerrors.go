@@ -25,6 +25,8 @@ var (
 // A RejectError reports that a peer turned a request down for any reason other
 // than [ErrRefused].
 type RejectError struct {
+	_ struct{} // keyed literals only
+
 	Reason mad.Reason // [mad.ReasonConsumer] if it was the application's choice
 	Data   []byte     // the peer's private data, padded with zeros
 }

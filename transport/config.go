@@ -20,6 +20,8 @@ const (
 // A Config says how to open a device. The zero Config serves every address of
 // the host on the standard UDP port.
 type Config struct {
+	_ struct{} // keyed literals only
+
 	// Addr is IP[:UDPPORT], such as "10.0.0.1", "fd00::1" or "[fd00::1]:5000".
 	// No port means 4791, and ":0" picks a free one. No IP address, or "::", means
 	// every address, and "0.0.0.0" every IPv4 address.

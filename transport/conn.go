@@ -34,6 +34,8 @@ var errConnClosed = &qp.Error{Status: qp.Flushed, Cause: net.ErrClosed}
 
 // A ConnConfig holds the settings of one end of a [Conn].
 type ConnConfig struct {
+	_ struct{} // keyed literals only
+
 	// MaxMessage is the length of the longest message to send or receive; default
 	// 1 MiB. Give both ends the same, since a message that is too long for its
 	// receiver ends the connection. One-sided operations are not limited by it.

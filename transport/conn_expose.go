@@ -13,8 +13,9 @@ type Exposure struct {
 }
 
 // Expose lets the peer use buf as opts allows, until [Exposure.Deregister] or
-// until the connection is closed. [mr.LocalWrite] is implied by the rights that
-// need it. If the protection domain is shared, so is the exposure.
+// until the connection is closed. Set Access, since the zero value grants the peer
+// nothing; [mr.LocalWrite] is implied by the rights that need it. If the
+// protection domain is shared, so is the exposure.
 func (c *Conn) Expose(buf []byte, opts mr.Options) (*Exposure, error) {
 	if opts.Access&(mr.RemoteWrite|mr.RemoteAtomic) != 0 {
 		opts.Access |= mr.LocalWrite

@@ -12,6 +12,8 @@ import (
 // A Message is what [Conn.Recv] returns: a message, or the news of a WRITE with
 // immediate.
 type Message struct {
+	_ struct{} // keyed literals only
+
 	Op   qp.Opcode // what the peer did: [qp.Send], [qp.SendImm] or [qp.WriteImm]
 	Data []byte    // of a Send or SendImm
 	Imm  uint32    // of a SendImm or WriteImm

@@ -155,6 +155,8 @@ func (d *Device) Addr() netip.AddrPort { return d.sockets.addr }
 
 // A Route is the way from a device to a peer.
 type Route struct {
+	_ struct{} // keyed literals only
+
 	Source netip.AddrPort // the device's own address on it
 	MTU    int            // the largest path MTU that fits
 }
@@ -171,7 +173,8 @@ func (d *Device) Route(peer netip.Addr) (Route, error) {
 // NewPD returns a new protection domain.
 func (d *Device) NewPD() *mr.PD { return mr.NewPD(d.host) }
 
-// NewCQ returns a completion queue that holds size completions.
+// NewCQ returns a completion queue that holds size completions, at least 1. Make
+// it as large as the send and receive depths of all its queue pairs together.
 func (d *Device) NewCQ(size int) (*qp.CQ, error) { return qp.NewCQ(d.host, d.events.emit, size) }
 
 // NewSRQ returns a shared receive queue for buffers of pd.

@@ -11,11 +11,13 @@ import (
 func (d *Device) GIDs() iter.Seq2[int, gid.Entry] { return d.addresses.table.All() }
 
 // Port returns the port's cached attributes, without a system call. On a device
-// with several links, the MTU is the largest that any allows.
+// with several interfaces, the MTU is the largest that any allows.
 func (d *Device) Port() gid.Port { return d.addresses.table.Port() }
 
 // Info is what a device has to work with.
 type Info struct {
+	_ [0]func() // keyed literals only, and no ==
+
 	Limits Limits // with the defaults filled in
 
 	// The socket buffers that the system granted, in bytes.
@@ -39,6 +41,8 @@ func (d *Device) Info() Info {
 
 // Stats is a snapshot of a device.
 type Stats struct {
+	_ struct{} // keyed literals only
+
 	qp.Counters // of all its queue pairs, past and present, and of what reached none
 
 	SocketOverflows uint64 // datagrams that the kernel dropped for want of buffer

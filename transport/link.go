@@ -28,6 +28,8 @@ type Link struct {
 
 // LinkInfo describes a [Link], or what a [Request] asks for.
 type LinkInfo struct {
+	_ struct{} // keyed literals only
+
 	Local, Remote Addr
 	Type          qp.Type
 

@@ -22,6 +22,8 @@ const (
 
 // ListenOptions say which requests a [Listener] takes.
 type ListenOptions struct {
+	_ struct{} // keyed literals only
+
 	// Datagram makes it a datagram service, which peers find with
 	// [Device.Lookup]. Those have ports of their own.
 	Datagram bool

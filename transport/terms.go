@@ -14,6 +14,8 @@ import (
 
 // LinkOptions are one end's wishes for a [Link].
 type LinkOptions struct {
+	_ struct{} // keyed literals only
+
 	// Data is private data for the peer: up to 56 bytes from [Device.Connect],
 	// and 196 from [Request.Accept].
 	Data []byte

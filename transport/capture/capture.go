@@ -41,6 +41,8 @@ type Writer struct {
 // Stats counts the packets that a [Writer] was given. Those that still wait to
 // be written are in neither count.
 type Stats struct {
+	_ struct{} // keyed literals only
+
 	Written uint64
 	Dropped uint64 // because the output was too slow, had failed or was closed
 }

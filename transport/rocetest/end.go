@@ -25,6 +25,8 @@ const (
 // An EndConfig says how to make an [End]. The zero EndConfig gives an RC queue
 // pair with the engine's defaults.
 type EndConfig struct {
+	_ struct{} // keyed literals only
+
 	// Device is used if the host has no open device yet; otherwise the end
 	// shares the oldest. An empty Addr means the host's first address.
 	Device transport.Config

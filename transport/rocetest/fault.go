@@ -11,6 +11,8 @@ import (
 
 // A Fault makes one send request fail; see [Host.FailNext].
 type Fault struct {
+	_ struct{} // keyed literals only
+
 	Status qp.Status // any of package qp's but Success
 
 	// After lets the request take effect at the peer first, as when only the
@@ -25,6 +27,8 @@ type Fault struct {
 
 // A Request is a send request that is about to start.
 type Request struct {
+	_ struct{} // keyed literals only
+
 	QPN packet.QPN
 	ID  uint64
 	Op  qp.Opcode

@@ -21,6 +21,8 @@ const seedVariable = "ROCETEST_SEED"
 
 // Config configures a Network. The zero Config is a perfect network.
 type Config struct {
+	_ struct{} // keyed literals only
+
 	// Seed decides faults, keys, addresses of regions, QP numbers and first
 	// PSNs. Zero picks a new one for each run. The environment variable
 	// ROCETEST_SEED outranks it.

@@ -17,6 +17,8 @@ const All = -1
 //
 //	rocetest.Match{From: b.Host, If: rocetest.ACK, Nth: 2}
 type Match struct {
+	_ struct{} // keyed literals only
+
 	From, To *Host // nil for any
 
 	// If narrows the choice; see [ACK], [NAK], [Opcode] and [CM]. It is called

@@ -16,6 +16,8 @@ const defaultWindow = 2 << 20
 
 // A Config holds the settings of one end of a stream. The ends need not agree.
 type Config struct {
+	_ struct{} // keyed literals only
+
 	// Window is how many bytes may wait for Read, and how many written ones may wait
 	// to be acknowledged, from 4 KiB to 1 GiB; default 2 MiB. Only those that do wait
 	// take memory.
