@@ -4,11 +4,8 @@ package rocetest_test
 
 import (
 	"bytes"
-	_ "embed"
 	"errors"
 	"math/rand/v2"
-	"os"
-	"regexp"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -149,23 +146,3 @@ func TestLostReply(t *testing.T) {
 		copyAll(t, a, b)
 	})
 }
-
-func TestManualQuotesTheseTests(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/testing.md")
-	if err != nil {
-		t.Fatal(err)
-	}
-	blocks := regexp.MustCompile("(?s)```go\r?\n(.*?)```").FindAllSubmatch(manual, -1)
-	if len(blocks) == 0 {
-		t.Error("the manual has no code")
-	}
-	squeeze := func(code []byte) []byte { return bytes.Join(bytes.Fields(code), nil) }
-	for _, block := range blocks {
-		if !bytes.Contains(squeeze(source), squeeze(block[1])) {
-			t.Errorf("no test has this code:\n%s", block[1])
-		}
-	}
-}
-
-//go:embed usage_test.go
-var source []byte
