@@ -14,6 +14,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
@@ -163,7 +164,7 @@ func TestConnectionSurvivesAFlood(t *testing.T) {
 	}
 	var serverQP atomic.Uint32
 	client := open(transport.Config{Tap: func(d packet.Datagram) {
-		if qpn := packet.DestQP(d.Payload); d.Outbound && qpn != packet.ManagementQPN {
+		if qpn := link.DestQP(d.Payload); d.Outbound && qpn != packet.ManagementQPN {
 			serverQP.Store(uint32(qpn))
 		}
 	}})
