@@ -206,7 +206,7 @@ func (v *verbsVictim) move() {
 			v.inject(v.addrs.peer, pick(&v.tape, v.forged...))
 		}
 	case "revive":
-		if v.qp.State() == qp.Err {
+		if synctest.Wait(); v.qp.State() == qp.Err {
 			v.check(v.qp.Modify(qp.Reset, qp.Attr{}))
 			v.bringUp(qp.RTS)
 		}
