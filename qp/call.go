@@ -133,8 +133,9 @@ func (q *QP) abandon(c *call, cause error) {
 		}
 		w.call, w.abandoned = nil, true
 		switch {
-		case i >= m.req.started:
-			w.class = classLocal
+		case !m.req.wasSent(i, w):
+			// If it has packet numbers it is the last to have, so it can give them back.
+			w.class, w.end = classLocal, w.first
 			w.sgl.release()
 			continue
 		case w.class != classPush && w.op != AtomicWrite:
@@ -144,7 +145,7 @@ func (q *QP) abandon(c *call, cause error) {
 		default:
 			m.keepCopy(w)
 		}
-		c.sent = c.sent || m.req.wasSent(i, w)
+		c.sent = true
 	}
 	if tooLong > 0 {
 		m.fail(fmt.Errorf("a transfer of %d bytes was cancelled under way, and only up to %d can be left behind", tooLong, MaxCancelCopy))
