@@ -3,7 +3,6 @@ package stream
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -181,10 +180,8 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 }
 
 func (c *Conn) shutDownWithDevice(ctx context.Context) error {
-	if err := c.Shutdown(ctx); errors.Is(err, transport.ErrUndelivered) {
-		return err
-	}
-	return nil // perhaps its owner was closing it too
+	_ = c.Shutdown(ctx) // which says nothing of the data if the owner is closing it too
+	return c.undelivered(ctx.Err())
 }
 
 func (c *Conn) close(ctx context.Context) error {
@@ -201,6 +198,12 @@ func (c *Conn) close(ctx context.Context) error {
 	if !first {
 		return c.wrap("close", net.ErrClosed)
 	}
+	return c.undelivered(cause)
+}
+
+// undelivered reports the data that a closed stream has left, because of cause or
+// else of whatever ended the connection.
+func (c *Conn) undelivered(cause error) error {
 	if n := c.out.undelivered(); n > 0 {
 		return c.wrap("close", fmt.Errorf("%w (the last %d bytes): %w", transport.ErrUndelivered, n, cmp.Or(cause, c.link.Err())))
 	}

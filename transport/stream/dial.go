@@ -3,6 +3,7 @@ package stream
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"time"
@@ -76,5 +77,14 @@ func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Confi
 }
 
 func opError(op string, source, addr net.Addr, err error) error {
-	return &net.OpError{Op: op, Net: transport.Addr{}.Network(), Source: source, Addr: addr, Err: channel.Explain(err)}
+	if err = channel.Explain(err); errors.Is(err, context.DeadlineExceeded) {
+		err = timeoutError{err}
+	}
+	return &net.OpError{Op: op, Net: transport.Addr{}.Network(), Source: source, Addr: addr, Err: err}
 }
+
+// A timeoutError is for [net.OpError.Timeout], which does not unwrap.
+type timeoutError struct{ error }
+
+func (timeoutError) Timeout() bool   { return true }
+func (e timeoutError) Unwrap() error { return e.error }
