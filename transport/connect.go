@@ -39,8 +39,8 @@ func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, opts LinkOp
 	if err != nil {
 		return nil, err
 	}
-	req, err := t.request()
-	if err = cmp.Or(err, checkData(opts.Data, len(req.Private)-mad.IPHeaderLen)); err != nil {
+	req := t.request()
+	if err := checkData(opts.Data, len(req.Private)-mad.IPHeaderLen); err != nil {
 		return nil, err
 	}
 	x, err := d.callEach(ctx, addr, opts.Attr.Source, func(call cm.Call, mtu int) (*cm.Exchange, error) {

@@ -38,6 +38,8 @@ const (
 
 	// ackDelay is what a REP promises: 134 ms, as rxe's does.
 	ackDelay mad.Timeout = 15
+
+	mostRetries = 7
 )
 
 // terms are what one end brings to a handshake.
@@ -47,6 +49,7 @@ type terms struct {
 	attr     qp.Attr // as the user gave it
 	defaults qp.Attr // of the queue pair
 	offer    mad.Offer
+	retries  uint8
 }
 
 func (d *Device) newTerms(q *qp.QP, attr qp.Attr) (*terms, error) {
@@ -60,6 +63,8 @@ func (d *Device) newTerms(q *qp.QP, attr qp.Attr) (*terms, error) {
 		return nil, fmt.Errorf("the queue pair is in %v, not RESET or INIT", info.State)
 	case attr.Peer != qp.Endpoint{} || attr.SendPSN != nil:
 		return nil, errors.New("the handshake sets Attr.Peer and Attr.SendPSN")
+	case attr.Timeout != nil && *attr.Timeout < 0 || attr.RNRDelay < 0:
+		return nil, errors.New("neither Timeout nor RNRDelay can be negative")
 	}
 	if err := checkMTU(attr.MTU); err != nil {
 		return nil, err
@@ -74,6 +79,7 @@ func (d *Device) newTerms(q *qp.QP, attr qp.Attr) (*terms, error) {
 		narrow(&t.offer.InitiatorDepth, "InitiatorDepth", *cmp.Or(attr.InitiatorDepth, info.Attr.InitiatorDepth), depth),
 		narrow(&t.offer.ResponderDepth, "ResponderDepth", *cmp.Or(attr.ResponderDepth, info.Attr.ResponderDepth), depth),
 		narrow(&t.offer.RNRRetries, "RNRRetries", *cmp.Or(attr.RNRRetries, info.Attr.RNRRetries), qp.RNRForever),
+		narrow(&t.retries, "Retries", *cmp.Or(attr.Retries, info.Attr.Retries), mostRetries),
 	)
 }
 
@@ -106,17 +112,15 @@ func narrow(field *uint8, name string, n, most int) error {
 }
 
 // request returns the REQ that offers t.
-func (t *terms) request() (mad.REQ, error) {
-	req := mad.REQ{Offer: t.offer, AckTimeout: peerAckTimeout}
+func (t *terms) request() mad.REQ {
+	req := mad.REQ{Offer: t.offer, Retries: t.retries, AckTimeout: peerAckTimeout}
 	if t.typ == qp.UC {
 		req.Transport = mad.UC
 	}
 	if t.attr.Timeout != nil {
 		req.AckTimeout = timeoutCode(*t.attr.Timeout)
 	}
-	const mostRetries = 7
-	err := narrow(&req.Retries, "Retries", *cmp.Or(t.attr.Retries, t.defaults.Retries), mostRetries)
-	return req, err
+	return req
 }
 
 // timeoutCode rounds an ACK time-out up to a code. Zero is none, in both.

@@ -38,6 +38,8 @@ func ListenWith(dev *transport.Device, addr string, cfg Config) (net.Listener, e
 	if cfg.Listen.Datagram {
 		err = errors.New("a stream is no datagram service")
 	}
+	// That has the attributes checked now, and their MTU negotiated.
+	cfg.Listen.Conn = transport.ConnConfig{Link: transport.LinkOptions{Attr: cfg.Attr}}
 	l := &listener{dev: dev, cfg: cfg, ready: make(chan *Conn)}
 	if err == nil {
 		l.requests, err = dev.ListenWith(addr, cfg.Listen)
