@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
@@ -39,8 +40,9 @@ type Device struct {
 	links     sync.WaitGroup
 	shutdown  shutdownHooks
 
-	closeOnce sync.Once
-	closeErr  error
+	closing  atomic.Bool
+	closed   chan struct{}
+	closeErr error // guarded by closed
 }
 
 // Open opens a device on the host's network.
@@ -51,7 +53,7 @@ func Open(cfg Config) (*Device, error) {
 
 // OpenOn is for package rocetest. Programs call [Open].
 func OpenOn(env engine.Env, cfg Config) (*Device, *engine.Host, error) {
-	d := &Device{log: cmp.Or(cfg.Logger, zap.NewNop()), network: env.Network}
+	d := &Device{log: cmp.Or(cfg.Logger, zap.NewNop()), network: env.Network, closed: make(chan struct{})}
 	if err := d.open(env, cfg); err != nil {
 		return nil, nil, fmt.Errorf("transport: open %q: %w", cfg.Addr, err)
 	}
@@ -138,14 +140,17 @@ func (d *Device) followAddresses() {
 //
 // Connected peers are told, and get up to half a second to confirm.
 func (d *Device) Close() error {
-	d.closeOnce.Do(func() {
+	// With a sync.Once, a second caller would stop virtual time while the first waits.
+	if !d.closing.Swap(true) {
 		d.stopWatch()
 		d.stopCM()
 		d.host.Close()
 		d.closeErr = d.sockets.close()
 		d.readers.Wait()
 		d.events.close()
-	})
+		close(d.closed)
+	}
+	<-d.closed
 	return d.closeErr
 }
 

@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/goroce/roce/internal/backoff"
+	"github.com/goroce/roce/internal/cm"
 )
 
 // shutdownHooks are what [Device.Shutdown] calls.
@@ -41,11 +42,13 @@ func (d *Device) OnShutdown(f func(context.Context) error) (cancel func(), err e
 	}, nil
 }
 
-// Shutdown closes the device gracefully. It shuts down every [Conn] and stream,
-// waits until the other queue pairs have completed their send requests, and then
-// calls [Device.Close]. If ctx or a connection ends before all is delivered, the
-// error matches [ErrUndelivered]. The device is closed in any case.
+// Shutdown closes the device gracefully. It closes the listeners, refuses to
+// dial, shuts down every [Conn] and stream, waits until the other queue pairs have
+// completed their send requests, and then calls [Device.Close]. If ctx or a
+// connection ends before all is delivered, the error matches [ErrUndelivered].
+// The device is closed in any case.
 func (d *Device) Shutdown(ctx context.Context) error {
+	_ = d.cm.Do(func(m *cm.Machine) error { m.Retire(); return nil }) // fails only if closed
 	s := &d.shutdown
 	s.mu.Lock()
 	s.begun = true

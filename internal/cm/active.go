@@ -51,7 +51,7 @@ func (m *Machine) call(s state, call Call, request mad.Message, private []byte) 
 	x := m.newExchange(s, call.Path, request, ip)
 	x.transaction = m.cfg.Rand()
 	*request.Head() = x.header()
-	if m.shutDown {
+	if m.retired {
 		m.finish(x, net.ErrClosed, nil)
 	} else {
 		m.insist(x, s, request, call.Patience)

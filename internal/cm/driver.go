@@ -76,7 +76,7 @@ func (d *Driver) run(m *Machine) {
 	defer timer.Stop()
 	stop := d.stop
 	var giveUp <-chan time.Time
-	for !m.shutDown || !m.Idle() {
+	for stop != nil || !m.Idle() {
 		if due, ok := m.Next(); ok {
 			timer.Reset(time.Until(due))
 		}

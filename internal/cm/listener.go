@@ -73,7 +73,7 @@ func (m *Machine) freeService(space mad.ServiceID) (mad.ServiceID, error) {
 
 // Listen starts taking requests.
 func (m *Machine) Listen(cfg ListenConfig) (l *Listener, err error) {
-	if m.shutDown {
+	if m.retired {
 		return nil, net.ErrClosed
 	}
 	if cfg.Service.Port() == 0 {

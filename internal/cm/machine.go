@@ -67,7 +67,7 @@ type Machine struct {
 
 	listeners map[mad.ServiceID][]*Listener
 	pending   int
-	shutDown  bool
+	retired   bool
 }
 
 // A requestKey recognises a request that comes again.
@@ -161,15 +161,20 @@ func (m *Machine) receiveFor(x *Exchange, msg mad.Message) {
 	}
 }
 
-// Shutdown closes every listener, abandons every handshake and ends every
-// connection, whose owners still have to call [Machine.Disconnect].
-func (m *Machine) Shutdown() {
-	m.shutDown = true
+// Retire closes every listener, and makes later listeners and requests fail.
+func (m *Machine) Retire() {
+	m.retired = true
 	for service := range m.listeners {
 		for len(m.listeners[service]) > 0 {
 			m.Unlisten(m.listeners[service][0])
 		}
 	}
+}
+
+// Shutdown retires the machine, abandons every handshake and ends every
+// connection, whose owners still have to call [Machine.Disconnect].
+func (m *Machine) Shutdown() {
+	m.Retire()
 	for _, x := range m.exchanges {
 		m.Abandon(x, net.ErrClosed)
 		x.end(net.ErrClosed)
