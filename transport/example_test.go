@@ -50,6 +50,7 @@ func Example_conn() {
 	m, err := conn.Recv(ctx, nil)
 	fatalIf(err)
 	fmt.Printf("%s, with immediate %d\n", buf[:m.Written], m.Imm)
+	<-conn.Done() // closing the device sooner would cut off the client too
 	// Output: hello, with immediate 42
 }
 
