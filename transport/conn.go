@@ -125,11 +125,7 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, LinkOptions) (*Lin
 		return nil, fmt.Errorf("transport: %w", err)
 	}
 	c := &Conn{cfg: cfg, inbox: &inbox{slotSize: cfg.MaxMessage}}
-	c.ch, err = channel.New(d, channel.Config{
-		PD: cfg.PD, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth, PeerTimeout: cfg.PeerTimeout,
-		Store: c.inbox, Size: cfg.RecvDepth * cfg.MaxMessage, Access: mr.LocalWrite,
-	})
-	if err != nil {
+	if c.ch, err = d.newChannel(cfg, c.inbox); err != nil {
 		return nil, fmt.Errorf("transport: %w", err)
 	}
 	c.openInbox()
@@ -147,6 +143,13 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, LinkOptions) (*Lin
 		return nil, err
 	}
 	return c, nil
+}
+
+func (d *Device) newChannel(cfg ConnConfig, in *inbox) (*channel.Channel, error) {
+	return channel.New(d, channel.Config{
+		PD: cfg.PD, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth, PeerTimeout: cfg.PeerTimeout,
+		Store: in, Size: cfg.RecvDepth * cfg.MaxMessage, Access: mr.LocalWrite,
+	})
 }
 
 // Info returns the two addresses, the peer's private data and what was agreed.

@@ -39,9 +39,14 @@ type acceptor struct {
 	cancel context.CancelFunc
 }
 
-func (a *acceptor) init(opts ListenOptions) (err error) {
+func (a *acceptor) init(d *Device, opts ListenOptions) (err error) {
 	if a.cfg, err = opts.Conn.withDefaults(); err != nil {
 		return err
+	}
+	if c := opts.Conn; c.PD != nil || c.SendDepth != 0 || c.RecvDepth != 0 || c.Link.Attr != (qp.Attr{}) {
+		if err := d.tryOut(a.cfg); err != nil {
+			return err
+		}
 	}
 	if opts.Datagram {
 		a.err = errors.New("a datagram service has no connections")
@@ -49,6 +54,18 @@ func (a *acceptor) init(opts ListenOptions) (err error) {
 	a.slots, a.ready = make(chan struct{}, cmp.Or(opts.Backlog, defaultBacklog)), make(chan *Conn)
 	a.ctx, a.cancel = context.WithCancel(context.Background())
 	return checkData(a.cfg.Link.Data, len(mad.REP{}.Private))
+}
+
+// tryOut finds the faults in cfg that only the device can see, which would
+// otherwise show as every request being rejected.
+func (d *Device) tryOut(cfg ConnConfig) error {
+	ch, err := d.newChannel(cfg, new(inbox))
+	if err != nil {
+		return err
+	}
+	defer ch.Destroy()
+	_, err = d.newTerms(ch.QP, cfg.Link.Attr)
+	return err
 }
 
 // Accept waits for the next connection, which has the settings in
@@ -94,8 +111,11 @@ func (l *Listener) handshake(r *Request) {
 	defer func() { <-a.slots }()
 	c, err := r.AcceptConn(a.ctx, a.cfg)
 	if err != nil {
-		l.dev.log.Debug("cannot accept a connection", zap.Error(err))
-		_ = r.Reject(nil) // unless it is decided already
+		level := zap.DebugLevel
+		if r.Reject(nil) == nil && r.info.Type == qp.RC { // still undecided, so the fault is here
+			level = zap.WarnLevel
+		}
+		l.dev.log.Log(level, "cannot accept a connection", zap.Error(err))
 		return
 	}
 	select {

@@ -234,7 +234,10 @@ func TestConnRefusesWhatCannotWork(t *testing.T) {
 		s.is(s.a.Send(s.ctx, randomBytes(1000)), nil)
 		s.receives(s.b, randomBytes(1000))
 
-		for _, bad := range []transport.ConnConfig{{MaxMessage: -1}, {RecvDepth: -1}, {SendDepth: 2}, {PeerTimeout: new(-time.Second)}} {
+		for _, bad := range []transport.ConnConfig{
+			{MaxMessage: -1}, {RecvDepth: -1}, {SendDepth: 2}, {SendDepth: 1 << 30}, {PeerTimeout: new(-time.Second)},
+			{PD: s.devA.NewPD()}, {Link: transport.LinkOptions{Attr: qp.Attr{MTU: 1000}}}, {Link: transport.LinkOptions{Data: make([]byte, 197)}},
+		} {
 			if _, err := s.devB.ListenWith(":0", transport.ListenOptions{Conn: bad}); err == nil {
 				t.Errorf("Listen took %+v", bad)
 			}

@@ -76,7 +76,7 @@ func (d *Device) ListenWith(addr string, opts ListenOptions) (_ *Listener, err e
 	}
 	cfg.Service += mad.ServiceID(t.port)
 	l := &Listener{dev: d}
-	if err := l.conns.init(opts); err != nil {
+	if err := l.conns.init(d, opts); err != nil {
 		return nil, err
 	}
 	if err := d.cm.Do(func(m *cm.Machine) (err error) { l.cm, err = m.Listen(cfg); return err }); err != nil {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"slices"
 	"testing"
 	"time"
 
@@ -141,6 +142,18 @@ func TestBrokenFraming(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestEndAfterAViolationIsNoEOF(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		p, c := newRawPeer(t, w, 1)
+		// The stream reaps 32 frames at a time, so it finds the end after it has failed.
+		frames := slices.Repeat([]qp.SendWR{{Op: qp.WriteImm}}, 40)
+		frames[0].Imm, frames[39].Imm, frames[39].Flags = 1, end, qp.Solicited
+		_ = p.QP.Do(t.Context(), frames...)
+		<-p.QP.Failed()
+		wantAll(t, c, nil, stream.ErrProtocol)
+	})
 }
 
 func TestBadHello(t *testing.T) {

@@ -57,6 +57,8 @@ func (r *receiver) complete(frame *qp.Completion) error {
 	defer r.mu.Unlock()
 	r.framed += uint64(frame.Len)
 	switch {
+	case r.failure != nil: // an end that follows a violation must not pass for EOF
+		return r.failure
 	case frame.Op != qp.CompletedRecvWriteImm:
 		return violation("it sent a message")
 	case frame.Imm&endFlag == 0:
