@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"reflect"
 
 	"go.uber.org/zap"
 
@@ -43,7 +44,7 @@ func (a *acceptor) init(d *Device, opts ListenOptions) (err error) {
 	if a.cfg, err = opts.Conn.withDefaults(); err != nil {
 		return err
 	}
-	if c := opts.Conn; c.PD != nil || c.SendDepth != 0 || c.RecvDepth != 0 || c.Link.Attr != (qp.Attr{}) {
+	if !reflect.ValueOf(opts.Conn).IsZero() {
 		if err := d.tryOut(a.cfg); err != nil {
 			return err
 		}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log"
+	"sync"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
@@ -26,7 +27,9 @@ func Example_conn() {
 	fatalIf(err)
 
 	// The client learns where to write, and writes there.
-	go func() {
+	var client sync.WaitGroup
+	defer client.Wait()
+	client.Go(func() {
 		conn, err := dev.Dial(ctx, ln.Addr().String())
 		fatalIf(err)
 		defer conn.Close()
@@ -35,7 +38,7 @@ func Example_conn() {
 		var remote mr.Remote
 		fatalIf(remote.UnmarshalBinary(m.Data))
 		fatalIf(conn.WriteImm(ctx, remote, []byte("hello"), 42))
-	}()
+	})
 
 	// The server exposes a slice, and hears when it has been written.
 	conn, err := ln.Accept(ctx)

@@ -56,13 +56,14 @@ func (d *Device) Shutdown(ctx context.Context) error {
 	s.mu.Unlock()
 
 	errs := make([]error, len(hooks))
+	var undelivered error
 	var running sync.WaitGroup
 	for i, f := range hooks {
 		running.Go(func() { errs[i] = (*f)(ctx) })
 	}
 	running.Wait()
 	if err := backoff.Until(ctx, func() (bool, error) { return !d.host.Sending(), nil }); err != nil && d.host.Sending() {
-		errs = append(errs, fmt.Errorf("transport: shut down: %w: %w", ErrUndelivered, err))
+		undelivered = fmt.Errorf("transport: shut down: %w: %w", ErrUndelivered, err)
 	}
-	return errors.Join(append(errs, d.Close())...)
+	return errors.Join(errors.Join(errs...), undelivered, d.Close())
 }

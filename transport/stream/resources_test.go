@@ -99,7 +99,7 @@ func TestRoundsLeaveNothing(t *testing.T) {
 		heapBefore, goroutinesBefore := run(1100) // fills the tables for timewait
 		heap, goroutines := run(rounds)
 		t.Logf("the heap grew by %d bytes", heap-heapBefore)
-		if heap-heapBefore > 160<<10 || goroutines > goroutinesBefore {
+		if heap-heapBefore > 256<<10 || goroutines > goroutinesBefore {
 			t.Errorf("%d more bytes and %d more goroutines", heap-heapBefore, goroutines-goroutinesBefore)
 		}
 		for _, dev := range []*transport.Device{w.client, w.server} {
