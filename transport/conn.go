@@ -109,13 +109,9 @@ type Conn struct {
 
 	mu      sync.Mutex
 	drained chan struct{} // made when closing begins, and closed once calls is 0
-	calls   int           // under way
-	lost    bool          // a call that closing waited for has failed
+	calls   int           // under way, counting the cancelled ones that are finishing unseen
+	lost    bool          // a call has failed unseen, or while closing waited for it
 	exposed map[*Exposure]struct{}
-
-	// Of the calls that were cancelled after they had started, how many there have
-	// been, and how many are known to have finished because a later one has.
-	abandoned, settled uint64
 }
 
 // newConn builds a Conn, and has connect bring up its queue pair.
@@ -165,34 +161,35 @@ func (c *Conn) Done() <-chan struct{} { return c.link.Done() }
 // Err returns nil until Done is closed, and then the reason.
 func (c *Conn) Err() error { return channel.Explain(c.link.Err()) }
 
-// begin admits a call, and returns what finish needs to know of it.
-func (c *Conn) begin() (abandoned uint64, err error) {
+// begin admits a call.
+func (c *Conn) begin() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.drained != nil {
-		return 0, errConnClosed
+		return errConnClosed
 	}
 	c.calls++
-	return c.abandoned, nil
+	return nil
 }
 
 // finish ends a call. Only one that pushes data can leave any undelivered.
-func (c *Conn) finish(abandoned uint64, pushes bool, err error) {
+func (c *Conn) finish(pushes bool, err error) {
+	failed, posted := errors.AsType[*qp.Error](err)
+	cancelled := errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
+	if posted && pushes && cancelled && failed.Sent {
+		// What it left behind has been delivered once a later request has.
+		go func() { c.leave(c.ch.Ping(context.Background()) != nil, true) }()
+		return
+	}
+	c.leave(posted && pushes && !cancelled, false)
+}
+
+func (c *Conn) leave(failed, unseen bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	failed, posted := errors.AsType[*qp.Error](err)
-	switch {
-	case err == nil:
-		c.settled = max(c.settled, abandoned)
-	case !posted || !pushes:
-	case errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded):
-		if failed.Sent {
-			c.abandoned++
-		}
-	case c.drained != nil:
-		c.lost = true
-	}
-	if c.calls--; c.calls == 0 && c.drained != nil {
+	closing := c.drained != nil
+	c.lost = c.lost || failed && (unseen || closing)
+	if c.calls--; c.calls == 0 && closing {
 		close(c.drained)
 	}
 }
@@ -222,10 +219,8 @@ func (c *Conn) Close() error {
 
 func (c *Conn) end(ctx context.Context) error {
 	drained := c.refuseCalls()
-	var cause error
 	select {
 	case <-drained:
-		cause = c.settle(ctx)
 	case <-ctx.Done():
 	}
 	_ = c.link.Close()
@@ -234,10 +229,10 @@ func (c *Conn) end(ctx context.Context) error {
 		c.ch.Destroy()
 		c.revokeAll()
 		c.mu.Lock() // a shutdown of the device can overtake newConn
+		defer c.mu.Unlock()
 		c.unregister()
-		c.mu.Unlock()
-		if c.undelivered() {
-			cause = channel.Explain(cmp.Or(cause, ctx.Err(), c.link.Err()))
+		if c.lost {
+			cause := channel.Explain(cmp.Or(ctx.Err(), c.link.Err()))
 			c.endErr = fmt.Errorf("transport: close: %w: %w", ErrUndelivered, cause)
 		}
 	})
@@ -253,26 +248,6 @@ func (c *Conn) refuseCalls() (drained <-chan struct{}) {
 		}
 	}
 	return c.drained
-}
-
-// settle waits for what cancelled calls have left behind. No call is under way.
-func (c *Conn) settle(ctx context.Context) error {
-	if !c.undelivered() {
-		return nil
-	}
-	if err := c.ch.Ping(ctx); err != nil {
-		return err
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.settled = c.abandoned
-	return nil
-}
-
-func (c *Conn) undelivered() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.lost || c.settled < c.abandoned
 }
 
 func connError(operation string, err error) error {

@@ -94,10 +94,9 @@ func (c *Conn) ReadRecord(ctx context.Context, record mr.Remote, buf []byte) (ve
 	if c.link.info.InitiatorDepth == 0 {
 		return 0, connError("read record", errNoReads)
 	}
-	abandoned, err := c.begin()
-	if err == nil {
+	if err = c.begin(); err == nil {
 		version, err = c.ch.QP.ReadRecord(ctx, record, buf)
-		c.finish(abandoned, false, err)
+		c.finish(false, err)
 	}
 	return version, connError("read record", err)
 }
@@ -118,7 +117,7 @@ func (c *Conn) do(ctx context.Context, ops ...Op) error {
 		}
 		pushes = pushes || ops[i].code != qp.Read
 	}
-	abandoned, err := c.begin()
+	err := c.begin()
 	if err != nil {
 		return err
 	}
@@ -127,7 +126,7 @@ func (c *Conn) do(ctx context.Context, ops ...Op) error {
 		b.storeResults(ops)
 	}
 	b.free()
-	c.finish(abandoned, pushes, err)
+	c.finish(pushes, err)
 	return err
 }
 
