@@ -1,8 +1,10 @@
 package transport_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"math/rand/v2"
 	"net"
 	"sync"
 	"testing"
@@ -93,4 +95,98 @@ func TestDeviceCanBeClosedTwiceAtOnce(t *testing.T) {
 		first := s.start(s.devA.Close) // waits for the peer to confirm
 		s.is(errors.Join(s.devA.Close(), first()), nil)
 	})
+}
+
+func TestCancelledSendThatArrivedIsNotUndelivered(t *testing.T) {
+	runConn(t, transport.ConnConfig{}, func(s *connScene) {
+		outage := s.dropData()
+		s.failed(s.a.Send(s.within(time.Millisecond), []byte("late")), context.DeadlineExceeded, true)
+		outage.Release()
+		s.receives(s.b, []byte("late"))
+		time.Sleep(time.Second)
+		s.is(s.b.Close(), nil)
+		<-s.a.Done()
+		s.is(s.a.Close(), nil)
+	})
+}
+
+func TestListenerNegotiatesTheMTUOfItsConns(t *testing.T) {
+	runConn(t, transport.ConnConfig{}, func(s *connScene) {
+		cfg := transport.ConnConfig{Link: transport.LinkOptions{Attr: qp.Attr{MTU: 512}}}
+		ln := must(s.devB.ListenWith(":1", transport.ListenOptions{Conn: cfg}))
+		accept := s.start(func() error { _, err := ln.Accept(s.ctx); return err })
+		c, err := s.devA.Dial(s.ctx, "10.0.0.2:1")
+		s.is(err, nil)
+		if s.is(accept(), nil); c.Info().MTU != 512 {
+			t.Errorf("the path MTU is %d", c.Info().MTU)
+		}
+	})
+}
+
+// Otherwise Accept would wait for ever, and reject every peer.
+func TestListenRefusesSettingsThatNoConnCanHave(t *testing.T) {
+	runConn(t, transport.ConnConfig{}, func(s *connScene) {
+		configs := []transport.ConnConfig{{SendDepth: 1 << 20}, {RecvDepth: 1 << 20, MaxMessage: 1}}
+		for _, attr := range []qp.Attr{
+			{MTU: 1500}, {Source: s.hostB.Addr()}, {Peer: qp.Endpoint{QPN: 9}}, {Retries: new(8)}, {RNRRetries: new(-1)},
+			{InitiatorDepth: new(999)}, {ResponderDepth: new(-1)}, {Timeout: new(-time.Second)}, {RNRDelay: -1},
+		} {
+			configs = append(configs, transport.ConnConfig{Link: transport.LinkOptions{Attr: attr}})
+		}
+		for i, cfg := range configs {
+			if _, err := s.devB.ListenWith(":0", transport.ListenOptions{Conn: cfg}); err == nil {
+				t.Errorf("settings %d were taken", i)
+			}
+		}
+	})
+}
+
+// Goroutines send and give up at random on a bad link, until one end closes.
+func TestEveryErrorTellsTheTruthAboutDelivery(t *testing.T) {
+	const senders, each = 4, 40
+	for seed := range uint64(20) {
+		runConn(t, transport.ConnConfig{SendDepth: 8, RecvDepth: 2}, func(s *connScene) {
+			bad := rocetest.Link{Delay: time.Millisecond, Loss: 0.03}
+			s.SetLink(s.hostA, s.hostB, bad)
+			s.SetLink(s.hostB, s.hostA, bad)
+			var (
+				errs    [senders * each]error
+				arrived [senders * each]int
+				running sync.WaitGroup
+			)
+			for sender := range senders {
+				running.Go(func() {
+					r := rand.New(rand.NewPCG(seed, uint64(sender)))
+					for id := sender * each; id < (sender+1)*each; id++ {
+						data := bytes.Repeat([]byte{byte(id)}, 1+r.IntN(1<<r.IntN(18)))
+						errs[id] = s.a.Send(s.within(time.Duration(r.IntN(20_000))*time.Microsecond), data)
+						clear(data)
+					}
+				})
+			}
+			running.Go(func() {
+				for m, err := s.b.Recv(s.ctx, nil); err == nil; m, err = s.b.Recv(s.ctx, nil) {
+					if arrived[m.Data[0]]++; bytes.Count(m.Data, m.Data[:1]) != len(m.Data) {
+						t.Errorf("seed %d: message %d is damaged", seed, m.Data[0])
+					}
+					time.Sleep(time.Millisecond)
+				}
+			})
+			time.Sleep(time.Duration(seed) * 20 * time.Millisecond)
+			_ = []*transport.Conn{s.a, s.b}[seed%2].Shutdown(s.ctx)
+			running.Wait()
+			delivered := s.a.Close() == nil
+			for id, err := range errs {
+				least, most := 1, 1
+				if failure, failed := errors.AsType[*qp.Error](err); failed && !failure.Sent {
+					least, most = 0, 0
+				} else if failed && !(delivered && errors.Is(err, context.DeadlineExceeded)) {
+					least = 0
+				}
+				if arrived[id] < least || arrived[id] > most {
+					t.Errorf("seed %d: message %d arrived %d times after %v", seed, id, arrived[id], err)
+				}
+			}
+		})
+	}
 }

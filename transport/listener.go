@@ -40,7 +40,8 @@ type ListenOptions struct {
 	// default 30 s.
 	Expiry time.Duration
 
-	// MTU is the largest path MTU to agree to. The default is the route's.
+	// MTU is the largest path MTU to agree to. The default is the route's. An MTU
+	// among the attributes in Conn also bounds it.
 	MTU int
 
 	// Conn holds the settings of the connections that [Listener.Accept] returns.
@@ -88,7 +89,8 @@ func (d *Device) ListenWith(addr string, opts ListenOptions) (_ *Listener, err e
 
 func (o ListenOptions) config() (cm.ListenConfig, error) {
 	cfg := cm.ListenConfig{
-		Service: mad.SpaceTCP, Allow: slices.Clone(o.Allow), MTU: cmp.Or(o.MTU, engine.MaxMTU),
+		Service: mad.SpaceTCP, Allow: slices.Clone(o.Allow),
+		MTU:     min(cmp.Or(o.MTU, engine.MaxMTU), cmp.Or(o.Conn.Link.Attr.MTU, engine.MaxMTU)),
 		Backlog: cmp.Or(o.Backlog, defaultBacklog), Expiry: cmp.Or(o.Expiry, defaultExpiry),
 	}
 	if o.Datagram {

@@ -7,6 +7,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/stream"
 )
@@ -40,5 +41,17 @@ func TestDeviceShutdownReportsWhatACloseUnderWayLoses(t *testing.T) {
 		err := w.client.Shutdown(ctx)
 		wantError(t, <-closed, transport.ErrUndelivered)
 		wantError(t, err, transport.ErrUndelivered)
+	})
+}
+
+func TestListenerHonoursItsAttr(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		ln := listen(t, w.server, stream.Config{Attr: qp.Attr{MTU: 512}})
+		c, err := stream.Dial(t.Context(), w.client, ln.Addr().String())
+		check(t, err)
+		check(t, c.Close())
+		if _, err := stream.ListenWith(w.server, ":0", stream.Config{Attr: qp.Attr{Retries: new(8)}}); err == nil {
+			t.Error("a listener took settings that no stream can have")
+		}
 	})
 }
