@@ -60,6 +60,9 @@ func (a *acceptor) init(d *Device, opts ListenOptions) (err error) {
 // tryOut finds the faults in cfg that only the device can see, which would
 // otherwise show as every request being rejected.
 func (d *Device) tryOut(cfg ConnConfig) error {
+	if cfg.Link.Attr.Source.IsValid() {
+		return errSourceIsFixed
+	}
 	ch, err := d.newChannel(cfg, new(inbox))
 	if err != nil {
 		return err

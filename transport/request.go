@@ -15,6 +15,8 @@ import (
 // dataCheckInterval is how often Accept looks for data that overtook the RTU.
 const dataCheckInterval = 50 * time.Millisecond
 
+var errSourceIsFixed = errors.New("the request fixes Attr.Source")
+
 // A Request is a peer's wish to connect, or to find a datagram service. It owns
 // no queue pair or buffer. It is safe for concurrent use, and the first decision
 // stands. Deciding fails once it has expired or the peer has withdrawn it.
@@ -89,7 +91,7 @@ func (r *Request) check(t *terms) error {
 	case t.typ != r.info.Type:
 		return fmt.Errorf("the peer asks for %v, but the queue pair is %v", r.info.Type, t.typ)
 	case t.attr.Source.IsValid():
-		return errors.New("the request fixes Attr.Source")
+		return errSourceIsFixed
 	case t.attr.MTU != 0 && t.attr.MTU < r.info.MTU:
 		return fmt.Errorf("a reply cannot lower path MTU %d to %d; set ListenOptions.MTU", r.info.MTU, t.attr.MTU)
 	}
