@@ -24,7 +24,7 @@ The other end is this command or the stock ib_TEST, with the same options.`,
 		Example: `  roce perf write_bw &
   roce perf write_bw 127.0.0.1`,
 		FParseErrWhitelist: cobra.FParseErrWhitelist{UnknownFlags: true}, // blame the test, not its flags
-		RunE: func(cmd *cobra.Command, args []string) error {
+		RunE: func(_ *cobra.Command, args []string) error {
 			tests := strings.Trim(fmt.Sprint(perftest.Tests), "[]")
 			if len(args) == 0 {
 				return fmt.Errorf("name a test: %s", tests)
@@ -74,7 +74,7 @@ func (p *perfCommand) register(cmd *cobra.Command) {
 	flags.IntVarP(&c.Iters, "iters", "n", c.Iters, "messages for each queue pair, `ITERS`")
 	flags.Float64VarP(&p.seconds, "duration", "D", 0, "run for this many `SECONDS` instead")
 	flags.BoolVarP(&c.Bidirectional, "bidirectional", "b", false, "send both ways, and report the sum (bandwidth tests)")
-	flags.IntVarP(&c.QPs, "qp", "q", c.QPs, "`NUMBER` of queue pairs (bandwidth tests)")
+	flags.IntVarP(&c.QueuePairs, "qp", "q", c.QueuePairs, "`NUMBER` of queue pairs (bandwidth tests)")
 	flags.IntVarP(&c.Depth, "tx-depth", "t", c.Depth, "`DEPTH` of each send queue")
 	flags.IntVarP(&c.Outstanding, "outs", "o", 0, "`NUMBER` of outstanding READs or atomics (default 128)")
 	flags.IntVarP(&c.MTU, "mtu", "m", 0, "path `MTU` (default: the largest that both links allow)")

@@ -58,7 +58,7 @@ func (p *perfPrinter) begin(s *perftest.Session) {
 	}
 	c, onOff := p.cfg, map[bool]string{true: "ON", false: "OFF"}
 	fmt.Fprintf(p.out, "%s\n%20s%s\n", perfRule, "", perfTitle(c))
-	fmt.Fprintf(p.out, " Number of qps   : %d\n Connection type : %v\n TX depth        : %d\n Mtu             : %d[B]\n", c.QPs, c.Type, c.Depth, c.MTU)
+	fmt.Fprintf(p.out, " Number of qps   : %d\n Connection type : %v\n TX depth        : %d\n Mtu             : %d[B]\n", c.QueuePairs, c.Type, c.Depth, c.MTU)
 	fmt.Fprintf(p.out, " Outstand reads  : %d\n rdma_cm QPs     : %s\n%s\n", c.Outstanding, onOff[c.CM], perfRule)
 	printEndpoints(p.out, "local address: ", s.Local)
 	printEndpoints(p.out, "remote address:", s.Remote)

@@ -47,7 +47,7 @@ func drain(c io.Reader) {
 }
 
 func mirror(c io.ReadWriter) {
-	for msg := make([]byte, 64); ; c.Write(msg) {
+	for msg := make([]byte, 64); ; _, _ = c.Write(msg) {
 		if _, err := io.ReadFull(c, msg); err != nil {
 			return
 		}
@@ -90,13 +90,13 @@ func tuned(s *kcp.UDPSession) io.ReadWriter {
 	s.SetNoDelay(1, 10, 2, 1)
 	s.SetWindowSize(1024, 1024)
 	s.SetMtu(1400)
-	s.SetReadBuffer(4 << 20)
+	_ = s.SetReadBuffer(4 << 20)
 	return s
 }
 
 func acceptKCP() io.ReadWriter {
 	l := must(kcp.ListenWithOptions("127.0.0.1:0", nil, 0, 0))
-	l.SetReadBuffer(4 << 20)
+	_ = l.SetReadBuffer(4 << 20)
 	fmt.Println(l.Addr())
 	return tuned(must(l.AcceptKCP()))
 }

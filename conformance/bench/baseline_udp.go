@@ -32,8 +32,8 @@ func udpBenches() []bench {
 
 func socket() *net.UDPConn {
 	c := must(net.ListenUDP("udp4", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)}))
-	c.SetReadBuffer(4 << 20)
-	c.SetWriteBuffer(4 << 20)
+	_ = c.SetReadBuffer(4 << 20)
+	_ = c.SetWriteBuffer(4 << 20)
 	return c
 }
 
@@ -63,7 +63,7 @@ func bulk(name string, mtu, segments int, crc, perMessage bool) bench {
 				at = (at + copy(region[at:], p[12:wire-4])) % len(region)
 			}
 			if got%ackEvery == 0 {
-				c.WriteToUDPAddrPort(buf[:20], from)
+				_, _ = c.WriteToUDPAddrPort(buf[:20], from)
 			}
 		}
 	}
@@ -74,7 +74,7 @@ func bulk(name string, mtu, segments int, crc, perMessage bool) bench {
 		}
 		buf, ack, sent, acked, at := make([]byte, wire*segments), make([]byte, 64), 0, 0, 0
 		start := time.Now()
-		c.SetReadDeadline(start.Add(*span + 5*time.Second))
+		_ = c.SetReadDeadline(start.Add(*span + 5*time.Second))
 		for time.Since(start) < *span {
 			for ; sent-acked < window; sent++ {
 				for p := buf; crc && len(p) > 0; p = p[wire:] {
@@ -139,14 +139,14 @@ func echo(hops int) {
 	c, msg := socket(), make([]byte, 64+overhead)
 	fmt.Println(c.LocalAddr())
 	for recv := relay(parked(c), hops); ; {
-		c.WriteToUDPAddrPort(msg, recv())
+		_, _ = c.WriteToUDPAddrPort(msg, recv())
 	}
 }
 
 func ping(addr string, hops int) float64 {
 	c, to, msg := socket(), netip.MustParseAddrPort(addr), make([]byte, 64+overhead)
 	recv := relay(parked(c), hops)
-	return medianRTT(func() { c.WriteToUDPAddrPort(msg, to); recv() })
+	return medianRTT(func() { _, _ = c.WriteToUDPAddrPort(msg, to); recv() })
 }
 
 func spinEcho(hops int) {
@@ -155,7 +155,7 @@ func spinEcho(hops int) {
 	defer c.Close()
 	f := fd(c)
 	for recv := relay(spinning(f), hops); ; {
-		unix.Sendto(f, msg, 0, recv())
+		_ = unix.Sendto(f, msg, 0, recv())
 	}
 }
 
@@ -164,5 +164,5 @@ func spinPing(addr string, hops int) float64 {
 	defer c.Close()
 	f, to := fd(c), &unix.SockaddrInet4{Port: int(netip.MustParseAddrPort(addr).Port()), Addr: [4]byte{127, 0, 0, 1}}
 	recv := relay(spinning(f), hops)
-	return medianRTT(func() { unix.Sendto(f, msg, 0, to); recv() })
+	return medianRTT(func() { _ = unix.Sendto(f, msg, 0, to); recv() })
 }

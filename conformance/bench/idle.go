@@ -15,13 +15,13 @@ import (
 )
 
 const (
-	idleQPs   = 10000
-	idleDepth = 16
-	idleConns = 1000
+	idleQueuePairs = 10000
+	idleDepth      = 16
+	idleConns      = 1000
 )
 
 func idleTrials() []trial {
-	return plain(idleBench("idle-qps", holdQPs), idleBench("idle-conns", holdConns), idleBench("idle-streams", holdStreams))
+	return plain(idleBench("idle-qps", holdQueuePairs), idleBench("idle-conns", holdConns), idleBench("idle-streams", holdStreams))
 }
 
 // idleBench runs hold in both processes, each with a device.
@@ -61,13 +61,13 @@ func swap[T any](s side, ours T) (theirs T) {
 	return theirs
 }
 
-// holdQPs connects queue pairs to the other process's, uses each once so that
+// holdQueuePairs connects queue pairs to the other process's, uses each once so that
 // its stack has grown, and leaves them idle. It returns the memory of one.
-func holdQPs(peer side, dev *transport.Device) float64 {
+func holdQueuePairs(peer side, dev *transport.Device) float64 {
 	pd, cq := dev.NewPD(), must(dev.NewCQ(idleDepth))
 	region := must(pd.Register(make([]byte, small), mr.Options{Access: mr.LocalWrite | mr.RemoteWrite}))
 	write := qp.SendWR{Op: qp.Write, SGL: []mr.Span{mr.Bytes(make([]byte, small))}, Remote: swap(peer, region.Remote())}
-	qps := make([]*qp.QP, idleQPs)
+	qps := make([]*qp.QP, idleQueuePairs)
 	_, before := settledMemory()
 	for i := range qps {
 		qps[i] = must(dev.NewQP(pd, qp.Config{SendCQ: cq, SendDepth: idleDepth, RecvDepth: idleDepth}))
@@ -83,7 +83,7 @@ func holdQPs(peer side, dev *transport.Device) float64 {
 	time.Sleep(*span)
 	note(idleCores, readUsage().coresSince(from))
 	runtime.KeepAlive(qps)
-	return (after - before) / idleQPs
+	return (after - before) / idleQueuePairs
 }
 
 func holdConns(peer side, dev *transport.Device) float64 {

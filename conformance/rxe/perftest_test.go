@@ -23,26 +23,31 @@ type perfCase struct {
 }
 
 func perfCases() []perfCase {
-	var cases []perfCase
+	var all []int
+	for size := 2; size <= 1<<23; size *= 2 {
+		all = append(all, size)
+	}
+	cases := []perfCase{ // the longest first
+		{"write_bw", "-n 5 -a", false, all, 5},
+		{"send_bw", "-n 20 -a -c UD -m 256", false, all[:8], 20},
+		{"write_lat", "-D 4", false, []int{2}, 0},
+		{"send_bw", "-D 4 -b -s 1001", false, []int{1001}, 0},
+		{"write_bw", "-n 20 -b", false, []int{65536}, 20},
+		{"write_bw", "-n 20 -q 4", false, []int{65536}, 80},
+		{"send_bw", "-n 20 -b -q 2 -R", false, []int{65536}, 40},
+		{"write_bw", "-n 20 -c UC -s 5000", false, []int{5000}, 20},
+		{"write_bw", "-n 20 -s 10002 -m 1024", false, []int{10002}, 20},
+		{"write_bw", "-n 20 -s 10003 -m 1024", true, []int{10003}, 20},
+		{"write_bw", "-n 20 -s 70001 -m 4096", true, []int{70001}, 20},
+	}
 	for _, test := range []string{"send_bw", "write_bw", "read_bw", "atomic_bw", "send_lat", "write_lat", "read_lat", "atomic_lat"} {
-		flags, size := "-n 20 -s 5001", 5001
+		flags, size := "-n 20 -s 5001 -m 4096", 5001
 		if strings.HasPrefix(test, "atomic") {
 			flags, size = "-n 20", 8
 		}
 		cases = append(cases, perfCase{test, flags, false, []int{size}, 20}, perfCase{test, flags + " -R", false, []int{size}, 20})
 	}
-	var all []int
-	for size := 2; size <= 1<<23; size *= 2 {
-		all = append(all, size)
-	}
-	return append(cases,
-		perfCase{"write_bw", "-n 5 -a", false, all, 5},
-		perfCase{"write_bw", "-n 20 -b", false, []int{65536}, 20},
-		perfCase{"write_bw", "-n 20 -q 4", false, []int{65536}, 80},
-		perfCase{"write_bw", "-n 20 -s 10002 -m 1024", false, []int{10002}, 20},
-		perfCase{"write_bw", "-n 20 -s 10003 -m 1024", true, []int{10003}, 20},
-		perfCase{"write_bw", "-n 20 -s 70001 -m 4096", true, []int{70001}, 20},
-	)
+	return cases
 }
 
 // TestPerftest runs each case in both roles. rxe sends to one UDP port at each
@@ -68,6 +73,7 @@ func TestPerftest(t *testing.T) {
 	running.Wait()
 }
 
+// A perfLane is a pair of addresses, and a range of ports, for one case at a time.
 type perfLane struct {
 	lab        *lab.Lab
 	roce       string
@@ -80,7 +86,7 @@ func newPerfLane(t *testing.T, l *lab.Lab, roce string, index int) perfLane {
 		lab: l, roce: roce, port: new(19000 + 200*index),
 		ipv4: netip.MustParseAddr(fmt.Sprint("10.77.0.", 100+index)), ipv6: netip.MustParseAddr(fmt.Sprint("fd77::", 100+index)),
 	}
-	// An address that is never preferred does not become the source of others' traffic.
+	// Secondary and deprecated, so that neither is picked as a source for other traffic.
 	l.Host.Run(t, "ip", "addr", "add", lane.ipv4.String()+"/24", "dev", "br0")
 	l.Host.Run(t, "ip", "addr", "add", lane.ipv6.String()+"/64", "dev", "br0", "nodad", "preferred_lft", "0")
 	t.Cleanup(func() {

@@ -1,6 +1,7 @@
 package perftest
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -67,7 +68,7 @@ func (s *Session) stream(ctx context.Context, size int) (r Result, err error) {
 	timed := s.Config.Duration > 0
 	for busy := len(s.lanes); busy > 0; {
 		n, err := s.sendCQ.Wait(ctx, completions)
-		if err != nil {
+		if err = cmp.Or(err, ctx.Err()); err != nil { // a queue that is never empty never waits
 			return r, err
 		}
 		retired, finished, err := s.refill(completions[:n])
@@ -81,7 +82,7 @@ func (s *Session) stream(ctx context.Context, size int) (r Result, err error) {
 			timed, slowest = false, s.windDown(m.total)
 		}
 	}
-	return r, ctx.Err()
+	return r, nil
 }
 
 // refill replaces the requests that have completed. It counts them, and the

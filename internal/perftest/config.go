@@ -44,7 +44,7 @@ func (t Test) fetches() bool { return !t.sends() && !t.writes() }
 const (
 	wordSize     = 8
 	largestOfAll = 1 << 23
-	maxQPs       = 16384
+	maxLanes     = 16384
 	maxBuffers   = 8 << 30 // bytes, over all queue pairs
 )
 
@@ -58,7 +58,7 @@ type Config struct {
 	Iters         int           // -n, for each queue pair
 	Duration      time.Duration // -D; unless 0, it replaces Iters
 	Bidirectional bool          // -b
-	QPs           int           // -q
+	QueuePairs    int           // -q
 	Depth         int           // -t
 	Outstanding   int           // -o; 0 is the device's limit
 	MTU           int           // -m; 0 is the route's
@@ -78,7 +78,7 @@ type Config struct {
 
 // Defaults returns the options that the stock tool starts with.
 func Defaults(t Test) Config {
-	c := Config{Test: t, Type: qp.RC, Size: 65536, Iters: 1000, QPs: 1, Depth: 128}
+	c := Config{Test: t, Type: qp.RC, Size: 65536, Iters: 1000, QueuePairs: 1, Depth: 128}
 	switch {
 	case t.Atomic():
 		c.Size = wordSize
@@ -108,16 +108,16 @@ func (c Config) validateRanges() error {
 		return fmt.Errorf("%s needs -n 2 or more, since its first round is not timed", c.Test)
 	case c.Duration < 0:
 		return fmt.Errorf("-D %v is negative", c.Duration.Seconds())
-	case c.QPs < 1 || c.QPs > maxQPs:
-		return fmt.Errorf("-q %d is not from 1 to %d", c.QPs, maxQPs)
+	case c.QueuePairs < 1 || c.QueuePairs > maxLanes:
+		return fmt.Errorf("-q %d is not from 1 to %d", c.QueuePairs, maxLanes)
 	case c.Depth < 1:
 		return fmt.Errorf("-t %d is less than 1", c.Depth)
 	case c.Outstanding < 0:
 		return fmt.Errorf("-o %d is negative", c.Outstanding)
 	case c.MTU != 0 && !slices.Contains(mtus, c.MTU):
 		return fmt.Errorf("-m %d is not 256, 512, 1024, 2048 or 4096", c.MTU)
-	case int64(c.QPs)*int64(c.largest()) > min(maxBuffers, math.MaxInt/2):
-		return fmt.Errorf("-q %d with messages of %d bytes needs too much memory", c.QPs, c.largest())
+	case int64(c.QueuePairs)*int64(c.largest()) > min(maxBuffers, math.MaxInt/2):
+		return fmt.Errorf("-q %d with messages of %d bytes needs too much memory", c.QueuePairs, c.largest())
 	}
 	return nil
 }
@@ -134,7 +134,7 @@ func (c Config) validateCombination() error {
 		return errors.New("an atomic operation is always 8 bytes: leave out -s and -a")
 	case c.Test.Latency() && c.Bidirectional:
 		return errors.New("-b is only for bandwidth tests")
-	case c.Test.Latency() && c.QPs > 1:
+	case c.Test.Latency() && c.QueuePairs > 1:
 		return errors.New("-q is only for bandwidth tests")
 	case c.AllSizes && c.Duration > 0:
 		return errors.New("-a cannot be combined with -D")

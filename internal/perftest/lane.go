@@ -65,10 +65,10 @@ func (s *Session) newLayout() *layout {
 	}
 	y.slotSize = y.header + largest
 	if (c.Test.sends() || y.op == qp.WriteImm) && (!s.isClient || c.symmetric()) {
-		y.receives = min(max(receiveDepth, c.Depth), s.dev.Info().Limits.CQSize/c.QPs)
+		y.receives = min(max(receiveDepth, c.Depth), s.dev.Info().Limits.CQSize/c.QueuePairs)
 	}
 	if c.Verify && !y.marked {
-		y.slots = uint64(min(max(verifyMemory/c.QPs/y.slotSize, 2), receiveDepth))
+		y.slots = uint64(min(max(verifyMemory/c.QueuePairs/y.slotSize, 2), receiveDepth))
 		// A WRITE lands before it takes its receive, so one slot has to be spare.
 		y.receives = min(y.receives, int(y.slots)-1)
 		if c.Test.fetches() {
@@ -104,7 +104,7 @@ func (s *Session) build(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	y, pd, n := s.newLayout(), s.dev.NewPD(), s.Config.QPs
+	y, pd, n := s.newLayout(), s.dev.NewPD(), s.Config.QueuePairs
 	if err := s.makeCQs(n*int(y.depth), n*y.receives); err != nil {
 		return err
 	}

@@ -119,7 +119,7 @@ func TestEveryTestAndOption(t *testing.T) {
 		"-R":          overCM,
 		"--verify":    func(c *Config) { c.Verify, c.Iters = true, 600 }, // more than there are slots
 		"-b":          bidirectional,
-		"-b -q -R":    func(c *Config) { c.Bidirectional, c.QPs, c.CM, c.Verify = true, 3, true, true },
+		"-b -q -R":    func(c *Config) { c.Bidirectional, c.QueuePairs, c.CM, c.Verify = true, 3, true, true },
 		"-t -o -m -A": func(c *Config) { c.Depth, c.Outstanding, c.MTU, c.CompareSwap, c.Verify = 1, 1, 256, true, true },
 		"-D":          timed,
 		"-D -b":       func(c *Config) { c.Duration, c.Bidirectional, c.Verify = 10*time.Millisecond, true, true },
@@ -149,7 +149,7 @@ func checkResult(t *testing.T, cfg Config, results []Result) {
 	}
 	r := results[0]
 	if r.Size != cfg.Size || r.Rate <= 0 || r.PeakRate < r.Rate || (r.RTT != nil) != cfg.Test.Latency() ||
-		cfg.Duration == 0 && r.Iters != int64(cfg.Iters*cfg.QPs) {
+		cfg.Duration == 0 && r.Iters != int64(cfg.Iters*cfg.QueuePairs) {
 		t.Errorf("%d messages of %d bytes at %v a second, and at best %v", r.Iters, r.Size, r.Rate, r.PeakRate)
 	}
 }
@@ -169,7 +169,7 @@ func TestAllSizes(t *testing.T) {
 }
 
 func TestDurationCountsWhatArrived(t *testing.T) {
-	cfg := short(SendBW, func(c *Config) { c.Duration, c.QPs, c.Size = 20*time.Millisecond, 2, 64 })
+	cfg := short(SendBW, func(c *Config) { c.Duration, c.QueuePairs, c.Size = 20*time.Millisecond, 2, 64 })
 	client, server := succeed(t, cfg, cfg)
 	if sent, arrived := client.results[0], server.results[0]; sent.Iters != arrived.Iters || float64(sent.Iters)/sent.Rate < 0.0199 {
 		t.Errorf("%d messages counted at %v a second, and %d arrived", sent.Iters, sent.Rate, arrived.Iters)
@@ -204,7 +204,7 @@ func TestMismatchIsNamedAtBothEnds(t *testing.T) {
 		"-s is 65536 at the client and 4099":                           {Defaults(WriteBW), short(WriteBW)},
 		"-s is 4099 at the client and 65536":                           {short(SendBW, overCM), short(SendBW, overCM, func(c *Config) { c.Size = 65536 })},
 		"-b is on":                                                     {short(WriteBW, bidirectional), short(WriteBW)},
-		"-q is 1 at the client and 2":                                  {short(WriteBW), short(WriteBW, func(c *Config) { c.QPs = 2 })},
+		"-q is 1 at the client and 2":                                  {short(WriteBW), short(WriteBW, func(c *Config) { c.QueuePairs = 2 })},
 		"-c is UC":                                                     {short(SendBW, func(c *Config) { c.Type = qp.UC }), short(SendBW)},
 		"-a is on":                                                     {short(ReadBW, func(c *Config) { c.AllSizes = true }), short(ReadBW)},
 		"-n is 7":                                                      {short(SendLat, func(c *Config) { c.Iters = 7 }), short(SendLat)},

@@ -68,7 +68,7 @@ type options struct {
 	Test                                        uint8
 	Type                                        qp.Type
 	AllSizes, Bidirectional, Verify, Unanswered bool
-	QPs, Largest, Iters                         uint32
+	QueuePairs, Largest, Iters                  uint32
 	Duration                                    time.Duration
 }
 
@@ -76,7 +76,7 @@ func (c Config) options() options {
 	o := options{
 		Test: uint8(slices.Index(Tests, c.Test)), Type: c.Type,
 		AllSizes: c.AllSizes, Bidirectional: c.Bidirectional, Verify: c.Verify, Unanswered: c.Unanswered,
-		QPs: uint32(c.QPs), Largest: uint32(c.largest()), Duration: c.Duration,
+		QueuePairs: uint32(c.QueuePairs), Largest: uint32(c.largest()), Duration: c.Duration,
 	}
 	if c.Duration == 0 {
 		o.Iters = uint32(c.Iters)
@@ -97,7 +97,7 @@ func (c Config) conflict(client, server options) error {
 		{"-c", client.Type.String(), server.Type.String(), false},
 		{"-b", onOff(client.Bidirectional), onOff(server.Bidirectional), false},
 		{"answering", onOff(!client.Unanswered), onOff(!server.Unanswered), false},
-		{"-q", fmt.Sprint(client.QPs), fmt.Sprint(server.QPs), false},
+		{"-q", fmt.Sprint(client.QueuePairs), fmt.Sprint(server.QueuePairs), false},
 		{"-a", onOff(client.AllSizes), onOff(server.AllSizes), lends && client.Largest <= server.Largest},
 		{"-s", fmt.Sprint(client.Largest), fmt.Sprint(server.Largest), lends && client.Largest <= server.Largest},
 		{"-D", client.Duration.String(), server.Duration.String(), !c.symmetric()},

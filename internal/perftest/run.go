@@ -148,7 +148,7 @@ func (s *Session) serve(ctx context.Context, size int) (Result, error) {
 		return Result{}, err
 	}
 	if err == nil {
-		s.receiver.await(ctx, int64(s.Config.QPs)*int64(s.Config.count()), grace)
+		s.receiver.await(ctx, int64(s.Config.QueuePairs)*int64(s.Config.count()), grace)
 	}
 	return s.receiver.result(size), err
 }
