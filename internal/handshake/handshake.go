@@ -146,7 +146,16 @@ func transfer(ctx context.Context, setDeadline func(time.Time) error, patience t
 		deadline = time.Now().Add(patience)
 	}
 	_ = setDeadline(deadline) // fails only on a closed connection, and then so does do
-	defer context.AfterFunc(ctx, func() { _ = setDeadline(time.Unix(1, 0)) })()
+	interrupted := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		_ = setDeadline(time.Unix(1, 0))
+		close(interrupted)
+	})
+	defer func() {
+		if !stop() {
+			<-interrupted // or it could strike the next transfer
+		}
+	}()
 	switch err := do(); {
 	case err == nil:
 		return nil

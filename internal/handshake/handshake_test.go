@@ -56,3 +56,31 @@ func TestPortTravelsInTheLID(t *testing.T) {
 		t.Error("the zero GID was accepted")
 	}
 }
+
+// A tardyConn takes a second over an interruption.
+type tardyConn struct{ net.Conn }
+
+func (c tardyConn) SetReadDeadline(t time.Time) error {
+	if !t.IsZero() && t.Before(time.Now()) {
+		time.Sleep(time.Second)
+	}
+	return c.Conn.SetReadDeadline(t)
+}
+
+func TestCancellationSparesTheNextRead(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		near, far := net.Pipe()
+		defer near.Close()
+		ctx, cancel := context.WithCancel(t.Context())
+		cancel()
+		go func() {
+			_, _ = far.Write([]byte{1})
+			time.Sleep(2 * time.Second)
+			_, _ = far.Write([]byte{2})
+		}()
+		conn, record := NewConn(tardyConn{near}), make([]byte, 1)
+		if err := errors.Join(conn.Read(ctx, record, 0), conn.Read(t.Context(), record, 0)); err != nil {
+			t.Error(err)
+		}
+	})
+}
