@@ -27,7 +27,7 @@ func perfCases() []perfCase {
 	for size := 2; size <= 1<<23; size *= 2 {
 		all = append(all, size)
 	}
-	cases := []perfCase{ // the longest first
+	cases := []perfCase{
 		{"write_bw", "-n 5 -a", false, all, 5},
 		{"send_bw", "-n 20 -a -c UD -m 256", false, all[:8], 20},
 		{"write_lat", "-D 4", false, []int{2}, 0},
@@ -68,6 +68,9 @@ func TestPerftest(t *testing.T) {
 				defer func() { free <- lane }()
 				t.Run(fmt.Sprintf("%s %s ipv6=%v/%s", c.test, c.flags, c.ipv6, role), func(t *testing.T) { lane.run(t, c, role == "client") })
 			})
+		}
+		if slices.Max(c.sizes) > 1<<20 {
+			running.Wait() // others' polling would starve it of the guest's one processor
 		}
 	}
 	running.Wait()

@@ -100,10 +100,12 @@ func (s *Session) dialCM(ctx context.Context, host string, port uint16) (*Sessio
 		ctx, cancel := context.WithTimeout(ctx, s.patience)
 		defer cancel()
 		attr.MTU = s.Config.MTU
-		// A server may have been started a moment ago, and a stock one stops
-		// listening between its first connection and the others.
 		const pause = 50 * time.Millisecond
-		for giveUp := time.Now().Add(s.patience / 10); ; time.Sleep(pause) {
+		giveUp := time.Now().Add(time.Second) // a server may have been started a moment ago
+		if s.channel != nil {
+			giveUp = time.Now().Add(s.patience) // a stock one stops listening while it sets up
+		}
+		for ; ; time.Sleep(pause) {
 			link, err := s.dev.Connect(ctx, addr, q, transport.LinkOptions{Attr: attr})
 			_, rejected := errors.AsType[*transport.RejectError](err)
 			if !rejected && !errors.Is(err, transport.ErrRefused) || time.Now().After(giveUp) {
