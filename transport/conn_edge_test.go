@@ -180,7 +180,7 @@ func TestEveryErrorTellsTheTruthAboutDelivery(t *testing.T) {
 				least, most := 1, 1
 				if failure, failed := errors.AsType[*qp.Error](err); failed && !failure.Sent {
 					least, most = 0, 0
-				} else if failed && !(delivered && errors.Is(err, context.DeadlineExceeded)) {
+				} else if failed && (!delivered || !errors.Is(err, context.DeadlineExceeded)) {
 					least = 0
 				}
 				if arrived[id] < least || arrived[id] > most {

@@ -1,14 +1,19 @@
 package stream_test
 
 import (
+	"bytes"
 	"context"
+	"io"
+	"math/rand/v2"
 	"os"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/stream"
 )
 
@@ -54,4 +59,45 @@ func TestListenerHonoursItsAttr(t *testing.T) {
 			t.Error("a listener took settings that no stream can have")
 		}
 	})
+}
+
+// Both ends write with random deadlines on a bad link, until they are closed.
+func TestEOFAndCloseTellTheTruthAboutDelivery(t *testing.T) {
+	data := noise(1 << 20)
+	for seed := range uint64(30) {
+		synctest.Test(t, func(t *testing.T) {
+			w := newWorld(t, rocetest.Link{Delay: time.Millisecond, Loss: 0.05})
+			a, b := w.pipe(t, stream.Config{Window: 4096<<(seed%7) + int(seed)})
+			var running sync.WaitGroup
+			for i, ends := range [][2]*stream.Conn{{a, b}, {b, a}} {
+				running.Go(func() {
+					from, to := ends[0], ends[1]
+					var (
+						got     []byte
+						readErr error
+						reading sync.WaitGroup
+					)
+					reading.Go(func() { got, readErr = io.ReadAll(to) })
+					r, written := rand.New(rand.NewPCG(seed, uint64(i))), 0
+					for range r.IntN(30) {
+						_ = from.SetWriteDeadline(time.Now().Add(time.Duration(r.IntN(5000)) * time.Microsecond))
+						n, _ := from.Write(data[written:][:r.IntN(1<<r.IntN(16))])
+						written += n
+					}
+					var closeErr error
+					if i == 0 {
+						closeErr = from.Close()
+					} else {
+						closeErr = from.CloseWrite()
+					}
+					reading.Wait()
+					complete := readErr == nil || i == 0 && closeErr == nil
+					if !bytes.HasPrefix(data[:written], got) || complete && (len(got) < written || readErr != nil) {
+						t.Errorf("seed %d: wrote %d and %v, read %d and %v", seed, written, closeErr, len(got), readErr)
+					}
+				})
+			}
+			running.Wait()
+		})
+	}
 }

@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"sync"
@@ -87,7 +88,7 @@ func (s *sender) put(p []byte) (int, error) {
 	s.reap()
 	switch {
 	case s.ending:
-		return 0, errWriteClosed
+		return 0, cmp.Or(s.err(), errWriteClosed) // Close may have just done both
 	case s.failure != nil:
 		return 0, s.failure
 	}
