@@ -129,7 +129,7 @@ func (s *simulation) newFlow(h *simHost, mtu int) *flow {
 	}
 	f.attr = Attr{
 		MTU: mtu, SendPSN: &f.psn, InitiatorDepth: new(oneOf(w, 1, 2, 3, 16)), ECN: new(true),
-		RNRDelay: w.weather.delay * oneOf[time.Duration](w, 1, 5),
+		RNRDelay: oneOf(w, w.weather.delay, 5*w.weather.delay),
 		Timeout:  new(oneOf(w, 4*w.weather.delay+time.Millisecond, 70*time.Millisecond, time.Second)),
 		Retries:  new(7), RNRRetries: new(RNRForever),
 	}

@@ -190,7 +190,7 @@ func (s simWire) Send(b *link.Batch) error {
 		for range copies {
 			c, delay := b.Clone(i*b.Size, i*b.Size+len(datagram)), sky.delay
 			if w.chance(sky.reorder) {
-				delay += w.upTo(oneOf[time.Duration](w, 1, 1, 30) * sky.delay)
+				delay += w.upTo(oneOf(w, sky.delay, sky.delay, 30*sky.delay))
 			}
 			if w.chance(sky.mark) {
 				c.TrafficClass |= link.ECNCongestion
