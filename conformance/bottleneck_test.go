@@ -39,7 +39,7 @@ func newTransfer(from, to *rocetest.Host, op qp.Opcode, size int, cfg rocetest.E
 	cfg.Size = 8
 	source, sink := from.NewEnd(cfg), to.NewEnd(cfg)
 	rocetest.Connect(source, sink)
-	x, opts := new(transfer), mr.Options{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead}
+	x, opts := new(transfer), mr.Config{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead}
 	local, remote := must(source.PD.RegisterStore(&x.meter, size, opts)), must(sink.PD.RegisterStore(&x.meter, size, opts))
 	if x.qp = source.QP; op == qp.Read {
 		x.qp, local, remote = sink.QP, remote, local

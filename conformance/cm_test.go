@@ -29,7 +29,7 @@ type cmStage struct {
 	listener *transport.Listener
 	header   mad.Header // of the peer's next message
 	outcome  chan error // of Connect or Accept
-	link     *transport.Link
+	qpConn   *transport.QPConn
 }
 
 func playCM(t *testing.T, name string, scenario func(*cmStage)) {
@@ -68,10 +68,10 @@ func (s *cmStage) request() *transport.Request {
 }
 
 // background runs a call that blocks until the peer has played its part.
-func (s *cmStage) background(call func(context.Context) (*transport.Link, error)) {
+func (s *cmStage) background(call func(context.Context) (*transport.QPConn, error)) {
 	go func() {
-		link, err := call(s.t.Context())
-		s.link = link
+		qpConn, err := call(s.t.Context())
+		s.qpConn = qpConn
 		s.outcome <- err
 	}()
 }
@@ -79,8 +79,8 @@ func (s *cmStage) background(call func(context.Context) (*transport.Link, error)
 // accept has the application accept r, and expects the REP.
 func (s *cmStage) accept(r *transport.Request, data []byte) *mad.REP {
 	s.t.Helper()
-	s.background(func(ctx context.Context) (*transport.Link, error) {
-		return r.Accept(ctx, s.qp, transport.LinkOptions{Data: data})
+	s.background(func(ctx context.Context) (*transport.QPConn, error) {
+		return r.Accept(ctx, s.qp, transport.QPConnConfig{Data: data})
 	})
 	rep := ExpectCM[*mad.REP](s.Peer)
 	s.answers(rep)
@@ -91,8 +91,8 @@ func (s *cmStage) accept(r *transport.Request, data []byte) *mad.REP {
 // dial has the application connect, and expects the REQ.
 func (s *cmStage) dial(data []byte) *mad.REQ {
 	s.t.Helper()
-	s.background(func(ctx context.Context) (*transport.Link, error) {
-		return s.dev.Connect(ctx, "10.0.0.2:7471", s.qp, transport.LinkOptions{Data: data})
+	s.background(func(ctx context.Context) (*transport.QPConn, error) {
+		return s.dev.Connect(ctx, "10.0.0.2:7471", s.qp, transport.QPConnConfig{Data: data})
 	})
 	req := ExpectCM[*mad.REQ](s.Peer)
 	s.header.Transaction, s.header.Remote, s.Self.PSN = req.Transaction, req.Local, req.PSN
@@ -151,15 +151,15 @@ func TestPrivateData(t *testing.T) {
 		s.InjectCM(rep)
 		s.answers(ExpectCM[*mad.RTU](s.Peer))
 		s.check(<-s.outcome)
-		s.carries(s.link.Info().Data, 5, 196)
+		s.carries(s.qpConn.Info().Data, 5, 196)
 		s.works()
 	})
 
 	playCM(t, "a byte too many is refused before anything is sent", func(s *cmStage) {
 		s.InjectCM(s.req(nil))
 		r := s.request()
-		_, connect := s.dev.Connect(s.t.Context(), "10.0.0.2:7471", s.qp, transport.LinkOptions{Data: Pattern(0, 57)})
-		_, accept := r.Accept(s.t.Context(), s.qp, transport.LinkOptions{Data: Pattern(0, 197)})
+		_, connect := s.dev.Connect(s.t.Context(), "10.0.0.2:7471", s.qp, transport.QPConnConfig{Data: Pattern(0, 57)})
+		_, accept := r.Accept(s.t.Context(), s.qp, transport.QPConnConfig{Data: Pattern(0, 197)})
 		if reject := r.Reject(Pattern(0, 149)); connect == nil || accept == nil || reject == nil {
 			s.t.Errorf("Connect: %v; Accept: %v; Reject: %v", connect, accept, reject)
 		}
@@ -202,15 +202,15 @@ func TestDisconnect(t *testing.T) {
 			s.answers(ExpectCM[*mad.DREP](s.Peer))
 		}
 		s.fails(qp.Flushed, qp.Flushed)
-		if err := s.link.Err(); !errors.Is(err, transport.ErrClosedByPeer) {
-			s.t.Errorf("the link ended with %v", err)
+		if err := s.qpConn.Err(); !errors.Is(err, transport.ErrClosedByPeer) {
+			s.t.Errorf("the connection ended with %v", err)
 		}
 	})
 
 	playCM(t, "closing flushes and sends DREQs until a DREP", func(s *cmStage) {
 		s.establish()
 		s.PostRecv(0, 8)
-		s.check(s.link.Close())
+		s.check(s.qpConn.Close())
 		s.completes(qp.Flushed)
 		ExpectCM[*mad.DREQ](s.Peer)
 		dreq := AwaitCM[*mad.DREQ](s.Peer, resend)

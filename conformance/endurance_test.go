@@ -74,8 +74,8 @@ func (k *sink) serve(ctx context.Context, l *transport.Listener) {
 		k.running.Go(func() {
 			q := must(k.dev.NewQP(k.pd, qp.Config{SendCQ: k.cq, SRQ: k.srq}))
 			defer func() { _ = q.Destroy() }()
-			if link, err := r.Accept(ctx, q, transport.LinkOptions{}); err == nil {
-				<-link.Done()
+			if qpConn, err := r.Accept(ctx, q, transport.QPConnConfig{}); err == nil {
+				<-qpConn.Done()
 			}
 		})
 	}
@@ -87,7 +87,7 @@ func (k *sink) sendUntilCut(dev *transport.Device, addr string, first uint32, wh
 	cq := must(dev.NewCQ(sends))
 	q := must(dev.NewQP(dev.NewPD(), qp.Config{SendCQ: cq, SignalAll: true}))
 	defer func() { _ = q.Destroy() }()
-	link, err := dev.Connect(k.t.Context(), addr, q, transport.LinkOptions{})
+	qpConn, err := dev.Connect(k.t.Context(), addr, q, transport.QPConnConfig{})
 	if err != nil {
 		k.t.Error(err)
 		return nil
@@ -96,7 +96,7 @@ func (k *sink) sendUntilCut(dev *transport.Device, addr string, first uint32, wh
 		must(q.PostSend(qp.SendWR{ID: uint64(n), Op: qp.SendImm, Imm: n, SGL: scattered(k.message(n))}))
 	}
 	time.Sleep(while)
-	_ = link.Close()
+	_ = qpConn.Close()
 	done := make([]qp.Completion, sends)
 	if n, err := cq.Poll(done); n != sends {
 		k.t.Errorf("%d of %d requests completed: %v", n, sends, err)

@@ -44,7 +44,7 @@ func TestEachLimitIsRefusedClearly(t *testing.T) {
 	// Each is tried with n from 1 up.
 	for words, try := range map[string]func(n int) error{
 		"allows 3 QPs":              func(int) error { return errorOf(newQP(qp.Config{})) },
-		"allows 3 regions":          func(int) error { return errorOf(pd.Register(nil, mr.Options{})) },
+		"allows 3 regions":          func(int) error { return errorOf(pd.Register(nil, mr.Config{})) },
 		"3 regions and windows":     func(int) error { return errorOf(pd.NewWindow(mr.Type1)) },
 		"SendDepth is 4":            func(n int) error { return errorOf(newQP(qp.Config{SendDepth: n})) },
 		"RecvDepth is 4":            func(n int) error { return errorOf(newQP(qp.Config{RecvDepth: n})) },
@@ -169,7 +169,7 @@ func TestConnectionSurvivesAFlood(t *testing.T) {
 		}
 	}})
 	server := open(transport.Config{})
-	l := must(server.ListenWith(":7471", transport.ListenOptions{Backlog: backlog}))
+	l := must(server.ListenWith(":7471", transport.ListenConfig{Backlog: backlog}))
 	go echo(ctx, l)
 	conn := must(client.Dial(ctx, l.Addr().String()))
 	defer func() { _ = conn.Close() }()

@@ -143,8 +143,8 @@ func FuzzConnectionManager(f *testing.F) {
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
 			v := &cmVictim{victim: newVictim(t, input), ctx: ctx}
-			l := must(v.dev.ListenWith(":7471", transport.ListenOptions{Backlog: 4, Conn: transport.ConnConfig{PeerTimeout: new(time.Duration(0))}}))
-			must(v.dev.ListenWith(":7471", transport.ListenOptions{Datagram: true}))
+			l := must(v.dev.ListenWith(":7471", transport.ListenConfig{Backlog: 4, Conn: transport.ConnConfig{PeerTimeout: new(time.Duration(0))}}))
+			must(v.dev.ListenWith(":7471", transport.ListenConfig{Datagram: true}))
 			v.establish(l)
 			for i := 0; i < maxMoves && len(v.tape) > 0; i++ {
 				v.move(l)

@@ -50,7 +50,7 @@ func (v *verbsVictim) register() {
 		if i == foreign {
 			pd = v.dev.NewPD()
 		}
-		r := must(pd.Register(v.memory[slotAt(i):][:slotLen], mr.Options{Access: access}))
+		r := must(pd.Register(v.memory[slotAt(i):][:slotLen], mr.Config{Access: access}))
 		v.regions, v.keys = append(v.regions, r), append(v.keys, r.Remote())
 	}
 	v.check(v.regions[revoked].Deregister())

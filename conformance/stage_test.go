@@ -85,7 +85,7 @@ func newStage(t *testing.T, su setup) *stage {
 	s.dev = dev
 	s.pd, s.cq = s.dev.NewPD(), must(s.dev.NewCQ(cmp.Or(su.cqSize, 256)))
 	access := cmp.Or(su.access, mr.LocalWrite|mr.RemoteWrite|mr.RemoteRead|mr.RemoteAtomic)
-	s.region = must(s.pd.Register(make([]byte, cmp.Or(su.size, responder.Size)), mr.Options{Access: access}))
+	s.region = must(s.pd.Register(make([]byte, cmp.Or(su.size, responder.Size)), mr.Config{Access: access}))
 	s.qp = must(s.dev.NewQP(s.pd, qp.Config{SendCQ: s.cq, SignalAll: true}))
 	s.Subject.Addr, s.Subject.QPN = dev.Addr(), s.qp.QPN()
 	s.Self.QPN, s.Self.PSN = 0x000011, responder.FirstPSN

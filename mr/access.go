@@ -19,7 +19,7 @@ const (
 	WindowBind      Access = 1 << 4 // windows may be bound to the region
 	ZeroBased       Access = 1 << 5 // remote addresses are offsets
 	FlushGlobal     Access = 1 << 8
-	FlushPersistent Access = 1 << 9 // on a region, needs [Options.Persist]
+	FlushPersistent Access = 1 << 9 // on a region, needs [Config.Persist]
 )
 
 const (

@@ -9,7 +9,7 @@
 // The network orders nothing in Go's memory model. A completion orders the
 // engine's accesses before the application's, and so does a call on the region,
 // such as [Region.Do]. For memory that both sides touch at once, register it
-// with [Options.Shared]; [Record] builds a seqlock on that. The rules are in
+// with [Config.Shared]; [Record] builds a seqlock on that. The rules are in
 // docs/memory-model.md.
 //
 // Everything here is safe for concurrent use unless it says otherwise.

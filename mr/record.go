@@ -10,8 +10,8 @@ import (
 	"github.com/goroce/roce/internal/backoff"
 )
 
-// RecordHeader is the length of the counter that precedes a [Record]'s data.
-const RecordHeader = 8
+// RecordHeaderLen is the length of the counter that precedes a [Record]'s data.
+const RecordHeaderLen = 8
 
 // A Record is a value that peers can READ whole while it is being replaced: a
 // seqlock. Its layout is a 64-bit counter, 8-byte aligned and little-endian on
@@ -34,7 +34,7 @@ func (r *Region) Record(offset, size int) (*Record, error) {
 	switch {
 	case !r.mem.shared:
 		return nil, errors.New("mr: a record needs a Shared region")
-	case offset < 0 || size < 0 || offset%wordSize != 0 || !within(uint64(offset), RecordHeader+uint64(size), r.Len()):
+	case offset < 0 || size < 0 || offset%wordSize != 0 || !within(uint64(offset), RecordHeaderLen+uint64(size), r.Len()):
 		return nil, fmt.Errorf("mr: a record of %d bytes at offset %d is misaligned, or outside a region of %d", size, offset, r.Len())
 	}
 	return &Record{region: r, offset: offset, size: size}, nil
@@ -42,7 +42,7 @@ func (r *Region) Record(offset, size int) (*Record, error) {
 
 // Remote returns the descriptor of the record, counter included.
 func (r *Record) Remote() Remote {
-	return r.region.Remote().Slice(uint64(r.offset), RecordHeader+uint64(r.size))
+	return r.region.Remote().Slice(uint64(r.offset), RecordHeaderLen+uint64(r.size))
 }
 
 // Write replaces the data with p, which must have the record's size, and returns
@@ -55,7 +55,7 @@ func (r *Record) Write(p []byte) (version uint64, err error) {
 	defer r.writing.Unlock()
 	odd := r.counter() | 1
 	r.setCounter(odd)
-	storeWords(r.region.buf, r.offset+RecordHeader, p)
+	storeWords(r.region.buf, r.offset+RecordHeaderLen, p)
 	r.setCounter(odd + 1)
 	return (odd + 1) / 2, nil
 }
@@ -72,7 +72,7 @@ func (r *Record) Read(ctx context.Context, p []byte) (version uint64, err error)
 		if before = r.counter(); before%2 != 0 {
 			return false, nil
 		}
-		loadWords(p, r.region.buf, r.offset+RecordHeader)
+		loadWords(p, r.region.buf, r.offset+RecordHeaderLen)
 		return r.counter() == before, nil
 	})
 	if err != nil {
@@ -89,13 +89,13 @@ func (r *Record) checkSize(p []byte) error {
 }
 
 func (r *Record) counter() uint64 {
-	var b [RecordHeader]byte
+	var b [RecordHeaderLen]byte
 	loadWords(b[:], r.region.buf, r.offset)
 	return binary.LittleEndian.Uint64(b[:])
 }
 
 func (r *Record) setCounter(n uint64) {
-	var b [RecordHeader]byte
+	var b [RecordHeaderLen]byte
 	binary.LittleEndian.PutUint64(b[:], n)
 	storeWords(r.region.buf, r.offset, b[:])
 }

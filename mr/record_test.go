@@ -14,7 +14,7 @@ import (
 )
 
 func sharedRegion(buf []byte) *mr.Region {
-	return must(newDomain(engine.Limits{}).Register(buf, mr.Options{Access: readWrite, Shared: true}))
+	return must(newDomain(engine.Limits{}).Register(buf, mr.Config{Access: readWrite, Shared: true}))
 }
 
 func TestRecordLayoutIsTheSameOnEveryHost(t *testing.T) {
@@ -39,7 +39,7 @@ func TestRecordRefuses(t *testing.T) {
 			t.Errorf("made a record of %d bytes at %d", at[1], at[0])
 		}
 	}
-	if _, err := must(newDomain(engine.Limits{}).Register(make([]byte, 32), mr.Options{})).Record(0, 8); err == nil {
+	if _, err := must(newDomain(engine.Limits{}).Register(make([]byte, 32), mr.Config{})).Record(0, 8); err == nil {
 		t.Error("made a record in a plain region")
 	}
 	record := must(region.Record(0, 8))

@@ -14,8 +14,8 @@ import (
 
 var errDeregistered = fmt.Errorf("region is deregistered: %w", net.ErrClosed)
 
-// Options say how memory is registered.
-type Options struct {
+// A Config says how memory is registered.
+type Config struct {
 	_ struct{} // keyed literals only
 
 	// Access is what peers and receives may do. Zero allows only local reading.
@@ -55,35 +55,35 @@ type Region struct {
 	buf []byte // the owner's view, which outlives the registration
 }
 
-// Register lets the domain's queue pairs use buf, as opts allows, until
+// Register lets the domain's queue pairs use buf, as cfg allows, until
 // [Region.Deregister]. One slice may be registered many times.
-func (pd *PD) Register(buf []byte, opts Options) (*Region, error) {
-	if opts.Shared && (misalignment(buf) != 0 || len(buf)%wordSize != 0) {
+func (pd *PD) Register(buf []byte, cfg Config) (*Region, error) {
+	if cfg.Shared && (misalignment(buf) != 0 || len(buf)%wordSize != 0) {
 		return nil, errors.New("mr: register: a shared region must be made of whole, aligned 8-byte words")
 	}
-	return pd.register(&memory{backing: backing{buf: buf}, size: len(buf)}, opts)
+	return pd.register(&memory{backing: backing{buf: buf}, size: len(buf)}, cfg)
 }
 
 // RegisterStore is [PD.Register] for the first size bytes of store. Such a
 // region cannot be Shared, or take atomic operations.
-func (pd *PD) RegisterStore(store Store, size int, opts Options) (*Region, error) {
-	if store == nil || size < 0 || opts.Shared {
+func (pd *PD) RegisterStore(store Store, size int, cfg Config) (*Region, error) {
+	if store == nil || size < 0 || cfg.Shared {
 		return nil, errors.New("mr: register: a store must exist, have a size of 0 or more, and not be Shared")
 	}
-	return pd.register(&memory{backing: backing{store: store}, size: size}, opts)
+	return pd.register(&memory{backing: backing{store: store}, size: size}, cfg)
 }
 
-func (pd *PD) register(m *memory, opts Options) (*Region, error) {
-	m.pd, m.key, m.access, m.shared, m.persist = pd, opts.Key, opts.Access, opts.Shared, opts.Persist
+func (pd *PD) register(m *memory, cfg Config) (*Region, error) {
+	m.pd, m.key, m.access, m.shared, m.persist = pd, cfg.Key, cfg.Access, cfg.Shared, cfg.Persist
 	r := &Region{mem: m, buf: m.buf}
 	switch {
-	case opts.Base != nil:
-		m.base = *opts.Base
-	case !opts.Access.has(ZeroBased):
+	case cfg.Base != nil:
+		m.base = *cfg.Base
+	case !cfg.Access.has(ZeroBased):
 		// Like a user-space address: 47 bits, which any peer's record can carry.
 		m.base = 1<<46 | pd.host.Random()>>19&^0xFFF | uint64(misalignment(m.buf))
 	}
-	err := m.checkAccess(opts.Access)
+	err := m.checkAccess(cfg.Access)
 	if err == nil && uint64(m.size) > math.MaxUint64-m.base {
 		err = fmt.Errorf("%d bytes at base %#x wrap the address space", m.size, m.base)
 	}

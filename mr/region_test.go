@@ -51,22 +51,22 @@ func reason(r *engine.Refusal) packet.DropReason {
 
 func TestRegisterRefuses(t *testing.T) {
 	d, buf := newDomain(engine.Limits{}), make([]byte, 64)
-	taken := must(d.Register(buf, mr.Options{})).Remote().Key
+	taken := must(d.Register(buf, mr.Config{})).Remote().Key
 	for name, tc := range map[string]struct {
 		buf  []byte
-		opts mr.Options
+		opts mr.Config
 		want string
 	}{
-		"remote write alone":     {buf, mr.Options{Access: mr.RemoteWrite}, "needs LOCAL_WRITE"},
-		"remote atomic alone":    {buf, mr.Options{Access: mr.RemoteAtomic}, "needs LOCAL_WRITE"},
-		"unknown right":          {buf, mr.Options{Access: 64}, "unknown rights"},
-		"persistence, no hook":   {buf, mr.Options{Access: mr.FlushPersistent}, "Persist hook"},
-		"misaligned atomic base": {buf, mr.Options{Access: mr.LocalWrite | mr.RemoteAtomic, Base: new(uint64(4))}, "modulo 8"},
-		"base that wraps":        {buf, mr.Options{Base: new(uint64(math.MaxUint64 - 8))}, "wrap"},
-		"zero-based with a base": {buf, mr.Options{Access: mr.ZeroBased, Base: new(uint64(8))}, "contradicts"},
-		"key in use":             {buf, mr.Options{Key: taken}, "is taken"},
-		"shared, misaligned":     {buf[1:9], mr.Options{Shared: true}, "aligned"},
-		"shared, part of a word": {buf[:12], mr.Options{Shared: true}, "whole"},
+		"remote write alone":     {buf, mr.Config{Access: mr.RemoteWrite}, "needs LOCAL_WRITE"},
+		"remote atomic alone":    {buf, mr.Config{Access: mr.RemoteAtomic}, "needs LOCAL_WRITE"},
+		"unknown right":          {buf, mr.Config{Access: 64}, "unknown rights"},
+		"persistence, no hook":   {buf, mr.Config{Access: mr.FlushPersistent}, "Persist hook"},
+		"misaligned atomic base": {buf, mr.Config{Access: mr.LocalWrite | mr.RemoteAtomic, Base: new(uint64(4))}, "modulo 8"},
+		"base that wraps":        {buf, mr.Config{Base: new(uint64(math.MaxUint64 - 8))}, "wrap"},
+		"zero-based with a base": {buf, mr.Config{Access: mr.ZeroBased, Base: new(uint64(8))}, "contradicts"},
+		"key in use":             {buf, mr.Config{Key: taken}, "is taken"},
+		"shared, misaligned":     {buf[1:9], mr.Config{Shared: true}, "aligned"},
+		"shared, part of a word": {buf[:12], mr.Config{Shared: true}, "whole"},
 	} {
 		if _, err := d.Register(tc.buf, tc.opts); err == nil || !strings.Contains(err.Error(), tc.want) {
 			t.Errorf("%s: got %v, want an error with %q", name, err, tc.want)
@@ -76,13 +76,13 @@ func TestRegisterRefuses(t *testing.T) {
 
 func TestBaseAndKeyAreRandomUnlessChosen(t *testing.T) {
 	d, buf := newDomain(engine.Limits{}), make([]byte, 64)
-	a, b := must(d.Register(buf[3:], mr.Options{})).Remote(), must(d.Register(buf[3:], mr.Options{})).Remote()
+	a, b := must(d.Register(buf[3:], mr.Config{})).Remote(), must(d.Register(buf[3:], mr.Config{})).Remote()
 	if a.Key == b.Key || a.Addr == b.Addr || a.Addr%8 != 3 {
 		t.Errorf("two registrations of a slice at 3 modulo 8 gave %v and %v", a, b)
 	}
 	for n := range uint32(3) { // as an FPGA might want them
 		want := mr.Remote{Key: packet.RKeyFromUint32(n + 1), Length: 64}
-		if got := must(d.Register(buf, mr.Options{Base: new(uint64(0)), Key: want.Key})).Remote(); got != want {
+		if got := must(d.Register(buf, mr.Config{Base: new(uint64(0)), Key: want.Key})).Remote(); got != want {
 			t.Errorf("got %v, want %v", got, want)
 		}
 	}
@@ -93,7 +93,7 @@ func TestBoundsCannotOverflow(t *testing.T) {
 		const size = 100
 		base := rapid.SampledFrom([]uint64{0, 4096, math.MaxUint64 - size}).Draw(t, "base")
 		d := newDomain(engine.Limits{})
-		at := must(d.Register(make([]byte, size), mr.Options{Access: readWrite, Base: &base})).Remote()
+		at := must(d.Register(make([]byte, size), mr.Config{Access: readWrite, Base: &base})).Remote()
 		near := rapid.Int64Range(-2*size, 2*size)
 		at.Addr, at.Length = base+uint64(near.Draw(t, "offset")), uint64(near.Draw(t, "length"))
 
@@ -110,7 +110,7 @@ func TestBoundsCannotOverflow(t *testing.T) {
 
 func TestByteSwappedKeyIsNamed(t *testing.T) {
 	d, buf := newDomain(engine.Limits{}), make([]byte, 8)
-	at := must(d.Register(buf, mr.Options{Access: readWrite, Key: packet.RKeyFromUint32(0x01020304)})).Remote()
+	at := must(d.Register(buf, mr.Config{Access: readWrite, Key: packet.RKeyFromUint32(0x01020304)})).Remote()
 	for key, want := range map[uint32]packet.DropReason{0x04030201: packet.DropRKeySwapped, 0x01020305: packet.DropRKeyUnknown, 0: packet.DropRKeyUnknown} {
 		at.Key = packet.RKeyFromUint32(key)
 		if got := reason(d.dma.Write(at, []byte{1})); got != want || buf[0] != 0 {
@@ -127,7 +127,7 @@ func TestTakingARightAwayIsABarrier(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			d, buf := newDomain(engine.Limits{}), make([]byte, 4096)
-			r := must(d.Register(buf, mr.Options{Access: readWrite}))
+			r := must(d.Register(buf, mr.Config{Access: readWrite}))
 			refused := make(chan struct{})
 			go func() {
 				for ones := bytes.Repeat([]byte{1}, len(buf)); d.dma.Write(r.Remote(), ones) == nil; {
@@ -149,7 +149,7 @@ func TestTakingARightAwayIsABarrier(t *testing.T) {
 
 func TestChosenKeyCanBeRegisteredAgain(t *testing.T) {
 	d, first, second := newDomain(engine.Limits{}), make([]byte, 1), make([]byte, 1)
-	opts := mr.Options{Access: readWrite, Key: packet.RKeyFromUint32(7), Base: new(uint64(0))}
+	opts := mr.Config{Access: readWrite, Key: packet.RKeyFromUint32(7), Base: new(uint64(0))}
 	for i, buf := range [][]byte{first, second} {
 		r := must(d.Register(buf, opts))
 		if refusal := d.dma.Write(r.Remote(), []byte{byte(i + 1)}); refusal != nil || r.Deregister() != nil {
@@ -164,7 +164,7 @@ func TestChosenKeyCanBeRegisteredAgain(t *testing.T) {
 func TestReadAtAndWriteAt(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		buf, model := make([]byte, 40), make([]byte, 40)
-		r := must(newDomain(engine.Limits{}).Register(buf, mr.Options{Shared: rapid.Bool().Draw(t, "shared")}))
+		r := must(newDomain(engine.Limits{}).Register(buf, mr.Config{Shared: rapid.Bool().Draw(t, "shared")}))
 		for range 8 {
 			p, offset := rapid.SliceOfN(rapid.Byte(), 1, 30).Draw(t, "p"), rapid.IntRange(-2, 45).Draw(t, "offset")
 			fits := offset >= 0 && offset+len(p) <= len(model)
@@ -185,7 +185,7 @@ func TestReadAtAndWriteAt(t *testing.T) {
 }
 
 func TestWordMustBeAlignedAndInside(t *testing.T) {
-	r := must(newDomain(engine.Limits{}).Register(make([]byte, 32)[4:], mr.Options{}))
+	r := must(newDomain(engine.Limits{}).Register(make([]byte, 32)[4:], mr.Config{}))
 	for offset, ok := range map[int]bool{-4: false, 0: false, 4: true, 20: true, 28: false, math.MaxInt - 3: false} {
 		if _, err := r.Word(offset); (err == nil) != ok {
 			t.Errorf("Word(%d): %v", offset, err)
@@ -206,7 +206,7 @@ func TestWaitWriteEnds(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			d := newDomain(engine.Limits{})
-			r := must(d.Register(make([]byte, 8), mr.Options{Access: readWrite}))
+			r := must(d.Register(make([]byte, 8), mr.Config{Access: readWrite}))
 			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 			defer cancel()
 			time.AfterFunc(time.Second, func() { tc.act(d, r) })
@@ -219,12 +219,12 @@ func TestWaitWriteEnds(t *testing.T) {
 
 func TestRegionLimit(t *testing.T) {
 	d := newDomain(engine.Limits{Regions: 2})
-	r, _ := must(d.Register(nil, mr.Options{})), must(d.NewWindow(mr.Type1))
-	if _, err := d.Register(nil, mr.Options{}); !errors.Is(err, engine.ErrLimit) {
+	r, _ := must(d.Register(nil, mr.Config{})), must(d.NewWindow(mr.Type1))
+	if _, err := d.Register(nil, mr.Config{}); !errors.Is(err, engine.ErrLimit) {
 		t.Errorf("a third: %v, want the limit", err)
 	}
 	_, _ = r.Deregister(), r.Deregister()
-	must(d.Register(nil, mr.Options{}))
+	must(d.Register(nil, mr.Config{}))
 	if _, err := d.NewWindow(mr.Type2); !errors.Is(err, engine.ErrLimit) {
 		t.Errorf("deregistering twice made room for two: %v", err)
 	}

@@ -10,8 +10,8 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// RemoteSize is the length of a [Remote] in its binary form.
-const RemoteSize = 16
+// RemoteLen is the length of a [Remote] in its binary form.
+const RemoteLen = 16
 
 // A Remote describes a buffer in a peer's memory.
 type Remote struct {
@@ -45,8 +45,8 @@ func (r Remote) MarshalBinary() ([]byte, error) { return r.AppendBinary(nil) }
 
 // UnmarshalBinary parses the form of [Remote.AppendBinary].
 func (r *Remote) UnmarshalBinary(b []byte) error {
-	if len(b) != RemoteSize {
-		return fmt.Errorf("mr: a descriptor has %d bytes, not %d", RemoteSize, len(b))
+	if len(b) != RemoteLen {
+		return fmt.Errorf("mr: a descriptor has %d bytes, not %d", RemoteLen, len(b))
 	}
 	be := binary.BigEndian
 	*r = Remote{Addr: be.Uint64(b), Key: packet.RKeyFromUint32(be.Uint32(b[8:])), Length: uint64(be.Uint32(b[12:]))}

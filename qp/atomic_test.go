@@ -86,8 +86,8 @@ func TestAtomicWriteAndFlushGetAnEmptyReadResponse(t *testing.T) {
 		persisted = append(persisted, [2]int{offset, length})
 		return nil
 	}
-	memory := mr.Options{Access: readWrite | mr.FlushGlobal | mr.FlushPersistent, Persist: persist}
-	onPair(t, endConfig{Memory: memory, Size: 1024}, func(t *testing.T, a, b *end) {
+	memory := mr.Config{Access: readWrite | mr.FlushGlobal | mr.FlushPersistent, Persist: persist}
+	onPair(t, endConfig{Region: memory, Size: 1024}, func(t *testing.T, a, b *end) {
 		empty := a.Network.Drop(rocetest.Match{Count: 3, If: func(p *packet.Packet) bool {
 			return p.Opcode == packet.RCReadResponseOnly && len(p.Payload) == 0
 		}})
@@ -107,11 +107,11 @@ func TestAtomicWriteAndFlushGetAnEmptyReadResponse(t *testing.T) {
 }
 
 func TestFlushFails(t *testing.T) {
-	for status, memory := range map[qp.Status]mr.Options{
+	for status, memory := range map[qp.Status]mr.Config{
 		qp.RemoteAccessError:    {Access: mr.FlushGlobal},
 		qp.RemoteOperationError: {Access: mr.FlushPersistent, Persist: func(int, int) error { return errors.New("disk full") }},
 	} {
-		onPair(t, endConfig{Memory: memory}, func(t *testing.T, a, b *end) {
+		onPair(t, endConfig{Region: memory}, func(t *testing.T, a, b *end) {
 			run(t, a, qp.SendWR{Op: qp.Flush, Remote: b.Region.Remote(), Placement: packet.PlacementPersistent}, status)
 		})
 	}

@@ -92,17 +92,19 @@ func (cq *CQ) Wait(ctx context.Context, buf []Completion) (int, error) {
 }
 
 // Arm asks for one signal on [CQ.Notify] when the next completion is added.
-// Those already there do not count, so poll after arming. With solicitedOnly,
-// only a failure or a solicited receive counts, unless the CQ is already armed
-// for everything.
-func (cq *CQ) Arm(solicitedOnly bool) {
+// Those already there do not count, so poll after arming.
+func (cq *CQ) Arm() {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	if solicitedOnly {
-		cq.armed = max(cq.armed, armedSolicited)
-	} else {
-		cq.armed = armedAll
-	}
+	cq.armed = armedAll
+}
+
+// ArmSolicited is [CQ.Arm] for only a failure or a solicited receive, unless the
+// CQ is already armed for everything.
+func (cq *CQ) ArmSolicited() {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	cq.armed = max(cq.armed, armedSolicited)
 }
 
 // Notify returns the channel that [CQ.Arm] refers to. It holds one signal, and

@@ -31,7 +31,7 @@ func notifies(t *testing.T, a, b *end, op qp.Opcode, flags qp.SendFlags) bool {
 func TestArmingGivesOneSignal(t *testing.T) {
 	onPair(t, endConfig{}, func(t *testing.T, a, b *end) {
 		equal(t, "unarmed", notifies(t, a, b, qp.Send, 0), false)
-		b.RecvCQ.Arm(false)
+		b.RecvCQ.Arm()
 		equal(t, "signals from arming alone", len(b.RecvCQ.Notify()), 0)
 		equal(t, "armed", notifies(t, a, b, qp.Send, 0), true)
 		equal(t, "after the signal", notifies(t, a, b, qp.Send, qp.Solicited), false)
@@ -41,15 +41,15 @@ func TestArmingGivesOneSignal(t *testing.T) {
 func TestArmingForSolicitedOnly(t *testing.T) {
 	each(t, endConfig{}, map[string]qp.Opcode{"send": qp.Send, "write": qp.WriteImm}, func(t *testing.T, op qp.Opcode, a, b *end) {
 		cq := b.RecvCQ
-		cq.Arm(true)
+		cq.ArmSolicited()
 		equal(t, "unsolicited", notifies(t, a, b, op, 0), false)
 		equal(t, "solicited", notifies(t, a, b, op, qp.Solicited), true)
-		for _, first := range []bool{true, false} {
-			cq.Arm(first)
-			cq.Arm(!first)
+		for _, arm := range [][2]func(){{cq.Arm, cq.ArmSolicited}, {cq.ArmSolicited, cq.Arm}} {
+			arm[0]()
+			arm[1]()
 			equal(t, "armed both ways", notifies(t, a, b, op, 0), true)
 		}
-		cq.Arm(true)
+		cq.ArmSolicited()
 		receive(b, 2)
 		b.QP.Fail(nil)
 		equal(t, "signals for a failure", len(cq.Notify()), 1)
@@ -151,7 +151,7 @@ func TestFailingQueuePairLeavesTheSRQAlone(t *testing.T) {
 func TestSRQBuffersBelongToItsDomain(t *testing.T) {
 	onPair(t, endConfig{}, func(t *testing.T, a, b *end) {
 		pd := b.Device.NewPD()
-		srq, own := must(b.Device.NewSRQ(pd, qp.SRQConfig{})), must(pd.Register(make([]byte, 8), mr.Options{Access: mr.LocalWrite}))
+		srq, own := must(b.Device.NewSRQ(pd, qp.SRQConfig{})), must(pd.Register(make([]byte, 8), mr.Config{Access: mr.LocalWrite}))
 		c, d := onSRQ(a, b, qp.RC, srq)
 		must(srq.PostRecv(qp.RecvWR{ID: 1, SGL: []mr.Span{own.Span(0, 8)}}, qp.RecvWR{ID: 2, SGL: sgl(b, 0, 8)}))
 		run(t, c, request(qp.Send, a, b, 8), qp.Success)

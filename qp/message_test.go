@@ -16,17 +16,17 @@ var badSpans = map[string]func(e *end) mr.Span{
 	"outside the region": func(e *end) mr.Span { return e.Region.Span(len(e.Buf)-4, 8) },
 	"before the region":  func(e *end) mr.Span { return e.Region.Span(-4, 8) },
 	"another domain": func(e *end) mr.Span {
-		return must(e.Device.NewPD().Register(e.Buf, mr.Options{Access: readWrite})).Span(0, 8)
+		return must(e.Device.NewPD().Register(e.Buf, mr.Config{Access: readWrite})).Span(0, 8)
 	},
 	"deregistered": func(e *end) mr.Span {
-		r := must(e.PD.Register(e.Buf, mr.Options{Access: readWrite}))
+		r := must(e.PD.Register(e.Buf, mr.Config{Access: readWrite}))
 		_ = r.Deregister()
 		return r.Span(0, 8)
 	},
 }
 
 func readOnly(e *end) []mr.Span {
-	return []mr.Span{must(e.PD.Register(e.Buf, mr.Options{})).Span(0, 8)}
+	return []mr.Span{must(e.PD.Register(e.Buf, mr.Config{})).Span(0, 8)}
 }
 
 func TestMessageLongerThanTheReceive(t *testing.T) {

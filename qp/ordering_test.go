@@ -35,7 +35,7 @@ type side struct {
 func newSide(dev *transport.Device, shared bool) *side {
 	s, pd := &side{dev: dev, cq: must(dev.NewCQ(256)), buf: make([]byte, 1<<17)}, dev.NewPD()
 	s.qp = must(dev.NewQP(pd, qp.Config{SendCQ: s.cq}))
-	s.region = must(pd.Register(s.buf, mr.Options{Access: readWrite | mr.RemoteAtomic, Shared: shared}))
+	s.region = must(pd.Register(s.buf, mr.Config{Access: readWrite | mr.RemoteAtomic, Shared: shared}))
 	return s
 }
 
@@ -267,7 +267,7 @@ func TestUnfencedReadMaySeeALaterWrite(t *testing.T) {
 	})
 }
 
-var sharedMemory = endConfig{Memory: mr.Options{Shared: true}, Size: 1 << 17}
+var sharedMemory = endConfig{Region: mr.Config{Shared: true}, Size: 1 << 17}
 
 func TestValueAndCounterTear(t *testing.T) {
 	onPair(t, sharedMemory, func(t *testing.T, a, b *end) {

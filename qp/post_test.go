@@ -71,7 +71,7 @@ func TestRequestAndSGLCanBeReusedAtOnce(t *testing.T) {
 func TestInlineCopiesDuringThePost(t *testing.T) {
 	each(t, endConfig{}, map[string]qp.Opcode{"send": qp.Send, "write": qp.WriteImm}, func(t *testing.T, op qp.Opcode, a, b *end) {
 		data := pattern(1, 100)
-		foreign := must(a.Device.NewPD().Register(data, mr.Options{}))
+		foreign := must(a.Device.NewPD().Register(data, mr.Config{}))
 		must(a.QP.PostSend(qp.SendWR{Op: op, Flags: qp.Inline, SGL: []mr.Span{foreign.Span(0, 100)}, Remote: b.Region.Remote()}))
 		clear(data)
 		receive(b, 1)

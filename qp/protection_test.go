@@ -39,15 +39,15 @@ func TestForbiddenAccessTouchesNothing(t *testing.T) {
 		"ends after":    {shifted(1), packet.DropRKeyRange, "out of range"},
 		"wrong key":     {func(b *end) mr.Remote { return wrongKey(b.Region.Remote()) }, packet.DropRKeyUnknown, "rkey is unknown"},
 		"swapped key": {func(b *end) mr.Remote {
-			r := must(b.PD.Register(b.Buf, mr.Options{Access: readWrite, Key: packet.RKeyFromUint32(0x01020304)})).Remote()
+			r := must(b.PD.Register(b.Buf, mr.Config{Access: readWrite, Key: packet.RKeyFromUint32(0x01020304)})).Remote()
 			r.Key = packet.RKeyFromUint32(0x04030201)
 			return r
 		}, packet.DropRKeySwapped, "looks byte-swapped"},
 		"another domain": {func(b *end) mr.Remote {
-			return must(b.Device.NewPD().Register(b.Buf, mr.Options{Access: readWrite})).Remote()
+			return must(b.Device.NewPD().Register(b.Buf, mr.Config{Access: readWrite})).Remote()
 		}, packet.DropRKeyUnknown, "another protection domain"},
 		"no right": {func(b *end) mr.Remote {
-			return must(b.PD.Register(b.Buf, mr.Options{Access: mr.LocalWrite})).Remote()
+			return must(b.PD.Register(b.Buf, mr.Config{Access: mr.LocalWrite})).Remote()
 		}, packet.DropRKeyRights, "lacks a right"},
 	}
 	for _, op := range []qp.Opcode{qp.Write, qp.Read} {
@@ -136,7 +136,7 @@ func (fading) ReadAt(p []byte, offset int64) (int, error) {
 
 func TestMemoryThatFailsWithinOneResponse(t *testing.T) {
 	onPair(t, endConfig{}, func(t *testing.T, a, b *end) {
-		remote := must(b.PD.RegisterStore(fading{}, 3*mtu, mr.Options{Access: mr.RemoteRead})).Remote()
+		remote := must(b.PD.RegisterStore(fading{}, 3*mtu, mr.Config{Access: mr.RemoteRead})).Remote()
 		run(t, a, qp.SendWR{Op: qp.Read, SGL: sgl(a, 0, 3*mtu), Remote: remote}, qp.RemoteOperationError)
 		wantState(t, qp.Err, b)
 	})
@@ -144,7 +144,7 @@ func TestMemoryThatFailsWithinOneResponse(t *testing.T) {
 
 func TestRegistrationsOfOneSliceAreRevokedSeparately(t *testing.T) {
 	onPair(t, endConfig{}, func(t *testing.T, a, b *end) {
-		second := must(b.PD.Register(b.Buf, mr.Options{Access: readWrite}))
+		second := must(b.PD.Register(b.Buf, mr.Config{Access: readWrite}))
 		ok(t, b.Region.Deregister())
 		run(t, a, qp.SendWR{Op: qp.Write, SGL: sgl(a, 0, 8), Remote: second.Remote()}, qp.Success)
 		run(t, a, request(qp.Write, a, b, 16), qp.RemoteAccessError)

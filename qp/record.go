@@ -15,11 +15,11 @@ import (
 // After an error p holds nothing of use. It goes through [QP.Do], and needs a
 // SendDepth of at least 3.
 func (q *QP) ReadRecord(ctx context.Context, record mr.Remote, p []byte) (version uint64, err error) {
-	if record.Length < mr.RecordHeader+uint64(len(p)) {
+	if record.Length < mr.RecordHeaderLen+uint64(len(p)) {
 		return 0, fmt.Errorf("qp: a descriptor of %d bytes has no room for a record's counter and %d bytes of data", record.Length, len(p))
 	}
-	var before, after [mr.RecordHeader]byte
-	counter, data := record.Slice(0, mr.RecordHeader), record.Slice(mr.RecordHeader, uint64(len(p)))
+	var before, after [mr.RecordHeaderLen]byte
+	counter, data := record.Slice(0, mr.RecordHeaderLen), record.Slice(mr.RecordHeaderLen, uint64(len(p)))
 
 	// A READ that is retried runs again, and a late copy of its first response can
 	// pass for the second. So only a fence puts the three in order.

@@ -25,8 +25,8 @@ func calmPair(attr Attr) (w *world, a, b *simDriver) {
 
 func TestRequestsBeforeALocalFailureComplete(t *testing.T) {
 	w, a, b := calmPair(Attr{Timeout: new(time.Duration(0))})
-	target := result(b.host.pd.Register(make([]byte, 100), mr.Options{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead}))
-	local := result(a.host.pd.Register(make([]byte, 100), mr.Options{Access: mr.WindowBind}))
+	target := result(b.host.pd.Register(make([]byte, 100), mr.Config{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead}))
+	local := result(a.host.pd.Register(make([]byte, 100), mr.Config{Access: mr.WindowBind}))
 	binding := result(a.host.pd.NewWindow(mr.Type2)).Binding(local.Span(0, 1), mr.RemoteRead)
 	result(a.q.PostSend(
 		SendWR{Op: BindWindow, Bind: &binding},
@@ -80,7 +80,7 @@ func (s *pattern) WriteAt(p []byte, offset int64) (int, error) {
 
 func (h *simHost) newPattern(size int) (*pattern, *mr.Region) {
 	p := new(pattern)
-	return p, result(h.pd.RegisterStore(p, size, mr.Options{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead}))
+	return p, result(h.pd.RegisterStore(p, size, mr.Config{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead}))
 }
 
 // hugeSize is 2 GiB with -sim.long, which at MTU 256 is half of all PSNs.

@@ -149,7 +149,7 @@ func (s *simulation) provide(f *flow) {
 	f.target = s.noise(size + 2*guardLen)
 	clear(f.target[guardLen:][:4*wordSize]) // so that some comparisons succeed
 	f.model = bytes.Clone(f.target)
-	f.region = result(host.pd.Register(f.target[guardLen:][:size], mr.Options{Access: rights, Shared: s.chance(0.2)}))
+	f.region = result(host.pd.Register(f.target[guardLen:][:size], mr.Config{Access: rights, Shared: s.chance(0.2)}))
 	f.openWindow()
 	f.inbox = &mailbox{host: host, post: f.to.q.PostRecv, size: s.longest}
 	if srq := f.to.q.cfg.SRQ; srq != nil {

@@ -33,7 +33,7 @@ func (h *simHost) newBuffer(length int) *localBuffer {
 	}
 	b.memory = w.noise(end)
 	b.before = bytes.Clone(b.memory)
-	b.region = result(h.pd.Register(b.memory, mr.Options{Access: mr.LocalWrite}))
+	b.region = result(h.pd.Register(b.memory, mr.Config{Access: mr.LocalWrite}))
 	for _, p := range b.pieces {
 		b.sgl = append(b.sgl, b.region.Span(p[0], p[1]))
 	}
@@ -142,7 +142,7 @@ func (f *flow) chooseOperands(j *job) {
 		f.openWindow()
 	case BindWindow:
 		host := f.from.host
-		region := result(host.pd.Register(make([]byte, 1), mr.Options{Access: mr.WindowBind}))
+		region := result(host.pd.Register(make([]byte, 1), mr.Config{Access: mr.WindowBind}))
 		j.Bind = new(result(host.pd.NewWindow(mr.Type2)).Binding(region.Span(0, 1), mr.RemoteRead))
 		f.bound = append(f.bound, j.Bind.Remote().Key)
 	case LocalInvalidate:

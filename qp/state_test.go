@@ -245,7 +245,7 @@ func TestDestroyingWhatIsInUseIsRefused(t *testing.T) {
 		}
 		_, err := b.QP.PostSend(qp.SendWR{Op: qp.Send})
 		wantIs(t, err, net.ErrClosed)
-		_, err = b.PD.Register(nil, mr.Options{})
+		_, err = b.PD.Register(nil, mr.Config{})
 		wantIs(t, err, net.ErrClosed)
 	})
 }

@@ -34,7 +34,7 @@ func otherPair(a, b *end) (c, d *end) {
 
 func TestBadBindFailsEvenUnsignaled(t *testing.T) {
 	region := func(pd *mr.PD, access mr.Access) mr.Span {
-		return must(pd.Register(make([]byte, 64), mr.Options{Access: access})).Span(0, 8)
+		return must(pd.Register(make([]byte, 64), mr.Config{Access: access})).Span(0, 8)
 	}
 	each(t, endConfig{}, map[string]func(*end, *mr.Window) mr.Binding{
 		"outside the region": func(e *end, w *mr.Window) mr.Binding { return w.Binding(e.Region.Span(1, len(e.Buf)), 0) },

@@ -58,9 +58,12 @@ type ConnConfig struct {
 	// their keys. The default is a new one for each connection.
 	PD *mr.PD
 
-	// Link holds private data and the queue pair's attributes. A Timeout there
-	// outranks the one that follows from PeerTimeout.
-	Link LinkOptions
+	// Data is private data for the peer, as in [QPConnConfig].
+	Data []byte
+
+	// Attr is for the queue pair, as in [QPConnConfig]. A Timeout there outranks the
+	// one that follows from PeerTimeout.
+	Attr qp.Attr
 }
 
 func (cfg ConnConfig) withDefaults() (ConnConfig, error) {
@@ -100,7 +103,7 @@ type Conn struct {
 	cfg        ConnConfig
 	ch         *channel.Channel
 	inbox      *inbox
-	link       *Link
+	qpConn     *QPConn
 	unregister func()
 	discarding atomic.Bool // Close has been called
 
@@ -115,7 +118,7 @@ type Conn struct {
 }
 
 // newConn builds a Conn, and has connect bring up its queue pair.
-func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, LinkOptions) (*Link, error)) (*Conn, error) {
+func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QPConn, error)) (*Conn, error) {
 	cfg, err := cfg.withDefaults()
 	if err != nil {
 		return nil, fmt.Errorf("transport: %w", err)
@@ -125,7 +128,7 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, LinkOptions) (*Lin
 		return nil, fmt.Errorf("transport: %w", err)
 	}
 	c.openInbox()
-	if c.link, err = connect(c.ch.QP, LinkOptions{Data: cfg.Link.Data, Attr: c.ch.Attr(cfg.Link.Attr)}); err != nil {
+	if c.qpConn, err = connect(c.ch.QP, QPConnConfig{Data: cfg.Data, Attr: c.ch.Attr(cfg.Attr)}); err != nil {
 		c.ch.Destroy()
 		return nil, err
 	}
@@ -134,7 +137,7 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, LinkOptions) (*Lin
 	c.unregister, err = d.OnShutdown(c.Shutdown)
 	c.mu.Unlock()
 	if err != nil {
-		_ = c.link.Close()
+		_ = c.qpConn.Close()
 		c.ch.Destroy()
 		return nil, err
 	}
@@ -149,17 +152,17 @@ func (d *Device) newChannel(cfg ConnConfig, in *inbox) (*channel.Channel, error)
 }
 
 // Info returns the two addresses, the peer's private data and what was agreed.
-func (c *Conn) Info() LinkInfo { return c.link.Info() }
+func (c *Conn) Info() ConnInfo { return c.qpConn.Info() }
 
 // Stats returns the connection's counters and its view of the path.
 func (c *Conn) Stats() qp.Stats { return c.ch.QP.Stats() }
 
 // Done returns a channel that is closed once the connection has ended, for any
 // reason. Messages may still be waiting for [Conn.Recv].
-func (c *Conn) Done() <-chan struct{} { return c.link.Done() }
+func (c *Conn) Done() <-chan struct{} { return c.qpConn.Done() }
 
 // Err returns nil until Done is closed, and then the reason.
-func (c *Conn) Err() error { return channel.Explain(c.link.Err()) }
+func (c *Conn) Err() error { return channel.Explain(c.qpConn.Err()) }
 
 // begin admits a call.
 func (c *Conn) begin() error {
@@ -201,7 +204,7 @@ func (c *Conn) leave(failed, unseen bool) {
 // exposed memory revoked. Messages that had arrived can still be received.
 func (c *Conn) Shutdown(ctx context.Context) error {
 	err := c.end(ctx)
-	_ = c.link.Disconnect(ctx) // a missing confirmation loses nothing
+	_ = c.qpConn.Disconnect(ctx) // a missing confirmation loses nothing
 	return err
 }
 
@@ -223,7 +226,7 @@ func (c *Conn) end(ctx context.Context) error {
 	case <-drained:
 	case <-ctx.Done():
 	}
-	_ = c.link.Close()
+	_ = c.qpConn.Close()
 	<-drained
 	c.endOnce.Do(func() {
 		c.ch.Destroy()
@@ -232,7 +235,7 @@ func (c *Conn) end(ctx context.Context) error {
 		defer c.mu.Unlock()
 		c.unregister()
 		if c.lost {
-			cause := channel.Explain(cmp.Or(ctx.Err(), c.link.Err()))
+			cause := channel.Explain(cmp.Or(ctx.Err(), c.qpConn.Err()))
 			c.endErr = fmt.Errorf("transport: close: %w: %w", ErrUndelivered, cause)
 		}
 	})

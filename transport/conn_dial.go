@@ -22,12 +22,12 @@ func (d *Device) Dial(ctx context.Context, addr string) (*Conn, error) {
 
 // DialWith is [Device.Dial] with settings.
 func (d *Device) DialWith(ctx context.Context, addr string, cfg ConnConfig) (*Conn, error) {
-	return d.newConn(cfg, func(q *qp.QP, opts LinkOptions) (*Link, error) { return d.Connect(ctx, addr, q, opts) })
+	return d.newConn(cfg, func(q *qp.QP, own QPConnConfig) (*QPConn, error) { return d.Connect(ctx, addr, q, own) })
 }
 
 // AcceptConn is [Request.Accept] for a [Conn], which brings its own queue pair.
 func (r *Request) AcceptConn(ctx context.Context, cfg ConnConfig) (*Conn, error) {
-	return r.dev.newConn(cfg, func(q *qp.QP, opts LinkOptions) (*Link, error) { return r.Accept(ctx, q, opts) })
+	return r.dev.newConn(cfg, func(q *qp.QP, own QPConnConfig) (*QPConn, error) { return r.Accept(ctx, q, own) })
 }
 
 // An acceptor is the state behind [Listener.Accept].
@@ -40,27 +40,27 @@ type acceptor struct {
 	cancel context.CancelFunc
 }
 
-func (a *acceptor) init(d *Device, opts ListenOptions) (err error) {
-	if a.cfg, err = opts.Conn.withDefaults(); err != nil {
+func (a *acceptor) init(d *Device, cfg ListenConfig) (err error) {
+	if a.cfg, err = cfg.Conn.withDefaults(); err != nil {
 		return err
 	}
-	if !reflect.ValueOf(opts.Conn).IsZero() {
+	if !reflect.ValueOf(cfg.Conn).IsZero() {
 		if err := d.tryOut(a.cfg); err != nil {
 			return err
 		}
 	}
-	if opts.Datagram {
+	if cfg.Datagram {
 		a.err = errors.New("a datagram service has no connections")
 	}
-	a.slots, a.ready = make(chan struct{}, cmp.Or(opts.Backlog, defaultBacklog)), make(chan *Conn)
+	a.slots, a.ready = make(chan struct{}, cmp.Or(cfg.Backlog, defaultBacklog)), make(chan *Conn)
 	a.ctx, a.cancel = context.WithCancel(context.Background())
-	return checkData(a.cfg.Link.Data, len(mad.REP{}.Private))
+	return checkData(a.cfg.Data, len(mad.REP{}.Private))
 }
 
 // tryOut finds the faults in cfg that only the device can see, which would
 // otherwise show as every request being rejected.
 func (d *Device) tryOut(cfg ConnConfig) error {
-	if cfg.Link.Attr.Source.IsValid() {
+	if cfg.Attr.Source.IsValid() {
 		return errSourceIsFixed
 	}
 	ch, err := d.newChannel(cfg, new(inbox))
@@ -68,12 +68,12 @@ func (d *Device) tryOut(cfg ConnConfig) error {
 		return err
 	}
 	defer ch.Destroy()
-	_, err = d.newTerms(ch.QP, cfg.Link.Attr)
+	_, err = d.newTerms(ch.QP, cfg.Attr)
 	return err
 }
 
 // Accept waits for the next connection, which has the settings in
-// [ListenOptions.Conn]. While it waits it answers every request, up to the
+// [ListenConfig.Conn]. While it waits it answers every request, up to the
 // backlog, so a peer that stalls its handshake holds up no other; connections
 // that it does not return go to the next calls. To choose among requests, use
 // [Listener.Request] and [Request.AcceptConn] instead.

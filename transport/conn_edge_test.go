@@ -112,8 +112,8 @@ func TestCancelledSendThatArrivedIsNotUndelivered(t *testing.T) {
 
 func TestListenerNegotiatesTheMTUOfItsConns(t *testing.T) {
 	runConn(t, transport.ConnConfig{}, func(s *connScene) {
-		cfg := transport.ConnConfig{Link: transport.LinkOptions{Attr: qp.Attr{MTU: 512}}}
-		ln := must(s.devB.ListenWith(":1", transport.ListenOptions{Conn: cfg}))
+		cfg := transport.ConnConfig{Attr: qp.Attr{MTU: 512}}
+		ln := must(s.devB.ListenWith(":1", transport.ListenConfig{Conn: cfg}))
 		accept := s.start(func() error { _, err := ln.Accept(s.ctx); return err })
 		c, err := s.devA.Dial(s.ctx, "10.0.0.2:1")
 		s.is(err, nil)
@@ -131,10 +131,10 @@ func TestListenRefusesSettingsThatNoConnCanHave(t *testing.T) {
 			{MTU: 1500}, {Source: s.hostB.Addr()}, {Peer: qp.Endpoint{QPN: 9}}, {Retries: new(8)}, {RNRRetries: new(-1)},
 			{InitiatorDepth: new(999)}, {ResponderDepth: new(-1)}, {Timeout: new(-time.Second)}, {RNRDelay: -1},
 		} {
-			configs = append(configs, transport.ConnConfig{Link: transport.LinkOptions{Attr: attr}})
+			configs = append(configs, transport.ConnConfig{Attr: attr})
 		}
 		for i, cfg := range configs {
-			if _, err := s.devB.ListenWith(":0", transport.ListenOptions{Conn: cfg}); err == nil {
+			if _, err := s.devB.ListenWith(":0", transport.ListenConfig{Conn: cfg}); err == nil {
 				t.Errorf("settings %d were taken", i)
 			}
 		}

@@ -12,20 +12,20 @@ type Exposure struct {
 	conn *Conn
 }
 
-// Expose lets the peer use buf as opts allows, until [Exposure.Deregister] or
+// Expose lets the peer use buf as cfg allows, until [Exposure.Deregister] or
 // until the connection is closed. Set Access, since the zero value grants the peer
 // nothing; [mr.LocalWrite] is implied by the rights that need it. If the
 // protection domain is shared, so is the exposure.
-func (c *Conn) Expose(buf []byte, opts mr.Options) (*Exposure, error) {
-	if opts.Access&(mr.RemoteWrite|mr.RemoteAtomic) != 0 {
-		opts.Access |= mr.LocalWrite
+func (c *Conn) Expose(buf []byte, cfg mr.Config) (*Exposure, error) {
+	if cfg.Access&(mr.RemoteWrite|mr.RemoteAtomic) != 0 {
+		cfg.Access |= mr.LocalWrite
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.drained != nil {
 		return nil, connError("expose", errConnClosed.Cause)
 	}
-	region, err := c.ch.PD.Register(buf, opts)
+	region, err := c.ch.PD.Register(buf, cfg)
 	if err != nil {
 		return nil, connError("expose", err)
 	}

@@ -91,7 +91,7 @@ func (c *Conn) FetchAdd(ctx context.Context, word mr.Remote, add uint64) (old ui
 // ReadRecord fills buf with the start of one version of a peer's [mr.Record], and
 // returns that version. It retries while a write is in the way, until ctx ends.
 func (c *Conn) ReadRecord(ctx context.Context, record mr.Remote, buf []byte) (version uint64, err error) {
-	if c.link.info.InitiatorDepth == 0 {
+	if c.qpConn.info.InitiatorDepth == 0 {
 		return 0, connError("read record", errNoReads)
 	}
 	if err = c.begin(); err == nil {
@@ -135,7 +135,7 @@ func (c *Conn) check(op *Op) error {
 	switch {
 	case op.code == qp.Send && len(op.data) > c.cfg.MaxMessage:
 		return fmt.Errorf("the message has %d bytes, but MaxMessage is %d", len(op.data), c.cfg.MaxMessage)
-	case (op.code == qp.Read || op.isAtomic()) && c.link.info.InitiatorDepth == 0:
+	case (op.code == qp.Read || op.isAtomic()) && c.qpConn.info.InitiatorDepth == 0:
 		return errNoReads
 	case op.isAtomic() && op.remote.Addr%wordSize != 0:
 		return fmt.Errorf("address %#x is not a multiple of %d", op.remote.Addr, wordSize)

@@ -34,8 +34,8 @@ func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
 	var completions [1]qp.Completion
 	if _, err := c.ch.RecvCQ.Wait(ctx, completions[:]); err != nil {
 		if ctx.Err() == nil { // the queue is gone, which says less than why
-			<-c.link.Done()
-			err = c.link.Err()
+			<-c.qpConn.Done()
+			err = c.qpConn.Err()
 		}
 		return Message{}, connError("receive", err)
 	}

@@ -93,7 +93,7 @@ func (s *connScene) ends(c *transport.Conn, want error) {
 }
 
 func (s *connScene) expose(size int) (*transport.Exposure, mr.Remote) {
-	e := must(s.b.Expose(make([]byte, size), mr.Options{Access: allRights, Shared: true}))
+	e := must(s.b.Expose(make([]byte, size), mr.Config{Access: allRights, Shared: true}))
 	return e, e.Remote()
 }
 
@@ -215,7 +215,7 @@ func TestConnRefusesWhatCannotWork(t *testing.T) {
 	cfg := transport.ConnConfig{MaxMessage: 1000, SendDepth: 3}
 	runConn(t, cfg, func(s *connScene) {
 		_, remote := s.expose(16)
-		cfg.Link.Attr.ResponderDepth = new(0)
+		cfg.Attr.ResponderDepth = new(0)
 		noReads, _ := rocetest.ConnectDevices(s.t, s.devA, s.devB, cfg)
 		second := func(_ uint64, err error) error { return err }
 		for text, err := range map[string]error{
@@ -236,9 +236,9 @@ func TestConnRefusesWhatCannotWork(t *testing.T) {
 
 		for _, bad := range []transport.ConnConfig{
 			{MaxMessage: -1}, {RecvDepth: -1}, {SendDepth: 2}, {SendDepth: 1 << 30}, {PeerTimeout: new(-time.Second)},
-			{PD: s.devA.NewPD()}, {Link: transport.LinkOptions{Attr: qp.Attr{MTU: 1000}}}, {Link: transport.LinkOptions{Data: make([]byte, 197)}},
+			{PD: s.devA.NewPD()}, {Attr: qp.Attr{MTU: 1000}}, {Data: make([]byte, 197)},
 		} {
-			if _, err := s.devB.ListenWith(":0", transport.ListenOptions{Conn: bad}); err == nil {
+			if _, err := s.devB.ListenWith(":0", transport.ListenConfig{Conn: bad}); err == nil {
 				t.Errorf("Listen took %+v", bad)
 			}
 		}
@@ -279,12 +279,12 @@ func TestConnsShareADomain(t *testing.T) {
 		cfg := transport.ConnConfig{PD: s.devB.NewPD()}
 		first, owner := rocetest.ConnectDevices(s.t, s.devB, s.devB, cfg)
 		second, _ := rocetest.ConnectDevices(s.t, s.devB, s.devB, cfg)
-		remote := must(owner.Expose(make([]byte, 8), mr.Options{Access: mr.RemoteWrite})).Remote()
+		remote := must(owner.Expose(make([]byte, 8), mr.Config{Access: mr.RemoteWrite})).Remote()
 		s.is(first.Write(s.ctx, remote, []byte("x")), nil)
 		s.is(second.Write(s.ctx, remote, []byte("x")), nil)
 		s.is(owner.Close(), nil)
 		s.is(second.Write(s.ctx, remote, []byte("x")), qp.RemoteAccessError)
-		_, err := owner.Expose(nil, mr.Options{})
+		_, err := owner.Expose(nil, mr.Config{})
 		s.is(err, net.ErrClosed)
 	})
 }

@@ -33,19 +33,19 @@ const (
 // It tries each address of a name in turn. It offers the route's MTU, and a
 // lower one if the peer asks for that. It waits until ctx ends, or about 70 s.
 // If it fails, q is as it was, or else in ERR.
-func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, opts LinkOptions) (l *Link, err error) {
+func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, cfg QPConnConfig) (c *QPConn, err error) {
 	defer wrapCM(&err, "connect to", addr)
-	t, err := d.newTerms(q, opts.Attr)
+	t, err := d.newTerms(q, cfg.Attr)
 	if err != nil {
 		return nil, err
 	}
 	req := t.request()
-	if err := checkData(opts.Data, len(req.Private)-mad.IPHeaderLen); err != nil {
+	if err := checkData(cfg.Data, len(req.Private)-mad.IPHeaderLen); err != nil {
 		return nil, err
 	}
-	x, err := d.callEach(ctx, addr, opts.Attr.Source, func(call cm.Call, mtu int) (*cm.Exchange, error) {
-		call.Data, call.Path.TrafficClass = opts.Data, *cmp.Or(opts.Attr.TrafficClass, t.defaults.TrafficClass)&^link.ECNMask
-		req.MTU = min(mtu, cmp.Or(opts.Attr.MTU, mtu))
+	x, err := d.callEach(ctx, addr, cfg.Attr.Source, func(call cm.Call, mtu int) (*cm.Exchange, error) {
+		call.Data, call.Path.TrafficClass = cfg.Data, *cmp.Or(cfg.Attr.TrafficClass, t.defaults.TrafficClass)&^link.ECNMask
+		req.MTU = min(mtu, cmp.Or(cfg.Attr.MTU, mtu))
 		return d.negotiate(ctx, q, call, req)
 	})
 	if err != nil {
@@ -74,7 +74,7 @@ func (d *Device) negotiate(ctx context.Context, q *qp.QP, call cm.Call, req mad.
 }
 
 // confirm connects the queue pair as the peer's REP says, and tells the peer.
-func (d *Device) confirm(x *cm.Exchange, t *terms) (*Link, error) {
+func (d *Device) confirm(x *cm.Exchange, t *terms) (*QPConn, error) {
 	req, rep := x.Request.(*mad.REQ), x.Reply().(*mad.REP)
 	info := describeRequest(x, req.Service, true)
 	info.Type, info.MTU, info.Data = t.typ, req.MTU, rep.Private[:]
@@ -90,7 +90,7 @@ func (d *Device) confirm(x *cm.Exchange, t *terms) (*Link, error) {
 			return err
 		})
 	}
-	return d.newLink(x, t.qp, info, func(m *cm.Machine) error { return m.Confirm(x) })
+	return d.newQPConn(x, t.qp, info, func(m *cm.Machine) error { return m.Confirm(x) })
 }
 
 // Lookup asks the datagram service at addr (see [Addr]) for its UD queue pair,

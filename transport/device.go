@@ -37,7 +37,7 @@ type Device struct {
 	stopWatch func()
 	readers   sync.WaitGroup
 	cm        *cm.Driver
-	links     sync.WaitGroup
+	qpConns   sync.WaitGroup
 	shutdown  shutdownHooks
 
 	closing  atomic.Bool

@@ -32,7 +32,7 @@ func openEnd(t testing.TB, cfg transport.Config, size int) *udpEnd {
 	pd := e.dev.NewPD()
 	e.cq = must(e.dev.NewCQ(512))
 	e.qp = must(e.dev.NewQP(pd, qp.Config{SendCQ: e.cq}))
-	e.region = must(pd.Register(e.buf, mr.Options{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead | mr.RemoteAtomic}))
+	e.region = must(pd.Register(e.buf, mr.Config{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead | mr.RemoteAtomic}))
 	return e
 }
 

@@ -27,11 +27,11 @@ func ExampleDevice_Connect() {
 	go func() {
 		req, err := ln.Request(ctx) // req.Info() has the addresses, private data and depths
 		fatalIf(err)
-		server, err := req.Accept(ctx, serverQP, transport.LinkOptions{Data: []byte("welcome")})
+		server, err := req.Accept(ctx, serverQP, transport.QPConnConfig{Data: []byte("welcome")})
 		fatalIf(err)
 		fatalIf(server.Close())
 	}()
-	client, err := dev.Connect(ctx, ln.Addr().String(), clientQP, transport.LinkOptions{})
+	client, err := dev.Connect(ctx, ln.Addr().String(), clientQP, transport.QPConnConfig{})
 	fatalIf(err)
 	<-client.Done()
 

@@ -45,7 +45,7 @@ func Example_conn() {
 	fatalIf(err)
 	defer conn.Close()
 	buf := make([]byte, 64)
-	exposed, err := conn.Expose(buf, mr.Options{Access: mr.RemoteWrite})
+	exposed, err := conn.Expose(buf, mr.Config{Access: mr.RemoteWrite})
 	fatalIf(err)
 	descriptor, err := exposed.Remote().MarshalBinary()
 	fatalIf(err)
@@ -73,7 +73,7 @@ func Example_verbs() {
 	// Across hosts, endpoints and descriptors travel by any other channel.
 	fatalIf(a.Connect(b.Endpoint(), qp.Attr{}))
 	fatalIf(b.Connect(a.Endpoint(), qp.Attr{}))
-	region, err := pd.Register(make([]byte, 5), mr.Options{Access: mr.LocalWrite | mr.RemoteWrite})
+	region, err := pd.Register(make([]byte, 5), mr.Config{Access: mr.LocalWrite | mr.RemoteWrite})
 	fatalIf(err)
 
 	_, err = a.PostSend(qp.SendWR{

@@ -20,8 +20,8 @@ const (
 	defaultExpiry  = 30 * time.Second
 )
 
-// ListenOptions say which requests a [Listener] takes.
-type ListenOptions struct {
+// A ListenConfig says which requests a [Listener] takes.
+type ListenConfig struct {
 	_ struct{} // keyed literals only
 
 	// Datagram makes it a datagram service, which peers find with
@@ -59,12 +59,12 @@ type Listener struct {
 
 // Listen listens for connections at addr (see [Addr]). An empty or wildcard
 // host means all of the device's addresses, and port 0 picks a free port.
-func (d *Device) Listen(addr string) (*Listener, error) { return d.ListenWith(addr, ListenOptions{}) }
+func (d *Device) Listen(addr string) (*Listener, error) { return d.ListenWith(addr, ListenConfig{}) }
 
-// ListenWith is [Device.Listen] with options.
-func (d *Device) ListenWith(addr string, opts ListenOptions) (_ *Listener, err error) {
+// ListenWith is [Device.Listen] with settings.
+func (d *Device) ListenWith(addr string, cfg ListenConfig) (_ *Listener, err error) {
 	defer wrapCM(&err, "listen on", addr)
-	cfg, err := opts.config()
+	service, err := cfg.forCM()
 	if err != nil {
 		return nil, err
 	}
@@ -72,39 +72,39 @@ func (d *Device) ListenWith(addr string, opts ListenOptions) (_ *Listener, err e
 	if err != nil {
 		return nil, err
 	}
-	if cfg.IP, err = d.listenIP(t); err != nil {
+	if service.IP, err = d.listenIP(t); err != nil {
 		return nil, err
 	}
-	cfg.Service += mad.ServiceID(t.port)
+	service.Service += mad.ServiceID(t.port)
 	l := &Listener{dev: d}
-	if err := l.conns.init(d, opts); err != nil {
+	if err := l.conns.init(d, cfg); err != nil {
 		return nil, err
 	}
-	if err := d.cm.Do(func(m *cm.Machine) (err error) { l.cm, err = m.Listen(cfg); return err }); err != nil {
+	if err := d.cm.Do(func(m *cm.Machine) (err error) { l.cm, err = m.Listen(service); return err }); err != nil {
 		return nil, err
 	}
-	l.addr = Addr{Device: netip.AddrPortFrom(cmp.Or(cfg.IP, d.Addr().Addr()), d.Addr().Port()), Port: l.cm.Port()}
+	l.addr = Addr{Device: netip.AddrPortFrom(cmp.Or(service.IP, d.Addr().Addr()), d.Addr().Port()), Port: l.cm.Port()}
 	return l, nil
 }
 
-func (o ListenOptions) config() (cm.ListenConfig, error) {
-	cfg := cm.ListenConfig{
-		Service: mad.SpaceTCP, Allow: slices.Clone(o.Allow),
-		MTU:     min(cmp.Or(o.MTU, engine.MaxMTU), cmp.Or(o.Conn.Link.Attr.MTU, engine.MaxMTU)),
-		Backlog: cmp.Or(o.Backlog, defaultBacklog), Expiry: cmp.Or(o.Expiry, defaultExpiry),
+func (cfg ListenConfig) forCM() (cm.ListenConfig, error) {
+	service := cm.ListenConfig{
+		Service: mad.SpaceTCP, Allow: slices.Clone(cfg.Allow),
+		MTU:     min(cmp.Or(cfg.MTU, engine.MaxMTU), cmp.Or(cfg.Conn.Attr.MTU, engine.MaxMTU)),
+		Backlog: cmp.Or(cfg.Backlog, defaultBacklog), Expiry: cmp.Or(cfg.Expiry, defaultExpiry),
 	}
-	if o.Datagram {
-		cfg.Service = mad.SpaceUDP
+	if cfg.Datagram {
+		service.Service = mad.SpaceUDP
 	}
-	if o.Backlog < 0 || o.Expiry < 0 {
-		return cfg, errors.New("neither Backlog nor Expiry can be negative")
+	if cfg.Backlog < 0 || cfg.Expiry < 0 {
+		return service, errors.New("neither Backlog nor Expiry can be negative")
 	}
-	for _, p := range o.Allow {
+	for _, p := range cfg.Allow {
 		if !p.IsValid() || p.Addr().Is4In6() {
-			return cfg, fmt.Errorf("no address can match %v in Allow", p)
+			return service, fmt.Errorf("no address can match %v in Allow", p)
 		}
 	}
-	return cfg, checkMTU(o.MTU)
+	return service, checkMTU(cfg.MTU)
 }
 
 // listenIP returns the device's address that t names, or zero for all.

@@ -27,17 +27,17 @@ func bareQP(d *transport.Device) *qp.QP {
 }
 
 // reach connects from d to addr, where server's listener ln accepts.
-func reach(ctx context.Context, d *transport.Device, addr string, server *transport.Device, ln *transport.Listener) (*transport.Link, error) {
+func reach(ctx context.Context, d *transport.Device, addr string, server *transport.Device, ln *transport.Listener) (*transport.QPConn, error) {
 	ctx, cancel := context.WithCancel(ctx)
-	accepted := inBackground(func() (*transport.Link, error) {
+	accepted := inBackground(func() (*transport.QPConn, error) {
 		r, err := ln.Request(ctx)
 		if err != nil {
 			return nil, err
 		}
-		return r.Accept(ctx, bareQP(server), transport.LinkOptions{})
+		return r.Accept(ctx, bareQP(server), transport.QPConnConfig{})
 	})
 	defer cancel()
-	l, err := d.Connect(ctx, addr, bareQP(d), transport.LinkOptions{})
+	l, err := d.Connect(ctx, addr, bareQP(d), transport.QPConnConfig{})
 	if err != nil {
 		return nil, err
 	}
@@ -127,7 +127,7 @@ func TestConnectTriesEachAddress(t *testing.T) {
 }
 
 func TestConnectFailsClearly(t *testing.T) {
-	runCM(t, cmSetup{listen: transport.ListenOptions{Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}}}, func(s *cmScene) {
+	runCM(t, cmSetup{listen: transport.ListenConfig{Allow: []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")}}}, func(s *cmScene) {
 		neverListened, silent := s.NewHost().NewEnd(rocetest.EndConfig{}).Host.Addr().String(), s.NewHost().Addr().String()
 		for _, c := range []struct {
 			addr          string
@@ -142,7 +142,7 @@ func TestConnectFailsClearly(t *testing.T) {
 		} {
 			ctx, cancel := context.WithTimeout(s.t.Context(), c.timeout)
 			start := time.Now()
-			_, err := s.client.Device.Connect(ctx, c.addr, s.client.QP, transport.LinkOptions{})
+			_, err := s.client.Device.Connect(ctx, c.addr, s.client.QP, transport.QPConnConfig{})
 			cancel()
 			if !errors.Is(err, c.want) || time.Since(start) != c.took || s.client.QP.State() != qp.Init {
 				s.t.Errorf("%+v: %v after %v, QP in %v", c, err, time.Since(start), s.client.QP.State())
@@ -152,7 +152,7 @@ func TestConnectFailsClearly(t *testing.T) {
 }
 
 func TestMTUIsNegotiated(t *testing.T) {
-	runCM(t, cmSetup{listen: transport.ListenOptions{MTU: 512}}, func(s *cmScene) {
+	runCM(t, cmSetup{listen: transport.ListenConfig{MTU: 512}}, func(s *cmScene) {
 		refusals := s.Duplicate(rocetest.Match{If: rocetest.CM[*mad.REJ], Count: rocetest.All})
 		client, server := s.connect()
 		if client.Info().MTU != 512 || server.Info().MTU != 512 || refusals.Hits() != 1 {
@@ -164,7 +164,7 @@ func TestMTUIsNegotiated(t *testing.T) {
 
 func TestBacklogMakesABurstWait(t *testing.T) {
 	for name, setup := range map[string]cmSetup{
-		"listener": {listen: transport.ListenOptions{Backlog: 3}},
+		"listener": {listen: transport.ListenConfig{Backlog: 3}},
 		"device":   {end: rocetest.EndConfig{Device: transport.Config{Limits: transport.Limits{PendingConnections: 3}}}},
 	} {
 		t.Run(name, func(t *testing.T) { runCM(t, setup, burst) })
@@ -172,10 +172,10 @@ func TestBacklogMakesABurstWait(t *testing.T) {
 }
 
 func burst(s *cmScene) {
-	var dials []func() (*transport.Link, error)
+	var dials []func() (*transport.QPConn, error)
 	for range 9 {
-		dials = append(dials, inBackground(func() (*transport.Link, error) {
-			return s.client.Device.Connect(s.t.Context(), s.ln.Addr().String(), bareQP(s.client.Device), transport.LinkOptions{})
+		dials = append(dials, inBackground(func() (*transport.QPConn, error) {
+			return s.client.Device.Connect(s.t.Context(), s.ln.Addr().String(), bareQP(s.client.Device), transport.QPConnConfig{})
 		}))
 	}
 	for range 3 {
@@ -185,7 +185,7 @@ func burst(s *cmScene) {
 		cancel()
 		s.is(err, context.DeadlineExceeded)
 		for _, r := range held {
-			must(r.Accept(s.t.Context(), bareQP(s.server.Device), transport.LinkOptions{}))
+			must(r.Accept(s.t.Context(), bareQP(s.server.Device), transport.QPConnConfig{}))
 		}
 	}
 	for _, dialed := range dials {
@@ -206,11 +206,11 @@ func TestUndecidedRequestEnds(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			runCM(t, cmSetup{}, func(s *cmScene) {
-				dialed, r := s.dial(transport.LinkOptions{}), s.request()
+				dialed, r := s.dial(transport.QPConnConfig{}), s.request()
 				c.act(s)
 				_, dialErr := dialed()
 				time.Sleep(time.Second)
-				_, err := r.Accept(s.t.Context(), s.server.QP, transport.LinkOptions{})
+				_, err := r.Accept(s.t.Context(), s.server.QP, transport.QPConnConfig{})
 				if !strings.Contains(fmt.Sprint(dialErr), c.client) || !strings.Contains(fmt.Sprint(err), c.server) {
 					s.t.Errorf("client: %v\nserver: %v", dialErr, err)
 				}
@@ -235,7 +235,7 @@ func TestClosingAListenerKeepsItsLinks(t *testing.T) {
 
 func TestBadConnectionArguments(t *testing.T) {
 	runCM(t, cmSetup{}, func(s *cmScene) {
-		type options = transport.LinkOptions
+		type options = transport.QPConnConfig
 		ctx, addr := s.t.Context(), s.ln.Addr().String()
 		failure := func(_ any, err error) error { return err }
 		connect := func(addr string, q *qp.QP, o options) error { return failure(s.client.Device.Connect(ctx, addr, q, o)) }
@@ -260,8 +260,8 @@ func TestBadConnectionArguments(t *testing.T) {
 			"is for UD":          r.Answer(s.server.QP, nil),
 			"not an address":     failure(s.server.Device.Listen("192.0.2.1:1")),
 			"has UDP port 4791":  failure(s.server.Device.Listen("+5000:1")),
-			"negative":           failure(s.server.Device.ListenWith(":1", transport.ListenOptions{Backlog: -1})),
-			"in Allow":           failure(s.server.Device.ListenWith(":1", transport.ListenOptions{Allow: []netip.Prefix{{}}})),
+			"negative":           failure(s.server.Device.ListenWith(":1", transport.ListenConfig{Backlog: -1})),
+			"in Allow":           failure(s.server.Device.ListenWith(":1", transport.ListenConfig{Allow: []netip.Prefix{{}}})),
 		} {
 			if !strings.Contains(fmt.Sprint(err), want) {
 				s.t.Errorf("got error %v, want %q", err, want)
@@ -282,7 +282,7 @@ func TestManyConnectionsOnABadLink(t *testing.T) {
 		var all sync.WaitGroup
 		for i := range clients {
 			all.Go(func() {
-				opts := transport.LinkOptions{Data: []byte{byte(i)}}
+				opts := transport.QPConnConfig{Data: []byte{byte(i)}}
 				l, err := s.client.Device.Connect(s.t.Context(), s.ln.Addr().String(), bareQP(s.client.Device), opts)
 				if err != nil || l.Info().Data[0] != byte(i) || l.Disconnect(s.t.Context()) != nil {
 					s.t.Errorf("client %d: %v, %v", i, l, err)
@@ -292,7 +292,7 @@ func TestManyConnectionsOnABadLink(t *testing.T) {
 		for range clients {
 			r := s.request()
 			all.Go(func() {
-				l, err := r.Accept(s.t.Context(), bareQP(s.server.Device), transport.LinkOptions{Data: r.Info().Data})
+				l, err := r.Accept(s.t.Context(), bareQP(s.server.Device), transport.QPConnConfig{Data: r.Info().Data})
 				if err != nil {
 					s.t.Error(err)
 					return

@@ -43,10 +43,10 @@ type refusedRequest struct {
 
 func (r refusedRequest) String() string { return r.why + ": " + r.request.String() }
 
-// stopCM ends every listener, handshake and link, and tells the peers.
+// stopCM ends every listener, handshake and connection, and tells the peers.
 func (d *Device) stopCM() {
 	d.cm.Close()
-	d.links.Wait()
+	d.qpConns.Wait()
 }
 
 // receiveManagement takes an intact packet for QP 1, on a socket's goroutine.

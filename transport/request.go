@@ -23,11 +23,11 @@ var errSourceIsFixed = errors.New("the request fixes Attr.Source")
 type Request struct {
 	dev      *Device
 	exchange *cm.Exchange
-	info     LinkInfo
+	info     ConnInfo
 }
 
 func newRequest(d *Device, x *cm.Exchange) *Request {
-	var info LinkInfo
+	var info ConnInfo
 	switch req := x.Request.(type) {
 	case *mad.REQ:
 		info = describeRequest(x, req.Service, false)
@@ -43,26 +43,26 @@ func newRequest(d *Device, x *cm.Exchange) *Request {
 }
 
 // Info returns who asks, and for what.
-func (r *Request) Info() LinkInfo { return r.info }
+func (r *Request) Info() ConnInfo { return r.info }
 
 // Accept connects q, which is of the type asked for and in RESET or INIT. Post
 // receives first, since the peer may send at once.
 //
 // It returns when the peer has confirmed or sent data, and waits up to 20 s for
-// that, so a server accepts each request on a goroutine of its own. The link
+// that, so a server accepts each request on a goroutine of its own. The connection
 // may have ended by then; what it received is still in the queue pair's CQ.
 //
 // After an error in the arguments q is as it was, and the request still awaits
 // a decision. After other errors q may be in ERR.
-func (r *Request) Accept(ctx context.Context, q *qp.QP, opts LinkOptions) (_ *Link, err error) {
+func (r *Request) Accept(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *QPConn, err error) {
 	defer wrapCM(&err, "accept", r.info.Remote)
-	t, err := r.dev.newTerms(q, opts.Attr)
+	t, err := r.dev.newTerms(q, cfg.Attr)
 	if err != nil {
 		return nil, err
 	}
 	x, before := r.exchange, usefulPackets(q)
 	rep := mad.REP{AckDelay: ackDelay}
-	if err := cmp.Or(r.check(t), checkData(opts.Data, len(rep.Private)), ctx.Err(), x.Err()); err != nil {
+	if err := cmp.Or(r.check(t), checkData(cfg.Data, len(rep.Private)), ctx.Err(), x.Err()); err != nil {
 		return nil, publicError(err)
 	}
 	info, err := r.agree(t)
@@ -70,13 +70,13 @@ func (r *Request) Accept(ctx context.Context, q *qp.QP, opts LinkOptions) (_ *Li
 		return nil, err
 	}
 	rep.Offer = t.offer
-	copy(rep.Private[:], opts.Data)
+	copy(rep.Private[:], cfg.Data)
 	if err := r.dev.cm.Do(func(m *cm.Machine) error { return m.Accept(x, rep) }); err != nil {
 		q.Fail(err)
 		return nil, publicError(err)
 	}
 	r.awaitPeer(ctx, q, before)
-	return r.dev.newLink(x, q, info, func(m *cm.Machine) error {
+	return r.dev.newQPConn(x, q, info, func(m *cm.Machine) error {
 		if usefulPackets(q) > before {
 			m.Establish(x)
 		}
@@ -93,13 +93,13 @@ func (r *Request) check(t *terms) error {
 	case t.attr.Source.IsValid():
 		return errSourceIsFixed
 	case t.attr.MTU != 0 && t.attr.MTU < r.info.MTU:
-		return fmt.Errorf("a reply cannot lower path MTU %d to %d; set ListenOptions.MTU", r.info.MTU, t.attr.MTU)
+		return fmt.Errorf("a reply cannot lower path MTU %d to %d; set ListenConfig.MTU", r.info.MTU, t.attr.MTU)
 	}
 	return nil
 }
 
 // agree lowers t's offer to what the request allows, and connects the queue pair.
-func (r *Request) agree(t *terms) (LinkInfo, error) {
+func (r *Request) agree(t *terms) (ConnInfo, error) {
 	req, info := r.exchange.Request.(*mad.REQ), r.info
 	t.offer.InitiatorDepth = min(t.offer.InitiatorDepth, req.ResponderDepth)
 	t.offer.ResponderDepth = min(t.offer.ResponderDepth, req.InitiatorDepth)

@@ -12,8 +12,8 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// LinkOptions are one end's wishes for a [Link].
-type LinkOptions struct {
+// A QPConnConfig holds the settings of one end of a [QPConn].
+type QPConnConfig struct {
 	_ struct{} // keyed literals only
 
 	// Data is private data for the peer: up to 56 bytes from [Device.Connect],
@@ -132,7 +132,7 @@ func timeoutCode(d time.Duration) (code mad.Timeout) {
 }
 
 // connect takes the queue pair to RTS, with the MTU and depths in info.
-func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info LinkInfo) error {
+func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info ConnInfo) error {
 	attr := t.attr
 	attr.Source, attr.MTU = x.Path.Src.Addr(), info.MTU
 	if t.typ == qp.RC {

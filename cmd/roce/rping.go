@@ -128,6 +128,6 @@ func printable(r rune) rune {
 func printPings(out io.Writer, r rping.Result) {
 	if r.Pings > 0 {
 		fmt.Fprintf(out, "%d pings with %v at MTU %d in %.2f seconds = %.2f usec/ping\n",
-			r.Pings, r.Link.Remote, r.Link.MTU, r.Elapsed.Seconds(), r.Elapsed.Seconds()*1e6/float64(r.Pings))
+			r.Pings, r.Conn.Remote, r.Conn.MTU, r.Elapsed.Seconds(), r.Elapsed.Seconds()*1e6/float64(r.Pings))
 	}
 }

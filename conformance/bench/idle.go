@@ -65,7 +65,7 @@ func swap[T any](s side, ours T) (theirs T) {
 // its stack has grown, and leaves them idle. It returns the memory of one.
 func holdQueuePairs(peer side, dev *transport.Device) float64 {
 	pd, cq := dev.NewPD(), must(dev.NewCQ(idleDepth))
-	region := must(pd.Register(make([]byte, small), mr.Options{Access: mr.LocalWrite | mr.RemoteWrite}))
+	region := must(pd.Register(make([]byte, small), mr.Config{Access: mr.LocalWrite | mr.RemoteWrite}))
 	write := qp.SendWR{Op: qp.Write, SGL: []mr.Span{mr.Bytes(make([]byte, small))}, Remote: swap(peer, region.Remote())}
 	qps := make([]*qp.QP, idleQueuePairs)
 	_, before := settledMemory()

@@ -83,7 +83,7 @@ func (h *cmHost) serve(port int, argv ...string) *lab.Process {
 	return p
 }
 
-func (h *cmHost) listen(port int, opts transport.ListenOptions) *transport.Listener {
+func (h *cmHost) listen(port int, opts transport.ListenConfig) *transport.Listener {
 	ln, err := h.ListenWith(":"+strconv.Itoa(port), opts)
 	h.check(err)
 	return ln
@@ -114,14 +114,14 @@ func (h *cmHost) newEnd(typ qp.Type) *cmEnd {
 	return e
 }
 
-func (e *cmEnd) connect(port uint16) *transport.Link {
-	l, err := e.h.Connect(e.h.ctx, e.h.guestAt(port), e.QP, transport.LinkOptions{})
+func (e *cmEnd) connect(port uint16) *transport.QPConn {
+	l, err := e.h.Connect(e.h.ctx, e.h.guestAt(port), e.QP, transport.QPConnConfig{})
 	e.h.check(err)
 	return l
 }
 
-func (e *cmEnd) accept(r *transport.Request) *transport.Link {
-	l, err := r.Accept(e.h.ctx, e.QP, transport.LinkOptions{})
+func (e *cmEnd) accept(r *transport.Request) *transport.QPConn {
+	l, err := r.Accept(e.h.ctx, e.QP, transport.QPConnConfig{})
 	e.h.check(err)
 	return l
 }
@@ -146,13 +146,13 @@ func (e *cmEnd) receive(count, size int) qp.Completion {
 	return c[0]
 }
 
-func (h *cmHost) awaitDisconnect(l *transport.Link) {
+func (h *cmHost) awaitDisconnect(l *transport.QPConn) {
 	select {
 	case <-l.Done():
 	case <-h.ctx.Done():
 	}
 	if !errors.Is(l.Err(), transport.ErrClosedByPeer) {
-		h.t.Fatalf("link ended with %v", l.Err())
+		h.t.Fatalf("connection ended with %v", l.Err())
 	}
 }
 
@@ -168,34 +168,34 @@ func TestUcmatose(t *testing.T) {
 	args := []string{"ucmatose", "-c", strconv.Itoa(connections)}
 	inBothRoles(t, func(h *cmHost) {
 		p := h.serve(ucmatosePort, append(args, "-b", h.other.String())...)
-		links := map[*cmEnd]*transport.Link{}
+		qpConns := map[*cmEnd]*transport.QPConn{}
 		for range connections {
 			e := h.newEnd(qp.RC)
-			links[e] = e.connect(ucmatosePort)
+			qpConns[e] = e.connect(ucmatosePort)
 		}
-		for e := range links {
+		for e := range qpConns {
 			e.receive(cmMessages, cmMessageSize)
 			e.send(cmMessages, cmMessageSize, qp.SendWR{Op: qp.Send})
 		}
-		for _, l := range links {
+		for _, l := range qpConns {
 			h.awaitDisconnect(l)
 		}
 		h.expectOutput(p.Wait(), "return status 0")
 	}, func(h *cmHost) {
-		ln := h.listen(ucmatosePort, transport.ListenOptions{})
+		ln := h.listen(ucmatosePort, transport.ListenConfig{})
 		p := h.guest.Start(h.t, append(args, "-s", h.own.String())...)
-		links := map[*cmEnd]*transport.Link{}
+		qpConns := map[*cmEnd]*transport.QPConn{}
 		for range connections {
 			e := h.newEnd(qp.RC)
-			links[e] = e.accept(h.request(ln))
+			qpConns[e] = e.accept(h.request(ln))
 		}
-		for e := range links {
+		for e := range qpConns {
 			e.send(cmMessages, cmMessageSize, qp.SendWR{Op: qp.Send})
 		}
-		for e := range links {
+		for e := range qpConns {
 			e.receive(cmMessages, cmMessageSize)
 		}
-		for _, l := range links {
+		for _, l := range qpConns {
 			h.check(l.Disconnect(h.ctx))
 		}
 		h.expectOutput(p.Wait(), "return status 0")
@@ -216,7 +216,7 @@ func TestUdaddy(t *testing.T) {
 		e.receive(cmMessages, qp.GRHLen+cmMessageSize)
 		h.expectOutput(p.Wait(), "return status 0")
 	}, func(h *cmHost) {
-		ln, e := h.listen(udaddyPort, transport.ListenOptions{Datagram: true}), h.newEnd(qp.UD)
+		ln, e := h.listen(udaddyPort, transport.ListenConfig{Datagram: true}), h.newEnd(qp.UD)
 		p := h.guest.Start(h.t, "udaddy", "-s", h.own.String())
 		h.check(h.request(ln).Answer(e.QP, nil))
 		c := e.receive(cmMessages, qp.GRHLen+cmMessageSize)
@@ -237,7 +237,7 @@ func TestRDMAClientAndServer(t *testing.T) {
 		h.awaitDisconnect(l)
 		h.expectOutput(p.Wait(), "end 0")
 	}, func(h *cmHost) {
-		ln, e := h.listen(rdmaServerPort, transport.ListenOptions{}), h.newEnd(qp.RC)
+		ln, e := h.listen(rdmaServerPort, transport.ListenConfig{}), h.newEnd(qp.RC)
 		p := h.guest.Start(h.t, "rdma_client", "-s", h.own.String())
 		l := e.accept(h.request(ln))
 		e.receive(1, size)
@@ -253,7 +253,7 @@ func TestRDMAClientAndServer(t *testing.T) {
 
 func TestCMRejects(t *testing.T) {
 	h := newCMHost(t, false, transport.Config{})
-	if _, err := h.Connect(h.ctx, h.guestAt(1), h.newEnd(qp.RC).QP, transport.LinkOptions{}); !errors.Is(err, transport.ErrRefused) {
+	if _, err := h.Connect(h.ctx, h.guestAt(1), h.newEnd(qp.RC).QP, transport.QPConnConfig{}); !errors.Is(err, transport.ErrRefused) {
 		t.Errorf("connecting to an unused port: %v", err)
 	}
 	if _, _, err := h.Lookup(h.ctx, h.guestAt(1), nil); !errors.Is(err, transport.ErrRefused) {
@@ -262,7 +262,7 @@ func TestCMRejects(t *testing.T) {
 
 	// Linux refuses a UC queue pair for an RC listener as an application would.
 	server := h.serve(ucmatosePort, "ucmatose")
-	_, err := h.Connect(h.ctx, h.guestAt(ucmatosePort), h.newEnd(qp.UC).QP, transport.LinkOptions{})
+	_, err := h.Connect(h.ctx, h.guestAt(ucmatosePort), h.newEnd(qp.UC).QP, transport.QPConnConfig{})
 	if e, ok := errors.AsType[*transport.RejectError](err); !ok || e.Reason != mad.ReasonConsumer {
 		t.Errorf("connecting with the wrong transport: %v", err)
 	}
@@ -275,10 +275,10 @@ func TestCMRejects(t *testing.T) {
 		h.expectOutput(output, fmt.Sprintf("RDMA_CM_EVENT_REJECTED, error: %d\n", reason))
 	}
 	rejectedFor(mad.ReasonServiceID, func() {})
-	ln := h.listen(ucmatosePort, transport.ListenOptions{})
+	ln := h.listen(ucmatosePort, transport.ListenConfig{})
 	rejectedFor(mad.ReasonConsumer, func() { h.check(h.request(ln).Reject([]byte("no"))) })
 	h.check(ln.Close())
-	h.listen(ucmatosePort, transport.ListenOptions{Expiry: 100 * time.Millisecond})
+	h.listen(ucmatosePort, transport.ListenConfig{Expiry: 100 * time.Millisecond})
 	rejectedFor(mad.ReasonNoResources, func() {})
 }
 
@@ -302,7 +302,7 @@ func TestCMPathMTUMismatch(t *testing.T) {
 				drops <- d
 			}
 		}})
-		h.listen(ucmatosePort, transport.ListenOptions{MTU: 1024})
+		h.listen(ucmatosePort, transport.ListenConfig{MTU: 1024})
 		output, _ := h.guest.Start(t, "ucmatose", "-s", h.own.String()).Result()
 		h.expectOutput(output, "RDMA_CM_EVENT_REJECTED, error: 26")
 		h.expectOutput((<-drops).String(), "path MTU 4096 is asked for, and ours is 1024")
@@ -316,7 +316,7 @@ func TestCMPathMTUMismatch(t *testing.T) {
 		host.Run(t, "ip", "link", "set", "br0", "mtu", "9000")
 		h.serve(rdmaServerPort, "rdma_server")
 		e := h.newEnd(qp.RC)
-		_, err := h.Connect(h.ctx, h.guestAt(rdmaServerPort), e.QP, transport.LinkOptions{Attr: qp.Attr{Timeout: new(200 * time.Millisecond)}})
+		_, err := h.Connect(h.ctx, h.guestAt(rdmaServerPort), e.QP, transport.QPConnConfig{Attr: qp.Attr{Timeout: new(200 * time.Millisecond)}})
 		h.check(err)
 		err = e.Do(h.ctx, qp.SendWR{Op: qp.Send, SGL: []mr.Span{mr.Bytes(make([]byte, 4096))}})
 		h.expectOutput(fmt.Sprint(err), "path MTU 4096")
@@ -331,7 +331,7 @@ func TestLinuxWaitsAfterAnMRA(t *testing.T) {
 			close(repeated)
 		}
 	}})
-	ln := h.listen(ucmatosePort, transport.ListenOptions{})
+	ln := h.listen(ucmatosePort, transport.ListenConfig{})
 	h.guest.Start(t, "ucmatose", "-s", h.own.String())
 	r := h.request(ln)
 	select {

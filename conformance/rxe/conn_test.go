@@ -40,12 +40,12 @@ func TestConnAgainstRping(t *testing.T) {
 		h.check(c.Shutdown(h.ctx))
 		p.WaitOutput("DISCONNECT EVENT")
 	}, func(h *cmHost) {
-		ln := h.listen(connPort, transport.ListenOptions{Conn: connConfig})
+		ln := h.listen(connPort, transport.ListenConfig{Conn: connConfig})
 		p := h.guest.Start(h.t, append(args, "-c", "-V", "-C", strconv.Itoa(connRounds), "-a", h.own.String())...)
 		c, err := ln.Accept(h.ctx)
 		h.check(err)
 		h.idle(c)
-		data, answer := make([]byte, connSize), make([]byte, mr.RemoteSize)
+		data, answer := make([]byte, connSize), make([]byte, mr.RemoteLen)
 		for range connRounds {
 			h.check(c.Do(h.ctx, transport.ReadOp(h.borrow(c), data), transport.SendOp(answer)))
 			h.check(c.Do(h.ctx, transport.WriteOp(h.borrow(c), data), transport.SendOp(answer)))
@@ -70,7 +70,7 @@ func (h *cmHost) idle(c *transport.Conn) {
 
 // lend exposes buf until the peer has answered its descriptor.
 func (h *cmHost) lend(c *transport.Conn, buf []byte, access mr.Access) {
-	exposed, err := c.Expose(buf, mr.Options{Access: access})
+	exposed, err := c.Expose(buf, mr.Config{Access: access})
 	h.check(err)
 	descriptor, err := exposed.Remote().MarshalBinary()
 	h.check(err)

@@ -186,7 +186,7 @@ func newEngineEnd(t *testing.T, l *lab.Lab, s verbsSetup) *engineEnd {
 	e.qp, err = e.dev.NewQP(e.pd, qp.Config{Type: s.typ, SendCQ: e.cq})
 	orFatal(t, err)
 	// The bytes of the base and the key all differ, so that any swap shows.
-	e.region, err = e.pd.Register(make([]byte, s.size), mr.Options{
+	e.region, err = e.pd.Register(make([]byte, s.size), mr.Config{
 		Access: s.rights | mr.LocalWrite | mr.WindowBind,
 		Base:   new(uint64(0x0102030405060708)),
 		Key:    packet.RKeyFromUint32(0xA1B2C3D4),
@@ -265,7 +265,7 @@ func (e *engineEnd) wait() qp.Completion {
 }
 
 func (e *engineEnd) solicited() bool {
-	defer e.cq.Arm(true)
+	defer e.cq.ArmSolicited()
 	select {
 	case <-e.cq.Notify():
 		return true

@@ -111,7 +111,7 @@ func TestRecordReadByRxe(t *testing.T) {
 // readRecordByRxe has rxe follow the documented recipe: counter, data, counter.
 // It waits for each READ, because rxe hangs when it must resend a fenced one.
 func (p *verbsPair) readRecordByRxe(record mr.Remote, size int, tries *atomic.Uint32) (uint64, []byte, int) {
-	const header = mr.RecordHeader
+	const header = mr.RecordHeaderLen
 	read := func(from uint64, to, length int) {
 		p.theirs.send(qp.SendWR{Op: qp.Read, Flags: qp.Signaled, Remote: record.Slice(from, uint64(length))}, to, length)
 		p.completes(p.theirs, qp.Completion{Op: qp.CompletedRead, Len: length})

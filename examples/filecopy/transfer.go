@@ -30,7 +30,7 @@ var errChecksum = errors.New("the checksums differ")
 
 func receive(ctx context.Context, conn *transport.Conn, file io.Writer) (sum []byte, err error) {
 	memory := make([]byte, buffers*bufferSize)
-	exposed, err := conn.Expose(memory, mr.Options{Access: mr.RemoteWrite})
+	exposed, err := conn.Expose(memory, mr.Config{Access: mr.RemoteWrite})
 	if err != nil {
 		return nil, err
 	}

@@ -21,7 +21,7 @@ func listen(dev *transport.Device, addr string) (*server, error) {
 	// All connections share one protection domain, so one key opens the table to
 	// them all. Shared makes it safe to write while they read.
 	pd := dev.NewPD()
-	table, err := pd.Register(make([]byte, slots*slotSize), mr.Options{Access: mr.RemoteRead, Shared: true})
+	table, err := pd.Register(make([]byte, slots*slotSize), mr.Config{Access: mr.RemoteRead, Shared: true})
 	if err != nil {
 		return nil, err
 	}
@@ -37,8 +37,8 @@ func listen(dev *transport.Device, addr string) (*server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.listener, err = dev.ListenWith(addr, transport.ListenOptions{Conn: transport.ConnConfig{
-		PD: pd, MaxMessage: entrySize, Link: transport.LinkOptions{Data: descriptor},
+	s.listener, err = dev.ListenWith(addr, transport.ListenConfig{Conn: transport.ConnConfig{
+		PD: pd, MaxMessage: entrySize, Data: descriptor,
 	}})
 	return s, err
 }

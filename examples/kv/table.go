@@ -13,7 +13,7 @@ import (
 const (
 	slots     = 1024
 	entrySize = 248
-	slotSize  = mr.RecordHeader + entrySize
+	slotSize  = mr.RecordHeaderLen + entrySize
 )
 
 // An entry is the length of a key, the length of its value, the key and the value.

@@ -84,7 +84,7 @@ func New(dev Device, cfg Config) (*Channel, error) {
 }
 
 func (c *Channel) build(dev Device, cfg Config) (err error) {
-	if c.Region, err = c.PD.RegisterStore(cfg.Store, cfg.Size, mr.Options{Access: cfg.Access}); err != nil {
+	if c.Region, err = c.PD.RegisterStore(cfg.Store, cfg.Size, mr.Config{Access: cfg.Access}); err != nil {
 		return err
 	}
 	if c.SendCQ, err = dev.NewCQ(cfg.SendDepth); err != nil {

@@ -60,7 +60,7 @@ func New(a, b *transport.Device, brief bool) (_ *Demo, err error) {
 	if err := errors.Join(d.a.Connect(d.B, qp.Attr{}), d.b.Connect(d.A, qp.Attr{})); err != nil {
 		return nil, err
 	}
-	d.region, err = d.pd.Register(make([]byte, len(d.local)), mr.Options{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead})
+	d.region, err = d.pd.Register(make([]byte, len(d.local)), mr.Config{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead})
 	return d, err
 }
 

@@ -15,7 +15,7 @@ import (
 
 // share registers memory that B's program uses at the same time as A.
 func (d *Demo) share(size int) (*mr.Region, error) {
-	return d.pd.Register(make([]byte, size), mr.Options{Access: mr.LocalWrite | mr.RemoteRead | mr.RemoteAtomic, Shared: true})
+	return d.pd.Register(make([]byte, size), mr.Config{Access: mr.LocalWrite | mr.RemoteRead | mr.RemoteAtomic, Shared: true})
 }
 
 // count has A work on a new counter of B's. Given the counter's value, next
@@ -70,7 +70,7 @@ const firstVersion = 1 << 16
 // seqlock has A read a record that B keeps replacing. Every word of a version
 // holds that version's number, so a mix of two shows.
 func (d *Demo) seqlock(ctx context.Context, r *Result) error {
-	region, err := d.share(mr.RecordHeader + r.Size)
+	region, err := d.share(mr.RecordHeaderLen + r.Size)
 	if err != nil {
 		return err
 	}

@@ -19,7 +19,7 @@ import (
 type cmChannel struct {
 	qp     *qp.QP
 	cq     *qp.CQ
-	link   *transport.Link
+	qpConn *transport.QPConn
 	buffer [56]byte // the longest record
 	peeked []byte   // the part of it that a record has filled
 }
@@ -79,9 +79,9 @@ func (c *cmChannel) peek(ctx context.Context) error {
 	return nil
 }
 
-func (c *cmChannel) remoteIP() netip.Addr { return c.link.Info().Remote.Device.Addr() }
+func (c *cmChannel) remoteIP() netip.Addr { return c.qpConn.Info().Remote.Device.Addr() }
 
-func (c *cmChannel) close() { c.link.Close() }
+func (c *cmChannel) close() { c.qpConn.Close() }
 
 // causeOf prefers the reason that ctx ended to the error that this provoked.
 func causeOf(ctx context.Context, err error) error {
@@ -92,11 +92,11 @@ func causeOf(ctx context.Context, err error) error {
 }
 
 // A joiner connects a queue pair through the connection manager, in either role.
-type joiner func(context.Context, *qp.QP, qp.Attr) (*transport.Link, error)
+type joiner func(context.Context, *qp.QP, qp.Attr) (*transport.QPConn, error)
 
 func (s *Session) dialCM(ctx context.Context, host string, port uint16) (*Session, error) {
 	addr := net.JoinHostPort(host, strconv.Itoa(int(port)))
-	return s.openCM(ctx, func(ctx context.Context, q *qp.QP, attr qp.Attr) (*transport.Link, error) {
+	return s.openCM(ctx, func(ctx context.Context, q *qp.QP, attr qp.Attr) (*transport.QPConn, error) {
 		ctx, cancel := context.WithTimeout(ctx, s.patience)
 		defer cancel()
 		attr.MTU = s.Config.MTU
@@ -106,10 +106,10 @@ func (s *Session) dialCM(ctx context.Context, host string, port uint16) (*Sessio
 			giveUp = time.Now().Add(s.patience) // a stock one stops listening while it sets up
 		}
 		for ; ; time.Sleep(pause) {
-			link, err := s.dev.Connect(ctx, addr, q, transport.LinkOptions{Attr: attr})
+			qpConn, err := s.dev.Connect(ctx, addr, q, transport.QPConnConfig{Attr: attr})
 			_, rejected := errors.AsType[*transport.RejectError](err)
 			if !rejected && !errors.Is(err, transport.ErrRefused) || time.Now().After(giveUp) {
-				return link, err
+				return qpConn, err
 			}
 		}
 	})
@@ -122,7 +122,7 @@ func (s *Session) acceptCM(ctx context.Context, port uint16, listening func(port
 	}
 	defer l.Close()
 	listening(l.Addr().Port)
-	return s.openCM(ctx, func(ctx context.Context, q *qp.QP, attr qp.Attr) (*transport.Link, error) {
+	return s.openCM(ctx, func(ctx context.Context, q *qp.QP, attr qp.Attr) (*transport.QPConn, error) {
 		if s.channel != nil { // only the first connection may take for ever
 			var cancel context.CancelFunc
 			ctx, cancel = s.watch(ctx)
@@ -132,7 +132,7 @@ func (s *Session) acceptCM(ctx context.Context, port uint16, listening func(port
 		if err != nil {
 			return nil, causeOf(ctx, err)
 		}
-		return request.Accept(ctx, q, transport.LinkOptions{Attr: attr})
+		return request.Accept(ctx, q, transport.QPConnConfig{Attr: attr})
 	})
 }
 
@@ -141,16 +141,16 @@ func (s *Session) openCM(ctx context.Context, join joiner) (*Session, error) {
 	if err != nil {
 		return nil, err
 	}
-	if ch.link, err = join(ctx, ch.qp, qp.Attr{InitiatorDepth: new(0), ResponderDepth: new(0)}); err != nil {
+	if ch.qpConn, err = join(ctx, ch.qp, qp.Attr{InitiatorDepth: new(0), ResponderDepth: new(0)}); err != nil {
 		return nil, err
 	}
 	joinAll := func(ctx context.Context) error {
 		for i, l := range s.lanes {
-			link, err := join(ctx, l.qp, qp.Attr{InitiatorDepth: &s.Config.Outstanding, ResponderDepth: &s.Config.Outstanding})
+			qpConn, err := join(ctx, l.qp, qp.Attr{InitiatorDepth: &s.Config.Outstanding, ResponderDepth: &s.Config.Outstanding})
 			if err != nil {
 				return err
 			}
-			s.Config.MTU, s.Local[i] = link.Info().MTU, l.qp.Endpoint()
+			s.Config.MTU, s.Local[i] = qpConn.Info().MTU, l.qp.Endpoint()
 			s.Remote = append(s.Remote, l.qp.Query().Attr.Peer)
 		}
 		return nil

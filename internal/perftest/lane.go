@@ -143,7 +143,7 @@ func (s *Session) equip(l *lane, pd *mr.PD) (err error) {
 	if test.Atomic() {
 		exposed, access = make([]byte, s.pageSize), mr.LocalWrite|mr.RemoteAtomic
 	}
-	if l.exposed, err = pd.Register(exposed, mr.Options{Access: access}); err != nil {
+	if l.exposed, err = pd.Register(exposed, mr.Config{Access: access}); err != nil {
 		return err
 	}
 	l.qp, err = s.dev.NewQP(pd, qp.Config{

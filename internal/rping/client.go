@@ -21,21 +21,21 @@ func Ping(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 	if err != nil {
 		return Result{}, err
 	}
-	source, sourceErr := e.pd.Register(make([]byte, cfg.Size), mr.Options{Access: mr.RemoteRead})
-	sink, sinkErr := e.pd.Register(make([]byte, cfg.Size), mr.Options{Access: mr.LocalWrite | mr.RemoteWrite})
+	source, sourceErr := e.pd.Register(make([]byte, cfg.Size), mr.Config{Access: mr.RemoteRead})
+	sink, sinkErr := e.pd.Register(make([]byte, cfg.Size), mr.Config{Access: mr.LocalWrite | mr.RemoteWrite})
 	if err := errors.Join(sourceErr, sinkErr); err != nil {
 		return Result{}, err
 	}
 	connecting, cancel := context.WithTimeout(ctx, e.Patience)
 	defer cancel()
-	link, err := dev.Connect(connecting, addr, e.qp, linkOptions)
+	qpConn, err := dev.Connect(connecting, addr, e.qp, connConfig)
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("no answer within %v: %w", e.Patience, err)
 	}
 	if err != nil {
 		return Result{}, err
 	}
-	return e.repeat(ctx, link, cfg.Count, client{e, source, sink}.ping)
+	return e.repeat(ctx, qpConn, cfg.Count, client{e, source, sink}.ping)
 }
 
 func (c client) ping(ctx context.Context, pings *int) (err error) {

@@ -36,7 +36,7 @@ type Config struct {
 
 // A Result is what was done, even if an error followed.
 type Result struct {
-	Link    transport.LinkInfo
+	Conn    transport.ConnInfo
 	Pings   int
 	Elapsed time.Duration
 }
@@ -58,11 +58,11 @@ type end struct {
 	pd    *mr.PD
 	cq    *qp.CQ
 	qp    *qp.QP
-	inbox [mr.RemoteSize]byte
+	inbox [mr.RemoteLen]byte
 }
 
-// linkOptions has the stock tool's READ depths.
-var linkOptions = transport.LinkOptions{Attr: qp.Attr{InitiatorDepth: new(1), ResponderDepth: new(1)}}
+// connConfig has the stock tool's READ depths.
+var connConfig = transport.QPConnConfig{Attr: qp.Attr{InitiatorDepth: new(1), ResponderDepth: new(1)}}
 
 func newEnd(dev *transport.Device, cfg Config) (e *end, err error) {
 	cfg.Patience = cmp.Or(cfg.Patience, handshake.Patience)
@@ -116,11 +116,11 @@ func (e *end) show(data []byte) {
 }
 
 // repeat pings until count is reached, if that is not 0, or something fails.
-func (e *end) repeat(ctx context.Context, link *transport.Link, count int, ping func(context.Context, *int) error) (Result, error) {
-	defer link.Close()
+func (e *end) repeat(ctx context.Context, qpConn *transport.QPConn, count int, ping func(context.Context, *int) error) (Result, error) {
+	defer qpConn.Close()
 	ctx, stop := stall.Watch(ctx, e.Patience, func() qp.Counters { return e.qp.Stats().Counters })
 	defer stop()
-	r, start := Result{Link: link.Info()}, time.Now()
+	r, start := Result{Conn: qpConn.Info()}, time.Now()
 	var err error
 	for err == nil && (count == 0 || r.Pings < count) {
 		err = ping(ctx, &r.Pings)

@@ -62,14 +62,14 @@ func TestServerMeetsABadClient(t *testing.T) {
 			return e.do(ctx, qp.Send, []byte("hello"), mr.Remote{})
 		},
 		"data mismatch": func(ctx context.Context, e *end) error {
-			return e.send(ctx, must(e.pd.Register(text(1, 64), mr.Options{Access: mr.RemoteRead})).Remote())
+			return e.send(ctx, must(e.pd.Register(text(1, 64), mr.Config{Access: mr.RemoteRead})).Remote())
 		},
 	} {
 		near, far := open(t), open(t)
 		l := must(far.Listen(":0"))
 		ended := background(func() (Result, error) { return Serve(t.Context(), far, l, Config{Validate: true}) })
 		e := must(newEnd(near, Config{}))
-		must(near.Connect(t.Context(), l.Addr().String(), e.qp, linkOptions))
+		must(near.Connect(t.Context(), l.Addr().String(), e.qp, connConfig))
 		_ = misbehave(t.Context(), e) // the server may leave before it acknowledges
 		wantError(t, <-ended, want)
 	}
@@ -98,6 +98,6 @@ func TestSilentPeerIsGivenUp(t *testing.T) {
 
 	l = must(far.Listen(":0"))
 	ended := background(func() (Result, error) { return Serve(t.Context(), far, l, cfg) })
-	must(near.Connect(t.Context(), l.Addr().String(), must(newEnd(near, cfg)).qp, linkOptions))
+	must(near.Connect(t.Context(), l.Addr().String(), must(newEnd(near, cfg)).qp, connConfig))
 	wantError(t, <-ended, "the peer made no progress")
 }

@@ -15,18 +15,18 @@ type server struct{ *end }
 
 // Serve answers the first client of l until that disconnects, and closes l.
 func Serve(ctx context.Context, dev *transport.Device, l *transport.Listener, cfg Config) (Result, error) {
-	e, link, err := accept(ctx, dev, l, cfg)
+	e, qpConn, err := accept(ctx, dev, l, cfg)
 	if err != nil {
 		return Result{}, err
 	}
-	r, err := e.repeat(ctx, link, 0, server{e}.ping)
+	r, err := e.repeat(ctx, qpConn, 0, server{e}.ping)
 	if errors.Is(err, transport.ErrClosedByPeer) {
 		return r, nil
 	}
 	return r, err
 }
 
-func accept(ctx context.Context, dev *transport.Device, l *transport.Listener, cfg Config) (*end, *transport.Link, error) {
+func accept(ctx context.Context, dev *transport.Device, l *transport.Listener, cfg Config) (*end, *transport.QPConn, error) {
 	defer l.Close()
 	e, err := newEnd(dev, cfg)
 	if err != nil {
@@ -36,8 +36,8 @@ func accept(ctx context.Context, dev *transport.Device, l *transport.Listener, c
 	if err != nil {
 		return nil, nil, err
 	}
-	link, err := request.Accept(ctx, e.qp, linkOptions)
-	return e, link, err
+	qpConn, err := request.Accept(ctx, e.qp, connConfig)
+	return e, qpConn, err
 }
 
 func (s server) ping(ctx context.Context, pings *int) error {

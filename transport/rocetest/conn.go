@@ -18,7 +18,7 @@ func ConnPair(t testing.TB) (dialed, accepted *transport.Conn) {
 // first address of another, both with the settings in cfg. They are closed when the test ends.
 func ConnectDevices(t testing.TB, from, to *transport.Device, cfg transport.ConnConfig) (dialed, accepted *transport.Conn) {
 	t.Helper()
-	l, err := to.ListenWith(":0", transport.ListenOptions{Conn: cfg})
+	l, err := to.ListenWith(":0", transport.ListenConfig{Conn: cfg})
 	if err != nil {
 		t.Fatalf("rocetest: %v", err)
 	}

@@ -34,8 +34,8 @@ type EndConfig struct {
 	QP   qp.Config // without CQs, it gets two new ones with room for all its work
 	Attr qp.Attr   // for [Connect]
 
-	Size   int        // of the buffer; default 64 KiB
-	Memory mr.Options // of the buffer; a zero Access grants all but FlushPersistent
+	Size   int       // of the buffer; default 64 KiB
+	Region mr.Config // of the buffer; a zero Access grants all but FlushPersistent
 }
 
 // An End is a queue pair with all that it needs.
@@ -90,8 +90,8 @@ func (h *Host) NewEnd(cfg EndConfig) *End {
 
 	size := cmp.Or(cfg.Size, defaultSize)
 	e.Buf = make([]byte, size, (size+15)&^15) // whole words, so that it starts on one
-	cfg.Memory.Access = cmp.Or(cfg.Memory.Access, allRights)
-	e.Region, err = e.PD.Register(e.Buf, cfg.Memory)
+	cfg.Region.Access = cmp.Or(cfg.Region.Access, allRights)
+	e.Region, err = e.PD.Register(e.Buf, cfg.Region)
 	n.check("NewEnd", err)
 	return e
 }

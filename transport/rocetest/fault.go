@@ -22,11 +22,11 @@ type Fault struct {
 
 	// If picks the request; nil takes the next. It runs on the queue pair's
 	// goroutine, and must not block or call the host or its devices.
-	If func(Request) bool
+	If func(WorkRequest) bool
 }
 
-// A Request is a send request that is about to start.
-type Request struct {
+// A WorkRequest is a send request that is about to start.
+type WorkRequest struct {
 	_ struct{} // keyed literals only
 
 	QPN packet.QPN
@@ -58,7 +58,7 @@ func (h *Host) intercept(r engine.Request) engine.Fault {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	i := slices.IndexFunc(h.faults, func(f Fault) bool {
-		return f.If == nil || f.If(Request{QPN: r.QPN, ID: r.ID, Op: qp.Opcode(r.Op)})
+		return f.If == nil || f.If(WorkRequest{QPN: r.QPN, ID: r.ID, Op: qp.Opcode(r.Op)})
 	})
 	if i < 0 {
 		return engine.Fault{}

@@ -63,8 +63,8 @@ func failSecondOfThree(t *testing.T, status qp.Status, after bool) {
 	a, b := rocetest.NewNetwork(t, rocetest.Config{}).Pair(rocetest.EndConfig{QP: qp.Config{SignalAll: true}})
 	postRecv(t, a)
 	postRecv(t, b)
-	a.Host.FailNext(rocetest.Fault{Status: status, After: after, If: func(r rocetest.Request) bool {
-		return r == rocetest.Request{QPN: a.QP.QPN(), ID: 1, Op: qp.Write}
+	a.Host.FailNext(rocetest.Fault{Status: status, After: after, If: func(r rocetest.WorkRequest) bool {
+		return r == rocetest.WorkRequest{QPN: a.QP.QPN(), ID: 1, Op: qp.Write}
 	}})
 	copy(a.Buf, "abc")
 	wrs := []qp.SendWR{write(a, b, 1), write(a, b, 2), write(a, b, 3)}

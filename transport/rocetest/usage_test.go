@@ -97,7 +97,7 @@ func TestWriteFailsAfterItLands(t *testing.T) {
 	a.Host.FailNext(rocetest.Fault{
 		Status: qp.RetryExceeded,
 		After:  true,
-		If:     func(r rocetest.Request) bool { return r.Op == qp.Write },
+		If:     func(r rocetest.WorkRequest) bool { return r.Op == qp.Write },
 	})
 
 	err := a.QP.Do(t.Context(), write(a, b, 8))
@@ -137,10 +137,10 @@ func TestLostReply(t *testing.T) {
 		}
 		go func() {
 			if request, err := listener.Request(t.Context()); err == nil {
-				_, _ = request.Accept(t.Context(), b.QP, transport.LinkOptions{})
+				_, _ = request.Accept(t.Context(), b.QP, transport.QPConnConfig{})
 			}
 		}()
-		if _, err := a.Device.Connect(t.Context(), "10.0.0.2:7471", a.QP, transport.LinkOptions{}); err != nil || rule.Hits() != 1 {
+		if _, err := a.Device.Connect(t.Context(), "10.0.0.2:7471", a.QP, transport.QPConnConfig{}); err != nil || rule.Hits() != 1 {
 			t.Fatalf("after %d lost replies: %v", rule.Hits(), err)
 		}
 		copyAll(t, a, b)

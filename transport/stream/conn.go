@@ -31,7 +31,7 @@ const (
 // [transport.ErrClosedByPeer] or [transport.ErrUnreachable].
 type Conn struct {
 	ch      *channel.Channel
-	link    *transport.Link
+	qpConn  *transport.QPConn
 	in      receiver
 	out     sender
 	stopped chan struct{} // closed when serve has returned
@@ -42,7 +42,7 @@ type Conn struct {
 
 // open builds a stream, and has connect check the peer's hello and bring up the
 // queue pair.
-func open(dev *transport.Device, cfg Config, connect func(*qp.QP, transport.LinkOptions) (*transport.Link, error)) (_ *Conn, err error) {
+func open(dev *transport.Device, cfg Config, connect func(*qp.QP, transport.QPConnConfig) (*transport.QPConn, error)) (_ *Conn, err error) {
 	c := &Conn{in: receiver{window: cfg.Window}, stopped: make(chan struct{})}
 	c.in.init()
 	c.ch, err = channel.New(dev, channel.Config{
@@ -54,11 +54,11 @@ func open(dev *transport.Device, cfg Config, connect func(*qp.QP, transport.Link
 	}
 	c.postReceives(recvDepth)
 	ours := hello{version: version, ring: c.ch.Region.Remote()}
-	if c.link, err = connect(c.ch.QP, transport.LinkOptions{Data: ours.encode(), Attr: c.ch.Attr(cfg.Attr)}); err != nil {
+	if c.qpConn, err = connect(c.ch.QP, transport.QPConnConfig{Data: ours.encode(), Attr: c.ch.Attr(cfg.Attr)}); err != nil {
 		c.ch.Destroy()
 		return nil, err
 	}
-	theirs, _ := parseHello(c.link.Info().Data)
+	theirs, _ := parseHello(c.qpConn.Info().Data)
 	c.start(theirs.ring)
 	c.mu.Lock()
 	c.unregister, err = dev.OnShutdown(c.shutDownWithDevice)
@@ -90,9 +90,9 @@ func (c *Conn) serve() {
 			c.takeFrames()
 		case <-c.ch.SendCQ.Notify():
 			c.out.poll()
-		case <-c.link.Done():
+		case <-c.qpConn.Done():
 			c.takeFrames()
-			c.out.stop(c.in.fail(c.link.Err()))
+			c.out.stop(c.in.fail(c.qpConn.Err()))
 			return
 		}
 	}
@@ -100,10 +100,10 @@ func (c *Conn) serve() {
 
 // takeFrames handles the frames that have arrived, and posts their receives again.
 func (c *Conn) takeFrames() {
-	c.ch.RecvCQ.Arm(true)
+	c.ch.RecvCQ.ArmSolicited()
 	var frames [solicitEvery]qp.Completion
 	for n := len(frames); n == len(frames); {
-		n, _ = c.ch.RecvCQ.Poll(frames[:]) // a queue ends only after its link
+		n, _ = c.ch.RecvCQ.Poll(frames[:]) // a queue ends only after its connection
 		for i := range frames[:n] {
 			if frames[i].Err != nil {
 				return
@@ -175,7 +175,7 @@ func (c *Conn) Close() error {
 // confirm the disconnection.
 func (c *Conn) Shutdown(ctx context.Context) error {
 	err := c.close(ctx)
-	_ = c.link.Disconnect(ctx) // a missing confirmation loses nothing
+	_ = c.qpConn.Disconnect(ctx) // a missing confirmation loses nothing
 	return err
 }
 
@@ -205,7 +205,7 @@ func (c *Conn) close(ctx context.Context) error {
 // else of whatever ended the connection.
 func (c *Conn) undelivered(cause error) error {
 	if n := c.out.undelivered(); n > 0 {
-		return c.wrap("close", fmt.Errorf("%w (the last %d bytes): %w", transport.ErrUndelivered, n, cmp.Or(cause, c.link.Err())))
+		return c.wrap("close", fmt.Errorf("%w (the last %d bytes): %w", transport.ErrUndelivered, n, cmp.Or(cause, c.qpConn.Err())))
 	}
 	return nil
 }
@@ -213,7 +213,7 @@ func (c *Conn) undelivered(cause error) error {
 // abort disconnects, and frees everything.
 func (c *Conn) abort() {
 	c.in.close()
-	_ = c.link.Close()
+	_ = c.qpConn.Close()
 	<-c.stopped
 	c.ch.Destroy()
 	c.in.discard()
@@ -225,10 +225,10 @@ func (c *Conn) abort() {
 }
 
 // LocalAddr returns this end's [transport.Addr].
-func (c *Conn) LocalAddr() net.Addr { return c.link.Info().Local }
+func (c *Conn) LocalAddr() net.Addr { return c.qpConn.Info().Local }
 
 // RemoteAddr returns the peer's [transport.Addr].
-func (c *Conn) RemoteAddr() net.Addr { return c.link.Info().Remote }
+func (c *Conn) RemoteAddr() net.Addr { return c.qpConn.Info().Remote }
 
 // SetDeadline sets both deadlines, as [net.Conn] describes.
 func (c *Conn) SetDeadline(t time.Time) error {

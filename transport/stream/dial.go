@@ -27,12 +27,12 @@ type Config struct {
 	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
 	PeerTimeout *time.Duration
 
-	// Attr is for the queue pair, as in [transport.LinkOptions].
+	// Attr is for the queue pair, as in [transport.QPConnConfig].
 	Attr qp.Attr
 
 	// Listen is for [ListenWith]. Its Backlog also bounds the connections that wait
 	// for Accept. Its Conn is unused, and Datagram must be false.
-	Listen transport.ListenOptions
+	Listen transport.ListenConfig
 }
 
 func (cfg Config) withDefaults() (Config, error) {
@@ -55,20 +55,20 @@ func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Confi
 	if err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}
-	c, err := open(dev, cfg, func(q *qp.QP, opts transport.LinkOptions) (*transport.Link, error) {
-		link, err := dev.Connect(ctx, addr, q, opts)
+	c, err := open(dev, cfg, func(q *qp.QP, own transport.QPConnConfig) (*transport.QPConn, error) {
+		qpConn, err := dev.Connect(ctx, addr, q, own)
 		if err != nil {
 			return nil, err
 		}
-		h, err := parseHello(link.Info().Data)
+		h, err := parseHello(qpConn.Info().Data)
 		if err == nil && h.version > version {
 			err = violation("it answers version %d with version %d", version, h.version)
 		}
 		if err != nil {
-			_ = link.Close()
+			_ = qpConn.Close()
 			return nil, err
 		}
-		return link, nil
+		return qpConn, nil
 	})
 	if err != nil {
 		return nil, opError("dial", nil, nil, err)

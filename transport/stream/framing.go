@@ -43,11 +43,11 @@ func (h hello) encode() []byte {
 }
 
 func parseHello(b []byte) (h hello, err error) {
-	if len(b) < ringOffset+mr.RemoteSize || !bytes.HasPrefix(b, []byte(magic)) || b[len(magic)] == 0 {
+	if len(b) < ringOffset+mr.RemoteLen || !bytes.HasPrefix(b, []byte(magic)) || b[len(magic)] == 0 {
 		return h, violation("its private data is not a stream's hello")
 	}
 	h.version = b[len(magic)]
-	if err := h.ring.UnmarshalBinary(b[ringOffset:][:mr.RemoteSize]); err != nil {
+	if err := h.ring.UnmarshalBinary(b[ringOffset:][:mr.RemoteLen]); err != nil {
 		return h, violation("%v", err)
 	}
 	if n := h.ring.Length; n < minWindow || n > maxWindow || h.ring.Addr+n < n {

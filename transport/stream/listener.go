@@ -39,7 +39,7 @@ func ListenWith(dev *transport.Device, addr string, cfg Config) (net.Listener, e
 		err = errors.New("a stream is no datagram service")
 	}
 	// That has the attributes checked now, and their MTU negotiated.
-	cfg.Listen.Conn = transport.ConnConfig{Link: transport.LinkOptions{Attr: cfg.Attr}}
+	cfg.Listen.Conn = transport.ConnConfig{Attr: cfg.Attr}
 	l := &listener{dev: dev, cfg: cfg, ready: make(chan *Conn)}
 	if err == nil {
 		l.requests, err = dev.ListenWith(addr, cfg.Listen)
@@ -77,15 +77,15 @@ func (l *listener) offer(r *transport.Request) {
 	var c *Conn
 	_, err := parseHello(r.Info().Data)
 	if err == nil {
-		c, err = open(l.dev, l.cfg, func(q *qp.QP, opts transport.LinkOptions) (*transport.Link, error) {
-			return r.Accept(l.ctx, q, opts)
+		c, err = open(l.dev, l.cfg, func(q *qp.QP, own transport.QPConnConfig) (*transport.QPConn, error) {
+			return r.Accept(l.ctx, q, own)
 		})
 	}
 	if err != nil {
 		_ = r.Reject(hello{version: version}.encode()) // unless it is decided already
 		return
 	}
-	for ended := c.link.Done(); ; ended = nil {
+	for ended := c.qpConn.Done(); ; ended = nil {
 		select {
 		case l.ready <- c:
 			return
@@ -93,7 +93,7 @@ func (l *listener) offer(r *transport.Request) {
 		case <-ended:
 			// What a peer sent before it left is still to be read. But a closed device
 			// must free the slot, or serve would never learn of it.
-			if !errors.Is(c.link.Err(), net.ErrClosed) {
+			if !errors.Is(c.qpConn.Err(), net.ErrClosed) {
 				continue
 			}
 		}

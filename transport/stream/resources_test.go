@@ -49,7 +49,7 @@ var kinds = map[string]func(*testing.T, *world) exchanger{
 			check(t, err)
 			b := <-accepted
 			for _, ends := range [][2]*transport.Conn{{a, b}, {b, a}} {
-				_, err := ends[0].Expose(buf, mr.Options{Access: mr.RemoteRead})
+				_, err := ends[0].Expose(buf, mr.Config{Access: mr.RemoteRead})
 				check(t, err)
 				check(t, ends[0].Send(ctx, data))
 				_, err = ends[1].Recv(ctx, buf)

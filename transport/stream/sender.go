@@ -167,7 +167,7 @@ func (s *sender) advance(watch bool) {
 			}
 			break
 		}
-		if s.ch.SendCQ.Arm(false); !s.reap() {
+		if s.ch.SendCQ.Arm(); !s.reap() {
 			break
 		}
 	}

@@ -295,7 +295,7 @@ func TestDeviceShutdownDelivers(t *testing.T) {
 
 func TestBacklog(t *testing.T) {
 	simulate(t, func(t *testing.T, w *world) {
-		ln := listen(t, w.server, stream.Config{Listen: transport.ListenOptions{Backlog: 3}})
+		ln := listen(t, w.server, stream.Config{Listen: transport.ListenConfig{Backlog: 3}})
 		dial := func() (net.Conn, error) {
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 			defer cancel()

@@ -12,22 +12,23 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-var errLinkClosed = fmt.Errorf("disconnected: %w", net.ErrClosed)
+var errDisconnected = fmt.Errorf("disconnected: %w", net.ErrClosed)
 
-// A Link is a connection between two queue pairs, made by [Device.Connect] or
-// [Request.Accept]. It posts and consumes nothing. It ends when either side
-// disconnects, or the queue pair fails or is destroyed. The queue pair is then
-// in ERR, and still its owner's to destroy. A Link is safe for concurrent use.
-type Link struct {
-	info     LinkInfo
+// A QPConn is a connection on a queue pair of the caller's own, made by
+// [Device.Connect] or [Request.Accept]. Unlike a [Conn], it posts and consumes
+// nothing. It ends when either side disconnects, or the queue pair fails or is
+// destroyed. The queue pair is then in ERR, and still its owner's to destroy. A
+// QPConn is safe for concurrent use.
+type QPConn struct {
+	info     ConnInfo
 	qp       *qp.QP
 	exchange *cm.Exchange
 	done     chan struct{}
 	err      error // guarded by done
 }
 
-// LinkInfo describes a [Link], or what a [Request] asks for.
-type LinkInfo struct {
+// ConnInfo describes a [Conn] or a [QPConn], or what a [Request] asks for.
+type ConnInfo struct {
 	_ struct{} // keyed literals only
 
 	Local, Remote Addr
@@ -45,62 +46,62 @@ type LinkInfo struct {
 }
 
 // Info returns what the two ends agreed on.
-func (l *Link) Info() LinkInfo { return l.info }
+func (c *QPConn) Info() ConnInfo { return c.info }
 
-// Done returns a channel that is closed once the link has ended and the queue
+// Done returns a channel that is closed once the connection has ended and the queue
 // pair has flushed its requests. Earlier completions stay in their queues.
-func (l *Link) Done() <-chan struct{} { return l.done }
+func (c *QPConn) Done() <-chan struct{} { return c.done }
 
 // Err returns nil until Done is closed, and then the reason: [ErrClosedByPeer],
 // [net.ErrClosed], or the failure of the queue pair. Flushed requests have the
 // same cause.
-func (l *Link) Err() error {
+func (c *QPConn) Err() error {
 	select {
-	case <-l.done:
-		return l.err
+	case <-c.done:
+		return c.err
 	default:
 		return nil
 	}
 }
 
-// Close ends the link without waiting for the peer. It sends the
+// Close ends the connection without waiting for the peer. It sends the
 // acknowledgement that the queue pair owes, flushes its requests, sends among
 // them, and tells the peer; the device repeats that if it is lost. Close always
 // returns nil.
-func (l *Link) Close() error {
-	if l.Err() == nil { // after the end, the queue pair may be in new use
-		l.qp.Fail(errLinkClosed)
+func (c *QPConn) Close() error {
+	if c.Err() == nil { // after the end, the queue pair may be in new use
+		c.qp.Fail(errDisconnected)
 	}
-	<-l.done
+	<-c.done
 	return nil
 }
 
-// Disconnect is [Link.Close], and then waits until the peer has confirmed. After
-// 10 s of silence it returns [ErrUnreachable]. The link ends in any case.
-func (l *Link) Disconnect(ctx context.Context) (err error) {
-	defer wrapCM(&err, "disconnect from", l.info.Remote)
-	_ = l.Close()
+// Disconnect is [QPConn.Close], and then waits until the peer has confirmed. After
+// 10 s of silence it returns [ErrUnreachable]. The connection ends in any case.
+func (c *QPConn) Disconnect(ctx context.Context) (err error) {
+	defer wrapCM(&err, "disconnect from", c.info.Remote)
+	_ = c.Close()
 	select {
-	case <-l.exchange.Gone():
+	case <-c.exchange.Gone():
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if !l.exchange.Confirmed() {
+	if !c.exchange.Confirmed() {
 		return publicError(cm.ErrSilent)
 	}
 	return nil
 }
 
-// newLink returns the link for a connected queue pair, if settle, which runs on
+// newQPConn returns the connection for a connected queue pair, if settle, which runs on
 // the connection manager's goroutine, returns nil.
-func (d *Device) newLink(x *cm.Exchange, q *qp.QP, info LinkInfo, settle func(*cm.Machine) error) (*Link, error) {
-	l, failed := &Link{info: info, qp: q, exchange: x, done: make(chan struct{})}, q.Failed()
+func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(*cm.Machine) error) (*QPConn, error) {
+	c, failed := &QPConn{info: info, qp: q, exchange: x, done: make(chan struct{})}, q.Failed()
 	err := d.cm.Do(func(m *cm.Machine) error {
 		if err := settle(m); err != nil {
 			return err
 		}
 		// Starting it here orders it before the wait in Device.Close.
-		d.links.Go(func() { l.follow(d.cm, failed) })
+		d.qpConns.Go(func() { c.follow(d.cm, failed) })
 		return nil
 	})
 	if err != nil {
@@ -108,36 +109,36 @@ func (d *Device) newLink(x *cm.Exchange, q *qp.QP, info LinkInfo, settle func(*c
 		q.Fail(err)
 		return nil, err
 	}
-	return l, nil
+	return c, nil
 }
 
 // follow makes the queue pair and the exchange end together: the queue pair
 // first, so that its last ACK leaves ahead of the DREQ or DREP.
-func (l *Link) follow(manager *cm.Driver, failed <-chan struct{}) {
+func (c *QPConn) follow(manager *cm.Driver, failed <-chan struct{}) {
 	select {
 	case <-failed:
-	case <-l.exchange.Ended():
-		l.qp.Fail(l.exchange.Err())
+	case <-c.exchange.Ended():
+		c.qp.Fail(c.exchange.Err())
 	}
-	l.err = stopCause(l.qp)
+	c.err = stopCause(c.qp)
 	_ = manager.Do(func(m *cm.Machine) error { // once it has stopped, there is nobody to tell
-		m.Disconnect(l.exchange, l.err)
+		m.Disconnect(c.exchange, c.err)
 		return nil
 	})
-	close(l.done)
+	close(c.done)
 }
 
 // stopCause returns why q.Failed was closed, which a reset makes q forget.
-func stopCause(q *qp.QP) error { return cmp.Or(q.Err(), errLinkClosed) }
+func stopCause(q *qp.QP) error { return cmp.Or(q.Err(), errDisconnected) }
 
 // describeRequest returns a request's addresses, as the end that sent it or the
 // other one sees them.
-func describeRequest(x *cm.Exchange, service mad.ServiceID, ours bool) LinkInfo {
+func describeRequest(x *cm.Exchange, service mad.ServiceID, ours bool) ConnInfo {
 	end := func(device netip.AddrPort, calling bool) Addr {
 		if calling {
 			return Addr{Device: device, Port: x.IP.Src.Port()}
 		}
 		return Addr{Device: device, Port: service.Port()}
 	}
-	return LinkInfo{Local: end(x.Path.Src, ours), Remote: end(x.Path.Dst, !ours)}
+	return ConnInfo{Local: end(x.Path.Src, ours), Remote: end(x.Path.Dst, !ours)}
 }

@@ -28,7 +28,7 @@ type cmScene struct {
 
 type cmSetup struct {
 	end    rocetest.EndConfig
-	listen transport.ListenOptions
+	listen transport.ListenConfig
 }
 
 func runCM(t *testing.T, setup cmSetup, body func(*cmScene)) {
@@ -63,23 +63,23 @@ func inBackground[T any](f func() (T, error)) func() (T, error) {
 	return func() (T, error) { <-done; return v, err }
 }
 
-func (s *cmScene) dial(opts transport.LinkOptions) func() (*transport.Link, error) {
-	return inBackground(func() (*transport.Link, error) {
+func (s *cmScene) dial(opts transport.QPConnConfig) func() (*transport.QPConn, error) {
+	return inBackground(func() (*transport.QPConn, error) {
 		return s.client.Device.Connect(s.t.Context(), s.ln.Addr().String(), s.client.QP, opts)
 	})
 }
 
 func (s *cmScene) request() *transport.Request { return must(s.ln.Request(s.t.Context())) }
 
-func (s *cmScene) accept() func() (*transport.Link, error) {
+func (s *cmScene) accept() func() (*transport.QPConn, error) {
 	r := s.request()
-	return inBackground(func() (*transport.Link, error) {
-		return r.Accept(s.t.Context(), s.server.QP, transport.LinkOptions{})
+	return inBackground(func() (*transport.QPConn, error) {
+		return r.Accept(s.t.Context(), s.server.QP, transport.QPConnConfig{})
 	})
 }
 
-func (s *cmScene) connect() (client, server *transport.Link) {
-	dialed, accepted := s.dial(transport.LinkOptions{}), s.accept()
+func (s *cmScene) connect() (client, server *transport.QPConn) {
+	dialed, accepted := s.dial(transport.QPConnConfig{}), s.accept()
 	return must(dialed()), must(accepted())
 }
 
@@ -105,19 +105,19 @@ func padTo(text string, n int) []byte { return append([]byte(text), make([]byte,
 func TestLinkAgreement(t *testing.T) {
 	runCM(t, cmSetup{}, func(s *cmScene) {
 		hello, welcome := bytes.Repeat([]byte{1}, 56), bytes.Repeat([]byte{2}, 196)
-		dialed := s.dial(transport.LinkOptions{Data: hello, Attr: qp.Attr{InitiatorDepth: new(8), ResponderDepth: new(0), MTU: 2048}})
+		dialed := s.dial(transport.QPConnConfig{Data: hello, Attr: qp.Attr{InitiatorDepth: new(8), ResponderDepth: new(0), MTU: 2048}})
 		r := s.request()
 		if i := r.Info(); i.Local != s.ln.Addr() || !bytes.Equal(i.Data, hello) || i.InitiatorDepth != 0 || i.ResponderDepth != 8 {
 			s.t.Errorf("request %+v", i)
 		}
-		server := must(r.Accept(s.t.Context(), s.server.QP, transport.LinkOptions{Data: welcome, Attr: qp.Attr{ResponderDepth: new(4)}}))
+		server := must(r.Accept(s.t.Context(), s.server.QP, transport.QPConnConfig{Data: welcome, Attr: qp.Attr{ResponderDepth: new(4)}}))
 		c, v := must(dialed()).Info(), server.Info()
 		if c.Local != v.Remote || c.Remote != v.Local || !bytes.Equal(c.Data, welcome) {
 			s.t.Errorf("client %+v\nserver %+v", c, v)
 		}
 		for want, got := range map[string]string{"2048 4 0 2048 4 0": agreed(c, s.client), "2048 0 4 2048 0 4": agreed(v, s.server)} {
 			if got != want {
-				s.t.Errorf("MTU and depths of link and QP are %s, want %s", got, want)
+				s.t.Errorf("MTU and depths of connection and QP are %s, want %s", got, want)
 			}
 		}
 		s.say(s.server, s.client, "server first")
@@ -125,7 +125,7 @@ func TestLinkAgreement(t *testing.T) {
 	})
 }
 
-func agreed(i transport.LinkInfo, e *rocetest.End) string {
+func agreed(i transport.ConnInfo, e *rocetest.End) string {
 	a := e.QP.Query().Attr
 	return fmt.Sprint(i.MTU, i.InitiatorDepth, i.ResponderDepth, a.MTU, *a.InitiatorDepth, *a.ResponderDepth)
 }
@@ -148,7 +148,7 @@ func TestEachCMMessageLostOrRepeated(t *testing.T) {
 		"client disconnects": {cmSetup{}, 5, func(s *cmScene) { converse(s, 0, false) }},
 		"server disconnects": {cmSetup{}, 5, func(s *cmScene) { converse(s, 0, true) }},
 		"slow decision":      {cmSetup{}, 7, func(s *cmScene) { converse(s, 150*time.Millisecond, false) }},
-		"lower MTU":          {cmSetup{listen: transport.ListenOptions{MTU: 512}}, 7, func(s *cmScene) { converse(s, 0, false) }},
+		"lower MTU":          {cmSetup{listen: transport.ListenConfig{MTU: 512}}, 7, func(s *cmScene) { converse(s, 0, false) }},
 		"rejected":           {cmSetup{}, 2, rejectWithData},
 		"lookup":             {datagramSetup, 2, lookUpAndSend},
 	}
@@ -180,9 +180,9 @@ func TestEachCMMessageLostOrRepeated(t *testing.T) {
 }
 
 func converse(s *cmScene, thinking time.Duration, serverLeaves bool) {
-	dialed, r := s.dial(transport.LinkOptions{}), s.request()
+	dialed, r := s.dial(transport.QPConnConfig{}), s.request()
 	time.Sleep(thinking)
-	stays := must(r.Accept(s.t.Context(), s.server.QP, transport.LinkOptions{}))
+	stays := must(r.Accept(s.t.Context(), s.server.QP, transport.QPConnConfig{}))
 	leaves := must(dialed())
 	s.say(s.client, s.server, "ping")
 	s.say(s.server, s.client, "pong")
@@ -196,7 +196,7 @@ func converse(s *cmScene, thinking time.Duration, serverLeaves bool) {
 }
 
 func rejectWithData(s *cmScene) {
-	dialed := s.dial(transport.LinkOptions{})
+	dialed := s.dial(transport.QPConnConfig{})
 	s.is(s.request().Reject([]byte("full")), nil)
 	_, err := dialed()
 	if e, ok := errors.AsType[*transport.RejectError](err); !ok || e.Reason != mad.ReasonConsumer || !bytes.Equal(e.Data, padTo("full", 148)) {
@@ -206,7 +206,7 @@ func rejectWithData(s *cmScene) {
 
 var datagramSetup = cmSetup{
 	end:    rocetest.EndConfig{QP: qp.Config{Type: qp.UD}, Device: transport.Config{Addr: ":0"}},
-	listen: transport.ListenOptions{Datagram: true},
+	listen: transport.ListenConfig{Datagram: true},
 }
 
 func (s *cmScene) lookUp(data string) func() (qp.Destination, error) {
@@ -249,14 +249,14 @@ func TestLookupRejectedOrRefused(t *testing.T) {
 }
 
 func TestEveryRTULost(t *testing.T) {
-	for name, act := range map[string]func(*cmScene, *transport.Link){
-		"data": func(s *cmScene, _ *transport.Link) { s.say(s.client, s.server, "early") },
-		"DREQ": func(_ *cmScene, l *transport.Link) { _ = l.Close() },
+	for name, act := range map[string]func(*cmScene, *transport.QPConn){
+		"data": func(s *cmScene, _ *transport.QPConn) { s.say(s.client, s.server, "early") },
+		"DREQ": func(_ *cmScene, l *transport.QPConn) { _ = l.Close() },
 	} {
 		t.Run(name, func(t *testing.T) {
 			runCM(t, cmSetup{}, func(s *cmScene) {
 				s.Drop(rocetest.Match{If: rocetest.CM[*mad.RTU], Count: rocetest.All})
-				start, dialed, accepted := time.Now(), s.dial(transport.LinkOptions{}), s.accept()
+				start, dialed, accepted := time.Now(), s.dial(transport.QPConnConfig{}), s.accept()
 				act(s, must(dialed()))
 				if _, err := accepted(); err != nil || time.Since(start) > time.Second {
 					s.t.Errorf("Accept returned %v after %v", err, time.Since(start))
@@ -266,7 +266,7 @@ func TestEveryRTULost(t *testing.T) {
 	}
 	runCM(t, cmSetup{}, func(s *cmScene) {
 		s.Drop(rocetest.Match{If: rocetest.CM[*mad.RTU], Count: rocetest.All})
-		dialed, accepted := s.dial(transport.LinkOptions{}), s.accept()
+		dialed, accepted := s.dial(transport.QPConnConfig{}), s.accept()
 		_, err := accepted()
 		s.is(err, transport.ErrUnreachable)
 		client := must(dialed())
@@ -302,7 +302,7 @@ func TestPeerIsToldOfEveryEnd(t *testing.T) {
 				<-server.Done()
 				s.is(client.Err(), transport.ErrClosedByPeer)
 				if server.Err() == nil {
-					s.t.Error("the link ended without a reason")
+					s.t.Error("the connection ended without a reason")
 				}
 			})
 		})
@@ -326,7 +326,7 @@ func TestDisconnectFromSilentPeerIsBounded(t *testing.T) {
 func TestLinkSurvivesAPause(t *testing.T) {
 	runCM(t, cmSetup{}, func(s *cmScene) {
 		// These are the values of a C program that zeroes its parameters.
-		dialed := s.dial(transport.LinkOptions{Attr: qp.Attr{Retries: new(0), RNRRetries: new(0), Timeout: new(time.Millisecond)}})
+		dialed := s.dial(transport.QPConnConfig{Attr: qp.Attr{Retries: new(0), RNRRetries: new(0), Timeout: new(time.Millisecond)}})
 		must(s.accept()())
 		must(dialed())
 		s.Partition(s.client.Host, s.server.Host)
