@@ -14,7 +14,7 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// RNRForever, as [Attr.RNRRetries], never gives up.
+// RNRForever is the [Attr.RNRRetries] that never gives up.
 const RNRForever = 7
 
 const (

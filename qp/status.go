@@ -9,9 +9,13 @@ import (
 
 // A Status says how a work request ended. A failure is an error, so that
 // errors.Is(err, qp.RetryExceeded) works at every level of the API.
+//
+//nolint:errname // the names follow libibverbs, and Success is no error
 type Status uint8
 
 // The statuses that the engine produces, with libibverbs' numbers.
+//
+//nolint:errname // the names follow libibverbs, and Success is no error
 const (
 	Success              Status = 0
 	LocalLengthError     Status = 1

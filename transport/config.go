@@ -59,6 +59,8 @@ type Config struct {
 
 // Limits bound what a device hands out. Going beyond one is an error that
 // matches [ErrLimit].
+//
+//nolint:revive // QPs is the plural of QP
 type Limits struct {
 	QPs                int // default 65,536
 	Regions            int // regions and windows together; default 262,144

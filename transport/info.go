@@ -40,6 +40,8 @@ func (d *Device) Info() Info {
 }
 
 // Stats is a snapshot of a device.
+//
+//nolint:revive // QPs is the plural of QP
 type Stats struct {
 	_ struct{} // keyed literals only
 
