@@ -94,7 +94,7 @@ func TestRejectedQueues(t *testing.T) {
 	withHost(t, rocetest.Link{}, func(t *testing.T, h *host) {
 		rejects := func(want rejectReason, req queueRequest, attr qp.Attr) {
 			t.Helper()
-			_, err := h.dialWith(transport.LinkOptions{Data: encode(req), Attr: attr})
+			_, err := h.dialWith(transport.QPConnConfig{Data: encode(req), Attr: attr})
 			reject, ok := errors.AsType[*transport.RejectError](err)
 			if !ok || !bytes.HasPrefix(reject.Data, []byte{0, 0, byte(want), 0}) {
 				t.Errorf("request %+v: %v (%v), want reason %d", req, err, reject, want)
@@ -160,7 +160,7 @@ func TestControllerEnds(t *testing.T) {
 		left int
 	}{
 		"reset":      {func(admin *hostQueue) { admin.expect(0, setCC(0)) }, 1},
-		"disconnect": {func(admin *hostQueue) { admin.link.Close() }, 0},
+		"disconnect": {func(admin *hostQueue) { admin.conn.Close() }, 0},
 		"crash":      {func(admin *hostQueue) { admin.node.Crash(); time.Sleep(keepAlive) }, 0},
 	} {
 		t.Run(name, func(t *testing.T) {

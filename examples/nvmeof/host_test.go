@@ -103,26 +103,26 @@ func (h *host) must(err error) {
 type hostQueue struct {
 	*host
 	*rocetest.End
-	link    *transport.Link
+	conn    *transport.QPConn
 	id      uint16
 	lastID  uint16
 	answers [testDepth][16]byte
 }
 
-func (h *host) dialWith(opts transport.LinkOptions) (*hostQueue, error) {
+func (h *host) dialWith(cfg transport.QPConnConfig) (*hostQueue, error) {
 	q := &hostQueue{host: h, End: h.node.NewEnd(rocetest.EndConfig{Size: maxTransfer})}
 	h.must(q.QP.Modify(qp.Init, qp.Attr{}))
 	for i := range uint64(testDepth) {
 		q.postAnswer(i)
 	}
 	var err error
-	q.link, err = q.Device.Connect(h.t.Context(), h.addr, q.QP, opts)
+	q.conn, err = q.Device.Connect(h.t.Context(), h.addr, q.QP, cfg)
 	return q, err
 }
 
 func (h *host) dial(id uint16) *hostQueue {
 	h.t.Helper()
-	q, err := h.dialWith(transport.LinkOptions{Data: encode(queueRequest{QueueID: id, RecvSize: testDepth, SendSize: testDepth - 1})})
+	q, err := h.dialWith(transport.QPConnConfig{Data: encode(queueRequest{QueueID: id, RecvSize: testDepth, SendSize: testDepth - 1})})
 	h.must(err)
 	q.id = id
 	return q
@@ -219,7 +219,7 @@ func (q *hostQueue) ends() {
 	ctx, cancel := context.WithTimeout(q.t.Context(), 2*connectTimeout)
 	defer cancel()
 	select {
-	case <-q.link.Done():
+	case <-q.conn.Done():
 	case <-ctx.Done():
 		q.must(errors.New("the queue stays connected"))
 	}

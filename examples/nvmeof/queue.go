@@ -53,15 +53,15 @@ func (q *queue) serve(ctx context.Context, dev *transport.Device, req *transport
 	}
 	defer func() { err = errors.Join(err, q.qp.Destroy()) }()
 
-	link, err := q.accept(ctx, req)
+	conn, err := q.accept(ctx, req)
 	if err != nil {
 		return err
 	}
-	defer link.Close()
+	defer conn.Close()
 	return q.run(ctx)
 }
 
-func (q *queue) accept(ctx context.Context, req *transport.Request) (*transport.Link, error) {
+func (q *queue) accept(ctx context.Context, req *transport.Request) (*transport.QPConn, error) {
 	if err := q.qp.Modify(qp.Init, qp.Attr{}); err != nil {
 		return nil, err
 	}
@@ -71,7 +71,7 @@ func (q *queue) accept(ctx context.Context, req *transport.Request) (*transport.
 			return nil, err
 		}
 	}
-	return req.Accept(ctx, q.qp, transport.LinkOptions{Data: encode(queueReply{RecvSize: uint16(q.size)})})
+	return req.Accept(ctx, q.qp, transport.QPConnConfig{Data: encode(queueReply{RecvSize: uint16(q.size)})})
 }
 
 func (q *queue) postCapsule(i uint64) error {
