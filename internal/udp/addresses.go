@@ -12,15 +12,18 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
+// An iface is an interface and its VLAN ID, or 0. Of its flags only Up and
+// Loopback are sure to be set.
+type iface struct {
+	net.Interface
+	vlan uint16
+}
+
 // Addresses implements [link.Network]. Only Linux tells VLAN IDs.
 func (Network) Addresses() ([]link.Address, error) {
-	interfaces, err := net.Interfaces()
+	interfaces, err := listInterfaces()
 	if err != nil {
 		return nil, fmt.Errorf("list interfaces: %w", err)
-	}
-	vlans, err := vlanIDs()
-	if err != nil {
-		return nil, fmt.Errorf("list VLANs: %w", err)
 	}
 	var all []link.Address
 	for _, ifi := range interfaces {
@@ -32,8 +35,8 @@ func (Network) Addresses() ([]link.Address, error) {
 			return nil, fmt.Errorf("list the addresses of %s: %w", ifi.Name, err)
 		}
 		for _, addr := range addrs {
-			if address, ok := describe(addr, ifi); ok {
-				address.VLAN = vlans[ifi.Index]
+			if address, ok := describe(addr, ifi.Interface); ok {
+				address.VLAN = ifi.vlan
 				all = append(all, address)
 			}
 		}

@@ -3,6 +3,7 @@ package udp
 import (
 	"encoding/binary"
 	"errors"
+	"net"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -47,33 +48,51 @@ func subscribe(changed func()) (stop func(), err error) {
 	}, nil
 }
 
-// vlanIDs maps the index of each VLAN interface to its ID.
-func vlanIDs() (map[int]uint16, error) {
+// listInterfaces stands in for [net.Interfaces], which omits VLAN IDs, and fails
+// on any attribute that it cannot parse. An emulator of the other byte order
+// (qemu-user 7.2) leaves a link's last attribute unswapped if that is empty.
+func listInterfaces() ([]iface, error) {
 	dump, err := syscall.NetlinkRIB(unix.RTM_GETLINK, unix.AF_UNSPEC)
 	if err != nil {
 		return nil, err
 	}
-	return parseVLANs(dump)
+	return parseLinks(dump)
 }
 
-func parseVLANs(dump []byte) (map[int]uint16, error) {
+func parseLinks(dump []byte) ([]iface, error) {
 	messages, err := syscall.ParseNetlinkMessage(dump)
 	if err != nil {
 		return nil, err
 	}
-	ids := make(map[int]uint16)
+	var all []iface
 	for _, m := range messages {
-		if m.Header.Type != unix.RTM_NEWLINK || len(m.Data) < unix.SizeofIfInfomsg {
-			continue
-		}
-		info := attribute(m.Data[unix.SizeofIfInfomsg:], unix.IFLA_LINKINFO)
-		id := attribute(attribute(info, unix.IFLA_INFO_DATA), unix.IFLA_VLAN_ID)
-		if unix.ByteSliceToString(attribute(info, unix.IFLA_INFO_KIND)) == "vlan" && len(id) == 2 {
-			index := binary.NativeEndian.Uint32(m.Data[4:]) // ifi_index
-			ids[int(index)] = binary.NativeEndian.Uint16(id)
+		if m.Header.Type == unix.RTM_NEWLINK && len(m.Data) >= unix.SizeofIfInfomsg {
+			all = append(all, parseLink(m.Data[:unix.SizeofIfInfomsg], m.Data[unix.SizeofIfInfomsg:]))
 		}
 	}
-	return ids, nil
+	return all, nil
+}
+
+func parseLink(header, attributes []byte) (ifi iface) {
+	ifi.Index = int(binary.NativeEndian.Uint32(header[4:])) // ifi_index
+	flags := binary.NativeEndian.Uint32(header[8:])         // ifi_flags
+	if flags&unix.IFF_UP != 0 {
+		ifi.Flags |= net.FlagUp
+	}
+	if flags&unix.IFF_LOOPBACK != 0 {
+		ifi.Flags |= net.FlagLoopback
+	}
+	ifi.Name = unix.ByteSliceToString(attribute(attributes, unix.IFLA_IFNAME))
+	ifi.HardwareAddr = attribute(attributes, unix.IFLA_ADDRESS)
+	if mtu := attribute(attributes, unix.IFLA_MTU); len(mtu) == 4 {
+		ifi.MTU = int(binary.NativeEndian.Uint32(mtu))
+	}
+	info := attribute(attributes, unix.IFLA_LINKINFO)
+	id := attribute(attribute(info, unix.IFLA_INFO_DATA), unix.IFLA_VLAN_ID)
+	if unix.ByteSliceToString(attribute(info, unix.IFLA_INFO_KIND)) == "vlan" && len(id) == 2 {
+		ifi.vlan = binary.NativeEndian.Uint16(id)
+	}
+	return ifi
 }
 
 // attribute returns the value of one netlink attribute in a list, or nil.

@@ -2,7 +2,7 @@ package udp
 
 import (
 	"encoding/binary"
-	"maps"
+	"net"
 	"runtime/debug"
 	"slices"
 	"testing"
@@ -119,8 +119,21 @@ func TestParseVLANs(t *testing.T) {
 		must(t, err)
 		return append(b, attrs...)
 	}
-	got, err := parseVLANs(append(message(2, "vxlan", 9), message(3, "vlan", 300)...))
-	if err != nil || !maps.Equal(got, map[int]uint16{3: 300}) {
+	got, err := parseLinks(append(message(2, "vxlan", 9), message(3, "vlan", 300)...))
+	if err != nil || len(got) != 2 || got[0].Index != 2 || got[0].vlan != 0 || got[1].Index != 3 || got[1].vlan != 300 {
 		t.Errorf("got %v, %v", got, err)
+	}
+}
+
+func TestInterfacesAreThoseOfTheStandardLibrary(t *testing.T) {
+	want, err := net.Interfaces()
+	must(t, err)
+	got, err := listInterfaces()
+	must(t, err)
+	if !slices.EqualFunc(got, want, func(g iface, w net.Interface) bool {
+		return g.Index == w.Index && g.Name == w.Name && g.MTU == w.MTU && g.Flags == w.Flags&(net.FlagUp|net.FlagLoopback) &&
+			(w.HardwareAddr == nil || slices.Equal(g.HardwareAddr, w.HardwareAddr))
+	}) {
+		t.Errorf("got %v, want %v", got, want)
 	}
 }

@@ -24,7 +24,15 @@ func (*socket) serveBatched()                        {}
 func (*socket) sendBatched(*link.Batch, int) error   { return errors.ErrUnsupported }
 func (*endpoint) overflows() uint64                  { return 0 }
 func subscribe(func()) (stop func(), err error)      { return nil, errors.ErrUnsupported }
-func vlanIDs() (map[int]uint16, error)               { return nil, nil }
+
+func listInterfaces() ([]iface, error) {
+	interfaces, err := net.Interfaces()
+	all := make([]iface, len(interfaces))
+	for i := range all {
+		all[i].Interface = interfaces[i]
+	}
+	return all, err
+}
 
 func pathMTU(_ *net.UDPConn, src netip.Addr) (int, error) { return interfaceMTU(src) }
 
