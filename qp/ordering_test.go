@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -41,6 +42,7 @@ func newSide(dev *transport.Device, shared bool) *side {
 
 func openUDP(t testing.TB, cfg transport.Config) *transport.Device {
 	cfg.Addr = "127.0.0.1:0"
+	cfg.Portable = os.Getenv("ROCE_EMULATED") != "" // see docs/platforms.md
 	dev := must(transport.Open(cfg))
 	t.Cleanup(func() { ok(t, dev.Close()) })
 	return dev
