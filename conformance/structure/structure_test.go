@@ -1,0 +1,154 @@
+package structure
+
+import (
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+const (
+	root   = "../.."
+	prefix = "github.com/goroce/roce/"
+)
+
+// layers are the public packages. Each may depend only on those in earlier rows,
+// directly or through internal packages.
+var layers = [][]string{
+	{"packet", "gid"},
+	{"packet/mad", "mr"},
+	{"qp"},
+	{"transport"},
+	{"transport/capture", "transport/rocetest", "transport/stream"},
+	{"cmd/roce"},
+}
+
+func layerOf(folder string) int {
+	return slices.IndexFunc(layers, func(row []string) bool { return slices.Contains(row, folder) })
+}
+
+func TestImportsPointOneWay(t *testing.T) {
+	imports := readImports(t)
+	for _, folder := range slices.Concat(layers...) {
+		if imports[folder] == nil {
+			t.Errorf("there is no package %s", folder)
+		}
+	}
+	for folder := range imports {
+		if folder == "." || strings.HasPrefix(folder, "internal/") || strings.HasPrefix(folder, "conformance") {
+			continue
+		}
+		if layerOf(folder) < 0 {
+			t.Errorf("%s has no place among the layers", folder)
+			continue
+		}
+		for dep := range imports.reachedFrom(folder, make(map[string]bool)) {
+			switch {
+			case layerOf(dep) >= layerOf(folder), strings.HasPrefix(dep, "conformance"):
+				t.Errorf("%s depends on %s", folder, dep)
+			case layerOf(folder) < layerOf("transport") && (dep == "internal/udp" || dep == "internal/simnet"):
+				t.Errorf("%s knows of sockets, through %s", folder, dep)
+			}
+		}
+	}
+}
+
+// heavy matches what costs megabytes, or belongs to the command or to tests.
+var heavy = regexp.MustCompile(`(?m)^(github.com/spf13/.*|github.com/google/gopacket/.*|testing)$`)
+
+func TestLibraryLinksLittle(t *testing.T) {
+	readImports(t) // so that a cached result does not outlive a change of the source
+	for _, system := range []string{"linux", "darwin", "windows", "freebsd"} {
+		if found := heavy.FindAllString(linked(t, system, "transport", "transport/stream"), -1); found != nil {
+			t.Errorf("on %s, transport and stream link %v", system, found)
+		}
+	}
+	if !heavy.MatchString(linked(t, "linux", "cmd/roce")) {
+		t.Error("the command links cobra, but this test does not see it")
+	}
+}
+
+// "go install" refuses a module that has either directive.
+func TestModuleHasNoReplace(t *testing.T) {
+	text, err := os.ReadFile(filepath.Join(root, "go.mod"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	if line := regexp.MustCompile(`(?m)^\s*(replace|exclude)\b.*`).Find(text); line != nil {
+		t.Errorf("go.mod has %q", line)
+	}
+}
+
+// linked lists, one a line, the packages in a program that imports folders.
+func linked(t *testing.T, system string, folders ...string) string {
+	if _, err := exec.LookPath("go"); err != nil {
+		t.Skipf("needs the go command: %v", err)
+	}
+	list := exec.CommandContext(t.Context(), "go", "list", "-deps")
+	for _, folder := range folders {
+		list.Args = append(list.Args, prefix+folder)
+	}
+	list.Env = append(os.Environ(), "GOOS="+system, "GOARCH=amd64", "CGO_ENABLED=0")
+	output, err := list.CombinedOutput()
+	if err != nil {
+		t.Fatalf("%v: %v:\n%s", list, err, output)
+	}
+	return string(output)
+}
+
+// A graph has, for each of the module's folders, those that it imports.
+type graph map[string][]string
+
+func (g graph) reachedFrom(folder string, seen map[string]bool) map[string]bool {
+	for _, dep := range g[folder] {
+		if !seen[dep] {
+			seen[dep] = true
+			g.reachedFrom(dep, seen)
+		}
+	}
+	return seen
+}
+
+// readImports reads the files of every system, but not tests or other modules.
+func readImports(t *testing.T) graph {
+	g, tree := make(graph), os.DirFS(root)
+	err := fs.WalkDir(tree, ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || name == "." {
+			return err
+		}
+		if entry.IsDir() {
+			if _, err := fs.Stat(tree, name+"/go.mod"); err == nil || entry.Name() == "testdata" || entry.Name()[0] == '.' {
+				return fs.SkipDir
+			}
+			return nil
+		}
+		if !strings.HasSuffix(name, ".go") || strings.HasSuffix(name, "_test.go") {
+			return nil
+		}
+		file, err := parser.ParseFile(token.NewFileSet(), filepath.Join(root, name), nil, parser.ImportsOnly)
+		if err != nil {
+			return err
+		}
+		deps := append([]string{}, g[path.Dir(name)]...)
+		for _, spec := range file.Imports {
+			imported, _ := strconv.Unquote(spec.Path.Value) // the parser has checked it
+			if dep, ours := strings.CutPrefix(imported, prefix); ours {
+				deps = append(deps, dep)
+			}
+		}
+		g[path.Dir(name)] = deps
+		return nil
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return g
+}
