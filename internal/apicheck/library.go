@@ -27,7 +27,7 @@ func describeLibrary(m *module) ([]string, error) {
 	var all []string
 	for importPath, l := range m.listings {
 		folder, ours := strings.CutPrefix(importPath, modulePrefix)
-		if !ours || private.MatchString(folder) || l.Name == "main" {
+		if !ours || private.MatchString(folder) || l.Name == "main" || len(l.GoFiles) == 0 {
 			continue
 		}
 		pkg, err := m.Import(importPath)
