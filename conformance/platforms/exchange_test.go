@@ -61,7 +61,7 @@ func exchange(ctx context.Context, t *testing.T, conn *transport.Conn, peerArch 
 }
 
 func (s side) writeAndRead() {
-	region := s.expose(dataSize, mr.Options{Access: allRights, Base: new(uint64(base))})
+	region := s.expose(dataSize, mr.Config{Access: allRights, Base: new(uint64(base))})
 	remote := s.tradeDescriptors(region.Remote())
 	if remote.Addr != base || remote.Length != dataSize {
 		s.t.Fatalf("the peer's descriptor is %v, want %d bytes at %#x", remote, dataSize, uint64(base))
@@ -84,7 +84,7 @@ func (s side) writeAndRead() {
 }
 
 func (s side) atomics() {
-	region := s.expose(8, mr.Options{Access: allRights, Shared: true})
+	region := s.expose(8, mr.Config{Access: allRights, Shared: true})
 	word, err := region.Word(0)
 	check(s.t, err)
 	word.Store(initial)
@@ -110,7 +110,7 @@ func (s side) atomics() {
 // record reads the peer's record while the peer replaces it. The data of a version
 // follow from its number, so a misread counter shows, as does a torn read.
 func (s side) record() {
-	region := s.expose(8<<10, mr.Options{Access: mr.RemoteRead, Shared: true})
+	region := s.expose(8<<10, mr.Config{Access: mr.RemoteRead, Shared: true})
 	record, err := region.Record(0, recordSize)
 	check(s.t, err)
 	_, err = record.Write(pattern(1, recordSize))
@@ -138,8 +138,8 @@ func (s side) record() {
 	}
 }
 
-func (s side) expose(size int, opts mr.Options) *transport.Exposure {
-	region, err := s.conn.Expose(make([]byte, size), opts)
+func (s side) expose(size int, cfg mr.Config) *transport.Exposure {
+	region, err := s.conn.Expose(make([]byte, size), cfg)
 	check(s.t, err)
 	return region
 }

@@ -19,7 +19,7 @@ var (
 
 	// growing matches the structs that may gain a slice or a function, and so do
 	// not promise ==.
-	growing = regexp.MustCompile(`(Config|Options|Attr|Info|Stats)$`)
+	growing = regexp.MustCompile(`(Config|Attr|Info|Stats)$`)
 )
 
 // describeLibrary returns the promises of every public package.
