@@ -3,6 +3,7 @@ package rxe
 import (
 	"encoding/json"
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -108,21 +109,36 @@ func (p perfLane) run(t *testing.T, c perfCase, asClient bool) {
 	flags := append(strings.Fields(c.flags), "-F", "-d", "rxe0", "-x", lab.GIDIndex(bind), "-p", strconv.Itoa(port))
 	stock := slices.Concat([]string{"ib_" + c.test}, flags)
 	ours := slices.Concat([]string{p.roce, "perf", c.test, "--json", "--bind", bind.String()}, flags)
-	if !asClient {
+	var objects, table string
+	ourSizes, stockSizes := c.sizes, c.serverSizes()
+	if asClient {
+		server := p.lab.Guest.Start(t, stock...)
+		if slices.Contains(flags, "-R") {
+			server.WaitCM(port)
+		} else {
+			server.WaitTCP(port)
+		}
+		objects = p.lab.Nobody.Run(t, append(ours, p.lab.Guest.IPv4.String())...)
+		table = server.Wait()
+	} else {
 		server := p.lab.Nobody.Start(t, ours...)
 		server.WaitOutput("waiting for a client")
-		c.checkTable(t, p.lab.Guest.Run(t, append(stock, p.ipv4.String())...), c.sizes)
-		c.checkJSON(t, server.Wait(), c.serverSizes())
-		return
+		table = p.lab.Guest.Run(t, append(stock, p.ipv4.String())...)
+		objects = server.Wait()
+		ourSizes, stockSizes = stockSizes, ourSizes
 	}
-	server := p.lab.Guest.Start(t, stock...)
-	if slices.Contains(flags, "-R") {
-		server.WaitCM(port)
-	} else {
-		server.WaitTCP(port)
+	ourRows, stockRows := parsePerfJSON(objects), parsePerfTable(table)
+	if !c.matches(ourRows, ourSizes) || !c.matches(stockRows, stockSizes) {
+		t.Fatalf("want sizes %v from us and %v from the stock tool, with %d iterations:\n%s%s", ourSizes, stockSizes, c.iters, objects, table)
 	}
-	c.checkJSON(t, p.lab.Nobody.Run(t, append(ours, p.lab.Guest.IPv4.String())...), c.sizes)
-	c.checkTable(t, server.Wait(), c.serverSizes())
+	// In these tests both ends print the client's report. A stock client in a busy
+	// guest may report a rate of zero.
+	if strings.HasSuffix(c.test, "_bw") && c.test != "send_bw" && !slices.Contains(flags, "-b") {
+		ourRate, stockRate := ourRows[len(ourRows)-1].Mmsgs, stockRows[len(stockRows)-1].Mmsgs
+		if math.Abs(ourRate-stockRate) > 1e-6 || asClient && ourRate <= 0 {
+			t.Errorf("the ends disagree on the message rate:\n%s%s", objects, table)
+		}
+	}
 }
 
 // serverSizes returns the sizes that a server reports.
@@ -136,36 +152,34 @@ func (c perfCase) serverSizes() []int {
 	return c.sizes[len(c.sizes)-1:]
 }
 
-func (c perfCase) checkJSON(t *testing.T, output string, want []int) {
-	t.Helper()
-	var sizes []int
-	for line := range strings.Lines(output) {
-		var row struct {
-			Bytes, Iterations int
-			Gbits             float64 `json:"gbit_s"`
-		}
-		if json.Unmarshal([]byte(line), &row) == nil && row.Gbits > 0 && c.counts(row.Iterations) {
-			sizes = append(sizes, row.Bytes)
-		}
-	}
-	if !slices.Equal(sizes, want) {
-		t.Errorf("roce perf reported sizes %v, want %v with %d iterations:\n%s", sizes, want, c.iters, output)
-	}
+// A perfRow is what either tool prints for one size.
+type perfRow struct {
+	Bytes, Iterations int
+	Mmsgs             float64 `json:"mmsg_s"` // of a table, only in a bandwidth test
 }
 
-func (c perfCase) checkTable(t *testing.T, output string, want []int) {
-	t.Helper()
-	var sizes []int
+func parsePerfJSON(output string) (rows []perfRow) {
 	for line := range strings.Lines(output) {
-		var size, iters int
-		var figure float64
-		if _, err := fmt.Sscan(line, &size, &iters, &figure); err == nil && c.counts(iters) {
-			sizes = append(sizes, size)
+		if row := (perfRow{}); json.Unmarshal([]byte(line), &row) == nil {
+			rows = append(rows, row)
 		}
 	}
-	if !slices.Equal(sizes, want) {
-		t.Errorf("ib_%s reported sizes %v, want %v with %d iterations:\n%s", c.test, sizes, want, c.iters, output)
-	}
+	return rows
 }
 
-func (c perfCase) counts(iters int) bool { return iters == c.iters || c.iters == 0 && iters > 0 }
+func parsePerfTable(output string) (rows []perfRow) {
+	for line := range strings.Lines(output) {
+		var row perfRow
+		var skipped float64
+		if n, _ := fmt.Sscan(line, &row.Bytes, &row.Iterations, &skipped, &skipped, &row.Mmsgs); n >= 2 {
+			rows = append(rows, row)
+		}
+	}
+	return rows
+}
+
+func (c perfCase) matches(rows []perfRow, sizes []int) bool {
+	return slices.EqualFunc(rows, sizes, func(row perfRow, size int) bool {
+		return row.Bytes == size && (row.Iterations == c.iters || c.iters == 0 && row.Iterations > 0)
+	})
+}
