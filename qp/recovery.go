@@ -75,10 +75,9 @@ func (m *machine) deadline() time.Duration {
 	if m.now < m.req.rnrUntil {
 		return m.req.rnrUntil
 	}
-	return min3(m.deadlines())
+	timeout, probe, stall := m.deadlines()
+	return min(timeout, probe, stall)
 }
-
-func min3(a, b, c time.Duration) time.Duration { return min(a, b, c) }
 
 // expire acts on the deadlines that have passed.
 func (m *machine) expire() {
@@ -90,6 +89,7 @@ func (m *machine) expire() {
 	switch {
 	case m.now >= timeout:
 		m.port.Count(func(c *engine.Counters) { c.Timeouts++ })
+		r.share.TimedOut()
 		if m.spendRetry() {
 			r.window.collapse()
 			r.repairing = false

@@ -92,3 +92,24 @@ func postMix(from, to *end, seed uint64) (check func(*testing.T)) {
 		})
 	}
 }
+
+func TestQueuePairsWaitingForADeadPeersBudgetFailInTime(t *testing.T) {
+	const timeout, retries = 100 * time.Millisecond, 2
+	onNetwork(t, func(t *testing.T, n *rocetest.Network) {
+		a, b := n.Pair(endConfig{Size: 128 << 10})
+		b.Host.Crash()
+		cq, start := must(a.Device.NewCQ(500)), time.Now()
+		for range cq.Size() {
+			q := must(a.Device.NewQP(a.PD, qp.Config{SendCQ: cq, SendDepth: 1, RecvDepth: 1}))
+			ok(t, q.Connect(b.QP.Endpoint(), qp.Attr{Timeout: new(timeout), Retries: new(retries)}))
+			must(q.PostSend(request(qp.Write, a, b, len(a.Buf))))
+		}
+		for done, c := 0, make([]qp.Completion, 1); done < cq.Size(); done++ {
+			must(cq.Wait(t.Context(), c))
+			wantStatus(t, c[0], qp.RetryExceeded)
+		}
+		if took := time.Since(start); took > 2*(retries+1)*timeout {
+			t.Errorf("the last one failed after %v", took)
+		}
+	})
+}

@@ -117,6 +117,25 @@ func (s *Share) Settle(inFlight int) {
 	s.active = s.held > 0 || s.queued
 }
 
+// TimedOut lets every queue pair that is waiting send one packet, beyond the budget.
+// The peer may be dead, and their own time-outs run only once they have sent.
+func (s *Share) TimedOut() {
+	p := s.peer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, waiter := range p.waiting[p.next:] {
+		if waiter.need > 0 {
+			waiter.grant(1)
+		}
+	}
+}
+
+func (s *Share) grant(n int) {
+	s.peer.free -= n
+	s.held, s.granted, s.need = s.held+n, s.granted+n, 0
+	s.port.Wake()
+}
+
 func (s *Share) keep(inFlight int) {
 	s.peer.free += s.held - inFlight - s.granted
 	s.held = inFlight + s.granted
@@ -131,11 +150,9 @@ func (p *peer) serve() {
 			if s.need > p.free {
 				break
 			}
-			p.free -= s.need
-			s.held, s.granted = s.held+s.need, s.granted+s.need
-			s.port.Wake()
+			s.grant(s.need)
 		}
-		s.need, s.queued, p.waiting[p.next] = 0, false, nil
+		s.queued, p.waiting[p.next] = false, nil
 	}
 	if p.next > len(p.waiting)/2 {
 		n := copy(p.waiting, p.waiting[p.next:])
