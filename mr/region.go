@@ -43,7 +43,7 @@ type Config struct {
 // A Store is memory that need not exist until it is used, such as buffers from
 // a pool. The engine makes one call at a time for each region, within its
 // bounds. A call must be brief, keep no hold of its argument, and not call the
-// region's methods. An error fails the operation. Store will gain no methods.
+// region's methods; it may come from within a post. An error fails the operation. Store will gain no methods.
 type Store interface {
 	io.ReaderAt
 	io.WriterAt

@@ -81,9 +81,18 @@ func (q *QP) startCall(ctx context.Context, wrs []SendWR) (*call, error) {
 
 // tryCall posts all of wrs or none. It returns nothing if there is no room.
 func (q *QP) tryCall(wrs []SendWR) (*call, error) {
+	q.sq.mu.Lock()
+	c, err := q.fillCall(wrs)
+	alone := c != nil && q.sq.publish(len(wrs))
+	q.sq.mu.Unlock()
+	if c != nil {
+		q.kick(alone)
+	}
+	return c, err
+}
+
+func (q *QP) fillCall(wrs []SendWR) (*call, error) {
 	sq := &q.sq
-	sq.mu.Lock()
-	defer sq.mu.Unlock()
 	if sq.refusal != nil {
 		return nil, &Error{Status: Flushed, Cause: sq.refusal}
 	}
@@ -108,8 +117,6 @@ func (q *QP) tryCall(wrs []SendWR) (*call, error) {
 	for i := range uint64(n) {
 		sq.at(tail + i).call = c
 	}
-	sq.tail.Add(uint64(n))
-	q.wake()
 	return c, nil
 }
 

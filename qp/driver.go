@@ -5,6 +5,8 @@ import (
 	"math"
 	"runtime"
 	"time"
+
+	"github.com/goroce/roce/internal/link"
 )
 
 // never is the deadline of something that is not due.
@@ -23,9 +25,7 @@ func (q *QP) run() {
 		if q.ended != nil {
 			break
 		}
-		q.m.now = q.host.Now()
-		more = q.step()
-		q.setTimer(q.m.deadline())
+		more = q.timed((*QP).step)
 		q.mu.Unlock()
 	}
 	if q.timer != nil {
@@ -36,18 +36,49 @@ func (q *QP) run() {
 
 func (q *QP) wake() { q.port.Wake() }
 
+// timed takes a step, or its sending half, at the present time.
+func (q *QP) timed(step func(*QP) bool) (more bool) {
+	q.m.now = q.host.Now()
+	more = step(q)
+	q.setTimer(q.m.deadline())
+	return more
+}
+
+// standIn takes a step in the goroutine's place, unless one is under way. Waking a
+// goroutine also wakes a thread, which costs more than most steps do.
+func (q *QP) standIn(step func(*QP) bool) link.Outcome {
+	if !q.mu.TryLock() {
+		q.wake()
+		return link.Outcome{Woke: true}
+	}
+	defer q.mu.Unlock()
+	q.published = false
+	more := q.ended == nil && q.timed(step)
+	return link.Outcome{More: more, Woke: q.published}
+}
+
+// kick has new requests sent. One that is alone has nothing to share a batch with,
+// so its poster sends it.
+func (q *QP) kick(alone bool) {
+	if !alone || !q.host.Batched || q.standIn((*QP).send).More {
+		q.wake()
+	}
+}
+
 // step hands the machine the packets and the posts that have arrived, and passes
 // on what comes of them. It reports whether there is more to send.
 func (q *QP) step() (more bool) {
-	m := &q.m
 	if q.cfg.SendCQ.overflowed.Load() || q.cfg.RecvCQ.overflowed.Load() {
-		m.failWith(EventQPFatal, fmt.Errorf("its %w", ErrOverflow))
+		q.m.failWith(EventQPFatal, fmt.Errorf("its %w", ErrOverflow))
 	}
-
 	q.readInbox()
-	m.expire()
+	q.m.expire()
 	q.publish() // before sending, so that the application works meanwhile
+	return q.send()
+}
 
+func (q *QP) send() (more bool) {
+	m := &q.m
 	if tail := q.sq.tail.Load(); tail != m.req.posted {
 		m.req.posted = tail
 		q.ack.notePost(m.now)
@@ -102,6 +133,7 @@ func (q *QP) publish() {
 	if !r.any {
 		return
 	}
+	q.published = true
 	if m.state.get() == Err && !q.announced {
 		q.announced = true
 		close(q.failed)
@@ -155,6 +187,10 @@ func (q *QP) holdACK() bool {
 	if left <= 0 {
 		h.replying = false
 	}
+	was := h.holding
 	h.holding = h.replying && m.canDelayACK() && q.port.WakeAfterPoll(m.set.source, left)
+	if was && !h.holding {
+		q.port.CancelWake()
+	}
 	return h.holding
 }

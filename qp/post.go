@@ -34,10 +34,10 @@ func (q *QP) PostSend(wrs ...SendWR) (int, error) {
 	sq := &q.sq
 	sq.mu.Lock()
 	n, err := q.fill(wrs)
-	sq.tail.Add(uint64(n))
+	alone := sq.publish(n)
 	sq.mu.Unlock()
 	if n > 0 {
-		q.wake()
+		q.kick(alone)
 	}
 	return n, err
 }

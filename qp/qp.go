@@ -29,13 +29,14 @@ type QP struct {
 
 	stopped chan struct{} // closed when the goroutine has ended
 
-	// mu is held by the goroutine for each step. Calls that must take effect
-	// before they return, as barriers do, borrow the machine between steps.
+	// mu is held for each step, by the goroutine or whoever stands in for it. Calls
+	// that must take effect before they return borrow the machine between steps.
 	mu        sync.Mutex
 	m         machine
 	ended     error // why the goroutine is to stop
 	destroyed bool
 	failed    chan struct{}
+	published bool // there were results in this step
 	announced bool // failed is closed
 	inbox     []*link.Batch
 	timer     *time.Timer
@@ -196,6 +197,8 @@ func (q *QP) Fail(cause error) {
 
 // owner is a QP as its host sees it.
 type owner QP
+
+func (o *owner) Run() link.Outcome { return (*QP)(o).standIn((*QP).step) }
 
 func (o *owner) Stop() { (*QP)(o).stop(engine.ErrClosed, false) }
 

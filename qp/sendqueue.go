@@ -94,6 +94,15 @@ func (sq *sendQueue) at(index uint64) *sendWQE { return &sq.ring[index&uint64(le
 // free returns how many more requests fit.
 func (sq *sendQueue) free() int { return int(sq.depth - (sq.tail.Load() - sq.head.Load())) }
 
+// publish hands the n requests after the tail to the goroutine. It reports whether
+// they are all that is outstanding, and fit one packet.
+func (sq *sendQueue) publish(n int) (alone bool) {
+	tail := sq.tail.Load()
+	alone = n == 1 && tail == sq.head.Load() && sq.at(tail).length <= engine.MaxMTU
+	sq.tail.Store(tail + uint64(n))
+	return alone
+}
+
 // retire gives the slots before head back to the posters.
 func (sq *sendQueue) retire(head uint64) {
 	if sq.head.Load() == head {

@@ -37,6 +37,7 @@ type Config struct {
 
 	// Poll is how long after traffic a socket is polled before its goroutine parks,
 	// which trades processor time for latency; default 50 µs, and 0 never polls.
+	// Polling that keeps catching nothing becomes rare by itself.
 	Poll *time.Duration
 
 	// Portable moves one datagram per call, through the standard library, as on

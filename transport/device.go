@@ -82,8 +82,9 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	}
 	d.events = newEventQueue(d.log)
 	d.addresses = newAddresses(env.Network, d.sockets)
+	granted := d.sockets.info()
 	d.host = engine.NewHost(engine.Config{
-		Env: env, Wire: wire{d.sockets, d.addresses}, Limits: limits, SocketBuffer: d.sockets.info().ReceiveBuffer,
+		Env: env, Wire: wire{d.sockets, d.addresses}, Limits: limits, SocketBuffer: granted.ReceiveBuffer, Batched: granted.Batched,
 		Log: d.log, Tap: cfg.Tap, OnDrop: cfg.OnDrop, AcceptBadICRC: cfg.AcceptBadICRC, Management: d.receiveManagement,
 	})
 

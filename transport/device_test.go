@@ -3,7 +3,9 @@ package transport_test
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"math/rand/v2"
+	"runtime"
 	"testing"
 
 	"github.com/goroce/roce/mr"
@@ -83,5 +85,26 @@ func TestOperationsOverUDP(t *testing.T) {
 				t.Fatalf("fetch-and-add: %v, old %x, now %d", err, old, word.Load())
 			}
 		})
+	}
+}
+
+func TestStalledQueuePairHoldsUpNoOther(t *testing.T) {
+	a, b := udpPair(t, transport.Config{}, 8)
+	c, d := must(a.dev.NewQP(a.dev.NewPD(), qp.Config{SendCQ: a.cq})), must(b.dev.NewQP(b.dev.NewPD(), qp.Config{SendCQ: b.cq}))
+	if err := errors.Join(c.Connect(d.Endpoint(), qp.Attr{}), d.Connect(c.Endpoint(), qp.Attr{})); err != nil {
+		t.Fatal(err)
+	}
+	b.region.Do(func([]byte) {
+		must(a.qp.PostSend(qp.SendWR{Op: qp.Write, Flags: qp.Signaled, SGL: []mr.Span{mr.Bytes(a.buf)}, Remote: b.region.Remote()}))
+		for b.dev.Stats().PacketsReceived == 0 {
+			runtime.Gosched()
+		}
+		if err := c.Do(t.Context(), qp.SendWR{Op: qp.Write}); err != nil {
+			t.Error(err)
+		}
+	})
+	var done [1]qp.Completion
+	if must(a.cq.Wait(t.Context(), done[:])); done[0].Err != nil {
+		t.Error(done[0].Err)
 	}
 }

@@ -120,6 +120,7 @@ type Config struct {
 	Wire          Wire
 	Limits        Limits // with defaults
 	SocketBuffer  int    // as granted
+	Batched       bool   // the sockets take the fast path, on which posters may send
 	Log           *zap.Logger
 	Tap           func(packet.Datagram)
 	OnDrop        func(packet.Drop)

@@ -83,7 +83,7 @@ func (in *Ingress) deliver(b *link.Batch, qpn packet.QPN, from, to int) (taken b
 	case multicast:
 		members := h.group(b.Dst.Addr()).members
 		for _, p := range members {
-			p.put(b.Clone(from, to))
+			p.put(b.Clone(from, to), b.Loan)
 		}
 		if len(members) > 0 {
 			return false
@@ -95,11 +95,12 @@ func (in *Ingress) deliver(b *link.Batch, qpn packet.QPN, from, to int) (taken b
 		return false
 	default:
 		if p := h.port(qpn); p != nil {
+			loan := b.Loan
 			// Copying a small run costs less than pinning a large buffer.
 			if taken = to-from == len(b.Buf) && 2*len(b.Buf) > cap(b.Buf); !taken {
 				b = b.Clone(from, to)
 			}
-			p.put(b)
+			p.put(b, loan)
 			return taken
 		}
 	}

@@ -25,8 +25,9 @@ const (
 
 // An Owner is the queue pair behind a Port.
 type Owner interface {
-	Stop()         // the device is closing; returns when the goroutine has ended
-	Sending() bool // a send request is outstanding
+	Run() link.Outcome // see [link.Job]
+	Stop()             // the device is closing; returns when the goroutine has ended
+	Sending() bool     // a send request is outstanding
 	AddressGone(addr netip.Addr)
 	Refuse(status uint8) // see [Host.Refuse]
 }
@@ -39,7 +40,8 @@ type Port struct {
 
 	owner   Owner
 	bell    chan struct{}
-	polling atomic.Bool // an AfterPoll is pending
+	pending atomic.Bool // an AfterPoll
+	wanted  atomic.Bool // the wake-up that it is for
 	tally   tally
 
 	mu     sync.Mutex
@@ -93,6 +95,9 @@ func (p *Port) Wake() {
 	}
 }
 
+// Run implements [link.Job].
+func (p *Port) Run() link.Outcome { return p.owner.Run() }
+
 // Sleep waits for Wake.
 func (p *Port) Sleep() { <-p.bell }
 
@@ -108,26 +113,31 @@ func (p *Port) Woken() bool {
 }
 
 // WakeAfterPoll reports whether the socket for local is polling, and if so has
-// it wake the port within d.
+// it wake the port within d, unless CancelWake comes first.
 func (p *Port) WakeAfterPoll(local netip.Addr, d time.Duration) bool {
-	if p.polling.Swap(true) || p.Host.Wire.Socket(local).AfterPoll(d, (*pollWaker)(p)) {
+	p.wanted.Store(true)
+	if p.pending.Swap(true) || p.Host.Wire.Socket(local).AfterPoll(d, (*pollWaker)(p)) {
 		return true
 	}
-	p.polling.Store(false)
+	p.pending.Store(false)
 	return false
 }
+
+// CancelWake undoes WakeAfterPoll.
+func (p *Port) CancelWake() { p.wanted.Store(false) }
 
 type pollWaker Port
 
 func (w *pollWaker) Wake() {
-	w.polling.Store(false)
-	(*Port)(w).Wake()
+	if w.pending.Store(false); w.wanted.Load() {
+		(*Port)(w).Wake()
+	}
 }
 
 func cost(b *link.Batch) int { return cap(b.Buf) + batchOverhead }
 
 // put takes b over, and queues it if there is room.
-func (p *Port) put(b *link.Batch) {
+func (p *Port) put(b *link.Batch, loan *link.Loan) {
 	h, n := p.Host, cost(b)
 	p.mu.Lock()
 	fits := h.queued.Add(int64(n)) <= int64(h.Limits.ReceiveMemory) &&
@@ -137,7 +147,7 @@ func (p *Port) put(b *link.Batch) {
 	}
 	p.mu.Unlock()
 	if fits {
-		p.Wake()
+		loan.Assign(p)
 		return
 	}
 	h.queued.Add(-int64(n))

@@ -34,9 +34,10 @@ type Path struct {
 type Batch struct {
 	Path
 	Buf     []byte
-	Size    int  // of each datagram; above zero unless Buf is empty
-	Counted bool // set by Seal: datagram k has IPv4 ID k, not 0
-	AsRxe   bool // Seal is to use [SealRxe]
+	Size    int   // of each datagram; above zero unless Buf is empty
+	Counted bool  // set by Seal: datagram k has IPv4 ID k, not 0
+	AsRxe   bool  // Seal is to use [SealRxe]
+	Loan    *Loan // may be set on an arrival, for the length of the Receiver's call
 
 	flow packet.Flow
 }
@@ -52,7 +53,7 @@ func classOf(size int) int { return max(bits.Len(uint(max(size, 1)-1)), smallest
 func NewBatch(size int) *Batch {
 	class := classOf(size)
 	if b, ok := pools[class].Get().(*Batch); ok {
-		b.Path, b.Buf, b.Size, b.AsRxe = Path{}, b.Buf[:0], 0, false
+		b.Path, b.Buf, b.Size, b.AsRxe, b.Loan = Path{}, b.Buf[:0], 0, false, nil
 		return b
 	}
 	return &Batch{Buf: make([]byte, 0, 1<<class)}

@@ -97,5 +97,39 @@ type Socket interface {
 // otherwise the socket may use it again.
 type Receiver func(b *Batch) (taken bool)
 
+// A Loan is a reader's offer to do a receiver's work itself. Waking another
+// goroutine also wakes another thread, which costs more than most packets do.
+type Loan struct {
+	Job    Job  // the first that the arrivals were for; the reader runs or wakes it
+	Others bool // they were for more than that one
+}
+
+// Assign sees to it that job is run. A nil Loan wakes it.
+func (l *Loan) Assign(job Job) {
+	switch {
+	case l == nil:
+		job.Wake()
+	case l.Job == nil:
+		l.Job = job
+	case l.Job != job:
+		l.Others = true
+		job.Wake()
+	}
+}
+
+// A Job is work that has a goroutine of its own, which another may stand in for.
+type Job interface {
+	Waker
+
+	// Run does a bounded part of the work. It may block in the user's code.
+	Run() Outcome
+}
+
+// An Outcome is how a run of a Job went.
+type Outcome struct {
+	More bool // it must be run again, or woken
+	Woke bool // another goroutine may now be waiting for the processor
+}
+
 // A Waker is something to nudge. Wake never blocks.
 type Waker interface{ Wake() }

@@ -71,7 +71,7 @@ func (s *socket) join(key groupKey) error {
 	}
 	m := membership{group: key.group, ifindex: owner.Index}
 	if s.wildcard() {
-		err = s.memberships().JoinGroup(m.target())
+		err = s.membership(joiner.JoinGroup, m)
 	} else {
 		m.own, err = s.openGroup(m)
 	}
@@ -94,7 +94,7 @@ func (s *socket) openGroup(m membership) (*endpoint, error) {
 	}
 	e, err := newEndpoint(conn, addr, s.granted.ReceiveBuffer, true)
 	if err == nil {
-		err = e.memberships().JoinGroup(m.target())
+		err = e.membership(joiner.JoinGroup, m)
 	}
 	if err != nil {
 		_ = conn.Close()
@@ -118,7 +118,7 @@ func (s *socket) leave(key groupKey) error {
 	}
 	delete(g.joined, key)
 	if m.own == nil {
-		return s.memberships().LeaveGroup(m.target())
+		return s.membership(joiner.LeaveGroup, m)
 	}
 	g.pastOverflow += m.own.overflows()
 	return m.own.conn.Close()
@@ -132,21 +132,28 @@ func (s *socket) serveGroup(m membership) {
 	})
 }
 
-func (m membership) target() (*net.Interface, net.Addr) {
-	return &net.Interface{Index: m.ifindex}, udpAddr(m.group, 0)
-}
-
 // A joiner is what x/net's two families have in common.
 type joiner interface {
 	JoinGroup(*net.Interface, net.Addr) error
 	LeaveGroup(*net.Interface, net.Addr) error
 }
 
-func (e *endpoint) memberships() joiner {
-	if e.is4() {
-		return ipv4.NewPacketConn(e.conn)
+// membership joins or leaves m's group.
+func (e *endpoint) membership(change func(joiner, *net.Interface, net.Addr) error, m membership) error {
+	var conn net.PacketConn = e.conn
+	if e.conn == nil {
+		second, err := net.FilePacketConn(e.file) // another descriptor of the same socket
+		if err != nil {
+			return err
+		}
+		defer func() { _ = second.Close() }()
+		conn = second
 	}
-	return ipv6.NewPacketConn(e.conn)
+	var j joiner = ipv6.NewPacketConn(conn)
+	if e.is4() {
+		j = ipv4.NewPacketConn(conn)
+	}
+	return change(j, &net.Interface{Index: m.ifindex}, udpAddr(m.group, 0))
 }
 
 // serve runs read for each membership with its own endpoint, now and later.

@@ -55,13 +55,18 @@ func (e *endpoint) configure(askDestination bool) error {
 }
 
 // enableBatching turns on the batched path, with the offloads that the kernel has.
-func (s *socket) enableBatching(opts link.Options) {
-	s.granted.Batched, s.poll.window = true, opts.Poll
+func (s *socket) enableBatching(opts link.Options) (err error) {
+	if s.file, s.poll.parking, err = detach(s.conn, s.raw); err != nil {
+		return fmt.Errorf("set up polling: %w", err)
+	}
+	s.conn, s.raw = nil, s.poll.parking.socket
+	s.granted.Batched, s.poll.window, s.poll.takeBreak = true, opts.Poll, s.poll.parking.passThrough
 	if !opts.NoGSO {
 		_, err := s.get(unix.SOL_UDP, unix.UDP_SEGMENT)
 		s.gso.Store(err == nil)
 		s.granted.GRO = s.set(unix.SOL_UDP, unix.UDP_GRO, 1) == nil
 	}
+	return nil
 }
 
 // growBuffers goes beyond the system's limit if the process has the privilege.

@@ -9,21 +9,33 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// parkInterval is the longest that a reader polls without a break. While a
-// goroutine polls, its processor never asks the runtime's network poller, so the
-// host program's sockets wait for the next break.
-const parkInterval = 250 * time.Microsecond
+const (
+	// While a goroutine polls, its processor never asks the runtime's network
+	// poller, so the host program's sockets wait for a break. Its goroutines wait
+	// for a yield. Each of the two also wakes an idle thread, which is costly.
+	breakInterval = 250 * time.Microsecond
+	yieldInterval = 20 * time.Microsecond
+
+	// After so many spells of polling in a row that caught nothing, only one arrival
+	// in retryEvery starts another. Traffic is sparse then, or the peer is waiting
+	// for this very processor.
+	maxMisses, retryEvery = 16, 16
+)
 
 // A poller decides whether the reader tries again or parks. Waking a thread costs
 // more than a trip through loopback, so after traffic the reader polls for a
 // while. Other goroutines call only noteSend and after.
 type poller struct {
 	window    time.Duration // 0 for no polling
-	takeBreak func()        // parks in the runtime's poller and comes straight back
+	parking   *parking
+	takeBreak func() // parks in the runtime's poller and comes straight back
 
-	quietAt time.Duration // when the window ends, by clock
-	parkAt  time.Duration // when the next break is due
-	due     []link.Waker  // scratch for wake
+	// By clock, when the window ends, and the next yield and break are due.
+	quietAt, yieldAt, breakAt time.Duration
+
+	awake  bool         // the reader has not parked since its last read
+	misses int          // arrivals since polling last caught one
+	due    []link.Waker // scratch for wake
 
 	polling atomic.Bool // cleared only under mu
 	sent    atomic.Bool // since the reader last looked
@@ -45,13 +57,14 @@ func clock() time.Duration { return time.Since(epoch) }
 // noteRead opens the window. It comes before the handing over, so that whoever
 // gets the datagrams finds the socket polling.
 func (p *poller) noteRead() {
-	if p.window <= 0 {
-		return
-	}
 	now := clock()
-	p.quietAt = now + p.window
-	if !p.polling.Load() {
-		p.parkAt = now + parkInterval
+	if p.quietAt = now + p.window; p.awake {
+		p.misses = 0
+	} else {
+		p.awake, p.yieldAt, p.breakAt = true, now, now+breakInterval
+		p.misses++
+	}
+	if p.window > 0 && !p.polling.Load() && (p.misses <= maxMisses || p.misses%retryEvery == 0) {
 		p.polling.Store(true)
 	}
 }
@@ -65,7 +78,7 @@ func (p *poller) noteSend() {
 
 // keepPolling is asked when a read finds nothing. If it says no, the reader parks.
 func (p *poller) keepPolling() bool {
-	if !p.polling.Load() {
+	if p.awake = p.polling.Load(); !p.awake {
 		return false
 	}
 	now := clock()
@@ -77,31 +90,38 @@ func (p *poller) keepPolling() bool {
 		return true
 	}
 	p.stop()
+	p.awake = false
 	return false
 }
 
-// yield comes between two reads, and lets those run who were just handed work.
-func (p *poller) yield() {
-	if !p.polling.Load() {
-		return
-	}
-	if clock() >= p.parkAt {
+// pause comes between two reads. It yields if that is due, or asked for because
+// another goroutine was just handed work.
+func (p *poller) pause(yield bool) {
+	switch polling := p.polling.Load(); {
+	case clock() >= p.breakAt:
 		p.stop() // on a busy host the break may be long
 		p.takeBreak()
-		p.parkAt = clock() + parkInterval
-		p.polling.Store(true)
-		return
+		p.breakAt = clock() + breakInterval
+		p.polling.Store(polling)
+	case yield && polling: // otherwise the reader is about to park
+		runtime.Gosched()
 	}
-	if p.waiting.Load() {
-		p.wake(false)
-	}
-	runtime.Gosched()
+	p.yieldAt = clock() + yieldInterval
 }
+
+// idle is pause after a read that found nothing.
+func (p *poller) idle() {
+	if rang := p.waiting.Load() && p.wake(false); rang || clock() >= min(p.yieldAt, p.breakAt) {
+		p.pause(true)
+	}
+}
+
+func (p *poller) close() error { return p.parking.file.Close() }
 
 func (p *poller) stop() { p.wake(true) }
 
 // wake rings the alarms that are due, which on stopping is all of them.
-func (p *poller) wake(stopping bool) {
+func (p *poller) wake(stopping bool) (rang bool) {
 	p.mu.Lock()
 	if stopping {
 		p.polling.Store(false)
@@ -122,8 +142,10 @@ func (p *poller) wake(stopping bool) {
 	for _, w := range p.due {
 		w.Wake()
 	}
+	rang = len(p.due) > 0
 	clear(p.due)
 	p.due = p.due[:0]
+	return rang
 }
 
 // after implements [link.Socket.AfterPoll].

@@ -1,9 +1,12 @@
 package udp
 
 import (
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/goroce/roce/internal/link"
 )
@@ -13,7 +16,7 @@ type waker chan struct{}
 func (w waker) Wake() { w <- struct{}{} }
 
 func TestSpellOfPolling(t *testing.T) {
-	const window, step, limit = 50 * time.Microsecond, 10 * time.Microsecond, 8 * parkInterval
+	const window, step, limit = 50 * time.Microsecond, 10 * time.Microsecond, 8 * breakInterval
 	for name, c := range map[string]struct {
 		window  time.Duration
 		traffic func(*poller)
@@ -28,25 +31,71 @@ func TestSpellOfPolling(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			breaks, start := 0, time.Now()
 			p := &poller{window: c.window, takeBreak: func() { breaks++ }}
-			for p.noteRead(); p.keepPolling() && time.Since(start) < limit; p.yield() {
+			for p.noteRead(); p.keepPolling() && time.Since(start) < limit; p.idle() {
 				time.Sleep(step)
 				c.traffic(p)
 			}
-			if got := time.Since(start); got != c.want || breaks != int(c.want/parkInterval) {
+			if got := time.Since(start); got != c.want || breaks != int(c.want/breakInterval) {
 				t.Errorf("%s: polled for %v with %d breaks, want %v", name, got, breaks, c.want)
 			}
 		})
 	}
 }
 
-func TestTurnstileAlwaysOpens(t *testing.T) {
-	gate, err := newTurnstile()
-	must(t, err)
-	defer gate.close()
-	must(t, gate.file.SetReadDeadline(time.Now().Add(patience)))
-	if n := testing.AllocsPerRun(1000, gate.pass); n != 0 && !underRace() || gate.rung {
-		t.Errorf("%v allocations a pass; stuck: %v", n, gate.rung)
+func TestPollingThatCatchesNothingBecomesRare(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := &poller{window: 50 * time.Microsecond}
+		spells := func(arrivals int) (n int) {
+			for range arrivals {
+				if p.noteRead(); p.keepPolling() {
+					n++
+				}
+				time.Sleep(time.Millisecond)
+				p.keepPolling()
+			}
+			return n
+		}
+		if first, later := spells(maxMisses), spells(10*retryEvery); first != maxMisses || later != 10 {
+			t.Errorf("polled after %d of the first arrivals and %d of the later", first, later)
+		}
+		for range retryEvery + 1 { // close together, so that the retry catches one
+			p.noteRead()
+		}
+		if n := spells(maxMisses); n != maxMisses {
+			t.Errorf("polled after %d arrivals once it had paid off", n)
+		}
+	})
+}
+
+func TestBreakAlwaysEnds(t *testing.T) {
+	parking := open(t, "127.0.0.1:0", link.Options{}).poll.parking
+	must(t, parking.file.SetReadDeadline(time.Now().Add(patience)))
+	n := testing.AllocsPerRun(1000, func() { must(t, parking.until(unix.EPOLLOUT)) })
+	if n != 0 && !underRace() {
+		t.Errorf("%v allocations a break", n)
 	}
+}
+
+func TestReliefComesOnlyForAReaderThatIsStuck(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var started atomic.Int32
+		r := &relief{start: func() { started.Add(1) }}
+		defer r.stop()
+		job := func(d time.Duration) (stillReader bool) {
+			ticket := r.enter()
+			time.Sleep(d)
+			return r.leave(ticket)
+		}
+		for range 100 {
+			if !job(reliefTime / 3) {
+				t.Fatal("relieved of a short job")
+			}
+		}
+		time.Sleep(time.Second)
+		if job(3*reliefTime) || !job(0) || job(time.Hour) || started.Load() != 2 {
+			t.Errorf("%d readers were started for two long jobs", started.Load())
+		}
+	})
 }
 
 func TestAlarms(t *testing.T) {
@@ -56,7 +105,7 @@ func TestAlarms(t *testing.T) {
 			t.Helper()
 			time.Sleep(after)
 			p.keepPolling()
-			p.yield()
+			p.idle()
 			if len(soon) != soonCalls || len(late) != lateCalls {
 				t.Errorf("woken %d and %d times, want %d and %d", len(soon), len(late), soonCalls, lateCalls)
 			}

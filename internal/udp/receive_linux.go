@@ -1,8 +1,7 @@
 package udp
 
 import (
-	"errors"
-	"net"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -14,6 +13,9 @@ import (
 // and keep the first buffer's queue pair waiting while the rest are copied.
 const readDepth = 4
 
+// briefBytes holds one full packet and an ACK.
+const briefBytes = 4200
+
 // A reader is the state of the batched read loop.
 type reader struct {
 	*socket
@@ -21,6 +23,8 @@ type reader struct {
 	slots    [readDepth]readSlot
 	filled   int        // by the last try
 	errno    unix.Errno // of the last try
+	loan     link.Loan
+	relief   *relief
 }
 
 type readSlot struct {
@@ -30,54 +34,89 @@ type readSlot struct {
 	name    sockaddr
 }
 
+// serveBatched returns when every reader has.
 func (s *socket) serveBatched() {
-	r := &reader{socket: s}
+	var readers sync.WaitGroup
+	relief := new(relief)
+	relief.start = func() { readers.Go(func() { (&reader{socket: s, relief: relief}).run() }) }
+	relief.start()
+	readers.Wait()
+	relief.stop()
+}
+
+// run reads until the socket is closed, or another reader has taken over.
+func (r *reader) run() {
 	for i := range r.slots {
 		r.arm(i, link.NewBatch(readSize))
 	}
-	if s.poll.window > 0 {
-		if t, err := newTurnstile(); err == nil {
-			defer t.close()
-			s.poll.takeBreak = t.pass
-		} else {
-			s.poll.window = 0 // rather than starve the host program
+	defer func() {
+		for i := range r.slots {
+			r.slots[i].batch.Free()
 		}
-	}
-	for try := r.try; ; s.poll.yield() {
-		err := s.raw.Read(try)
-		if errors.Is(err, net.ErrClosed) {
-			break
-		}
-		if err != nil || r.errno != 0 && r.errno != unix.EAGAIN {
-			s.poll.stop()
+	}()
+	poll := &r.poll
+	for try := r.try; r.raw.Control(try) == nil; {
+		switch {
+		case r.filled > 0 || r.loan.Job != nil:
+			poll.noteRead()
+			brief := r.handOver()
+			woke, relieved := r.work()
+			if relieved {
+				return
+			}
+			poll.pause(woke || brief) // a region's waiters are woken unannounced
+		case r.errno != unix.EAGAIN:
+			poll.stop()
 			time.Sleep(errorPause)
-		} else if r.filled > 0 {
-			s.poll.noteRead()
-			r.handOver()
+		case poll.keepPolling():
+			poll.idle()
+		case poll.parking.untilReadable() != nil:
+			time.Sleep(errorPause)
 		}
 	}
-	s.poll.stop()
-	for i := range r.slots {
-		r.slots[i].batch.Free()
+	poll.stop()
+}
+
+// work runs the job that the arrivals were for, if they were all for one. Several
+// go to their own goroutines, and so to other processors.
+func (r *reader) work() (woke, relieved bool) {
+	job, others := r.loan.Job, r.loan.Others
+	r.loan = link.Loan{}
+	if job == nil {
+		return true, false
 	}
+	if others {
+		job.Wake()
+		return true, false
+	}
+	ticket := r.relief.enter()
+	outcome := job.Run()
+	relieved = !r.relief.leave(ticket)
+	if outcome.More && relieved {
+		job.Wake()
+	} else if outcome.More {
+		r.loan.Job = job
+	}
+	return outcome.Woke, relieved
 }
 
-// try reads what is there. If it returns false, the runtime parks the goroutine
-// until the socket is readable and then calls it again.
-func (r *reader) try(fd uintptr) (done bool) {
-	r.filled, r.errno = mmsg(unix.SYS_RECVMMSG, fd, r.messages[:])
-	return r.errno != unix.EAGAIN || r.poll.keepPolling()
-}
+// try reads what is there.
+func (r *reader) try(fd uintptr) { r.filled, r.errno = mmsg(unix.SYS_RECVMMSG, fd, r.messages[:]) }
 
-func (r *reader) handOver() {
+// handOver reports whether what it delivered was just a message and its ACK, or less.
+func (r *reader) handOver() (brief bool) {
+	bytes := 0
 	for i := range r.filled {
 		m, slot := &r.messages[i], &r.slots[i]
 		n := int(m.transferred)
 		if m.Flags&(unix.MSG_TRUNC|unix.MSG_CTRUNC) != 0 {
 			n = 0
 		}
+		bytes += n
+		slot.batch.Loan = &r.loan
 		r.arm(i, r.deliver(slot.batch, n, slot.name.get(&r.addresses), parseControl(slot.control[:m.Controllen])))
 	}
+	return r.filled > 0 && bytes <= briefBytes
 }
 
 // arm readies message i to be read into b.

@@ -2,6 +2,7 @@ package udp
 
 import (
 	"errors"
+	"net"
 	"sync"
 	"time"
 
@@ -71,9 +72,9 @@ func (s *socket) transmit(c *sendCall, buf []byte, size int, control []byte) err
 		}
 		c.unsent = c.messages[:n]
 		// Control keeps the descriptor from being closed and reused under the
-		// call, and unlike Write admits any number of goroutines at once.
+		// call, and admits any number of goroutines at once.
 		err := c.outcome(s.raw.Control(c.flush))
-		if err != nil && (c.errno == unix.EAGAIN || c.errno == unix.ENOBUFS) {
+		if err != nil && c.full() {
 			err = s.flushWaiting(c)
 		}
 		if err != nil {
@@ -83,23 +84,36 @@ func (s *socket) transmit(c *sendCall, buf []byte, size int, control []byte) err
 	return nil
 }
 
-// flushWaiting finishes a call that found the send buffer full.
+// flushWaiting finishes a call that found the send buffer full. It looks again
+// every so often, since nothing reports when a device's queue has room again.
 func (s *socket) flushWaiting(c *sendCall) error {
 	deadline := time.Now().Add(sendPatience)
-	s.writer.Lock()
-	defer s.writer.Unlock()
-	return s.writeUntil(deadline, func() error {
-		return c.outcome(s.raw.Write(func(fd uintptr) bool {
+	for time.Now().Before(deadline) {
+		err := s.withFD(func(fd uintptr) error {
+			watch := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}
+			if c.errno == unix.ENOBUFS {
+				watch = nil
+			}
+			_, _ = unix.Poll(watch, int(errorPause.Milliseconds())) // the next try tells
 			c.flush(fd)
-			return c.errno != unix.EAGAIN
-		}))
-	})
+			return nil
+		})
+		if err != nil || !c.full() {
+			return c.outcome(err)
+		}
+	}
+	return link.ErrSendFull
 }
 
-// outcome returns the runtime's error, or else the kernel's.
-func (c *sendCall) outcome(err error) error {
-	if err == nil && c.errno != 0 {
+func (c *sendCall) full() bool { return c.errno == unix.EAGAIN || c.errno == unix.ENOBUFS }
+
+// outcome returns the kernel's error, unless the descriptor was closed.
+func (c *sendCall) outcome(closed error) error {
+	switch {
+	case closed != nil:
+		return net.ErrClosed
+	case c.errno != 0:
 		return c.errno
 	}
-	return err
+	return nil
 }

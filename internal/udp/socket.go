@@ -1,8 +1,10 @@
 package udp
 
 import (
+	"errors"
 	"net"
 	"net/netip"
+	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -13,7 +15,8 @@ import (
 
 // An endpoint is one socket of the operating system.
 type endpoint struct {
-	conn *net.UDPConn
+	conn *net.UDPConn // nil on the batched path, which has file instead
+	file *os.File
 	raw  syscall.RawConn
 	addr netip.AddrPort // may be a wildcard
 }
@@ -40,8 +43,8 @@ func (e *endpoint) wildcard() bool { return e.addr.Addr().IsUnspecified() }
 
 // withFD calls f with a descriptor that stays open until f returns.
 func (e *endpoint) withFD(f func(fd uintptr) error) (err error) {
-	if closed := e.raw.Control(func(fd uintptr) { err = f(fd) }); closed != nil {
-		return closed
+	if e.raw.Control(func(fd uintptr) { err = f(fd) }) != nil {
+		return net.ErrClosed
 	}
 	return err
 }
@@ -73,9 +76,9 @@ func newSocket(conn *net.UDPConn, ip netip.Addr, opts link.Options) (*socket, er
 		return nil, err
 	}
 	if !opts.Portable {
-		s.enableBatching(opts)
+		err = s.enableBatching(opts)
 	}
-	return s, nil
+	return s, err
 }
 
 func (s *socket) Info() link.Info {
@@ -92,5 +95,8 @@ func (s *socket) Close() error {
 		return net.ErrClosed
 	}
 	s.groups.close()
+	if s.granted.Batched {
+		return errors.Join(s.file.Close(), s.poll.close())
+	}
 	return s.conn.Close()
 }

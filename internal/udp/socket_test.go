@@ -50,7 +50,7 @@ func TestInfo(t *testing.T) {
 
 func TestEmptyDatagramIsHandedOn(t *testing.T) {
 	eachMode(t, func(t *testing.T, opts link.Options) {
-		a, z := open(t, "127.0.0.1:0", opts), listen(t, "127.0.0.1:0", opts)
+		a, z := open(t, "127.0.0.1:0", link.Options{Portable: true}), listen(t, "127.0.0.1:0", opts)
 		_, err := a.conn.WriteToUDPAddrPort(nil, z.addr)
 		must(t, err)
 		if got := await(t, z.arrivals); got.Len() != 0 || got.Src != a.addr || got.Dst != z.addr {

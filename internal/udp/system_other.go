@@ -19,7 +19,8 @@ import (
 type poller struct{}
 
 func (*poller) after(time.Duration, link.Waker) bool { return false }
-func (*socket) enableBatching(link.Options)          {}
+func (*poller) close() error                         { return nil }
+func (*socket) enableBatching(link.Options) error    { return nil }
 func (*socket) serveBatched()                        {}
 func (*socket) sendBatched(*link.Batch, int) error   { return errors.ErrUnsupported }
 func (*endpoint) overflows() uint64                  { return 0 }
