@@ -44,10 +44,11 @@ func (q *QP) timed(step func(*QP) bool) (more bool) {
 	return more
 }
 
-// standIn takes a step in the goroutine's place, unless one is under way. Waking a
-// goroutine also wakes a thread, which costs more than most steps do.
+// standIn takes a step in the goroutine's place, unless one is under way or may
+// wait for a disk. Waking a goroutine also wakes a thread, which costs more than
+// most steps do.
 func (q *QP) standIn(step func(*QP) bool) link.Outcome {
-	if !q.mu.TryLock() {
+	if q.m.persists.Load() || !q.mu.TryLock() {
 		q.wake()
 		return link.Outcome{Woke: true}
 	}

@@ -2,6 +2,7 @@ package qp
 
 import (
 	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
@@ -23,13 +24,14 @@ type machine struct {
 	sq           *sendQueue
 	rq           *recvQueue
 
-	state atomicState
-	cause error // of ERR or SQE
-	set   settings
-	now   time.Duration
-	req   requester
-	resp  responder
-	seen  evidence
+	state    atomicState
+	persists atomic.Bool // the peer has asked for a persistent FLUSH
+	cause    error       // of ERR or SQE
+	set      settings
+	now      time.Duration
+	req      requester
+	resp     responder
+	seen     evidence
 
 	in, next packet.Packet // being handled, and being built
 	from     *link.Path    // of in

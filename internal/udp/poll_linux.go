@@ -16,10 +16,10 @@ const (
 	breakInterval = 250 * time.Microsecond
 	yieldInterval = 20 * time.Microsecond
 
-	// After so many spells of polling in a row that caught nothing, only one arrival
-	// in retryEvery starts another. Traffic is sparse then, or the peer is waiting
-	// for this very processor.
-	maxMisses, retryEvery = 16, 16
+	// A spell of polling pays if it catches more than the ACKs of one exchange.
+	// After maxMisses in a row that do not, only one arrival in retryEvery starts
+	// another: traffic is sparse, or the peer is waiting for this very processor.
+	worthwhile, maxMisses, retryEvery = 4, 16, 16
 )
 
 // A poller decides whether the reader tries again or parks. Waking a thread costs
@@ -34,7 +34,8 @@ type poller struct {
 	quietAt, yieldAt, breakAt time.Duration
 
 	awake  bool         // the reader has not parked since its last read
-	misses int          // arrivals since polling last caught one
+	caught int          // reads in this spell, after the first
+	misses int          // spells since the last that paid
 	due    []link.Waker // scratch for wake
 
 	polling atomic.Bool // cleared only under mu
@@ -58,11 +59,11 @@ func clock() time.Duration { return time.Since(epoch) }
 // gets the datagrams finds the socket polling.
 func (p *poller) noteRead() {
 	now := clock()
-	if p.quietAt = now + p.window; p.awake {
-		p.misses = 0
-	} else {
-		p.awake, p.yieldAt, p.breakAt = true, now, now+breakInterval
+	if p.quietAt = now + p.window; !p.awake {
+		p.awake, p.caught, p.yieldAt, p.breakAt = true, 0, now, now+breakInterval
 		p.misses++
+	} else if p.caught++; p.caught >= worthwhile {
+		p.misses = 0
 	}
 	if p.window > 0 && !p.polling.Load() && (p.misses <= maxMisses || p.misses%retryEvery == 0) {
 		p.polling.Store(true)

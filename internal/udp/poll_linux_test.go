@@ -58,7 +58,7 @@ func TestPollingThatCatchesNothingBecomesRare(t *testing.T) {
 		if first, later := spells(maxMisses), spells(10*retryEvery); first != maxMisses || later != 10 {
 			t.Errorf("polled after %d of the first arrivals and %d of the later", first, later)
 		}
-		for range retryEvery + 1 { // close together, so that the retry catches one
+		for range worthwhile + 1 { // close together
 			p.noteRead()
 		}
 		if n := spells(maxMisses); n != maxMisses {

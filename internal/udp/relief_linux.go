@@ -7,7 +7,7 @@ import (
 )
 
 // reliefTime is how long a job may hold up a reader, give or take as much again.
-const reliefTime = 2 * time.Millisecond
+const reliefTime = 5 * time.Millisecond
 
 // A relief starts another reader when one is stuck in a job, so that a queue pair
 // that waits for its memory or a disk never stalls the others.
