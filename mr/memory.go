@@ -44,7 +44,7 @@ func (b *backing) read(p []byte, offset int) error {
 	case b.shared:
 		loadWords(p, b.buf, offset)
 	default:
-		copy(p, b.buf[offset:])
+		copyPayload(p, b.buf[offset:])
 	}
 	return nil
 }
@@ -56,7 +56,7 @@ func (b *backing) write(p []byte, offset int) (err error) {
 	case b.shared:
 		storeWords(b.buf, offset, p)
 	default:
-		copy(b.buf[offset:], p)
+		copyPayload(b.buf[offset:][:len(p)], p)
 	}
 	return err
 }
@@ -74,6 +74,17 @@ func (b *backing) reread(p []byte, offset int) error {
 	}
 	copy(p, b.buf[offset:])
 	return nil
+}
+
+// copyPayload fills dst from src. A payload starts 12 bytes into its packet, and
+// without AVX the runtime moves a long unaligned run a byte at a time.
+func copyPayload(dst, src []byte) {
+	const longestFast = 2048
+	for len(dst) > longestFast {
+		copy(dst[:longestFast], src)
+		dst, src = dst[longestFast:], src[longestFast:]
+	}
+	copy(dst, src)
 }
 
 // within reports whether length bytes at offset lie inside size bytes.

@@ -43,9 +43,9 @@ func (s *Span) move(pd *PD, need Access, p []byte, offset int) error {
 	m := s.mem
 	if m == nil {
 		if need == LocalWrite {
-			copy(s.buf[offset:], p)
+			copyPayload(s.buf[offset:][:len(p)], p)
 		} else {
-			copy(p, s.buf[offset:])
+			copyPayload(p, s.buf[offset:])
 		}
 		return nil
 	}

@@ -89,7 +89,7 @@ func finish(register uint32, datagram []byte) uint32 {
 	register = shiftWord(register ^ le.Uint32(datagram))
 	register = shiftWord(register ^ (le.Uint32(datagram[4:]) | 0xFF))
 	register = shiftWord(register ^ le.Uint32(datagram[8:]))
-	return crc32.Update(^register, crc32.IEEETable, datagram[bthLen:len(datagram)-icrcLen])
+	return update(^register, datagram[bthLen:len(datagram)-icrcLen])
 }
 
 // An Ident is the part of an IPv4 header that the ICRC covers but a socket

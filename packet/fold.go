@@ -1,0 +1,43 @@
+package packet
+
+import (
+	"encoding/binary"
+	"hash/crc32"
+	"runtime"
+
+	"golang.org/x/sys/cpu"
+)
+
+// Without a carry-less multiply, which the default processor of many virtual
+// machines lacks, hash/crc32 looks up each byte in a table.
+var slowTables = runtime.GOARCH == "amd64" && !cpu.X86.HasPCLMULQDQ
+
+// update is [crc32.Update] for the IEEE polynomial.
+func update(crc uint32, p []byte) uint32 {
+	if slowTables {
+		return fold(crc, p)
+	}
+	return crc32.Update(crc, crc32.IEEETable, p)
+}
+
+// fold is update by shifts alone, but for the last few words. The CRC's polynomial
+// divides x^300 + x^155 + x^117 + x^89 + 1, so the CRC stays the same when a bit is
+// cleared and those 145, 183, 211 and 300 places later are flipped.
+func fold(crc uint32, p []byte) uint32 {
+	const reach = 5 * 8 // bytes that a word flips bits in
+	if len(p) < 2*reach {
+		return crc32.Update(crc, crc32.IEEETable, p)
+	}
+	le := binary.LittleEndian
+	var a, b, c, d, e uint64 = uint64(^crc), 0, 0, 0, 0 // flips owed to the next five words
+	for ; len(p) >= 8+reach; p = p[8:] {
+		w := le.Uint64(p) ^ a
+		a, b, c, d, e = b, c^w<<17^w<<55, d^w>>47^w>>9^w<<19, e^w>>45^w<<44, w>>20
+	}
+	var register uint32
+	for _, flips := range [...]uint64{a, b, c, d, e} {
+		w := le.Uint64(p) ^ flips
+		register, p = shiftWord(shiftWord(register^uint32(w))^uint32(w>>32)), p[8:]
+	}
+	return crc32.Update(^register, crc32.IEEETable, p)
+}
