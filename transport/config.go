@@ -37,7 +37,8 @@ type Config struct {
 
 	// Poll is how long after traffic a socket is polled before its goroutine parks,
 	// which trades processor time for latency; default 50 µs, and 0 never polls.
-	// Polling that keeps catching nothing becomes rare by itself.
+	// After a batch that took long to handle it lasts longer, up to 20 times, and
+	// polling that keeps catching nothing becomes rare by itself.
 	Poll *time.Duration
 
 	// Portable moves one datagram per call, through the standard library, as on

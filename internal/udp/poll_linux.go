@@ -16,6 +16,9 @@ const (
 	breakInterval = 250 * time.Microsecond
 	yieldInterval = 20 * time.Microsecond
 
+	// maxStretch bounds noteWork, in windows.
+	maxStretch = 20
+
 	// A spell of polling pays if it catches more than the ACKs of one exchange.
 	// After maxMisses in a row that do not, only one arrival in retryEvery starts
 	// another: traffic is sparse, or the peer is waiting for this very processor.
@@ -70,6 +73,14 @@ func (p *poller) noteRead() {
 	}
 }
 
+// noteWork keeps the window open for twice as long as the read took to handle, since
+// on a slow machine the next batch is that much further off too.
+func (p *poller) noteWork() {
+	now := clock()
+	took := now - (p.quietAt - p.window)
+	p.quietAt = now + min(max(2*took, p.window), maxStretch*p.window)
+}
+
 // noteSend extends an open window, since an answer is likely.
 func (p *poller) noteSend() {
 	if p.polling.Load() && !p.sent.Load() {
@@ -85,7 +96,7 @@ func (p *poller) keepPolling() bool {
 	now := clock()
 	if p.sent.Load() {
 		p.sent.Store(false)
-		p.quietAt = now + p.window
+		p.quietAt = max(p.quietAt, now+p.window)
 	}
 	if now < p.quietAt {
 		return true

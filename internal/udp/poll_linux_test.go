@@ -67,6 +67,20 @@ func TestPollingThatCatchesNothingBecomesRare(t *testing.T) {
 	})
 }
 
+func TestSlowWorkStretchesTheWindowWithinBounds(t *testing.T) {
+	const window = 50 * time.Microsecond
+	for took, want := range map[time.Duration]time.Duration{0: window, 2 * window: 4 * window, time.Second: maxStretch * window} {
+		synctest.Test(t, func(t *testing.T) {
+			p := &poller{window: window}
+			p.noteRead()
+			time.Sleep(took)
+			if p.noteWork(); p.quietAt-clock() != want {
+				t.Errorf("after %v of work the window is %v, want %v", took, p.quietAt-clock(), want)
+			}
+		})
+	}
+}
+
 func TestBreakAlwaysEnds(t *testing.T) {
 	parking := open(t, "127.0.0.1:0", link.Options{}).poll.parking
 	must(t, parking.file.SetReadDeadline(time.Now().Add(patience)))

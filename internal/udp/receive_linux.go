@@ -64,6 +64,7 @@ func (r *reader) run() {
 			if relieved {
 				return
 			}
+			poll.noteWork()
 			poll.pause(woke || brief) // a region's waiters are woken unannounced
 		case r.errno != unix.EAGAIN:
 			poll.stop()
