@@ -165,6 +165,9 @@ func (m *machine) receive(b *link.Batch) {
 			m.dispatch(&m.in)
 		}
 	}
+	if addressed && len(b.Buf) > link.MaxBytes/2 && m.port.Host.Window < 2*burst {
+		m.req.joined = true
+	}
 	if addressed && b.TrafficClass&link.ECNMask == link.ECNCongestion {
 		m.notifyCongestion()
 	}

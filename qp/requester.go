@@ -35,6 +35,7 @@ type requester struct {
 	forgiven int // the part of that no longer charged to the peer's budget
 	window   window
 	share    *engine.Share
+	joined   bool           // the peer's packets come in large batches, and the window is small
 	draining bool           // EventSQDrained is owed
 	word     [wordSize]byte // the result of an atomic, on its way to the SGL
 
@@ -180,6 +181,10 @@ func (m *machine) start(w *sendWQE, p *pass) bool {
 	if m.typ != UD && (w.class == classPush || w.op == Read) {
 		w.end = w.first + m.packetsFor(w.length)
 		w.weight = max(minWeight, int32(min(w.length, uint32(m.set.mtu))))
+		if w.op == Read && r.joined {
+			// The window allows for lone datagrams, which take twice their size in a socket.
+			w.weight -= w.weight / 3
+		}
 	}
 	return true
 }
@@ -298,7 +303,15 @@ func (m *machine) fetchEnd(w *sendWQE, p *pass) seq {
 	}
 	// Two pieces to a window, so that one is asked for while the other arrives.
 	size := min(p.limit, r.window.size/min(2, m.set.initiatorDepth))
-	return min(w.end, r.next+seq(max(1, size/int(w.weight))))
+	n := max(1, size/int(w.weight))
+	// A batch has one size of packet, so the First goes with one Middle and the Last
+	// alone. The Middles between had best fill their batches.
+	const apart = 3
+	full := min(link.MaxSegments, link.MaxBytes/packet.RCReadResponseMiddle.Len(m.set.mtu))
+	if r.joined && n > apart+full && seq(n) < w.end-r.next {
+		n -= (n - apart) % full
+	}
+	return min(w.end, r.next+seq(n))
 }
 
 // pieceEnd returns the end of the outstanding fetch that covers s.
