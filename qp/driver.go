@@ -46,24 +46,29 @@ func (q *QP) timed(step func(*QP) bool) (more bool) {
 
 // standIn takes a step in the goroutine's place, unless one is under way or may
 // wait for a disk. Waking a goroutine also wakes a thread, which costs more than
-// most steps do.
-func (q *QP) standIn(step func(*QP) bool) link.Outcome {
-	if q.m.persists.Load() || !q.mu.TryLock() {
-		q.wake()
-		return link.Outcome{Woke: true}
+// most steps do. Without the lock it touches nothing, since q may be half built.
+func (q *QP) standIn(step func(*QP) bool) (outcome link.Outcome, taken bool) {
+	if !q.mu.TryLock() {
+		return outcome, false
 	}
 	defer q.mu.Unlock()
+	if q.ended != nil || q.m.persists {
+		return outcome, false
+	}
 	q.published = false
-	more := q.ended == nil && q.timed(step)
-	return link.Outcome{More: more, Woke: q.published}
+	more := q.timed(step)
+	return link.Outcome{More: more, Woke: q.published}, true
 }
 
 // kick has new requests sent. One that is alone has nothing to share a batch with,
 // so its poster sends it.
 func (q *QP) kick(alone bool) {
-	if !alone || !q.host.Batched || q.standIn((*QP).send).More {
-		q.wake()
+	if alone && q.host.Batched {
+		if outcome, taken := q.standIn((*QP).send); taken && !outcome.More {
+			return
+		}
 	}
+	q.wake()
 }
 
 // step hands the machine the packets and the posts that have arrived, and passes

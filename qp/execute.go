@@ -189,7 +189,7 @@ func (m *machine) executeFlush(p *packet.Packet) *fault {
 		return invalid("the FLUSH is of no known kind", "placement 1 to 3 and selectivity 0 or 1", fmt.Sprintf("%d and %d", h.Placement, h.Selectivity))
 	}
 	if h.Placement&packet.PlacementPersistent != 0 {
-		m.persists.Store(true)
+		m.persists = true
 	}
 	whole := h.Selectivity == packet.SelectRegion
 	if !whole && p.RETH.Length == 0 {

@@ -2,7 +2,6 @@ package qp
 
 import (
 	"net/netip"
-	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
@@ -25,8 +24,8 @@ type machine struct {
 	rq           *recvQueue
 
 	state    atomicState
-	persists atomic.Bool // the peer has asked for a persistent FLUSH
-	cause    error       // of ERR or SQE
+	persists bool  // the peer has asked for a persistent FLUSH
+	cause    error // of ERR or SQE
 	set      settings
 	now      time.Duration
 	req      requester
@@ -84,7 +83,7 @@ func (m *machine) raise(event EventType, cause error) {
 // reset returns to RESET. Nothing may be outstanding.
 func (m *machine) reset() {
 	m.state.set(Reset)
-	m.cause, m.out.Err, m.set = nil, nil, defaultSettings(m.port.Host)
+	m.cause, m.out.Err, m.persists, m.set = nil, nil, false, defaultSettings(m.port.Host)
 	n := m.req.posted
 	m.req, m.resp = requester{head: n, cursor: n, started: n, posted: n}, responder{}
 	m.seen = evidence{badICRCs: m.port.Counters().Drops[packet.DropBadICRC]}

@@ -198,7 +198,7 @@ func (q *QP) Fail(cause error) {
 // owner is a QP as its host sees it.
 type owner QP
 
-func (o *owner) Run() link.Outcome { return (*QP)(o).standIn((*QP).step) }
+func (o *owner) Step() (link.Outcome, bool) { return (*QP)(o).standIn((*QP).step) }
 
 func (o *owner) Stop() { (*QP)(o).stop(engine.ErrClosed, false) }
 

@@ -108,3 +108,46 @@ func TestStalledQueuePairHoldsUpNoOther(t *testing.T) {
 		t.Error(done[0].Err)
 	}
 }
+
+// The socket's reader steps a queue pair as soon as that has a number.
+func TestQueuePairIsMadeUnderFire(t *testing.T) {
+	const number = 77
+	a, b := udpPair(t, transport.Config{}, 8)
+	gun := must(a.dev.NewQP(a.dev.NewPD(), qp.Config{Type: qp.UC, SendCQ: a.cq}))
+	if err := gun.Connect(qp.Endpoint{Addr: b.dev.Addr(), QPN: number}, qp.Attr{}); err != nil {
+		t.Fatal(err)
+	}
+	pd := b.dev.NewPD()
+	for range 200 {
+		must(gun.PostSend(qp.SendWR{Op: qp.Write}))
+		target := must(b.dev.NewQP(pd, qp.Config{SendCQ: b.cq, QPN: number, SendDepth: 1024}))
+		if err := errors.Join(gun.Do(t.Context(), qp.SendWR{Op: qp.Write}), target.Destroy()); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
+func TestObjectsThatNoDeviceMadeAreRefused(t *testing.T) {
+	a, _ := udpPair(t, transport.Config{}, 8)
+	dev, pd := a.dev, a.dev.NewPD()
+	ud := must(dev.NewQP(pd, qp.Config{Type: qp.UD, SendCQ: a.cq}))
+	if err := ud.Connect(qp.Endpoint{}, qp.Attr{}); err != nil {
+		t.Fatal(err)
+	}
+	for name, err := range map[string]error{
+		"nil PD":         errOf(dev.NewQP(nil, qp.Config{SendCQ: a.cq})),
+		"zero PD":        errOf(dev.NewSRQ(new(mr.PD), qp.SRQConfig{})),
+		"zero CQ":        errOf(dev.NewQP(pd, qp.Config{SendCQ: a.cq, RecvCQ: new(qp.CQ)})),
+		"zero SRQ":       errOf(dev.NewQP(pd, qp.Config{SendCQ: a.cq, SRQ: new(qp.SRQ)})),
+		"zero handle":    errOf(ud.PostSend(qp.SendWR{Op: qp.Send, To: new(qp.AddressHandle)})),
+		"no destination": errOf(ud.NewAddressHandle(qp.Destination{QPN: 2})),
+		"zero window":    a.qp.Do(t.Context(), qp.SendWR{Op: qp.BindWindow, Bind: &mr.Binding{Window: new(mr.Window)}}),
+		"nil hook":       errOf(dev.OnShutdown(nil)),
+	} {
+		if err == nil {
+			t.Errorf("%s was accepted", name)
+		}
+	}
+}
+
+func errOf[T any](_ T, err error) error { return err }

@@ -25,6 +25,9 @@ type shutdownHooks struct {
 // level; f must return soon after its context ends. It fails with
 // [net.ErrClosed] once a shutdown has begun.
 func (d *Device) OnShutdown(f func(context.Context) error) (cancel func(), err error) {
+	if f == nil {
+		return nil, errors.New("transport: the shutdown hook is nil")
+	}
 	s := &d.shutdown
 	s.mu.Lock()
 	defer s.mu.Unlock()

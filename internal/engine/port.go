@@ -25,9 +25,11 @@ const (
 
 // An Owner is the queue pair behind a Port.
 type Owner interface {
-	Run() link.Outcome // see [link.Job]
-	Stop()             // the device is closing; returns when the goroutine has ended
-	Sending() bool     // a send request is outstanding
+	// Step does the goroutine's work in its place, unless it must be left to that.
+	Step() (outcome link.Outcome, taken bool)
+
+	Stop()         // the device is closing; returns when the goroutine has ended
+	Sending() bool // a send request is outstanding
 	AddressGone(addr netip.Addr)
 	Refuse(status uint8) // see [Host.Refuse]
 }
@@ -96,7 +98,13 @@ func (p *Port) Wake() {
 }
 
 // Run implements [link.Job].
-func (p *Port) Run() link.Outcome { return p.owner.Run() }
+func (p *Port) Run() link.Outcome {
+	if outcome, taken := p.owner.Step(); taken {
+		return outcome
+	}
+	p.Wake()
+	return link.Outcome{Woke: true}
+}
 
 // Sleep waits for Wake.
 func (p *Port) Sleep() { <-p.bell }
