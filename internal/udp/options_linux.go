@@ -60,7 +60,7 @@ func (s *socket) enableBatching(opts link.Options) (err error) {
 		return fmt.Errorf("set up polling: %w", err)
 	}
 	s.conn, s.raw = nil, s.poll.parking.socket
-	s.granted.Batched, s.poll.window, s.poll.takeBreak = true, opts.Poll, s.poll.parking.passThrough
+	s.granted.Batched, s.poll.window, s.poll.takeBreak = true, min(opts.Poll, maxWindow), s.poll.parking.passThrough
 	if !opts.NoGSO {
 		_, err := s.get(unix.SOL_UDP, unix.UDP_SEGMENT)
 		s.gso.Store(err == nil)

@@ -19,6 +19,9 @@ const (
 	// maxStretch bounds noteWork, in windows.
 	maxStretch = 20
 
+	// maxWindow is as good as for ever, and keeps sums of times from overflowing.
+	maxWindow = 365 * 24 * time.Hour
+
 	// A spell of polling pays if it catches more than the ACKs of one exchange.
 	// After maxMisses in a row that do not, only one arrival in retryEvery starts
 	// another: traffic is sparse, or the peer is waiting for this very processor.
@@ -106,9 +109,10 @@ func (p *poller) keepPolling() bool {
 	return false
 }
 
-// pause comes between two reads. It yields if that is due, or asked for because
-// another goroutine was just handed work.
+// pause comes between two reads. It takes a break if one is due, and otherwise
+// yields if it is asked to or has rung an alarm.
 func (p *poller) pause(yield bool) {
+	yield = p.ring() || yield
 	switch polling := p.polling.Load(); {
 	case clock() >= p.breakAt:
 		p.stop() // on a busy host the break may be long
@@ -123,12 +127,15 @@ func (p *poller) pause(yield bool) {
 
 // idle is pause after a read that found nothing.
 func (p *poller) idle() {
-	if rang := p.waiting.Load() && p.wake(false); rang || clock() >= min(p.yieldAt, p.breakAt) {
+	if p.ring() || clock() >= min(p.yieldAt, p.breakAt) {
 		p.pause(true)
 	}
 }
 
 func (p *poller) close() error { return p.parking.file.Close() }
+
+// ring rings the alarms that are due, and reports whether there were any.
+func (p *poller) ring() bool { return p.waiting.Load() && p.wake(false) }
 
 func (p *poller) stop() { p.wake(true) }
 

@@ -1,6 +1,7 @@
 package udp
 
 import (
+	"math"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -157,5 +158,26 @@ func TestAfterPollRingsOnParkAndClose(t *testing.T) {
 			}
 			await(t, w)
 		})
+	}
+}
+
+func TestAlarmRingsUnderSteadyTraffic(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, w := &poller{window: 50 * time.Microsecond}, make(waker, 1)
+		p.noteRead()
+		p.after(10*time.Microsecond, w)
+		time.Sleep(10 * time.Microsecond)
+		p.noteRead()
+		if p.pause(false); len(w) == 0 {
+			t.Error("an alarm that is due waits for the socket to run dry")
+		}
+	})
+}
+
+func TestEndlessWindowPolls(t *testing.T) {
+	p := &open(t, "127.0.0.1:0", link.Options{Poll: math.MaxInt64}).poll
+	p.noteRead()
+	if p.noteWork(); !p.keepPolling() {
+		t.Error("the longest window is no window")
 	}
 }
