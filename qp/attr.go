@@ -40,7 +40,8 @@ type Attr struct {
 	// Peer is the other end (RC and UC). It has no default.
 	Peer Endpoint
 	// Source is the local address. The default is the one that reaches the peer.
-	// For UD it picks the interface of multicast groups.
+	// For UD it picks the interface of multicast groups, and of link-local
+	// destinations without a zone. If the host loses it, the queue pair fails.
 	Source netip.Addr
 	// MTU is the path MTU: 256, 512, 1024, 2048 or 4096 (RC and UC). Both ends
 	// must use the same. The default is the lower of the route's and the peer's.

@@ -48,8 +48,12 @@ func (h *AddressHandle) MTU() int { return h.route.MTU }
 func (q *QP) NewAddressHandle(d Destination) (_ *AddressHandle, err error) {
 	defer wrap(&err, "new address handle")
 	h := &AddressHandle{host: q.host, qpn: d.QPN, qkey: *cmp.Or(d.QKey, new(ownQKey))}
-	if d.Addr.Addr().IsMulticast() {
-		h.qpn, d.Source = packet.MulticastQPN, cmp.Or(d.Source, q.source())
+	ip := d.Addr.Addr()
+	if ip.IsMulticast() || ip.Unmap().Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "" {
+		d.Source = cmp.Or(d.Source, q.source()) // no route tells the interface
+	}
+	if ip.IsMulticast() {
+		h.qpn = packet.MulticastQPN
 	} else if d.QPN == 0 || d.QPN >= packet.MulticastQPN {
 		return nil, fmt.Errorf("QP number %v is reserved or over 24 bits", d.QPN)
 	}

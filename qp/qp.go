@@ -208,7 +208,7 @@ func (o *owner) AddressGone(addr netip.Addr) {
 	q := (*QP)(o)
 	q.lock()
 	defer q.unlock()
-	if q.ended == nil && q.m.set.route.Src.Addr() == addr {
+	if q.ended == nil && q.m.set.source.WithZone("") == addr.WithZone("") {
 		q.m.failWith(EventQPFatal, fmt.Errorf("the source address %v is gone from this host", addr))
 	}
 }

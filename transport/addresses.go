@@ -63,7 +63,7 @@ func (a *addresses) route(from, dst netip.Addr) (src netip.Addr, linkMTU int, er
 	case a.bound.IsValid() && from.IsValid() && from.WithZone("") != a.bound.WithZone(""):
 		return src, 0, fmt.Errorf("%v is not the device's address, %v", from, a.bound)
 	}
-	if src, linkMTU, err = a.network.Route(cmp.Or(a.bound, from), dst); err != nil {
+	if src, linkMTU, err = a.network.Route(cmp.Or(a.bound, a.zoned(from)), dst); err != nil {
 		return src, 0, err
 	}
 	if !a.has(src) {
@@ -74,6 +74,21 @@ func (a *addresses) route(from, dst netip.Addr) (src netip.Addr, linkMTU int, er
 	}
 	// A peer on this host is reached by loopback, but has been told the port's MTU.
 	return src, min(linkMTU, int(a.linkMTU.Load())), err
+}
+
+// zoned gives a link-local address of the device the zone that a GID or a
+// packet's header does not tell. It returns any other address as it is.
+func (a *addresses) zoned(ip netip.Addr) netip.Addr {
+	if !ip.IsLinkLocalUnicast() || ip.Zone() != "" {
+		return ip
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if index, ok := a.table.Find(gid.FromAddr(ip), gid.RoCEv2, 0); ok {
+		entry, _ := a.table.Query(index) // the lock keeps it there
+		return a.entries[entry].addr.IP
+	}
+	return ip
 }
 
 // refresh updates the table, and returns what has changed since the last call.
