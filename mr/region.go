@@ -35,15 +35,17 @@ type Config struct {
 	Shared bool
 
 	// Persist makes a range durable, for a FLUSH that asks for persistence. It
-	// runs while the engine is held off the region, so it must not call the
-	// region's methods. An error fails the FLUSH.
+	// runs while the engine is held off the region, so it must not call methods of
+	// the region, its windows or its queue pairs. An error fails the FLUSH.
 	Persist func(offset, length int) error
 }
 
 // A Store is memory that need not exist until it is used, such as buffers from
 // a pool. The engine makes one call at a time for each region, within its
-// bounds. A call must be brief, keep no hold of its argument, and not call the
-// region's methods; it may come from within a post. An error fails the operation. Store will gain no methods.
+// bounds. A call must be brief, keep no hold of its argument, and not call methods
+// of the region, its windows or its queue pairs. It may come from within a post, so
+// it must take no lock that a poster holds. An error fails the operation. Store
+// will gain no methods.
 type Store interface {
 	io.ReaderAt
 	io.WriterAt
@@ -155,9 +157,9 @@ func (r *Region) Deregister() error {
 
 // Do calls f with the region's slice while the engine is held off it. That
 // makes it the race-free way to see what a plain WRITE placed, or to change what
-// peers may READ. Traffic on the region waits, so f must be brief, and must not
-// call methods of the region, its windows or its queue pairs. The slice is nil
-// for a [Store].
+// peers may READ. Traffic on the region waits, and so may a post, so f must be
+// brief, take no lock that a poster holds, and not call methods of the region, its
+// windows or its queue pairs. The slice is nil for a [Store].
 func (r *Region) Do(f func(buf []byte)) {
 	r.mem.mu.Lock()
 	defer r.mem.mu.Unlock()

@@ -23,10 +23,14 @@ func postError(kind string, index int, err error) error {
 	return fmt.Errorf("qp: post %s: request %d: %w", kind, index, err)
 }
 
-// PostSend queues requests in order, without waiting, and returns how many it
-// took. If that is not all, the error is about the next one; it matches
-// [ErrQueueFull] if there was no room. A slot is free again by the time its
-// completion can be seen.
+// PostSend queues requests in order, without waiting for room or for the peer,
+// and returns how many it took. If that is not all, the error is about the next
+// one; it matches [ErrQueueFull] if there was no room. A slot is free again by the
+// time its completion can be seen.
+//
+// A short request with none ahead of it may be sent within the call, which then
+// reads regions as the engine does. So do not post, or call [QP.Do], while holding
+// a lock that an [mr.Store], a Persist hook or a function in [mr.Region.Do] takes.
 //
 // Posting is refused before RTS. In ERR and SQE it succeeds, and the requests
 // are flushed.

@@ -65,9 +65,9 @@ func (w *sendWQE) release() {
 	}
 }
 
-// A sendQueue is a ring that posters fill and the queue pair's goroutine empties.
+// A sendQueue is a ring that posters fill and the queue pair's steps empty.
 // Requests are numbered from 0 without wrapping. Those from head up to tail
-// belong to the goroutine.
+// belong to whoever holds QP.mu.
 type sendQueue struct {
 	ring       []sendWQE // a power of two long
 	depth      uint64
@@ -94,7 +94,7 @@ func (sq *sendQueue) at(index uint64) *sendWQE { return &sq.ring[index&uint64(le
 // free returns how many more requests fit.
 func (sq *sendQueue) free() int { return int(sq.depth - (sq.tail.Load() - sq.head.Load())) }
 
-// publish hands the n requests after the tail to the goroutine. It reports whether
+// publish hands the n requests after the tail to the machine. It reports whether
 // they are all that is outstanding, and fit one packet.
 func (sq *sendQueue) publish(n int) (alone bool) {
 	tail := sq.tail.Load()

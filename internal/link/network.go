@@ -88,7 +88,7 @@ type Socket interface {
 
 	Info() Info
 
-	// Close makes Serve return, and later sends fail with net.ErrClosed.
+	// Close makes Serve return once no [Job] is running, and later sends fail with net.ErrClosed.
 	Close() error
 }
 
