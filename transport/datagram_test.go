@@ -2,6 +2,7 @@ package transport_test
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"strings"
 	"testing"
@@ -142,5 +143,20 @@ func TestUDFailsWithItsSource(t *testing.T) {
 	}
 	if err := e.Err(); err == nil || !strings.Contains(err.Error(), "10.1.0.2 is gone") {
 		t.Errorf("the queue pair's error is %v", err)
+	}
+}
+
+// The zone in a peer's endpoint names an interface of the peer's host.
+func TestEndpointsConnectOverLinkLocal(t *testing.T) {
+	if !enterVeth(t) {
+		return
+	}
+	for _, portable := range []bool{false, true} {
+		a := openEnd(t, transport.Config{Addr: "[fe80::1%near]:0", Portable: portable}, 8)
+		b := openEnd(t, transport.Config{Addr: "[fe80::2%far]:0", Portable: portable}, 8)
+		err := errors.Join(a.qp.Connect(b.qp.Endpoint(), qp.Attr{}), b.qp.Connect(a.qp.Endpoint(), qp.Attr{}))
+		if err = errors.Join(err, a.qp.Do(t.Context(), qp.SendWR{Op: qp.Write})); err != nil {
+			t.Error(err)
+		}
 	}
 }

@@ -80,10 +80,10 @@ func interfaceMTU(local netip.Addr) (int, error) {
 	return address.MTU, err
 }
 
-// inZoneOf lends a link-local destination that has no zone, as a GID has not,
-// that of the source.
+// inZoneOf gives a link-local destination the zone of the source, if that has one.
+// Its own is missing if it came from a GID, and another host's if from an endpoint.
 func inZoneOf(dst, src netip.Addr) netip.Addr {
-	if dst.Zone() == "" && dst.IsLinkLocalUnicast() {
+	if src.Zone() != "" && dst.IsLinkLocalUnicast() {
 		return dst.WithZone(src.Zone())
 	}
 	return dst
