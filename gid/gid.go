@@ -6,6 +6,8 @@ import (
 	"encoding/binary"
 	"fmt"
 	"net/netip"
+
+	"github.com/goroce/roce/internal/flags"
 )
 
 // A GID is a global identifier in network byte order. In RoCEv2 it is an IPv6
@@ -55,13 +57,7 @@ const (
 	RoCEv2 Type = 2
 )
 
+var typeNames = map[Type]string{RoCEv1: "RoCE v1", RoCEv2: "RoCE v2"}
+
 // String returns the name that Linux shows for t.
-func (t Type) String() string {
-	switch t {
-	case RoCEv1:
-		return "RoCE v1"
-	case RoCEv2:
-		return "RoCE v2"
-	}
-	return fmt.Sprintf("Type(%d)", uint8(t))
-}
+func (t Type) String() string { return flags.Name(t, typeNames, "Type") }

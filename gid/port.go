@@ -1,6 +1,6 @@
 package gid
 
-import "fmt"
+import "github.com/goroce/roce/internal/flags"
 
 // A PortState says whether a port can carry traffic, numbered as in libibverbs.
 type PortState uint8
@@ -11,16 +11,10 @@ const (
 	PortActive PortState = 4
 )
 
+var portStateNames = map[PortState]string{PortDown: "PORT_DOWN", PortActive: "PORT_ACTIVE"}
+
 // String returns the name that libibverbs gives s.
-func (s PortState) String() string {
-	switch s {
-	case PortDown:
-		return "PORT_DOWN"
-	case PortActive:
-		return "PORT_ACTIVE"
-	}
-	return fmt.Sprintf("PortState(%d)", uint8(s))
-}
+func (s PortState) String() string { return flags.Name(s, portStateNames, "PortState") }
 
 // A Port is the attributes of the port that a table belongs to.
 type Port struct {

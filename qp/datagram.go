@@ -137,7 +137,7 @@ func (m *machine) receiveDatagram(p *packet.Packet) {
 		drop(m, packet.DropInvalidRequest, "at most 4096 bytes, padded to 4", n)
 		return
 	case !m.claim():
-		m.countFault(notReady)
+		m.countFault(errNoReceive)
 		return
 	}
 	r.placed = 0

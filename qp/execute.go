@@ -94,7 +94,7 @@ func (m *machine) executeSend(p *packet.Packet) *fault {
 	r := &m.resp
 	if p.Opcode.IsFirst() {
 		if r.placed = 0; !m.claim() {
-			return notReady
+			return errNoReceive
 		}
 	}
 	if f := m.place(p.Payload); f != nil || !p.Opcode.IsLast() {
@@ -138,7 +138,7 @@ func (m *machine) executeWrite(p *packet.Packet) *fault {
 	}
 	immediate := p.Opcode.Has(packet.PartImmDt)
 	if immediate && !m.claim() {
-		return notReady
+		return errNoReceive
 	}
 	if n > 0 { // an empty WRITE names no memory
 		if f := denied(m.dma.Write(r.target, p.Payload)); f != nil {

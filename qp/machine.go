@@ -24,7 +24,7 @@ type machine struct {
 	rq           *recvQueue
 
 	state    atomicState
-	persists bool  // the peer has asked for a persistent FLUSH
+	persists bool  // the peer has asked for a persistent FLUSH, so later steps may wait for a disk
 	cause    error // of ERR or SQE
 	set      settings
 	now      time.Duration

@@ -188,7 +188,7 @@ func (q *QP) Err() error {
 // failed already, it keeps its first reason.
 func (q *QP) Fail(cause error) {
 	if cause == nil {
-		cause = errMovedToErr
+		cause = errFailedOnRequest
 	}
 	q.lock()
 	defer q.unlock()

@@ -48,8 +48,8 @@ type fault struct {
 	psn      packet.PSN
 }
 
-// notReady is the one fault that a retry can cure.
-var notReady = &fault{Refusal: &engine.Refusal{Reason: packet.DropNoReceive}}
+// errNoReceive is the one fault that a retry can cure.
+var errNoReceive = &fault{Refusal: &engine.Refusal{Reason: packet.DropNoReceive}}
 
 func invalid[E, A any](summary string, expected E, actual A) *fault {
 	refusal := engine.Refuse(packet.DropInvalidRequest, summary, expected, actual)
@@ -108,7 +108,7 @@ func (m *machine) receiveExpected(p *packet.Packet) {
 	packets, f := m.execute(p)
 	if f != nil {
 		m.countFault(f)
-		if r.silent = true; f == notReady {
+		if r.silent = true; f == errNoReceive {
 			r.owe(packet.RNRNAK(m.set.rnrDelay), p.PSN)
 		} else if m.state.get() != Err {
 			f.psn, r.fatal = p.PSN, f

@@ -33,7 +33,7 @@ type atomicState struct{ v atomic.Uint32 }
 func (a *atomicState) get() State  { return State(a.v.Load()) }
 func (a *atomicState) set(s State) { a.v.Store(uint32(s)) }
 
-var errMovedToErr = errors.New("the queue pair was moved to ERR")
+var errFailedOnRequest = errors.New("the queue pair was moved to ERR")
 
 // Groups of attributes, by when they are given.
 const (
@@ -127,7 +127,7 @@ func (q *QP) enter(to State, next settings) {
 	m := &q.m
 	switch to {
 	case Err:
-		q.fail(errMovedToErr)
+		q.fail(errFailedOnRequest)
 	case Reset:
 		q.refusePosts(Reset)
 		m.req.posted = q.sq.tail.Load()

@@ -151,6 +151,8 @@ func (l *logLimiter) allow(reason packet.DropReason, now time.Duration) bool {
 }
 
 // A Refusal is why a peer's request cannot be carried out.
+//
+//nolint:errname // a verdict first, and an error only as a cause
 type Refusal struct {
 	Reason           packet.DropReason
 	Summary          string

@@ -59,6 +59,8 @@ type Fault struct {
 }
 
 // Limits mirrors transport.Limits, which documents the fields.
+//
+//nolint:revive // QPs is the plural of QP
 type Limits struct {
 	QPs                int
 	Regions            int
