@@ -19,7 +19,9 @@ type recorder struct {
 
 type recordingSocket struct {
 	link.Socket
-	sends [][]int
+	sends   [][]int
+	polling bool
+	alarms  []link.Waker
 }
 
 func (r *recorder) Socket(netip.Addr) link.Socket { return &r.recordingSocket }
