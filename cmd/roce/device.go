@@ -25,6 +25,8 @@ type deviceFlags struct {
 	socketBuffer int
 	pcap         string
 	log          bool
+
+	logger *zap.Logger // one for all the command's devices, so that their lines do not mix
 }
 
 func (f *deviceFlags) register(cmd *cobra.Command) {
@@ -42,12 +44,11 @@ func (f *deviceFlags) registerSocket(cmd *cobra.Command) {
 
 // config returns what the flags say of a device, but for its capture.
 func (f *deviceFlags) config(cmd *cobra.Command) transport.Config {
-	cfg := transport.Config{Addr: f.bind, SocketBuffer: f.socketBuffer}
-	if f.log {
+	if f.log && f.logger == nil {
 		encoder := zapcore.NewConsoleEncoder(zap.NewDevelopmentEncoderConfig())
-		cfg.Logger = zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(cmd.ErrOrStderr())), zap.DebugLevel))
+		f.logger = zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(cmd.ErrOrStderr())), zap.DebugLevel))
 	}
-	return cfg
+	return transport.Config{Addr: f.bind, SocketBuffer: f.socketBuffer, Logger: f.logger}
 }
 
 // use opens a device, runs do with it, and closes it. A client names the host of
