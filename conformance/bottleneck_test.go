@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/goroce/roce/internal/race"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport/rocetest"
@@ -82,6 +83,9 @@ func inVirtualTime(t *testing.T, name string, test func(*testing.T)) {
 }
 
 func TestSixteenSendersShareABottleneck(t *testing.T) {
+	if race.Enabled {
+		t.Skip("moves 2 GB to measure shares in virtual time; the run without the race detector does that")
+	}
 	const senders = 16
 	for _, op := range []qp.Opcode{qp.Write, qp.Read} {
 		for _, ecn := range []bool{false, true} {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/race"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -201,6 +202,9 @@ func (s *simulation) checkEnd() {
 }
 
 func TestSimulation(t *testing.T) {
+	if race.Enabled {
+		t.Skip("it has one goroutine, so the race detector would only slow it down")
+	}
 	outcomes, requests := make(map[Status]int), 0
 	for seed := *simFirst; seed < *simFirst+*simSeeds; seed++ {
 		s, problem := simulate(seed, nil)

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/race"
 )
 
 type waker chan struct{}
@@ -86,7 +87,7 @@ func TestBreakAlwaysEnds(t *testing.T) {
 	parking := open(t, "127.0.0.1:0", link.Options{}).poll.parking
 	must(t, parking.file.SetReadDeadline(time.Now().Add(patience)))
 	n := testing.AllocsPerRun(1000, func() { must(t, parking.until(unix.EPOLLOUT)) })
-	if n != 0 && !underRace() {
+	if n != 0 && !race.Enabled {
 		t.Errorf("%v allocations a break", n)
 	}
 }

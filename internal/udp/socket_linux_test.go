@@ -3,24 +3,19 @@ package udp
 import (
 	"encoding/binary"
 	"net"
-	"runtime/debug"
 	"slices"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/race"
 )
-
-func underRace() bool {
-	info, ok := debug.ReadBuildInfo()
-	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
-}
 
 // wantNoAllocations sends b from a to z, which must not be served yet.
 func wantNoAllocations(t *testing.T, a, z *peer, b *link.Batch) {
 	t.Helper()
-	if underRace() {
+	if race.Enabled {
 		t.Skip("under the race detector sync.Pool drops what it is given")
 	}
 	arrived := make(chan int, link.MaxSegments)

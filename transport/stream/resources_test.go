@@ -9,6 +9,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/goroce/roce/internal/race"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
@@ -82,7 +83,7 @@ func liveHeap() int {
 
 func TestRoundsLeaveNothing(t *testing.T) {
 	rounds := 10_000
-	if testing.Short() {
+	if testing.Short() || race.Enabled {
 		rounds = 500
 	}
 	forEachKind(t, func(t *testing.T, w *world, exchange exchanger) {
