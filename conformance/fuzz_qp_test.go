@@ -90,8 +90,9 @@ func (v *verbsVictim) bringUp(to qp.State) {
 	}
 	switch to {
 	case qp.SQD, qp.Err:
-		v.post()
-		v.check(v.qp.Modify(to, qp.Attr{}))
+		if v.post(); v.qp.State() == qp.RTS { // an atomic of the wrong length fails it
+			v.check(v.qp.Modify(to, qp.Attr{}))
+		}
 	case qp.SQE: // or ERR, on RC
 		v.postSend(qp.SendWR{Op: qp.Send, SGL: []mr.Span{v.regions[revoked].Span(0, 1)}})
 	}
