@@ -7,20 +7,19 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goroce/roce/conformance/rxe/lab"
 	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 )
 
 // A Conn adds no framing, so it can be either end of the stock rping: the client
 // sends the descriptor of its data, which the server reads, and then that of a
 // buffer, which the server writes the data to. The server answers each message.
-const (
-	connPort, connRounds, connSize = 7175, 3, 60_000
+const connPort, connRounds, connSize = 7175, 3, 60_000
 
-	connPeerTimeout = 3 * time.Second
-)
-
-var connConfig = transport.ConnConfig{PeerTimeout: new(connPeerTimeout)}
+// Keepalives are frequent, but a guest that stalls has seconds to answer one.
+var connConfig = transport.ConnConfig{PeerTimeout: new(time.Second), Attr: qp.Attr{Timeout: new(time.Second)}}
 
 func TestConnAgainstRping(t *testing.T) {
 	args := []string{"rping", "-p", strconv.Itoa(connPort), "-S", strconv.Itoa(connSize)}
@@ -44,10 +43,11 @@ func TestConnAgainstRping(t *testing.T) {
 		p := h.guest.Start(h.t, append(args, "-c", "-V", "-C", strconv.Itoa(connRounds), "-a", h.own.String())...)
 		c, err := ln.Accept(h.ctx)
 		h.check(err)
-		h.idle(c)
 		data, answer := make([]byte, connSize), make([]byte, mr.RemoteLen)
 		for range connRounds {
-			h.check(c.Do(h.ctx, transport.ReadOp(h.borrow(c), data), transport.SendOp(answer)))
+			source := h.borrow(c)
+			h.idle(c)
+			h.check(c.Do(h.ctx, transport.ReadOp(source, data), transport.SendOp(answer)))
 			h.check(c.Do(h.ctx, transport.WriteOp(h.borrow(c), data), transport.SendOp(answer)))
 		}
 		if _, err := c.Recv(h.ctx, nil); !errors.Is(err, transport.ErrClosedByPeer) {
@@ -58,14 +58,15 @@ func TestConnAgainstRping(t *testing.T) {
 	})
 }
 
-// idle checks that rxe acknowledges keepalives.
+// idle waits for rxe to acknowledge a keepalive. Meanwhile rping must be waiting
+// for us, so that nothing else arrives.
 func (h *cmHost) idle(c *transport.Conn) {
 	before := c.Stats()
-	time.Sleep(connPeerTimeout / 2)
-	h.check(c.Err())
-	if after := c.Stats(); after.PacketsSent == before.PacketsSent || after.RTT == 0 {
-		h.t.Fatalf("no keepalive was answered: %+v", after)
-	}
+	lab.Eventually(h.t, "the answer to a keepalive", func() bool {
+		h.check(c.Err())
+		now := c.Stats()
+		return now.PacketsSent > before.PacketsSent && now.PacketsReceived > before.PacketsReceived && now.InFlight == 0
+	})
 }
 
 // lend exposes buf until the peer has answered its descriptor.

@@ -7,7 +7,6 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"testing"
-	"time"
 
 	"github.com/goroce/roce/conformance/rxe/lab"
 	"github.com/goroce/roce/mr"
@@ -145,16 +144,6 @@ func (p *verbsPair) completes(e verbsEnd, want qp.Completion) {
 	}
 	if got != want {
 		p.Fatalf("%T completes (%v)\n got %+v\nwant %+v", e, cause, got, want)
-	}
-}
-
-// eventually waits for something that no completion announces.
-func (p *verbsPair) eventually(what string, reached func() bool) {
-	p.Helper()
-	for deadline := time.Now().Add(lab.Patience); !reached(); time.Sleep(time.Millisecond) {
-		if time.Now().After(deadline) {
-			p.Fatalf("still waiting for %s", what)
-		}
 	}
 }
 

@@ -89,7 +89,7 @@ func (p *verbsPair) transfer(op qp.Opcode, size int, late bool) {
 	}
 	p.post(qp.SendWR{Op: op, Imm: immediate, Remote: p.to.remote().Slice(guardLen, uint64(size))}, guardLen, size)
 	if late {
-		p.eventually("an RNR NAK", func() bool { return rnrNAKs() > before })
+		lab.Eventually(p.T, "an RNR NAK", func() bool { return rnrNAKs() > before })
 		postReceive()
 	}
 	p.completes(p.from, qp.Completion{ID: requestID, Op: completedAs[op], Len: size})

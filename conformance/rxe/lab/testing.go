@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 )
 
 // insideVar tells the second run of a test binary the folder of its lab.
@@ -89,6 +90,16 @@ func New(t testing.TB, opts Options) *Lab {
 		}
 	})
 	return l
+}
+
+// Eventually waits for something that nothing announces, and fails t after [Patience].
+func Eventually(t testing.TB, what string, reached func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(Patience); !reached(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("still waiting for %s", what)
+		}
+	}
 }
 
 // Build builds a Go command without cgo, once per lab, and returns a path at
