@@ -6,7 +6,7 @@
 // for. Once they are, a lab that does not come up is a failure:
 //
 //	sudo conformance/rxe/lab/rxe-lab deps
-//	sudo ROCE_RXE=1 go test -count=1 ./conformance/rxe/...
+//	sudo env PATH="$PATH" ROCE_RXE=1 go test -count=1 ./conformance/rxe/...
 //
 // # Writing a test
 //
