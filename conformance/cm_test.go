@@ -80,7 +80,7 @@ func (s *cmStage) background(call func(context.Context) (*transport.QPConn, erro
 func (s *cmStage) accept(r *transport.Request, data []byte) *mad.REP {
 	s.t.Helper()
 	s.background(func(ctx context.Context) (*transport.QPConn, error) {
-		return r.Accept(ctx, s.qp, transport.QPConnConfig{Data: data})
+		return r.AcceptQP(ctx, s.qp, transport.QPConnConfig{PrivateData: data})
 	})
 	rep := ExpectCM[*mad.REP](s.Peer)
 	s.answers(rep)
@@ -92,7 +92,7 @@ func (s *cmStage) accept(r *transport.Request, data []byte) *mad.REP {
 func (s *cmStage) dial(data []byte) *mad.REQ {
 	s.t.Helper()
 	s.background(func(ctx context.Context) (*transport.QPConn, error) {
-		return s.dev.Connect(ctx, "10.0.0.2:7471", s.qp, transport.QPConnConfig{Data: data})
+		return s.dev.Connect(ctx, "10.0.0.2:7471", s.qp, transport.QPConnConfig{PrivateData: data})
 	})
 	req := ExpectCM[*mad.REQ](s.Peer)
 	s.header.Transaction, s.header.Remote, s.Self.PSN = req.Transaction, req.Local, req.PSN
@@ -137,7 +137,7 @@ func TestPrivateData(t *testing.T) {
 	playCM(t, "a listener gets 56 bytes and gives 196", func(s *cmStage) {
 		s.InjectCM(s.req(Pattern(0, 56)))
 		r := s.request()
-		s.carries(r.Info().Data, 56, 56)
+		s.carries(r.Info().PrivateData, 56, 56)
 		s.carries(s.accept(r, Pattern(0, 196)).Private[:], 196, 196)
 		s.InjectCM(&mad.RTU{Header: s.header})
 		s.check(<-s.outcome)
@@ -151,15 +151,15 @@ func TestPrivateData(t *testing.T) {
 		s.InjectCM(rep)
 		s.answers(ExpectCM[*mad.RTU](s.Peer))
 		s.check(<-s.outcome)
-		s.carries(s.qpConn.Info().Data, 5, 196)
+		s.carries(s.qpConn.Info().PrivateData, 5, 196)
 		s.works()
 	})
 
 	playCM(t, "a byte too many is refused before anything is sent", func(s *cmStage) {
 		s.InjectCM(s.req(nil))
 		r := s.request()
-		_, connect := s.dev.Connect(s.t.Context(), "10.0.0.2:7471", s.qp, transport.QPConnConfig{Data: Pattern(0, 57)})
-		_, accept := r.Accept(s.t.Context(), s.qp, transport.QPConnConfig{Data: Pattern(0, 197)})
+		_, connect := s.dev.Connect(s.t.Context(), "10.0.0.2:7471", s.qp, transport.QPConnConfig{PrivateData: Pattern(0, 57)})
+		_, accept := r.AcceptQP(s.t.Context(), s.qp, transport.QPConnConfig{PrivateData: Pattern(0, 197)})
 		if reject := r.Reject(Pattern(0, 149)); connect == nil || accept == nil || reject == nil {
 			s.t.Errorf("Connect: %v; Accept: %v; Reject: %v", connect, accept, reject)
 		}
@@ -187,7 +187,7 @@ func TestPrivateData(t *testing.T) {
 		if !ok {
 			s.t.Fatalf("Connect: %v", err)
 		}
-		s.carries(rejection.Data, 9, 148)
+		s.carries(rejection.PrivateData, 9, 148)
 		s.SilenceFor(time.Hour)
 	})
 }

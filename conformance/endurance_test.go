@@ -74,7 +74,7 @@ func (k *sink) serve(ctx context.Context, l *transport.Listener) {
 		k.running.Go(func() {
 			q := must(k.dev.NewQP(k.pd, qp.Config{SendCQ: k.cq, SRQ: k.srq}))
 			defer func() { _ = q.Destroy() }()
-			if qpConn, err := r.Accept(ctx, q, transport.QPConnConfig{}); err == nil {
+			if qpConn, err := r.AcceptQP(ctx, q, transport.QPConnConfig{}); err == nil {
 				<-qpConn.Done()
 			}
 		})

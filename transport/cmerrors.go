@@ -27,8 +27,8 @@ var (
 type RejectError struct {
 	_ struct{} // keyed literals only
 
-	Reason mad.Reason // [mad.ReasonConsumer] if it was the application's choice
-	Data   []byte     // the peer's private data, padded with zeros
+	Reason      mad.Reason // [mad.ReasonConsumer] if it was the application's choice
+	PrivateData []byte     // the peer's, padded with zeros
 }
 
 // Error names the reason.
@@ -43,7 +43,7 @@ func publicError(err error) error {
 	case rejected && rejection.Reason == mad.ReasonServiceID:
 		return ErrRefused
 	case rejected:
-		return &RejectError{Reason: rejection.Reason, Data: rejection.Data}
+		return &RejectError{Reason: rejection.Reason, PrivateData: rejection.Data}
 	case errors.Is(err, cm.ErrSilent):
 		return fmt.Errorf("%w: %w", ErrUnreachable, err)
 	}

@@ -58,8 +58,8 @@ type ConnConfig struct {
 	// their keys. The default is a new one for each connection.
 	PD *mr.PD
 
-	// Data is private data for the peer, as in [QPConnConfig].
-	Data []byte
+	// PrivateData is for the peer, as in [QPConnConfig].
+	PrivateData []byte
 
 	// Attr is for the queue pair, as in [QPConnConfig]. A Timeout there outranks the
 	// one that follows from PeerTimeout.
@@ -128,7 +128,7 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QP
 		return nil, fmt.Errorf("transport: %w", err)
 	}
 	c.openInbox()
-	if c.qpConn, err = connect(c.ch.QP, QPConnConfig{Data: cfg.Data, Attr: c.ch.Attr(cfg.Attr)}); err != nil {
+	if c.qpConn, err = connect(c.ch.QP, QPConnConfig{PrivateData: cfg.PrivateData, Attr: c.ch.Attr(cfg.Attr)}); err != nil {
 		c.ch.Destroy()
 		return nil, err
 	}

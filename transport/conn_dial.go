@@ -25,9 +25,10 @@ func (d *Device) DialWith(ctx context.Context, addr string, cfg ConnConfig) (*Co
 	return d.newConn(cfg, func(q *qp.QP, own QPConnConfig) (*QPConn, error) { return d.Connect(ctx, addr, q, own) })
 }
 
-// AcceptConn is [Request.Accept] for a [Conn], which brings its own queue pair.
-func (r *Request) AcceptConn(ctx context.Context, cfg ConnConfig) (*Conn, error) {
-	return r.dev.newConn(cfg, func(q *qp.QP, own QPConnConfig) (*QPConn, error) { return r.Accept(ctx, q, own) })
+// Accept accepts an RC request as a [Conn], which brings its own queue pair. It
+// waits and fails as [Request.AcceptQP] does.
+func (r *Request) Accept(ctx context.Context, cfg ConnConfig) (*Conn, error) {
+	return r.dev.newConn(cfg, func(q *qp.QP, own QPConnConfig) (*QPConn, error) { return r.AcceptQP(ctx, q, own) })
 }
 
 // An acceptor is the state behind [Listener.Accept].
@@ -54,7 +55,7 @@ func (a *acceptor) init(d *Device, cfg ListenConfig) (err error) {
 	}
 	a.slots, a.ready = make(chan struct{}, cmp.Or(cfg.Backlog, defaultBacklog)), make(chan *Conn)
 	a.ctx, a.cancel = context.WithCancel(context.Background())
-	return checkData(a.cfg.Data, len(mad.REP{}.Private))
+	return checkData(a.cfg.PrivateData, len(mad.REP{}.Private))
 }
 
 // tryOut finds the faults in cfg that only the device can see, which would
@@ -76,7 +77,7 @@ func (d *Device) tryOut(cfg ConnConfig) error {
 // [ListenConfig.Conn]. While it waits it answers every request, up to the
 // backlog, so a peer that stalls its handshake holds up no other; connections
 // that it does not return go to the next calls. To choose among requests, use
-// [Listener.Request] and [Request.AcceptConn] instead.
+// [Listener.Request] and [Request.Accept] instead.
 func (l *Listener) Accept(ctx context.Context) (_ *Conn, err error) {
 	defer wrapCM(&err, "accept on", l.addr)
 	a := &l.conns
@@ -113,7 +114,7 @@ func (l *Listener) Accept(ctx context.Context) (_ *Conn, err error) {
 func (l *Listener) handshake(r *Request) {
 	a := &l.conns
 	defer func() { <-a.slots }()
-	c, err := r.AcceptConn(a.ctx, a.cfg)
+	c, err := r.Accept(a.ctx, a.cfg)
 	if err != nil {
 		level := zap.DebugLevel
 		if r.Reject(nil) == nil && r.info.Type == qp.RC { // still undecided, so the fault is here

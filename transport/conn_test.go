@@ -236,7 +236,7 @@ func TestConnRefusesWhatCannotWork(t *testing.T) {
 
 		for _, bad := range []transport.ConnConfig{
 			{MaxMessage: -1}, {RecvDepth: -1}, {SendDepth: 2}, {SendDepth: 1 << 30}, {PeerTimeout: new(-time.Second)},
-			{PD: s.devA.NewPD()}, {Attr: qp.Attr{MTU: 1000}}, {Data: make([]byte, 197)},
+			{PD: s.devA.NewPD()}, {Attr: qp.Attr{MTU: 1000}}, {PrivateData: make([]byte, 197)},
 		} {
 			if _, err := s.devB.ListenWith(":0", transport.ListenConfig{Conn: bad}); err == nil {
 				t.Errorf("Listen took %+v", bad)
@@ -253,7 +253,7 @@ func TestConnMessageTooLongForItsReceiver(t *testing.T) {
 	runConn(t, transport.ConnConfig{}, func(s *connScene) {
 		ln := must(s.devB.Listen(":0"))
 		dial := inBackground(func() (*transport.Conn, error) { return s.devA.Dial(s.ctx, ln.Addr().String()) })
-		small := must(must(ln.Request(s.ctx)).AcceptConn(s.ctx, transport.ConnConfig{MaxMessage: 5000}))
+		small := must(must(ln.Request(s.ctx)).Accept(s.ctx, transport.ConnConfig{MaxMessage: 5000}))
 		s.failed(must(dial()).Send(s.ctx, make([]byte, 5001)), qp.RemoteInvalidRequest, true)
 		if s.ends(small, qp.LocalLengthError); !strings.Contains(small.Err().Error(), "5000") {
 			t.Errorf("%v does not name the limit", small.Err())
@@ -352,7 +352,7 @@ func TestDialErrors(t *testing.T) {
 		ln := must(s.devB.Listen(":0"))
 		s.start(func() error { return must(ln.Request(s.ctx)).Reject([]byte("full")) })
 		_, err = s.devA.Dial(s.ctx, ln.Addr().String())
-		if rejection, ok := errors.AsType[*transport.RejectError](err); !ok || !bytes.HasPrefix(rejection.Data, []byte("full")) {
+		if rejection, ok := errors.AsType[*transport.RejectError](err); !ok || !bytes.HasPrefix(rejection.PrivateData, []byte("full")) {
 			t.Errorf("got %v, want a rejection with its data", err)
 		}
 		if stats := s.devA.Stats(); stats.QPs != 1 || stats.Regions != 1 {

@@ -40,11 +40,11 @@ func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, cfg QPConnC
 		return nil, err
 	}
 	req := t.request()
-	if err := checkData(cfg.Data, len(req.Private)-mad.IPHeaderLen); err != nil {
+	if err := checkData(cfg.PrivateData, len(req.Private)-mad.IPHeaderLen); err != nil {
 		return nil, err
 	}
 	x, err := d.callEach(ctx, addr, cfg.Attr.Source, func(call cm.Call, mtu int) (*cm.Exchange, error) {
-		call.Data, call.Path.TrafficClass = cfg.Data, *cmp.Or(cfg.Attr.TrafficClass, t.defaults.TrafficClass)&^link.ECNMask
+		call.Data, call.Path.TrafficClass = cfg.PrivateData, *cmp.Or(cfg.Attr.TrafficClass, t.defaults.TrafficClass)&^link.ECNMask
 		req.MTU = min(mtu, cmp.Or(cfg.Attr.MTU, mtu))
 		return d.negotiate(ctx, q, call, req)
 	})
@@ -77,7 +77,7 @@ func (d *Device) negotiate(ctx context.Context, q *qp.QP, call cm.Call, req mad.
 func (d *Device) confirm(x *cm.Exchange, t *terms) (*QPConn, error) {
 	req, rep := x.Request.(*mad.REQ), x.Reply().(*mad.REP)
 	info := describeRequest(x, req.Service, true)
-	info.Type, info.MTU, info.Data = t.typ, req.MTU, rep.Private[:]
+	info.Type, info.MTU, info.PrivateData = t.typ, req.MTU, rep.Private[:]
 	info.InitiatorDepth = int(min(req.InitiatorDepth, rep.ResponderDepth))
 	info.ResponderDepth = int(min(req.ResponderDepth, rep.InitiatorDepth))
 	if t.typ == qp.RC && t.attr.ResponderDepth == nil {

@@ -10,7 +10,7 @@
 //     [Device.Dial] or from [Device.Listen] and [Listener.Accept].
 //   - Verbs: [Device.NewPD], [Device.NewCQ] and [Device.NewQP] make the objects of
 //     packages [mr] and [qp]. Connect a queue pair by hand with [qp.QP.Connect], or
-//     by address with [Device.Connect] and [Request.Accept], which give a [QPConn].
+//     by address with [Device.Connect] and [Request.AcceptQP], which give a [QPConn].
 //
 // # Addresses
 //

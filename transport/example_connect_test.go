@@ -27,7 +27,7 @@ func ExampleDevice_Connect() {
 	go func() {
 		req, err := ln.Request(ctx) // req.Info() has the addresses, private data and depths
 		fatalIf(err)
-		server, err := req.Accept(ctx, serverQP, transport.QPConnConfig{Data: []byte("welcome")})
+		server, err := req.AcceptQP(ctx, serverQP, transport.QPConnConfig{PrivateData: []byte("welcome")})
 		fatalIf(err)
 		fatalIf(server.Close())
 	}()
@@ -35,6 +35,6 @@ func ExampleDevice_Connect() {
 	fatalIf(err)
 	<-client.Done()
 
-	fmt.Printf("%s; %v\n", bytes.TrimRight(client.Info().Data, "\x00"), client.Err())
+	fmt.Printf("%s; %v\n", bytes.TrimRight(client.Info().PrivateData, "\x00"), client.Err())
 	// Output: welcome; connection closed by the peer
 }

@@ -34,7 +34,7 @@ func reach(ctx context.Context, d *transport.Device, addr string, server *transp
 		if err != nil {
 			return nil, err
 		}
-		return r.Accept(ctx, bareQP(server), transport.QPConnConfig{})
+		return r.AcceptQP(ctx, bareQP(server), transport.QPConnConfig{})
 	})
 	defer cancel()
 	l, err := d.Connect(ctx, addr, bareQP(d), transport.QPConnConfig{})
@@ -185,7 +185,7 @@ func burst(s *cmScene) {
 		cancel()
 		s.is(err, context.DeadlineExceeded)
 		for _, r := range held {
-			must(r.Accept(s.t.Context(), bareQP(s.server.Device), transport.QPConnConfig{}))
+			must(r.AcceptQP(s.t.Context(), bareQP(s.server.Device), transport.QPConnConfig{}))
 		}
 	}
 	for _, dialed := range dials {
@@ -210,7 +210,7 @@ func TestUndecidedRequestEnds(t *testing.T) {
 				c.act(s)
 				_, dialErr := dialed()
 				time.Sleep(time.Second)
-				_, err := r.Accept(s.t.Context(), s.server.QP, transport.QPConnConfig{})
+				_, err := r.AcceptQP(s.t.Context(), s.server.QP, transport.QPConnConfig{})
 				if !strings.Contains(fmt.Sprint(dialErr), c.client) || !strings.Contains(fmt.Sprint(err), c.server) {
 					s.t.Errorf("client: %v\nserver: %v", dialErr, err)
 				}
@@ -249,13 +249,13 @@ func TestBadConnectionArguments(t *testing.T) {
 			"multicast":          connect("239.0.0.1:1", own, options{}),
 			"needs a queue pair": connect(addr, nil, options{}),
 			"another device":     connect(addr, s.server.QP, options{}),
-			"at most 56":         connect(addr, own, options{Data: make([]byte, 57)}),
+			"at most 56":         connect(addr, own, options{PrivateData: make([]byte, 57)}),
 			"is 256, outside":    connect(addr, own, options{Attr: qp.Attr{InitiatorDepth: new(256)}}),
 			"Retries is 8":       connect(addr, own, options{Attr: qp.Attr{Retries: new(8)}}),
 			"MTU 1500":           connect(addr, own, options{Attr: qp.Attr{MTU: 1500}}),
-			"at most 196":        failure(r.Accept(ctx, s.server.QP, options{Data: make([]byte, 197)})),
-			"cannot lower":       failure(r.Accept(ctx, s.server.QP, options{Attr: qp.Attr{MTU: 256}})),
-			"queue pair is UC":   failure(r.Accept(ctx, s.server.Host.NewEnd(rocetest.EndConfig{QP: qp.Config{Type: qp.UC}}).QP, options{})),
+			"at most 196":        failure(r.AcceptQP(ctx, s.server.QP, options{PrivateData: make([]byte, 197)})),
+			"cannot lower":       failure(r.AcceptQP(ctx, s.server.QP, options{Attr: qp.Attr{MTU: 256}})),
+			"queue pair is UC":   failure(r.AcceptQP(ctx, s.server.Host.NewEnd(rocetest.EndConfig{QP: qp.Config{Type: qp.UC}}).QP, options{})),
 			"at most 148":        r.Reject(make([]byte, 149)),
 			"is for UD":          r.Answer(s.server.QP, nil),
 			"not an address":     failure(s.server.Device.Listen("192.0.2.1:1")),
@@ -267,7 +267,7 @@ func TestBadConnectionArguments(t *testing.T) {
 				s.t.Errorf("got error %v, want %q", err, want)
 			}
 		}
-		must(r.Accept(ctx, s.server.QP, options{}))
+		must(r.AcceptQP(ctx, s.server.QP, options{}))
 		must(dialed())
 		if r.Reject(nil) == nil {
 			s.t.Error("a second decision was taken")
@@ -282,9 +282,9 @@ func TestManyConnectionsOnABadLink(t *testing.T) {
 		var all sync.WaitGroup
 		for i := range clients {
 			all.Go(func() {
-				opts := transport.QPConnConfig{Data: []byte{byte(i)}}
+				opts := transport.QPConnConfig{PrivateData: []byte{byte(i)}}
 				l, err := s.client.Device.Connect(s.t.Context(), s.ln.Addr().String(), bareQP(s.client.Device), opts)
-				if err != nil || l.Info().Data[0] != byte(i) || l.Disconnect(s.t.Context()) != nil {
+				if err != nil || l.Info().PrivateData[0] != byte(i) || l.Disconnect(s.t.Context()) != nil {
 					s.t.Errorf("client %d: %v, %v", i, l, err)
 				}
 			})
@@ -292,7 +292,7 @@ func TestManyConnectionsOnABadLink(t *testing.T) {
 		for range clients {
 			r := s.request()
 			all.Go(func() {
-				l, err := r.Accept(s.t.Context(), bareQP(s.server.Device), transport.QPConnConfig{Data: r.Info().Data})
+				l, err := r.AcceptQP(s.t.Context(), bareQP(s.server.Device), transport.QPConnConfig{PrivateData: r.Info().PrivateData})
 				if err != nil {
 					s.t.Error(err)
 					return

@@ -15,7 +15,7 @@ import (
 var errDisconnected = fmt.Errorf("disconnected: %w", net.ErrClosed)
 
 // A QPConn is a connection on a queue pair of the caller's own, made by
-// [Device.Connect] or [Request.Accept]. Unlike a [Conn], it posts and consumes
+// [Device.Connect] or [Request.AcceptQP]. Unlike a [Conn], it posts and consumes
 // nothing. It ends when either side disconnects, or the queue pair fails or is
 // destroyed. The queue pair is then in ERR, and still its owner's to destroy. A
 // QPConn is safe for concurrent use.
@@ -34,9 +34,9 @@ type ConnInfo struct {
 	Local, Remote Addr
 	Type          qp.Type
 
-	// Data is the peer's private data. No length travels, so it is padded with
+	// PrivateData is the peer's. No length travels, so it is padded with
 	// zeros. It must not be changed.
-	Data []byte
+	PrivateData []byte
 
 	MTU int // the path MTU; 0 for UD
 

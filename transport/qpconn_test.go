@@ -74,7 +74,7 @@ func (s *cmScene) request() *transport.Request { return must(s.ln.Request(s.t.Co
 func (s *cmScene) accept() func() (*transport.QPConn, error) {
 	r := s.request()
 	return inBackground(func() (*transport.QPConn, error) {
-		return r.Accept(s.t.Context(), s.server.QP, transport.QPConnConfig{})
+		return r.AcceptQP(s.t.Context(), s.server.QP, transport.QPConnConfig{})
 	})
 }
 
@@ -105,14 +105,14 @@ func padTo(text string, n int) []byte { return append([]byte(text), make([]byte,
 func TestLinkAgreement(t *testing.T) {
 	runCM(t, cmSetup{}, func(s *cmScene) {
 		hello, welcome := bytes.Repeat([]byte{1}, 56), bytes.Repeat([]byte{2}, 196)
-		dialed := s.dial(transport.QPConnConfig{Data: hello, Attr: qp.Attr{InitiatorDepth: new(8), ResponderDepth: new(0), MTU: 2048}})
+		dialed := s.dial(transport.QPConnConfig{PrivateData: hello, Attr: qp.Attr{InitiatorDepth: new(8), ResponderDepth: new(0), MTU: 2048}})
 		r := s.request()
-		if i := r.Info(); i.Local != s.ln.Addr() || !bytes.Equal(i.Data, hello) || i.InitiatorDepth != 0 || i.ResponderDepth != 8 {
+		if i := r.Info(); i.Local != s.ln.Addr() || !bytes.Equal(i.PrivateData, hello) || i.InitiatorDepth != 0 || i.ResponderDepth != 8 {
 			s.t.Errorf("request %+v", i)
 		}
-		server := must(r.Accept(s.t.Context(), s.server.QP, transport.QPConnConfig{Data: welcome, Attr: qp.Attr{ResponderDepth: new(4)}}))
+		server := must(r.AcceptQP(s.t.Context(), s.server.QP, transport.QPConnConfig{PrivateData: welcome, Attr: qp.Attr{ResponderDepth: new(4)}}))
 		c, v := must(dialed()).Info(), server.Info()
-		if c.Local != v.Remote || c.Remote != v.Local || !bytes.Equal(c.Data, welcome) {
+		if c.Local != v.Remote || c.Remote != v.Local || !bytes.Equal(c.PrivateData, welcome) {
 			s.t.Errorf("client %+v\nserver %+v", c, v)
 		}
 		for want, got := range map[string]string{"2048 4 0 2048 4 0": agreed(c, s.client), "2048 0 4 2048 0 4": agreed(v, s.server)} {
@@ -182,7 +182,7 @@ func TestEachCMMessageLostOrRepeated(t *testing.T) {
 func converse(s *cmScene, thinking time.Duration, serverLeaves bool) {
 	dialed, r := s.dial(transport.QPConnConfig{}), s.request()
 	time.Sleep(thinking)
-	stays := must(r.Accept(s.t.Context(), s.server.QP, transport.QPConnConfig{}))
+	stays := must(r.AcceptQP(s.t.Context(), s.server.QP, transport.QPConnConfig{}))
 	leaves := must(dialed())
 	s.say(s.client, s.server, "ping")
 	s.say(s.server, s.client, "pong")
@@ -199,7 +199,7 @@ func rejectWithData(s *cmScene) {
 	dialed := s.dial(transport.QPConnConfig{})
 	s.is(s.request().Reject([]byte("full")), nil)
 	_, err := dialed()
-	if e, ok := errors.AsType[*transport.RejectError](err); !ok || e.Reason != mad.ReasonConsumer || !bytes.Equal(e.Data, padTo("full", 148)) {
+	if e, ok := errors.AsType[*transport.RejectError](err); !ok || e.Reason != mad.ReasonConsumer || !bytes.Equal(e.PrivateData, padTo("full", 148)) {
 		s.t.Fatalf("got error %v", err)
 	}
 }
@@ -224,7 +224,7 @@ func lookUpAndSend(s *cmScene) {
 	s.is(s.client.QP.Connect(qp.Endpoint{}, qp.Attr{}), nil)
 	s.is(s.server.QP.Connect(qp.Endpoint{}, qp.Attr{QKey: new(transport.DatagramQKey)}), nil)
 	found, r := s.lookUp("where"), s.request()
-	if i := r.Info(); !bytes.Equal(i.Data, padTo("where", 180)) || i.Remote.Device.Port() != s.client.Device.Addr().Port() {
+	if i := r.Info(); !bytes.Equal(i.PrivateData, padTo("where", 180)) || i.Remote.Device.Port() != s.client.Device.Addr().Port() {
 		s.t.Errorf("request %+v", i)
 	}
 	s.is(r.Answer(s.server.QP, []byte("here")), nil)
@@ -239,7 +239,7 @@ func TestLookupRejectedOrRefused(t *testing.T) {
 		found := s.lookUp("")
 		s.is(s.request().Reject([]byte("no")), nil)
 		_, err := found()
-		if e, ok := errors.AsType[*transport.RejectError](err); !ok || !bytes.Equal(e.Data, padTo("no", 136)) {
+		if e, ok := errors.AsType[*transport.RejectError](err); !ok || !bytes.Equal(e.PrivateData, padTo("no", 136)) {
 			s.t.Errorf("got error %v", err)
 		}
 		s.is(s.ln.Close(), nil)

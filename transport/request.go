@@ -12,7 +12,7 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// dataCheckInterval is how often Accept looks for data that overtook the RTU.
+// dataCheckInterval is how often AcceptQP looks for data that overtook the RTU.
 const dataCheckInterval = 50 * time.Millisecond
 
 var errSourceIsFixed = errors.New("the request fixes Attr.Source")
@@ -31,13 +31,13 @@ func newRequest(d *Device, x *cm.Exchange) *Request {
 	switch req := x.Request.(type) {
 	case *mad.REQ:
 		info = describeRequest(x, req.Service, false)
-		info.Type, info.MTU, info.Data = qp.UC, req.MTU, req.Private[mad.IPHeaderLen:]
+		info.Type, info.MTU, info.PrivateData = qp.UC, req.MTU, req.Private[mad.IPHeaderLen:]
 		if req.Transport == mad.RC {
 			info.Type, info.InitiatorDepth, info.ResponderDepth = qp.RC, int(req.ResponderDepth), int(req.InitiatorDepth)
 		}
 	case *mad.SIDRREQ:
 		info = describeRequest(x, req.Service, false)
-		info.Type, info.Data = qp.UD, req.Private[mad.IPHeaderLen:]
+		info.Type, info.PrivateData = qp.UD, req.Private[mad.IPHeaderLen:]
 	}
 	return &Request{dev: d, exchange: x, info: info}
 }
@@ -45,7 +45,7 @@ func newRequest(d *Device, x *cm.Exchange) *Request {
 // Info returns who asks, and for what.
 func (r *Request) Info() ConnInfo { return r.info }
 
-// Accept connects q, which is of the type asked for and in RESET or INIT. Post
+// AcceptQP connects q, which is of the type asked for and in RESET or INIT. Post
 // receives first, since the peer may send at once.
 //
 // It returns when the peer has confirmed or sent data, and waits up to 20 s for
@@ -54,7 +54,7 @@ func (r *Request) Info() ConnInfo { return r.info }
 //
 // After an error in the arguments q is as it was, and the request still awaits
 // a decision. After other errors q may be in ERR.
-func (r *Request) Accept(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *QPConn, err error) {
+func (r *Request) AcceptQP(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *QPConn, err error) {
 	defer wrapCM(&err, "accept", r.info.Remote)
 	t, err := r.dev.newTerms(q, cfg.Attr)
 	if err != nil {
@@ -62,7 +62,7 @@ func (r *Request) Accept(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *QP
 	}
 	x, before := r.exchange, usefulPackets(q)
 	rep := mad.REP{AckDelay: ackDelay}
-	if err := cmp.Or(r.check(t), checkData(cfg.Data, len(rep.Private)), ctx.Err(), x.Err()); err != nil {
+	if err := cmp.Or(r.check(t), checkData(cfg.PrivateData, len(rep.Private)), ctx.Err(), x.Err()); err != nil {
 		return nil, publicError(err)
 	}
 	info, err := r.agree(t)
@@ -70,7 +70,7 @@ func (r *Request) Accept(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *QP
 		return nil, err
 	}
 	rep.Offer = t.offer
-	copy(rep.Private[:], cfg.Data)
+	copy(rep.Private[:], cfg.PrivateData)
 	if err := r.dev.cm.Do(func(m *cm.Machine) error { return m.Accept(x, rep) }); err != nil {
 		q.Fail(err)
 		return nil, publicError(err)

@@ -16,9 +16,9 @@ import (
 type QPConnConfig struct {
 	_ struct{} // keyed literals only
 
-	// Data is private data for the peer: up to 56 bytes from [Device.Connect],
-	// and 196 from [Request.Accept].
-	Data []byte
+	// PrivateData is for the peer: up to 56 bytes from [Device.Connect], and
+	// 196 from [Request.AcceptQP].
+	PrivateData []byte
 
 	// Attr is for this end's queue pair, as in [qp.QP.Connect]. Peer and SendPSN
 	// must be unset. MTU and the two depths are upper bounds, which the peer may

@@ -121,7 +121,7 @@ func (e *cmEnd) connect(port uint16) *transport.QPConn {
 }
 
 func (e *cmEnd) accept(r *transport.Request) *transport.QPConn {
-	l, err := r.Accept(e.h.ctx, e.QP, transport.QPConnConfig{})
+	l, err := r.AcceptQP(e.h.ctx, e.QP, transport.QPConnConfig{})
 	e.h.check(err)
 	return l
 }

@@ -22,7 +22,7 @@ func dial(ctx context.Context, dev *transport.Device, addr string) (*client, err
 		return nil, err
 	}
 	c := &client{conn: conn}
-	if err := c.table.UnmarshalBinary(conn.Info().Data[:mr.RemoteLen]); err != nil {
+	if err := c.table.UnmarshalBinary(conn.Info().PrivateData[:mr.RemoteLen]); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
 	return c, nil

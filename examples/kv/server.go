@@ -38,7 +38,7 @@ func listen(dev *transport.Device, addr string) (*server, error) {
 		return nil, err
 	}
 	s.listener, err = dev.ListenWith(addr, transport.ListenConfig{Conn: transport.ConnConfig{
-		PD: pd, MaxMessage: entrySize, Data: descriptor,
+		PD: pd, MaxMessage: entrySize, PrivateData: descriptor,
 	}})
 	return s, err
 }

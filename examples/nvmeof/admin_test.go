@@ -94,9 +94,9 @@ func TestRejectedQueues(t *testing.T) {
 	withHost(t, rocetest.Link{}, func(t *testing.T, h *host) {
 		rejects := func(want rejectReason, req queueRequest, attr qp.Attr) {
 			t.Helper()
-			_, err := h.dialWith(transport.QPConnConfig{Data: encode(req), Attr: attr})
+			_, err := h.dialWith(transport.QPConnConfig{PrivateData: encode(req), Attr: attr})
 			reject, ok := errors.AsType[*transport.RejectError](err)
-			if !ok || !bytes.HasPrefix(reject.Data, []byte{0, 0, byte(want), 0}) {
+			if !ok || !bytes.HasPrefix(reject.PrivateData, []byte{0, 0, byte(want), 0}) {
 				t.Errorf("request %+v: %v (%v), want reason %d", req, err, reject, want)
 			}
 		}

@@ -122,7 +122,7 @@ func (h *host) dialWith(cfg transport.QPConnConfig) (*hostQueue, error) {
 
 func (h *host) dial(id uint16) *hostQueue {
 	h.t.Helper()
-	q, err := h.dialWith(transport.QPConnConfig{Data: encode(queueRequest{QueueID: id, RecvSize: testDepth, SendSize: testDepth - 1})})
+	q, err := h.dialWith(transport.QPConnConfig{PrivateData: encode(queueRequest{QueueID: id, RecvSize: testDepth, SendSize: testDepth - 1})})
 	h.must(err)
 	q.id = id
 	return q

@@ -71,7 +71,7 @@ func (q *queue) accept(ctx context.Context, req *transport.Request) (*transport.
 			return nil, err
 		}
 	}
-	return req.Accept(ctx, q.qp, transport.QPConnConfig{Data: encode(queueReply{RecvSize: uint16(q.size)})})
+	return req.AcceptQP(ctx, q.qp, transport.QPConnConfig{PrivateData: encode(queueReply{RecvSize: uint16(q.size)})})
 }
 
 func (q *queue) postCapsule(i uint64) error {

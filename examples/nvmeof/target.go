@@ -75,7 +75,7 @@ func (t *target) serve(ctx context.Context, dev *transport.Device, ln *transport
 
 // newQueue returns the queue that req asks for, or else why there is none.
 func (t *target) newQueue(req transport.ConnInfo) (*queue, rejectReason) {
-	want, ok := decode[queueRequest](req.Data)
+	want, ok := decode[queueRequest](req.PrivateData)
 	switch {
 	case !ok:
 		return nil, rejectLength

@@ -132,7 +132,7 @@ func (s *Session) acceptCM(ctx context.Context, port uint16, listening func(port
 		if err != nil {
 			return nil, causeOf(ctx, err)
 		}
-		return request.Accept(ctx, q, transport.QPConnConfig{Attr: attr})
+		return request.AcceptQP(ctx, q, transport.QPConnConfig{Attr: attr})
 	})
 }
 

@@ -36,7 +36,7 @@ func accept(ctx context.Context, dev *transport.Device, l *transport.Listener, c
 	if err != nil {
 		return nil, nil, err
 	}
-	qpConn, err := request.Accept(ctx, e.qp, connConfig)
+	qpConn, err := request.AcceptQP(ctx, e.qp, connConfig)
 	return e, qpConn, err
 }
 

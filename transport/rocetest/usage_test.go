@@ -137,7 +137,7 @@ func TestLostReply(t *testing.T) {
 		}
 		go func() {
 			if request, err := listener.Request(t.Context()); err == nil {
-				_, _ = request.Accept(t.Context(), b.QP, transport.QPConnConfig{})
+				_, _ = request.AcceptQP(t.Context(), b.QP, transport.QPConnConfig{})
 			}
 		}()
 		if _, err := a.Device.Connect(t.Context(), "10.0.0.2:7471", a.QP, transport.QPConnConfig{}); err != nil || rule.Hits() != 1 {

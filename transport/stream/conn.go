@@ -54,11 +54,11 @@ func open(dev *transport.Device, cfg Config, connect func(*qp.QP, transport.QPCo
 	}
 	c.postReceives(recvDepth)
 	ours := hello{version: version, ring: c.ch.Region.Remote()}
-	if c.qpConn, err = connect(c.ch.QP, transport.QPConnConfig{Data: ours.encode(), Attr: c.ch.Attr(cfg.Attr)}); err != nil {
+	if c.qpConn, err = connect(c.ch.QP, transport.QPConnConfig{PrivateData: ours.encode(), Attr: c.ch.Attr(cfg.Attr)}); err != nil {
 		c.ch.Destroy()
 		return nil, err
 	}
-	theirs, _ := parseHello(c.qpConn.Info().Data)
+	theirs, _ := parseHello(c.qpConn.Info().PrivateData)
 	c.start(theirs.ring)
 	c.mu.Lock()
 	c.unregister, err = dev.OnShutdown(c.shutDownWithDevice)

@@ -60,7 +60,7 @@ func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Confi
 		if err != nil {
 			return nil, err
 		}
-		h, err := parseHello(qpConn.Info().Data)
+		h, err := parseHello(qpConn.Info().PrivateData)
 		if err == nil && h.version > version {
 			err = violation("it answers version %d with version %d", version, h.version)
 		}

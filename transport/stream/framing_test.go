@@ -43,11 +43,11 @@ type rawPeer struct {
 func newRawPeer(t *testing.T, w *world, version byte) (*rawPeer, net.Conn) {
 	ln := listen(t, w.server, stream.Config{Window: ringSize})
 	p := &rawPeer{End: w.clientHost.NewEnd(rocetest.EndConfig{Size: ringSize})}
-	qpConn, err := w.client.Connect(t.Context(), ln.Addr().String(), p.QP, transport.QPConnConfig{Data: hello(version, p.Region.Remote())})
+	qpConn, err := w.client.Connect(t.Context(), ln.Addr().String(), p.QP, transport.QPConnConfig{PrivateData: hello(version, p.Region.Remote())})
 	check(t, err)
 	_, err = p.QP.PostRecv(make([]qp.RecvWR, 128)...)
 	check(t, err)
-	reply := qpConn.Info().Data
+	reply := qpConn.Info().PrivateData
 	check(t, p.ring.UnmarshalBinary(reply[8:24]))
 	if !bytes.HasPrefix(reply, hello(1, p.ring)) || p.ring.Length != ringSize {
 		t.Fatalf("the reply's hello is %x", reply[:24])
@@ -167,9 +167,9 @@ func TestBadHello(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, func(t *testing.T, w *world) {
-				cfg := transport.ConnConfig{Data: data}
+				cfg := transport.ConnConfig{PrivateData: data}
 				_, err := w.client.DialWith(t.Context(), listen(t, w.server, stream.Config{}).Addr().String(), cfg)
-				if rejection, ok := errors.AsType[*transport.RejectError](err); !ok || !bytes.HasPrefix(rejection.Data, []byte("STRM\x01")) {
+				if rejection, ok := errors.AsType[*transport.RejectError](err); !ok || !bytes.HasPrefix(rejection.PrivateData, []byte("STRM\x01")) {
 					t.Errorf("got %v, want a rejection with the version", err)
 				}
 				wantError(t, dialReplier(t, w, data), stream.ErrProtocol)
@@ -183,7 +183,7 @@ func TestBadHello(t *testing.T) {
 
 // dialReplier dials a listener that replies with the given private data.
 func dialReplier(t *testing.T, w *world, data []byte) error {
-	ln, err := w.server.ListenWith(":0", transport.ListenConfig{Conn: transport.ConnConfig{Data: data}})
+	ln, err := w.server.ListenWith(":0", transport.ListenConfig{Conn: transport.ConnConfig{PrivateData: data}})
 	check(t, err)
 	defer ln.Close()
 	go func() {

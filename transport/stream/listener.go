@@ -75,10 +75,10 @@ func (l *listener) serve() {
 // offer accepts r, and holds the connection for a call of Accept.
 func (l *listener) offer(r *transport.Request) {
 	var c *Conn
-	_, err := parseHello(r.Info().Data)
+	_, err := parseHello(r.Info().PrivateData)
 	if err == nil {
 		c, err = open(l.dev, l.cfg, func(q *qp.QP, own transport.QPConnConfig) (*transport.QPConn, error) {
-			return r.Accept(l.ctx, q, own)
+			return r.AcceptQP(l.ctx, q, own)
 		})
 	}
 	if err != nil {
