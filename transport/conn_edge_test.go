@@ -190,3 +190,21 @@ func TestEveryErrorTellsTheTruthAboutDelivery(t *testing.T) {
 		})
 	}
 }
+
+func TestOrdinaryEndsDoNotReadLikeFaults(t *testing.T) {
+	runConn(t, transport.ConnConfig{}, func(s *connScene) {
+		cancelled := s.a.Send(s.within(0), nil)
+		s.is(s.a.Close(), nil)
+		for want, err := range map[string]error{
+			"transport: send: context deadline exceeded":           cancelled,
+			"transport: send: use of closed network connection":    s.a.Send(s.ctx, nil),
+			"transport: receive: use of closed network connection": errOf(s.a.Recv(s.ctx, nil)),
+			"transport: receive: connection closed by the peer":    errOf(s.b.Recv(s.ctx, nil)),
+			"transport: send: connection closed by the peer":       s.b.Send(s.ctx, nil),
+		} {
+			if s.failed(err, qp.Flushed, false); err.Error() != want {
+				t.Errorf("got %q, want %q", err, want)
+			}
+		}
+	})
+}

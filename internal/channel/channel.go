@@ -22,13 +22,24 @@ const (
 // ErrUnreachable is transport.ErrUnreachable.
 var ErrUnreachable = errors.New("peer is unreachable")
 
-// Explain makes err match ErrUnreachable if it came of a peer's silence.
+// Explain puts err in a connection's terms: it matches ErrUnreachable if it came of
+// a peer's silence, and a flushed request tells only of its cause.
 func Explain(err error) error {
+	//nolint:errorlint // one that is wrapped is already part of a text
+	if failed, ok := err.(*qp.Error); ok && failed.Status == qp.Flushed && failed.Cause != nil {
+		err = flushedError{failed}
+	}
 	if errors.Is(err, qp.RetryExceeded) {
 		return fmt.Errorf("%w: %w", ErrUnreachable, err)
 	}
 	return err
 }
+
+// A flushedError leaves out WR_FLUSH_ERR, which makes a clean close read like a fault.
+type flushedError struct{ failed *qp.Error }
+
+func (e flushedError) Error() string { return e.failed.Cause.Error() }
+func (e flushedError) Unwrap() error { return e.failed }
 
 // CheckPeerTimeout returns an error unless d will do as Config.PeerTimeout.
 func CheckPeerTimeout(d *time.Duration) error {
