@@ -304,3 +304,19 @@ func TestManyConnectionsOnABadLink(t *testing.T) {
 		s.noMoreRequests()
 	})
 }
+
+// A silent address is left after 2 s for the name's next one, but a busy one is not silent.
+func TestFullBacklogIsAwaitedAtANameWithTwoAddresses(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dev := rocetest.NewNetwork(t, rocetest.Config{}).NewHost("10.0.0.1", "fd00::1").Open(transport.Config{})
+		ln := must(dev.ListenWith(":1", transport.ListenConfig{Backlog: 1}))
+		dial := func() (*transport.Conn, error) { return dev.Dial(t.Context(), "localhost:1") }
+		first, second := inBackground(dial), inBackground(dial)
+		time.Sleep(10 * time.Second)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		if err := errors.Join(errOf(ln.Accept(ctx)), errOf(ln.Accept(ctx)), errOf(first()), errOf(second())); err != nil {
+			t.Error(err)
+		}
+	})
+}

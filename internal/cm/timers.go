@@ -76,7 +76,11 @@ func (m *Machine) receiveMRA(x *Exchange, mra *mad.MRA) {
 		return
 	}
 	x.acknowledged = true
-	if until := m.now.Add(min(mra.Timeout.Duration(), RequestPatience)); until.After(x.deadline) {
+	more := RequestPatience // a caller's shorter patience is only for silence
+	if ofReply {
+		more = min(mra.Timeout.Duration(), more)
+	}
+	if until := m.now.Add(more); until.After(x.deadline) {
 		x.deadline = until
 	}
 }
