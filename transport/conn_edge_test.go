@@ -208,3 +208,13 @@ func TestOrdinaryEndsDoNotReadLikeFaults(t *testing.T) {
 		}
 	})
 }
+
+func TestCrashOfAConnectedHostTakesNoTime(t *testing.T) {
+	runConn(t, transport.ConnConfig{}, func(s *connScene) {
+		start := time.Now()
+		s.hostB.Crash()
+		s.took(start, 0)
+		s.ends(s.b, net.ErrClosed)
+		s.ends(s.a, transport.ErrUnreachable)
+	})
+}

@@ -45,7 +45,11 @@ func (r refusedRequest) String() string { return r.why + ": " + r.request.String
 
 // stopCM ends every listener, handshake and connection, and tells the peers.
 func (d *Device) stopCM() {
-	d.cm.Close()
+	patience := cm.ClosePatience
+	if host, ok := d.network.(interface{ Crashed() bool }); ok && host.Crashed() {
+		patience = 0 // no peer can hear a crashed test host, let alone confirm
+	}
+	d.cm.Close(patience)
 	d.qpConns.Wait()
 }
 

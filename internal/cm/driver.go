@@ -12,8 +12,8 @@ import (
 const (
 	inboxDepth = 1024
 
-	// How long Close waits for peers to confirm: time to send a DREQ three times.
-	closePatience = 500 * time.Millisecond
+	// ClosePatience is the usual wait of Close: time to send a DREQ three times.
+	ClosePatience = 500 * time.Millisecond
 )
 
 // A Driver runs a Machine on a goroutine. It is safe for concurrent use.
@@ -22,6 +22,7 @@ type Driver struct {
 	calls         chan func(*Machine)
 	stop, stopped chan struct{}
 	stopOnce      sync.Once
+	patience      time.Duration // guarded by stop
 }
 
 type delivery struct {
@@ -63,10 +64,13 @@ func (d *Driver) Do(f func(*Machine) error) error {
 	}
 }
 
-// Close shuts the machine down, waits a short time for the peers to confirm,
+// Close shuts the machine down, waits up to patience for the peers to confirm,
 // and stops the goroutine.
-func (d *Driver) Close() {
-	d.stopOnce.Do(func() { close(d.stop) })
+func (d *Driver) Close(patience time.Duration) {
+	d.stopOnce.Do(func() {
+		d.patience = patience
+		close(d.stop)
+	})
 	<-d.stopped
 }
 
@@ -90,7 +94,7 @@ func (d *Driver) run(m *Machine) {
 		case <-timer.C:
 			m.Advance(time.Now())
 		case <-stop:
-			stop, giveUp = nil, time.After(closePatience)
+			stop, giveUp = nil, time.After(d.patience)
 			m.Advance(time.Now())
 			m.Shutdown()
 		case <-giveUp:

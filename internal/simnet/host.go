@@ -119,6 +119,13 @@ func (h *Host) Crash() {
 	h.sockets, h.down = nil, true
 }
 
+// Crashed reports whether the host is between Crash and Restart.
+func (h *Host) Crashed() bool {
+	h.net.mu.Lock()
+	defer h.net.mu.Unlock()
+	return h.down
+}
+
 // Restart lets a crashed host open sockets again.
 func (h *Host) Restart() {
 	h.net.mu.Lock()
