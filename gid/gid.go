@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/goroce/roce/internal/flags"
+	"github.com/goroce/roce/internal/enum"
 )
 
 // A GID is a global identifier in network byte order. In RoCEv2 it is an IPv6
@@ -60,4 +60,4 @@ const (
 var typeNames = map[Type]string{RoCEv1: "RoCE v1", RoCEv2: "RoCE v2"}
 
 // String returns the name that Linux shows for t.
-func (t Type) String() string { return flags.Name(t, typeNames, "Type") }
+func (t Type) String() string { return enum.Name(t, typeNames, "Type") }

@@ -1,6 +1,6 @@
 package gid
 
-import "github.com/goroce/roce/internal/flags"
+import "github.com/goroce/roce/internal/enum"
 
 // A PortState says whether a port can carry traffic, numbered as in libibverbs.
 type PortState uint8
@@ -14,7 +14,7 @@ const (
 var portStateNames = map[PortState]string{PortDown: "PORT_DOWN", PortActive: "PORT_ACTIVE"}
 
 // String returns the name that libibverbs gives s.
-func (s PortState) String() string { return flags.Name(s, portStateNames, "PortState") }
+func (s PortState) String() string { return enum.Name(s, portStateNames, "PortState") }
 
 // A Port is the attributes of the port that a table belongs to.
 type Port struct {

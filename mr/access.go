@@ -3,7 +3,7 @@ package mr
 import (
 	"fmt"
 
-	"github.com/goroce/roce/internal/flags"
+	"github.com/goroce/roce/internal/enum"
 )
 
 // Access is a set of rights, with libibverbs' numbers. Reading locally is
@@ -33,7 +33,7 @@ var accessNames = []string{
 }
 
 // String lists the rights by their libibverbs names.
-func (a Access) String() string { return flags.String(a, accessNames) }
+func (a Access) String() string { return enum.Flags(a, accessNames) }
 
 func (a Access) has(rights Access) bool { return a&rights == rights }
 

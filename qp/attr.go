@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/internal/flags"
+	"github.com/goroce/roce/internal/enum"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
@@ -105,7 +105,7 @@ const (
 )
 
 func (f fields) String() string {
-	return flags.String(f, []string{
+	return enum.Flags(f, []string{
 		"Access", "QKey", "Peer", "Source", "MTU", "ResponderDepth", "RNRDelay", "TrafficClass",
 		"HopLimit", "ECN", "SendPSN", "Timeout", "Retries", "RNRRetries", "InitiatorDepth",
 	})

@@ -1,7 +1,7 @@
 package qp
 
 import (
-	"github.com/goroce/roce/internal/flags"
+	"github.com/goroce/roce/internal/enum"
 	"github.com/goroce/roce/packet"
 )
 
@@ -59,7 +59,7 @@ var completionOpNames = map[CompletionOp]string{
 }
 
 // String returns libibverbs' name for o, without its prefix.
-func (o CompletionOp) String() string { return flags.Name(o, completionOpNames, "CompletionOp") }
+func (o CompletionOp) String() string { return enum.Name(o, completionOpNames, "CompletionOp") }
 
 // CompletionFlags say which parts of a completion count.
 type CompletionFlags uint8
@@ -73,5 +73,5 @@ const (
 
 // String lists the flags by their libibverbs names.
 func (f CompletionFlags) String() string {
-	return flags.String(f, []string{"GRH", "WITH_IMM", 3: "WITH_INV"})
+	return enum.Flags(f, []string{"GRH", "WITH_IMM", 3: "WITH_INV"})
 }

@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/internal/flags"
+	"github.com/goroce/roce/internal/enum"
 	"github.com/goroce/roce/packet"
 )
 
@@ -25,7 +25,7 @@ const (
 var typeNames = map[Type]string{RC: "RC", UC: "UC", UD: "UD"}
 
 // String returns "RC", "UC" or "UD".
-func (t Type) String() string { return flags.Name(t, typeNames, "Type") }
+func (t Type) String() string { return enum.Name(t, typeNames, "Type") }
 
 func (t Type) transport() packet.Transport {
 	return [...]packet.Transport{RC: packet.RC, UC: packet.UC, UD: packet.UD}[t]

@@ -1,6 +1,6 @@
 package qp
 
-import "github.com/goroce/roce/internal/flags"
+import "github.com/goroce/roce/internal/enum"
 
 // An Event is something that happened outside any work request. The fields that
 // its type does not concern are nil.
@@ -47,4 +47,4 @@ var eventNames = map[EventType]string{
 }
 
 // String returns libibverbs' name for t, without its prefix.
-func (t EventType) String() string { return flags.Name(t, eventNames, "EventType") }
+func (t EventType) String() string { return enum.Name(t, eventNames, "EventType") }

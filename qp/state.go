@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"sync/atomic"
 
-	"github.com/goroce/roce/internal/flags"
+	"github.com/goroce/roce/internal/enum"
 )
 
 // A State is a queue pair's stage of life.
@@ -25,7 +25,7 @@ const (
 var stateNames = map[State]string{Reset: "RESET", Init: "INIT", RTR: "RTR", RTS: "RTS", SQD: "SQD", SQE: "SQE", Err: "ERR"}
 
 // String returns libibverbs' name for s, without its prefix.
-func (s State) String() string { return flags.Name(s, stateNames, "State") }
+func (s State) String() string { return enum.Name(s, stateNames, "State") }
 
 // atomicState is written by the machine, and read by anybody.
 type atomicState struct{ v atomic.Uint32 }

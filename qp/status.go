@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/goroce/roce/internal/flags"
+	"github.com/goroce/roce/internal/enum"
 )
 
 // A Status says how a work request ended. A failure is an error, so that
@@ -49,7 +49,7 @@ var statusNames = map[Status]string{
 }
 
 // String returns libibverbs' name for s, without its prefix.
-func (s Status) String() string { return flags.Name(s, statusNames, "Status") }
+func (s Status) String() string { return enum.Name(s, statusNames, "Status") }
 
 // Error returns the same as String.
 func (s Status) Error() string { return s.String() }

@@ -3,7 +3,7 @@ package qp
 import (
 	"math"
 
-	"github.com/goroce/roce/internal/flags"
+	"github.com/goroce/roce/internal/enum"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -74,7 +74,7 @@ func (o Opcode) String() string {
 	if name := opcodes[o].name; name != "" {
 		return name
 	}
-	return flags.Name(o, nil, "Opcode")
+	return enum.Name(o, nil, "Opcode")
 }
 
 // isAtomic reports whether o works on exactly one aligned 8-byte word.
@@ -93,7 +93,7 @@ const (
 
 // String lists the flags by their libibverbs names.
 func (f SendFlags) String() string {
-	return flags.String(f, []string{"FENCE", "SIGNALED", "SOLICITED", "INLINE"})
+	return enum.Flags(f, []string{"FENCE", "SIGNALED", "SOLICITED", "INLINE"})
 }
 
 // A SendWR is a work request for the send queue. Posting copies it and its SGL,

@@ -1,13 +1,13 @@
-// Package flags prints bit sets and enumerations by name.
-package flags
+// Package enum prints enumerations and bit sets by name.
+package enum
 
 import (
 	"fmt"
 	"strings"
 )
 
-// String joins the names of the bits in set with "|". Bit i is names[i].
-func String[T ~uint8 | ~uint32](set T, names []string) string {
+// Flags joins the names of the bits in set with "|". Bit i is names[i].
+func Flags[T ~uint8 | ~uint32](set T, names []string) string {
 	var parts []string
 	for i, name := range names {
 		if bit := T(1) << i; name != "" && set&bit != 0 {
