@@ -12,6 +12,8 @@ import (
 	"os"
 	"strconv"
 	"time"
+
+	"github.com/goroce/roce/internal/stall"
 )
 
 // DefaultPort is the TCP port of the pingpong tools and of perftest.
@@ -98,7 +100,7 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 		}
 	}
 	if first.err != nil {
-		return nil, cause(ctx, first.err)
+		return nil, stall.Cause(ctx, first.err)
 	}
 	return NewConn(first.tcp), nil
 }
@@ -160,16 +162,8 @@ func transfer(ctx context.Context, setDeadline func(time.Time) error, patience t
 	case err == nil:
 		return nil
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return cause(ctx, fmt.Errorf("the peer was silent on TCP for %v", patience))
+		return stall.Cause(ctx, fmt.Errorf("the peer was silent on TCP for %v", patience))
 	default:
-		return cause(ctx, fmt.Errorf("the peer hung up: %w", err))
+		return stall.Cause(ctx, fmt.Errorf("the peer hung up: %w", err))
 	}
-}
-
-// cause prefers the end of ctx to the error that it provoked.
-func cause(ctx context.Context, err error) error {
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	return err
 }

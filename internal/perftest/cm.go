@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/goroce/roce/internal/stall"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
@@ -49,7 +50,7 @@ func (c *cmChannel) write(ctx context.Context, record []byte) error {
 	if errors.Is(err, transport.ErrClosedByPeer) {
 		return nil // the last record needs no acknowledgement, and after any other comes a read
 	}
-	return causeOf(ctx, err)
+	return stall.Cause(ctx, err)
 }
 
 func (c *cmChannel) read(ctx context.Context, record []byte) error {
@@ -69,7 +70,7 @@ func (c *cmChannel) peek(ctx context.Context) error {
 	}
 	var received [1]qp.Completion
 	if _, err := c.cq.Wait(ctx, received[:]); err != nil {
-		return causeOf(ctx, err)
+		return stall.Cause(ctx, err)
 	}
 	if err := received[0].Err; err != nil {
 		_ = c.postReceive() // so that the next call fails alike
@@ -82,14 +83,6 @@ func (c *cmChannel) peek(ctx context.Context) error {
 func (c *cmChannel) remoteIP() netip.Addr { return c.qpConn.Info().Remote.Device.Addr() }
 
 func (c *cmChannel) close() { c.qpConn.Close() }
-
-// causeOf prefers the reason that ctx ended to the error that this provoked.
-func causeOf(ctx context.Context, err error) error {
-	if err != nil && ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	return err
-}
 
 // A joiner connects a queue pair through the connection manager, in either role.
 type joiner func(context.Context, *qp.QP, qp.Attr) (*transport.QPConn, error)
@@ -130,7 +123,7 @@ func (s *Session) acceptCM(ctx context.Context, port uint16, listening func(port
 		}
 		request, err := l.Request(ctx)
 		if err != nil {
-			return nil, causeOf(ctx, err)
+			return nil, stall.Cause(ctx, err)
 		}
 		return request.AcceptQP(ctx, q, transport.QPConnConfig{Attr: attr})
 	})

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/goroce/roce/internal/stall"
 	"github.com/goroce/roce/qp"
 )
 
@@ -51,7 +52,7 @@ func (s *Session) explain(ctx context.Context, err error) error {
 			return fmt.Errorf("%w; %s", cause, sameOptions)
 		}
 	}
-	return causeOf(ctx, err)
+	return stall.Cause(ctx, err)
 }
 
 // misfit reports whether a request did not suit the buffer that it met.
@@ -138,7 +139,7 @@ func (s *Session) measure(ctx context.Context, size int) (r Result, err error) {
 	} else {
 		r, err = s.stream(ctx, size)
 	}
-	return r, causeOf(ctx, err)
+	return r, stall.Cause(ctx, err)
 }
 
 // serve waits for the client to finish a size, and returns what has arrived.

@@ -35,7 +35,7 @@ func (s *Session) Run(ctx context.Context) (time.Duration, error) {
 	}
 	start := time.Now()
 	if err := x.run(ctx); err != nil {
-		return 0, fmt.Errorf("after %d of %d iterations: %w", min(x.sent, x.received), s.cfg.Iters, cmp.Or(context.Cause(ctx), err))
+		return 0, fmt.Errorf("after %d of %d iterations: %w", min(x.sent, x.received), s.cfg.Iters, stall.Cause(ctx, err))
 	}
 	return time.Since(start), nil
 }

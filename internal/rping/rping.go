@@ -126,7 +126,7 @@ func (e *end) repeat(ctx context.Context, qpConn *transport.QPConn, count int, p
 		err = ping(ctx, &r.Pings)
 	}
 	if r.Elapsed = time.Since(start); err != nil {
-		return r, fmt.Errorf("after %d pings: %w", r.Pings, cmp.Or(context.Cause(ctx), err))
+		return r, fmt.Errorf("after %d pings: %w", r.Pings, stall.Cause(ctx, err))
 	}
 	return r, nil
 }

@@ -36,6 +36,15 @@ func Watch(ctx context.Context, patience time.Duration, counters func() qp.Count
 	return ctx, func() { cancel(nil) }
 }
 
+// Cause returns why ctx ended, in place of the error that this provoked. While
+// ctx lasts, or if err is nil, it returns err.
+func Cause(ctx context.Context, err error) error {
+	if err != nil && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
 // progress leaves out RNR NAKs, which a stuck peer sends for ever.
 func progress(c qp.Counters) uint64 { return c.PacketsReceived - c.RNRWaits }
 
