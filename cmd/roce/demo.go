@@ -72,12 +72,3 @@ func printDemoResult(out io.Writer, r demo.Result) {
 	}
 	fmt.Fprintf(out, demoRow, "ok", r.Name, r.Count, byteSize(r.Size), speed, r.Checked)
 }
-
-// byteSize uses the largest unit that divides n.
-func byteSize(n int) string {
-	units := []string{"B", "KiB", "MiB", "GiB"}
-	for n != 0 && n%1024 == 0 && len(units) > 1 {
-		n, units = n/1024, units[1:]
-	}
-	return fmt.Sprint(n, " ", units[0])
-}
