@@ -19,13 +19,6 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// Errors of a device, for [errors.Is]. Once it is closed, its methods and its
-// objects' fail with an error that matches [net.ErrClosed].
-var (
-	ErrLimit     = engine.ErrLimit   // see [Limits]
-	ErrPortTaken = link.ErrAddrInUse // another socket has the UDP port, or another listener the service port
-)
-
 // A Device is an RDMA device with one port. It is safe for concurrent use.
 type Device struct {
 	log       *zap.Logger

@@ -219,7 +219,7 @@ func TestUndecidedRequestEnds(t *testing.T) {
 	}
 }
 
-func TestClosingAListenerKeepsItsLinks(t *testing.T) {
+func TestClosingAListenerKeepsItsConnections(t *testing.T) {
 	runCM(t, cmSetup{}, func(s *cmScene) {
 		s.connect()
 		_, err := s.server.Device.Listen(s.ln.Addr().String())

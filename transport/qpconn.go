@@ -27,6 +27,22 @@ type QPConn struct {
 	err      error // guarded by done
 }
 
+// A QPConnConfig holds the settings of one end of a [QPConn].
+type QPConnConfig struct {
+	_ struct{} // keyed literals only
+
+	// PrivateData is for the peer: up to 56 bytes from [Device.Connect], and
+	// 196 from [Request.AcceptQP].
+	PrivateData []byte
+
+	// Attr is for this end's queue pair, as in [qp.QP.Connect]. Peer and SendPSN
+	// must be unset. MTU and the two depths are upper bounds, which the peer may
+	// lower. Only Connect takes a Source. Timeout, Retries and RNRRetries also go
+	// to the peer where the protocol carries them, and Linux applies them to its
+	// own queue pair.
+	Attr qp.Attr
+}
+
 // ConnInfo describes a [Conn] or a [QPConn], or what a [Request] asks for.
 type ConnInfo struct {
 	_ struct{} // keyed literals only

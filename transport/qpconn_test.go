@@ -102,7 +102,7 @@ func (s *cmScene) noMoreRequests() {
 
 func padTo(text string, n int) []byte { return append([]byte(text), make([]byte, n-len(text))...) }
 
-func TestLinkAgreement(t *testing.T) {
+func TestQPConnAgreement(t *testing.T) {
 	runCM(t, cmSetup{}, func(s *cmScene) {
 		hello, welcome := bytes.Repeat([]byte{1}, 56), bytes.Repeat([]byte{2}, 196)
 		dialed := s.dial(transport.QPConnConfig{PrivateData: hello, Attr: qp.Attr{InitiatorDepth: new(8), ResponderDepth: new(0), MTU: 2048}})
@@ -130,7 +130,7 @@ func agreed(i transport.ConnInfo, e *rocetest.End) string {
 	return fmt.Sprint(i.MTU, i.InitiatorDepth, i.ResponderDepth, a.MTU, *a.InitiatorDepth, *a.ResponderDepth)
 }
 
-func TestLinkOverUC(t *testing.T) {
+func TestQPConnOverUC(t *testing.T) {
 	runCM(t, cmSetup{end: rocetest.EndConfig{QP: qp.Config{Type: qp.UC}}}, func(s *cmScene) {
 		s.connect()
 		s.say(s.client, s.server, "unreliable")
@@ -323,7 +323,7 @@ func TestDisconnectFromSilentPeerIsBounded(t *testing.T) {
 	})
 }
 
-func TestLinkSurvivesAPause(t *testing.T) {
+func TestQPConnSurvivesAPause(t *testing.T) {
 	runCM(t, cmSetup{}, func(s *cmScene) {
 		// These are the values of a C program that zeroes its parameters.
 		dialed := s.dial(transport.QPConnConfig{Attr: qp.Attr{Retries: new(0), RNRRetries: new(0), Timeout: new(time.Millisecond)}})

@@ -12,22 +12,6 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// A QPConnConfig holds the settings of one end of a [QPConn].
-type QPConnConfig struct {
-	_ struct{} // keyed literals only
-
-	// PrivateData is for the peer: up to 56 bytes from [Device.Connect], and
-	// 196 from [Request.AcceptQP].
-	PrivateData []byte
-
-	// Attr is for this end's queue pair, as in [qp.QP.Connect]. Peer and SendPSN
-	// must be unset. MTU and the two depths are upper bounds, which the peer may
-	// lower. Only Connect takes a Source. Timeout, Retries and RNRRetries also go
-	// to the peer where the protocol carries them, and Linux applies them to its
-	// own queue pair.
-	Attr qp.Attr
-}
-
 const (
 	// peerAckTimeout is what a REQ asks the peer to use: 0.54 s. rxe waits that
 	// long to repair a lost last packet, and eight tries outlast a 4 s pause.

@@ -6,7 +6,16 @@ import (
 
 	"github.com/goroce/roce/internal/channel"
 	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet/mad"
+)
+
+// Errors of a device, for [errors.Is]. Once it is closed, its methods and its
+// objects' fail with an error that matches [net.ErrClosed].
+var (
+	ErrLimit     = engine.ErrLimit   // see [Limits]
+	ErrPortTaken = link.ErrAddrInUse // another socket has the UDP port, or another listener the service port
 )
 
 // Errors of connections, for [errors.Is]. See also [RejectError].
