@@ -52,7 +52,8 @@ func (t *Table) Size() int { return len(t.slots) }
 
 // Add puts e in the first empty slot and returns its index. If an entry has the
 // same GID, type and interface, Add changes nothing and returns that entry's
-// index with [ErrDuplicate]. With [ErrFull] or [ErrInvalid] the index is -1.
+// index with [ErrDuplicate]. It fails with [ErrInvalid] if the GID is zero or a
+// field is out of range; then, and with [ErrFull], the index is -1.
 func (t *Table) Add(e Entry) (index int, err error) {
 	if err := e.validate(); err != nil {
 		return -1, err

@@ -12,7 +12,8 @@ import (
 
 // A DMA is one queue pair's way into a domain's memory. It is for package qp:
 // programs cannot make one, and its methods are no part of the stable API.
-// Inline is safe for concurrent use; the other methods are not.
+// Check, Gather, Inline and Scatter are safe for concurrent use; the other methods
+// are not.
 type DMA struct {
 	pd *PD
 

@@ -74,8 +74,8 @@ type Binding struct {
 	Tag    uint8  // the low 8 bits of the new key
 }
 
-// Binding returns a binding of w with the next tag, so that old keys stay dead.
-// It takes effect when a queue pair carries it out.
+// Binding returns a binding of w with the next tag, so that a key comes back only
+// after 256 bindings. It takes effect when a queue pair carries it out.
 func (w *Window) Binding(span Span, access Access) Binding {
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -11,5 +11,5 @@
 // The ICRC covers the IP and UDP headers. [ICRC] computes it from a captured IP
 // packet, and [Flow] from what an ordinary socket knows.
 //
-// Values of this package are not safe for concurrent use.
+// A Packet, a header or a Flow is for one goroutine at a time.
 package packet

@@ -13,7 +13,8 @@ const RNRForever = 7
 
 // An Attr holds the attributes of a queue pair. A zero field leaves its
 // attribute as it is, which at first is the default. [QP.Connect] takes them all
-// at once; [QP.Modify] takes each in the transitions that it lists.
+// at once; [QP.Modify] takes each in the transitions that it lists. Both copy the
+// values, and keep no pointer.
 type Attr struct {
 	_ [0]func() // keyed literals only, and no ==
 
@@ -39,8 +40,8 @@ type Attr struct {
 	// (RC), rounded up to a value that the protocol has. The default is 0.96 ms.
 	// It may also be changed later.
 	RNRDelay time.Duration
-	// TrafficClass is the IP header's, whose top six bits are the DSCP (RC and
-	// UC). The default is 0.
+	// TrafficClass is the IP header's (RC and UC). Its top six bits are the DSCP,
+	// and the other two are left to ECN. The default is 0.
 	TrafficClass *uint8
 	// HopLimit is the IP header's (RC and UC). The default is the system's.
 	HopLimit uint8

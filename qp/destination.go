@@ -14,7 +14,8 @@ import (
 // ownQKey, set in a request's Q_Key, stands for the queue pair's own.
 const ownQKey packet.QKey = 1 << 31
 
-// A Destination is where datagrams are sent.
+// A Destination is where datagrams are sent. As in libibverbs, a QKey whose top bit
+// is set also stands for the sending queue pair's own.
 type Destination struct {
 	_ struct{} // keyed literals only
 

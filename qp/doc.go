@@ -4,7 +4,8 @@
 //
 // [QP.Connect] takes a new queue pair to a peer's [Endpoint]. [QP.PostSend] and
 // [QP.PostRecv] queue work, and a [CQ] reports how it ended. [QP.Do] posts and
-// waits in one call.
+// waits in one call. The memory that a request names belongs to the engine from
+// the post to the completion; see [SendWR].
 //
 // In every config a zero value means a good default. Where zero is also a real
 // value the field is a pointer, and nil means the default:

@@ -176,16 +176,17 @@ func (q *QP) Failed() <-chan struct{} {
 	return q.failed
 }
 
-// Err returns why the queue pair is in ERR or SQE, or nil if it is not.
+// Err returns why the queue pair is in ERR or SQE, or nil if it is not. Destroying
+// it, or closing its device, leaves it in ERR.
 func (q *QP) Err() error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	return q.m.cause
 }
 
-// Fail moves the queue pair to ERR, as [QP.Modify] does, with cause as the
-// reason that [QP.Err] and the flushed requests give. If the queue pair has
-// failed already, it keeps its first reason.
+// Fail moves the queue pair to ERR, as [QP.Modify] does but from any state, with
+// cause as the reason that [QP.Err] and the flushed requests give. If the queue
+// pair has failed already, it keeps its first reason.
 func (q *QP) Fail(cause error) {
 	if cause == nil {
 		cause = errFailedOnRequest

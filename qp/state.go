@@ -99,7 +99,8 @@ func (q *QP) Modify(to State, attr Attr) (err error) {
 // fails, nothing changes. For UD, which has no peer, pass the zero Endpoint.
 //
 // A connection is two Connect calls, one at each end. Receives may be posted
-// before, in INIT, or after: an early message is retried until one is there.
+// before, in INIT, or after: RC retries an early message until one is there, while
+// UC and UD drop it.
 func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 	defer wrap(&err, "connect")
 	q.lock()

@@ -54,11 +54,11 @@ func (s Status) String() string { return enum.Name(s, statusNames, "Status") }
 // Error returns the same as String.
 func (s Status) Error() string { return s.String() }
 
-// Errors of posting and polling. What is destroyed, or belongs to a closed
-// device, fails with an error that matches [net.ErrClosed].
+// Errors of posting and polling, for [errors.Is]. On what is destroyed, or belongs
+// to a closed device, both fail with an error that matches [net.ErrClosed].
 var (
-	ErrQueueFull = errors.New("queue is full")
-	ErrOverflow  = errors.New("completion queue overflowed")
+	ErrQueueFull = errors.New("queue is full")               // post again after a completion
+	ErrOverflow  = errors.New("completion queue overflowed") // see [CQ]
 )
 
 // An Error says why a work request or a queue pair failed. It matches its Status

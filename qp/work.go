@@ -8,7 +8,8 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// MaxMessage is the length of the longest message: 2 GiB.
+// MaxMessage is the length of the longest message: 2 GiB. Where an int has 32
+// bits, the longest is one byte less.
 const MaxMessage = 1 << 31
 
 // longestMessage is one byte less where an int has 32 bits.

@@ -45,6 +45,7 @@ type Config struct {
 	// systems other than Linux.
 	Portable bool
 
+	// Limits are the device's; each zero field has its default.
 	Limits Limits
 
 	// Tap is shown every packet sent or received; package capture writes them to a

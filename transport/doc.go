@@ -25,6 +25,8 @@
 //
 //	transport.Config{Poll: new(time.Duration(0))}
 //
+// A listener keeps its config, so leave the slices and pointers in that unchanged.
+//
 // # Ending
 //
 // Whatever blocks takes a context, and ends when its object or its device is

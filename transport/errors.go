@@ -11,8 +11,8 @@ import (
 	"github.com/goroce/roce/packet/mad"
 )
 
-// Errors of a device, for [errors.Is]. Once it is closed, its methods and its
-// objects' fail with an error that matches [net.ErrClosed].
+// Errors of a device, for [errors.Is]. Once it is closed, whatever would make an
+// object, post work or wait fails with an error that matches [net.ErrClosed].
 var (
 	ErrLimit     = engine.ErrLimit   // see [Limits]
 	ErrPortTaken = link.ErrAddrInUse // another socket has the UDP port, or another listener the service port

@@ -50,8 +50,8 @@ type ConnInfo struct {
 	Local, Remote Addr
 	Type          qp.Type
 
-	// PrivateData is the peer's. No length travels, so it is padded with
-	// zeros. It must not be changed.
+	// PrivateData is the peer's. No length travels, so it is padded with zeros. It
+	// must not be changed.
 	PrivateData []byte
 
 	MTU int // the path MTU; 0 for UD
@@ -81,9 +81,8 @@ func (c *QPConn) Err() error {
 }
 
 // Close ends the connection without waiting for the peer. It sends the
-// acknowledgement that the queue pair owes, flushes its requests, sends among
-// them, and tells the peer; the device repeats that if it is lost. Close always
-// returns nil.
+// acknowledgement that the queue pair owes, flushes all its requests, even sends
+// under way, and tells the peer, again if that is lost. Close always returns nil.
 func (c *QPConn) Close() error {
 	if c.Err() == nil { // after the end, the queue pair may be in new use
 		c.qp.Fail(errDisconnected)

@@ -22,8 +22,8 @@ type shutdownHooks struct {
 
 // OnShutdown has [Device.Shutdown] call f on a goroutine of its own and wait for
 // it, unless cancel is called first. It is for protocols built on the verbs
-// level; f must return soon after its context ends. It fails with
-// [net.ErrClosed] once a shutdown has begun.
+// level; f must return soon after its context ends. [Device.Close] does not call
+// f. OnShutdown fails with [net.ErrClosed] once a shutdown has begun.
 func (d *Device) OnShutdown(f func(context.Context) error) (cancel func(), err error) {
 	if f == nil {
 		return nil, errors.New("transport: the shutdown hook is nil")

@@ -15,7 +15,8 @@ func ConnPair(t testing.TB) (dialed, accepted *transport.Conn) {
 }
 
 // ConnectDevices returns the two ends of a new connection from one device to the
-// first address of another, both with the settings in cfg. They are closed when the test ends.
+// first address of another, both with the settings in cfg. They are closed
+// when the test ends.
 func ConnectDevices(t testing.TB, from, to *transport.Device, cfg transport.ConnConfig) (dialed, accepted *transport.Conn) {
 	t.Helper()
 	l, err := to.ListenWith(":0", transport.ListenConfig{Conn: cfg})

@@ -155,7 +155,7 @@ func (e *End) connect(source netip.Addr, peer qp.Endpoint) {
 }
 
 // NextSend waits for the next completion on SendCQ, whatever its status. It ends
-// the test if none comes within a minute.
+// the test if none comes within a minute, so call it from the test's goroutine.
 func (e *End) NextSend() qp.Completion {
 	e.Network.t.Helper()
 	return e.next("NextSend", e.SendCQ)
