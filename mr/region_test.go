@@ -147,6 +147,16 @@ func TestTakingARightAwayIsABarrier(t *testing.T) {
 	}
 }
 
+func TestAccessChangesOnlyToAValidSet(t *testing.T) {
+	r := must(newDomain(engine.Limits{}).Register(make([]byte, 8), mr.Config{Access: readWrite}))
+	if err := r.SetAccess(mr.RemoteWrite); err == nil || r.Access() != readWrite {
+		t.Errorf("RemoteWrite without LocalWrite gave %v, and left %v", err, r.Access())
+	}
+	if err := r.SetAccess(mr.RemoteRead); err != nil || r.Access() != mr.RemoteRead {
+		t.Errorf("RemoteRead gave %v, and left %v", err, r.Access())
+	}
+}
+
 func TestChosenKeyCanBeRegisteredAgain(t *testing.T) {
 	d, first, second := newDomain(engine.Limits{}), make([]byte, 1), make([]byte, 1)
 	opts := mr.Config{Access: readWrite, Key: packet.RKeyFromUint32(7), Base: new(uint64(0))}

@@ -91,6 +91,7 @@ func TestGolden(t *testing.T) {
 		if got.String() != g.text {
 			t.Errorf("String:\n got %s\nwant %s", &got, g.text)
 		}
+		sameBytes(t, "LayerContents", got.LayerContents(), wire[:want.Opcode.HeaderLen()])
 		sameBytes(t, "layer by layer", throughLayers(t, wire), wire)
 	}
 }
@@ -257,7 +258,7 @@ func FuzzDecode(f *testing.F) {
 			t.Fatalf("%v came back as %v", &p, &again)
 		}
 		if aligned {
-			sameBytes(t, "layer by layer", throughLayers(t, data), encoded)
+		sameBytes(t, "layer by layer", throughLayers(t, data), encoded)
 		}
 	})
 }

@@ -73,6 +73,18 @@ func TestOverflowFailsOnlyItsOwnQueuePairs(t *testing.T) {
 	})
 }
 
+func TestOverflowEventNamesTheCQ(t *testing.T) {
+	onPair(t, endConfig{}, func(t *testing.T, a, b *end) {
+		small := must(a.Device.NewCQ(1))
+		c := sibling(a, qp.Config{SendCQ: small})
+		rocetest.Connect(c, sibling(b, qp.Config{}))
+		must(c.QP.PostSend(request(qp.Write, a, b, 8), request(qp.Write, a, b, 8)))
+		event := <-a.Device.Events()
+		equal(t, "CQ", event.CQ, small)
+		wantIs(t, event.Err, qp.ErrOverflow)
+	})
+}
+
 func TestCQSizes(t *testing.T) {
 	onPair(t, endConfig{}, func(t *testing.T, a, b *end) {
 		_, err := a.Device.NewCQ(0)
@@ -124,6 +136,7 @@ func TestSRQLimitFiresOnceBelowIt(t *testing.T) {
 		must(srq.PostRecv(make([]qp.RecvWR, 4)...))
 		wantError(t, srq.Arm(5), "at most 4")
 		ok(t, srq.Arm(3))
+		equal(t, "limit", srq.Query().Limit, 3)
 		for _, want := range [][]qp.EventType{nil, {qp.EventSRQLimit}, nil} {
 			run(t, c, request(qp.WriteImm, a, b, 8), qp.Success)
 			wantEvents(t, b, want...)

@@ -63,6 +63,15 @@ func TestQueryTellsWhatWasChosen(t *testing.T) {
 	})
 }
 
+func TestStatsTellTheRoundTripTime(t *testing.T) {
+	onPair(t, endConfig{}, func(t *testing.T, a, b *end) {
+		a.Network.SetLink(nil, nil, rocetest.Link{Delay: 100 * time.Microsecond})
+		equal(t, "RTT before traffic", a.QP.Stats().RTT, 0)
+		run(t, a, request(qp.Write, a, b, 8), qp.Success)
+		equal(t, "RTT", a.QP.Stats().RTT, 200*time.Microsecond)
+	})
+}
+
 func TestPathMTUFollowsTheLink(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a, b := unconnected(rocetest.NewNetwork(t, rocetest.Config{Link: rocetest.Link{MTU: 1500}}))
