@@ -258,7 +258,7 @@ func FuzzDecode(f *testing.F) {
 			t.Fatalf("%v came back as %v", &p, &again)
 		}
 		if aligned {
-		sameBytes(t, "layer by layer", throughLayers(t, data), encoded)
+			sameBytes(t, "layer by layer", throughLayers(t, data), encoded)
 		}
 	})
 }
