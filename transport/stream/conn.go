@@ -19,9 +19,11 @@ const (
 	// recvDepth leaves room for three more runs of frames while one is being reaped.
 	recvDepth = 4 * solicitEvery
 
-	// linger is how long Close waits for the peer to acknowledge what was written.
+	// linger is how often Close checks that the peer is still acknowledging data.
 	linger = 5 * time.Second
 )
+
+var errStalled = fmt.Errorf("no progress for %v", linger)
 
 // A Conn is one end of a stream, and a [net.Conn]. It is safe for concurrent use,
 // and concurrent writes are not interleaved.
@@ -161,20 +163,44 @@ func (c *Conn) CloseWrite() error {
 	return c.wrap("close", c.out.end())
 }
 
-// Close ends waiting calls at once, gives the peer up to 5 s to acknowledge what
-// was written, and disconnects. The peer's program need not be reading. If data is
-// left, the error matches [transport.ErrUndelivered], and the peer reads an error
-// instead of [io.EOF].
+// Close ends waiting calls at once, waits for the peer to acknowledge what was
+// written, and disconnects. The peer's program need not be reading. Close gives up
+// after 5 s without progress. If data is left, the error matches
+// [transport.ErrUndelivered], and the peer reads an error instead of [io.EOF].
 func (c *Conn) Close() error {
-	ctx, cancel := context.WithTimeout(context.Background(), linger)
-	defer cancel()
-	return c.close(ctx)
+	first := c.refuseCalls()
+	return c.finish(first, c.linger())
+}
+
+// linger waits while what was written is getting through. The window bounds the
+// number of frames, and so the wait.
+func (c *Conn) linger() error {
+	tick := time.NewTicker(linger)
+	defer tick.Stop()
+	for {
+		left := c.out.undelivered()
+		select {
+		case <-c.out.flushed:
+			return nil
+		case <-tick.C:
+			if c.out.undelivered() == left {
+				return errStalled
+			}
+		}
+	}
 }
 
 // Shutdown is [Conn.Close] with the patience of ctx. It also waits for the peer to
 // confirm the disconnection.
 func (c *Conn) Shutdown(ctx context.Context) error {
-	err := c.close(ctx)
+	first := c.refuseCalls()
+	var cause error
+	select {
+	case <-c.out.flushed:
+	case <-ctx.Done():
+		cause = ctx.Err()
+	}
+	err := c.finish(first, cause)
 	_ = c.qpConn.Disconnect(ctx) // a missing confirmation loses nothing
 	return err
 }
@@ -184,16 +210,16 @@ func (c *Conn) shutDownWithDevice(ctx context.Context) error {
 	return c.undelivered(ctx.Err())
 }
 
-func (c *Conn) close(ctx context.Context) error {
+// refuseCalls begins to close, and reports whether it is the first to.
+func (c *Conn) refuseCalls() (first bool) {
 	c.in.close()
-	first := c.out.close()
+	first = c.out.close()
 	_ = c.out.end() // what matters is whether data is left
-	var cause error
-	select {
-	case <-c.out.flushed:
-	case <-ctx.Done():
-		cause = ctx.Err()
-	}
+	return first
+}
+
+// finish completes a close, which has run out of patience if there is a cause.
+func (c *Conn) finish(first bool, cause error) error {
 	c.abort()
 	if !first {
 		return c.wrap("close", net.ErrClosed)

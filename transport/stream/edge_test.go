@@ -101,3 +101,14 @@ func TestEOFAndCloseTellTheTruthAboutDelivery(t *testing.T) {
 		})
 	}
 }
+
+func TestCloseDeliversAWholeWindowOverASlowLink(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t, rocetest.Link{Delay: 10 * time.Millisecond, Bandwidth: 2e6})
+		a, b := w.pipe(t, stream.Config{})
+		data := noise(2 << 20) // over 8 s
+		write(t, a, data)
+		check(t, a.Close())
+		wantAll(t, b, data, nil)
+	})
+}
