@@ -38,6 +38,8 @@ type Conn struct {
 	out     sender
 	stopped chan struct{} // closed when serve has returned
 
+	backgroundClose bool
+
 	mu         sync.Mutex
 	unregister func()
 }
@@ -45,7 +47,7 @@ type Conn struct {
 // open builds a stream, and has connect check the peer's hello and bring up the
 // queue pair.
 func open(dev *transport.Device, cfg Config, connect func(*qp.QP, transport.QPConnConfig) (*transport.QPConn, error)) (_ *Conn, err error) {
-	c := &Conn{in: receiver{window: cfg.Window}, stopped: make(chan struct{})}
+	c := &Conn{in: receiver{window: cfg.Window}, stopped: make(chan struct{}), backgroundClose: cfg.BackgroundClose}
 	c.in.init()
 	c.ch, err = channel.New(dev, channel.Config{
 		SendDepth: maxFrames + 1, RecvDepth: recvDepth, PeerTimeout: cfg.PeerTimeout,
@@ -167,9 +169,17 @@ func (c *Conn) CloseWrite() error {
 // written, and disconnects. The peer's program need not be reading. Close gives up
 // after 5 s without progress. If data is left, the error matches
 // [transport.ErrUndelivered], and the peer reads an error instead of [io.EOF].
+//
+// With [Config.BackgroundClose] it returns at once, and the rest goes on unseen.
 func (c *Conn) Close() error {
-	first := c.refuseCalls()
-	return c.finish(first, c.linger())
+	switch first := c.refuseCalls(); {
+	case !c.backgroundClose:
+		return c.finish(first, c.linger())
+	case !first:
+		return c.wrap("close", net.ErrClosed)
+	}
+	go func() { _ = c.finish(true, c.linger()) }()
+	return nil
 }
 
 // linger waits while what was written is getting through. The window bounds the

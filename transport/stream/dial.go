@@ -27,6 +27,11 @@ type Config struct {
 	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
 	PeerTimeout *time.Duration
 
+	// BackgroundClose has Close return at once, as TCP's does, while the device
+	// delivers what was written. Closing the device cuts that off, so end the
+	// program with [transport.Device.Shutdown].
+	BackgroundClose bool
+
 	// Attr is for the queue pair, as in [transport.QPConnConfig].
 	Attr qp.Attr
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"io"
 	"math/rand/v2"
+	"net"
 	"os"
 	"sync"
 	"testing"
@@ -111,4 +112,37 @@ func TestCloseDeliversAWholeWindowOverASlowLink(t *testing.T) {
 		check(t, a.Close())
 		wantAll(t, b, data, nil)
 	})
+}
+
+func TestBackgroundClose(t *testing.T) {
+	data := noise(1 << 20)
+	for name, then := range map[string]func(*testing.T, *world, *stream.Conn){
+		"delivers and frees": func(t *testing.T, w *world, peer *stream.Conn) {
+			wantAll(t, peer, data, nil)
+			if time.Sleep(time.Second); w.client.Stats().QPs != 0 {
+				t.Error("the queue pair is left")
+			}
+		},
+		"Device.Shutdown waits": func(t *testing.T, w *world, peer *stream.Conn) {
+			check(t, w.client.Shutdown(t.Context()))
+			wantAll(t, peer, data, nil)
+		},
+		"Device.Shutdown reports": func(t *testing.T, w *world, _ *stream.Conn) {
+			w.Partition(w.clientHost, w.serverHost)
+			wantError(t, w.client.Shutdown(t.Context()), transport.ErrUndelivered)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T, w *world) {
+				a, b := w.pipe(t, stream.Config{BackgroundClose: true})
+				write(t, a, data)
+				start := time.Now()
+				check(t, a.Close())
+				if wantError(t, a.Close(), net.ErrClosed); time.Since(start) > 0 {
+					t.Errorf("Close took %v", time.Since(start))
+				}
+				then(t, w, b)
+			})
+		})
+	}
 }

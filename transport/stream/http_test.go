@@ -10,41 +10,48 @@ import (
 	"net/http/httptest"
 	"sync"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/stream"
 )
 
-// This runs on real time, because net/http holds a mutex while Close waits.
+// net/http holds a mutex while it closes, so a Close that waited would stop the clock.
+// So would a Write that waited, but the bodies fit in one window.
 func TestHTTPUnderLoss(t *testing.T) {
 	for _, tt := range []struct {
 		proto string
 		tls   bool
 	}{{"HTTP/1.1", false}, {"HTTP/1.1", true}, {"HTTP/2.0", true}} {
 		t.Run(fmt.Sprint(tt), func(t *testing.T) {
-			w := newWorld(t, rocetest.Link{Loss: 0.02})
-			ln := listen(t, w.server, stream.Config{})
-			server := &httptest.Server{Listener: ln, EnableHTTP2: tt.proto == "HTTP/2.0", Config: &http.Server{Handler: http.HandlerFunc(echoBody)}}
-			url := "https://example.com/" // the name in the test certificate
-			if tt.tls {
-				server.StartTLS()
-			} else {
-				server.Start()
-				url = server.URL
-			}
-			defer server.Close()
-			client := server.Client()
-			client.Transport.(*http.Transport).DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
-				return stream.Dial(ctx, w.client, ln.Addr().String())
-			}
-			var wg sync.WaitGroup
-			for i := range 4 {
-				wg.Go(func() { wantEcho(t, client, url, tt.proto, noise(i*300_000)) })
-			}
-			if wg.Wait(); w.Stats().Lost == 0 {
-				t.Error("nothing was lost")
-			}
+			synctest.Test(t, func(t *testing.T) { echoOverHTTP(t, tt.proto, tt.tls) })
 		})
+	}
+}
+
+func echoOverHTTP(t *testing.T, proto string, tls bool) {
+	w, cfg := newWorld(t, rocetest.Link{Loss: 0.02, Delay: time.Millisecond}), stream.Config{BackgroundClose: true}
+	ln := listen(t, w.server, cfg)
+	server := &httptest.Server{Listener: ln, EnableHTTP2: proto == "HTTP/2.0", Config: &http.Server{Handler: http.HandlerFunc(echoBody)}}
+	url := "https://example.com/" // the name in the test certificate
+	if tls {
+		server.StartTLS()
+	} else {
+		server.Start()
+		url = server.URL
+	}
+	defer server.Close()
+	client := server.Client()
+	client.Transport.(*http.Transport).DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return stream.DialWith(ctx, w.client, ln.Addr().String(), cfg)
+	}
+	var wg sync.WaitGroup
+	for i := range 4 {
+		wg.Go(func() { wantEcho(t, client, url, proto, noise(i*300_000)) })
+	}
+	if wg.Wait(); w.Stats().Lost == 0 {
+		t.Error("nothing was lost")
 	}
 }
 
