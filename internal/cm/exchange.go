@@ -41,9 +41,10 @@ type Exchange struct {
 	transaction  uint64
 	qpn          packet.QPN
 	peerQP       peerQP
-	key          requestKey // zero if we began the exchange
-	listener     *Listener  // while pending
-	acknowledged bool       // an MRA came
+	key          requestKey    // zero if we began the exchange
+	service      mad.ServiceID // likewise
+	listener     *Listener     // while pending
+	acknowledged bool          // an MRA came
 	timer
 }
 

@@ -146,7 +146,7 @@ func refusal(request mad.Message, reason mad.Reason, data []byte) mad.Message {
 
 func (m *Machine) admit(a arrival, ip mad.IPHeader) *Exchange {
 	x := m.newExchange(pending, a.back, a.msg, ip)
-	x.key, x.remoteID, x.transaction = a.key, a.key.id, a.msg.Head().Transaction
+	x.key, x.service, x.remoteID, x.transaction = a.key, a.service, a.key.id, a.msg.Head().Transaction
 	m.requests[a.key] = x
 	return x
 }

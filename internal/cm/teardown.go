@@ -26,9 +26,13 @@ func (m *Machine) Abandon(x *Exchange, err error) {
 		// Not ReasonTimeout: Linux would look for a GUID that it has yet to learn.
 		m.refuse(x, mad.ReasonNoResources, nil, err)
 	case replied:
+		reason := mad.ReasonNoResources
+		if m.listenerFor(x.service, x.Path.Src.Addr()) == nil {
+			reason = mad.ReasonServiceID // as for the requests that the listener had yet to accept
+		}
 		// If the peer missed our REP it asks again, and gets the other refusal.
-		m.cfg.Send(x.Path, &mad.REJ{Header: x.header(), Subject: mad.SubjectOther, Reason: mad.ReasonNoResources})
-		m.finish(x, err, refusal(x.Request, mad.ReasonNoResources, nil))
+		m.cfg.Send(x.Path, &mad.REJ{Header: x.header(), Subject: mad.SubjectOther, Reason: reason})
+		m.finish(x, err, refusal(x.Request, reason, nil))
 	default:
 	}
 }

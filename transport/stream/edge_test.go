@@ -3,6 +3,7 @@ package stream_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
@@ -12,6 +13,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
@@ -145,4 +147,35 @@ func TestBackgroundClose(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestListenerThatClosesDuringAHandshakeRefuses(t *testing.T) {
+	for name, closer := range map[string]func(*world, net.Listener) io.Closer{
+		"listener": func(_ *world, ln net.Listener) io.Closer { return ln },
+		"device":   func(w *world, _ net.Listener) io.Closer { return w.server },
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T, w *world) {
+				ln := listen(t, w.server, stream.Config{})
+				reply := w.Drop(rocetest.Match{If: rocetest.CM[*mad.REP]})
+				go func() {
+					<-reply.Hit()
+					closer(w, ln).Close()
+				}()
+				_, err := stream.Dial(t.Context(), w.client, ln.Addr().String())
+				wantError(t, err, transport.ErrRefused)
+			})
+		})
+	}
+}
+
+func TestFullServerDoesNotBlameTheHello(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		server := w.NewHost().Open(transport.Config{Addr: "10.0.0.3", Limits: transport.Limits{QPs: 1}})
+		pipe(t, w.client, server, stream.Config{})
+		_, err := stream.Dial(t.Context(), w.client, listen(t, server, stream.Config{}).Addr().String())
+		if rejection, ok := errors.AsType[*transport.RejectError](err); !ok || rejection.PrivateData[0] != 0 {
+			t.Errorf("got %#v", rejection)
+		}
+	})
 }

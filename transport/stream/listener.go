@@ -74,15 +74,15 @@ func (l *listener) serve() {
 
 // offer accepts r, and holds the connection for a call of Accept.
 func (l *listener) offer(r *transport.Request) {
-	var c *Conn
-	_, err := parseHello(r.Info().PrivateData)
-	if err == nil {
-		c, err = open(l.dev, l.cfg, func(q *qp.QP, own transport.QPConnConfig) (*transport.QPConn, error) {
-			return r.AcceptQP(l.ctx, q, own)
-		})
+	if _, err := parseHello(r.Info().PrivateData); err != nil {
+		_ = r.Reject(hello{version: version}.encode()) // unless it has been withdrawn
+		return
 	}
+	c, err := open(l.dev, l.cfg, func(q *qp.QP, own transport.QPConnConfig) (*transport.QPConn, error) {
+		return r.AcceptQP(l.ctx, q, own)
+	})
 	if err != nil {
-		_ = r.Reject(hello{version: version}.encode()) // unless it is decided already
+		_ = r.Reject(nil) // unless it is decided already; a hello would blame the peer's
 		return
 	}
 	for ended := c.qpConn.Done(); ; ended = nil {
@@ -114,8 +114,8 @@ func (l *listener) Accept() (net.Conn, error) {
 }
 
 func (l *listener) Close() error {
+	err := l.requests.Close() // first, so that handshakes under way end as refused
 	l.cancel()
-	err := l.requests.Close()
 	l.workers.Wait()
 	return err
 }
