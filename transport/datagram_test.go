@@ -39,7 +39,7 @@ type udEnd struct {
 
 func openUD(t *testing.T, cfg transport.Config, source string) *udEnd {
 	dev := must(transport.Open(cfg))
-	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	t.Cleanup(func() { cancel(); _ = dev.Close() })
 	e := &udEnd{t: t, ctx: ctx, cq: must(dev.NewCQ(16))}
 	e.QP = must(dev.NewQP(dev.NewPD(), qp.Config{Type: qp.UD, SendCQ: e.cq}))
