@@ -30,9 +30,18 @@ func fold(crc uint32, p []byte) uint32 {
 	}
 	le := binary.LittleEndian
 	var a, b, c, d, e uint64 = uint64(^crc), 0, 0, 0, 0 // flips owed to the next five words
+	for ; len(p) >= 64+reach; p = p[64:] { // unrolled, which an emulator runs a third faster
+		a, b, c, d, e = clearWord(a^le.Uint64(p), b, c, d, e)
+		a, b, c, d, e = clearWord(a^le.Uint64(p[8:]), b, c, d, e)
+		a, b, c, d, e = clearWord(a^le.Uint64(p[16:]), b, c, d, e)
+		a, b, c, d, e = clearWord(a^le.Uint64(p[24:]), b, c, d, e)
+		a, b, c, d, e = clearWord(a^le.Uint64(p[32:]), b, c, d, e)
+		a, b, c, d, e = clearWord(a^le.Uint64(p[40:]), b, c, d, e)
+		a, b, c, d, e = clearWord(a^le.Uint64(p[48:]), b, c, d, e)
+		a, b, c, d, e = clearWord(a^le.Uint64(p[56:]), b, c, d, e)
+	}
 	for ; len(p) >= 8+reach; p = p[8:] {
-		w := le.Uint64(p) ^ a
-		a, b, c, d, e = b, c^w<<17^w<<55, d^w>>47^w>>9^w<<19, e^w>>45^w<<44, w>>20
+		a, b, c, d, e = clearWord(a^le.Uint64(p), b, c, d, e)
 	}
 	var register uint32
 	for _, flips := range [...]uint64{a, b, c, d, e} {
@@ -40,4 +49,9 @@ func fold(crc uint32, p []byte) uint32 {
 		register, p = shiftWord(shiftWord(register^uint32(w))^uint32(w>>32)), p[8:]
 	}
 	return crc32.Update(^register, crc32.IEEETable, p)
+}
+
+// clearWord adds what clearing w costs to the flips owed to the words after it.
+func clearWord(w, b, c, d, e uint64) (_, _, _, _, _ uint64) {
+	return b, c ^ w<<17 ^ w<<55, d ^ w>>47 ^ w>>9 ^ w<<19, e ^ w>>45 ^ w<<44, w >> 20
 }
