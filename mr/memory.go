@@ -76,11 +76,11 @@ func (b *backing) reread(p []byte, offset int) error {
 	return nil
 }
 
-// copyPayload fills dst from src. A payload starts 12 bytes into its packet, and
-// without AVX the runtime moves a long unaligned run a byte at a time.
+// copyPayload fills dst from src. Without AVX the runtime moves a long unaligned
+// run a byte at a time, so such a run goes in pieces.
 func copyPayload(dst, src []byte) {
 	const longestFast = 2048
-	for len(dst) > longestFast {
+	for len(dst) > longestFast && misalignment(dst)|misalignment(src) != 0 {
 		copy(dst[:longestFast], src)
 		dst, src = dst[longestFast:], src[longestFast:]
 	}

@@ -45,18 +45,25 @@ type Batch struct {
 // Buffers come in powers of two, so that a queued ACK does not pin 64 KiB.
 const smallestClass, largestClass = 7, 16
 
+// lead is left unused at the start of a buffer. With the 12 bytes of a BTH it puts
+// the payloads of full packets on 16-byte boundaries, where they are copied fastest.
+const lead = 4
+
+// MaxBuffer is the most that a batch holds. Any UDP datagram but a jumbogram is shorter.
+const MaxBuffer = 1<<largestClass - lead
+
 var pools [largestClass + 1]sync.Pool
 
-func classOf(size int) int { return max(bits.Len(uint(max(size, 1)-1)), smallestClass) }
+func classOf(size int) int { return max(bits.Len(uint(lead+size-1)), smallestClass) }
 
-// NewBatch returns an empty batch with room for size bytes, at most 64 KiB.
+// NewBatch returns an empty batch with room for size bytes, at most [MaxBuffer].
 func NewBatch(size int) *Batch {
 	class := classOf(size)
 	if b, ok := pools[class].Get().(*Batch); ok {
 		b.Path, b.Buf, b.Size, b.AsRxe, b.Loan = Path{}, b.Buf[:0], 0, false, nil
 		return b
 	}
-	return &Batch{Buf: make([]byte, 0, 1<<class)}
+	return &Batch{Buf: make([]byte, 1<<class)[lead:lead]}
 }
 
 // Free recycles a batch that came from NewBatch.

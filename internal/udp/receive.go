@@ -11,7 +11,7 @@ import (
 
 const (
 	// readSize holds any datagram but a jumbogram, and any run that GRO joins.
-	readSize = 64 << 10
+	readSize = link.MaxBuffer
 
 	// controlSize holds the control messages of one datagram, either way.
 	controlSize = 160
