@@ -122,6 +122,21 @@ func TestAStalledQueuePairHoldsOnlyItsShare(t *testing.T) {
 	}
 }
 
+func TestShortArrivalsPinOnlyAFewBuffers(t *testing.T) {
+	h, _ := newHost(t, Limits{})
+	p, in := openPort(t, h, 20), Ingress{Host: h}
+	const sent = 1000
+	pinned := 0
+	for range sent {
+		if in.Receive(arrival(64, 20)) {
+			pinned++
+		}
+	}
+	if held := h.queued.Load(); pinned == 0 || held > 1<<20 || queued(p) != sent {
+		t.Errorf("%d of %d arrivals kept their buffers, and all hold %d bytes", pinned, sent, held)
+	}
+}
+
 func TestSharesTakeTurns(t *testing.T) {
 	h, _ := newHost(t, Limits{})
 	hog, waiter := openPort(t, h, 0).Share(testPath.Dst), openPort(t, h, 0).Share(testPath.Dst)

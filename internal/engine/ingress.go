@@ -96,8 +96,7 @@ func (in *Ingress) deliver(b *link.Batch, qpn packet.QPN, from, to int) (taken b
 	default:
 		if p := h.port(qpn); p != nil {
 			loan := b.Loan
-			// Copying a small run costs less than pinning a large buffer.
-			if taken = to-from == len(b.Buf) && 2*len(b.Buf) > cap(b.Buf); !taken {
+			if taken = to-from == len(b.Buf) && h.canPin(b); !taken {
 				b = b.Clone(from, to)
 			}
 			p.put(b, loan)

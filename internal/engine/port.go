@@ -144,6 +144,13 @@ func (w *pollWaker) Wake() {
 
 func cost(b *link.Batch) int { return cap(b.Buf) + batchOverhead }
 
+// canPin reports whether b may wait in an inbox as it is. A buffer that is mostly
+// empty may only while the device holds little; otherwise a copy takes its place.
+func (h *Host) canPin(b *link.Batch) bool {
+	const spareShares = 16 * inboxShares
+	return 2*len(b.Buf) > cap(b.Buf) || h.queued.Load()+int64(cost(b)) <= int64(h.Limits.ReceiveMemory/spareShares)
+}
+
 // put takes b over, and queues it if there is room.
 func (p *Port) put(b *link.Batch, loan *link.Loan) {
 	h, n := p.Host, cost(b)
