@@ -44,6 +44,14 @@ func mmsg(trap, fd uintptr, messages []mmsghdr) (int, unix.Errno) {
 	}
 }
 
+// takeEvent reports whether an epoll instance had an event. It never waits, and
+// telling the scheduler would wake the runtime's monitor thread each time.
+func takeEvent(epoll int) bool {
+	var event unix.EpollEvent
+	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epoll), uintptr(unsafe.Pointer(&event)), 1, 0, 0, 0)
+	return errno == 0 && n > 0
+}
+
 // A sockaddr is a sockaddr_in6, or a sockaddr_in with room to spare.
 type sockaddr [unix.SizeofSockaddrInet6]byte
 

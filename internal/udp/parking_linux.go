@@ -86,9 +86,7 @@ func (p *parking) until(events uint32) error {
 // takes the event, which disarms the instance.
 func (p *parking) watch(uintptr) (done bool) {
 	if p.armed {
-		var taken [1]unix.EpollEvent
-		n, _ := unix.EpollWait(p.epoll, taken[:], 0)
-		return n > 0
+		return takeEvent(p.epoll)
 	}
 	if p.socket.Control(p.arm) != nil {
 		p.err = net.ErrClosed

@@ -1,6 +1,7 @@
 package udp
 
 import (
+	"cmp"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -15,6 +16,10 @@ const (
 	// for a yield. Each of the two also wakes an idle thread, which is costly.
 	breakInterval = 250 * time.Microsecond
 	yieldInterval = 20 * time.Microsecond
+
+	// Where even the quickest break is slow, breaks are rarer, so that they take
+	// one part in breakShare of the time.
+	breakShare, maxBreakInterval = 32, 2 * time.Millisecond
 
 	// maxStretch bounds noteWork, in windows.
 	maxStretch = 20
@@ -38,6 +43,8 @@ type poller struct {
 
 	// By clock, when the window ends, and the next yield and break are due.
 	quietAt, yieldAt, breakAt time.Duration
+
+	quickestBreak time.Duration
 
 	awake  bool         // the reader has not parked since its last read
 	caught int          // reads in this spell, after the first
@@ -66,7 +73,7 @@ func clock() time.Duration { return time.Since(epoch) }
 func (p *poller) noteRead() {
 	now := clock()
 	if p.quietAt = now + p.window; !p.awake {
-		p.awake, p.caught, p.yieldAt, p.breakAt = true, 0, now, now+breakInterval
+		p.awake, p.caught, p.yieldAt, p.breakAt = true, 0, now, now+p.betweenBreaks()
 		p.misses++
 	} else if p.caught++; p.caught >= worthwhile {
 		p.misses = 0
@@ -113,16 +120,22 @@ func (p *poller) keepPolling() bool {
 // yields if it is asked to or has rung an alarm.
 func (p *poller) pause(yield bool) {
 	yield = p.ring() || yield
-	switch polling := p.polling.Load(); {
-	case clock() >= p.breakAt:
+	switch polling, now := p.polling.Load(), clock(); {
+	case now >= p.breakAt:
 		p.stop() // on a busy host the break may be long
 		p.takeBreak()
-		p.breakAt = clock() + breakInterval
+		took := clock() - now
+		p.quickestBreak = min(took, cmp.Or(p.quickestBreak, took))
+		p.breakAt = now + took + p.betweenBreaks()
 		p.polling.Store(polling)
 	case yield && polling: // otherwise the reader is about to park
 		runtime.Gosched()
 	}
 	p.yieldAt = clock() + yieldInterval
+}
+
+func (p *poller) betweenBreaks() time.Duration {
+	return min(max(breakShare*p.quickestBreak, breakInterval), maxBreakInterval)
 }
 
 // idle is pause after a read that found nothing.

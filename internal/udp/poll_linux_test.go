@@ -83,6 +83,27 @@ func TestSlowWorkStretchesTheWindowWithinBounds(t *testing.T) {
 	}
 }
 
+func TestSlowBreaksAreRarerWithinBounds(t *testing.T) {
+	const micro = time.Microsecond
+	for want, breaks := range map[time.Duration][]time.Duration{
+		breakInterval:        {time.Second, micro, time.Second}, // a busy host is not a slow one
+		breakShare * 40 * micro: {50 * micro, 40 * micro},
+		maxBreakInterval:     {time.Second},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			p := new(poller)
+			for _, took := range breaks {
+				p.takeBreak = func() { time.Sleep(took) }
+				time.Sleep(p.breakAt - clock())
+				p.pause(false)
+			}
+			if got := p.breakAt - clock(); got != want {
+				t.Errorf("after breaks of %v the next is due in %v, want %v", breaks, got, want)
+			}
+		})
+	}
+}
+
 func TestBreakAlwaysEnds(t *testing.T) {
 	parking := open(t, "127.0.0.1:0", link.Options{}).poll.parking
 	must(t, parking.file.SetReadDeadline(time.Now().Add(patience)))
