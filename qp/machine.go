@@ -227,6 +227,12 @@ func drop[E, A any](m *machine, reason packet.DropReason, expected E, actual A) 
 // also the most that goes by without a request for an ACK.
 const burst = 240 << 10
 
+// turnIsOver reports whether to stop with budget bytes of a burst left. It is best
+// to stop between two batches, since half a batch costs nearly as much as a whole.
+func (m *machine) turnIsOver(budget int) bool {
+	return budget <= 0 || budget < burst/4 && m.out.Full()
+}
+
 // transmit sends what may be sent, apart from an ACK, and reports whether it
 // stopped only to let others have a turn.
 func (m *machine) transmit() (more bool) {

@@ -67,9 +67,9 @@ func (m *machine) sendRequests() (more bool) {
 	r := &m.req
 	if r.cursor < r.posted || r.share != nil {
 		p := pass{limit: m.allowance(), budget: burst}
-		for p.budget > 0 && m.sendNext(&p) {
+		for !m.turnIsOver(p.budget) && m.sendNext(&p) {
 		}
-		more = p.budget <= 0
+		more = m.turnIsOver(p.budget)
 		m.endPass(&p)
 	}
 	if r.draining && r.head == r.started {
@@ -147,7 +147,7 @@ func (m *machine) sendNext(p *pass) bool {
 		return false
 	}
 	for r.next < w.end {
-		if p.budget <= 0 || !m.sendPacket(w, p) {
+		if m.turnIsOver(p.budget) || !m.sendPacket(w, p) {
 			return false
 		}
 	}
@@ -307,7 +307,7 @@ func (m *machine) fetchEnd(w *sendWQE, p *pass) seq {
 	// A batch has one size of packet, so the First goes with one Middle and the Last
 	// alone. The Middles between had best fill their batches.
 	const apart = 3
-	full := min(link.MaxSegments, link.MaxBytes/packet.RCReadResponseMiddle.Len(m.set.mtu))
+	full := link.Segments(packet.RCReadResponseMiddle.Len(m.set.mtu))
 	if r.joined && n > apart+full && seq(n) < w.end-r.next {
 		n -= (n - apart) % full
 	}

@@ -159,3 +159,17 @@ func liveHeap() uint64 {
 	runtime.ReadMemStats(&stats)
 	return stats.HeapAlloc
 }
+
+func TestTurnsEndBetweenBatches(t *testing.T) {
+	const length, fewestSends = 1 << 20, 18 // the first two packets, and 254 by fifteens
+	w, a, b := calmPair(Attr{})
+	target := result(b.host.pd.Register(make([]byte, length), mr.Config{Access: mr.LocalWrite | mr.RemoteWrite}))
+	for range 4 { // until the window has opened
+		a.host.sends = 0
+		result(a.q.PostSend(SendWR{Op: Write, Remote: target.Remote(), SGL: []mr.Span{mr.Bytes(make([]byte, length))}}))
+		w.run(time.Second)
+	}
+	if a.host.sends != fewestSends {
+		t.Errorf("a WRITE of 1 MiB took %d sends, want %d", a.host.sends, fewestSends)
+	}
+}

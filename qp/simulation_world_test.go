@@ -140,6 +140,7 @@ type simHost struct {
 	addr    netip.AddrPort
 	pd      *mr.PD
 	ingress engine.Ingress
+	sends   int
 }
 
 // simSocket stands for the methods that a queue pair never calls.
@@ -175,6 +176,7 @@ func (s simWire) Send(b *link.Batch) error {
 	w, sky := s.world, &s.world.weather
 	to := w.hosts[b.Dst.Addr().As4()[3]-1]
 	b.Seal(true)
+	s.sends++
 	if w.onSend == nil {
 		w.carry(to, b.Clone(0, len(b.Buf)), sky.delay)
 		return nil

@@ -68,7 +68,7 @@ func (w *Writer) startBatch(size int) {
 	} else {
 		w.send()
 	}
-	w.batch.Size, w.room = size, min(link.MaxSegments, link.MaxBytes/size)
+	w.batch.Size, w.room = size, link.Segments(size)
 }
 
 // Undo takes back the n bytes of the latest Add.
@@ -91,6 +91,9 @@ func (w *Writer) RepeatAsRxe() {
 	w.batch, again.AsRxe = again, true
 	w.Flush()
 }
+
+// Full reports whether the next packet, whatever its size, starts another send.
+func (w *Writer) Full() bool { return w.room == 0 }
 
 // Pending reports whether packets await Flush.
 func (w *Writer) Pending() bool { return w.batch != nil }

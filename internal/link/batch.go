@@ -15,6 +15,9 @@ const (
 	MaxBytes    = 65507
 )
 
+// Segments returns how many datagrams of size bytes one send can carry.
+func Segments(size int) int { return min(MaxSegments, MaxBytes/size) }
+
 // The ECN field, in the low two bits of a traffic class.
 const (
 	ECNMask       = 0x03

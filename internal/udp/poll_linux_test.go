@@ -86,9 +86,9 @@ func TestSlowWorkStretchesTheWindowWithinBounds(t *testing.T) {
 func TestSlowBreaksAreRarerWithinBounds(t *testing.T) {
 	const micro = time.Microsecond
 	for want, breaks := range map[time.Duration][]time.Duration{
-		breakInterval:        {time.Second, micro, time.Second}, // a busy host is not a slow one
+		breakInterval:           {time.Second, micro, time.Second}, // a busy host is not a slow one
 		breakShare * 40 * micro: {50 * micro, 40 * micro},
-		maxBreakInterval:     {time.Second},
+		maxBreakInterval:        {time.Second},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			p := new(poller)

@@ -75,7 +75,11 @@ func open(dev *transport.Device, cfg Config, connect func(*qp.QP, transport.QPCo
 }
 
 func (c *Conn) start(ring mr.Remote) {
-	c.out = sender{ch: c.ch, ring: ring, window: c.in.window, maxSGE: c.ch.QP.Query().Config.MaxSGE, flushed: make(chan struct{})}
+	info := c.ch.QP.Query()
+	c.out = sender{
+		ch: c.ch, ring: ring, window: c.in.window, flushed: make(chan struct{}),
+		frame: fullFrame(info.Attr.MTU), maxSGE: info.Config.MaxSGE,
+	}
 	c.out.init()
 	c.out.reaper = time.AfterFunc(time.Hour, c.out.onIdle)
 	c.out.reaper.Stop()

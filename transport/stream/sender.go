@@ -9,8 +9,10 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/channel"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/pages"
 	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
 )
 
@@ -18,9 +20,8 @@ const (
 	// maxFrames may be outstanding. What is written meanwhile joins one later frame.
 	maxFrames = 31
 
-	// maxFrame is the longest WRITE. The first and last packets of each travel apart
-	// from the kernel's batches, so long ones are cheaper.
-	maxFrame = 256 << 10
+	// maxFrame is the longest WRITE. Each starts a new batch, so long ones are cheaper.
+	maxFrame = 512 << 10
 
 	// With busyBytes in flight the path has work enough, and data waits to fill a frame.
 	busyBytes = 512 << 10
@@ -41,6 +42,7 @@ type sender struct {
 	ch     *channel.Channel
 	ring   mr.Remote
 	window int // our own
+	frame  int // the length of a full one
 	maxSGE int
 	owed   atomic.Int64 // credit: bytes that Read has taken, and the peer is yet to hear of
 
@@ -61,6 +63,15 @@ type sender struct {
 
 	sgl  []mr.Span
 	done [8]qp.Completion
+}
+
+// fullFrame returns the longest frame that leaves no batch half empty. The first
+// packet is longer than the others, so only one more can share its batch. The last
+// is cut short, or its immediate would make it the longest in its batch too.
+func fullFrame(mtu int) int {
+	const opening, cut = 2, 16 // cut keeps the data aligned
+	batch := link.Segments(packet.RCWriteMiddle.Len(mtu))
+	return (opening+(maxFrame/mtu-opening)/batch*batch)*mtu - cut
 }
 
 // write waits until all of p is queued.
@@ -92,7 +103,7 @@ func (s *sender) put(p []byte) (int, error) {
 	case s.failure != nil:
 		return 0, s.failure
 	}
-	n := min(len(p), maxFrame, s.room())
+	n := min(len(p), s.frame, s.room())
 	s.queue.Append(p[:n])
 	s.written += uint64(n)
 	s.starving = n == 0 && len(p) > 0
@@ -183,8 +194,8 @@ func (s *sender) awaitsACK() bool {
 // postFrame posts the next frame, if one is due.
 func (s *sender) postFrame() bool {
 	offset, waiting, inFlight := s.posted%s.ring.Length, int(s.written-s.posted), int(s.posted-s.acked)
-	n := min(waiting, maxFrame, int(s.ring.Length-offset))
-	if waiting < maxFrame && inFlight >= busyBytes && !s.ending {
+	n := min(waiting, s.frame, int(s.ring.Length-offset))
+	if waiting < s.frame && inFlight >= busyBytes && !s.ending {
 		n = 0
 	}
 	sgl, n := s.gather(inFlight, n)
