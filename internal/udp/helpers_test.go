@@ -54,15 +54,6 @@ func listen(t *testing.T, addr string, opts link.Options) *peer {
 	return p
 }
 
-// Send starts again if a busy machine made a portable send miss its deadline.
-func (p *peer) Send(b *link.Batch) error {
-	for start := time.Now(); ; {
-		if err := p.socket.Send(b); p.granted.Batched || !errors.Is(err, link.ErrSendFull) || time.Since(start) > patience {
-			return err
-		}
-	}
-}
-
 func (p *peer) queue(b *link.Batch) bool {
 	p.arrivals <- b
 	return true
@@ -95,9 +86,6 @@ func (p *peer) expect(sent *link.Batch) (batches int) {
 			p.t.Fatalf("%v got path %+v, want %+v", p.addr, got.Path, want)
 		}
 		for _, datagram := range got.All() {
-			if bytes.HasPrefix(sent.Buf, datagram) && !bytes.HasPrefix(rest, datagram) {
-				rest = sent.Buf // Send has started again
-			}
 			n := min(sent.Size, len(rest))
 			if _, intact := flow.Verify(datagram, packet.Ident{}); !intact || !bytes.Equal(datagram, rest[:n]) {
 				p.t.Fatalf("got %d bytes (ICRC good: %v) that are not the next %d sent", len(datagram), intact, n)

@@ -163,7 +163,7 @@ func TestSendGivesUpOnAFullBuffer(t *testing.T) {
 		b := batch(a.addr, at("10.1.0.9", 1), 1000, 3000)
 		var err error
 		for i := 0; i < 100 && err == nil; i++ {
-			err = a.socket.Send(b)
+			err = a.Send(b)
 		}
 		wantError(t, "behind a stalled link", err, link.ErrSendFull)
 		tc(t, "qdisc del dev near root")

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"time"
 
 	"github.com/goroce/roce/internal/link"
@@ -13,6 +14,9 @@ import (
 // sendPatience is how long a send waits for buffer space. After that the batch
 // counts as lost, and its queue pair gets on with its timers.
 const sendPatience = 40 * time.Millisecond
+
+// lastChance is how long a datagram on the portable path may still wait after that.
+const lastChance = 5 * time.Millisecond
 
 var errNoSize = errors.New("batch has no datagram size")
 
@@ -92,30 +96,24 @@ func (s *socket) sendSingly(b *link.Batch, ifindex int) error {
 		return err
 	}
 	dst := netip.AddrPortFrom(inZoneOf(b.Dst.Addr(), b.Src.Addr()), b.Dst.Port())
-	sent := 0
-	return s.writeUntil(deadline, func() error {
-		for sent < len(b.Buf) {
-			datagram := b.Buf[sent:min(sent+b.Size, len(b.Buf))]
-			if _, _, err := s.conn.WriteMsgUDPAddrPort(datagram, control, dst); err != nil {
-				return err
-			}
-			sent += len(datagram)
-		}
-		return nil
-	})
+	return s.writeAll(deadline, b, control, dst)
 }
 
-// writeUntil calls write with a deadline on the socket, and again for as long as
-// the system is out of buffers, which no poller reports the end of. The caller
-// holds s.writer.
-func (s *socket) writeUntil(deadline time.Time, write func() error) error {
-	if err := s.conn.SetWriteDeadline(deadline); err != nil {
-		return err
-	}
-	for {
-		if err := write(); !errors.Is(err, errNoBuffers) {
-			return err
+// writeAll writes each datagram of b. The caller holds s.writer.
+func (s *socket) writeAll(deadline time.Time, b *link.Batch, control []byte, dst netip.AddrPort) error {
+	err := s.conn.SetWriteDeadline(deadline)
+	for sent, lateAt := 0, -1; sent < len(b.Buf) && err == nil; {
+		datagram := b.Buf[sent:min(sent+b.Size, len(b.Buf))]
+		switch _, _, err = s.conn.WriteMsgUDPAddrPort(datagram, control, dst); {
+		case err == nil:
+			sent += len(datagram)
+		case errors.Is(err, errNoBuffers): // no poller reports the end of that
+			time.Sleep(errorPause)
+			err = nil
+		case errors.Is(err, os.ErrDeadlineExceeded) && lateAt != sent:
+			// The time may have gone on waiting for a processor, and not for room.
+			lateAt, err = sent, s.conn.SetWriteDeadline(time.Now().Add(lastChance))
 		}
-		time.Sleep(errorPause)
 	}
+	return err
 }

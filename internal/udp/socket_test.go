@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/goroce/roce/internal/link"
 )
@@ -154,4 +155,12 @@ func TestCloseUnderSenders(t *testing.T) {
 		wantError(t, "close twice", a.Close(), net.ErrClosed)
 		wantError(t, "join", a.Join(ip("239.1.1.1"), a.addr.Addr()), net.ErrClosed)
 	})
+}
+
+func TestALatePortableSendGoesIfThereIsRoom(t *testing.T) {
+	a := listen(t, "127.0.0.1:0", link.Options{Buffer: 1 << 20, Portable: true})
+	b := batch(a.addr, a.addr, 100, 1000)
+	b.Seal(false)
+	must(t, a.writeAll(time.Now().Add(-time.Second), b, nil, a.addr))
+	a.expect(b)
 }
