@@ -149,8 +149,8 @@ func (s *settings) check(limits engine.Limits) error {
 		return fmt.Errorf("retry counts run from 0 to 7, but Retries is %d and RNRRetries %d", s.retries, s.rnrRetries)
 	}
 	for _, mtu := range []int{s.mtu, s.peer.MTU} {
-		if mtu != 0 && !engine.ValidMTU(mtu) {
-			return fmt.Errorf("path MTU %d is not 256, 512, 1024, 2048 or 4096", mtu)
+		if err := engine.CheckMTU(mtu); err != nil {
+			return err
 		}
 	}
 	return cmp.Or(

@@ -15,19 +15,6 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// enterVeth moves the test into a namespace that holds both ends of a veth pair.
-func enterVeth(t *testing.T) bool {
-	if !netnstest.Enter(t) {
-		return false
-	}
-	netnstest.IP(t, "link add name near type veth peer name far",
-		"link set near addrgenmode none", "link set far addrgenmode none", "link set near up", "link set far up",
-		"addr add 10.1.0.1/24 dev near", "addr add 10.1.0.2/24 dev near",
-		"addr add fd01::1/64 dev near nodad", "addr add fd01::2/64 dev near nodad",
-		"addr add fe80::1/64 dev near nodad", "addr add fe80::2/64 dev far nodad")
-	return true
-}
-
 // A udEnd is a UD queue pair on a real device, with receives posted.
 type udEnd struct {
 	*qp.QP
@@ -86,7 +73,7 @@ func (e *udEnd) hear(texts ...string) (sender qp.Destination) {
 }
 
 func TestMulticastOverUDP(t *testing.T) {
-	if !enterVeth(t) {
+	if !netnstest.EnterVeth(t) {
 		return
 	}
 	for name, c := range map[string]struct {
@@ -132,7 +119,7 @@ func TestMulticastOverUDP(t *testing.T) {
 }
 
 func TestUDFailsWithItsSource(t *testing.T) {
-	if !enterVeth(t) {
+	if !netnstest.EnterVeth(t) {
 		return
 	}
 	e := openUD(t, transport.Config{}, "10.1.0.2")
@@ -148,7 +135,7 @@ func TestUDFailsWithItsSource(t *testing.T) {
 
 // The zone in a peer's endpoint names an interface of the peer's host.
 func TestEndpointsConnectOverLinkLocal(t *testing.T) {
-	if !enterVeth(t) {
+	if !netnstest.EnterVeth(t) {
 		return
 	}
 	for _, portable := range []bool{false, true} {

@@ -104,7 +104,7 @@ func (cfg ListenConfig) forCM() (cm.ListenConfig, error) {
 			return service, fmt.Errorf("no address can match %v in Allow", p)
 		}
 	}
-	return service, checkMTU(cfg.MTU)
+	return service, engine.CheckMTU(cfg.MTU)
 }
 
 // listenIP returns the device's address that t names, or zero for all.

@@ -50,7 +50,7 @@ func (d *Device) newTerms(q *qp.QP, attr qp.Attr) (*terms, error) {
 	case attr.Timeout != nil && *attr.Timeout < 0 || attr.RNRDelay < 0:
 		return nil, errors.New("neither Timeout nor RNRDelay can be negative")
 	}
-	if err := checkMTU(attr.MTU); err != nil {
+	if err := engine.CheckMTU(attr.MTU); err != nil {
 		return nil, err
 	}
 	t := &terms{qp: q, typ: info.Config.Type, attr: attr, defaults: info.Attr}
@@ -77,13 +77,6 @@ func (d *Device) inspect(q *qp.QP) (qp.Info, error) {
 		return qp.Info{}, errors.New("the queue pair belongs to another device")
 	}
 	return q.Query(), q.Err()
-}
-
-func checkMTU(mtu int) error {
-	if mtu != 0 && !engine.ValidMTU(mtu) {
-		return fmt.Errorf("path MTU %d is not 256, 512, 1024, 2048 or 4096", mtu)
-	}
-	return nil
 }
 
 // narrow stores n in a message's field, if it is in range.

@@ -17,6 +17,14 @@ const (
 // ValidMTU reports whether n is a path MTU.
 func ValidMTU(n int) bool { return n >= MinMTU && n <= MaxMTU && n&(n-1) == 0 }
 
+// CheckMTU returns an error unless mtu is a path MTU, or 0 for none.
+func CheckMTU(mtu int) error {
+	if mtu != 0 && !ValidMTU(mtu) {
+		return fmt.Errorf("path MTU %d is not 256, 512, 1024, 2048 or 4096", mtu)
+	}
+	return nil
+}
+
 // IPLen returns the length of the longest IP packet at a path MTU.
 func IPLen(addr netip.Addr, mtu int) int {
 	const ipv4, ipv6, udp = 20, 40, 8

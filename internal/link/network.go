@@ -39,13 +39,11 @@ type Network interface {
 // An Address is an IP address of the host and the interface that has it.
 type Address struct {
 	IP        netip.Addr // never IPv4-mapped; has the interface as zone if IPv6 link-local
-	Bits      int        // length of the subnet's prefix
 	Interface string
 	Index     int
 	MAC       [6]byte
 	VLAN      uint16 // 0 if untagged
 	MTU       int
-	Loopback  bool
 }
 
 // Options configure a Socket.

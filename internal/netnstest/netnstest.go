@@ -70,6 +70,23 @@ func Enter(t *testing.T) (inside bool) {
 	return false
 }
 
+// EnterVeth is [Enter] with a pair of joined interfaces as well. "near" has the MAC
+// 02:00:00:00:00:01, hosts 1 and 2 of 10.1.0.0/24 and fd01::/64, and fe80::1.
+// "far" has fe80::2.
+func EnterVeth(t *testing.T) (inside bool) {
+	t.Helper()
+	if !Enter(t) {
+		return false
+	}
+	IP(t, "link add name near address 02:00:00:00:00:01 type veth peer name far",
+		"link set near addrgenmode none", "link set far addrgenmode none",
+		"link set near up", "link set far up",
+		"addr add 10.1.0.1/24 dev near", "addr add 10.1.0.2/24 dev near",
+		"addr add fd01::1/64 dev near nodad", "addr add fd01::2/64 dev near nodad",
+		"addr add fe80::1/64 dev near nodad", "addr add fe80::2/64 dev far nodad")
+	return true
+}
+
 // IP runs the ip command once for each of commands, which it splits at spaces.
 // It skips the test if the kernel lacks a kind of link or the namespace grants
 // no privilege, and fails it on any other error or outside [Enter].

@@ -152,12 +152,9 @@ func (h *Host) Addresses() ([]link.Address, error) {
 	list := make([]link.Address, len(h.addrs))
 	for i, addr := range h.addrs {
 		list[i] = link.Address{
-			IP: zoned(addr), Bits: 64, Interface: Interface, Index: 1,
+			IP: zoned(addr), Interface: Interface, Index: 1,
 			MAC: [6]byte{0x02, 0, 0, byte(number >> 16), byte(number >> 8), byte(number)},
-			MTU: h.mtuTo(nil), Loopback: addr.IsLoopback(),
-		}
-		if addr.Is4() {
-			list[i].Bits = 24
+			MTU: h.mtuTo(nil),
 		}
 	}
 	return list, nil

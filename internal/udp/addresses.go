@@ -12,8 +12,8 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// An iface is an interface and its VLAN ID, or 0. Of its flags only Up and
-// Loopback are sure to be set.
+// An iface is an interface and its VLAN ID, or 0. Of its flags only Up is sure
+// to be set.
 type iface struct {
 	net.Interface
 	vlan uint16
@@ -56,8 +56,7 @@ func describe(addr net.Addr, ifi net.Interface) (a link.Address, unicast bool) {
 	if ip.IsLinkLocalUnicast() {
 		ip = ip.WithZone(ifi.Name)
 	}
-	a = link.Address{IP: ip, Interface: ifi.Name, Index: ifi.Index, MTU: ifi.MTU, Loopback: ifi.Flags&net.FlagLoopback != 0}
-	a.Bits, _ = subnet.Mask.Size()
+	a = link.Address{IP: ip, Interface: ifi.Name, Index: ifi.Index, MTU: ifi.MTU}
 	if len(ifi.HardwareAddr) == len(a.MAC) {
 		a.MAC = [6]byte(ifi.HardwareAddr)
 	}

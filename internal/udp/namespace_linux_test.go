@@ -11,25 +11,19 @@ import (
 	"github.com/goroce/roce/internal/netnstest"
 )
 
-// enterVeth moves the test into a namespace that holds both ends of a veth pair.
+// enterTwoSubnets moves the test into a namespace that holds both ends of a veth pair.
 // Host 9 of near's subnets is a neighbour that never answers.
-func enterVeth(t *testing.T) bool {
+func enterTwoSubnets(t *testing.T) bool {
 	t.Helper()
-	if !netnstest.Enter(t) {
+	if !netnstest.EnterVeth(t) {
 		return false
 	}
-	netnstest.IP(t,
-		"link add name near address 02:00:00:00:00:01 type veth peer name far",
-		"link set near addrgenmode none", "link set far addrgenmode none",
-		"link set near up", "link set far up",
-		"addr add 10.1.0.1/24 dev near", "addr add 10.1.0.2/24 dev near", "addr add 10.2.0.1/24 dev far",
-		"addr add fd01::1/64 dev near nodad", "addr add fd01::2/64 dev near nodad", "addr add fd02::1/64 dev far nodad",
-		"addr add fe80::1/64 dev near nodad", "addr add fe80::2/64 dev far nodad",
+	netnstest.IP(t, "addr add 10.2.0.1/24 dev far", "addr add fd02::1/64 dev far nodad",
 		"neigh add 10.1.0.9 lladdr 02:00:00:00:00:09 dev near", "neigh add fd01::9 lladdr 02:00:00:00:00:09 dev near")
 	return true
 }
 
-// A plan is one family's addresses in enterVeth's namespace.
+// A plan is one family's addresses in enterTwoSubnets's namespace.
 type plan struct{ wildcard, near, near2, far, silent, unrouted, group string }
 
 func eachFamilyAndMode(t *testing.T, test func(*testing.T, plan, link.Options)) {
@@ -46,7 +40,7 @@ func eachFamilyAndMode(t *testing.T, test func(*testing.T, plan, link.Options)) 
 func at(host string, port uint16) netip.AddrPort { return netip.AddrPortFrom(ip(host), port) }
 
 func TestWildcard(t *testing.T) {
-	if !enterVeth(t) {
+	if !enterTwoSubnets(t) {
 		return
 	}
 	eachFamilyAndMode(t, func(t *testing.T, p plan, opts link.Options) {
@@ -69,7 +63,7 @@ func TestWildcard(t *testing.T) {
 }
 
 func TestLinkLocal(t *testing.T) {
-	if !enterVeth(t) {
+	if !enterTwoSubnets(t) {
 		return
 	}
 	eachMode(t, func(t *testing.T, opts link.Options) {
@@ -86,7 +80,7 @@ func TestLinkLocal(t *testing.T) {
 }
 
 func TestMulticast(t *testing.T) {
-	if !enterVeth(t) {
+	if !enterTwoSubnets(t) {
 		return
 	}
 	eachFamilyAndMode(t, func(t *testing.T, p plan, opts link.Options) {
@@ -123,7 +117,7 @@ func TestMulticast(t *testing.T) {
 }
 
 func TestSendErrorsLeaveGSOOn(t *testing.T) {
-	if !enterVeth(t) {
+	if !enterTwoSubnets(t) {
 		return
 	}
 	eachFamilyAndMode(t, func(t *testing.T, p plan, opts link.Options) {
@@ -148,7 +142,7 @@ func TestSendErrorsLeaveGSOOn(t *testing.T) {
 }
 
 func TestSendGivesUpOnAFullBuffer(t *testing.T) {
-	if !enterVeth(t) {
+	if !enterTwoSubnets(t) {
 		return
 	}
 	tc := func(t *testing.T, args string) {
@@ -172,7 +166,7 @@ func TestSendGivesUpOnAFullBuffer(t *testing.T) {
 }
 
 func TestRoute(t *testing.T) {
-	if !enterVeth(t) {
+	if !enterTwoSubnets(t) {
 		return
 	}
 	netnstest.IP(t, "route add 10.4.0.0/16 via 10.1.0.9 mtu 1300", "link set far mtu 9000")
@@ -205,7 +199,7 @@ func TestRoute(t *testing.T) {
 }
 
 func TestWatchAndAddresses(t *testing.T) {
-	if !enterVeth(t) {
+	if !enterTwoSubnets(t) {
 		return
 	}
 	changed := make(chan struct{}, 1)
@@ -219,7 +213,7 @@ func TestWatchAndAddresses(t *testing.T) {
 	defer stop()
 	near, err := new(addressCache).owner(ip("10.1.0.1"))
 	must(t, err)
-	step := func(command, addr string, bits, mtu int, present bool) {
+	step := func(command, addr string, mtu int, present bool) {
 		t.Helper()
 		select {
 		case <-changed:
@@ -229,16 +223,16 @@ func TestWatchAndAddresses(t *testing.T) {
 		await(t, changed)
 		all, err := Network{}.Addresses()
 		must(t, err)
-		want := link.Address{IP: ip(addr), Bits: bits, Interface: "near", Index: near.Index, MAC: [6]byte{2, 5: 1}, MTU: mtu}
+		want := link.Address{IP: ip(addr), Interface: "near", Index: near.Index, MAC: [6]byte{2, 5: 1}, MTU: mtu}
 		if slices.Contains(all, want) != present {
 			t.Errorf("after %q, presence of %+v should be %v in %+v", command, want, present, all)
 		}
 	}
-	step("addr add 10.5.0.1/16 dev near", "10.5.0.1", 16, 1500, true)
+	step("addr add 10.5.0.1/16 dev near", "10.5.0.1", 1500, true)
 	a := open(t, "10.5.0.1:1", link.Options{})
-	step("addr del 10.5.0.1/16 dev near", "10.5.0.1", 16, 1500, false)
+	step("addr del 10.5.0.1/16 dev near", "10.5.0.1", 1500, false)
 	wantError(t, "send from a vanished address", a.Send(batch(a.addr, at("10.1.0.9", 1), 64, 128)), link.ErrNoSource)
-	step("addr add fe80::5/64 dev near nodad", "fe80::5%near", 64, 1500, true)
-	step("link set near mtu 4200", "10.1.0.1", 24, 4200, true)
-	step("link set near down", "10.1.0.1", 24, 4200, false)
+	step("addr add fe80::5/64 dev near nodad", "fe80::5%near", 1500, true)
+	step("link set near mtu 4200", "10.1.0.1", 4200, true)
+	step("link set near down", "10.1.0.1", 4200, false)
 }

@@ -79,9 +79,6 @@ func parseLink(header, attributes []byte) (ifi iface) {
 	if flags&unix.IFF_UP != 0 {
 		ifi.Flags |= net.FlagUp
 	}
-	if flags&unix.IFF_LOOPBACK != 0 {
-		ifi.Flags |= net.FlagLoopback
-	}
 	ifi.Name = unix.ByteSliceToString(attribute(attributes, unix.IFLA_IFNAME))
 	ifi.HardwareAddr = attribute(attributes, unix.IFLA_ADDRESS)
 	if mtu := attribute(attributes, unix.IFLA_MTU); len(mtu) == 4 {

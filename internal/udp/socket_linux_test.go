@@ -126,7 +126,7 @@ func TestInterfacesAreThoseOfTheStandardLibrary(t *testing.T) {
 	got, err := listInterfaces()
 	must(t, err)
 	if !slices.EqualFunc(got, want, func(g iface, w net.Interface) bool {
-		return g.Index == w.Index && g.Name == w.Name && g.MTU == w.MTU && g.Flags == w.Flags&(net.FlagUp|net.FlagLoopback) &&
+		return g.Index == w.Index && g.Name == w.Name && g.MTU == w.MTU && g.Flags == w.Flags&net.FlagUp &&
 			(w.HardwareAddr == nil || slices.Equal(g.HardwareAddr, w.HardwareAddr))
 	}) {
 		t.Errorf("got %v, want %v", got, want)

@@ -17,7 +17,7 @@ import (
 // A receiving socket accepts any IPv4 ID, so only a capture shows that we seal
 // for the header which the kernel really writes.
 func TestICRCMatchesTheHeaderOnTheWire(t *testing.T) {
-	if !enterVeth(t) {
+	if !enterTwoSubnets(t) {
 		return
 	}
 	netnstest.IP(t, "link set near gso_max_segs 1") // or veth passes the batch on whole
