@@ -34,10 +34,6 @@ type Config struct {
 
 	// Attr is for the queue pair, as in [transport.QPConnConfig].
 	Attr qp.Attr
-
-	// Listen is for [ListenWith]. Its Backlog also bounds the connections that wait
-	// for Accept. Its Conn is unused, and Datagram must be false.
-	Listen transport.ListenConfig
 }
 
 func (cfg Config) withDefaults() (Config, error) {

@@ -58,7 +58,7 @@ func TestListenerHonoursItsAttr(t *testing.T) {
 		c, err := stream.Dial(t.Context(), w.client, ln.Addr().String())
 		check(t, err)
 		check(t, c.Close())
-		if _, err := stream.ListenWith(w.server, ":0", stream.Config{Attr: qp.Attr{Retries: new(8)}}); err == nil {
+		if _, err := stream.ListenWith(w.server, ":0", stream.ListenConfig{Conn: stream.Config{Attr: qp.Attr{Retries: new(8)}}}); err == nil {
 			t.Error("a listener took settings that no stream can have")
 		}
 	})

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 	"sync"
 
 	"github.com/goroce/roce/qp"
@@ -12,6 +13,21 @@ import (
 )
 
 const defaultBacklog = 128
+
+// A ListenConfig holds the settings of a stream listener.
+type ListenConfig struct {
+	_ struct{} // keyed literals only
+
+	// Allow is as in [transport.ListenConfig].
+	Allow []netip.Prefix
+
+	// Backlog is how many connections may wait for Accept; default 128. The peers of
+	// further ones keep asking.
+	Backlog int
+
+	// Conn holds the settings of the connections that Accept returns.
+	Conn Config
+}
 
 // A listener completes handshakes ahead of Accept, as TCP does.
 type listener struct {
@@ -29,25 +45,22 @@ type listener struct {
 // complete before Accept is called, up to a backlog of 128. Accept returns a
 // [*Conn]. Closing the listener closes only the connections not yet accepted.
 func Listen(dev *transport.Device, addr string) (net.Listener, error) {
-	return ListenWith(dev, addr, Config{})
+	return ListenWith(dev, addr, ListenConfig{})
 }
 
 // ListenWith is [Listen] with settings.
-func ListenWith(dev *transport.Device, addr string, cfg Config) (net.Listener, error) {
-	cfg, err := cfg.withDefaults()
-	if cfg.Listen.Datagram {
-		err = errors.New("a stream is no datagram service")
-	}
-	// That has the attributes checked now, and their MTU negotiated.
-	cfg.Listen.Conn = transport.ConnConfig{Attr: cfg.Attr}
-	l := &listener{dev: dev, cfg: cfg, ready: make(chan *Conn)}
-	if err == nil {
-		l.requests, err = dev.ListenWith(addr, cfg.Listen)
+func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Listener, err error) {
+	l := &listener{dev: dev, ready: make(chan *Conn)}
+	if l.cfg, err = cfg.Conn.withDefaults(); err == nil {
+		// Conn has the attributes checked now, and their MTU negotiated.
+		l.requests, err = dev.ListenWith(addr, transport.ListenConfig{
+			Allow: cfg.Allow, Backlog: cfg.Backlog, Conn: transport.ConnConfig{Attr: cfg.Conn.Attr},
+		})
 	}
 	if err != nil {
 		return nil, opError("listen", nil, nil, err)
 	}
-	l.slots = make(chan struct{}, cmp.Or(cfg.Listen.Backlog, defaultBacklog))
+	l.slots = make(chan struct{}, cmp.Or(cfg.Backlog, defaultBacklog))
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.workers.Go(l.serve)
 	return l, nil

@@ -7,6 +7,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"os"
 	"sync"
 	"testing"
@@ -72,7 +73,7 @@ func loopback(t testing.TB) *transport.Device {
 }
 
 func listen(t testing.TB, dev *transport.Device, cfg stream.Config) net.Listener {
-	ln, err := stream.ListenWith(dev, ":0", cfg)
+	ln, err := stream.ListenWith(dev, ":0", stream.ListenConfig{Conn: cfg})
 	check(t, err)
 	t.Cleanup(func() { ln.Close() })
 	return ln
@@ -295,7 +296,8 @@ func TestDeviceShutdownDelivers(t *testing.T) {
 
 func TestBacklog(t *testing.T) {
 	simulate(t, func(t *testing.T, w *world) {
-		ln := listen(t, w.server, stream.Config{Listen: transport.ListenConfig{Backlog: 3}})
+		ln, err := stream.ListenWith(w.server, ":0", stream.ListenConfig{Backlog: 3})
+		check(t, err)
 		dial := func() (net.Conn, error) {
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 			defer cancel()
@@ -309,7 +311,7 @@ func TestBacklog(t *testing.T) {
 			dialed = append(dialed, c)
 			time.Sleep(time.Millisecond)
 		}
-		_, err := dial()
+		_, err = dial()
 		if wantError(t, err, context.DeadlineExceeded); w.server.Stats().QPs != 3 {
 			t.Errorf("a backlog of 3 holds %d queue pairs", w.server.Stats().QPs)
 		}
@@ -324,6 +326,20 @@ func TestBacklog(t *testing.T) {
 		wantAll(t, dialed[1], nil, transport.ErrClosedByPeer)
 		_, err = dial()
 		wantError(t, err, transport.ErrRefused)
+	})
+}
+
+func TestListenerAllowsOnlyItsPrefixes(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		for prefix, want := range map[string]error{"10.0.0.0/24": nil, "10.0.1.0/24": transport.ErrRefused} {
+			ln, err := stream.ListenWith(w.server, ":0", stream.ListenConfig{Allow: []netip.Prefix{netip.MustParsePrefix(prefix)}})
+			check(t, err)
+			c, err := stream.Dial(t.Context(), w.client, ln.Addr().String())
+			if wantError(t, err, want); err == nil {
+				check(t, c.Close())
+			}
+			check(t, ln.Close())
+		}
 	})
 }
 
@@ -345,7 +361,7 @@ func TestPeerLeavesBeforeAccept(t *testing.T) {
 func TestBadConfig(t *testing.T) {
 	simulate(t, func(t *testing.T, w *world) {
 		for _, cfg := range []stream.Config{{Window: -1}, {Window: 4095}, {Window: 1<<30 + 1}, {PeerTimeout: new(-time.Second)}} {
-			if _, err := stream.ListenWith(w.server, ":0", cfg); err == nil {
+			if _, err := stream.ListenWith(w.server, ":0", stream.ListenConfig{Conn: cfg}); err == nil {
 				t.Errorf("Listen took %+v", cfg)
 			}
 			if _, err := stream.DialWith(t.Context(), w.client, "10.0.0.2:1", cfg); err == nil || errors.Is(err, transport.ErrRefused) {
