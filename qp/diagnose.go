@@ -85,9 +85,9 @@ func (m *machine) explainSilence() error {
 	case !e.heard && m.out.Err != nil:
 		return fmt.Errorf("%s: sending failed: %w", what, m.out.Err)
 	case !e.heard && size > surelyFits:
-		return fmt.Errorf("%s: the peer never answered; check its address, UDP port and QP number, that its QP is connected, for firewalls and NAT, and that path MTU %d fits every link", what, m.set.mtu)
+		return fmt.Errorf("%s: the peer never answered; check that it is running, its address, UDP port and QP number, that its QP is connected, for firewalls and NAT, and that path MTU %d fits every link", what, m.set.mtu)
 	case !e.heard:
-		return fmt.Errorf("%s: the peer never answered; check its address, UDP port and QP number, that its QP is connected, and for firewalls and NAT", what)
+		return fmt.Errorf("%s: the peer never answered; check that it is running, its address, UDP port and QP number, that its QP is connected, and for firewalls and NAT", what)
 	case alive:
 		return fmt.Errorf("%s: the peer answers, but this packet or its response keeps being lost", what)
 	}

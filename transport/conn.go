@@ -125,7 +125,7 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QP
 	}
 	c := &Conn{cfg: cfg, inbox: &inbox{slotSize: cfg.MaxMessage}}
 	if c.ch, err = d.newChannel(cfg, c.inbox); err != nil {
-		return nil, fmt.Errorf("transport: %w", err)
+		return nil, fmt.Errorf("transport: new connection: %w", err)
 	}
 	c.openInbox()
 	if c.qpConn, err = connect(c.ch.QP, QPConnConfig{PrivateData: cfg.PrivateData, Attr: c.ch.Attr(cfg.Attr)}); err != nil {

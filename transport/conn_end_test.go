@@ -2,6 +2,7 @@ package transport_test
 
 import (
 	"context"
+	"errors"
 	"net"
 	"slices"
 	"testing"
@@ -234,4 +235,14 @@ func TestDeviceCloseEndsConns(t *testing.T) {
 		s.ends(s.a, net.ErrClosed)
 		s.ends(s.b, transport.ErrClosedByPeer)
 	})
+}
+
+func TestAClosedDeviceTakesNoShutdownHook(t *testing.T) {
+	dev := rocetest.NewNetwork(t, rocetest.Config{}).NewHost().Open(transport.Config{})
+	if err := dev.Close(); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := dev.OnShutdown(func(context.Context) error { return nil }); !errors.Is(err, net.ErrClosed) {
+		t.Errorf("got %v for a hook that would never run", err)
+	}
 }

@@ -23,7 +23,7 @@ type shutdownHooks struct {
 // OnShutdown has [Device.Shutdown] call f on a goroutine of its own and wait for
 // it, unless cancel is called first. It is for protocols built on the verbs
 // level; f must return soon after its context ends. [Device.Close] does not call
-// f. OnShutdown fails with [net.ErrClosed] once a shutdown has begun.
+// f. OnShutdown fails with [net.ErrClosed] once a shutdown or a close has begun.
 func (d *Device) OnShutdown(f func(context.Context) error) (cancel func(), err error) {
 	if f == nil {
 		return nil, errors.New("transport: the shutdown hook is nil")
@@ -31,8 +31,8 @@ func (d *Device) OnShutdown(f func(context.Context) error) (cancel func(), err e
 	s := &d.shutdown
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.begun {
-		return nil, fmt.Errorf("transport: the device is shutting down: %w", net.ErrClosed)
+	if s.begun || d.closing.Load() {
+		return nil, fmt.Errorf("transport: the device is closing: %w", net.ErrClosed)
 	}
 	if s.hooks == nil {
 		s.hooks = make(map[*func(context.Context) error]struct{})
