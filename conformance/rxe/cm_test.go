@@ -277,7 +277,10 @@ func TestCMRejects(t *testing.T) {
 	rejectedFor(mad.ReasonServiceID, func() {})
 	ln := h.listen(ucmatosePort, transport.ListenConfig{})
 	rejectedFor(mad.ReasonConsumer, func() { h.check(h.request(ln).Reject([]byte("no"))) })
-	h.check(ln.Close())
+	rejectedFor(mad.ReasonServiceID, func() {
+		h.request(ln)
+		h.check(ln.Close())
+	})
 	h.listen(ucmatosePort, transport.ListenConfig{Expiry: 100 * time.Millisecond})
 	rejectedFor(mad.ReasonNoResources, func() {})
 }
