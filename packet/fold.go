@@ -30,7 +30,9 @@ func fold(crc uint32, p []byte) uint32 {
 	}
 	le := binary.LittleEndian
 	var a, b, c, d, e uint64 = uint64(^crc), 0, 0, 0, 0 // flips owed to the next five words
-	for ; len(p) >= 64+reach; p = p[64:] { // unrolled, which an emulator runs a third faster
+
+	// An emulator runs this a third faster than the plain loop below.
+	for ; len(p) >= 64+reach; p = p[64:] {
 		a, b, c, d, e = clearWord(a^le.Uint64(p), b, c, d, e)
 		a, b, c, d, e = clearWord(a^le.Uint64(p[8:]), b, c, d, e)
 		a, b, c, d, e = clearWord(a^le.Uint64(p[16:]), b, c, d, e)
