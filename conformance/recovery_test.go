@@ -106,7 +106,9 @@ func TestRetryBudget(t *testing.T) {
 func (s *stage) measure(rtt time.Duration) {
 	s.t.Helper()
 	s.sendEach(0, 1)
-	s.SilenceFor(rtt)
+	if rtt > 0 {
+		s.SilenceFor(rtt)
+	}
 	s.ack(0)
 	s.completes(qp.Success)
 }

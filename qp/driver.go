@@ -162,6 +162,8 @@ func (q *QP) setTimer(deadline time.Duration) {
 	now := q.m.now
 	switch {
 	case deadline == never || q.timerAt > now && q.timerAt <= deadline:
+	case deadline <= now:
+		q.wake() // under synctest, timers that are born due can crash the race detector
 	case q.timer == nil:
 		q.timer, q.timerAt = time.AfterFunc(deadline-now, q.wake), deadline
 	default:

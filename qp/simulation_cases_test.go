@@ -173,3 +173,11 @@ func TestTurnsEndBetweenBatches(t *testing.T) {
 		t.Errorf("a WRITE of 1 MiB took %d sends, want %d", a.host.sends, fewestSends)
 	}
 }
+
+func TestADeadlineThatIsDueNeedsNoTimer(t *testing.T) {
+	w, a, _ := calmPair(Attr{})
+	w.run(time.Second)
+	if a.q.setTimer(a.q.m.now); a.q.timer != nil || !a.q.port.Woken() {
+		t.Error("want a wake-up at once, and no timer")
+	}
+}

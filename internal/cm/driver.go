@@ -76,13 +76,13 @@ func (d *Driver) Close(patience time.Duration) {
 
 func (d *Driver) run(m *Machine) {
 	defer close(d.stopped)
-	timer := time.NewTimer(0)
-	defer timer.Stop()
+	var next, giveUp alarm
+	defer next.stop()
+	defer giveUp.stop()
 	stop := d.stop
-	var giveUp <-chan time.Time
 	for stop != nil || !m.Idle() {
 		if due, ok := m.Next(); ok {
-			timer.Reset(time.Until(due))
+			next.set(time.Until(due))
 		}
 		select {
 		case in := <-d.inbox:
@@ -91,13 +91,14 @@ func (d *Driver) run(m *Machine) {
 		case call := <-d.calls:
 			m.Advance(time.Now())
 			call(m)
-		case <-timer.C:
+		case <-next.rung:
 			m.Advance(time.Now())
 		case <-stop:
-			stop, giveUp = nil, time.After(d.patience)
+			stop = nil
+			giveUp.set(d.patience)
 			m.Advance(time.Now())
 			m.Shutdown()
-		case <-giveUp:
+		case <-giveUp.rung:
 			m.discard()
 		}
 	}
