@@ -194,21 +194,16 @@ func (m *Machine) discard() {
 
 func sameHost(a, b netip.AddrPort) bool { return a.Addr().WithZone("") == b.Addr().WithZone("") }
 
-// The LID that Linux sends on RoCE.
-const permissiveLID = 0xFFFF
-
 // lid returns the LID that stands for addr's UDP port.
 func lid(addr netip.AddrPort) uint16 {
 	if addr.Port() == packet.Port {
-		return permissiveLID
+		return link.PermissiveLID
 	}
 	return addr.Port()
 }
 
 // withLID returns path, aimed at the UDP port that a peer's LID stands for.
 func withLID(path link.Path, lid uint16) link.Path {
-	if lid != 0 && lid != permissiveLID {
-		path.Dst = netip.AddrPortFrom(path.Dst.Addr(), lid)
-	}
+	path.Dst = netip.AddrPortFrom(path.Dst.Addr(), link.PortInLID(lid))
 	return path
 }

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/goroce/roce/gid"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
 )
 
@@ -28,10 +29,7 @@ func (c *Conn) PeerAddr(g gid.GID, lid uint16) (netip.AddrPort, error) {
 	if ip.Is6() && ip.IsLinkLocalUnicast() {
 		ip = ip.WithZone(interfaceOf(c.LocalIP()))
 	}
-	if lid == 0 || lid == 0xFFFF {
-		lid = packet.Port
-	}
-	return netip.AddrPortFrom(ip, lid), nil
+	return netip.AddrPortFrom(ip, link.PortInLID(lid)), nil
 }
 
 // interfaceOf returns the name of the interface that has ip, or "".
