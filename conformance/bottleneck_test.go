@@ -10,7 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/goroce/roce/internal/race"
+	"github.com/goroce/roce/internal/dev/race"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport/rocetest"

@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goroce/roce/internal/dev/race"
 	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/internal/race"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )

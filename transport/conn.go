@@ -11,9 +11,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/goroce/roce/internal/channel"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/channel"
 )
 
 const (

@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 
-	"github.com/goroce/roce/internal/pages"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/pages"
 )
 
 // A Message is what [Conn.Recv] returns: a message, or the news of a WRITE with

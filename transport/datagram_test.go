@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goroce/roce/internal/netnstest"
+	"github.com/goroce/roce/internal/dev/netnstest"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"

@@ -4,11 +4,11 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/goroce/roce/internal/channel"
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet/mad"
+	"github.com/goroce/roce/transport/internal/channel"
 )
 
 // Errors of a device, for [errors.Is]. Once it is closed, whatever would make an

@@ -9,7 +9,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/goroce/roce/gid"
-	"github.com/goroce/roce/internal/netnstest"
+	"github.com/goroce/roce/internal/dev/netnstest"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"

@@ -10,7 +10,7 @@ import (
 	"testing"
 )
 
-const captures = "../../internal/decode/testdata/"
+const captures = "../../internal/tool/decode/testdata/"
 
 func readCapture(t *testing.T, name string) []byte {
 	t.Helper()

@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goroce/roce/internal/handshake"
-	"github.com/goroce/roce/internal/perftest"
+	"github.com/goroce/roce/internal/tool/handshake"
+	"github.com/goroce/roce/internal/tool/perftest"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 )

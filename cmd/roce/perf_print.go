@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/goroce/roce/internal/perftest"
+	"github.com/goroce/roce/internal/tool/perftest"
 )
 
 // A perfPrinter prints a run as perftest's table, or as JSON and nothing else.

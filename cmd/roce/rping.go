@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goroce/roce/internal/rping"
+	"github.com/goroce/roce/internal/tool/rping"
 	"github.com/goroce/roce/transport"
 )
 

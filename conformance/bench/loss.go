@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/goroce/roce/internal/perftest"
+	"github.com/goroce/roce/internal/tool/perftest"
 )
 
 // A lossyLink is the loopback of a network namespace of its own, which splits

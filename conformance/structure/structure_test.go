@@ -20,19 +20,34 @@ const (
 	prefix = "github.com/goroce/roce/"
 )
 
-// layers are the public packages. Each may depend only on those in earlier rows,
-// directly or through internal packages.
+// layers are all the packages of the library and the command, from the bottom up.
+// Each may import only those in earlier rows.
 var layers = [][]string{
-	{"packet", "gid"},
-	{"packet/mad", "mr"},
+	{"packet", "internal/enum", "internal/backoff", "internal/pcap"},
+	{"packet/mad", "gid", "internal/link"},
+	{"internal/udp", "internal/simnet", "internal/cm"},
+	{"internal/engine"},
+	{"mr"},
 	{"qp"},
+	{"transport/internal/channel", "transport/internal/pages"},
 	{"transport"},
 	{"transport/capture", "transport/rocetest", "transport/stream"},
+	{"internal/tool/stall"},
+	{"internal/tool/handshake"},
+	{"internal/tool/decode", "internal/tool/demo", "internal/tool/perftest", "internal/tool/pingpong", "internal/tool/rping"},
 	{"cmd/roce"},
 }
 
+// networks lists the one importer of each network. All the rest knows only package link.
+var networks = map[string]string{"internal/udp": "transport", "internal/simnet": "transport/rocetest"}
+
 func layerOf(folder string) int {
 	return slices.IndexFunc(layers, func(row []string) bool { return slices.Contains(row, folder) })
+}
+
+// forTests reports whether a folder serves only tests and CI. It may import anything.
+func forTests(folder string) bool {
+	return strings.HasPrefix(folder, "internal/dev/") || strings.HasPrefix(folder, "conformance")
 }
 
 func TestImportsPointOneWay(t *testing.T) {
@@ -42,21 +57,39 @@ func TestImportsPointOneWay(t *testing.T) {
 			t.Errorf("there is no package %s", folder)
 		}
 	}
-	for folder := range imports {
-		if folder == "." || strings.HasPrefix(folder, "internal/") || strings.HasPrefix(folder, "conformance") {
+	for folder, deps := range imports {
+		if forTests(folder) {
 			continue
 		}
 		if layerOf(folder) < 0 {
 			t.Errorf("%s has no place among the layers", folder)
 			continue
 		}
-		for dep := range imports.reachedFrom(folder, make(map[string]bool)) {
-			switch {
-			case layerOf(dep) >= layerOf(folder), strings.HasPrefix(dep, "conformance"):
-				t.Errorf("%s depends on %s", folder, dep)
-			case layerOf(folder) < layerOf("transport") && (dep == "internal/udp" || dep == "internal/simnet"):
-				t.Errorf("%s knows of sockets, through %s", folder, dep)
+		for _, dep := range deps {
+			if forTests(dep) || layerOf(dep) >= layerOf(folder) {
+				t.Errorf("%s imports %s, which is not below it", folder, dep)
 			}
+			if importer, isNetwork := networks[dep]; isNetwork && folder != importer {
+				t.Errorf("%s imports %s, which only %s may", folder, dep, importer)
+			}
+		}
+	}
+}
+
+// A package's folder tells on which side of the public packages it lies.
+func TestFoldersKeepToTheirSide(t *testing.T) {
+	for _, folder := range slices.Concat(layers...) {
+		var misplaced bool
+		switch layer := layerOf(folder); {
+		case strings.HasPrefix(folder, "internal/tool/"):
+			misplaced = layer <= layerOf("transport")
+		case strings.HasPrefix(folder, "internal/"):
+			misplaced = layer >= layerOf("mr")
+		case strings.HasPrefix(folder, "transport/internal/"):
+			misplaced = layer <= layerOf("qp") || layer >= layerOf("transport")
+		}
+		if misplaced {
+			t.Errorf("%s is in the wrong folder for its layer", folder)
 		}
 	}
 }
@@ -106,16 +139,6 @@ func linked(t *testing.T, system string, folders ...string) string {
 
 // A graph has, for each of the module's folders, those that it imports.
 type graph map[string][]string
-
-func (g graph) reachedFrom(folder string, seen map[string]bool) map[string]bool {
-	for _, dep := range g[folder] {
-		if !seen[dep] {
-			seen[dep] = true
-			g.reachedFrom(dep, seen)
-		}
-	}
-	return seen
-}
 
 // readImports reads the files of every system, but not tests or other modules.
 func readImports(t *testing.T) graph {

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goroce/roce/internal/dev/netnstest"
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/netnstest"
 )
 
 // enterTwoSubnets moves the test into a namespace that holds both ends of a veth pair.

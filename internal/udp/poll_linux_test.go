@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goroce/roce/internal/dev/race"
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/race"
 )
 
 type waker chan struct{}

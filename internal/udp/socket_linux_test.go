@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goroce/roce/internal/dev/race"
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/race"
 )
 
 // wantNoAllocations sends b from a to z, which must not be served yet.

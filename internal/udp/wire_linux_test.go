@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goroce/roce/internal/dev/netnstest"
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/netnstest"
 	"github.com/goroce/roce/packet"
 )
 

@@ -9,10 +9,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/goroce/roce/internal/channel"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/internal/channel"
 )
 
 const (

@@ -8,9 +8,9 @@ import (
 	"net"
 	"time"
 
-	"github.com/goroce/roce/internal/channel"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/internal/channel"
 )
 
 const defaultWindow = 2 << 20

@@ -5,8 +5,8 @@ import (
 	"io"
 	"sync"
 
-	"github.com/goroce/roce/internal/pages"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/pages"
 )
 
 // A receiver is the ring that the peer writes to, as an [mr.Store]. The peer must

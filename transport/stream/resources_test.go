@@ -9,7 +9,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/goroce/roce/internal/race"
+	"github.com/goroce/roce/internal/dev/race"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"

@@ -8,12 +8,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/goroce/roce/internal/channel"
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/pages"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/channel"
+	"github.com/goroce/roce/transport/internal/pages"
 )
 
 const (

@@ -10,8 +10,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/goroce/roce/internal/handshake"
-	"github.com/goroce/roce/internal/stall"
+	"github.com/goroce/roce/internal/tool/handshake"
+	"github.com/goroce/roce/internal/tool/stall"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 )

@@ -13,7 +13,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/goroce/roce/internal/stall"
+	"github.com/goroce/roce/internal/tool/stall"
 )
 
 // DefaultPort is the TCP port of the pingpong tools and of perftest.

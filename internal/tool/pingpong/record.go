@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/gid"
-	"github.com/goroce/roce/internal/handshake"
+	"github.com/goroce/roce/internal/tool/handshake"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
 )

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/goroce/roce/internal/handshake"
+	"github.com/goroce/roce/internal/tool/handshake"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"

@@ -1,9 +1,9 @@
 // Command apicheck compares what the module promises with the record in api/.
 // Run it in the module's root:
 //
-//	go run ./internal/apicheck            # fail on any difference
-//	go run ./internal/apicheck -w         # record additions
-//	go run ./internal/apicheck -w -break  # record incompatible changes as well
+//	go run ./internal/dev/apicheck            # fail on any difference
+//	go run ./internal/dev/apicheck -w         # record additions
+//	go run ./internal/dev/apicheck -w -break  # record incompatible changes as well
 //
 // The record has one promise a line, worded so that a compatible change only adds
 // lines and an incompatible one loses at least one.
@@ -64,7 +64,7 @@ func reconcile(file string, lines []string, allow permission) error {
 	case lost != "":
 		return fmt.Errorf("%s: incompatible change:%s%s", file, lost, added)
 	case added != "":
-		return fmt.Errorf("%s is out of date (go run ./internal/apicheck -w):%s", file, added)
+		return fmt.Errorf("%s is out of date (go run ./internal/dev/apicheck -w):%s", file, added)
 	}
 	return nil
 }

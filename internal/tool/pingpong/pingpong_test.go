@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goroce/roce/internal/handshake"
+	"github.com/goroce/roce/internal/tool/handshake"
 	"github.com/goroce/roce/transport"
 )
 

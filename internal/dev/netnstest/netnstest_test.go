@@ -4,7 +4,7 @@ import (
 	"net"
 	"testing"
 
-	"github.com/goroce/roce/internal/netnstest"
+	"github.com/goroce/roce/internal/dev/netnstest"
 )
 
 func TestEnter(t *testing.T) {

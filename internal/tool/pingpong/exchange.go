@@ -9,7 +9,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/goroce/roce/internal/stall"
+	"github.com/goroce/roce/internal/tool/stall"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 )

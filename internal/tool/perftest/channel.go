@@ -4,7 +4,7 @@ import (
 	"context"
 	"net/netip"
 
-	"github.com/goroce/roce/internal/handshake"
+	"github.com/goroce/roce/internal/tool/handshake"
 )
 
 // A channel carries the records by which the two ends keep in step.

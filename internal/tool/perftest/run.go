@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/goroce/roce/internal/stall"
+	"github.com/goroce/roce/internal/tool/stall"
 	"github.com/goroce/roce/qp"
 )
 

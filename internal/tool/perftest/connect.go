@@ -6,7 +6,7 @@ import (
 	"math"
 
 	"github.com/goroce/roce/gid"
-	"github.com/goroce/roce/internal/handshake"
+	"github.com/goroce/roce/internal/tool/handshake"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
