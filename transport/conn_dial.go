@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"net"
 	"reflect"
 
 	"go.uber.org/zap"
 
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/accept"
 )
 
 // Dial connects to the listener at addr (see [Addr]), which may be any program
@@ -31,31 +31,13 @@ func (r *Request) Accept(ctx context.Context, cfg ConnConfig) (*Conn, error) {
 	return r.dev.newConn(cfg, func(q *qp.QP, own QPConnConfig) (*QPConn, error) { return r.AcceptQP(ctx, q, own) })
 }
 
-// An acceptor is the state behind [Listener.Accept].
-type acceptor struct {
-	cfg    ConnConfig
-	err    error         // why the listener can make no Conn
-	slots  chan struct{} // a token for each connection that is not yet handed over
-	ready  chan *Conn
-	ctx    context.Context // of the handshakes
-	cancel context.CancelFunc
-}
-
-func (a *acceptor) init(d *Device, cfg ListenConfig) (err error) {
-	if a.cfg, err = cfg.Conn.withDefaults(); err != nil {
-		return err
+// checkConns returns an error if a listener could make no Conn with cfg.
+func (d *Device) checkConns(cfg ConnConfig) error {
+	full, err := cfg.withDefaults()
+	if err == nil && !reflect.ValueOf(cfg).IsZero() {
+		err = d.tryOut(full)
 	}
-	if !reflect.ValueOf(cfg.Conn).IsZero() {
-		if err := d.tryOut(a.cfg); err != nil {
-			return err
-		}
-	}
-	if cfg.Datagram {
-		a.err = errors.New("a datagram service has no connections")
-	}
-	a.slots, a.ready = make(chan struct{}, cmp.Or(cfg.Backlog, defaultBacklog)), make(chan *Conn)
-	a.ctx, a.cancel = context.WithCancel(context.Background())
-	return checkData(a.cfg.PrivateData, len(mad.REP{}.Private))
+	return cmp.Or(err, checkData(cfg.PrivateData, len(mad.REP{}.Private)))
 }
 
 // tryOut finds the faults in cfg that only the device can see, which would
@@ -80,52 +62,33 @@ func (d *Device) tryOut(cfg ConnConfig) error {
 // [Listener.Request] and [Request.Accept] instead.
 func (l *Listener) Accept(ctx context.Context) (_ *Conn, err error) {
 	defer wrapCM(&err, "accept on", l.addr)
-	a := &l.conns
-	if a.err != nil {
-		return nil, a.err
+	if l.conns == nil {
+		return nil, errors.New("a datagram service has no connections")
 	}
-	// A request is taken only with a slot in hand: one of these two is always nil.
-	slots, arrived := a.slots, (<-chan struct{})(nil)
-	defer func() {
-		if slots == nil {
-			<-a.slots
-		}
-	}()
-	for {
-		select {
-		case slots <- struct{}{}:
-			slots, arrived = nil, l.cm.Arrived()
-		case <-arrived:
-			if r, _ := l.take(); r != nil { // an error means closed, which is seen next
-				go l.handshake(r)
-				slots, arrived = a.slots, nil
-			}
-		case c := <-a.ready:
-			return c, nil
-		case <-l.cm.Closed():
-			return nil, net.ErrClosed
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		}
-	}
+	return l.conns.Take(ctx)
 }
 
-// handshake accepts r, hands the connection to a call of Accept, and frees a slot.
-func (l *Listener) handshake(r *Request) {
-	a := &l.conns
-	defer func() { <-a.slots }()
-	c, err := r.Accept(a.ctx, a.cfg)
-	if err != nil {
-		level := zap.DebugLevel
-		if r.Reject(nil) == nil && r.info.Type == qp.RC { // still undecided, so the fault is here
-			level = zap.WarnLevel
-		}
-		l.dev.log.Log(level, "cannot accept a connection", zap.Error(err))
-		return
+// newConnQueue returns the queue behind [Listener.Accept].
+func (l *Listener) newConnQueue(cfg ListenConfig) *accept.Queue[*Request, *Conn] {
+	return accept.NewQueue(accept.Config[*Request, *Conn]{
+		Backlog: cfg.Backlog, Closed: l.Done(), Request: l.Request,
+		Handshake: func(ctx context.Context, r *Request) (*Conn, bool) {
+			c, err := r.Accept(ctx, cfg.Conn)
+			if err != nil {
+				r.turnDown(err)
+			}
+			return c, err == nil
+		},
+		Discard: func(c *Conn) { _ = c.Close() }, // nothing was sent
+	})
+}
+
+// turnDown rejects a request that could not be accepted, and logs why.
+func (r *Request) turnDown(why error) {
+	level := zap.DebugLevel
+	undecided := r.Reject(nil) == nil
+	if undecided && r.info.Type == qp.RC { // the fault is at this end
+		level = zap.WarnLevel
 	}
-	select {
-	case a.ready <- c:
-	case <-l.cm.Closed():
-		_ = c.Close() // nothing was sent
-	}
+	r.dev.log.Log(level, "cannot accept a connection", zap.Error(why))
 }

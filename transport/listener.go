@@ -13,12 +13,10 @@ import (
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/packet/mad"
+	"github.com/goroce/roce/transport/internal/accept"
 )
 
-const (
-	defaultBacklog = 128
-	defaultExpiry  = 30 * time.Second
-)
+const defaultExpiry = 30 * time.Second
 
 // A ListenConfig says which requests a [Listener] takes.
 type ListenConfig struct {
@@ -54,7 +52,7 @@ type Listener struct {
 	dev   *Device
 	addr  Addr
 	cm    *cm.Listener
-	conns acceptor
+	conns *accept.Queue[*Request, *Conn] // nil for a datagram service
 }
 
 // Listen listens for connections at addr (see [Addr]). An empty or wildcard
@@ -76,14 +74,17 @@ func (d *Device) ListenWith(addr string, cfg ListenConfig) (_ *Listener, err err
 		return nil, err
 	}
 	service.Service += mad.ServiceID(t.port)
-	l := &Listener{dev: d}
-	if err := l.conns.init(d, cfg); err != nil {
+	if err := d.checkConns(cfg.Conn); err != nil {
 		return nil, err
 	}
+	l := &Listener{dev: d}
 	if err := d.cm.Do(func(m *cm.Machine) (err error) { l.cm, err = m.Listen(service); return err }); err != nil {
 		return nil, err
 	}
 	l.addr = Addr{Device: netip.AddrPortFrom(cmp.Or(service.IP, d.Addr().Addr()), d.Addr().Port()), Port: l.cm.Port()}
+	if !cfg.Datagram {
+		l.conns = l.newConnQueue(cfg)
+	}
 	return l, nil
 }
 
@@ -91,7 +92,7 @@ func (cfg ListenConfig) forCM() (cm.ListenConfig, error) {
 	service := cm.ListenConfig{
 		Service: mad.SpaceTCP, Allow: slices.Clone(cfg.Allow),
 		MTU:     min(cmp.Or(cfg.MTU, engine.MaxMTU), cmp.Or(cfg.Conn.Attr.MTU, engine.MaxMTU)),
-		Backlog: cmp.Or(cfg.Backlog, defaultBacklog), Expiry: cmp.Or(cfg.Expiry, defaultExpiry),
+		Backlog: cmp.Or(cfg.Backlog, accept.DefaultBacklog), Expiry: cmp.Or(cfg.Expiry, defaultExpiry),
 	}
 	if cfg.Datagram {
 		service.Service = mad.SpaceUDP
@@ -132,6 +133,9 @@ func (d *Device) listenIP(t target) (netip.Addr, error) {
 // which means the peer's own host.
 func (l *Listener) Addr() Addr { return l.addr }
 
+// Done returns a channel that is closed once the listener or its device is.
+func (l *Listener) Done() <-chan struct{} { return l.cm.Closed() }
+
 // Request waits for the next request. Each must be accepted or rejected, and
 // holds a place in the backlog until then.
 func (l *Listener) Request(ctx context.Context) (_ *Request, err error) {
@@ -162,10 +166,12 @@ func (l *Listener) take() (*Request, error) {
 // Close frees the port, refuses the requests that await a decision, and ends
 // waiting calls. Accepted connections live on. It always returns nil.
 func (l *Listener) Close() error {
-	defer l.conns.cancel()
 	_ = l.dev.cm.Do(func(m *cm.Machine) error { // a closed device has closed its listeners
 		m.Unlisten(l.cm)
 		return nil
 	})
+	if l.conns != nil {
+		l.conns.Close()
+	}
 	return nil
 }

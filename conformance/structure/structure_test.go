@@ -29,7 +29,7 @@ var layers = [][]string{
 	{"internal/engine"},
 	{"mr"},
 	{"qp"},
-	{"transport/internal/channel", "transport/internal/pages"},
+	{"transport/internal/accept", "transport/internal/channel", "transport/internal/pages"},
 	{"transport"},
 	{"transport/capture", "transport/rocetest", "transport/stream"},
 	{"internal/tool/stall"},

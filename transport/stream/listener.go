@@ -1,18 +1,14 @@
 package stream
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"net"
 	"net/netip"
-	"sync"
 
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/internal/accept"
 )
-
-const defaultBacklog = 128
 
 // A ListenConfig holds the settings of a stream listener.
 type ListenConfig struct {
@@ -34,11 +30,7 @@ type listener struct {
 	dev      *transport.Device
 	cfg      Config
 	requests *transport.Listener
-	slots    chan struct{} // a token for each connection that is not yet accepted
-	ready    chan *Conn
-	ctx      context.Context // ends when the listener does
-	cancel   context.CancelFunc
-	workers  sync.WaitGroup
+	conns    *accept.Queue[*transport.Request, *Conn]
 }
 
 // Listen listens for streams at addr, as [transport.Device.Listen] does. Dials
@@ -50,7 +42,7 @@ func Listen(dev *transport.Device, addr string) (net.Listener, error) {
 
 // ListenWith is [Listen] with settings.
 func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Listener, err error) {
-	l := &listener{dev: dev, ready: make(chan *Conn)}
+	l := &listener{dev: dev}
 	if l.cfg, err = cfg.Conn.withDefaults(); err == nil {
 		// Conn has the attributes checked now, and their MTU negotiated.
 		l.requests, err = dev.ListenWith(addr, transport.ListenConfig{
@@ -60,77 +52,39 @@ func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Lis
 	if err != nil {
 		return nil, opError("listen", nil, nil, err)
 	}
-	l.slots = make(chan struct{}, cmp.Or(cfg.Backlog, defaultBacklog))
-	l.ctx, l.cancel = context.WithCancel(context.Background())
-	l.workers.Go(l.serve)
+	l.conns = accept.NewQueue(accept.Config[*transport.Request, *Conn]{
+		Backlog: cfg.Backlog, Ahead: true, Closed: l.requests.Done(),
+		Request: l.requests.Request, Handshake: l.handshake, Discard: (*Conn).abort,
+	})
 	return l, nil
 }
 
-func (l *listener) serve() {
-	defer l.cancel()
-	for {
-		select {
-		case l.slots <- struct{}{}:
-		case <-l.ctx.Done():
-			return
-		}
-		r, err := l.requests.Request(l.ctx)
-		if err != nil {
-			return
-		}
-		l.workers.Go(func() {
-			l.offer(r)
-			<-l.slots
-		})
-	}
-}
-
-// offer accepts r, and holds the connection for a call of Accept.
-func (l *listener) offer(r *transport.Request) {
+// handshake accepts r if it comes from a stream.
+func (l *listener) handshake(ctx context.Context, r *transport.Request) (*Conn, bool) {
 	if _, err := parseHello(r.Info().PrivateData); err != nil {
 		_ = r.Reject(hello{version: version}.encode()) // unless it has been withdrawn
-		return
+		return nil, false
 	}
 	c, err := open(l.dev, l.cfg, func(q *qp.QP, own transport.QPConnConfig) (*transport.QPConn, error) {
-		return r.AcceptQP(l.ctx, q, own)
+		return r.AcceptQP(ctx, q, own)
 	})
 	if err != nil {
 		_ = r.Reject(nil) // unless it is decided already; a hello would blame the peer's
-		return
 	}
-	for ended := c.qpConn.Done(); ; ended = nil {
-		select {
-		case l.ready <- c:
-			return
-		case <-l.ctx.Done():
-		case <-ended:
-			// What a peer sent before it left is still to be read. But a closed device
-			// must free the slot, or serve would never learn of it.
-			if !errors.Is(c.qpConn.Err(), net.ErrClosed) {
-				continue
-			}
-		}
-		c.abort()
-		return
-	}
+	return c, err == nil
 }
 
 func (l *listener) Accept() (net.Conn, error) {
-	if l.ctx.Err() == nil {
-		select {
-		case c := <-l.ready:
-			return c, nil
-		case <-l.ctx.Done():
-		}
+	c, err := l.conns.Take(context.Background())
+	if err != nil {
+		return nil, opError("accept", nil, l.Addr(), err)
 	}
-	return nil, opError("accept", nil, l.Addr(), net.ErrClosed)
+	return c, nil
 }
 
 func (l *listener) Close() error {
-	err := l.requests.Close() // first, so that handshakes under way end as refused
-	l.cancel()
-	l.workers.Wait()
-	return err
+	defer l.conns.Close()
+	return l.requests.Close()
 }
 
 func (l *listener) Addr() net.Addr { return l.requests.Addr() }
