@@ -65,10 +65,10 @@ func (d *DMA) UnbindAll() {
 }
 
 // Check returns an error if any of list cannot be read now.
-func (d *DMA) Check(list []Span) error {
+func (d *DMA) Check(list []Span, patience engine.Patience) error {
 	for i := range list {
 		if s := &list[i]; s.length > 0 {
-			if err := s.move(d.pd, 0, nil, 0); err != nil {
+			if err := s.move(transfer{pd: d.pd, patience: patience}, nil, 0); err != nil {
 				return spanError(i, err)
 			}
 		}
@@ -77,16 +77,16 @@ func (d *DMA) Check(list []Span) error {
 }
 
 // Gather fills p from list, starting at offset.
-func (d *DMA) Gather(p []byte, list []Span, offset int) error {
-	return moveList(d.pd, 0, p, list, offset)
+func (d *DMA) Gather(p []byte, list []Span, offset int, patience engine.Patience) error {
+	return moveList(transfer{pd: d.pd, patience: patience}, p, list, offset)
 }
 
 // Inline fills p from list, whatever domain its regions are in.
-func (d *DMA) Inline(p []byte, list []Span) error { return moveList(nil, 0, p, list, 0) }
+func (d *DMA) Inline(p []byte, list []Span) error { return moveList(transfer{}, p, list, 0) }
 
 // Scatter copies p into list, starting at offset.
 func (d *DMA) Scatter(list []Span, offset int, p []byte) error {
-	return moveList(d.pd, LocalWrite, p, list, offset)
+	return moveList(transfer{pd: d.pd, need: LocalWrite}, p, list, offset)
 }
 
 // Bind carries out b.
@@ -116,7 +116,7 @@ func (d *DMA) Write(at Remote, p []byte) *engine.Refusal {
 	}
 	err := g.mem.write(p, g.offset)
 	g.mem.noteWrite()
-	return d.close(g, err)
+	return g.close(err)
 }
 
 // Read fills p from the start of at, all of which the key must cover.
@@ -126,11 +126,11 @@ func (d *DMA) Read(at Remote, p []byte, repeated bool) *engine.Refusal {
 	case refusal != nil:
 		return refusal
 	case len(p) == 0:
-		return d.close(g, nil)
+		return g.close(nil)
 	case repeated:
-		return d.close(g, g.mem.reread(p, g.offset))
+		return g.close(g.mem.reread(p, g.offset))
 	}
-	return d.close(g, g.mem.read(p, g.offset))
+	return g.close(g.mem.read(p, g.offset))
 }
 
 // Atomic replaces the word at at, which is aligned, with change(old).
@@ -139,15 +139,11 @@ func (d *DMA) Atomic(at Remote, need Access, change func(old uint64) uint64) (ol
 	if refusal != nil {
 		return 0, refusal
 	}
-	if g.mem.store != nil || (misalignment(g.mem.buf)+g.offset)%wordSize != 0 {
-		return 0, d.close(g, errors.New("the address is not that of an aligned word in memory"))
+	old, err := g.mem.changeWord(g.offset, change)
+	if err == nil {
+		g.mem.noteWrite()
 	}
-	word := wordAt(g.mem.buf, g.offset)
-	for old = word.Load(); !word.CompareAndSwap(old, change(old)); {
-		old = word.Load()
-	}
-	g.mem.noteWrite()
-	return old, d.close(g, nil)
+	return old, g.close(err)
 }
 
 // Flush carries out a FLUSH of at, or of all that its key covers.
@@ -155,7 +151,7 @@ func (d *DMA) Flush(at Remote, need Access, whole bool) *engine.Refusal {
 	if whole {
 		if v, ok := d.lock(at.Key); ok {
 			at.Addr, at.Length = v.base, uint64(v.length)
-			d.unlock(v.mem)
+			v.mem.unlock()
 		}
 	}
 	g, refusal := d.open(at, need)
@@ -164,7 +160,7 @@ func (d *DMA) Flush(at Remote, need Access, whole bool) *engine.Refusal {
 	}
 	var err error
 	if need.has(FlushPersistent) {
-		err = g.mem.persist(g.offset, g.length)
+		err = g.mem.makeDurable(g.offset, g.length)
 	}
-	return d.close(g, err)
+	return g.close(err)
 }

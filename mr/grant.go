@@ -31,7 +31,7 @@ func (d *DMA) open(at Remote, need Access) (grant, *engine.Refusal) {
 	if v.access.has(need) && at.Addr >= v.base && within(at.Addr-v.base, at.Length, v.length) {
 		return grant{v.mem, v.offset + int(at.Addr-v.base), int(at.Length)}, nil
 	}
-	d.unlock(v.mem)
+	v.mem.unlock()
 	if !v.access.has(need) {
 		return grant{}, engine.Refuse(packet.DropRKeyRights, fmt.Sprintf("rkey %v lacks a right", at.Key), v.access, need)
 	}
@@ -41,8 +41,8 @@ func (d *DMA) open(at Remote, need Access) (grant, *engine.Refusal) {
 }
 
 // close unlocks g, and turns an error of its memory into a refusal.
-func (d *DMA) close(g grant, err error) *engine.Refusal {
-	d.unlock(g.mem)
+func (g grant) close(err error) *engine.Refusal {
+	g.mem.unlock()
 	if err != nil {
 		return engine.Refuse(packet.DropMemoryFailed, "the region's memory failed", "success", err)
 	}
@@ -53,7 +53,7 @@ func (d *DMA) close(g grant, err error) *engine.Refusal {
 func (d *DMA) unknown(key packet.RKey) *engine.Refusal {
 	swapped := packet.RKeyFromUint32(bits.ReverseBytes32(key.Uint32()))
 	if v, ok := d.lock(swapped); ok {
-		d.unlock(v.mem)
+		v.mem.unlock()
 		return engine.Refuse(packet.DropRKeySwapped, "the rkey looks byte-swapped: the peer converted its byte order once too often or too seldom",
 			swapped, fmt.Sprintf("%v, which looks byte-swapped", key))
 	}
@@ -73,27 +73,21 @@ func (d *DMA) lock(key packet.RKey) (view, bool) {
 	return d.lockLatest()
 }
 
+// lockLatest is lock for the key that was looked up last.
 func (d *DMA) lockLatest() (view, bool) {
 	if m := d.region; m != nil {
-		m.mu.Lock()
+		m.lock()
 		if !m.gone {
 			return view{grant{m, 0, m.size}, m.base, m.access}, true
 		}
-		m.mu.Unlock()
+		m.unlock()
 	} else if w := d.window; w != nil {
 		w.mu.Lock()
+		defer w.mu.Unlock()
 		if w.admits(d.key, d) {
-			w.span.mem.mu.Lock()
+			w.span.mem.lock()
 			return view{grant{w.span.mem, w.span.offset, w.span.length}, w.base, w.access}, true
 		}
-		w.mu.Unlock()
 	}
 	return view{}, false
-}
-
-func (d *DMA) unlock(m *memory) {
-	m.mu.Unlock()
-	if d.region == nil {
-		d.window.mu.Unlock()
-	}
 }

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/goroce/roce/internal/backoff"
+	"github.com/goroce/roce/internal/memfault"
 )
 
 // RecordHeaderLen is the length of the counter that precedes a [Record]'s data.
@@ -53,6 +54,7 @@ func (r *Record) Write(p []byte) (version uint64, err error) {
 	}
 	r.writing.Lock()
 	defer r.writing.Unlock()
+	defer memfault.Catch(&err, memfault.Arm())
 	odd := r.counter() | 1
 	r.setCounter(odd)
 	storeWords(r.region.buf, r.offset+RecordHeaderLen, p)
@@ -68,8 +70,10 @@ func (r *Record) Read(ctx context.Context, p []byte) (version uint64, err error)
 		return 0, err
 	}
 	var before uint64
-	err = backoff.Until(ctx, func() (bool, error) {
-		if before = r.counter(); before%2 != 0 {
+	err = backoff.Until(ctx, func() (_ bool, err error) {
+		defer memfault.Catch(&err, memfault.Arm())
+		before = r.counter()
+		if before%2 != 0 {
 			return false, nil
 		}
 		loadWords(p, r.region.buf, r.offset+RecordHeaderLen)

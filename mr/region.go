@@ -35,17 +35,18 @@ type Config struct {
 	Shared bool
 
 	// Persist makes a range durable, for a FLUSH that asks for persistence. It
-	// runs while the engine is held off the region, so it must not call methods of
-	// the region, its windows or its queue pairs. An error fails the FLUSH.
+	// runs while the engine is held off the region, and has the limits of a
+	// [Store]'s methods. An error fails the FLUSH.
 	Persist func(offset, length int) error
 }
 
 // A Store is memory that need not exist until it is used, such as buffers from
 // a pool. The engine makes one call at a time for each region, within its
-// bounds. A call must be brief, keep no hold of its argument, and not call methods
-// of the region, its windows or its queue pairs. It may come from within a post, so
-// it must take no lock that a poster holds. An error fails the operation. Store
-// will gain no methods.
+// bounds. A call should be brief, and must keep no hold of its argument. It may post,
+// and call getters such as a queue pair's Stats and Err. It must not call what waits
+// for the engine or the region: the region's and its windows' other methods, a queue
+// pair's Do, Modify, Fail and Destroy, or an Inline post from the region. An error or a
+// panic fails the operation. Store will gain no methods.
 type Store interface {
 	io.ReaderAt
 	io.WriterAt
@@ -58,12 +59,13 @@ type Region struct {
 }
 
 // Register lets the domain's queue pairs use buf, as cfg allows, until
-// [Region.Deregister]. One slice may be registered many times.
+// [Region.Deregister]. One slice may be registered many times. It may be a mapped
+// file: an operation that meets a memory fault fails, and the process lives on.
 func (pd *PD) Register(buf []byte, cfg Config) (*Region, error) {
 	if cfg.Shared && (misalignment(buf) != 0 || len(buf)%wordSize != 0) {
 		return nil, errors.New("mr: register: a shared region must be made of whole, aligned 8-byte words")
 	}
-	return pd.register(&memory{backing: backing{buf: buf}, size: len(buf)}, cfg)
+	return pd.register(&memory{buf: buf, size: len(buf)}, cfg)
 }
 
 // RegisterStore is [PD.Register] for the first size bytes of store. Such a
@@ -72,7 +74,7 @@ func (pd *PD) RegisterStore(store Store, size int, cfg Config) (*Region, error) 
 	if store == nil || size < 0 || cfg.Shared {
 		return nil, errors.New("mr: register: a store must exist, have a size of 0 or more, and not be Shared")
 	}
-	return pd.register(&memory{backing: backing{store: store}, size: size}, cfg)
+	return pd.register(&memory{store: store, size: size}, cfg)
 }
 
 func (pd *PD) register(m *memory, cfg Config) (*Region, error) {
@@ -124,8 +126,8 @@ func (r *Region) Access() Access {
 // It fails with [ErrBusy] while a window is bound to the region.
 func (r *Region) SetAccess(access Access) error {
 	m := r.mem
-	m.mu.Lock()
-	defer m.mu.Unlock()
+	m.lock()
+	defer m.unlock()
 	err := errors.Join(m.checkUnbound(), m.checkAccess(access))
 	if m.gone {
 		err = errDeregistered
@@ -142,8 +144,8 @@ func (r *Region) SetAccess(access Access) error {
 // [ErrBusy] while a window is bound to the region. A second call does nothing.
 func (r *Region) Deregister() error {
 	m := r.mem
-	m.mu.Lock()
-	defer m.mu.Unlock()
+	m.lock()
+	defer m.unlock()
 	if err := m.checkUnbound(); err != nil {
 		return fmt.Errorf("mr: deregister: %w", err)
 	}
@@ -157,12 +159,13 @@ func (r *Region) Deregister() error {
 
 // Do calls f with the region's slice while the engine is held off it. That
 // makes it the race-free way to see what a plain WRITE placed, or to change what
-// peers may READ. Traffic on the region waits, and so may a post, so f must be
-// brief, take no lock that a poster holds, and not call methods of the region, its
-// windows or its queue pairs. The slice is nil for a [Store].
+// peers may READ. Traffic on the region waits, so f should be brief. It has the
+// limits of a [Store]'s methods. The slice is nil for a Store.
 func (r *Region) Do(f func(buf []byte)) {
-	r.mem.mu.Lock()
-	defer r.mem.mu.Unlock()
+	r.mem.lock()
+	defer r.mem.unlock()
+	r.mem.lend()
+	defer r.mem.reclaim()
 	f(r.buf)
 }
 
@@ -172,14 +175,12 @@ func (r *Region) ReadAt(p []byte, offset int64) (n int, err error) {
 		return 0, fmt.Errorf("mr: read at negative offset %d", offset)
 	}
 	if left := int64(r.Len()) - offset; left < int64(len(p)) {
-		if p, err = p[:max(left, 0)], io.EOF; len(p) == 0 {
-			return 0, err
-		}
+		p, err = p[:max(left, 0)], io.EOF
 	}
 	if len(p) == 0 {
-		return 0, nil
+		return 0, err
 	}
-	if failed := r.access(p, int(offset), readBacking); failed != nil {
+	if failed := r.read(p, int(offset)); failed != nil {
 		return 0, failed
 	}
 	return len(p), err
@@ -191,27 +192,42 @@ func (r *Region) WriteAt(p []byte, offset int64) (int, error) {
 	if offset < 0 || !within(uint64(offset), uint64(len(p)), r.Len()) {
 		return 0, fmt.Errorf("mr: %d bytes at offset %d do not fit a region of %d", len(p), offset, r.Len())
 	}
-	if err := r.access(p, int(offset), writeBacking); err != nil {
+	if err := r.write(p, int(offset)); err != nil {
 		return 0, err
 	}
 	return len(p), nil
 }
 
-// These take a copy, since a pointer passed through a function value would escape.
-func readBacking(b backing, p []byte, offset int) error  { return b.read(p, offset) }
-func writeBacking(b backing, p []byte, offset int) error { return b.write(p, offset) }
-
-func (r *Region) access(p []byte, offset int, move func(backing, []byte, int) error) error {
+// read and write use the owner's slice if there is one, since that outlives the
+// registration. Shared memory needs no lock.
+func (r *Region) read(p []byte, offset int) error {
 	m := r.mem
-	if m.shared {
-		return move(backing{buf: r.buf, shared: true}, p, offset)
+	if !m.shared {
+		m.lock()
+		defer m.unlock()
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if r.buf == nil && m.gone {
+	switch {
+	case r.buf != nil || m.shared:
+		return readSlice(p, r.buf, offset, m.shared)
+	case m.gone:
 		return errDeregistered
 	}
-	return move(backing{buf: r.buf, store: m.store}, p, offset)
+	return m.read(p, offset)
+}
+
+func (r *Region) write(p []byte, offset int) error {
+	m := r.mem
+	if !m.shared {
+		m.lock()
+		defer m.unlock()
+	}
+	switch {
+	case r.buf != nil || m.shared:
+		return writeSlice(r.buf, offset, p, m.shared)
+	case m.gone:
+		return errDeregistered
+	}
+	return m.write(p, offset)
 }
 
 // WaitWrite waits until peers have changed the region more than seen times, and
@@ -231,7 +247,8 @@ func (r *Region) WaitWrite(ctx context.Context, seen uint64) (uint64, error) {
 		case <-r.mem.pd.host.Done():
 			err = engine.ErrClosed
 		}
-		if r.mem.unwatch(changed); err != nil {
+		r.mem.unwatch(changed)
+		if err != nil {
 			return count, err
 		}
 	}

@@ -245,3 +245,39 @@ func TestAccessNames(t *testing.T) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
+
+// A funcStore calls a function for each access.
+type funcStore func()
+
+func (f funcStore) ReadAt(p []byte, _ int64) (int, error)  { f(); return len(p), nil }
+func (f funcStore) WriteAt(p []byte, _ int64) (int, error) { f(); return len(p), nil }
+
+func TestDeregisterGetsATurnBetweenTwoPackets(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const call = time.Second
+		d := newDomain(engine.Limits{})
+		r := must(d.RegisterStore(funcStore(func() { time.Sleep(call) }), 1, mr.Config{Access: readWrite}))
+		go func() {
+			for i := 0; i < 100 && d.dma.Write(r.Remote(), []byte{1}) == nil; {
+				i++
+			}
+		}()
+		time.Sleep(call / 2)
+		start := time.Now()
+		if r.Access() != readWrite || time.Since(start) != 0 {
+			t.Errorf("a getter waited %v for the store", time.Since(start))
+		}
+		if err := r.Deregister(); err != nil || time.Since(start) != call/2 {
+			t.Errorf("Deregister returned %v after %v, want it to wait for just the call under way", err, time.Since(start))
+		}
+	})
+}
+
+func TestAStoreThatPanicsFailsTheOperation(t *testing.T) {
+	d := newDomain(engine.Limits{})
+	r := must(d.RegisterStore(funcStore(func() { panic("out of order") }), 1, mr.Config{Access: readWrite}))
+	refusal := d.dma.Write(r.Remote(), []byte{1})
+	if reason(refusal) != packet.DropMemoryFailed || refusal.Actual != "panic: out of order" || r.Deregister() != nil {
+		t.Errorf("got %v", refusal)
+	}
+}

@@ -3,6 +3,8 @@ package mr
 import (
 	"errors"
 	"fmt"
+
+	"github.com/goroce/roce/internal/engine"
 )
 
 // A Span is one entry of a scatter/gather list: local memory for a work request.
@@ -38,32 +40,40 @@ func (s *Span) check(pd *PD, need Access) error {
 	return nil
 }
 
-// move copies between p and s at offset: into s if need is LocalWrite.
-func (s *Span) move(pd *PD, need Access, p []byte, offset int) error {
+// A transfer says how spans are to be used.
+type transfer struct {
+	pd       *PD    // that their regions must be in, or nil for any
+	need     Access // LocalWrite to copy into them, and otherwise nothing
+	patience engine.Patience
+}
+
+// move copies between p and s at offset.
+func (s *Span) move(t transfer, p []byte, offset int) error {
 	m := s.mem
-	if m == nil {
-		if need == LocalWrite {
-			copyPayload(s.buf[offset:][:len(p)], p)
-		} else {
-			copyPayload(p, s.buf[offset:])
-		}
-		return nil
-	}
-	m.mu.Lock()
-	err := s.check(pd, need)
 	switch {
-	case err != nil || len(p) == 0:
-	case need == LocalWrite:
-		err = m.write(p, s.offset+offset)
-	default:
-		err = m.read(p, s.offset+offset)
+	case m == nil && t.need == LocalWrite:
+		return writeSlice(s.buf, offset, p, false)
+	case m == nil:
+		return readSlice(p, s.buf, offset, false)
+	case t.patience == engine.MayWait:
+		m.lock()
+	case !m.tryLock():
+		return engine.ErrWouldWait
 	}
-	m.mu.Unlock()
-	return err
+	defer m.unlock()
+	switch err := s.check(t.pd, t.need); {
+	case err != nil || len(p) == 0:
+		return err
+	case m.store != nil && t.patience == engine.NoWait:
+		return engine.ErrWouldWait
+	case t.need == LocalWrite:
+		return m.write(p, s.offset+offset)
+	}
+	return m.read(p, s.offset+offset)
 }
 
 // moveList is move for a list of spans that is long enough.
-func moveList(pd *PD, need Access, p []byte, list []Span, offset int) error {
+func moveList(t transfer, p []byte, list []Span, offset int) error {
 	for i := 0; len(p) > 0; i++ {
 		s := &list[i]
 		if offset >= s.length {
@@ -71,7 +81,7 @@ func moveList(pd *PD, need Access, p []byte, list []Span, offset int) error {
 			continue
 		}
 		n := min(len(p), s.length-offset)
-		if err := s.move(pd, need, p[:n], offset); err != nil {
+		if err := s.move(t, p[:n], offset); err != nil {
 			return spanError(i, err)
 		}
 		p, offset = p[n:], 0
@@ -79,4 +89,9 @@ func moveList(pd *PD, need Access, p []byte, list []Span, offset int) error {
 	return nil
 }
 
-func spanError(index int, err error) error { return fmt.Errorf("local buffer %d: %w", index, err) }
+func spanError(index int, err error) error {
+	if errors.Is(err, engine.ErrWouldWait) {
+		return err // routine, so it must not allocate
+	}
+	return fmt.Errorf("local buffer %d: %w", index, err)
+}

@@ -127,8 +127,8 @@ func (w *Window) bind(b *Binding, through *DMA) error {
 }
 
 func (m *memory) addWindow(b *Binding, pd *PD, base uint64) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
+	m.lock()
+	defer m.unlock()
 	if err := b.Span.check(pd, WindowBind); err != nil {
 		return fmt.Errorf("the span: %w", err)
 	}
@@ -144,9 +144,9 @@ func (m *memory) addWindow(b *Binding, pd *PD, base uint64) error {
 
 func (w *Window) unbind() {
 	if m := w.span.mem; m != nil {
-		m.mu.Lock()
+		m.lock() // which waits for an access through the window that is under way
 		m.windows--
-		m.mu.Unlock()
+		m.unlock()
 	}
 	w.span, w.owner = Span{}, nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 )
 
@@ -162,7 +163,7 @@ func (q *QP) abandon(c *call, cause error) {
 // keepCopy has w go on from memory of its own.
 func (m *machine) keepCopy(w *sendWQE) {
 	data := make([]byte, w.length)
-	if err := m.dma.Gather(data, w.sgl.spans, 0); err != nil && w.err == nil {
+	if err := m.dma.Gather(data, w.sgl.spans, 0, engine.MayWait); err != nil && w.err == nil {
 		w.err = &Error{Status: LocalProtectionError, Cause: err}
 	}
 	w.sgl.release()

@@ -220,7 +220,7 @@ func (m *machine) vet(w *sendWQE) *Error {
 	case m.typ == UD && w.length > uint32(w.rare.to.route.MTU):
 		return failure(LocalLengthError, "a datagram of %d bytes is over the path MTU of %d", w.length, w.rare.to.route.MTU)
 	case w.class == classPush && len(w.sgl.spans) > 1:
-		status, err = LocalProtectionError, m.dma.Check(w.sgl.spans)
+		status, err = LocalProtectionError, m.dma.Check(w.sgl.spans, engine.MayWait)
 	}
 	if err != nil {
 		return &Error{Status: status, Cause: err}
@@ -348,7 +348,7 @@ func (m *machine) putRequest(w *sendWQE, s, end seq, ackReq bool) bool {
 	if last || s == w.first || w.class == classFetch {
 		m.describe(p, w, offset, end)
 	}
-	if err := m.dma.Gather(m.emit(p, size), w.sgl.spans, int(offset)); err != nil {
+	if err := m.dma.Gather(m.emit(p, size), w.sgl.spans, int(offset), engine.MayWait); err != nil {
 		m.retract(p, size)
 		w.err = &Error{Status: LocalProtectionError, Cause: err}
 		return false

@@ -26,7 +26,8 @@ type Message struct {
 // Recv waits for the next message or immediate. A message is placed at the start
 // of buf if it fits in len(buf), and otherwise in a new slice, so buf may be nil.
 // If ctx ends first, no message is lost. What arrived before the connection ended
-// is still returned, and after that an error with the reason.
+// is still returned, and after that an error with the reason. If buf has a memory
+// fault, the message comes in a new slice, beside a [qp.LocalProtectionError].
 func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
 	if c.discarding.Load() {
 		return Message{}, connError("receive", errConnClosed)
@@ -40,9 +41,9 @@ func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
 		return Message{}, connError("receive", err)
 	}
 	done := &completions[0]
-	m := c.inbox.take(done, buf)
+	m, err := c.inbox.take(done, buf)
 	c.postRecv(int(done.ID)) // after a failure too, so that every later call finds one
-	return m, connError("receive", done.Err)
+	return m, connError("receive", err)
 }
 
 // openInbox posts all the receives.
@@ -80,27 +81,37 @@ type inbox struct {
 
 // WriteAt relies on the packets of a message being placed in order.
 func (in *inbox) WriteAt(p []byte, offset int64) (int, error) {
-	in.slots[int(offset)/in.slotSize].Append(p)
+	if err := in.slots[int(offset)/in.slotSize].Append(p); err != nil {
+		return 0, err
+	}
 	return len(p), nil
 }
 
 func (*inbox) ReadAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
 
 // take empties the slot of a completed receive.
-func (in *inbox) take(done *qp.Completion, buf []byte) Message {
+func (in *inbox) take(done *qp.Completion, buf []byte) (Message, error) {
 	slot := &in.slots[done.ID]
 	switch {
 	case done.Err != nil:
 		slot.Discard(slot.Len())
-		return Message{}
+		return Message{}, done.Err
 	case done.Op == qp.CompletedRecvWriteImm:
-		return Message{Op: qp.WriteImm, Imm: done.Imm, Written: done.Len}
+		return Message{Op: qp.WriteImm, Imm: done.Imm, Written: done.Len}, nil
 	case len(buf) < done.Len:
 		buf = make([]byte, done.Len)
 	}
-	m := Message{Op: qp.Send, Data: buf[:slot.Take(buf)]}
+	m := Message{Op: qp.Send}
+	n, err := slot.Take(buf)
+	if err != nil {
+		// The message must not be lost, so it is returned in memory of its own.
+		buf = make([]byte, done.Len)
+		n, _ = slot.Take(buf)
+		err = &qp.Error{Status: qp.LocalProtectionError, Cause: err}
+	}
+	m.Data = buf[:n]
 	if done.Flags&qp.WithImm != 0 {
 		m.Op, m.Imm = qp.SendImm, done.Imm
 	}
-	return m
+	return m, err
 }

@@ -149,21 +149,3 @@ func (l *logLimiter) allow(reason packet.DropReason, now time.Duration) bool {
 	l.next[reason] = now + time.Second
 	return true
 }
-
-// A Refusal is why a peer's request cannot be carried out.
-//
-//nolint:errname // a verdict first, and an error only as a cause
-type Refusal struct {
-	Reason           packet.DropReason
-	Summary          string
-	Expected, Actual string
-}
-
-// Refuse returns a Refusal with the evidence for it.
-func Refuse[E, A any](reason packet.DropReason, summary string, expected E, actual A) *Refusal {
-	return &Refusal{Reason: reason, Summary: summary, Expected: fmt.Sprint(expected), Actual: fmt.Sprint(actual)}
-}
-
-func (r *Refusal) Error() string {
-	return fmt.Sprintf("%s (expected %s, got %s)", r.Summary, r.Expected, r.Actual)
-}

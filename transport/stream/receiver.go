@@ -25,7 +25,7 @@ type receiver struct {
 	failure  error
 }
 
-// WriteAt takes one packet's data, on the queue pair's goroutine.
+// WriteAt takes one packet's data, within a step of the queue pair.
 func (r *receiver) WriteAt(p []byte, offset int64) (int, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -40,7 +40,9 @@ func (r *receiver) WriteAt(p []byte, offset int64) (int, error) {
 	if r.failure != nil {
 		return 0, r.failure
 	}
-	r.unread.Append(p)
+	if err := r.unread.Append(p); err != nil {
+		return 0, err
+	}
 	r.placed += uint64(len(p))
 	if r.starving {
 		r.starving = false
@@ -109,7 +111,7 @@ func (r *receiver) take(p []byte) (int, error) {
 	defer r.mu.Unlock()
 	switch {
 	case r.unread.Len() > 0:
-		return r.unread.Take(p), nil
+		return r.unread.Take(p)
 	case r.closed.Load(): // the data may have been discarded, so this is no EOF
 		return 0, r.err()
 	case r.ended:

@@ -104,7 +104,9 @@ func (s *sender) put(p []byte) (int, error) {
 		return 0, s.failure
 	}
 	n := min(len(p), s.frame, s.room())
-	s.queue.Append(p[:n])
+	if err := s.queue.Append(p[:n]); err != nil {
+		return 0, err
+	}
 	s.written += uint64(n)
 	s.starving = n == 0 && len(p) > 0
 	s.advance(false)

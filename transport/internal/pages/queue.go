@@ -6,6 +6,8 @@ import (
 	"iter"
 	"slices"
 	"sync"
+
+	"github.com/goroce/roce/internal/memfault"
 )
 
 // Size is the length of a page in bytes.
@@ -30,16 +32,27 @@ func (q *Queue) Len() int { return q.length }
 // Pages returns how many pages are held.
 func (q *Queue) Pages() int { return len(q.pages) }
 
-// Append adds a copy of p to the end.
-func (q *Queue) Append(p []byte) {
-	for len(p) > 0 {
-		end := q.start + q.length
-		if end == len(q.pages)*Size {
-			q.pages = append(q.pages, pool.Get().(*page))
-		}
-		n := copy(q.pages[end/Size][end%Size:], p)
-		p, q.length = p[n:], q.length+n
+// Append adds a copy of p to the end. If p has a memory fault, it adds nothing.
+func (q *Queue) Append(p []byte) error {
+	end := q.start + q.length
+	for len(q.pages)*Size < end+len(p) {
+		q.pages = append(q.pages, pool.Get().(*page))
 	}
+	if err := q.fill(end, p); err != nil {
+		q.Discard(0) // which frees the pages of a queue that is still empty
+		return err
+	}
+	q.length += len(p)
+	return nil
+}
+
+func (q *Queue) fill(at int, p []byte) (err error) {
+	defer memfault.Catch(&err, memfault.Arm())
+	for len(p) > 0 {
+		n := copy(q.pages[at/Size][at%Size:], p)
+		p, at = p[n:], at+n
+	}
+	return nil
 }
 
 // Slices yields the memory of the n bytes at offset, which must all be queued.
@@ -48,27 +61,32 @@ func (q *Queue) Slices(offset, n int) iter.Seq[[]byte] {
 		for at, end := q.start+offset, q.start+offset+n; at < end; {
 			part := q.pages[at/Size][at%Size:]
 			part = part[:min(len(part), end-at)]
-			if at += len(part); !yield(part) {
+			at += len(part)
+			if !yield(part) {
 				return
 			}
 		}
 	}
 }
 
-// Take moves the oldest bytes into p, and returns how many.
-func (q *Queue) Take(p []byte) (n int) {
+// Take moves the oldest bytes into p, and returns how many. If p has a memory fault,
+// they stay queued.
+func (q *Queue) Take(p []byte) (_ int, err error) {
+	defer memfault.Catch(&err, memfault.Arm())
+	n := 0
 	for part := range q.Slices(0, min(len(p), q.length)) {
 		n += copy(p[n:], part)
 	}
 	q.Discard(n)
-	return n
+	return n, nil
 }
 
 // Discard drops the oldest n bytes, which must all be queued.
 func (q *Queue) Discard(n int) {
 	q.start, q.length = q.start+n, q.length-n
 	spent := q.start / Size
-	if q.start %= Size; q.length == 0 {
+	q.start %= Size
+	if q.length == 0 {
 		spent, q.start = len(q.pages), 0
 	}
 	for _, p := range q.pages[:spent] {

@@ -21,13 +21,15 @@ func TestQueueActsLikeABuffer(t *testing.T) {
 			"append": func(t *rapid.T) {
 				p := make([]byte, size.Draw(t, "size"))
 				_, _ = random.Read(p)
-				q.Append(p)
+				if err := q.Append(p); err != nil {
+					t.Fatal(err)
+				}
 				model.Write(p)
 			},
 			"take": func(t *rapid.T) {
 				p := make([]byte, size.Draw(t, "size"))
-				if n := q.Take(p); !bytes.Equal(p[:n], model.Next(len(p))) {
-					t.Fatalf("took the wrong %d bytes", n)
+				if n, err := q.Take(p); err != nil || !bytes.Equal(p[:n], model.Next(len(p))) {
+					t.Fatalf("took the wrong %d bytes: %v", n, err)
 				}
 			},
 			"look": func(t *rapid.T) {

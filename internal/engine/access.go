@@ -1,0 +1,42 @@
+package engine
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/goroce/roce/packet"
+)
+
+// This file has the words in which packages qp and mr speak of access to memory.
+// They are here so that neither has to export them.
+
+// Patience says whether an access may wait for the application's code, which is a
+// Store's method or whatever else holds the region.
+type Patience uint8
+
+// The kinds of patience.
+const (
+	MayWait Patience = iota
+	NoWait           // fail with ErrWouldWait instead
+)
+
+// ErrWouldWait means that an access with [NoWait] was not made.
+var ErrWouldWait = errors.New("the memory is not at hand")
+
+// A Refusal is why a peer's request cannot be carried out.
+//
+//nolint:errname // a verdict first, and an error only as a cause
+type Refusal struct {
+	Reason           packet.DropReason
+	Summary          string
+	Expected, Actual string
+}
+
+// Refuse returns a Refusal with the evidence for it.
+func Refuse[E, A any](reason packet.DropReason, summary string, expected E, actual A) *Refusal {
+	return &Refusal{Reason: reason, Summary: summary, Expected: fmt.Sprint(expected), Actual: fmt.Sprint(actual)}
+}
+
+func (r *Refusal) Error() string {
+	return fmt.Sprintf("%s (expected %s, got %s)", r.Summary, r.Expected, r.Actual)
+}

@@ -1,0 +1,115 @@
+package mr
+
+import (
+	"errors"
+
+	"github.com/goroce/roce/internal/memfault"
+)
+
+// This file has every access to the application's memory and callbacks, apart from a
+// Record's. Each turns a fault into an error. The methods need their region locked.
+
+// read fills p from the region at offset.
+func (m *memory) read(p []byte, offset int) error {
+	if m.store != nil {
+		return m.readStore(p, offset)
+	}
+	return readSlice(p, m.buf, offset, m.shared)
+}
+
+// write copies p into the region at offset.
+func (m *memory) write(p []byte, offset int) error {
+	if m.store != nil {
+		return m.writeStore(p, offset)
+	}
+	return writeSlice(m.buf, offset, p, m.shared)
+}
+
+// reread is read for a repeated READ. If the peer still needs the answer, the
+// owner cannot have been told that it may reuse the bytes. If it has been told,
+// the request is a late duplicate, whose answer the peer discards. The responder
+// cannot tell which, and the owner cannot prevent it, so this copy is kept from
+// the race detector.
+//
+//go:norace
+func (m *memory) reread(p []byte, offset int) (err error) {
+	if m.store != nil || m.shared {
+		return m.read(p, offset)
+	}
+	defer memfault.Catch(&err, memfault.Arm())
+	copy(p, m.buf[offset:])
+	return nil
+}
+
+func (m *memory) readStore(p []byte, offset int) (err error) {
+	m.lend()
+	defer m.reclaim()
+	defer memfault.Catch(&err, memfault.Arm())
+	if n, err := m.store.ReadAt(p, int64(offset)); n < len(p) {
+		return errors.Join(errors.New("short read from the region's store"), err)
+	}
+	return nil
+}
+
+func (m *memory) writeStore(p []byte, offset int) (err error) {
+	m.lend()
+	defer m.reclaim()
+	defer memfault.Catch(&err, memfault.Arm())
+	_, err = m.store.WriteAt(p, int64(offset))
+	return err
+}
+
+func (m *memory) makeDurable(offset, length int) (err error) {
+	m.lend()
+	defer m.reclaim()
+	defer memfault.Catch(&err, memfault.Arm())
+	return m.persist(offset, length)
+}
+
+// changeWord replaces the word at offset with change(old), atomically.
+func (m *memory) changeWord(offset int, change func(old uint64) uint64) (old uint64, err error) {
+	if m.store != nil || (misalignment(m.buf)+offset)%wordSize != 0 {
+		return 0, errors.New("the address is not that of an aligned word in memory")
+	}
+	defer memfault.Catch(&err, memfault.Arm())
+	word := wordAt(m.buf, offset)
+	for {
+		old = word.Load()
+		if word.CompareAndSwap(old, change(old)) {
+			return old, nil
+		}
+	}
+}
+
+// readSlice fills p from buf at offset, by atomic words if buf is shared.
+func readSlice(p, buf []byte, offset int, shared bool) (err error) {
+	defer memfault.Catch(&err, memfault.Arm())
+	if shared {
+		loadWords(p, buf, offset)
+	} else {
+		copyPayload(p, buf[offset:])
+	}
+	return nil
+}
+
+// writeSlice copies p into buf at offset, by atomic words if buf is shared.
+func writeSlice(buf []byte, offset int, p []byte, shared bool) (err error) {
+	defer memfault.Catch(&err, memfault.Arm())
+	if shared {
+		storeWords(buf, offset, p)
+	} else {
+		copyPayload(buf[offset:][:len(p)], p)
+	}
+	return nil
+}
+
+// copyPayload fills dst from src. Without AVX the runtime moves a long unaligned
+// run a byte at a time, so such a run goes in pieces.
+func copyPayload(dst, src []byte) {
+	const longestFast = 2048
+	for len(dst) > longestFast && misalignment(dst)|misalignment(src) != 0 {
+		copy(dst[:longestFast], src)
+		dst, src = dst[longestFast:], src[longestFast:]
+	}
+	copy(dst, src)
+}
