@@ -8,7 +8,7 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
@@ -159,7 +159,7 @@ func (v *verbsVictim) forge() *packet.Packet {
 	case !p.Opcode.IsLast():
 		length = mtu
 	}
-	p.Payload = bytes.Repeat([]byte{1}, int(t.mostly(uint64(min(length, mtu)), 2)%(engine.MaxMTU+8)))
+	p.Payload = bytes.Repeat([]byte{1}, int(t.mostly(uint64(min(length, mtu)), 2)%(path.MaxMTU+8)))
 	return p
 }
 

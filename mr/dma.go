@@ -26,8 +26,8 @@ type DMA struct {
 }
 
 // NewDMA is for package qp. The domain is busy until Close.
-func NewDMA(host *engine.Host, pd *PD) (*DMA, error) {
-	if pd == nil || pd.host != host {
+func NewDMA(eng *engine.Engine, pd *PD) (*DMA, error) {
+	if pd == nil || pd.eng != eng {
 		return nil, errors.New("the protection domain is not this device's")
 	}
 	pd.mu.Lock()
@@ -65,10 +65,10 @@ func (d *DMA) UnbindAll() {
 }
 
 // Check returns an error if any of list cannot be read now.
-func (d *DMA) Check(list []Span, patience engine.Patience) error {
+func (d *DMA) Check(list []Span, waiting engine.Waiting) error {
 	for i := range list {
 		if s := &list[i]; s.length > 0 {
-			if err := s.move(transfer{pd: d.pd, patience: patience}, nil, 0); err != nil {
+			if err := s.move(transfer{pd: d.pd, waiting: waiting}, nil, 0); err != nil {
 				return spanError(i, err)
 			}
 		}
@@ -77,8 +77,8 @@ func (d *DMA) Check(list []Span, patience engine.Patience) error {
 }
 
 // Gather fills p from list, starting at offset.
-func (d *DMA) Gather(p []byte, list []Span, offset int, patience engine.Patience) error {
-	return moveList(transfer{pd: d.pd, patience: patience}, p, list, offset)
+func (d *DMA) Gather(p []byte, list []Span, offset int, waiting engine.Waiting) error {
+	return moveList(transfer{pd: d.pd, waiting: waiting}, p, list, offset)
 }
 
 // Inline fills p from list, whatever domain its regions are in.

@@ -19,7 +19,7 @@ var errDestroyed = fmt.Errorf("protection domain is destroyed: %w", net.ErrClose
 // A PD is a protection domain. A key works only through the queue pairs of the
 // domain that it was made in.
 type PD struct {
-	host *engine.Host
+	eng *engine.Engine
 
 	mu        sync.RWMutex // never held while taking a window's or region's lock
 	destroyed bool
@@ -38,8 +38,8 @@ func (i keyIndex) key(tag uint8) packet.RKey {
 }
 
 // NewPD is for package transport. Programs call Device.NewPD.
-func NewPD(host *engine.Host) *PD {
-	return &PD{host: host, regions: make(map[packet.RKey]*memory), windows: make(map[keyIndex]*Window)}
+func NewPD(eng *engine.Engine) *PD {
+	return &PD{eng: eng, regions: make(map[packet.RKey]*memory), windows: make(map[keyIndex]*Window)}
 }
 
 // Destroy ends the domain. It fails with [ErrBusy] while that has regions,
@@ -67,7 +67,7 @@ func (pd *PD) addRegion(m *memory) error {
 	} else if pd.taken(m.key) {
 		return fmt.Errorf("rkey %v is taken", m.key)
 	}
-	if err := pd.host.AddRegion(); err != nil {
+	if err := pd.eng.AddRegion(); err != nil {
 		return err
 	}
 	pd.regions[m.key] = m
@@ -80,7 +80,7 @@ func (pd *PD) addWindow(w *Window) error {
 	if pd.destroyed {
 		return errDestroyed
 	}
-	if err := pd.host.AddRegion(); err != nil {
+	if err := pd.eng.AddRegion(); err != nil {
 		return err
 	}
 	for w.key = pd.freshKey(); pd.hasRegionIn(indexOf(w.key)); {
@@ -106,7 +106,7 @@ func (pd *PD) hasRegionIn(index keyIndex) bool {
 
 func (pd *PD) freshKey() packet.RKey {
 	for {
-		if key := packet.RKeyFromUint32(uint32(pd.host.Random())); indexOf(key) != 0 && !pd.taken(key) {
+		if key := packet.RKeyFromUint32(uint32(pd.eng.Random())); indexOf(key) != 0 && !pd.taken(key) {
 			return key
 		}
 	}
@@ -118,7 +118,7 @@ func (pd *PD) forget(key packet.RKey) {
 	defer pd.mu.Unlock()
 	delete(pd.regions, key)
 	delete(pd.windows, indexOf(key))
-	pd.host.RemoveRegion()
+	pd.eng.RemoveRegion()
 }
 
 // find returns what key may stand for. Whether it does now is decided under

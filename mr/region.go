@@ -85,7 +85,7 @@ func (pd *PD) register(m *memory, cfg Config) (*Region, error) {
 		m.base = *cfg.Base
 	case !cfg.Access.has(ZeroBased):
 		// Like a user-space address: 47 bits, which any peer's record can carry.
-		m.base = 1<<46 | pd.host.Random()>>19&^0xFFF | uint64(misalignment(m.buf))
+		m.base = 1<<46 | pd.eng.Random()>>19&^0xFFF | uint64(misalignment(m.buf))
 	}
 	err := m.checkAccess(cfg.Access)
 	if err == nil && uint64(m.size) > math.MaxUint64-m.base {
@@ -244,7 +244,7 @@ func (r *Region) WaitWrite(ctx context.Context, seen uint64) (uint64, error) {
 		case <-changed:
 		case <-ctx.Done():
 			err = ctx.Err()
-		case <-r.mem.pd.host.Done():
+		case <-r.mem.pd.eng.Done():
 			err = engine.ErrClosed
 		}
 		r.mem.unwatch(changed)

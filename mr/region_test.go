@@ -32,14 +32,14 @@ func must[T any](v T, err error) T {
 // A domain is a PD, with the handle through which a queue pair would use it.
 type domain struct {
 	*mr.PD
-	host *engine.Host
-	dma  *mr.DMA
+	eng *engine.Engine
+	dma *mr.DMA
 }
 
 func newDomain(limits engine.Limits) domain {
-	host := engine.NewHost(engine.Config{Limits: must(limits.WithDefaults()), Env: engine.Env{Seed: &[32]byte{1}}})
-	pd := mr.NewPD(host)
-	return domain{pd, host, must(mr.NewDMA(host, pd))}
+	eng := engine.New(engine.Config{Limits: must(limits.WithDefaults()), Env: engine.Env{Seed: &[32]byte{1}}})
+	pd := mr.NewPD(eng)
+	return domain{pd, eng, must(mr.NewDMA(eng, pd))}
 }
 
 func reason(r *engine.Refusal) packet.DropReason {
@@ -212,7 +212,7 @@ func TestWaitWriteEnds(t *testing.T) {
 		"write":        {func(d domain, r *mr.Region) { _ = d.dma.Write(r.Remote(), []byte{1}) }, 1, nil},
 		"read":         {func(d domain, r *mr.Region) { _ = d.dma.Read(r.Remote(), []byte{1}, false) }, 0, context.DeadlineExceeded},
 		"deregister":   {func(_ domain, r *mr.Region) { _ = r.Deregister() }, 0, net.ErrClosed},
-		"device close": {func(d domain, _ *mr.Region) { d.host.Close() }, 0, net.ErrClosed},
+		"device close": {func(d domain, _ *mr.Region) { d.eng.Close() }, 0, net.ErrClosed},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			d := newDomain(engine.Limits{})

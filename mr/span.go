@@ -42,9 +42,9 @@ func (s *Span) check(pd *PD, need Access) error {
 
 // A transfer says how spans are to be used.
 type transfer struct {
-	pd       *PD    // that their regions must be in, or nil for any
-	need     Access // LocalWrite to copy into them, and otherwise nothing
-	patience engine.Patience
+	pd      *PD    // that their regions must be in, or nil for any
+	need    Access // LocalWrite to copy into them, and otherwise nothing
+	waiting engine.Waiting
 }
 
 // move copies between p and s at offset.
@@ -55,7 +55,7 @@ func (s *Span) move(t transfer, p []byte, offset int) error {
 		return writeSlice(s.buf, offset, p, false)
 	case m == nil:
 		return readSlice(p, s.buf, offset, false)
-	case t.patience == engine.MayWait:
+	case t.waiting == engine.MayWait:
 		m.lock()
 	case !m.tryLock():
 		return engine.ErrWouldWait
@@ -64,7 +64,7 @@ func (s *Span) move(t transfer, p []byte, offset int) error {
 	switch err := s.check(t.pd, t.need); {
 	case err != nil || len(p) == 0:
 		return err
-	case m.store != nil && t.patience == engine.NoWait:
+	case m.store != nil && t.waiting == engine.NoWait:
 		return engine.ErrWouldWait
 	case t.need == LocalWrite:
 		return m.write(p, s.offset+offset)

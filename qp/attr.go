@@ -78,9 +78,7 @@ type Info struct {
 
 // Query returns the queue pair's state, sizes and attributes.
 func (q *QP) Query() Info {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	s := q.m.set
+	s := q.shown.settings()
 	return Info{State: q.State(), Config: q.cfg, Attr: Attr{
 		Access: &s.access, QKey: &s.qkey, Peer: s.peer, Source: s.source, MTU: s.mtu,
 		ResponderDepth: &s.responderDepth, RNRDelay: s.rnrDelay,

@@ -1,11 +1,10 @@
 package qp
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-
-	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/mr"
+	"sync/atomic"
 )
 
 // MaxCancelCopy is the longest SEND or WRITE that [QP.Do] can leave behind when
@@ -14,10 +13,31 @@ const MaxCancelCopy = 1 << 20
 
 // A call is a list of requests that a caller of Do waits for.
 type call struct {
-	done    chan struct{}
-	pending int
-	sent    bool
-	err     *Error // of the first that failed
+	done chan struct{} // gets a token once all have completed
+
+	// held is the call's lock. It guards what follows and the requests' buffers, so a
+	// step holds it while it copies to or from those. It is a channel for the same
+	// reason as the step lock.
+	held      chan struct{}
+	end       uint64 // in the send queue, of the last request
+	pending   int    // requests before end that have not completed
+	sent      bool   // of those that have
+	err       *Error // of the first that failed
+	abandoned atomic.Bool
+}
+
+func (c *call) lock()   { c.held <- struct{}{} }
+func (c *call) unlock() { <-c.held }
+
+// finish ends w, the call's oldest request, and reports whether the caller is to be woken.
+func (c *call) finish(w *sendWQE, err *Error) (last bool) {
+	c.lock()
+	defer c.unlock()
+	c.sent = c.sent || w.sent
+	c.err = cmp.Or(c.err, err)
+	c.pending--
+	w.release()
+	return c.pending == 0 && !c.abandoned.Load()
 }
 
 // Do posts requests together and waits until all have completed. It waits for
@@ -29,7 +49,8 @@ type call struct {
 // If ctx ends first, requests that have not started are withdrawn, and those
 // that have go on from a copy, or with their result discarded; the status is
 // [Flushed]. Only a started SEND or WRITE above [MaxCancelCopy] cannot be left
-// behind, and moves the queue pair to ERR.
+// behind, and moves the queue pair to ERR. Cancelling waits for no [mr.Store], Persist
+// hook or [mr.Region.Do], except one that holds the memory of these requests.
 func (q *QP) Do(ctx context.Context, wrs ...SendWR) error {
 	switch err := ctx.Err(); {
 	case err != nil:
@@ -43,8 +64,9 @@ func (q *QP) Do(ctx context.Context, wrs ...SendWR) error {
 	if err != nil {
 		return err
 	}
-	if !await(ctx, c.done) {
-		q.abandon(c, ctx.Err())
+	// Requests that have completed by now count, even though the context has ended.
+	if !await(ctx, c.done) && !tryTake(c.done) {
+		return &Error{Status: Flushed, Sent: q.abandon(c), Cause: ctx.Err()}
 	}
 	if c.err != nil {
 		err = &Error{Status: c.err.Status, Sent: c.sent, Cause: c.err.Cause}
@@ -84,12 +106,14 @@ func (q *QP) startCall(ctx context.Context, wrs []SendWR) (*call, error) {
 func (q *QP) tryCall(wrs []SendWR) (*call, error) {
 	q.sq.mu.Lock()
 	c, err := q.fillCall(wrs)
-	alone := c != nil && q.sq.publish(len(wrs))
-	q.sq.mu.Unlock()
-	if c != nil {
-		q.kick(alone)
+	if c == nil {
+		q.sq.mu.Unlock()
+		return nil, err
 	}
-	return c, err
+	post := q.sq.publish(len(wrs))
+	q.sq.mu.Unlock()
+	q.task.Posted(post)
+	return c, nil
 }
 
 func (q *QP) fillCall(wrs []SendWR) (*call, error) {
@@ -112,60 +136,11 @@ func (q *QP) fillCall(wrs []SendWR) (*call, error) {
 	if last := len(sq.idle) - 1; last >= 0 {
 		c, sq.idle = sq.idle[last], sq.idle[:last]
 	} else {
-		c = &call{done: make(chan struct{}, 1)}
+		c = &call{done: make(chan struct{}, 1), held: make(chan struct{}, 1)}
 	}
-	c.pending, c.sent, c.err = n, false, nil
+	c.end, c.pending, c.sent, c.err = tail+uint64(n), n, false, nil
 	for i := range uint64(n) {
 		sq.at(tail + i).call = c
 	}
 	return c, nil
-}
-
-// abandon ends c at once, unless it has just ended by itself.
-func (q *QP) abandon(c *call, cause error) {
-	q.lock()
-	defer q.unlock()
-	if c.pending == 0 {
-		<-c.done
-		return
-	}
-	m := &q.m
-	if c.err == nil {
-		c.err = &Error{Status: Flushed, Cause: cause}
-	}
-	var tooLong uint32
-	for i := m.req.head; i < m.req.posted; i++ {
-		w := m.sq.at(i)
-		if w.call != c {
-			continue
-		}
-		w.call, w.abandoned = nil, true
-		switch {
-		case !m.req.wasSent(i, w):
-			// If it has packet numbers it is the last to have, so it can give them back.
-			w.class, w.end = classLocal, w.first
-			w.sgl.release()
-			continue
-		case w.class != classPush && w.op != AtomicWrite:
-			w.sgl.release()
-		case w.length > MaxCancelCopy:
-			tooLong = w.length
-		default:
-			m.keepCopy(w)
-		}
-		c.sent = true
-	}
-	if tooLong > 0 {
-		m.fail(fmt.Errorf("a transfer of %d bytes was cancelled under way, and only up to %d can be left behind", tooLong, MaxCancelCopy))
-	}
-}
-
-// keepCopy has w go on from memory of its own.
-func (m *machine) keepCopy(w *sendWQE) {
-	data := make([]byte, w.length)
-	if err := m.dma.Gather(data, w.sgl.spans, 0, engine.MayWait); err != nil && w.err == nil {
-		w.err = &Error{Status: LocalProtectionError, Cause: err}
-	}
-	w.sgl.release()
-	w.sgl.set([]mr.Span{mr.Bytes(data)})
 }

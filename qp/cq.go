@@ -18,7 +18,7 @@ import (
 // A CQ must have room for all that can be outstanding. If it overflows it keeps
 // what it holds, raises [EventCQError], and fails its queue pairs.
 type CQ struct {
-	host       *engine.Host
+	eng        *engine.Engine
 	emit       func(Event)
 	untrack    func()
 	ready      chan struct{} // a baton that waiters pass on
@@ -43,14 +43,14 @@ const (
 )
 
 // NewCQ is for package transport. Programs call Device.NewCQ.
-func NewCQ(host *engine.Host, emit func(Event), size int) (*CQ, error) {
+func NewCQ(eng *engine.Engine, emit func(Event), size int) (*CQ, error) {
 	cq := &CQ{
-		host: host, emit: emit, users: make(map[*QP]struct{}),
+		eng: eng, emit: emit, users: make(map[*QP]struct{}),
 		ready: make(chan struct{}, 1), notify: make(chan struct{}, 1),
 	}
 	err := cq.resize(size)
 	if err == nil {
-		cq.untrack, err = host.OnClose(func() { cq.end(engine.ErrClosed) })
+		cq.untrack, err = eng.OnClose(func() { cq.end(engine.ErrClosed) })
 	}
 	if err != nil {
 		return nil, fmt.Errorf("qp: new CQ: %w", err)
@@ -130,7 +130,7 @@ func (cq *CQ) Resize(size int) error {
 }
 
 func (cq *CQ) resize(size int) error {
-	if err := checkRange("size", size, max(1, cq.held), cq.host.Limits.CQSize); err != nil {
+	if err := checkRange("size", size, max(1, cq.held), cq.eng.Limits.CQSize); err != nil {
 		return err
 	}
 	ring := make([]Completion, size)
@@ -159,7 +159,8 @@ func (cq *CQ) take(buf []Completion) (int, error) {
 	n := min(len(buf), cq.held)
 	first := copy(buf[:n], cq.ring[cq.head:])
 	copy(buf[first:n], cq.ring)
-	if cq.head += n; cq.head >= len(cq.ring) {
+	cq.head += n
+	if cq.head >= len(cq.ring) {
 		cq.head -= len(cq.ring)
 	}
 	cq.held -= n
@@ -196,7 +197,7 @@ func (cq *CQ) overflow() {
 	cq.endLocked(fmt.Errorf("%w: it holds %d; poll sooner or make it larger", ErrOverflow, len(cq.ring)))
 	cq.emit(Event{Type: EventCQError, CQ: cq, Err: cq.err})
 	for q := range cq.users {
-		q.wake()
+		q.task.Wake()
 	}
 }
 
@@ -221,7 +222,7 @@ func (cq *CQ) wakeWaiter() {
 }
 
 func (cq *CQ) attach(q *QP) error {
-	if cq.host != q.host {
+	if cq.eng != q.eng {
 		return errors.New("the CQ is not this device's")
 	}
 	cq.mu.Lock()
@@ -236,27 +237,4 @@ func (cq *CQ) detach(q *QP) {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	delete(cq.users, q)
-}
-
-// signal leaves a token in ch, which has room for one.
-func signal(ch chan<- struct{}) {
-	select {
-	case ch <- struct{}{}:
-	default:
-	}
-}
-
-// await takes a token from ch, unless ctx ends first.
-func await(ctx context.Context, ch <-chan struct{}) bool {
-	done := ctx.Done()
-	if done == nil {
-		<-ch
-		return true
-	}
-	select {
-	case <-ch:
-		return true
-	case <-done:
-		return false
-	}
 }

@@ -31,7 +31,7 @@ type Destination struct {
 // An AddressHandle is a resolved [Destination], for [SendWR.To]. Any UD queue
 // pair of its device may use it, and it needs no destroying.
 type AddressHandle struct {
-	host  *engine.Host
+	eng   *engine.Engine
 	route engine.Route
 	qpn   packet.QPN
 	qkey  packet.QKey
@@ -43,27 +43,21 @@ func (h *AddressHandle) MTU() int { return h.route.MTU }
 // NewAddressHandle finds the route to d.
 func (q *QP) NewAddressHandle(d Destination) (_ *AddressHandle, err error) {
 	defer wrap(&err, "new address handle")
-	h := &AddressHandle{host: q.host, qpn: d.QPN, qkey: *cmp.Or(d.QKey, new(ownQKey))}
+	h := &AddressHandle{eng: q.eng, qpn: d.QPN, qkey: *cmp.Or(d.QKey, new(ownQKey))}
 	ip := d.Addr.Addr()
 	if ip.IsMulticast() || ip.Unmap().Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "" {
-		d.Source = cmp.Or(d.Source, q.source()) // no route tells the interface
+		d.Source = cmp.Or(d.Source, q.shown.settings().source) // no route tells the interface
 	}
 	if ip.IsMulticast() {
 		h.qpn = packet.MulticastQPN
 	} else if d.QPN == 0 || d.QPN >= packet.MulticastQPN {
 		return nil, fmt.Errorf("QP number %v is reserved or over 24 bits", d.QPN)
 	}
-	if h.route, err = q.host.Route(d.Source, d.Addr); err != nil {
+	if h.route, err = q.eng.Route(d.Source, d.Addr); err != nil {
 		return nil, err
 	}
 	h.route.TrafficClass, h.route.HopLimit = d.TrafficClass, d.HopLimit
 	return h, nil
-}
-
-func (q *QP) source() netip.Addr {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	return q.m.set.source
 }
 
 // Sender returns the way back to whoever sent a datagram, from its completion and

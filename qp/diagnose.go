@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/packet"
 )
 
@@ -14,20 +15,22 @@ const surelyFits = 1024
 
 // evidence is what a queue pair has noticed, kept to explain a failure.
 type evidence struct {
-	heard    bool      // an acceptable packet has come from the peer
-	stranger link.Path // of the latest packet with the wrong addresses
-	badICRCs uint64    // the count before this connection
-	largest  int       // payload that is known to have crossed the path
+	heard    bool          // an acceptable packet has come from the peer
+	stranger link.Envelope // of the latest packet with the wrong addresses
+	badICRCs uint64        // the count before this connection
+	sendErr  error         // why the latest send to fail did so
+	largest  int           // payload that is known to have crossed the path
 
 	answered   bool // a response has come while unacked was answeredAt
 	answeredAt seq
 	stray      bool // a response named strayPSN, which was never sent
 	strayPSN   packet.PSN
 
-	testedSmall bool // testSmallPacket has sent its packet
+	testedSmall bool // sendSmallTest has sent its packet
 }
 
-func (e *evidence) noteResponse(p *packet.Packet, s seq, r *requester) {
+func (r *requester) noteResponse(p *packet.Packet, s seq) {
+	e := &r.seen
 	e.answered, e.answeredAt = true, r.unacked
 	if p.Opcode == packet.RCAcknowledge && !p.AETH.Syndrome.IsACK() && s > r.unacked && s < r.high {
 		e.answeredAt = s
@@ -42,50 +45,54 @@ func (e *evidence) noteResponse(p *packet.Packet, s seq, r *requester) {
 }
 
 // stuckSize returns the payload of the packet, or response, that is not getting through.
-func (m *machine) stuckSize() int {
-	w := m.sq.at(m.req.head)
+func (r *requester) stuckSize() int {
+	w := r.sq.at(r.head)
 	if w.class != classPush && w.op != Read {
 		return 0
 	}
-	return int(min(w.length-uint32(m.req.unacked-w.first)*uint32(m.set.mtu), uint32(m.set.mtu)))
+	return int(min(w.length-uint32(r.unacked-w.first)*uint32(r.set.mtu), uint32(r.set.mtu)))
 }
 
-// testSmallPacket tells a dead peer from a path that loses large packets, before
-// the last retry: it sends an empty WRITE that looks like a duplicate, which a
-// live peer answers and does not execute.
-func (m *machine) testSmallPacket() {
-	if r := &m.req; r.retriesLeft == 0 && m.stuckSize() > max(m.seen.largest, surelyFits) {
-		p := m.compose(packet.RCWriteOnly, m.psnOf(r.unacked-1))
-		p.AckReq, p.RETH = true, packet.RETH{}
-		m.emit(p, 0)
-		m.seen.testedSmall = true
+// planSmallTest tells a dead peer from a path that loses large packets, before the last
+// retry. The test is an empty WRITE that looks like a duplicate, which a live peer
+// answers and does not execute.
+func (r *requester) planSmallTest() {
+	if r.retriesLeft == 0 && r.stuckSize() > max(r.seen.largest, surelyFits) {
+		r.smallTestDue = true
 		r.repairing = true // the answer may be a NAK
 	}
 }
 
+func (r *requester) sendSmallTest(t *path.Turn) {
+	p := r.compose(packet.RCWriteOnly, r.psnOf(r.unacked-1))
+	p.AckReq, p.RETH = true, packet.RETH{}
+	emit(t, p, 0)
+	r.smallTestDue, r.seen.testedSmall = false, true
+}
+
 // explainSilence returns the likely reason why the retries ran out.
-func (m *machine) explainSilence() error {
-	e, r, peer := &m.seen, &m.req, m.set.peer
-	what := fmt.Sprintf("PSN %v to QP %v at %v went unacknowledged through %d retries", m.psnOf(r.unacked), peer.QPN, peer.Addr, m.set.retries)
-	badICRCs := m.port.Counters().Drops[packet.DropBadICRC] - e.badICRCs
+func (r *requester) explainSilence() error {
+	e, peer := &r.seen, r.set.peer
+	what := fmt.Sprintf("PSN %v to QP %v at %v went unacknowledged through %d retries", r.psnOf(r.unacked), peer.QPN, peer.Addr, r.set.retries)
+	badICRCs := r.slot.Counters().Drops[packet.DropBadICRC] - e.badICRCs
 	alive := e.answered && e.answeredAt == r.unacked
-	switch size := m.stuckSize(); {
-	case errors.Is(m.out.Err, link.ErrTooLarge):
-		return fmt.Errorf("%s: packets at path MTU %d no longer fit the route (%w); lower the MTU", what, m.set.mtu, m.out.Err)
+	switch size := r.stuckSize(); {
+	case errors.Is(e.sendErr, link.ErrTooLarge):
+		return fmt.Errorf("%s: packets at path MTU %d no longer fit the route (%w); lower the MTU", what, r.set.mtu, e.sendErr)
 	case !e.heard && badICRCs > 0:
 		return fmt.Errorf("%s: every packet from the peer (%d) failed its ICRC; NAT or a proxy is likely rewriting addresses or ports", what, badICRCs)
 	case !e.heard && e.stranger.Src.IsValid():
 		return fmt.Errorf("%s: packets came from an unexpected address, %v instead of %v; pin the peer's source address, or connect to that one",
-			what, direction{e.stranger.Src, e.stranger.Dst}, direction{m.set.route.Dst, m.set.route.Src})
+			what, direction{e.stranger.Src, e.stranger.Dst}, direction{r.set.route.Dst, r.set.route.Src})
 	case r.unacked == 0 && e.stray:
 		return fmt.Errorf("%s: the peer answered for PSN %v, which was never sent; the first PSN is wrong at one end", what, e.strayPSN)
 	case alive && size > max(e.largest, surelyFits/2):
 		return fmt.Errorf("%s: small packets pass but those with %d bytes of payload do not; a link on the path likely has too small an MTU for path MTU %d",
-			what, size, m.set.mtu)
-	case !e.heard && m.out.Err != nil:
-		return fmt.Errorf("%s: sending failed: %w", what, m.out.Err)
+			what, size, r.set.mtu)
+	case !e.heard && e.sendErr != nil:
+		return fmt.Errorf("%s: sending failed: %w", what, e.sendErr)
 	case !e.heard && size > surelyFits:
-		return fmt.Errorf("%s: the peer never answered; check that it is running, its address, UDP port and QP number, that its QP is connected, for firewalls and NAT, and that path MTU %d fits every link", what, m.set.mtu)
+		return fmt.Errorf("%s: the peer never answered; check that it is running, its address, UDP port and QP number, that its QP is connected, for firewalls and NAT, and that path MTU %d fits every link", what, r.set.mtu)
 	case !e.heard:
 		return fmt.Errorf("%s: the peer never answered; check that it is running, its address, UDP port and QP number, that its QP is connected, and for firewalls and NAT", what)
 	case alive:
@@ -95,8 +102,8 @@ func (m *machine) explainSilence() error {
 }
 
 // explainNAK returns the error for a fatal NAK of the oldest request.
-func (m *machine) explainNAK(syndrome packet.Syndrome) *Error {
-	w, status := m.sq.at(m.req.head), statusFor(syndrome)
+func (r *requester) explainNAK(syndrome packet.Syndrome) *Error {
+	w, status := r.sq.at(r.head), statusFor(syndrome)
 	var hint string
 	switch {
 	case status == BadResponse:
@@ -116,18 +123,18 @@ func (m *machine) explainNAK(syndrome packet.Syndrome) *Error {
 	default:
 		hint = "the message is longer than its receive"
 	}
-	if status == RemoteInvalidRequest && w.class == classPush && m.req.unacked == w.first && m.stuckSize() > max(m.seen.largest, 256) {
-		hint += fmt.Sprintf(", or the two ends use different path MTUs (this one %d)", m.set.mtu)
+	if status == RemoteInvalidRequest && w.class == classPush && r.unacked == w.first && r.stuckSize() > max(r.seen.largest, 256) {
+		hint += fmt.Sprintf(", or the two ends use different path MTUs (this one %d)", r.set.mtu)
 	}
 	return failure(status, "the peer refused %v of %d bytes with a %v: %s", w.op, w.length, syndrome, hint)
 }
 
 // explainBadResponse returns the error for p, which should have answered w with
 // size bytes.
-func (m *machine) explainBadResponse(p *packet.Packet, w *sendWQE, size int) *Error {
+func (r *requester) explainBadResponse(p *packet.Packet, w *sendWQE, size int) *Error {
 	if w.op == Read && p.Opcode.Operation() == packet.OpReadResponse && len(p.Payload) != size {
 		return failure(BadResponse, "a READ response has %d bytes instead of %d; the two ends likely use different path MTUs (this one %d)",
-			len(p.Payload), size, m.set.mtu)
+			len(p.Payload), size, r.set.mtu)
 	}
 	return failure(BadResponse, "the peer answered %v at PSN %v with %v", w.op, p.PSN, p.Opcode)
 }

@@ -5,32 +5,34 @@ import (
 	"fmt"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
 
 // execute carries out the request packet that is next in order, and returns how
 // many PSNs it takes. After a fault nothing of the packet has taken effect.
-func (m *machine) execute(p *packet.Packet) (packets seq, f *fault) {
-	if f := m.checkFraming(p); f != nil {
+func (r *responder) execute(p *packet.Packet) (packets seq, f *fault) {
+	if f := r.checkFraming(p); f != nil {
 		return 0, f
 	}
-	r, op := &m.resp, p.Opcode.Operation()
-	if need := rightFor(p); m.set.access&need != need {
-		return 0, invalid("the queue pair's Access forbids the operation", m.set.access, need)
+	op := p.Opcode.Operation()
+	if need := rightFor(p); r.set.access&need != need {
+		return 0, invalid("the queue pair's Access forbids the operation", r.set.access, need)
 	}
 	switch op {
 	case packet.OpSend:
-		f = m.executeSend(p)
+		f = r.executeSend(p)
 	case packet.OpWrite:
-		f = m.executeWrite(p)
+		f = r.executeWrite(p)
 	default:
-		return m.executeFetch(p)
+		return r.executeFetch(p)
 	}
 	if f != nil {
 		return 0, f
 	}
-	if r.operation = op; p.Opcode.IsLast() {
+	r.operation = op
+	if p.Opcode.IsLast() {
 		r.operation = 0
 		r.msn++
 	}
@@ -58,16 +60,16 @@ func rightFor(p *packet.Packet) (need mr.Access) {
 }
 
 // checkFraming checks a packet's place in its message, and its length.
-func (m *machine) checkFraming(p *packet.Packet) *fault {
-	op, n, mtu := p.Opcode, len(p.Payload), m.set.mtu
-	switch current := m.resp.operation; {
+func (r *responder) checkFraming(p *packet.Packet) *fault {
+	op, n, mtu := p.Opcode, len(p.Payload), r.set.mtu
+	switch current := r.operation; {
 	case op.IsFirst() && current != 0:
 		return invalid("a message began before the last one ended", "a Middle or Last packet", op)
 	case !op.IsFirst() && current != op.Operation():
 		return invalid("the packet continues no message of its kind", "a First or Only packet", op)
 	case n > mtu || !op.IsLast() && n != mtu:
 		summary := "the payload does not match the path MTU"
-		if n > mtu || engine.ValidMTU(n) {
+		if n > mtu || path.ValidMTU(n) {
 			summary += ": the two ends use different path MTUs"
 		}
 		return invalid(summary, mtu, n)
@@ -84,43 +86,41 @@ func (m *machine) checkFraming(p *packet.Packet) *fault {
 }
 
 // claim takes a receive for the message under way, if it has none yet.
-func (m *machine) claim() bool {
-	r := &m.resp
-	r.claimed = r.claimed || m.rq.take(&r.recv)
+func (r *responder) claim() bool {
+	r.claimed = r.claimed || r.rq.take(&r.recv)
 	return r.claimed
 }
 
-func (m *machine) executeSend(p *packet.Packet) *fault {
-	r := &m.resp
+func (r *responder) executeSend(p *packet.Packet) *fault {
 	if p.Opcode.IsFirst() {
-		if r.placed = 0; !m.claim() {
+		r.placed = 0
+		if !r.claim() {
 			return errNoReceive
 		}
 	}
-	if f := m.place(p.Payload); f != nil || !p.Opcode.IsLast() {
+	if f := r.place(p.Payload); f != nil || !p.Opcode.IsLast() {
 		return f
 	}
 	c := Completion{Op: CompletedRecv, Len: int(r.placed)}
 	if p.Opcode.Has(packet.PartIETH) {
-		if err := m.dma.Invalidate(p.IETH.RKey); err != nil {
+		if err := r.dma.Invalidate(p.IETH.RKey); err != nil {
 			return invalid("the SEND's key cannot be invalidated", "a type 2 window bound by this QP", p.IETH.RKey)
 		}
 		c.Flags, c.Invalidated = WithInvalidate, p.IETH.RKey
 	}
-	m.deliver(p, c, m.set.peer.QPN)
+	r.deliver(p, c, r.set.peer.QPN)
 	return nil
 }
 
 // place appends data to the claimed receive.
-func (m *machine) place(data []byte) *fault {
-	r := &m.resp
+func (r *responder) place(data []byte) *fault {
 	spans := r.recv.sgl.spans
 	if room, _ := measure(spans, len(spans)); r.placed+int64(len(data)) > min(room, longestMessage) {
 		refusal := engine.Refuse(packet.DropBadReceive, "the message is longer than the posted receive",
 			fmt.Sprintf("at most %d bytes", room), fmt.Sprintf("at least %d", r.placed+int64(len(data))))
 		return &fault{Refusal: refusal, syndrome: packet.NAKInvalidRequest, status: LocalLengthError}
 	}
-	if err := m.recvDMA.Scatter(spans, int(r.placed), data); err != nil {
+	if err := r.recvDMA.Scatter(spans, int(r.placed), data); err != nil {
 		refusal := engine.Refuse(packet.DropBadReceive, "the posted receive is unusable", "writable memory", err)
 		return &fault{Refusal: refusal, syndrome: packet.NAKRemoteOperation, status: LocalProtectionError}
 	}
@@ -128,8 +128,8 @@ func (m *machine) place(data []byte) *fault {
 	return nil
 }
 
-func (m *machine) executeWrite(p *packet.Packet) *fault {
-	r, n := &m.resp, uint64(len(p.Payload))
+func (r *responder) executeWrite(p *packet.Packet) *fault {
+	n := uint64(len(p.Payload))
 	if p.Opcode.IsFirst() {
 		r.target, r.placed = remoteOf(&p.RETH), 0
 	}
@@ -137,17 +137,19 @@ func (m *machine) executeWrite(p *packet.Packet) *fault {
 		return invalid("the WRITE's packets do not add up to its length", fmt.Sprintf("%d bytes more", left), fmt.Sprintf("%v with %d", p.Opcode, n))
 	}
 	immediate := p.Opcode.Has(packet.PartImmDt)
-	if immediate && !m.claim() {
+	if immediate && !r.claim() {
 		return errNoReceive
 	}
 	if n > 0 { // an empty WRITE names no memory
-		if f := denied(m.dma.Write(r.target, p.Payload)); f != nil {
+		if f := denied(r.dma.Write(r.target, p.Payload)); f != nil {
 			return f
 		}
 	}
-	r.target.Addr, r.target.Length, r.placed = r.target.Addr+n, r.target.Length-n, r.placed+int64(n)
+	r.target.Addr += n
+	r.target.Length -= n
+	r.placed += int64(n)
 	if immediate {
-		m.deliver(p, Completion{Op: CompletedRecvWriteImm, Len: int(r.placed)}, m.set.peer.QPN)
+		r.deliver(p, Completion{Op: CompletedRecvWriteImm, Len: int(r.placed)}, r.set.peer.QPN)
 	}
 	return nil
 }
@@ -157,22 +159,22 @@ func remoteOf(h *packet.RETH) mr.Remote {
 }
 
 // executeFetch carries out a request that has a reply of its own, and queues that.
-func (m *machine) executeFetch(p *packet.Packet) (packets seq, f *fault) {
-	r, op := &m.resp, p.Opcode.Operation()
-	if f := m.makeRoomForReply(); f != nil {
+func (r *responder) executeFetch(p *packet.Packet) (packets seq, f *fault) {
+	op := p.Opcode.Operation()
+	if f := r.makeRoomForReply(); f != nil {
 		return 0, f
 	}
 	reply := reply{operation: op, first: r.expected, end: r.expected + 1}
 	switch op {
 	case packet.OpRead:
-		reply.source, reply.end = remoteOf(&p.RETH), r.expected+m.packetsFor(p.RETH.Length)
+		reply.source, reply.end = remoteOf(&p.RETH), r.expected+r.packetsFor(p.RETH.Length)
 		if p.RETH.Length > 0 { // an empty READ names no memory
-			f = denied(m.dma.Read(reply.source, nil, false))
+			f = denied(r.dma.Read(reply.source, nil, false))
 		}
 	case packet.OpFlush:
-		f = m.executeFlush(p)
+		f = r.executeFlush(p)
 	default:
-		reply.original, f = m.executeAtomic(p)
+		reply.original, f = r.executeAtomic(p)
 	}
 	if f != nil {
 		return 0, f
@@ -183,33 +185,31 @@ func (m *machine) executeFetch(p *packet.Packet) (packets seq, f *fault) {
 	return reply.end - reply.first, nil
 }
 
-func (m *machine) executeFlush(p *packet.Packet) *fault {
+func (r *responder) executeFlush(p *packet.Packet) *fault {
 	h := p.FETH
 	if !validFlush(h.Placement, h.Selectivity) {
 		return invalid("the FLUSH is of no known kind", "placement 1 to 3 and selectivity 0 or 1", fmt.Sprintf("%d and %d", h.Placement, h.Selectivity))
-	}
-	if h.Placement&packet.PlacementPersistent != 0 {
-		m.persists = true
 	}
 	whole := h.Selectivity == packet.SelectRegion
 	if !whole && p.RETH.Length == 0 {
 		return nil
 	}
-	return denied(m.dma.Flush(remoteOf(&p.RETH), rightFor(p), whole))
+	return denied(r.dma.Flush(remoteOf(&p.RETH), rightFor(p), whole))
 }
 
-func (m *machine) executeAtomic(p *packet.Packet) (original uint64, f *fault) {
+func (r *responder) executeAtomic(p *packet.Packet) (original uint64, f *fault) {
 	h, op := &p.AtomicETH, p.Opcode.Operation()
 	at := mr.Remote{Addr: h.Addr, Key: h.RKey, Length: wordSize}
 	if op == packet.OpAtomicWrite {
-		if at = remoteOf(&p.RETH); at.Length != wordSize || len(p.Payload) != wordSize {
+		at = remoteOf(&p.RETH)
+		if at.Length != wordSize || len(p.Payload) != wordSize {
 			return 0, invalid("an ATOMIC WRITE has the wrong length", wordSize, fmt.Sprintf("%d with a payload of %d", at.Length, len(p.Payload)))
 		}
 	}
 	if at.Addr%wordSize != 0 {
 		return 0, invalid("an atomic's address is misaligned", "a multiple of 8", fmt.Sprintf("%#x", at.Addr))
 	}
-	original, refusal := m.dma.Atomic(at, rightFor(p), func(old uint64) uint64 {
+	original, refusal := r.dma.Atomic(at, rightFor(p), func(old uint64) uint64 {
 		switch {
 		case op == packet.OpAtomicWrite:
 			return binary.NativeEndian.Uint64(p.Payload)
@@ -224,28 +224,16 @@ func (m *machine) executeAtomic(p *packet.Packet) (original uint64, f *fault) {
 }
 
 // deliver completes the claimed receive with the message that p ends.
-func (m *machine) deliver(p *packet.Packet, c Completion, from packet.QPN) {
+func (r *responder) deliver(p *packet.Packet, c Completion, from packet.QPN) {
 	if p.Opcode.Has(packet.PartImmDt) {
 		c.Flags, c.Imm = c.Flags|WithImm, p.ImmDt.Value
 	}
 	c.SrcQP = from
-	m.completeReceive(c, p.Solicited, nil)
+	r.completeReceive(c, p.Solicited, nil)
 }
 
-func (m *machine) completeReceive(c Completion, solicited bool, err *Error) {
-	r := &m.resp
+func (r *responder) completeReceive(c Completion, solicited bool, err *Error) {
 	c.ID, r.claimed = r.recv.id, false
 	r.recv.sgl.release()
-	m.report(&m.results.receives, c, solicited, err)
-}
-
-// flushReceives ends the queue pair's own receives, because of m.cause.
-func (m *machine) flushReceives() {
-	var err *Error
-	for shared := m.recvDMA != m.dma; m.resp.claimed || !shared && m.claim(); {
-		if err == nil {
-			err = &Error{Status: Flushed, Cause: m.cause}
-		}
-		m.completeReceive(Completion{Op: CompletedRecv}, false, err)
-	}
+	r.complete(&r.results.receives, c, solicited, err)
 }

@@ -28,9 +28,8 @@ func postError(kind string, index int, err error) error {
 // one; it matches [ErrQueueFull] if there was no room. A slot is free again by the
 // time its completion can be seen.
 //
-// A short request with none ahead of it may be sent within the call, which then
-// reads regions as the engine does. So do not post, or call [QP.Do], while holding
-// a lock that an [mr.Store], a Persist hook or a function in [mr.Region.Do] takes.
+// A short request with none ahead of it may be sent within the call. Only the copy of an
+// Inline request ever waits for a region, or calls an [mr.Store].
 //
 // Posting is refused before RTS. In ERR and SQE it succeeds, and the requests
 // are flushed.
@@ -38,10 +37,10 @@ func (q *QP) PostSend(wrs ...SendWR) (int, error) {
 	sq := &q.sq
 	sq.mu.Lock()
 	n, err := q.fill(wrs)
-	alone := sq.publish(n)
+	post := sq.publish(n)
 	sq.mu.Unlock()
 	if n > 0 {
-		q.kick(alone)
+		q.task.Posted(post)
 	}
 	return n, err
 }
@@ -133,7 +132,7 @@ func (q *QP) prepareOperands(w *sendWQE, wr *SendWR) error {
 		w.needRare().bind = *wr.Bind
 	}
 	if q.cfg.Type == UD {
-		if wr.To == nil || wr.To.host != q.host {
+		if wr.To == nil || wr.To.eng != q.eng {
 			return errors.New("a UD send needs To, an address handle of this device")
 		}
 		w.needRare().to = *wr.To
@@ -170,8 +169,8 @@ func (q *QP) PostRecv(wrs ...RecvWR) (int, error) {
 		return 0, errors.New("qp: post receive: this QP takes its receives from an SRQ")
 	}
 	n, err := q.rq.post(wrs)
-	if q.m.state.get() == Err {
-		q.wake()
+	if q.State() == Err {
+		q.task.Wake()
 	}
 	return n, err
 }

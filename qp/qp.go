@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"sync"
-	"time"
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -18,79 +18,86 @@ var errDestroyed = fmt.Errorf("queue pair is destroyed: %w", net.ErrClosed)
 
 // A QP is a queue pair. It has a goroutine of its own until [QP.Destroy], or
 // until its device closes.
+//
+// Its getters (QPN, State, Err, Failed, Endpoint, Query and Stats) and its posts never
+// wait for the engine, so the functions that the engine calls may use them.
 type QP struct {
-	host *engine.Host
-	port *engine.Port
+	eng  *engine.Engine
+	slot *engine.Slot
+	task *sched.Task
 	cfg  Config
 	dma  *mr.DMA
 	emit func(Event)
-	sq   sendQueue
-	rq   *recvQueue
 
-	stopped chan struct{} // closed when the goroutine has ended
+	// These are shared with the application's goroutines, and have their own locks.
+	sq    sendQueue
+	rq    *recvQueue
+	shown snapshot
 
-	// mu is held for each step, by the goroutine or whoever stands in for it. Calls
-	// that must take effect before they return borrow the machine between steps.
-	mu        sync.Mutex
+	// The task's step lock guards the rest. It is held by whoever runs a step, and
+	// between steps by calls that must take effect before they return (borrow.go).
 	m         machine
-	ended     error // why the goroutine is to stop
-	destroyed bool
-	failed    chan struct{}
-	published bool // there were results in this step
-	announced bool // failed is closed
-	inbox     []*link.Batch
-	timer     *time.Timer
-	timerAt   time.Duration
+	flow      *path.Flow
+	inbox     []*link.Batch // taken from the slot, and not yet handled
 	ack       ackHold
+	ended     error // why there are no more steps
+	destroyed bool
 }
 
 // New is for package transport. Programs call Device.NewQP.
-func New(host *engine.Host, emit func(Event), pd *mr.PD, cfg Config) (*QP, error) {
-	q, err := build(host, emit, pd, cfg)
+func New(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config) (*QP, error) {
+	q, err := build(eng, emit, pd, cfg)
 	if err != nil {
 		return nil, fmt.Errorf("qp: new QP: %w", err)
 	}
-	go q.run()
+	go q.task.Serve()
 	return q, nil
 }
 
 // build makes a queue pair without its goroutine.
-func build(host *engine.Host, emit func(Event), pd *mr.PD, cfg Config) (*QP, error) {
-	cfg, err := cfg.withDefaults(host.Limits)
+func build(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config) (*QP, error) {
+	cfg, err := cfg.withDefaults(eng.Limits)
 	if err != nil {
 		return nil, err
 	}
-	q := &QP{host: host, cfg: cfg, emit: emit, stopped: make(chan struct{}), failed: make(chan struct{})}
-	q.mu.Lock() // the host and the CQs may call as soon as they know of q
-	defer q.mu.Unlock()
-	if q.dma, err = mr.NewDMA(host, pd); err != nil {
+	q := &QP{eng: eng, cfg: cfg, emit: emit}
+	if q.dma, err = mr.NewDMA(eng, pd); err != nil {
 		return nil, err
 	}
-	recvDMA := q.dma
-	if srq := cfg.SRQ; srq == nil {
-		q.rq = &recvQueue{maxSGE: cfg.MaxSGE, ring: make([]recvWQE, cfg.RecvDepth)}
-	} else if err = srq.attach(host); err == nil {
-		q.rq, recvDMA = &srq.queue, srq.dma
-	}
+	q.task = eng.Sched.NewTask((*stepper)(q))
+	defer q.task.Return() // the engine may call as soon as q has a slot
+	q.flow = eng.Paths.NewFlow(q.task)
+	q.sq.init(cfg.SendDepth)
+	recvDMA, err := q.attachQueues()
 	if err == nil {
-		q.port, err = host.OpenPort(cfg.QPN, (*owner)(q))
-	}
-	if err == nil {
-		err = errors.Join(cfg.SendCQ.attach(q), cfg.RecvCQ.attach(q))
+		q.slot, err = eng.OpenSlot(cfg.QPN, (*owner)(q), q.task)
 	}
 	if err != nil {
-		q.ended = err
-		close(q.stopped)
 		q.release()
 		return nil, err
 	}
-	q.cfg.QPN = q.port.QPN
-	q.sq.init(cfg.SendDepth)
-	q.m = machine{typ: cfg.Type, port: q.port, dma: q.dma, recvDMA: recvDMA, sq: &q.sq, rq: q.rq}
-	q.m.out.Host = host
-	q.m.reset()
+	q.cfg.QPN = q.slot.QPN
+	m := &q.m
+	m.common = common{typ: cfg.Type, slot: q.slot, dma: q.dma, shown: &q.shown}
+	m.req = requester{common: &m.common, sq: &q.sq}
+	m.resp = responder{common: &m.common, rq: q.rq, recvDMA: recvDMA}
+	m.reset()
 	q.admit()
 	return q, nil
+}
+
+// attachQueues ties q to its CQs and its receive queue. It returns the way into the
+// memory that receives name.
+func (q *QP) attachQueues() (recvDMA *mr.DMA, err error) {
+	if srq := q.cfg.SRQ; srq != nil {
+		if err := srq.attach(q.eng); err != nil {
+			return nil, err
+		}
+		q.rq, recvDMA = &srq.queue, srq.dma
+	} else {
+		q.rq, recvDMA = &recvQueue{maxSGE: q.cfg.MaxSGE, ring: make([]recvWQE, q.cfg.RecvDepth)}, q.dma
+	}
+	return recvDMA, errors.Join(q.cfg.SendCQ.attach(q), q.cfg.RecvCQ.attach(q))
 }
 
 // release lets go of whatever build took.
@@ -100,8 +107,8 @@ func (q *QP) release() {
 	if q.cfg.SRQ != nil && q.rq != nil {
 		q.cfg.SRQ.detach()
 	}
-	if q.port != nil {
-		q.port.Close()
+	if q.slot != nil {
+		q.slot.Close()
 	}
 	q.dma.Close()
 }
@@ -113,8 +120,8 @@ func (q *QP) release() {
 // does nothing.
 func (q *QP) Destroy() error {
 	q.stop(errDestroyed, true)
-	q.mu.Lock()
-	defer q.mu.Unlock()
+	q.task.Borrow()
+	defer q.task.Return()
 	if !q.destroyed {
 		q.destroyed = true
 		q.release()
@@ -126,15 +133,25 @@ func (q *QP) Destroy() error {
 // stop ends the goroutine, and the outstanding requests with or without
 // completions.
 func (q *QP) stop(cause error, discard bool) {
-	q.lock()
+	q.borrow()
 	if q.ended == nil {
 		q.ended = cause
-		q.admit()
-		q.m.req.posted = q.sq.tail.Load()
-		q.m.end(cause, discard)
+		q.admit() // from here on nothing is posted
+		q.endRequests(cause, discard)
+		q.task.End()
 	}
-	q.unlock()
-	<-q.stopped
+	q.giveBack()
+	<-q.task.Stopped()
+}
+
+// endRequests fails the queue pair, sends its last ACK, and lets go of its requests, its
+// packets and its path.
+func (q *QP) endRequests(cause error, discard bool) {
+	q.m.req.posted = q.sq.tail.Load()
+	q.m.end(cause, discard)
+	q.conclude()
+	q.flow.Close()
+	q.inbox = q.slot.Free(q.slot.Take(q.inbox))
 }
 
 // An Endpoint is what a peer must know to connect to a queue pair. Send it over
@@ -152,36 +169,34 @@ type Endpoint struct {
 // address, Addr is a wildcard until the queue pair is connected: replace its IP
 // address and the MTU with those from Device.Route. A reset draws a new PSN.
 func (q *QP) Endpoint() Endpoint {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	s := &q.m.set
+	s := q.shown.settings()
 	if s.route.Src.IsValid() {
-		return Endpoint{Addr: s.route.Src, QPN: q.port.QPN, PSN: s.sendPSN, MTU: s.mtu}
+		return Endpoint{Addr: s.route.Src, QPN: q.slot.QPN, PSN: s.sendPSN, MTU: s.mtu}
 	}
-	addr, mtu := q.host.Wire.Addr()
-	return Endpoint{Addr: addr, QPN: q.port.QPN, PSN: s.sendPSN, MTU: mtu}
+	addr, mtu := q.eng.Sockets.Addr()
+	return Endpoint{Addr: addr, QPN: q.slot.QPN, PSN: s.sendPSN, MTU: mtu}
 }
 
 // QPN returns the queue pair's number.
-func (q *QP) QPN() packet.QPN { return q.port.QPN }
+func (q *QP) QPN() packet.QPN { return q.slot.QPN }
 
 // State returns the queue pair's state.
-func (q *QP) State() State { return q.m.state.get() }
+func (q *QP) State() State { return q.shown.getState() }
 
 // Failed returns a channel that is closed when the queue pair enters ERR or
 // ends. After a reset there is a new one.
 func (q *QP) Failed() <-chan struct{} {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	return q.failed
+	q.shown.mu.Lock()
+	defer q.shown.mu.Unlock()
+	return q.shown.failed
 }
 
 // Err returns why the queue pair is in ERR or SQE, or nil if it is not. Destroying
 // it, or closing its device, leaves it in ERR.
 func (q *QP) Err() error {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	return q.m.cause
+	q.shown.mu.Lock()
+	defer q.shown.mu.Unlock()
+	return q.shown.cause
 }
 
 // Fail moves the queue pair to ERR, as [QP.Modify] does but from any state, with
@@ -191,37 +206,9 @@ func (q *QP) Fail(cause error) {
 	if cause == nil {
 		cause = errFailedOnRequest
 	}
-	q.lock()
-	defer q.unlock()
-	q.fail(cause)
-}
-
-// owner is a QP as its host sees it.
-type owner QP
-
-func (o *owner) Step() (link.Outcome, bool) { return (*QP)(o).standIn((*QP).step) }
-
-func (o *owner) Stop() { (*QP)(o).stop(engine.ErrClosed, false) }
-
-func (o *owner) Sending() bool { return o.sq.head.Load() != o.sq.tail.Load() }
-
-func (o *owner) AddressGone(addr netip.Addr) {
-	q := (*QP)(o)
-	q.lock()
-	defer q.unlock()
-	if q.ended == nil && q.m.set.source.WithZone("") == addr.WithZone("") {
-		q.m.failWith(EventQPFatal, fmt.Errorf("the source address %v is gone from this host", addr))
+	q.borrow()
+	defer q.giveBack()
+	if q.ended == nil {
+		q.fail(cause)
 	}
-}
-
-// Refuse is called on the peer's goroutine, which must not wait for this one.
-func (o *owner) Refuse(status uint8) {
-	go func() {
-		q := (*QP)(o)
-		q.lock()
-		defer q.unlock()
-		if q.ended == nil {
-			q.m.failWith(eventFor(Status(status)), failure(Status(status), "injected: refused the peer's request"))
-		}
-	}()
 }

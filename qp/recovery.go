@@ -4,163 +4,187 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/sched"
 )
 
-const (
-	// minProbe keeps a peer that is merely being scheduled from drawing probes.
-	minProbe = time.Millisecond
-
-	// firstProbe stands in until a round trip has been measured.
-	firstProbe = 4 * time.Millisecond
-
-	// minStall is how long a silent peer's queue pair may keep its part of a budget
-	// that other queue pairs share.
-	minStall = 50 * time.Millisecond
-)
+// cautiousPackets leaves enough behind a lost packet to draw a NAK.
+const cautiousPackets = 3
 
 // recovery is the requester's state for repairing loss. Retries go back to the
 // oldest packet not acknowledged. Before the time-out that spends one, probes
 // resend just that packet, whose answer tells where the responder stands.
 type recovery struct {
 	retriesLeft, rnrLeft int
+	resent               uint64 // packets of this turn that were not new
 
 	since     time.Duration // when the current wait for progress began
-	probeFrom time.Duration
-	probes    int  // since the last progress
-	probing   bool // a probe is unanswered
-	repairing bool // more signs of the same gap are to be ignored
+	leaving   bool          // since is a guess, until the packet that began the wait has left
+	repairing bool          // more signs of the same gap are to be ignored
 	rnrUntil  time.Duration
 
-	rtt       rtt
+	// After an RNR NAK or a time-out, a full window would probably be wasted, at the
+	// expense of the other queue pairs. So this one keeps under caution, which grows
+	// with each ACK until it no longer matters and becomes 0.
+	caution int
+
+	patience     time.Duration // the path's: how long an answer may take before a probe
+	probeFrom    time.Duration // the last probe, or since
+	probes       int           // since the last progress
+	probeDue     bool          // the next turn is to send one
+	probing      bool          // one is unanswered
+	smallTestDue bool          // see [requester.planSmallTest]
+
+	// One packet at a time is timed, for the path's estimate of the round trip.
+	timing    bool
+	timed     seq
+	timedFrom time.Duration
 	ambiguous seq // earlier packets may have been sent twice, so cannot be timed
+
+	// doubt counts the probes since the last sample that may have been too early. A probe
+	// spoils the sample, so on a path that is slower than the estimate there would never
+	// be one unless the probes backed off (Karn's algorithm, section 3 of RFC 6298).
+	doubt int
 }
 
-func (r *recovery) refill(s *settings) { r.retriesLeft, r.rnrLeft = s.retries, s.rnrRetries }
+func (r *requester) refillRetries() { r.retriesLeft, r.rnrLeft = r.set.retries, r.set.rnrRetries }
 
-func (r *recovery) waitFrom(now time.Duration) { r.since, r.probeFrom = now, now }
+func (r *requester) waitFrom(now time.Duration) { r.since, r.probeFrom = now, now }
 
-// progressed is called when unacked has moved.
-func (m *machine) progressed() {
-	r := &m.req
-	r.refill(&m.set)
-	r.waitFrom(m.now)
-	if r.rtt.timing && r.unacked > r.rtt.packet {
-		r.rtt.finish(m.now)
+// departed is told when the packets of the last step left. That can be long after the
+// step began, if it waited for the application's memory.
+func (r *requester) departed(at time.Duration) {
+	if r.leaving {
+		r.waitFrom(max(r.since, at))
+		r.leaving = false
+	}
+}
+
+// progressed is called when unacked has moved past packets of some weight.
+func (r *requester) progressed(weight int) {
+	r.refillRetries()
+	r.waitFrom(r.now)
+	if r.timing && r.unacked > r.timed {
+		r.news.RTT, r.news.Timed = max(0, r.arrival.Arrived-r.timedFrom), true
+		r.timing, r.doubt = false, 0
 	} else if r.probing {
-		r.rtt.doubt++
+		r.doubt++
 	}
-	r.probes, r.probing, r.repairing, r.rnrUntil = 0, false, false, 0
+	r.probes, r.probeDue, r.probing, r.smallTestDue = 0, false, false, false
+	r.repairing, r.rnrUntil = false, 0
+	if r.caution > 0 {
+		r.caution += weight
+	}
+	if r.caution >= r.slot.Engine.MaxInFlight {
+		r.caution = 0
+	}
 }
 
-// deadlines returns when a retry, a probe, and giving back the budget are due.
-func (m *machine) deadlines() (timeout, probe, stall time.Duration) {
-	r := &m.req
-	timeout, probe, stall = never, never, never
-	if r.unacked == r.next {
-		return timeout, probe, stall
+// deadlines returns when a retry and a probe are due.
+func (r *requester) deadlines() (timeout, probe time.Duration) {
+	if r.unacked == r.next || r.set.timeout == 0 {
+		return sched.Never, sched.Never
 	}
-	interval := r.rtt.probeInterval()
-	if r.inFlight > r.forgiven {
-		stall = r.since + max(minStall, 4*interval)
-	}
-	if m.set.timeout > 0 {
-		timeout = r.since + min(m.set.timeout, never/2)
-		probe = r.probeFrom + interval<<min(r.probes, 20)
-	}
-	return timeout, probe, stall
+	timeout = r.since + min(r.set.timeout, sched.Never/2)
+	probe = r.probeFrom + min(r.patience<<min(r.doubt, 10), time.Hour)<<min(r.probes, 20)
+	return timeout, probe
 }
 
-// deadline returns when the machine next needs a step.
-func (m *machine) deadline() time.Duration {
-	if m.now < m.req.rnrUntil {
-		return m.req.rnrUntil
+// deadline returns when the requester next needs a step.
+func (r *requester) deadline() time.Duration {
+	if r.now < r.rnrUntil {
+		return r.rnrUntil
 	}
-	timeout, probe, stall := m.deadlines()
-	return min(timeout, probe, stall)
+	timeout, probe := r.deadlines()
+	return min(timeout, probe)
 }
 
 // expire acts on the deadlines that have passed.
-func (m *machine) expire() {
-	r := &m.req
-	timeout, probe, stall := m.deadlines()
-	if m.now >= stall {
-		r.forgiven = r.inFlight
-	}
-	switch {
-	case m.now >= timeout:
-		m.port.Count(func(c *engine.Counters) { c.Timeouts++ })
-		r.share.TimedOut()
-		if m.spendRetry() {
-			r.window.collapse()
-			r.repairing = false
-			m.rewind()
-			m.testSmallPacket()
-		}
-	case m.now >= probe:
+func (r *requester) expire() {
+	switch timeout, probe := r.deadlines(); {
+	case r.now >= timeout:
+		r.timeOut()
+	case r.now >= probe:
 		r.probes++
-		m.probe()
-		m.retire()
+		r.probeFrom, r.probeDue = r.now, true
 	}
 }
 
-// probe resends the oldest packet, and asks for an answer.
-func (m *machine) probe() {
-	r := &m.req
-	w, end := m.sq.at(r.head), r.unacked+1
+func (r *requester) timeOut() {
+	r.slot.Count(func(c *engine.Counters) { c.Timeouts++ })
+	r.news.TimedOut = true
+	if r.spendRetry() {
+		r.repairing = false
+		r.beCautious()
+		r.rewind()
+		r.planSmallTest()
+	}
+}
+
+// sendProbes begins a turn with the packets that ask where the peer stands. They do not
+// count in the window.
+func (r *requester) sendProbes(t *path.Turn) {
+	if r.smallTestDue {
+		r.sendSmallTest(t)
+	}
+	if !r.probeDue {
+		return
+	}
+	w, end := r.sq.at(r.head), r.unacked+1
 	if w.class == classFetch {
 		end = r.pieceEnd(r.unacked)
 	}
-	r.probeFrom, r.probing = m.now, true
-	r.rtt.timing, r.ambiguous = false, r.high
-	if w.err == nil && m.putRequest(w, r.unacked, end, true) {
-		m.port.Count(func(c *engine.Counters) { c.Probes++; c.Retransmitted++ })
+	if r.putRequest(t, w, r.unacked, end, true) {
+		r.probing, r.timing, r.ambiguous = true, false, r.high
+		r.slot.Count(func(c *engine.Counters) { c.Probes++; c.Retransmitted++ })
 	}
+	r.probeDue = r.declined
 }
 
-// repair answers a sign from the peer that packet unacked, or its response, was
+// repairGap answers a sign from the peer that packet unacked, or its response, was
 // lost. One gap is repaired once.
-func (m *machine) repair() {
-	if !m.req.repairing && m.spendRetry() {
-		m.lost()
+func (r *requester) repairGap() {
+	if !r.repairing && r.spendRetry() {
+		r.resendAfterLoss()
 		// What follows a gap is discarded, so an answer will be to the second copy.
-		m.req.ambiguous, m.req.rtt.doubt = m.req.unacked, 0
+		r.ambiguous, r.doubt = r.unacked, 0
 	}
 }
 
-func (m *machine) lost() {
-	m.req.window.lose()
-	m.req.repairing = true
-	m.rewind()
+func (r *requester) resendAfterLoss() {
+	r.news.Lost, r.repairing = true, true
+	r.rewind()
 }
 
 // spendRetry takes one from the budget, or fails the queue pair.
-func (m *machine) spendRetry() bool {
-	if m.req.retriesLeft == 0 {
-		m.failHead(&Error{Status: RetryExceeded, Cause: m.explainSilence()})
+func (r *requester) spendRetry() bool {
+	if r.retriesLeft == 0 {
+		r.failHead(&Error{Status: RetryExceeded, Cause: r.explainSilence()})
 		return false
 	}
-	m.req.retriesLeft--
+	r.retriesLeft--
 	return true
 }
 
 // rewind has everything from unacked sent again.
-func (m *machine) rewind() {
-	r := &m.req
-	r.cursor, r.next, r.inFlight, r.forgiven = r.head, r.unacked, 0, 0
-	r.probing, r.rtt.timing, r.ambiguous = false, false, r.high
+func (r *requester) rewind() {
+	r.cursor, r.next, r.inFlight = r.head, r.unacked, 0
+	r.probeDue, r.probing, r.timing, r.ambiguous = false, false, false, r.high
 }
 
-// receiverNotReady waits out an RNR NAK for packet unacked.
-func (m *machine) receiverNotReady(delay time.Duration) {
-	r := &m.req
-	if m.now < r.rnrUntil {
+func (r *requester) beCautious() { r.caution = cautiousPackets * path.Weight(r.set.mtu) }
+
+// receiverNotReady waits out an RNR NAK for packet unacked. Meanwhile the queue pair
+// holds none of the path's window.
+func (r *requester) receiverNotReady(delay time.Duration) {
+	if r.now < r.rnrUntil {
 		return
 	}
-	m.port.Count(func(c *engine.Counters) { c.RNRWaits++ })
+	r.slot.Count(func(c *engine.Counters) { c.RNRWaits++ })
 	switch r.rnrLeft {
 	case 0:
-		m.failHead(failure(RNRRetryExceeded, "no receive was posted at the peer: it sent %d RNR NAKs in a row for PSN %v",
-			m.set.rnrRetries+1, m.psnOf(r.unacked)))
+		r.failHead(failure(RNRRetryExceeded, "no receive was posted at the peer: it sent %d RNR NAKs in a row for PSN %v",
+			r.set.rnrRetries+1, r.psnOf(r.unacked)))
 		return
 	case RNRForever:
 	default:
@@ -168,47 +192,7 @@ func (m *machine) receiverNotReady(delay time.Duration) {
 	}
 	// The peer is alive, so the retries start over. rxe follows this NAK with a
 	// sequence NAK, which repairing keeps from counting.
-	r.retriesLeft, r.probes, r.repairing, r.rnrUntil = m.set.retries, 0, true, m.now+delay
-	r.window.pause()
-	m.rewind()
-}
-
-// An rtt estimates the round-trip time from one packet at a time (RFC 6298).
-type rtt struct {
-	smoothed, variation time.Duration
-	least               time.Duration
-	measured            bool
-
-	// doubt counts the probes since the last sample that may have been too early.
-	// A probe spoils the sample, so on a path that is slower than the estimate
-	// there would never be one unless the probes backed off (Karn's algorithm).
-	doubt int
-
-	timing bool
-	packet seq
-	sentAt time.Duration
-}
-
-func (t *rtt) start(s seq, now time.Duration) { t.timing, t.packet, t.sentAt = true, s, now }
-
-func (t *rtt) finish(now time.Duration) {
-	sample := now - t.sentAt
-	if t.timing, t.doubt = false, 0; !t.measured {
-		t.smoothed, t.variation, t.least, t.measured = sample, sample/2, sample, true
-		return
-	}
-	t.least = min(t.least, sample)
-	t.variation += ((t.smoothed - sample).Abs() - t.variation) / 4
-	t.smoothed += (sample - t.smoothed) / 8
-}
-
-// queued reports whether packets are waiting somewhere on the way.
-func (t *rtt) queued() bool { return t.smoothed > t.least+t.least/8 }
-
-func (t *rtt) probeInterval() time.Duration {
-	interval := firstProbe
-	if t.measured {
-		interval = max(minProbe, t.smoothed+max(t.smoothed, 4*t.variation))
-	}
-	return interval << min(t.doubt, 10)
+	r.retriesLeft, r.probes, r.repairing, r.rnrUntil = r.set.retries, 0, true, r.now+delay
+	r.beCautious()
+	r.rewind()
 }

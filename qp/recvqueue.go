@@ -86,7 +86,7 @@ func (rq *recvQueue) post(wrs []RecvWR) (int, error) {
 		if err != nil {
 			return i, postError("receive", i, err)
 		}
-		w := rq.slot(rq.held)
+		w := rq.at(rq.held)
 		w.id = wrs[i].ID
 		w.sgl.set(wrs[i].SGL)
 		rq.held++
@@ -94,8 +94,9 @@ func (rq *recvQueue) post(wrs []RecvWR) (int, error) {
 	return len(wrs), nil
 }
 
-func (rq *recvQueue) slot(i int) *recvWQE {
-	if i += rq.head; i >= len(rq.ring) {
+func (rq *recvQueue) at(i int) *recvWQE {
+	i += rq.head
+	if i >= len(rq.ring) {
 		i -= len(rq.ring)
 	}
 	return &rq.ring[i]
@@ -108,14 +109,16 @@ func (rq *recvQueue) take(w *recvWQE) bool {
 	if rq.held == 0 {
 		return false
 	}
-	oldest := rq.slot(0)
+	oldest := rq.at(0)
 	w.id = oldest.id
 	w.sgl.set(oldest.sgl.spans)
 	oldest.sgl.release()
-	if rq.head++; rq.head == len(rq.ring) {
+	rq.head++
+	if rq.head == len(rq.ring) {
 		rq.head = 0
 	}
-	if rq.held--; rq.held < rq.limit {
+	rq.held--
+	if rq.held < rq.limit {
 		rq.limit = 0
 		rq.onLimit()
 	}

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -51,28 +52,38 @@ func (rs *replies) finish(r *reply) {
 	rs.pending--
 }
 
-// makeRoomForReply forgets old replies, which a peer that keeps to its depth has
-// received. Twice the depth is kept, which also covers rxe's rounding up.
-func (m *machine) makeRoomForReply() *fault {
-	rs, depth := &m.resp.replies, m.set.responderDepth
+// unsent returns how many bytes the pending replies still have to carry.
+func (rs *replies) unsent() (bytes uint64) {
+	for i := range rs.list {
+		if r := &rs.list[i]; r.pending {
+			bytes += r.left.Length
+		}
+	}
+	return bytes
+}
+
+// kept returns how many replies are always remembered: the depth, rounded up as rxe does.
+func kept(depth int) int { return 1 << bits.Len(uint(depth-1)) }
+
+// isFull reports whether old replies must be forgotten before another is added.
+func (rs *replies) isFull(depth int) bool { return len(rs.list) >= 2*kept(depth) }
+
+// makeRoomForReply forgets old replies, which a peer that keeps to its depth has received.
+func (r *responder) makeRoomForReply() *fault {
+	rs, depth := &r.replies, r.set.responderDepth
 	if depth == 0 {
 		return invalid("the queue pair serves no READs or atomics", "a ResponderDepth above 0", 0)
 	}
-	keep := 1 << bits.Len(uint(depth-1))
-	if len(rs.list) < 2*keep {
+	if !rs.isFull(depth) {
 		return nil
 	}
-	old := len(rs.list) - keep
+	old := len(rs.list) - kept(depth)
 	for i := range rs.list[:old] {
-		r := &rs.list[i]
-		if r.pending && !r.repeated {
-			m.sendReplies(m.port.Host.Window)
-		}
-		switch {
-		case m.state.get() == Err || r.pending && !r.repeated:
+		switch reply := &rs.list[i]; {
+		case reply.pending && !reply.repeated:
 			return invalid("the peer has too many READs and atomics outstanding", depth, len(rs.list)-i+1)
-		case r.pending:
-			rs.finish(r)
+		case reply.pending:
+			rs.finish(reply)
 		}
 	}
 	rs.list = slices.Delete(rs.list, 0, old)
@@ -81,60 +92,64 @@ func (m *machine) makeRoomForReply() *fault {
 
 // replay answers request s again, if it is remembered. A READ reads the memory
 // anew, and may ask for just a part.
-func (m *machine) replay(p *packet.Packet, s seq) {
-	rs := &m.resp.replies
-	i := slices.IndexFunc(rs.list, func(r reply) bool { return r.first <= s && s < r.end })
+func (r *responder) replay(p *packet.Packet, s seq) {
+	rs := &r.replies
+	i := slices.IndexFunc(rs.list, func(old reply) bool { return old.first <= s && s < old.end })
 	if i < 0 || rs.list[i].operation != p.Opcode.Operation() {
 		return
 	}
-	r, source := &rs.list[i], mr.Remote{}
-	if r.operation == packet.OpRead {
+	old, source := &rs.list[i], mr.Remote{}
+	if old.operation == packet.OpRead {
 		source = remoteOf(&p.RETH)
-		skipped := uint64(s-r.first) * uint64(m.set.mtu)
-		if source != r.source.Slice(skipped, source.Length) || source.Length == 0 && r.source.Length > 0 {
+		skipped := uint64(s-old.first) * uint64(r.set.mtu)
+		if source != old.source.Slice(skipped, source.Length) || source.Length == 0 && old.source.Length > 0 {
 			return
 		}
 	}
-	if r.pending && r.next == s && r.left == source {
+	if old.pending && old.next == s && old.left == source {
 		return // about to be sent anyway
 	}
-	r.repeated = true
-	rs.schedule(r, s, source)
+	old.repeated = true
+	rs.schedule(old, s, source)
 }
 
-// sendReplies sends about budget bytes of replies, oldest first, and then a fatal
-// NAK that was waiting for them. It reports whether any are left.
-func (m *machine) sendReplies(budget int) (more bool) {
-	rs := &m.resp.replies
+// hasReplies reports whether pullReplies has anything to send.
+func (r *responder) hasReplies() bool { return r.state != Err && (r.replies.pending > 0 || r.cnpOwed) }
+
+// pullReplies adds replies to a turn, oldest first. Once all are out, it carries out a
+// refusal that was waiting for them.
+func (r *responder) pullReplies(t *path.Turn) {
+	if r.cnpOwed {
+		r.putCNP(t)
+	}
+	rs := &r.replies
 	var resent uint64
-	for i := 0; rs.pending > 0 && budget > 0; {
-		r := &rs.list[i]
-		if !r.pending {
+	for i := 0; rs.pending > 0 && !t.Over(); {
+		reply := &rs.list[i]
+		if !reply.pending {
 			i++
 			continue
 		}
-		if r.next < r.sent {
+		if reply.next < reply.sent {
 			resent++
 		}
-		budget -= max(minWeight, m.sendReply(r))
+		r.putReply(t, reply)
 	}
 	if resent > 0 {
-		m.port.Count(func(c *engine.Counters) { c.Retransmitted += resent })
+		r.slot.Count(func(c *engine.Counters) { c.Retransmitted += resent })
 	}
-	if rs.pending == 0 && m.resp.fatal != nil {
-		m.refuse(m.resp.fatal)
+	if rs.pending == 0 && r.fatal != nil {
+		r.refuse(r.fatal)
 	}
-	return rs.pending > 0
 }
 
-// sendReply sends the next packet of r, and returns the size of its payload.
-func (m *machine) sendReply(r *reply) int {
-	resp := &m.resp
-	size := int(min(r.left.Length, uint64(m.set.mtu)))
-	first, last := r.next == r.start, uint64(size) == r.left.Length
+// putReply emits the next packet of a reply.
+func (r *responder) putReply(t *path.Turn, reply *reply) {
+	size := min(reply.left.Length, uint64(r.set.mtu))
+	first, last := reply.next == reply.start, size == reply.left.Length
 	op := packet.RCReadResponseMiddle
 	switch {
-	case r.operation == packet.OpCompareSwap || r.operation == packet.OpFetchAdd:
+	case reply.operation == packet.OpCompareSwap || reply.operation == packet.OpFetchAdd:
 		op = packet.RCAtomicAcknowledge
 	case first && last:
 		op = packet.RCReadResponseOnly
@@ -143,41 +158,43 @@ func (m *machine) sendReply(r *reply) int {
 	case last:
 		op = packet.RCReadResponseLast
 	}
-	p := m.compose(op, resp.psnOf(r.next))
-	p.AETH.Syndrome, p.AETH.MSN, p.AtomicAckETH.Original = packet.ACK, r.msn, r.original
-	if f := m.read(r, m.emit(p, size)); f != nil {
-		m.retract(p, size)
-		m.abortReply(r, f, p.PSN)
-		return 0
+	p := r.compose(op, r.psnOf(reply.next))
+	p.AETH.Syndrome, p.AETH.MSN, p.AtomicAckETH.Original = packet.ACK, reply.msn, reply.original
+	if f := r.read(reply, emit(t, p, int(size))); f != nil {
+		retract(t, p, int(size))
+		f.psn = p.PSN
+		r.abortReply(t, reply, f)
+		return
 	}
-	r.next++
-	r.sent, r.left.Addr, r.left.Length = max(r.sent, r.next), r.left.Addr+uint64(size), r.left.Length-uint64(size)
+	reply.next++
+	reply.sent = max(reply.sent, reply.next)
+	reply.left.Addr += size
+	reply.left.Length -= size
 	if last {
-		resp.replies.finish(r)
+		r.replies.finish(reply)
 	}
-	return size
 }
 
 // read fills a response's payload. Rights can be taken away between any two.
-func (m *machine) read(r *reply, payload []byte) *fault {
+func (r *responder) read(reply *reply, payload []byte) *fault {
 	switch {
 	case len(payload) == 0:
 		return nil
-	case m.set.access&mr.RemoteRead == 0:
-		return invalid("the queue pair's Access forbids the operation", m.set.access, mr.RemoteRead)
+	case r.set.access&mr.RemoteRead == 0:
+		return invalid("the queue pair's Access forbids the operation", r.set.access, mr.RemoteRead)
 	}
-	return denied(m.dma.Read(r.left, payload, r.next < r.sent))
+	return denied(r.dma.Read(reply.left, payload, reply.next < reply.sent))
 }
 
 // abortReply ends a READ whose memory has been taken away. If the data had been
 // sent before, the owner may rightly think the READ over, and the queue pair lives
 // on: a requester that still wants the data fails by the NAK, and others ignore it.
-func (m *machine) abortReply(r *reply, f *fault, psn packet.PSN) {
-	m.countFault(f)
-	if f.psn = psn; r.next >= r.sent {
-		m.refuse(f)
+func (r *responder) abortReply(t *path.Turn, reply *reply, f *fault) {
+	r.countFault(f)
+	if reply.next >= reply.sent {
+		r.refuse(f)
 		return
 	}
-	m.resp.replies.finish(r)
-	m.sendAcknowledge(f.syndrome, psn)
+	r.replies.finish(reply)
+	r.putAcknowledge(t, f.syndrome, f.psn)
 }

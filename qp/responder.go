@@ -4,12 +4,24 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
 
-// A responder is the receiving half of a queue pair.
+// cnpSpacing is the least time between two CNPs, as on common NICs.
+const cnpSpacing = 50 * time.Microsecond
+
+// A responder is the receiving half of a queue pair. This file puts requests in order and
+// acknowledges them. The others carry them out (execute.go), answer READs and atomics
+// (replies.go), and serve UC and UD (unreliable.go).
+//
+// It never sends as it receives. It notes what it owes, and the path pulls that later.
 type responder struct {
+	*common
+	rq      *recvQueue
+	recvDMA *mr.DMA // the shared receive queue's, or else the queue pair's own
+
 	psn      packet.PSN // expected next
 	expected seq        // the same packet
 	msn      uint32
@@ -26,7 +38,30 @@ type responder struct {
 	silent  bool   // a NAK has told what is expected
 	fatal   *fault // ends the queue pair once earlier replies are out
 	replies replies
+
+	cnpOwed bool
 	nextCNP time.Duration
+	grh     []byte // scratch for the header area of a UD receive
+}
+
+func (r *responder) reset() { *r = responder{common: r.common, rq: r.rq, recvDMA: r.recvDMA} }
+
+func (r *responder) sharesQueue() bool { return r.recvDMA != r.dma }
+
+// flush ends the queue pair's own receives and its replies, because of its failure. An
+// ACK that is owed still goes, unless it would vouch for a reply that never will.
+func (r *responder) flush() {
+	if r.replies.pending > 0 {
+		r.owed = owed{}
+	}
+	r.fatal, r.replies, r.cnpOwed = nil, replies{}, false
+	var err *Error
+	for r.claimed || !r.sharesQueue() && r.claim() {
+		if err == nil {
+			err = &Error{Status: Flushed, Cause: r.cause}
+		}
+		r.completeReceive(Completion{Op: CompletedRecv}, false, err)
+	}
 }
 
 // owed is the acknowledgement to send once the replies before it are out.
@@ -37,8 +72,6 @@ type owed struct {
 }
 
 func (r *responder) owe(syndrome packet.Syndrome, psn packet.PSN) { r.owed = owed{true, syndrome, psn} }
-
-func (r *responder) stop() { r.owed, r.fatal, r.replies = owed{}, nil, replies{} }
 
 // A fault is a request that cannot be carried out.
 type fault struct {
@@ -67,53 +100,48 @@ func denied(refusal *engine.Refusal) *fault {
 	return &fault{Refusal: refusal, syndrome: packet.NAKRemoteAccess, status: LocalAccessError}
 }
 
-func (m *machine) countFault(f *fault) {
-	peer := m.set.route.Dst
-	if m.from != nil {
-		peer = m.from.Src
+func (r *responder) countFault(f *fault) {
+	peer := r.set.route.Dst
+	if r.arrival != nil {
+		peer = r.arrival.Src
 	}
-	m.port.Drop(packet.Drop{Reason: f.Reason, Peer: peer, Expected: f.Expected, Actual: f.Actual})
+	r.slot.Drop(packet.Drop{Reason: f.Reason, Peer: peer, Expected: f.Expected, Actual: f.Actual})
 }
 
 // receiveRequest handles a request on RC.
-func (m *machine) receiveRequest(p *packet.Packet) {
-	r := &m.resp
+func (r *responder) receiveRequest(p *packet.Packet) {
 	switch ahead := p.PSN.Sub(r.psn); {
-	case r.fatal != nil:
-		drop(m, packet.DropQPState, RTS, Err)
+	case r.fatal != nil || r.state == Err:
+		drop(r.common, packet.DropQPState, RTS, Err)
 	case ahead > 0:
-		drop(m, packet.DropOutOfSequence, r.psn, p.PSN)
+		drop(r.common, packet.DropOutOfSequence, r.psn, p.PSN)
 		if !r.silent {
 			r.silent = true
 			r.owe(packet.NAKSequence, r.psn)
 		}
 	case ahead < 0:
-		drop(m, packet.DropDuplicate, r.psn, p.PSN)
-		m.receiveDuplicate(p, r.expected+seq(ahead))
+		drop(r.common, packet.DropDuplicate, r.psn, p.PSN)
+		r.receiveDuplicate(p, r.expected+seq(ahead))
 	default:
-		m.receiveExpected(p)
+		r.receiveExpected(p)
 	}
 }
 
-func (m *machine) receiveExpected(p *packet.Packet) {
-	r := &m.resp
-	op := p.Opcode.Operation()
-	if r.replies.pending > 0 && op != packet.OpRead {
-		// The standard lets this request overtake them, but programs written for
-		// rxe may not expect that, so it happens only behind a very long READ.
-		if m.sendReplies(m.port.Host.Window); m.state.get() == Err {
-			return
-		}
+// mustReplyBefore reports whether the pending replies must be pulled before p is received.
+// The standard lets a request overtake the replies to earlier READs, but programs
+// written for rxe may not expect that, so it happens only behind a very long READ.
+func (r *responder) mustReplyBefore(p *packet.Packet) bool {
+	if r.replies.pending == 0 || r.fatal != nil || p.PSN != r.psn || p.Opcode.IsResponse() {
+		return false
 	}
-	packets, f := m.execute(p)
+	return p.Opcode.Operation() != packet.OpRead || r.replies.isFull(r.set.responderDepth)
+}
+
+func (r *responder) receiveExpected(p *packet.Packet) {
+	op := p.Opcode.Operation()
+	packets, f := r.execute(p)
 	if f != nil {
-		m.countFault(f)
-		if r.silent = true; f == errNoReceive {
-			r.owe(packet.RNRNAK(m.set.rnrDelay), p.PSN)
-		} else if m.state.get() != Err {
-			f.psn, r.fatal = p.PSN, f
-			m.sendReplies(burst)
-		}
+		r.turnDown(p, f)
 		return
 	}
 	r.psn, r.expected, r.silent = r.psn.Add(int(packets)), r.expected+packets, false
@@ -127,9 +155,22 @@ func (m *machine) receiveExpected(p *packet.Packet) {
 	}
 }
 
+// turnDown answers a request that could not be carried out.
+func (r *responder) turnDown(p *packet.Packet, f *fault) {
+	r.countFault(f)
+	r.silent = true
+	if f == errNoReceive {
+		r.owe(packet.RNRNAK(r.set.rnrDelay), p.PSN)
+		return
+	}
+	f.psn, r.fatal = p.PSN, f
+	if r.replies.pending == 0 {
+		r.refuse(f)
+	}
+}
+
 // receiveDuplicate answers request s again, without executing it.
-func (m *machine) receiveDuplicate(p *packet.Packet, s seq) {
-	r := &m.resp
+func (r *responder) receiveDuplicate(p *packet.Packet, s seq) {
 	switch op := p.Opcode.Operation(); {
 	case r.expected == 0:
 		// The peer began with the wrong PSN. An ACK would report success for data
@@ -139,7 +180,7 @@ func (m *machine) receiveDuplicate(p *packet.Packet, s seq) {
 			r.owe(packet.NAKSequence, r.psn)
 		}
 	case op != packet.OpSend && op != packet.OpWrite:
-		m.replay(p, s)
+		r.replay(p, s)
 	case !r.owed.any: // what is owed says at least as much
 		r.owe(packet.ACK, r.psnOf(max(s, r.pushed-1)))
 	}
@@ -150,43 +191,57 @@ func (r *responder) psnOf(s seq) packet.PSN {
 }
 
 // owesACK reports whether an acknowledgement can be sent now.
-func (m *machine) owesACK() bool { return m.resp.owed.any && m.resp.replies.pending == 0 }
+func (r *responder) owesACK() bool { return r.owed.any && r.replies.pending == 0 }
 
-// canDelayACK reports whether what is owed would travel alone, and can wait.
-func (m *machine) canDelayACK() bool { return m.resp.owed.syndrome == packet.ACK && !m.out.Pending() }
+// canDelayACK reports whether what is owed can wait a little.
+func (r *responder) canDelayACK() bool { return r.owed.syndrome == packet.ACK && r.state != Err }
 
-// acknowledge sends what is owed.
-func (m *machine) acknowledge() {
-	o := m.resp.owed
-	m.resp.owed = owed{}
-	m.sendAcknowledge(o.syndrome, o.psn)
+// pullACK adds the acknowledgement that is owed to a turn.
+func (r *responder) pullACK(t *path.Turn) {
+	r.putAcknowledge(t, r.owed.syndrome, r.owed.psn)
+	r.owed = owed{}
 }
 
-func (m *machine) sendAcknowledge(syndrome packet.Syndrome, psn packet.PSN) {
-	p := m.compose(packet.RCAcknowledge, psn)
-	p.AETH.Syndrome, p.AETH.MSN = syndrome, m.resp.msn
-	m.emit(p, 0)
+func (r *responder) putAcknowledge(t *path.Turn, syndrome packet.Syndrome, psn packet.PSN) {
+	p := r.compose(packet.RCAcknowledge, psn)
+	p.AETH.Syndrome, p.AETH.MSN = syndrome, r.msn
+	emit(t, p, 0)
 	switch {
 	case syndrome.IsRNR():
-		m.port.Count(func(c *engine.Counters) { c.RNRNAKsSent++ })
+		r.slot.Count(func(c *engine.Counters) { c.RNRNAKsSent++ })
 	case !syndrome.IsACK():
-		m.port.Count(func(c *engine.Counters) { c.NAKsSent++ })
+		r.slot.Count(func(c *engine.Counters) { c.NAKsSent++ })
 	}
 }
 
-// refuse sends the NAK for f, and fails the queue pair.
-func (m *machine) refuse(f *fault) {
-	m.resp.owed = owed{} // the NAK says as much
-	m.sendAcknowledge(f.syndrome, f.psn)
+// oweCNP has the peer told that its packets met congestion, unless it just was.
+func (r *responder) oweCNP() {
+	if r.now >= r.nextCNP {
+		r.nextCNP, r.cnpOwed = r.now+cnpSpacing, true
+	}
+}
+
+func (r *responder) putCNP(t *path.Turn) {
+	p := r.compose(packet.CongestionNotification, 0)
+	p.BECN = true
+	emit(t, p, 0)
+	r.cnpOwed = false
+	r.slot.Count(func(c *engine.Counters) { c.CNPsSent++ })
+}
+
+// refuse fails the queue pair, and leaves the NAK for f as its last packet.
+func (r *responder) refuse(f *fault) {
+	r.fatal, r.replies = nil, replies{}
+	r.owe(f.syndrome, f.psn)
 	err := failure(f.status, "refused the peer's request at PSN %v: %w", f.psn, f.Refusal)
-	claimed := m.resp.claimed
+	claimed := r.claimed
 	if claimed {
-		m.completeReceive(Completion{Op: CompletedRecv}, false, err)
+		r.completeReceive(Completion{Op: CompletedRecv}, false, err)
 	}
 	if claimed && f.syndrome != packet.NAKRemoteAccess {
-		m.fail(err)
+		r.fail(err)
 	} else {
-		m.failWith(eventFor(statusFor(f.syndrome)), err)
+		r.failWith(eventFor(statusFor(f.syndrome)), err)
 	}
 }
 
@@ -212,36 +267,4 @@ func eventFor(status Status) EventType {
 		return EventQPAccessError
 	}
 	return EventQPFatal
-}
-
-// receiveUnreliable handles a packet on UC, where a fault costs just the message.
-// A receive that it had begun to fill serves the next one.
-func (m *machine) receiveUnreliable(p *packet.Packet) {
-	r := &m.resp
-	if p.Opcode.IsFirst() {
-		r.operation, r.psn = 0, p.PSN
-	} else if p.PSN != r.psn || r.operation == 0 {
-		r.operation = 0
-		drop(m, packet.DropOutOfSequence, r.psn, p.PSN)
-		return
-	}
-	r.psn = r.psn.Add(1)
-	if _, f := m.execute(p); f != nil {
-		r.operation = 0
-		m.dropUnreliable(f)
-	}
-}
-
-// dropUnreliable drops a message on UC or UD. Only a faulty receive is reported,
-// and only one that no peer can provoke ends the queue pair.
-func (m *machine) dropUnreliable(f *fault) {
-	m.countFault(f)
-	if f.Reason != packet.DropBadReceive {
-		return
-	}
-	err := &Error{Status: f.status, Cause: f.Refusal}
-	m.completeReceive(Completion{Op: CompletedRecv}, false, err)
-	if f.status != LocalLengthError {
-		m.fail(err)
-	}
 }

@@ -6,6 +6,8 @@ import (
 	"sync/atomic"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -17,9 +19,9 @@ type seq int64
 // A sendWQE is a posted send request, and its progress.
 type sendWQE struct {
 	request
-	sgl    spanList
-	inline []byte // kept for the slot's next request
-	rare   *rare  // likewise
+	sgl    spanList // for a request of Do, its call's lock guards this, sent and dataLost
+	inline []byte   // kept for the slot's next request
+	rare   *rare    // likewise
 }
 
 // request is the part of a sendWQE that each post overwrites.
@@ -30,6 +32,7 @@ type request struct {
 	first, end       seq // set as it starts
 	call             *call
 	err              *Error // it will fail with this when its turn comes
+	dataLost         *Error // its caller has left and no copy could be kept, so it cannot be resent
 	key              packet.RKey
 	length           uint32
 	imm              uint32 // or the key to invalidate
@@ -39,7 +42,7 @@ type request struct {
 	flags            SendFlags
 	placement        packet.Placement
 	selectivity      packet.Selectivity
-	abandoned        bool // its caller has left: report nothing, keep no result
+	sent             bool // a packet of it has been pulled
 	doomed           bool // rare.fault strikes instead of success
 }
 
@@ -67,7 +70,7 @@ func (w *sendWQE) release() {
 
 // A sendQueue is a ring that posters fill and the queue pair's steps empty.
 // Requests are numbered from 0 without wrapping. Those from head up to tail
-// belong to whoever holds QP.mu.
+// belong to whoever holds the step lock.
 type sendQueue struct {
 	ring       []sendWQE // a power of two long
 	depth      uint64
@@ -94,13 +97,23 @@ func (sq *sendQueue) at(index uint64) *sendWQE { return &sq.ring[index&uint64(le
 // free returns how many more requests fit.
 func (sq *sendQueue) free() int { return int(sq.depth - (sq.tail.Load() - sq.head.Load())) }
 
-// publish hands the n requests after the tail to the machine. It reports whether
-// they are all that is outstanding, and fit one packet.
-func (sq *sendQueue) publish(n int) (alone bool) {
+// publish hands the n requests after the tail to the steps, and tells the scheduler
+// what kind of post they make.
+func (sq *sendQueue) publish(n int) sched.Post {
 	tail := sq.tail.Load()
-	alone = n == 1 && tail == sq.head.Load() && sq.at(tail).length <= engine.MaxMTU
+	var bytes uint64
+	for i := range uint64(n) {
+		bytes += uint64(sq.at(tail + i).length)
+	}
+	idle := tail == sq.head.Load()
 	sq.tail.Store(tail + uint64(n))
-	return alone
+	switch {
+	case idle && n == 1 && bytes <= path.MaxMTU:
+		return sched.Lone
+	case bytes <= path.ShortBytes:
+		return sched.Short
+	}
+	return sched.Bulk
 }
 
 // retire gives the slots before head back to the posters.

@@ -10,6 +10,7 @@ import (
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/enum"
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -80,12 +81,12 @@ type settings struct {
 	route engine.Route // from RTR on, except for UD
 }
 
-func defaultSettings(host *engine.Host) settings {
-	depth := min(defaultReadDepth, host.Limits.ReadDepth)
+func defaultSettings(eng *engine.Engine) settings {
+	depth := min(defaultReadDepth, eng.Limits.ReadDepth)
 	return settings{
 		access: defaultAccess, responderDepth: depth, initiatorDepth: depth,
 		rnrDelay: defaultRNRDelay, timeout: defaultTimeout, retries: maxRetries, rnrRetries: RNRForever,
-		sendPSN: packet.PSN(host.Random()) & packet.MaxPSN,
+		sendPSN: packet.PSN(eng.Random()) & packet.MaxPSN,
 	}
 }
 
@@ -105,7 +106,7 @@ func setUnlessZero[T comparable](setting *T, given T, field fields) fields {
 }
 
 // with returns s as a changes it, after finding the route if resolve is set.
-func (s settings) with(a Attr, allowed fields, typ Type, host *engine.Host, resolve bool) (settings, error) {
+func (s settings) with(a Attr, allowed fields, typ Type, eng *engine.Engine, resolve bool) (settings, error) {
 	given := setIf(&s.access, a.Access, fieldAccess) |
 		setIf(&s.qkey, a.QKey, fieldQKey) |
 		setUnlessZero(&s.peer, a.Peer, fieldPeer) |
@@ -127,9 +128,9 @@ func (s settings) with(a Attr, allowed fields, typ Type, host *engine.Host, reso
 	if extra := given &^ allowed; extra != 0 {
 		return s, fmt.Errorf("%v cannot be set in this transition", extra)
 	}
-	err := s.check(host.Limits)
+	err := s.check(eng.Limits)
 	if err == nil && resolve && typ != UD {
-		err = s.resolve(host)
+		err = s.resolve(eng)
 	}
 	s.rnrDelay = packet.RNRNAK(s.rnrDelay).RNRDelay()
 	s.route.TrafficClass, s.route.HopLimit = s.trafficClass&^link.ECNMask, s.hopLimit
@@ -149,7 +150,7 @@ func (s *settings) check(limits engine.Limits) error {
 		return fmt.Errorf("retry counts run from 0 to 7, but Retries is %d and RNRRetries %d", s.retries, s.rnrRetries)
 	}
 	for _, mtu := range []int{s.mtu, s.peer.MTU} {
-		if err := engine.CheckMTU(mtu); err != nil {
+		if err := path.CheckMTU(mtu); err != nil {
 			return err
 		}
 	}
@@ -160,7 +161,7 @@ func (s *settings) check(limits engine.Limits) error {
 }
 
 // resolve finds the route to the peer, and the path MTU.
-func (s *settings) resolve(host *engine.Host) (err error) {
+func (s *settings) resolve(eng *engine.Engine) (err error) {
 	peer := s.peer
 	switch {
 	case peer == Endpoint{}:
@@ -170,11 +171,11 @@ func (s *settings) resolve(host *engine.Host) (err error) {
 	case peer.Addr.Addr().IsMulticast():
 		return fmt.Errorf("%v is a multicast group, which only UD can reach", peer.Addr.Addr())
 	}
-	if s.route, err = host.Route(s.source, peer.Addr); err != nil {
+	if s.route, err = eng.Route(s.source, peer.Addr); err != nil {
 		return err
 	}
 	s.source, s.peer.Addr = s.route.Src.Addr(), s.route.Dst
-	s.mtu = cmp.Or(s.mtu, min(s.route.MTU, cmp.Or(peer.MTU, engine.MaxMTU)))
+	s.mtu = cmp.Or(s.mtu, min(s.route.MTU, cmp.Or(peer.MTU, path.MaxMTU)))
 	if peer.MTU != 0 && s.mtu > peer.MTU {
 		return fmt.Errorf("path MTU %d is above the peer's, which is %d", s.mtu, peer.MTU)
 	}

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -122,8 +123,8 @@ func TestOneHugeReadRequestIsServedInBoundedMemory(t *testing.T) {
 	request := func(psn packet.PSN, offset, length int) {
 		p := a.q.m.compose(packet.RCReadRequest, psn)
 		p.RETH = packet.RETH{Addr: remote.Addr + uint64(offset), RKey: remote.Key, Length: uint32(length)}
-		a.q.m.emit(p, 0)
-		a.q.m.out.Flush()
+		a.q.flow.SendFreely(path.Burst, func(t *path.Turn) { emit(t, p, 0) })
+		a.q.flow.Finish(false)
 	}
 	var served pattern
 	a.host.Tap = func(d packet.Datagram) {
@@ -142,7 +143,7 @@ func TestOneHugeReadRequestIsServedInBoundedMemory(t *testing.T) {
 	}
 	request(psn, 0, size)
 	w.run(time.Hour)
-	if served.written != int64(size) || steps < uint64(size/burst) || peak > before+8<<20 {
+	if served.written != int64(size) || steps < uint64(size/path.Burst) || peak > before+8<<20 {
 		t.Errorf("served %d of %d bytes in %d steps, while the heap went from %d to %d", served.written, size, steps, before, peak)
 	}
 
@@ -171,13 +172,5 @@ func TestTurnsEndBetweenBatches(t *testing.T) {
 	}
 	if a.host.sends != fewestSends {
 		t.Errorf("a WRITE of 1 MiB took %d sends, want %d", a.host.sends, fewestSends)
-	}
-}
-
-func TestADeadlineThatIsDueNeedsNoTimer(t *testing.T) {
-	w, a, _ := calmPair(Attr{})
-	w.run(time.Second)
-	if a.q.setTimer(a.q.m.now); a.q.timer != nil || !a.q.port.Woken() {
-		t.Error("want a wake-up at once, and no timer")
 	}
 }

@@ -210,8 +210,11 @@ func (f *flow) checkRequester() {
 	if unacked := q.m.req.unacked; unacked != f.unacked {
 		f.unacked, f.progressAt, f.gaps, f.rnrs = unacked, w.now, 0, 0
 	}
-	f.gaps, f.rnrs = f.gaps+f.unread.gaps, f.rnrs+f.unread.rnrs
-	f.unread.gaps, f.unread.rnrs = 0, 0
+	q.inbox = q.slot.Take(q.inbox)
+	if len(q.inbox) == 0 {
+		f.gaps, f.rnrs = f.gaps+f.unread.gaps, f.rnrs+f.unread.rnrs
+		f.unread.gaps, f.unread.rnrs = 0, 0
+	}
 	if f.waiting && len(f.jobs) < f.total && q.sq.free() > 0 {
 		f.post()
 	}

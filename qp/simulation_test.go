@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/dev/race"
-	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -68,6 +68,7 @@ func simulate(seed uint64, trace *bytes.Buffer) (s *simulation, problem string) 
 func (s *simulation) chooseConditions() {
 	w := s.world
 	w.maxPause = oneOf(w, 0, 2*time.Microsecond, 50*time.Microsecond)
+	w.poll = oneOf(w, 0, 5*time.Microsecond, 30*time.Microsecond)
 	w.weather = weather{delay: oneOf(w, 5*time.Microsecond, 100*time.Microsecond, 3*time.Millisecond), mark: oneOf(w, 0, 0, 0.1)}
 	s.longest = oneOf(w, 100, 3000, 3000, 10_000, 40_000)
 	if w.chance(0.2) {
@@ -90,7 +91,7 @@ func (s *simulation) calm() bool {
 
 func (s *simulation) connect(a, b *simHost) {
 	w := s.world
-	mtu := engine.MinMTU << w.rand.IntN(5)
+	mtu := path.MinMTU << w.rand.IntN(5)
 	ab, ba := s.newFlow(a, mtu), s.newFlow(b, mtu)
 	ab.to, ab.reverse, ba.to, ba.reverse = ba.from, ba, ab.from, ab
 	for _, f := range []*flow{ab, ba} {
@@ -118,7 +119,7 @@ func (s *simulation) newFlow(h *simHost, mtu int) *flow {
 	cfg := Config{SendCQ: h.newCQ(most), RecvCQ: h.newCQ(2 * most), SendDepth: oneOf(w, 1, 3, 16, most), RecvDepth: oneOf(w, 1, 4, most)}
 	if w.chance(0.3) {
 		if s.srqs[h] == nil {
-			s.srqs[h] = result(NewSRQ(h.Host, func(Event) {}, h.pd, SRQConfig{Depth: cfg.RecvDepth}))
+			s.srqs[h] = result(NewSRQ(h.Engine, func(Event) {}, h.pd, SRQConfig{Depth: cfg.RecvDepth}))
 		}
 		cfg.SRQ = s.srqs[h]
 	}
@@ -194,9 +195,8 @@ func (s *simulation) checkEnd() {
 		}
 	}
 	for _, f := range s.flows[:2] {
-		host := f.from.host
-		if free := f.from.q.port.Share(f.to.host.addr).Request(0, 2*host.Window); free != host.Window {
-			violate("%d bytes of a budget of %d are free at the end", free, host.Window)
+		if view := f.from.q.flow.Path().View(); view.Charged != 0 {
+			violate("%d bytes of the window are still held at the end", view.Charged)
 		}
 	}
 }

@@ -6,19 +6,22 @@ import (
 	"fmt"
 	"hash/crc32"
 	"math/rand/v2"
+	"net"
 	"net/netip"
 	"sync"
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
 
-// A world runs hosts, their queue pairs and the network between them on one
-// goroutine and a clock of its own. A queue pair gets a step only when it was
-// woken or its deadline is due, so a lost wake-up is a hang here too.
+// A world runs hosts, their queue pairs and the network between them on one goroutine
+// and a clock of its own. It plays each goroutine of the real scheduler, and only when
+// that has been woken, so a lost wake-up is a hang here too.
 type world struct {
 	rand  *rand.Rand
 	trace *bytes.Buffer // nil unless wanted
@@ -29,6 +32,7 @@ type world struct {
 	hosts    []*simHost
 	drivers  []*simDriver
 	weather  weather
+	poll     time.Duration // of new hosts
 	maxPause time.Duration // between a wake-up and its step
 
 	// onSend and onArrive, if set, see each packet as it leaves and arrives.
@@ -113,69 +117,149 @@ func (w *world) after(d time.Duration, do func()) {
 	heap.Push(&w.agenda, &appointment{w.now + max(d, 0), w.serial, do})
 }
 
+// Now and AfterFunc make the world a sched.Clock.
+func (w *world) Now() time.Duration { return w.now }
+
+func (w *world) AfterFunc(d time.Duration, f func()) sched.Timer {
+	t := &simTimer{world: w, f: f}
+	t.Reset(d)
+	return t
+}
+
+type simTimer struct {
+	world   *world
+	f       func()
+	setting int // counts the calls of Reset and Stop
+}
+
+func (t *simTimer) Reset(d time.Duration) bool {
+	if d <= 0 {
+		violate("a timer is born due, which under synctest can crash the race detector")
+	}
+	t.setting++
+	setting := t.setting
+	t.world.after(d, func() {
+		if t.setting == setting {
+			t.f()
+		}
+	})
+	return true
+}
+
+func (t *simTimer) Stop() bool {
+	t.setting++
+	return true
+}
+
 // run goes on until nothing is left to happen.
 func (w *world) run(limit time.Duration) {
 	for {
 		for _, d := range w.drivers {
-			if !d.due && d.q.port.Woken() {
-				d.schedule()
-			}
+			d.noteSteps()
+			w.wake(&d.due, d.q.task.Woken(), d.step)
+		}
+		for _, h := range w.hosts {
+			w.wake(&h.gathering, h.Sched.GathererWoken(), h.Sched.GatherOnce)
+			w.wake(&h.reading, len(h.arrivals) > 0 || h.polling, h.read)
 		}
 		if len(w.agenda) == 0 {
 			return
 		}
 		next := heap.Pop(&w.agenda).(*appointment)
-		if w.now = next.at; w.now > limit {
+		w.now = max(w.now, next.at)
+		if w.now > limit {
 			violate("still busy after %v", limit)
 		}
 		next.do()
 	}
 }
 
-// A simHost is an engine whose Wire and Socket are the world.
+// wake runs a goroutine's work after a pause, if it has been woken.
+func (w *world) wake(due *bool, woken bool, work func()) {
+	if *due || !woken {
+		return
+	}
+	*due = true
+	w.after(w.upTo(w.maxPause), func() {
+		*due = false
+		work()
+	})
+}
+
+// A simHost is an engine whose sockets are the world.
 type simHost struct {
-	simSocket
-	*engine.Host
+	*engine.Engine
 	world   *world
 	addr    netip.AddrPort
 	pd      *mr.PD
-	ingress engine.Ingress
+	ingress *engine.Ingress
 	sends   int
-}
 
-// simSocket stands for the methods that a queue pair never calls.
-type simSocket interface{ link.Socket }
+	arrivals           []*link.Batch
+	polling            bool // the reader has not parked since its last read
+	reading, gathering bool // that is on the agenda
+}
 
 func (w *world) newHost(socketBuffer int) *simHost {
 	ip := netip.AddrFrom4([4]byte{10, 0, 0, byte(len(w.hosts) + 1)})
 	h := &simHost{world: w, addr: netip.AddrPortFrom(ip, packet.Port)}
-	h.Host = engine.NewHost(engine.Config{
-		Env:  engine.Env{Seed: (*[32]byte)(w.noise(32))},
-		Wire: simWire{h}, Limits: result(engine.Limits{}.WithDefaults()), SocketBuffer: socketBuffer,
+	h.Engine = engine.New(engine.Config{
+		Env:     engine.Env{Seed: (*[32]byte)(w.noise(32)), Clock: w},
+		Sockets: simSockets{simWire{simHost: h}}, Limits: result(engine.Limits{}.WithDefaults()),
+		Granted: link.Info{ReceiveBuffer: socketBuffer, GSO: true}, Poll: w.poll,
 	})
-	h.pd, h.ingress.Host = mr.NewPD(h.Host), h.Host
+	h.pd, h.ingress = mr.NewPD(h.Engine), h.NewIngress(simWire{simHost: h})
 	w.hosts = append(w.hosts, h)
 	return h
 }
 
-type simWire struct{ *simHost }
-
-func (s simWire) Addr() (netip.AddrPort, int)                    { return s.addr, engine.MaxMTU }
-func (s simWire) Route(_, _ netip.Addr) (netip.Addr, int, error) { return s.addr.Addr(), 9000, nil }
-func (s simWire) Socket(netip.Addr) link.Socket                  { return s }
-func (s simWire) AfterPoll(d time.Duration, waker link.Waker) bool {
-	polling := s.world.chance(0.5)
-	if polling {
-		s.world.after(s.world.upTo(d), waker.Wake)
+// read is one pass of the read loop.
+func (h *simHost) read() {
+	h.polling = h.ingress.Read()
+	if h.polling {
+		h.ingress.RunSteps()
 	}
-	return polling
 }
+
+// A simWire is a host's link.Socket and its link.Poller.
+type simWire struct {
+	*simHost
+	link.Socket // for the methods that are never called
+}
+
+// simSockets are its engine.Sockets.
+type simSockets struct{ simWire }
+
+func (s simSockets) Addr() (netip.AddrPort, int)                    { return s.addr, path.MaxMTU }
+func (s simSockets) Has(addr netip.Addr) bool                       { return addr == s.addr.Addr() }
+func (s simSockets) Route(_, _ netip.Addr) (netip.Addr, int, error) { return s.addr.Addr(), 9000, nil }
+func (s simSockets) Socket(netip.Addr) link.Socket                  { return s.simWire }
+
 func (s simWire) Close() error { return nil }
+func (s simWire) Yield()       {}
+
+// Receive ends the pass of the read loop, since there is no goroutine to park.
+func (s simWire) Receive(*link.Batches) (int, error) { return 0, net.ErrClosed }
+
+func (s simWire) Poll(batches *link.Batches) (int, error) {
+	w := s.world
+	batches.Free()
+	n := copy(batches[:], s.arrivals)
+	s.arrivals = s.arrivals[n:]
+	if n == 0 && w.poll > 0 {
+		w.now += time.Microsecond
+	}
+	for _, b := range batches[:n] {
+		if w.onArrive != nil {
+			w.show(w.onArrive, "arrive", s.simHost, b.Buf)
+		}
+	}
+	return n, nil
+}
 
 func (s simWire) Send(b *link.Batch) error {
 	w, sky := s.world, &s.world.weather
 	to := w.hosts[b.Dst.Addr().As4()[3]-1]
-	b.Seal(true)
 	s.sends++
 	if w.onSend == nil {
 		w.carry(to, b.Clone(0, len(b.Buf)), sky.delay)
@@ -204,14 +288,7 @@ func (s simWire) Send(b *link.Batch) error {
 }
 
 func (w *world) carry(to *simHost, b *link.Batch, delay time.Duration) {
-	w.after(delay, func() {
-		if w.onArrive != nil {
-			w.show(w.onArrive, "arrive", to, b.Buf)
-		}
-		if !to.ingress.Receive(b) {
-			b.Free()
-		}
-	})
+	w.after(delay, func() { to.arrivals = append(to.arrivals, b) })
 }
 
 func (w *world) show(observer func(*simHost, *packet.Packet), verb string, to *simHost, datagram []byte) {
@@ -223,52 +300,50 @@ func (w *world) show(observer func(*simHost, *packet.Packet), verb string, to *s
 	observer(to, &p)
 }
 
-// A simDriver does for one queue pair what its goroutine and timer would.
+// A simDriver plays one queue pair's goroutine, and notices the steps of all others.
 type simDriver struct {
 	host      *simHost
 	q         *QP
 	afterStep func()
 	due       bool
-	timerAt   time.Duration
-	idle      int // steps in a row with nothing in or out
+	noted     activity
+	idle      int // steps of its own in a row with nothing in or out
 }
 
-func (h *simHost) newCQ(size int) *CQ { return result(NewCQ(h.Host, func(Event) {}, size)) }
+// activity differs after any step that did something.
+type activity struct {
+	sent, received, posted, head uint64
+	state                        State
+}
+
+func (d *simDriver) activity() activity {
+	sent, _ := d.q.flow.Sent()
+	return activity{sent, d.q.shown.packetsReceived.Load(), d.q.m.req.posted, d.q.m.req.head, d.q.m.state}
+}
+
+func (h *simHost) newCQ(size int) *CQ { return result(NewCQ(h.Engine, func(Event) {}, size)) }
 
 func (h *simHost) newDriver(cfg Config) *simDriver {
-	d := &simDriver{host: h, q: result(build(h.Host, func(Event) {}, h.pd, cfg)), afterStep: func() {}}
+	d := &simDriver{host: h, q: result(build(h.Engine, func(Event) {}, h.pd, cfg)), afterStep: func() {}}
 	h.world.drivers = append(h.world.drivers, d)
 	return d
 }
 
-func (d *simDriver) schedule() {
-	w := d.host.world
-	d.due = true
-	w.after(w.upTo(w.maxPause), d.step)
+// noteSteps runs the checks if anybody has taken a step. They may post, and so take more.
+func (d *simDriver) noteSteps() {
+	for d.activity() != d.noted {
+		d.noted, d.idle = d.activity(), 0
+		d.afterStep()
+	}
 }
 
 func (d *simDriver) step() {
-	// Posts, stale timers and turns at the budget wake a queue pair in vain, but not for ever.
+	// Posts, stale timers and grants wake a queue pair in vain, but not for ever.
 	const spinning = 300
-	w, m := d.host.world, &d.q.m
-	d.due, m.now = false, w.now
-	before := m.packetsReceived + m.out.Packets + m.req.posted
-	more := d.q.step()
-	if d.idle++; m.packetsReceived+m.out.Packets+m.req.posted != before {
-		d.idle = 0
-	} else if d.idle > spinning {
+	d.q.task.ServeOnce()
+	d.idle++
+	if d.idle > spinning {
 		violate("QP %v spins", d.q.QPN())
-	}
-	if at := m.deadline(); at != never && (d.timerAt <= w.now || at < d.timerAt) {
-		d.timerAt = at
-		w.after(at-w.now, func() {
-			if d.timerAt == at {
-				d.q.wake()
-			}
-		})
-	}
-	if more {
-		d.schedule()
 	}
 	d.afterStep()
 }

@@ -22,7 +22,7 @@ type SRQConfig struct {
 // checked against its own protection domain. A failing queue pair flushes only a
 // receive that it has begun to fill.
 type SRQ struct {
-	host    *engine.Host
+	eng     *engine.Engine
 	dma     *mr.DMA // shared by the queue pairs, which only scatter through it
 	untrack func()
 	queue   recvQueue
@@ -30,21 +30,21 @@ type SRQ struct {
 }
 
 // NewSRQ is for package transport. Programs call Device.NewSRQ.
-func NewSRQ(host *engine.Host, emit func(Event), pd *mr.PD, cfg SRQConfig) (_ *SRQ, err error) {
+func NewSRQ(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg SRQConfig) (_ *SRQ, err error) {
 	defer wrap(&err, "new SRQ")
-	limits := host.Limits
+	limits := eng.Limits
 	depth := cmp.Or(cfg.Depth, min(defaultDepth, limits.QueueDepth))
-	s := &SRQ{host: host}
+	s := &SRQ{eng: eng}
 	s.queue.maxSGE = cmp.Or(cfg.MaxSGE, limits.SGEs)
 	s.queue.onLimit = func() { emit(Event{Type: EventSRQLimit, SRQ: s}) }
 	if err := cmp.Or(checkRange("Depth", depth, 1, limits.QueueDepth), checkRange("MaxSGE", s.queue.maxSGE, 1, limits.SGEs)); err != nil {
 		return nil, err
 	}
 	s.queue.ring = make([]recvWQE, depth)
-	if s.dma, err = mr.NewDMA(host, pd); err != nil {
+	if s.dma, err = mr.NewDMA(eng, pd); err != nil {
 		return nil, err
 	}
-	if s.untrack, err = host.OnClose(func() { s.queue.refuse(engine.ErrClosed) }); err != nil {
+	if s.untrack, err = eng.OnClose(func() { s.queue.refuse(engine.ErrClosed) }); err != nil {
 		s.dma.Close()
 		return nil, err
 	}
@@ -101,8 +101,8 @@ func (s *SRQ) Destroy() error {
 	return nil
 }
 
-func (s *SRQ) attach(host *engine.Host) error {
-	if s.host != host {
+func (s *SRQ) attach(eng *engine.Engine) error {
+	if s.eng != eng {
 		return errors.New("the SRQ is not this device's")
 	}
 	s.queue.mu.Lock()

@@ -3,7 +3,6 @@ package qp
 import (
 	"errors"
 	"fmt"
-	"sync/atomic"
 
 	"github.com/goroce/roce/internal/enum"
 )
@@ -26,12 +25,6 @@ var stateNames = map[State]string{Reset: "RESET", Init: "INIT", RTR: "RTR", RTS:
 
 // String returns libibverbs' name for s, without its prefix.
 func (s State) String() string { return enum.Name(s, stateNames, "State") }
-
-// atomicState is written by the machine, and read by anybody.
-type atomicState struct{ v atomic.Uint32 }
-
-func (a *atomicState) get() State  { return State(a.v.Load()) }
-func (a *atomicState) set(s State) { a.v.Store(uint32(s)) }
 
 var errFailedOnRequest = errors.New("the queue pair was moved to ERR")
 
@@ -75,9 +68,9 @@ var transitions = map[[2]State]fields{
 // Any state may go to RESET, which discards all requests without completions,
 // and any but RESET to ERR, which first sends an acknowledgement that is owed.
 func (q *QP) Modify(to State, attr Attr) (err error) {
-	q.lock()
-	defer q.unlock()
-	from := q.State()
+	q.borrow()
+	defer q.giveBack()
+	from := q.m.state
 	defer wrap(&err, fmt.Sprintf("modify %v to %v", from, to))
 	allowed, ok := transitions[[2]State{from, to}]
 	switch {
@@ -86,7 +79,7 @@ func (q *QP) Modify(to State, attr Attr) (err error) {
 	case !ok && to != Reset && (to != Err || from == Reset):
 		return errors.New("no such transition")
 	}
-	next, err := q.m.set.with(attr, allowed, q.cfg.Type, q.host, to == RTR)
+	next, err := q.m.set.with(attr, allowed, q.cfg.Type, q.eng, to == RTR)
 	if err != nil {
 		return err
 	}
@@ -103,9 +96,9 @@ func (q *QP) Modify(to State, attr Attr) (err error) {
 // UC and UD drop it.
 func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 	defer wrap(&err, "connect")
-	q.lock()
-	defer q.unlock()
-	switch state := q.State(); {
+	q.borrow()
+	defer q.giveBack()
+	switch state := q.m.state; {
 	case q.ended != nil:
 		return q.ended
 	case state != Reset && state != Init:
@@ -114,7 +107,7 @@ func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 		return errors.New("the peer is an argument, so Attr.Peer must be unset")
 	}
 	attr.Peer = peer
-	next, err := q.m.set.with(attr, initFields|rtrFields|rtsFields, q.cfg.Type, q.host, true)
+	next, err := q.m.set.with(attr, initFields|rtrFields|rtsFields, q.cfg.Type, q.eng, true)
 	if err != nil {
 		return err
 	}
@@ -131,20 +124,29 @@ func (q *QP) enter(to State, next settings) {
 		q.fail(errFailedOnRequest)
 	case Reset:
 		q.refusePosts(Reset)
-		m.req.posted = q.sq.tail.Load()
-		m.end(errors.New("the queue pair was reset"), true)
-		q.publish() // which wakes those who wait on Failed
-		q.inbox = q.port.Free(q.port.Take(q.inbox))
+		q.endRequests(errors.New("the queue pair was reset"), true)
 		m.reset()
-		q.failed, q.announced = make(chan struct{}), false
 	default:
+		q.followSettings(to, &next)
 		m.enter(to, next)
 	}
 	q.admit()
 }
 
+// followSettings aims the flow at the peer, and has a reliable one join the path's window.
+func (q *QP) followSettings(to State, next *settings) {
+	if next.route.Dst.IsValid() {
+		q.flow.Aim(next.route.Envelope)
+	}
+	if q.cfg.Type == RC && q.m.state == RTR && to == RTS {
+		q.flow.JoinWindow(next.mtu)
+		q.m.req.patience = q.flow.Patience()
+		q.shown.setPath(q.flow.Path())
+	}
+}
+
 // admit lets in the posts that the state allows.
-func (q *QP) admit() { q.refusePosts(q.State()) }
+func (q *QP) admit() { q.refusePosts(q.m.state) }
 
 var errBefore = map[State]error{
 	Reset: errors.New("the queue pair is in RESET; call Connect or Modify first"),
@@ -155,7 +157,8 @@ var errBefore = map[State]error{
 func (q *QP) refusePosts(state State) {
 	sends, receives := q.ended, q.ended
 	if q.ended == nil {
-		if sends = errBefore[state]; state == Reset {
+		sends = errBefore[state]
+		if state == Reset {
 			receives = sends
 		}
 	}

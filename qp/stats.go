@@ -36,13 +36,18 @@ type Stats struct {
 	InFlight int           // bytes sent or asked for, and not yet acknowledged
 }
 
-// Stats returns the queue pair's counters and its view of the path.
+// Stats returns the queue pair's counters and its view of the path. RTT and Window are
+// those of the peer's device, and so the same for all RC queue pairs that go there.
 func (q *QP) Stats() Stats {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	m := &q.m
-	c := Counters(q.port.Counters())
-	c.PacketsSent, c.BytesSent = m.out.Packets, m.out.Bytes
-	c.PacketsReceived, c.BytesReceived = m.packetsReceived, m.bytesReceived
-	return Stats{Counters: c, RTT: m.req.rtt.smoothed, Window: m.req.window.size, InFlight: m.req.inFlight}
+	// Packets are counted as received after any of them are counted as dropped, and are
+	// read here in the other order. So the difference never includes a dropped one.
+	packets, bytes := q.shown.packetsReceived.Load(), q.shown.bytesReceived.Load()
+	s := Stats{Counters: Counters(q.slot.Counters()), InFlight: int(q.shown.inFlight.Load())}
+	s.PacketsReceived, s.BytesReceived = packets, bytes
+	s.PacketsSent, s.BytesSent = q.flow.Sent()
+	if p := q.shown.getPath(); p != nil {
+		view := p.View()
+		s.RTT, s.Window = view.RTT, view.Window
+	}
+	return s
 }

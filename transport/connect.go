@@ -11,6 +11,7 @@ import (
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
@@ -63,7 +64,7 @@ func (d *Device) negotiate(ctx context.Context, q *qp.QP, call cm.Call, req mad.
 		case rejected && rejection.Reason == mad.ReasonStale && stale < staleRetries:
 			stale++
 		case rejected && rejection.Reason == mad.ReasonMTU:
-			if req.MTU == engine.MinMTU {
+			if req.MTU == path.MinMTU {
 				return nil, fmt.Errorf("path MTU %d is the lowest: %w", req.MTU, publicError(err))
 			}
 			req.MTU = min(req.MTU/2, cmp.Or(rejection.MTU, req.MTU))
@@ -82,7 +83,7 @@ func (d *Device) confirm(x *cm.Exchange, t *terms) (*QPConn, error) {
 	info.ResponderDepth = int(min(req.ResponderDepth, rep.InitiatorDepth))
 	if t.typ == qp.RC && t.attr.ResponderDepth == nil {
 		// Linux lets an application reply with more than was offered, and use it.
-		info.ResponderDepth = min(int(rep.InitiatorDepth), d.host.Limits.ReadDepth)
+		info.ResponderDepth = min(int(rep.InitiatorDepth), d.eng.Limits.ReadDepth)
 	}
 	if err := t.connect(x, &rep.Offer, info); err != nil {
 		return nil, d.cm.Do(func(m *cm.Machine) error {
@@ -123,7 +124,7 @@ func (d *Device) callEach(ctx context.Context, addr string, source netip.Addr, t
 	}
 	routes, err := d.routesTo(ctx, t, source)
 	for i, route := range routes {
-		x, failure := try(cm.Call{Path: route.Path, Port: t.port, Patience: patience(ctx, len(routes)-i)}, route.MTU)
+		x, failure := try(cm.Call{Path: route.Envelope, Port: t.port, Patience: patience(ctx, len(routes)-i)}, route.MTU)
 		if ctx.Err() != nil || !errors.Is(failure, ErrRefused) && !errors.Is(failure, ErrUnreachable) {
 			return x, failure
 		}
@@ -149,7 +150,7 @@ func (d *Device) routesTo(ctx context.Context, t target, source netip.Addr) (rou
 		if ip.Unmap().IsMulticast() {
 			return nil, fmt.Errorf("%v is a multicast group", ip)
 		}
-		if route, err := d.host.Route(source, netip.AddrPortFrom(ip, t.udpPort)); err != nil {
+		if route, err := d.eng.Route(source, netip.AddrPortFrom(ip, t.udpPort)); err != nil {
 			why = err
 		} else {
 			routes = append(routes, route)

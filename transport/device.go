@@ -15,7 +15,6 @@ import (
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/udp"
 	"github.com/goroce/roce/mr"
-	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
 )
 
@@ -23,12 +22,11 @@ import (
 type Device struct {
 	log       *zap.Logger
 	network   link.Network
-	host      *engine.Host
+	eng       *engine.Engine
 	sockets   *sockets
 	addresses *addresses
 	events    *eventQueue
 	stopWatch func()
-	readers   sync.WaitGroup
 	cm        *cm.Driver
 	qpConns   sync.WaitGroup
 	shutdown  shutdownHooks
@@ -45,12 +43,12 @@ func Open(cfg Config) (*Device, error) {
 }
 
 // OpenOn is for package rocetest. Programs call [Open].
-func OpenOn(env engine.Env, cfg Config) (*Device, *engine.Host, error) {
+func OpenOn(env engine.Env, cfg Config) (*Device, *engine.Engine, error) {
 	d := &Device{log: cmp.Or(cfg.Logger, zap.NewNop()), network: env.Network, closed: make(chan struct{})}
 	if err := d.open(env, cfg); err != nil {
 		return nil, nil, fmt.Errorf("transport: open %q: %w", cfg.Addr, err)
 	}
-	return d, d.host, nil
+	return d, d.eng, nil
 }
 
 func (d *Device) open(env engine.Env, cfg Config) error {
@@ -62,12 +60,9 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	opts := link.Options{
-		Buffer:   cmp.Or(cfg.SocketBuffer, defaultSocketBuffer),
-		Poll:     *cmp.Or(cfg.Poll, new(defaultPoll)),
-		Portable: cfg.Portable,
-	}
-	if opts.Buffer < 0 || opts.Poll < 0 {
+	opts := link.Options{Buffer: cmp.Or(cfg.SocketBuffer, defaultSocketBuffer), Portable: cfg.Portable}
+	poll := *cmp.Or(cfg.Poll, new(defaultPoll))
+	if opts.Buffer < 0 || poll < 0 {
 		return errors.New("neither SocketBuffer nor Poll can be negative")
 	}
 	if d.sockets, err = listen(env.Network, addr, opts); err != nil {
@@ -76,8 +71,11 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	d.events = newEventQueue(d.log)
 	d.addresses = newAddresses(env.Network, d.sockets)
 	granted := d.sockets.info()
-	d.host = engine.NewHost(engine.Config{
-		Env: env, Wire: wire{d.sockets, d.addresses}, Limits: limits, SocketBuffer: granted.ReceiveBuffer, Batched: granted.Batched,
+	if !granted.Batched {
+		poll = 0 // only Linux's batched path polls; in virtual time a spell would never end
+	}
+	d.eng = engine.New(engine.Config{
+		Env: env, Sockets: engineSockets{d.sockets, d.addresses}, Granted: granted, Poll: poll, Limits: limits,
 		Log: d.log, Tap: cfg.Tap, OnDrop: cfg.OnDrop, AcceptBadICRC: cfg.AcceptBadICRC, Management: d.receiveManagement,
 	})
 
@@ -91,26 +89,9 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 		return errors.Join(err, d.sockets.close())
 	}
 	d.startCM()
-	for _, s := range d.sockets.all() {
-		d.readers.Go(func() { d.serve(s) })
-	}
+	d.eng.Start(d.sockets.all())
 	d.log.Info("device open", zap.Stringer("addr", d.Addr()))
 	return nil
-}
-
-// serve feeds the engine from one socket until that is closed.
-func (d *Device) serve(s link.Socket) {
-	ingress := engine.Ingress{Host: d.host}
-	s.Serve(func(b *link.Batch) bool {
-		if dst := b.Dst.Addr(); !dst.IsMulticast() && !d.addresses.has(dst) {
-			drop := engine.Detail(d.host, packet.Drop{Reason: packet.DropUnknownGID, Peer: b.Src}, "an address of the device", dst)
-			for range b.Len() {
-				d.host.Drop(drop)
-			}
-			return false
-		}
-		return ingress.Receive(b)
-	})
 }
 
 // followAddresses brings the device up to date with the host's addresses.
@@ -121,7 +102,7 @@ func (d *Device) followAddresses() {
 		return
 	}
 	for _, addr := range change.gone {
-		d.host.AddressGone(addr)
+		d.eng.AddressGone(addr)
 	}
 	for _, event := range change.events {
 		d.events.emit(qp.Event{Type: event})
@@ -138,9 +119,9 @@ func (d *Device) Close() error {
 	if !d.closing.Swap(true) {
 		d.stopWatch()
 		d.stopCM()
-		d.host.Close()
+		d.eng.Close()
 		d.closeErr = d.sockets.close()
-		d.readers.Wait()
+		d.eng.Wait()
 		d.events.close()
 		close(d.closed)
 	}
@@ -162,7 +143,7 @@ type Route struct {
 
 // Route finds the way to peer. It sends nothing.
 func (d *Device) Route(peer netip.Addr) (Route, error) {
-	r, err := d.host.Route(netip.Addr{}, netip.AddrPortFrom(peer, 0))
+	r, err := d.eng.Route(netip.Addr{}, netip.AddrPortFrom(peer, 0))
 	if err != nil {
 		return Route{}, fmt.Errorf("transport: %w", err)
 	}
@@ -170,20 +151,20 @@ func (d *Device) Route(peer netip.Addr) (Route, error) {
 }
 
 // NewPD returns a new protection domain.
-func (d *Device) NewPD() *mr.PD { return mr.NewPD(d.host) }
+func (d *Device) NewPD() *mr.PD { return mr.NewPD(d.eng) }
 
 // NewCQ returns a completion queue that holds size completions, at least 1. Make
 // it as large as the send and receive depths of all its queue pairs together.
-func (d *Device) NewCQ(size int) (*qp.CQ, error) { return qp.NewCQ(d.host, d.events.emit, size) }
+func (d *Device) NewCQ(size int) (*qp.CQ, error) { return qp.NewCQ(d.eng, d.events.emit, size) }
 
 // NewSRQ returns a shared receive queue for buffers of pd.
 func (d *Device) NewSRQ(pd *mr.PD, cfg qp.SRQConfig) (*qp.SRQ, error) {
-	return qp.NewSRQ(d.host, d.events.emit, pd, cfg)
+	return qp.NewSRQ(d.eng, d.events.emit, pd, cfg)
 }
 
 // NewQP returns a queue pair of pd, in RESET.
 func (d *Device) NewQP(pd *mr.PD, cfg qp.Config) (*qp.QP, error) {
-	return qp.New(d.host, d.events.emit, pd, cfg)
+	return qp.New(d.eng, d.events.emit, pd, cfg)
 }
 
 // Events returns the device's asynchronous events. The channel holds the latest

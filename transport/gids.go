@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 
 	"github.com/goroce/roce/gid"
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/qp"
 )
 
@@ -173,7 +173,7 @@ func (a *addresses) addNew(current []link.Address) (added bool) {
 func (a *addresses) updatePort() {
 	linkMTU, pathMTU, loopback, state := 0, 0, false, gid.PortDown
 	for _, s := range a.entries {
-		linkMTU, pathMTU = max(linkMTU, s.addr.MTU), max(pathMTU, engine.PathMTU(s.addr.IP, s.addr.MTU))
+		linkMTU, pathMTU = max(linkMTU, s.addr.MTU), max(pathMTU, path.LargestMTU(s.addr.IP, s.addr.MTU))
 		loopback, state = loopback || s.addr.IP.Is4() && s.addr.IP.IsLoopback(), gid.PortActive
 	}
 	a.linkMTU.Store(int64(linkMTU))

@@ -34,8 +34,8 @@ type Info struct {
 func (d *Device) Info() Info {
 	s := d.sockets.info()
 	return Info{
-		Limits: Limits(d.host.Limits), ReceiveBuffer: s.ReceiveBuffer, SendBuffer: s.SendBuffer,
-		Window: d.host.Window, GSO: s.GSO, GRO: s.GRO, Batched: s.Batched,
+		Limits: Limits(d.eng.Limits), ReceiveBuffer: s.ReceiveBuffer, SendBuffer: s.SendBuffer,
+		Window: d.eng.MaxInFlight, GSO: s.GSO, GRO: s.GRO, Batched: s.Batched,
 	}
 }
 
@@ -57,10 +57,10 @@ type Stats struct {
 // Stats returns the device's counters. It does not hold up traffic.
 func (d *Device) Stats() Stats {
 	s := Stats{
-		Counters:        qp.Counters(d.host.Counters()),
+		Counters:        qp.Counters(d.eng.Counters()),
 		SocketOverflows: d.sockets.info().Overflows,
 		EventsLost:      d.events.lostCount(),
 	}
-	s.QPs, s.Regions = d.host.InUse()
+	s.QPs, s.Regions = d.eng.InUse()
 	return s
 }

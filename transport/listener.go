@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/cm"
-	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/transport/internal/accept"
 )
@@ -91,7 +91,7 @@ func (d *Device) ListenWith(addr string, cfg ListenConfig) (_ *Listener, err err
 func (cfg ListenConfig) forCM() (cm.ListenConfig, error) {
 	service := cm.ListenConfig{
 		Service: mad.SpaceTCP, Allow: slices.Clone(cfg.Allow),
-		MTU:     min(cmp.Or(cfg.MTU, engine.MaxMTU), cmp.Or(cfg.Conn.Attr.MTU, engine.MaxMTU)),
+		MTU:     min(cmp.Or(cfg.MTU, path.MaxMTU), cmp.Or(cfg.Conn.Attr.MTU, path.MaxMTU)),
 		Backlog: cmp.Or(cfg.Backlog, accept.DefaultBacklog), Expiry: cmp.Or(cfg.Expiry, defaultExpiry),
 	}
 	if cfg.Datagram {
@@ -105,7 +105,7 @@ func (cfg ListenConfig) forCM() (cm.ListenConfig, error) {
 			return service, fmt.Errorf("no address can match %v in Allow", p)
 		}
 	}
-	return service, engine.CheckMTU(cfg.MTU)
+	return service, path.CheckMTU(cfg.MTU)
 }
 
 // listenIP returns the device's address that t names, or zero for all.

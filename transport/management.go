@@ -18,20 +18,20 @@ func (d *Device) startCM() {
 	// A stream of its own keeps its timers from disturbing a seeded device's keys.
 	var seed []byte
 	for range 4 {
-		seed = binary.LittleEndian.AppendUint64(seed, d.host.Random())
+		seed = binary.LittleEndian.AppendUint64(seed, d.eng.Random())
 	}
 	d.cm = cm.Start(cm.Config{
 		Send: d.sendManagement,
 		MTU: func(local, peer netip.Addr) (int, error) {
-			route, err := d.host.Route(local, netip.AddrPortFrom(peer, 0))
+			route, err := d.eng.Route(local, netip.AddrPortFrom(peer, 0))
 			return route.MTU, err
 		},
 		Refused: func(peer netip.AddrPort, request mad.Message, why string) {
 			drop := packet.Drop{Reason: packet.DropRefused, Peer: peer, QPN: packet.ManagementQPN}
-			d.host.Drop(engine.Detail(d.host, drop, "", refusedRequest{request, why}))
+			d.eng.Drop(engine.Detail(d.eng, drop, "", refusedRequest{request, why}))
 		},
 		Rand:       rand.NewChaCha8([32]byte(seed)).Uint64,
-		MaxPending: d.host.Limits.PendingConnections,
+		MaxPending: d.eng.Limits.PendingConnections,
 	})
 }
 
@@ -53,41 +53,41 @@ func (d *Device) stopCM() {
 	d.qpConns.Wait()
 }
 
-// receiveManagement takes an intact packet for QP 1, on a socket's goroutine.
-func (d *Device) receiveManagement(path link.Path, datagram []byte) {
+// receiveManagement takes an intact packet for QP 1, on a socket's reader.
+func (d *Device) receiveManagement(envelope link.Envelope, datagram []byte) {
 	var p packet.Packet
-	drop := packet.Drop{Reason: engine.Decode(&p, datagram), Peer: path.Src, QPN: packet.ManagementQPN}
+	drop := packet.Drop{Reason: engine.Decode(&p, datagram), Peer: envelope.Src, QPN: packet.ManagementQPN}
 	switch {
 	case drop.Reason != "":
 	case p.Opcode != packet.UDSendOnly:
 		drop.Reason = packet.DropWrongTransport
-		drop = engine.Detail(d.host, drop, packet.UDSendOnly, p.Opcode)
+		drop = engine.Detail(d.eng, drop, packet.UDSendOnly, p.Opcode)
 	case p.DETH.QKey != mad.QKey:
 		drop.Reason = packet.DropBadQKey
-		drop = engine.Detail(d.host, drop, mad.QKey, p.DETH.QKey)
+		drop = engine.Detail(d.eng, drop, mad.QKey, p.DETH.QKey)
 	default:
 		msg, err := mad.Parse(p.Payload)
 		if err != nil {
 			drop.Reason, drop.Actual = packet.DropBadMAD, err.Error()
 			break
 		}
-		if d.cm.Deliver(path, msg) {
+		if d.cm.Deliver(envelope, msg) {
 			return
 		}
 		drop.Reason = packet.DropInboxFull
 	}
-	d.host.Drop(drop)
+	d.eng.Drop(drop)
 }
 
 // sendManagement sends one message to a peer's QP 1. A failure is counted,
 // and repaired like any other loss.
-func (d *Device) sendManagement(path link.Path, msg mad.Message) {
+func (d *Device) sendManagement(envelope link.Envelope, msg mad.Message) {
 	p := packet.Packet{Payload: mad.Append(nil, msg)}
 	p.Opcode, p.PKey, p.DestQP = packet.UDSendOnly, packet.DefaultPKey, packet.ManagementQPN
 	p.DETH.QKey, p.DETH.SrcQP = mad.QKey, packet.ManagementQPN
 	b := link.NewBatch(p.Opcode.Len(mad.Len))
 	defer b.Free()
-	b.Path, b.Buf = path, p.Append(b.Buf)
+	b.Envelope, b.Buf = envelope, p.Append(b.Buf)
 	b.Size = len(b.Buf)
-	_ = d.host.Send(b)
+	_ = d.eng.Paths.Send(b)
 }

@@ -65,7 +65,7 @@ func (d *Device) Shutdown(ctx context.Context) error {
 		running.Go(func() { errs[i] = (*f)(ctx) })
 	}
 	running.Wait()
-	if err := backoff.Until(ctx, func() (bool, error) { return !d.host.Sending(), nil }); err != nil && d.host.Sending() {
+	if err := backoff.Until(ctx, func() (bool, error) { return !d.eng.Sending(), nil }); err != nil && d.eng.Sending() {
 		undelivered = fmt.Errorf("transport: shut down: %w: %w", ErrUndelivered, err)
 	}
 	return errors.Join(errors.Join(errs...), undelivered, d.Close())

@@ -98,16 +98,20 @@ func (s *sockets) close() (err error) {
 	return err
 }
 
-// wire is a device as its engine sees it.
-type wire struct {
+// engineSockets is a device as its engine sees it: an engine.Sockets.
+type engineSockets struct {
 	sockets   *sockets
 	addresses *addresses
 }
 
-func (w wire) Addr() (netip.AddrPort, int) { return w.sockets.addr, w.addresses.table.Port().MTU }
-
-func (w wire) Route(from, dst netip.Addr) (netip.Addr, int, error) {
-	return w.addresses.route(from, dst)
+func (s engineSockets) Addr() (netip.AddrPort, int) {
+	return s.sockets.addr, s.addresses.table.Port().MTU
 }
 
-func (w wire) Socket(local netip.Addr) link.Socket { return w.sockets.forFamily(local) }
+func (s engineSockets) Has(addr netip.Addr) bool { return s.addresses.has(addr) }
+
+func (s engineSockets) Route(from, dst netip.Addr) (netip.Addr, int, error) {
+	return s.addresses.route(from, dst)
+}
+
+func (s engineSockets) Socket(local netip.Addr) link.Socket { return s.sockets.forFamily(local) }

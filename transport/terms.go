@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/cm"
-	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
 )
@@ -50,7 +50,7 @@ func (d *Device) newTerms(q *qp.QP, attr qp.Attr) (*terms, error) {
 	case attr.Timeout != nil && *attr.Timeout < 0 || attr.RNRDelay < 0:
 		return nil, errors.New("neither Timeout nor RNRDelay can be negative")
 	}
-	if err := engine.CheckMTU(attr.MTU); err != nil {
+	if err := path.CheckMTU(attr.MTU); err != nil {
 		return nil, err
 	}
 	t := &terms{qp: q, typ: info.Config.Type, attr: attr, defaults: info.Attr}
@@ -58,7 +58,7 @@ func (d *Device) newTerms(q *qp.QP, attr qp.Attr) (*terms, error) {
 	if t.typ == qp.UC {
 		return t, nil
 	}
-	depth := d.host.Limits.ReadDepth
+	depth := d.eng.Limits.ReadDepth
 	return t, cmp.Or(
 		narrow(&t.offer.InitiatorDepth, "InitiatorDepth", *cmp.Or(attr.InitiatorDepth, info.Attr.InitiatorDepth), depth),
 		narrow(&t.offer.ResponderDepth, "ResponderDepth", *cmp.Or(attr.ResponderDepth, info.Attr.ResponderDepth), depth),

@@ -25,7 +25,8 @@ const (
 var layers = [][]string{
 	{"packet", "internal/enum", "internal/backoff", "internal/memfault", "internal/pcap"},
 	{"packet/mad", "gid", "internal/link"},
-	{"internal/udp", "internal/simnet", "internal/cm"},
+	{"internal/udp", "internal/simnet", "internal/cm", "internal/sched"},
+	{"internal/path"},
 	{"internal/engine"},
 	{"mr"},
 	{"qp"},

@@ -12,7 +12,7 @@ import (
 
 // A Call says where a request goes.
 type Call struct {
-	Path     link.Path
+	Path     link.Envelope
 	Port     uint16 // of the service
 	Data     []byte // must fit behind the IP header
 	Patience time.Duration

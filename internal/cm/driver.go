@@ -26,7 +26,7 @@ type Driver struct {
 }
 
 type delivery struct {
-	path link.Path
+	path link.Envelope
 	msg  mad.Message
 }
 
@@ -43,7 +43,7 @@ func Start(cfg Config) *Driver {
 
 // Deliver queues a message that arrived on path. It never blocks, and returns
 // false if it had to drop the message.
-func (d *Driver) Deliver(path link.Path, msg mad.Message) bool {
+func (d *Driver) Deliver(path link.Envelope, msg mad.Message) bool {
 	select {
 	case d.inbox <- &delivery{path, msg}:
 		return true

@@ -26,9 +26,9 @@ const (
 // An Exchange is a connection or a lookup, from its first message to its last.
 // Its methods and exported fields may be used from any goroutine.
 type Exchange struct {
-	Path    link.Path    // on which we send
-	Request mad.Message  // a *mad.REQ or *mad.SIDRREQ, ours or the peer's
-	IP      mad.IPHeader // of Request
+	Path    link.Envelope // on which we send
+	Request mad.Message   // a *mad.REQ or *mad.SIDRREQ, ours or the peer's
+	IP      mad.IPHeader  // of Request
 
 	ready, ended, gone chan struct{}
 	reply              mad.Message // guarded by ready
@@ -101,7 +101,7 @@ func answering(msg mad.Message) mad.Header {
 	return mad.Header{Transaction: h.Transaction, Local: h.Remote, Remote: h.Local}
 }
 
-func (m *Machine) newExchange(s state, path link.Path, request mad.Message, ip mad.IPHeader) *Exchange {
+func (m *Machine) newExchange(s state, path link.Envelope, request mad.Message, ip mad.IPHeader) *Exchange {
 	x := &Exchange{
 		Path: path, Request: request, IP: ip, state: s, timer: timer{index: -1},
 		ready: make(chan struct{}), ended: make(chan struct{}), gone: make(chan struct{}),

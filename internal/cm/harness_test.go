@@ -41,7 +41,7 @@ type bench struct {
 func newBench(t testing.TB) *bench {
 	b, start := &bench{t: t}, time.Unix(0, 0)
 	b.Machine = NewMachine(Config{
-		Send:    func(p link.Path, msg mad.Message) { b.sent = append(b.sent, sent{p.Dst, msg, b.now.Sub(start)}) },
+		Send:    func(p link.Envelope, msg mad.Message) { b.sent = append(b.sent, sent{p.Dst, msg, b.now.Sub(start)}) },
 		MTU:     func(_, _ netip.Addr) (int, error) { return 2048, nil },
 		Refused: func(netip.AddrPort, mad.Message, string) {},
 		Rand:    rand.New(rand.NewPCG(1, 2)).Uint64, MaxPending: 6,
@@ -64,7 +64,7 @@ func (b *bench) listen(cfg ListenConfig) *Listener {
 
 // from delivers msg from an arbitrary source port, as rxe would.
 func (b *bench) from(peer netip.AddrPort, msg mad.Message) {
-	b.Receive(link.Path{Src: netip.AddrPortFrom(peer.Addr(), 55555), Dst: here}, msg)
+	b.Receive(link.Envelope{Src: netip.AddrPortFrom(peer.Addr(), 55555), Dst: here}, msg)
 }
 
 func (b *bench) wait(d time.Duration) {
@@ -126,7 +126,7 @@ func replyTo(x *Exchange) *mad.REP {
 }
 
 func (b *bench) connect() *Exchange {
-	call := Call{Path: link.Path{Src: here, Dst: there}, Port: 7471, Patience: RequestPatience}
+	call := Call{Path: link.Envelope{Src: here, Dst: there}, Port: 7471, Patience: RequestPatience}
 	return b.Connect(call, mad.REQ{Offer: mad.Offer{QPN: ourQPN}, MTU: 1024})
 }
 

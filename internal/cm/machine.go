@@ -40,7 +40,7 @@ func (r *RejectError) Error() string { return fmt.Sprint("rejected: ", r.Reason)
 // Config connects a Machine to its device.
 type Config struct {
 	// Send transmits a message, or loses it.
-	Send func(link.Path, mad.Message)
+	Send func(link.Envelope, mad.Message)
 
 	// MTU returns the largest RoCE MTU between two addresses.
 	MTU func(local, peer netip.Addr) (int, error)
@@ -121,9 +121,9 @@ func (m *Machine) Next() (due time.Time, ok bool) {
 }
 
 // Receive handles a message that arrived on path.
-func (m *Machine) Receive(path link.Path, msg mad.Message) {
+func (m *Machine) Receive(path link.Envelope, msg mad.Message) {
 	// A source port says nothing about where its sender listens.
-	back := link.Path{Src: path.Dst, Dst: netip.AddrPortFrom(path.Src.Addr(), packet.Port)}
+	back := link.Envelope{Src: path.Dst, Dst: netip.AddrPortFrom(path.Src.Addr(), packet.Port)}
 	switch msg := msg.(type) {
 	case *mad.REQ:
 		m.receiveREQ(back, msg)
@@ -203,7 +203,7 @@ func lid(addr netip.AddrPort) uint16 {
 }
 
 // withLID returns path, aimed at the UDP port that a peer's LID stands for.
-func withLID(path link.Path, lid uint16) link.Path {
+func withLID(path link.Envelope, lid uint16) link.Envelope {
 	path.Dst = netip.AddrPortFrom(path.Dst.Addr(), link.PortInLID(lid))
 	return path
 }

@@ -314,7 +314,7 @@ func (b *bench) step(l *Listener, x *Exchange, op, arg byte) *Exchange {
 	case 13:
 		b.wait(time.Duration(arg) * 200 * time.Millisecond)
 	case 14:
-		return b.Lookup(Call{Path: link.Path{Src: here, Dst: there}, Patience: time.Second})
+		return b.Lookup(Call{Path: link.Envelope{Src: here, Dst: there}, Patience: time.Second})
 	default:
 		b.from(there, messages[op])
 	}

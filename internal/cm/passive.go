@@ -12,14 +12,14 @@ import (
 // An arrival is a REQ or SIDR_REQ, in the terms that they share.
 type arrival struct {
 	msg     mad.Message
-	back    link.Path
+	back    link.Envelope
 	key     requestKey
 	service mad.ServiceID
 	pkey    uint16
 	private []byte
 }
 
-func (m *Machine) receiveREQ(back link.Path, req *mad.REQ) {
+func (m *Machine) receiveREQ(back link.Envelope, req *mad.REQ) {
 	a := arrival{
 		msg: req, back: withLID(back, req.LocalLID), service: req.Service, pkey: req.PKey, private: req.Private[:],
 		key: requestKey{from: back.Dst.Addr(), device: uint64(req.GUID), id: req.Local},
@@ -41,7 +41,7 @@ func (m *Machine) receiveREQ(back link.Path, req *mad.REQ) {
 	}
 }
 
-func (m *Machine) receiveSIDRREQ(back link.Path, req *mad.SIDRREQ) {
+func (m *Machine) receiveSIDRREQ(back link.Envelope, req *mad.SIDRREQ) {
 	a := arrival{
 		msg: req, back: withLID(back, req.LocalLID), service: req.Service, pkey: req.PKey, private: req.Private[:],
 		key: requestKey{from: back.Dst.Addr(), device: uint64(req.LocalLID), id: req.Local, lookup: true},

@@ -37,7 +37,7 @@ func (m *Machine) Abandon(x *Exchange, err error) {
 	}
 }
 
-func (m *Machine) receiveREJ(back link.Path, rej *mad.REJ) {
+func (m *Machine) receiveREJ(back link.Envelope, rej *mad.REJ) {
 	x := m.exchanges[rej.Remote]
 	if x == nil && rej.Reason == mad.ReasonTimeout {
 		guid := binary.BigEndian.Uint64(rej.Info[:])
@@ -89,7 +89,7 @@ func (m *Machine) receiveDREQ(x *Exchange, dreq *mad.DREQ) {
 
 // receiveStray answers a message for an exchange that we no longer have, so
 // that its sender need not wait. Only timewait can tell its UDP port.
-func (m *Machine) receiveStray(back link.Path, msg mad.Message) {
+func (m *Machine) receiveStray(back link.Envelope, msg mad.Message) {
 	if r := m.timewait.byID[msg.Head().Remote]; r != nil && sameHost(r.peer, back.Dst) {
 		back.Dst = r.peer
 	}

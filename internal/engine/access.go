@@ -10,14 +10,14 @@ import (
 // This file has the words in which packages qp and mr speak of access to memory.
 // They are here so that neither has to export them.
 
-// Patience says whether an access may wait for the application's code, which is a
+// Waiting says whether an access may wait for the application's code, which is a
 // Store's method or whatever else holds the region.
-type Patience uint8
+type Waiting uint8
 
-// The kinds of patience.
+// The two answers.
 const (
-	MayWait Patience = iota
-	NoWait           // fail with ErrWouldWait instead
+	MayWait Waiting = iota
+	NoWait          // fail with ErrWouldWait instead
 )
 
 // ErrWouldWait means that an access with [NoWait] was not made.

@@ -66,58 +66,58 @@ func (t *tally) snapshot() Counters {
 }
 
 // Counters returns the totals of the device, past queue pairs included.
-func (h *Host) Counters() Counters {
-	c := h.tally.snapshot()
-	c.PacketsSent, c.BytesSent = h.traffic.packetsSent.Load(), h.traffic.bytesSent.Load()
-	c.PacketsReceived, c.BytesReceived = h.traffic.packetsReceived.Load(), h.traffic.bytesReceived.Load()
+func (e *Engine) Counters() Counters {
+	c := e.tally.snapshot()
+	c.PacketsSent, c.BytesSent = e.traffic.packetsSent.Load(), e.traffic.bytesSent.Load()
+	c.PacketsReceived, c.BytesReceived = e.traffic.packetsReceived.Load(), e.traffic.bytesReceived.Load()
 	return c
 }
 
 // InUse returns how many queue pairs, and regions and windows, exist.
-func (h *Host) InUse() (qps, regions int) {
-	h.mu.RLock()
-	defer h.mu.RUnlock()
-	return len(h.ports), int(h.regions.Load())
+func (e *Engine) InUse() (qps, regions int) {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return len(e.slots), int(e.regions.Load())
 }
 
-// Counters returns what was counted on p, which leaves out its traffic.
-func (p *Port) Counters() Counters { return p.tally.snapshot() }
+// Counters returns what was counted on s, which leaves out its traffic.
+func (s *Slot) Counters() Counters { return s.tally.snapshot() }
 
-// Count applies add to the counters of p and of its device.
-func (p *Port) Count(add func(*Counters)) {
-	p.tally.count(add)
-	p.Host.tally.count(add)
+// Count applies add to the counters of s and of its device.
+func (s *Slot) Count(add func(*Counters)) {
+	s.tally.count(add)
+	s.Engine.tally.count(add)
 }
 
-// Drop is [Host.Drop] for a packet of p's.
-func (p *Port) Drop(d packet.Drop) {
-	d.QPN = p.QPN
-	p.tally.drop(d.Reason)
-	p.Host.Drop(d)
+// Drop is [Engine.Drop] for a packet of s's.
+func (s *Slot) Drop(d packet.Drop) {
+	d.QPN = s.QPN
+	s.tally.drop(d.Reason)
+	s.Engine.Drop(d)
 }
 
 // Drop counts, logs and reports a packet that is dropped or refused.
-func (h *Host) Drop(d packet.Drop) {
-	h.tally.drop(d.Reason)
-	if h.OnDrop != nil {
-		h.OnDrop(d)
+func (e *Engine) Drop(d packet.Drop) {
+	e.tally.drop(d.Reason)
+	if e.OnDrop != nil {
+		e.OnDrop(d)
 	}
-	if entry := h.Log.Check(levelFor(d.Reason), "packet dropped"); entry != nil && h.logged.allow(d.Reason, h.Now()) {
+	if entry := e.Log.Check(levelFor(d.Reason), "packet dropped"); entry != nil && e.logged.allow(d.Reason, e.Clock.Now()) {
 		entry.Write(zap.String("reason", string(d.Reason)), zap.Stringer("peer", d.Peer), zap.Stringer("qp", d.QPN),
 			zap.String("expected", d.Expected), zap.String("actual", d.Actual))
 	}
 }
 
 // Detail fills in d's expected and actual values, if anybody will read them.
-func Detail[E, A any](h *Host, d packet.Drop, expected E, actual A) packet.Drop {
-	if h.wantsDetail(d.Reason) {
+func Detail[E, A any](e *Engine, d packet.Drop, expected E, actual A) packet.Drop {
+	if e.wantsDetail(d.Reason) {
 		d.Expected, d.Actual = fmt.Sprint(expected), fmt.Sprint(actual)
 	}
 	return d
 }
 
-func (h *Host) wantsDetail(reason packet.DropReason) bool {
-	return h.OnDrop != nil || h.Log.Core().Enabled(levelFor(reason))
+func (e *Engine) wantsDetail(reason packet.DropReason) bool {
+	return e.OnDrop != nil || e.Log.Core().Enabled(levelFor(reason))
 }
 
 // levelFor keeps the ordinary aftermath of loss and teardown out of warnings.

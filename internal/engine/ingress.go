@@ -5,22 +5,66 @@ import (
 	"fmt"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 )
 
 // An Ingress checks one socket's datagrams and sorts them into inboxes.
 type Ingress struct {
-	Host *Host
-	flow packet.Flow
+	engine  *Engine
+	reader  *sched.Reader
+	batches link.Batches
+	flow    packet.Flow
 }
 
-// Receive is a [link.Receiver].
-func (in *Ingress) Receive(b *link.Batch) (taken bool) {
-	h := in.Host
-	h.traffic.packetsReceived.Add(uint64(max(b.Len(), 1)))
-	h.traffic.bytesReceived.Add(uint64(len(b.Buf)))
+// NewIngress returns an Ingress for the datagrams that come from a receiver.
+func (e *Engine) NewIngress(from link.Receiver) *Ingress {
+	return &Ingress{engine: e, reader: e.Sched.NewReader(from, e.Poll)}
+}
+
+// startReader runs the read loop, the only one there is, until from is closed.
+func (e *Engine) startReader(from link.Receiver) {
+	in := e.NewIngress(from)
+	e.goroutines.Go(func() {
+		defer in.batches.Free()
+		in.reader.Serve(func() {
+			for in.RunSteps() && in.Read() {
+			}
+		})
+	})
+}
+
+// Read waits for datagrams, and queues them for their queue pairs. It reports false
+// once the socket is closed.
+func (in *Ingress) Read() (open bool) {
+	n, err := in.reader.Read(&in.batches)
+	now := in.engine.Clock.Now()
+	for i, b := range in.batches[:n] {
+		b.Arrived = now
+		if in.sort(b) {
+			in.batches[i] = nil
+		}
+	}
+	return err == nil
+}
+
+// RunSteps has those queue pairs take their steps. See [sched.Reader.RunSteps].
+func (in *Ingress) RunSteps() (stillOnDuty bool) { return in.reader.RunSteps() }
+
+// sort checks the datagrams of b and delivers them. It reports whether it gave b away.
+func (in *Ingress) sort(b *link.Batch) (taken bool) {
+	e := in.engine
+	if dst := b.Dst.Addr(); !dst.IsMulticast() && !e.Sockets.Has(dst) {
+		drop := Detail(e, packet.Drop{Reason: packet.DropUnknownGID, Peer: b.Src}, "an address of the device", dst)
+		for range b.Len() {
+			e.Drop(drop)
+		}
+		return false
+	}
+	e.traffic.packetsReceived.Add(uint64(max(b.Len(), 1)))
+	e.traffic.bytesReceived.Add(uint64(len(b.Buf)))
 	if len(b.Buf) == 0 {
-		h.Drop(packet.Drop{Reason: packet.DropTruncated, Peer: b.Src})
+		e.Drop(packet.Drop{Reason: packet.DropTruncated, Peer: b.Src})
 		return false
 	}
 	in.flow.Reset(b.Src, b.Dst)
@@ -35,8 +79,8 @@ func (in *Ingress) Receive(b *link.Batch) (taken bool) {
 		ident, intact := in.flow.Verify(datagram, guess)
 		guess = ident
 		guess.ID++
-		if h.Tap != nil {
-			h.Tap(b.Datagram(datagram, ident))
+		if e.Tap != nil {
+			e.Tap(b.Datagram(datagram, ident))
 		}
 		intact = intact || in.reject(b, datagram, ident)
 		if qpn, at := link.DestQP(datagram), i*b.Size; qpn != runQP || !intact {
@@ -53,23 +97,23 @@ func (in *Ingress) Receive(b *link.Batch) (taken bool) {
 // reject counts a datagram that failed its check, and reports whether to use
 // it all the same.
 func (in *Ingress) reject(b *link.Batch, datagram []byte, ident packet.Ident) (use bool) {
-	h := in.Host
+	e := in.engine
 	d := packet.Drop{Reason: packet.DropBadICRC, Peer: b.Src, QPN: link.DestQP(datagram)}
 	if len(datagram) < packet.MinLen {
 		d.Reason = packet.DropTruncated
-		h.Drop(Detail(h, d, packet.MinLen, len(datagram)))
+		e.Drop(Detail(e, d, packet.MinLen, len(datagram)))
 		return false
 	}
-	if h.wantsDetail(d.Reason) {
+	if e.wantsDetail(d.Reason) {
 		d.Actual = fmt.Sprintf("0x%08x", binary.LittleEndian.Uint32(datagram[len(datagram)-4:]))
 		d.Expected = fmt.Sprintf("0x%08x", in.flow.Seal(append([]byte(nil), datagram...), ident))
 	}
-	if p := h.port(d.QPN); p != nil {
-		p.Drop(d)
+	if s := e.slot(d.QPN); s != nil {
+		s.Drop(d)
 	} else {
-		h.Drop(d)
+		e.Drop(d)
 	}
-	return h.AcceptBadICRC
+	return e.AcceptBadICRC
 }
 
 // deliver hands on b.Buf[from:to], and reports whether it gave b itself away.
@@ -77,36 +121,43 @@ func (in *Ingress) deliver(b *link.Batch, qpn packet.QPN, from, to int) (taken b
 	if from == to {
 		return false
 	}
-	h := in.Host
+	e := in.engine
 	switch multicast := b.Dst.Addr().IsMulticast(); {
 	case multicast != (qpn == packet.MulticastQPN):
 	case multicast:
-		members := h.group(b.Dst.Addr()).members
-		for _, p := range members {
-			p.put(b.Clone(from, to), b.Loan)
+		members := e.group(b.Dst.Addr()).members
+		for _, s := range members {
+			in.queue(s, b.Clone(from, to))
 		}
 		if len(members) > 0 {
 			return false
 		}
 	case qpn == packet.ManagementQPN:
 		for at := from; at < to; at += b.Size {
-			h.Management(b.Path, b.Buf[at:min(at+b.Size, to)])
+			e.Management(b.Envelope, b.Buf[at:min(at+b.Size, to)])
 		}
 		return false
 	default:
-		if p := h.port(qpn); p != nil {
-			loan := b.Loan
-			if taken = to-from == len(b.Buf) && h.canPin(b); !taken {
+		if s := e.slot(qpn); s != nil {
+			taken = to-from == len(b.Buf) && e.canPin(b)
+			if !taken {
 				b = b.Clone(from, to)
 			}
-			p.put(b, loan)
+			in.queue(s, b)
 			return taken
 		}
 	}
 	for at := from; at < to; at += b.Size {
-		h.Drop(packet.Drop{Reason: packet.DropUnknownQP, Peer: b.Src, QPN: qpn})
+		e.Drop(packet.Drop{Reason: packet.DropUnknownQP, Peer: b.Src, QPN: qpn})
 	}
 	return false
+}
+
+// queue gives b to a queue pair's inbox, and sees to it that a step will follow.
+func (in *Ingress) queue(s *Slot, b *link.Batch) {
+	if s.put(b) {
+		in.reader.Assign(s.task)
+	}
 }
 
 // Decode decodes datagram into p, and returns the reason to drop it, if any.

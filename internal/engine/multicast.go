@@ -6,78 +6,82 @@ import (
 	"slices"
 )
 
-// A group is a multicast group that the host has joined.
+// A group is a multicast group that the device has joined.
 type group struct {
 	local   netip.Addr
-	members []*Port // replaced, never changed, so that delivery needs no lock
+	members []*Slot // replaced, never changed, so that delivery needs no lock
 }
 
-// Join adds p to a multicast group. The first member's local address picks the
+// Join adds s to a multicast group. The first member's local address picks the
 // interface. Joining twice is joining once.
-func (p *Port) Join(addr, local netip.Addr) error {
-	h := p.Host
-	h.groupsMu.Lock()
-	defer h.groupsMu.Unlock()
-	g := h.group(addr)
-	if slices.Contains(g.members, p) {
+func (s *Slot) Join(addr, local netip.Addr) error {
+	e := s.Engine
+	e.groupsMu.Lock()
+	defer e.groupsMu.Unlock()
+	g := e.group(addr)
+	if slices.Contains(g.members, s) {
 		return nil
 	}
 	if len(g.members) == 0 {
-		if err := h.Wire.Socket(local).Join(addr, local); err != nil {
+		receiver, err := e.Sockets.Socket(local).Join(addr, local)
+		if err != nil {
 			return err
+		}
+		if receiver != nil {
+			e.startReader(receiver)
 		}
 		g.local = local
 	}
-	g.members = append(slices.Clone(g.members), p)
-	h.setGroup(addr, g)
+	g.members = append(slices.Clone(g.members), s)
+	e.setGroup(addr, g)
 	return nil
 }
 
-// Leave takes p out of a multicast group.
-func (p *Port) Leave(addr netip.Addr) error {
-	h := p.Host
-	h.groupsMu.Lock()
-	defer h.groupsMu.Unlock()
-	g := h.group(addr)
-	i := slices.Index(g.members, p)
+// Leave takes s out of a multicast group.
+func (s *Slot) Leave(addr netip.Addr) error {
+	e := s.Engine
+	e.groupsMu.Lock()
+	defer e.groupsMu.Unlock()
+	g := e.group(addr)
+	i := slices.Index(g.members, s)
 	if i < 0 {
 		return fmt.Errorf("not attached to %v", addr)
 	}
 	g.members = slices.Delete(slices.Clone(g.members), i, i+1)
-	h.setGroup(addr, g)
+	e.setGroup(addr, g)
 	if len(g.members) > 0 {
 		return nil
 	}
-	return h.Wire.Socket(g.local).Leave(addr, g.local)
+	return e.Sockets.Socket(g.local).Leave(addr, g.local)
 }
 
-// LeaveAll takes p out of every group.
-func (p *Port) LeaveAll() {
+// LeaveAll takes s out of every group.
+func (s *Slot) LeaveAll() {
 	var joined []netip.Addr
-	p.Host.mu.RLock()
-	for addr, g := range p.Host.groups {
-		if slices.Contains(g.members, p) {
+	s.Engine.mu.RLock()
+	for addr, g := range s.Engine.groups {
+		if slices.Contains(g.members, s) {
 			joined = append(joined, addr)
 		}
 	}
-	p.Host.mu.RUnlock()
+	s.Engine.mu.RUnlock()
 	for _, addr := range joined {
-		_ = p.Leave(addr) // p is out even if the socket objects
+		_ = s.Leave(addr) // s is out even if the socket objects
 	}
 }
 
-func (h *Host) group(addr netip.Addr) group {
-	h.mu.RLock()
-	defer h.mu.RUnlock()
-	return h.groups[addr.WithZone("")]
+func (e *Engine) group(addr netip.Addr) group {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return e.groups[addr.WithZone("")]
 }
 
-func (h *Host) setGroup(addr netip.Addr, g group) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
+func (e *Engine) setGroup(addr netip.Addr, g group) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	if len(g.members) == 0 {
-		delete(h.groups, addr.WithZone(""))
+		delete(e.groups, addr.WithZone(""))
 	} else {
-		h.groups[addr.WithZone("")] = g
+		e.groups[addr.WithZone("")] = g
 	}
 }

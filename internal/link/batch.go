@@ -5,6 +5,7 @@ import (
 	"math/bits"
 	"net/netip"
 	"sync"
+	"time"
 
 	"github.com/goroce/roce/packet"
 )
@@ -25,22 +26,23 @@ const (
 	ECNCongestion = 0x03
 )
 
-// A Path is the addressing of a datagram.
-type Path struct {
+// An Envelope is what the IP and UDP headers say of a datagram.
+type Envelope struct {
 	Src, Dst     netip.AddrPort // never IPv4-mapped or wildcards
 	TrafficClass uint8          // DSCP and ECN
 	HopLimit     uint8          // 0 for the system's default, or if unknown
 }
 
-// A Batch is a run of datagrams on one path, back to back in one buffer, as GSO
+// A Batch is a run of datagrams with one envelope, back to back in one buffer, as GSO
 // and GRO have them: all of one size, except that the last may be shorter.
 type Batch struct {
-	Path
+	Envelope
 	Buf     []byte
-	Size    int   // of each datagram; above zero unless Buf is empty
-	Counted bool  // set by Seal: datagram k has IPv4 ID k, not 0
-	AsRxe   bool  // Seal is to use [SealRxe]
-	Loan    *Loan // may be set on an arrival, for the length of the Receiver's call
+	Size    int  // of each datagram; above zero unless Buf is empty
+	Counted bool // set by Seal: it is for one segmented send, where datagram k gets IPv4 ID k
+	AsRxe   bool // Seal is to use [SealRxe]
+
+	Arrived time.Duration // when the device read it, on the device's clock
 
 	flow packet.Flow
 }
@@ -63,7 +65,7 @@ func classOf(size int) int { return max(bits.Len(uint(lead+size-1)), smallestCla
 func NewBatch(size int) *Batch {
 	class := classOf(size)
 	if b, ok := pools[class].Get().(*Batch); ok {
-		b.Path, b.Buf, b.Size, b.AsRxe, b.Loan = Path{}, b.Buf[:0], 0, false, nil
+		b.Envelope, b.Buf, b.Size, b.Counted, b.AsRxe = Envelope{}, b.Buf[:0], 0, false, false
 		return b
 	}
 	return &Batch{Buf: make([]byte, 1<<class)[lead:lead]}
@@ -75,7 +77,7 @@ func (b *Batch) Free() { pools[classOf(cap(b.Buf))].Put(b) }
 // Clone returns a new batch with the datagrams in b.Buf[from:to].
 func (b *Batch) Clone(from, to int) *Batch {
 	c := NewBatch(to - from)
-	c.Path, c.Size, c.Buf = b.Path, b.Size, append(c.Buf, b.Buf[from:to]...)
+	c.Envelope, c.Size, c.Arrived, c.Buf = b.Envelope, b.Size, b.Arrived, append(c.Buf, b.Buf[from:to]...)
 	return c
 }
 
@@ -101,8 +103,8 @@ func (b *Batch) All() iter.Seq2[int, []byte] {
 }
 
 // Seal writes each datagram's ICRC. That covers the IPv4 ID, which counts up
-// from 0 within a segmented send and is otherwise 0, so only the socket can
-// seal, and must do so again if it falls back from one to the other.
+// from 0 within a segmented send and is otherwise 0. So a batch is sealed
+// last, and the socket sends it in the way that it was sealed for.
 func (b *Batch) Seal(segmented bool) {
 	b.Counted = segmented
 	b.flow.Reset(b.Src, b.Dst)
@@ -123,10 +125,10 @@ func (b *Batch) Ident(i int) packet.Ident {
 	return packet.Ident{}
 }
 
-// Datagram describes payload, which travels on p, for a tap.
-func (p Path) Datagram(payload []byte, ident packet.Ident) packet.Datagram {
+// Datagram describes payload, which travels in e, for a tap.
+func (e Envelope) Datagram(payload []byte, ident packet.Ident) packet.Datagram {
 	return packet.Datagram{
-		Src: p.Src, Dst: p.Dst, TrafficClass: p.TrafficClass, HopLimit: p.HopLimit,
+		Src: e.Src, Dst: e.Dst, TrafficClass: e.TrafficClass, HopLimit: e.HopLimit,
 		Ident: ident, Payload: payload,
 	}
 }

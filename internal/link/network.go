@@ -1,12 +1,12 @@
 // Package link is the boundary between the engine and a network: batches of
 // datagrams, and the sockets and hosts that carry them. Real UDP and the
-// in-memory test network both implement it.
+// in-memory test network both implement it. They only move datagrams: the engine
+// brings the goroutines that read and send.
 package link
 
 import (
 	"errors"
 	"net/netip"
-	"time"
 )
 
 // Errors that a Network or Socket wraps, so that the engine can name a cause.
@@ -16,6 +16,7 @@ var (
 	ErrTooLarge  = errors.New("datagram exceeds the link's MTU")
 	ErrNoSource  = errors.New("source address is not on this host")
 	ErrSendFull  = errors.New("send buffer is full")
+	ErrNoGSO     = errors.New("the route refused a segmented send")
 )
 
 // A Network is one host's view of the network. It is safe for concurrent use.
@@ -48,10 +49,9 @@ type Address struct {
 
 // Options configure a Socket.
 type Options struct {
-	Buffer   int           // bytes to ask for in each direction
-	Poll     time.Duration // how long to poll after traffic before parking; 0 for never
-	Portable bool          // one datagram per call, through the standard library
-	NoGSO    bool          // batched calls, but no segmentation or coalescing
+	Buffer   int  // bytes to ask for in each direction
+	Portable bool // one datagram per call, through the standard library
+	NoGSO    bool // batched calls, but no segmentation or coalescing
 }
 
 // Info is what a Socket was granted.
@@ -66,68 +66,57 @@ type Info struct {
 
 // A Socket carries datagrams. It is safe for concurrent use.
 type Socket interface {
-	// Serve hands arrivals to receive, one call at a time, until Close. It is
-	// called once.
-	Serve(receive Receiver)
+	// Receiver returns the socket's reading end. It is called once.
+	Receiver() Receiver
 
-	// Send seals b for the way it will travel (see [Batch.Seal]) and sends it
-	// from b.Src. It waits a bounded time for buffer space. The caller keeps b.
+	// Send sends b from b.Src, in the way that [Batch.Seal] sealed it for. If a
+	// segmented send fails with [ErrNoGSO], sending singly may still work. Send
+	// waits a bounded time for buffer space. The caller keeps b.
 	Send(b *Batch) error
 
-	// AfterPoll arranges for w to be woken, once, when the socket has polled
-	// for d more or stops polling. It returns false, and arranges nothing, if
-	// the socket is not polling now.
-	AfterPoll(d time.Duration, w Waker) bool
-
-	// Join starts receiving a multicast group on the interface that has the
-	// address local, and Leave stops. The caller joins a group once.
-	Join(group, local netip.Addr) error
+	// Join starts receiving a multicast group on the interface that has the address
+	// local, and Leave stops. The caller joins a group once. If the group's
+	// datagrams do not come to the socket's own Receiver, Join returns another,
+	// which lasts until Leave or Close.
+	Join(group, local netip.Addr) (Receiver, error)
 	Leave(group, local netip.Addr) error
 
 	Info() Info
 
-	// Close makes Serve return once no [Job] is running, and later sends fail with net.ErrClosed.
+	// Close ends the Receivers, and makes later sends fail with net.ErrClosed.
 	Close() error
 }
 
-// A Receiver is handed a batch from [NewBatch] with every field but Counted
-// set. It must not block. If it returns true it has taken the batch over;
-// otherwise the socket may use it again.
-type Receiver func(b *Batch) (taken bool)
-
-// A Loan is a reader's offer to do a receiver's work itself. Waking another
-// goroutine also wakes another thread, which costs more than most packets do.
-type Loan struct {
-	Job    Job  // the first that the arrivals were for; the reader runs or wakes it
-	Others bool // they were for more than that one
+// A Receiver is where datagrams arrive. One goroutine at a time may use it.
+type Receiver interface {
+	// Receive waits for datagrams, puts them in the first n entries of batches, and
+	// returns n. It reuses or frees the batch that it finds in an entry, so the
+	// caller sets an entry to nil to keep its batch. The only error is net.ErrClosed.
+	Receive(batches *Batches) (n int, err error)
 }
 
-// Assign sees to it that job is run. A nil Loan wakes it.
-func (l *Loan) Assign(job Job) {
-	switch {
-	case l == nil:
-		job.Wake()
-	case l.Job == nil:
-		l.Job = job
-	case l.Job != job:
-		l.Others = true
-		job.Wake()
+// A Poller is a Receiver that can also be asked without waiting.
+type Poller interface {
+	Receiver
+
+	// Poll is Receive, but returns 0 if nothing has arrived.
+	Poll(batches *Batches) (n int, err error)
+
+	// Yield lets the runtime wake the program's other goroutines whose sockets are
+	// ready. It does not look at those while every processor is busy polling.
+	Yield()
+}
+
+// Batches take what one call of a Receiver brings. More than four would save few
+// system calls, and keep the first one's queue pair waiting while the rest are copied.
+type Batches [4]*Batch
+
+// Free recycles the batches that are left.
+func (bs *Batches) Free() {
+	for i, b := range bs {
+		if b != nil {
+			b.Free()
+			bs[i] = nil
+		}
 	}
 }
-
-// A Job is work that has a goroutine of its own, which another may stand in for.
-type Job interface {
-	Waker
-
-	// Run does a bounded part of the work. It may block in the user's code.
-	Run() Outcome
-}
-
-// An Outcome is how a run of a Job went.
-type Outcome struct {
-	More bool // it must be run again, or woken
-	Woke bool // another goroutine may now be waiting for the processor
-}
-
-// A Waker is something to nudge. Wake never blocks.
-type Waker interface{ Wake() }

@@ -96,7 +96,7 @@ type record struct {
 	fates    uint16
 }
 
-func (h *history) add(at time.Duration, path link.Path, payload []byte) {
+func (h *history) add(at time.Duration, path link.Envelope, payload []byte) {
 	r := &h.ring[h.next%historyLen]
 	r.at, r.src, r.dst, r.length, r.fates = at, path.Src, path.Dst, len(payload), 0
 	copy(r.head[:], payload)

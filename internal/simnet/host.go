@@ -136,8 +136,8 @@ func (h *Host) Restart() {
 // Inject sends d from h exactly as it is: unsealed, and from any source address.
 func (h *Host) Inject(d packet.Datagram) {
 	b := &link.Batch{
-		Path: link.Path{Src: d.Src, Dst: d.Dst, TrafficClass: d.TrafficClass, HopLimit: d.HopLimit},
-		Buf:  d.Payload, Size: len(d.Payload),
+		Envelope: link.Envelope{Src: d.Src, Dst: d.Dst, TrafficClass: d.TrafficClass, HopLimit: d.HopLimit},
+		Buf:      d.Payload, Size: len(d.Payload),
 	}
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()

@@ -141,7 +141,7 @@ func (n *Network) send(from *Host, b *link.Batch, ident func(i int) packet.Ident
 	now, first := n.now(), n.history.next
 	for i, payload := range b.All() {
 		n.stats.Sent++
-		n.history.add(now, b.Path, payload)
+		n.history.add(now, b.Envelope, payload)
 		if n.tap != nil {
 			n.tap(b.Datagram(payload, ident(i)))
 		}

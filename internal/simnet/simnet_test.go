@@ -29,7 +29,7 @@ type station struct {
 type arrival struct {
 	psn  int
 	at   time.Duration
-	path link.Path
+	path link.Envelope
 }
 
 func must[T any](v T, err error) T {
@@ -50,29 +50,42 @@ func (s *station) listen() {
 	socket := must(s.Listen(s.addr, link.Options{}))
 	s.Socket = socket
 	s.t.Cleanup(func() { _ = socket.Close() })
-	go socket.Serve(func(b *link.Batch) bool {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		var flow packet.Flow
-		flow.Reset(b.Src, b.Dst)
-		for _, data := range b.All() {
-			var p packet.Packet
-			if _, ok := flow.Verify(data, packet.Ident{}); !ok || p.DecodeFromBytes(data, nil) != nil {
-				s.t.Errorf("damaged packet %x", data)
+	go func() {
+		var batches link.Batches
+		for from := socket.Receiver(); ; {
+			n, err := from.Receive(&batches)
+			if err != nil {
+				return
 			}
-			s.arrivals = append(s.arrivals, arrival{int(p.PSN), s.net.now(), b.Path})
+			for _, b := range batches[:n] {
+				s.keep(b)
+			}
 		}
-		return false
-	})
+	}()
+}
+
+func (s *station) keep(b *link.Batch) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var flow packet.Flow
+	flow.Reset(b.Src, b.Dst)
+	for _, data := range b.All() {
+		var p packet.Packet
+		if _, ok := flow.Verify(data, packet.Ident{}); !ok || p.DecodeFromBytes(data, nil) != nil {
+			s.t.Errorf("damaged packet %x", data)
+		}
+		s.arrivals = append(s.arrivals, arrival{int(p.PSN), s.net.now(), b.Envelope})
+	}
 }
 
 // batch returns count IPv4 packets of 1000 bytes, numbered from first.
 func (s *station) batch(dst netip.AddrPort, first, count int) *link.Batch {
-	b := &link.Batch{Path: link.Path{Src: s.addr, Dst: dst}, Size: 972}
+	b := &link.Batch{Envelope: link.Envelope{Src: s.addr, Dst: dst}, Size: 972}
 	for i := range count {
 		p := packet.Packet{BTH: packet.BTH{Opcode: packet.RCSendOnly, PSN: packet.PSN(first + i)}, Payload: make([]byte, 956)}
 		b.Buf = p.Append(b.Buf)
 	}
+	b.Seal(true)
 	return b
 }
 
@@ -154,7 +167,7 @@ func TestSeedFixesEachDirection(t *testing.T) {
 func TestReorderingWaitsOnlyForTheNextPacket(t *testing.T) {
 	inBubble(t, Config{Faults: Faults{Reorder: 1}}, func(t *testing.T, _ *Network, a, b *station) {
 		a.send(b, 3)
-		path := link.Path{Src: a.addr, Dst: b.addr, HopLimit: 64}
+		path := link.Envelope{Src: a.addr, Dst: b.addr, HopLimit: 64}
 		if got, want := b.take(), []arrival{{1, 0, path}, {0, 0, path}, {2, reorderWait, path}}; !slices.Equal(got, want) {
 			t.Errorf("got %v, want %v", got, want)
 		}
@@ -248,10 +261,9 @@ func TestSeverAndCrash(t *testing.T) {
 func TestMulticast(t *testing.T) {
 	inBubble(t, Config{}, func(t *testing.T, n *Network, a, b *station) {
 		c, group := newStation(t, n, "10.0.0.3"), netip.MustParseAddrPort("239.1.1.1:4791")
-		err := errors.Join(
-			b.Join(group.Addr(), b.addr.Addr()), c.Join(group.Addr(), c.addr.Addr()), a.Send(a.batch(group, 0, 1)),
-			c.Leave(group.Addr(), c.addr.Addr()), a.Send(a.batch(group, 1, 1)),
-		)
+		must(b.Join(group.Addr(), b.addr.Addr()))
+		must(c.Join(group.Addr(), c.addr.Addr()))
+		err := errors.Join(a.Send(a.batch(group, 0, 1)), c.Leave(group.Addr(), c.addr.Addr()), a.Send(a.batch(group, 1, 1)))
 		if err != nil {
 			t.Fatal(err)
 		}

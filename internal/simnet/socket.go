@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/goroce/roce/internal/link"
 )
@@ -115,32 +114,37 @@ func (s *socket) drain() {
 	s.queue, s.queued = nil, 0
 }
 
-func (s *socket) Serve(receive link.Receiver) {
+func (s *socket) Receiver() link.Receiver { return s }
+
+func (s *socket) Receive(batches *link.Batches) (int, error) {
 	for {
-		switch b, open := s.next(); {
-		case !open:
-			return
-		case b == nil:
-			<-s.wake
-		case !receive(b):
-			b.Free()
+		if n, err := s.Poll(batches); n > 0 || err != nil {
+			return n, err
 		}
+		<-s.wake
 	}
 }
 
-func (s *socket) next() (b *link.Batch, open bool) {
+// Poll makes the socket a [link.Poller], so that it is read as a real one is.
+func (s *socket) Poll(batches *link.Batches) (int, error) {
+	batches.Free()
 	s.host.net.mu.Lock()
 	defer s.host.net.mu.Unlock()
-	if len(s.queue) == 0 {
-		return nil, !s.closed
+	if s.closed {
+		return 0, net.ErrClosed
 	}
-	b, s.queue[0], s.queue = s.queue[0], nil, s.queue[1:]
-	s.queued -= cap(b.Buf)
-	return b, true
+	n := copy(batches[:], s.queue)
+	for _, b := range batches[:n] {
+		s.queued -= cap(b.Buf)
+	}
+	clear(s.queue[:n])
+	s.queue = s.queue[n:]
+	return n, nil
 }
 
+func (s *socket) Yield() {}
+
 func (s *socket) Send(b *link.Batch) error {
-	b.Seal(s.info.GSO && b.Len() > 1)
 	h, n := s.host, s.host.net
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -160,19 +164,17 @@ func (s *socket) Send(b *link.Batch) error {
 	return nil
 }
 
-func (s *socket) AfterPoll(time.Duration, link.Waker) bool { return false }
-
-func (s *socket) Join(group, local netip.Addr) error {
+func (s *socket) Join(group, local netip.Addr) (link.Receiver, error) {
 	s.host.net.mu.Lock()
 	defer s.host.net.mu.Unlock()
 	switch {
 	case !group.IsMulticast() || group.Is4() != s.info.Addr.Addr().Is4():
-		return fmt.Errorf("join %v: not a multicast group of the socket's family", group)
+		return nil, fmt.Errorf("join %v: not a multicast group of the socket's family", group)
 	case !s.host.has(local):
-		return fmt.Errorf("join %v at %v: %w", group, local, link.ErrNoSource)
+		return nil, fmt.Errorf("join %v at %v: %w", group, local, link.ErrNoSource)
 	}
 	s.groups = append(s.groups, group.WithZone(""))
-	return nil
+	return nil, nil
 }
 
 func (s *socket) Leave(group, _ netip.Addr) error {

@@ -14,13 +14,13 @@ type marking struct{ control [controlSize]byte }
 
 // mark returns the control messages that put a datagram on p. The caller holds
 // s.writer.
-func (s *socket) mark(p link.Path, ifindex int) ([]byte, error) {
+func (s *socket) mark(p link.Envelope, ifindex int) ([]byte, error) {
 	return s.appendControl(s.marking.control[:0], p, ifindex), nil
 }
 
 // appendControl adds a message for each part of p that the socket would not
 // choose by itself.
-func (s *socket) appendControl(control []byte, p link.Path, ifindex int) []byte {
+func (s *socket) appendControl(control []byte, p link.Envelope, ifindex int) []byte {
 	class, hops := cmsgKind{unix.SOL_IP, unix.IP_TOS}, cmsgKind{unix.SOL_IP, unix.IP_TTL}
 	if !s.is4() {
 		class, hops = cmsgKind{unix.SOL_IPV6, unix.IPV6_TCLASS}, cmsgKind{unix.SOL_IPV6, unix.IPV6_HOPLIMIT}

@@ -21,10 +21,10 @@ const patience = 10 * time.Second
 var ip = netip.MustParseAddr
 
 func eachMode(t *testing.T, test func(*testing.T, link.Options)) {
-	const buffer, poll = 1 << 20, 50 * time.Microsecond
-	t.Run("GSO", func(t *testing.T) { test(t, link.Options{Buffer: buffer, Poll: poll}) })
+	const buffer = 1 << 20
+	t.Run("GSO", func(t *testing.T) { test(t, link.Options{Buffer: buffer}) })
 	t.Run("NoGSO", func(t *testing.T) { test(t, link.Options{Buffer: buffer, NoGSO: true}) })
-	t.Run("Portable", func(t *testing.T) { test(t, link.Options{Buffer: buffer, Poll: poll, Portable: true}) })
+	t.Run("Portable", func(t *testing.T) { test(t, link.Options{Buffer: buffer, Portable: true}) })
 }
 
 // A peer is a socket whose arrivals queue up for the test.
@@ -59,16 +59,52 @@ func (p *peer) queue(b *link.Batch) bool {
 	return true
 }
 
-func (p *peer) serve(receive link.Receiver) {
+// serve hands each arrival to receive, which reports whether it keeps the batch.
+func (p *peer) serve(receive func(*link.Batch) bool) { p.read(p.Receiver(), receive) }
+
+func (p *peer) read(from link.Receiver, receive func(*link.Batch) bool) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		p.Serve(receive)
+		var batches link.Batches
+		for {
+			n, err := from.Receive(&batches)
+			if err != nil {
+				return
+			}
+			for i, b := range batches[:n] {
+				if receive(b) {
+					batches[i] = nil
+				}
+			}
+		}
 	}()
 	p.t.Cleanup(func() {
 		_ = p.Close()
 		await(p.t, done)
 	})
+}
+
+// Join queues the group's arrivals with the others.
+func (p *peer) Join(group, local netip.Addr) error {
+	from, err := p.socket.Join(group, local)
+	if from != nil {
+		p.read(from, p.queue)
+	}
+	return err
+}
+
+// Send seals b and sends it, segmented where that works.
+func (p *peer) Send(b *link.Batch) error {
+	if b.Size > 0 {
+		b.Seal(b.Len() > 1 && p.granted.GSO)
+	}
+	err := p.socket.Send(b)
+	if errors.Is(err, link.ErrNoGSO) {
+		b.Seal(false)
+		err = p.socket.Send(b)
+	}
+	return err
 }
 
 // expect checks that the next datagrams to arrive are those of sent, on its path
@@ -78,12 +114,12 @@ func (p *peer) expect(sent *link.Batch) (batches int) {
 	var flow packet.Flow
 	flow.Reset(sent.Src, sent.Dst)
 	for rest := sent.Buf; len(rest) > 0; batches++ {
-		got, want := await(p.t, p.arrivals), sent.Path
+		got, want := await(p.t, p.arrivals), sent.Envelope
 		if want.HopLimit == 0 {
 			want.HopLimit = got.HopLimit
 		}
-		if got.Path != want {
-			p.t.Fatalf("%v got path %+v, want %+v", p.addr, got.Path, want)
+		if got.Envelope != want {
+			p.t.Fatalf("%v got path %+v, want %+v", p.addr, got.Envelope, want)
 		}
 		for _, datagram := range got.All() {
 			n := min(sent.Size, len(rest))
@@ -99,7 +135,7 @@ func (p *peer) expect(sent *link.Batch) (batches int) {
 
 // batch returns total bytes in datagrams of size, no two alike.
 func batch(src, dst netip.AddrPort, size, total int) *link.Batch {
-	b := &link.Batch{Path: link.Path{Src: src, Dst: dst}, Size: size, Buf: make([]byte, total)}
+	b := &link.Batch{Envelope: link.Envelope{Src: src, Dst: dst}, Size: size, Buf: make([]byte, total)}
 	for i := range b.Buf {
 		b.Buf[i] = byte(i % 251)
 	}

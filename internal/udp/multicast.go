@@ -9,6 +9,8 @@ import (
 
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
+
+	"github.com/goroce/roce/internal/link"
 )
 
 var (
@@ -29,21 +31,28 @@ type membership struct {
 	own *endpoint
 }
 
-// groups holds a socket's memberships and their readers.
-type groups struct {
-	readers sync.WaitGroup
-
-	mu           sync.Mutex // guards what follows
-	joined       map[groupKey]membership
-	read         func(membership) // nil before Serve
-	pastOverflow uint64           // of endpoints that are gone
+// covers reports whether a datagram is for m. Some systems show a socket every group
+// that the host has joined, on every interface.
+func (m *membership) covers(a arrival) bool {
+	return a.dst == m.group && (a.ifindex == m.ifindex || a.ifindex == 0)
 }
 
-func (s *socket) Join(group, local netip.Addr) error {
-	if err := s.join(groupKey{group.WithZone(""), local}); err != nil {
-		return fmt.Errorf("join %v on %v: %w", group, local, err)
+// groups holds a socket's memberships.
+type groups struct {
+	mu           sync.Mutex // guards what follows
+	joined       map[groupKey]membership
+	pastOverflow uint64 // of endpoints that are gone
+}
+
+func (s *socket) Join(group, local netip.Addr) (link.Receiver, error) {
+	m, err := s.join(groupKey{group.WithZone(""), local})
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("join %v on %v: %w", group, local, err)
+	case m.own == nil:
+		return nil, nil
 	}
-	return nil
+	return &singleReader{socket: s, from: m.own, group: &m}, nil
 }
 
 func (s *socket) Leave(group, local netip.Addr) error {
@@ -53,37 +62,36 @@ func (s *socket) Leave(group, local netip.Addr) error {
 	return nil
 }
 
-func (s *socket) join(key groupKey) error {
+func (s *socket) join(key groupKey) (m membership, err error) {
 	g := &s.groups
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	switch _, joined := g.joined[key]; {
 	case s.closed.Load():
-		return net.ErrClosed
+		return m, net.ErrClosed
 	case joined:
-		return errJoined
+		return m, errJoined
 	case !key.group.IsMulticast() || !s.carries(key.group):
-		return errNotGroup
+		return m, errNotGroup
 	}
 	owner, err := new(addressCache).owner(key.local)
 	if err != nil {
-		return err
+		return m, err
 	}
-	m := membership{group: key.group, ifindex: owner.Index}
+	m = membership{group: key.group, ifindex: owner.Index}
 	if s.wildcard() {
 		err = s.membership(joiner.JoinGroup, m)
 	} else {
 		m.own, err = s.openGroup(m)
 	}
 	if err != nil {
-		return cause(err)
+		return m, cause(err)
 	}
 	if g.joined == nil {
 		g.joined = make(map[groupKey]membership)
 	}
 	g.joined[key] = m
-	g.startReader(m)
-	return nil
+	return m, nil
 }
 
 func (s *socket) openGroup(m membership) (*endpoint, error) {
@@ -103,8 +111,6 @@ func (s *socket) openGroup(m membership) (*endpoint, error) {
 	return e, nil
 }
 
-// leave does not wait for the group's reader, which may be in a Receiver that
-// waits for the caller.
 func (s *socket) leave(key groupKey) error {
 	g := &s.groups
 	g.mu.Lock()
@@ -122,14 +128,6 @@ func (s *socket) leave(key groupKey) error {
 	}
 	g.pastOverflow += m.own.overflows()
 	return m.own.conn.Close()
-}
-
-// serveGroup filters, because some systems show a socket every group that the
-// host has joined, on every interface.
-func (s *socket) serveGroup(m membership) {
-	s.serveSingly(m.own, func(a arrival) bool {
-		return a.dst == m.group && (a.ifindex == m.ifindex || a.ifindex == 0)
-	})
 }
 
 // A joiner is what x/net's two families have in common.
@@ -154,22 +152,6 @@ func (e *endpoint) membership(change func(joiner, *net.Interface, net.Addr) erro
 		j = ipv4.NewPacketConn(conn)
 	}
 	return change(j, &net.Interface{Index: m.ifindex}, udpAddr(m.group, 0))
-}
-
-// serve runs read for each membership with its own endpoint, now and later.
-func (g *groups) serve(read func(membership)) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.read = read
-	for _, m := range g.joined {
-		g.startReader(m)
-	}
-}
-
-func (g *groups) startReader(m membership) {
-	if read := g.read; read != nil && m.own != nil {
-		g.readers.Go(func() { read(m) })
-	}
 }
 
 func (g *groups) overflows() uint64 {

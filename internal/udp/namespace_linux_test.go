@@ -68,13 +68,13 @@ func TestLinkLocal(t *testing.T) {
 	}
 	eachMode(t, func(t *testing.T, opts link.Options) {
 		a, z := listen(t, "[fe80::1%near]:1", opts), listen(t, "[::]:2", opts)
-		cross := func(from, to *peer, b *link.Batch, seen link.Path) {
+		cross := func(from, to *peer, b *link.Batch, seen link.Envelope) {
 			must(t, from.Send(b))
-			b.Path = seen
+			b.Envelope = seen
 			to.expect(b)
 		}
-		cross(a, z, batch(a.addr, at("fe80::2", 2), 100, 300), link.Path{Src: at("fe80::1%far", 1), Dst: at("fe80::2%far", 2)})
-		cross(z, a, batch(at("fe80::2%far", 2), at("fe80::1%far", 1), 100, 300), link.Path{Src: at("fe80::2%near", 2), Dst: a.addr})
+		cross(a, z, batch(a.addr, at("fe80::2", 2), 100, 300), link.Envelope{Src: at("fe80::1%far", 1), Dst: at("fe80::2%far", 2)})
+		cross(z, a, batch(at("fe80::2%far", 2), at("fe80::1%far", 1), 100, 300), link.Envelope{Src: at("fe80::2%near", 2), Dst: a.addr})
 		wantNoAllocations(t, z, open(t, "[::]:3", opts), batch(at("fe80::2%far", 2), at("fe80::1%far", 3), 100, 300))
 	})
 }
@@ -116,13 +116,13 @@ func TestMulticast(t *testing.T) {
 	})
 }
 
-func TestSendErrorsLeaveGSOOn(t *testing.T) {
+func TestSendErrorsNameTheirCause(t *testing.T) {
 	if !enterTwoSubnets(t) {
 		return
 	}
 	eachFamilyAndMode(t, func(t *testing.T, p plan, opts link.Options) {
 		a := open(t, at(p.wildcard, 1).String(), opts)
-		before, fits := a.Info(), 1500-48
+		fits := 1500 - 48
 		if a.is4() {
 			fits = 1500 - 28
 		}
@@ -132,9 +132,6 @@ func TestSendErrorsLeaveGSOOn(t *testing.T) {
 			wantError(t, "oversized", send(p.near, p.silent, fits+1), link.ErrTooLarge)
 			wantError(t, "foreign source", send(p.unrouted, p.silent, 64), link.ErrNoSource)
 			wantError(t, "no route", send(p.near, p.unrouted, 64), link.ErrNoRoute)
-		}
-		if a.Info() != before {
-			t.Errorf("%+v became %+v", before, a.Info())
 		}
 		_, err := Network{}.Listen(at(p.unrouted, 2), opts)
 		wantError(t, "listen on a foreign address", err, link.ErrNoSource)

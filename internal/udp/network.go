@@ -1,7 +1,7 @@
 // Package udp carries batches of datagrams over the host's UDP sockets.
 //
 // The portable path moves one datagram per call through the standard library.
-// On Linux a batched path adds sendmmsg, recvmmsg, GSO, GRO and polling. Sockets
+// On Linux a batched path adds sendmmsg, recvmmsg, GSO, GRO and reads that do not wait. Sockets
 // are never connected, because only then is the IPv4 ID, which the ICRC covers,
 // known beforehand.
 package udp

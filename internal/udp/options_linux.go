@@ -56,14 +56,14 @@ func (e *endpoint) configure(askDestination bool) error {
 
 // enableBatching turns on the batched path, with the offloads that the kernel has.
 func (s *socket) enableBatching(opts link.Options) (err error) {
-	if s.file, s.poll.parking, err = detach(s.conn, s.raw); err != nil {
+	if s.file, s.parking, err = detach(s.conn, s.raw); err != nil {
 		return fmt.Errorf("set up polling: %w", err)
 	}
-	s.conn, s.raw = nil, s.poll.parking.socket
-	s.granted.Batched, s.poll.window, s.poll.takeBreak = true, min(opts.Poll, maxWindow), s.poll.parking.passThrough
+	s.conn, s.raw = nil, s.parking.socket
+	s.granted.Batched = true
 	if !opts.NoGSO {
 		_, err := s.get(unix.SOL_UDP, unix.UDP_SEGMENT)
-		s.gso.Store(err == nil)
+		s.granted.GSO = err == nil
 		s.granted.GRO = s.set(unix.SOL_UDP, unix.UDP_GRO, 1) == nil
 	}
 	return nil

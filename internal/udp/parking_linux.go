@@ -67,6 +67,8 @@ func (p *parking) open(socket int) error {
 	return nil
 }
 
+func (p *parking) close() error { return p.file.Close() }
+
 // untilReadable parks until a datagram has arrived.
 func (p *parking) untilReadable() error { return p.until(unix.EPOLLIN) }
 

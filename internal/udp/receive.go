@@ -28,26 +28,27 @@ type arrival struct {
 	segmentSize            int
 }
 
-// Serve returns once no call of receive is running or can start.
-func (s *socket) Serve(receive link.Receiver) {
-	s.receive = receive
-	s.groups.serve(s.serveGroup)
-	defer s.groups.readers.Wait()
+func (s *socket) Receiver() link.Receiver {
 	if s.granted.Batched {
-		s.serveBatched()
-	} else {
-		s.serveSingly(s.endpoint, func(arrival) bool { return true })
+		return s.newBatchReader()
 	}
+	return &singleReader{socket: s, from: s.endpoint}
 }
 
-// serveSingly is the portable read loop. It runs until e is closed.
-func (s *socket) serveSingly(e *endpoint, wanted func(arrival) bool) {
-	b, control := link.NewBatch(readSize), make([]byte, controlSize)
+// A singleReader is the portable [link.Receiver]. It reads one datagram a call.
+type singleReader struct {
+	socket  *socket
+	from    *endpoint
+	group   *membership // if set, datagrams for anything else are skipped
+	control [controlSize]byte
+}
+
+func (r *singleReader) Receive(batches *link.Batches) (int, error) {
+	b := readyToRead(&batches[0])
 	for {
-		n, controlLen, _, src, err := e.conn.ReadMsgUDPAddrPort(b.Buf[:readSize], control)
+		n, controlLen, _, src, err := r.from.conn.ReadMsgUDPAddrPort(b.Buf[:readSize], r.control[:])
 		if errors.Is(err, net.ErrClosed) {
-			b.Free()
-			return
+			return 0, net.ErrClosed
 		}
 		if err != nil {
 			time.Sleep(errorPause)
@@ -56,15 +57,24 @@ func (s *socket) serveSingly(e *endpoint, wanted func(arrival) bool) {
 		if n == readSize { // only a truncated datagram fills the buffer
 			n = 0
 		}
-		if a := parseControl(control[:controlLen]); wanted(a) {
-			b = s.deliver(b, n, netip.AddrPortFrom(src.Addr().Unmap(), src.Port()), a)
+		if a := parseControl(r.control[:controlLen]); r.group == nil || r.group.covers(a) {
+			r.socket.describe(b, n, netip.AddrPortFrom(src.Addr().Unmap(), src.Port()), a)
+			return 1, nil
 		}
 	}
 }
 
-// deliver hands on the n bytes read into b, and returns the batch to read into next.
-func (s *socket) deliver(b *link.Batch, n int, src netip.AddrPort, a arrival) *link.Batch {
-	b.Path = link.Path{Src: src, Dst: s.addr, TrafficClass: a.trafficClass, HopLimit: a.hopLimit}
+// readyToRead returns the batch in entry, after putting a new one there if the last was kept.
+func readyToRead(entry **link.Batch) *link.Batch {
+	if *entry == nil {
+		*entry = link.NewBatch(readSize)
+	}
+	return *entry
+}
+
+// describe completes b, into which n bytes have been read.
+func (s *socket) describe(b *link.Batch, n int, src netip.AddrPort, a arrival) {
+	b.Envelope = link.Envelope{Src: src, Dst: s.addr, TrafficClass: a.trafficClass, HopLimit: a.hopLimit}
 	if a.dst.IsValid() {
 		b.Dst = netip.AddrPortFrom(s.addresses.zoned(a.dst, a.ifindex), s.addr.Port())
 	}
@@ -72,11 +82,4 @@ func (s *socket) deliver(b *link.Batch, n int, src netip.AddrPort, a arrival) *l
 	if a.segmentSize > 0 {
 		b.Size = min(a.segmentSize, n)
 	}
-	s.delivering.Lock()
-	taken := s.receive(b)
-	s.delivering.Unlock()
-	if taken {
-		return link.NewBatch(readSize)
-	}
-	return b
 }

@@ -1,7 +1,7 @@
 package udp
 
 import (
-	"sync"
+	"net"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -9,120 +9,66 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// readDepth is the most buffers that one call fills. More would save few calls,
-// and keep the first buffer's queue pair waiting while the rest are copied.
-const readDepth = 4
+// A batchReader is the [link.Poller] of the batched path. It reads with recvmmsg.
+type batchReader struct {
+	socket   *socket
+	messages [len(link.Batches{})]mmsghdr
+	parts    [len(link.Batches{})]messageParts
 
-// briefBytes holds one full packet and an ACK.
-const briefBytes = 4200
-
-// A reader is the state of the batched read loop.
-type reader struct {
-	*socket
-	messages [readDepth]mmsghdr
-	slots    [readDepth]readSlot
-	filled   int        // by the last try
-	errno    unix.Errno // of the last try
-	loan     link.Loan
-	relief   *relief
+	read   func(fd uintptr) // bound once, since a new closure would be allocated
+	filled int              // by the last read
+	errno  unix.Errno       // of the last read
 }
 
-type readSlot struct {
-	batch   *link.Batch
+// messageParts are what one message of recvmmsg points to.
+type messageParts struct {
+	batch   *link.Batch // nil if the message must be set up again
 	data    unix.Iovec
 	control [controlSize]byte
 	name    sockaddr
 }
 
-// serveBatched returns when every reader has.
-func (s *socket) serveBatched() {
-	var readers sync.WaitGroup
-	relief := new(relief)
-	relief.start = func() { readers.Go(func() { (&reader{socket: s, relief: relief}).run() }) }
-	relief.start()
-	readers.Wait()
-	relief.stop()
+func (s *socket) newBatchReader() link.Poller {
+	r := &batchReader{socket: s}
+	r.read = func(fd uintptr) { r.filled, r.errno = mmsg(unix.SYS_RECVMMSG, fd, r.messages[:]) }
+	return r
 }
 
-// run reads until the socket is closed, or another reader has taken over.
-func (r *reader) run() {
-	for i := range r.slots {
-		r.arm(i, link.NewBatch(readSize))
-	}
-	defer func() {
-		for i := range r.slots {
-			r.slots[i].batch.Free()
-		}
-	}()
-	poll := &r.poll
-	for try := r.try; r.raw.Control(try) == nil; {
-		switch {
-		case r.filled > 0 || r.loan.Job != nil:
-			poll.noteRead()
-			brief := r.handOver()
-			woke, relieved := r.work()
-			if relieved {
-				return
-			}
-			poll.noteWork()
-			poll.pause(woke || brief) // a region's waiters are woken unannounced
-		case r.errno != unix.EAGAIN:
-			poll.stop()
-			time.Sleep(errorPause)
-		case poll.keepPolling():
-			poll.idle()
-		case poll.parking.untilReadable() != nil:
+// Receive parks before it reads, because its caller has usually just polled in vain.
+func (r *batchReader) Receive(batches *link.Batches) (int, error) {
+	for {
+		if r.socket.parking.untilReadable() != nil {
 			time.Sleep(errorPause)
 		}
+		if n, err := r.Poll(batches); n > 0 || err != nil {
+			return n, err
+		}
 	}
-	poll.stop()
 }
 
-// work runs the job that the arrivals were for, if they were all for one. Several
-// go to their own goroutines, and so to other processors.
-func (r *reader) work() (woke, relieved bool) {
-	job, others := r.loan.Job, r.loan.Others
-	r.loan = link.Loan{}
-	if job == nil {
-		return true, false
+func (r *batchReader) Poll(batches *link.Batches) (int, error) {
+	for i := range batches {
+		if b, parts := readyToRead(&batches[i]), &r.parts[i]; b != parts.batch {
+			parts.batch, parts.data = b, iovec(b.Buf[:readSize])
+			r.messages[i].point(&parts.name, &parts.data, parts.control[:])
+		}
 	}
-	if others {
-		job.Wake()
-		return true, false
+	if r.socket.raw.Control(r.read) != nil {
+		return 0, net.ErrClosed
 	}
-	ticket := r.relief.enter()
-	outcome := job.Run()
-	relieved = !r.relief.leave(ticket)
-	if outcome.More && relieved {
-		job.Wake()
-	} else if outcome.More {
-		r.loan.Job = job
+	if r.errno != 0 && r.errno != unix.EAGAIN {
+		time.Sleep(errorPause)
 	}
-	return outcome.Woke, relieved
-}
-
-// try reads what is there.
-func (r *reader) try(fd uintptr) { r.filled, r.errno = mmsg(unix.SYS_RECVMMSG, fd, r.messages[:]) }
-
-// handOver reports whether what it delivered was just a message and its ACK, or less.
-func (r *reader) handOver() (brief bool) {
-	bytes := 0
 	for i := range r.filled {
-		m, slot := &r.messages[i], &r.slots[i]
+		m, parts := &r.messages[i], &r.parts[i]
 		n := int(m.transferred)
 		if m.Flags&(unix.MSG_TRUNC|unix.MSG_CTRUNC) != 0 {
 			n = 0
 		}
-		bytes += n
-		slot.batch.Loan = &r.loan
-		r.arm(i, r.deliver(slot.batch, n, slot.name.get(&r.addresses), parseControl(slot.control[:m.Controllen])))
+		r.socket.describe(batches[i], n, parts.name.get(&r.socket.addresses), parseControl(parts.control[:m.Controllen]))
+		parts.batch = nil // the kernel has overwritten the message's lengths
 	}
-	return r.filled > 0 && bytes <= briefBytes
+	return r.filled, nil
 }
 
-// arm readies message i to be read into b.
-func (r *reader) arm(i int, b *link.Batch) {
-	slot := &r.slots[i]
-	slot.batch, slot.data = b, iovec(b.Buf[:readSize])
-	r.messages[i].point(&slot.name, &slot.data, slot.control[:])
-}
+func (r *batchReader) Yield() { r.socket.parking.passThrough() }

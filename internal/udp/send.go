@@ -55,6 +55,8 @@ func (s *socket) check(b *link.Batch) error {
 		return net.ErrClosed
 	case b.Size <= 0 && len(b.Buf) > 0:
 		return errNoSize
+	case b.Counted && (!s.granted.GSO || b.Len() > link.MaxSegments || len(b.Buf) > link.MaxBytes):
+		return link.ErrNoGSO
 	case !s.carries(dst) || b.Dst.Port() == 0:
 		return link.ErrNoRoute
 	case b.Src == s.addr && !s.wildcard():
@@ -87,11 +89,10 @@ func (s *socket) exit(src, dst netip.Addr) (ifindex int, err error) {
 
 // sendSingly is the portable send.
 func (s *socket) sendSingly(b *link.Batch, ifindex int) error {
-	b.Seal(false)
 	deadline := time.Now().Add(sendPatience)
 	s.writer.Lock()
 	defer s.writer.Unlock()
-	control, err := s.mark(b.Path, ifindex)
+	control, err := s.mark(b.Envelope, ifindex)
 	if err != nil {
 		return err
 	}

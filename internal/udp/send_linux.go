@@ -39,24 +39,16 @@ var sendCalls = sync.Pool{New: func() any {
 func (s *socket) sendBatched(b *link.Batch, ifindex int) error {
 	c := sendCalls.Get().(*sendCall)
 	defer sendCalls.Put(c)
-	defer s.poll.noteSend()
 	c.name.set(b.Dst, ifindex)
-	control := s.appendControl(c.control[:0], b.Path, ifindex)
-
-	var refusal error
-	if n := b.Len(); n > 1 && n <= link.MaxSegments && len(b.Buf) <= link.MaxBytes && s.gso.Load() {
-		b.Seal(true)
-		refusal = s.transmit(c, b.Buf, len(b.Buf), appendSegmentSize(control, b.Size))
-		// A route without GSO gives EIO or EINVAL. So does, on some kernels, a
-		// segment above the MTU or a bad source: sending singly tells which.
-		if !errors.Is(refusal, unix.EIO) && !errors.Is(refusal, unix.EINVAL) {
-			return refusal
-		}
+	control := s.appendControl(c.control[:0], b.Envelope, ifindex)
+	if !b.Counted {
+		return s.transmit(c, b.Buf, b.Size, control)
 	}
-	b.Seal(false)
-	err := s.transmit(c, b.Buf, b.Size, control)
-	if err == nil && refusal != nil {
-		s.gso.Store(false)
+	err := s.transmit(c, b.Buf, len(b.Buf), appendSegmentSize(control, b.Size))
+	// A route without GSO gives EIO or EINVAL. So does, on some kernels, a segment
+	// above the MTU or a bad source. Only sending singly tells which it is.
+	if errors.Is(err, unix.EIO) || errors.Is(err, unix.EINVAL) {
+		return link.ErrNoGSO
 	}
 	return err
 }

@@ -8,7 +8,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"github.com/goroce/roce/internal/link"
 )
@@ -52,18 +51,14 @@ func (e *endpoint) withFD(f func(fd uintptr) error) (err error) {
 // A socket implements [link.Socket].
 type socket struct {
 	*endpoint
-	granted   link.Info   // the part that never changes
-	gso       atomic.Bool // cleared when a route turns out to lack it
+	granted   link.Info // the part that never changes
 	addresses addressCache
-	poll      poller
+	parking   *parking // nil on the portable path
 	groups    groups
 	closed    atomic.Bool
 
 	writer  sync.Mutex // held by a send that may wait; guards the write deadline and marking
 	marking marking
-
-	delivering sync.Mutex // makes the readers of groups take turns with Serve
-	receive    link.Receiver
 }
 
 func newSocket(conn *net.UDPConn, ip netip.Addr, opts link.Options) (*socket, error) {
@@ -83,12 +78,9 @@ func newSocket(conn *net.UDPConn, ip netip.Addr, opts link.Options) (*socket, er
 
 func (s *socket) Info() link.Info {
 	info := s.granted
-	info.GSO = s.gso.Load()
 	info.Overflows = s.overflows() + s.groups.overflows()
 	return info
 }
-
-func (s *socket) AfterPoll(d time.Duration, w link.Waker) bool { return s.poll.after(d, w) }
 
 func (s *socket) Close() error {
 	if s.closed.Swap(true) {
@@ -96,7 +88,7 @@ func (s *socket) Close() error {
 	}
 	s.groups.close()
 	if s.granted.Batched {
-		return errors.Join(s.file.Close(), s.poll.close())
+		return errors.Join(s.file.Close(), s.parking.close())
 	}
 	return s.conn.Close()
 }

@@ -5,6 +5,7 @@ import (
 	"net"
 	"slices"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -59,17 +60,26 @@ func TestTrafficClassAndHopLimit(t *testing.T) {
 
 // Without checksums the kernel refuses to segment, as on a device that lacks
 // checksum offload.
-func TestFallbackFromGSO(t *testing.T) {
+func TestARefusedSegmentedSendCanGoSingly(t *testing.T) {
 	a, z := open(t, "127.0.0.1:0", link.Options{}), listen(t, "127.0.0.1:0", link.Options{})
 	if !a.Info().GSO {
 		t.Skip("needs GSO")
 	}
 	must(t, a.set(unix.SOL_SOCKET, unix.SO_NO_CHECK, 1))
 	b := batch(a.addr, z.addr, 1040, 5000)
-	must(t, a.Send(b))
+	b.Seal(true)
+	wantError(t, "segmented", a.socket.Send(b), link.ErrNoGSO)
+	b.Seal(false)
+	must(t, a.socket.Send(b))
 	z.expect(b)
-	if a.Info().GSO || b.Counted {
-		t.Errorf("GSO is %v and the batch counted %v after a refusal", a.Info().GSO, b.Counted)
+}
+
+func TestYieldAlwaysEnds(t *testing.T) {
+	parking := open(t, "127.0.0.1:0", link.Options{}).parking
+	must(t, parking.file.SetReadDeadline(time.Now().Add(patience)))
+	n := testing.AllocsPerRun(1000, func() { must(t, parking.until(unix.EPOLLOUT)) })
+	if n != 0 && !race.Enabled {
+		t.Errorf("%v allocations a break", n)
 	}
 }
 

@@ -55,7 +55,7 @@ func TestEmptyDatagramIsHandedOn(t *testing.T) {
 		_, err := a.conn.WriteToUDPAddrPort(nil, z.addr)
 		must(t, err)
 		if got := await(t, z.arrivals); got.Len() != 0 || got.Src != a.addr || got.Dst != z.addr {
-			t.Errorf("got %d datagrams on %+v, want an empty batch", got.Len(), got.Path)
+			t.Errorf("got %d datagrams on %+v, want an empty batch", got.Len(), got.Envelope)
 		}
 		b := batch(a.addr, z.addr, 64, 64)
 		must(t, a.Send(b))

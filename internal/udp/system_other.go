@@ -6,7 +6,6 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"time"
 
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
@@ -16,15 +15,14 @@ import (
 
 // Only Linux has the batched path, polling, drop counts and netlink.
 
-type poller struct{}
+type parking struct{}
 
-func (*poller) after(time.Duration, link.Waker) bool { return false }
-func (*poller) close() error                         { return nil }
-func (*socket) enableBatching(link.Options) error    { return nil }
-func (*socket) serveBatched()                        {}
-func (*socket) sendBatched(*link.Batch, int) error   { return errors.ErrUnsupported }
-func (*endpoint) overflows() uint64                  { return 0 }
-func subscribe(func()) (stop func(), err error)      { return nil, errors.ErrUnsupported }
+func (*parking) close() error                      { return nil }
+func (*socket) enableBatching(link.Options) error  { return nil }
+func (*socket) newBatchReader() link.Poller        { return nil }
+func (*socket) sendBatched(*link.Batch, int) error { return errors.ErrUnsupported }
+func (*endpoint) overflows() uint64                { return 0 }
+func subscribe(func()) (stop func(), err error)    { return nil, errors.ErrUnsupported }
 
 func listInterfaces() ([]iface, error) {
 	interfaces, err := net.Interfaces()
@@ -65,7 +63,7 @@ type marking struct {
 // mark makes the next datagram travel on p, and returns its control messages.
 // Traffic class and hop limit are hints, which Windows in particular may refuse.
 // The caller holds s.writer.
-func (s *socket) mark(p link.Path, ifindex int) ([]byte, error) {
+func (s *socket) mark(p link.Envelope, ifindex int) ([]byte, error) {
 	m := &s.marking
 	if m.trafficClass != p.TrafficClass || m.hopLimit != p.HopLimit {
 		m.trafficClass, m.hopLimit = p.TrafficClass, p.HopLimit

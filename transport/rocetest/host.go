@@ -23,7 +23,7 @@ type Host struct {
 
 type device struct {
 	*transport.Device
-	engine *engine.Host
+	engine *engine.Engine
 }
 
 // NewHost adds a host with the given IPv4 and IPv6 addresses. Without any it

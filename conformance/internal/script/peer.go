@@ -51,7 +51,7 @@ type Peer struct {
 }
 
 type arrival struct {
-	link.Path
+	link.Envelope
 	at   time.Time
 	data []byte
 }
@@ -66,7 +66,7 @@ func NewPeer(t testing.TB, cfg Config) *Peer {
 	served := make(chan struct{})
 	go func() {
 		defer close(served)
-		cfg.Socket.Serve(p.receive)
+		p.listen(cfg.Socket.Receiver())
 	}()
 	t.Cleanup(func() {
 		_ = cfg.Socket.Close()
@@ -79,16 +79,29 @@ func NewPeer(t testing.TB, cfg Config) *Peer {
 	return p
 }
 
-func (p *Peer) receive(b *link.Batch) bool {
-	for _, data := range b.All() {
-		select {
-		case p.arrivals <- arrival{b.Path, time.Now(), slices.Clone(data)}:
-		default:
-			p.t.Errorf("more than %d packets are waiting", backlog)
-			return false
+// listen queues what arrives, until the socket is closed.
+func (p *Peer) listen(from link.Receiver) {
+	var batches link.Batches
+	for {
+		n, err := from.Receive(&batches)
+		if err != nil {
+			return
+		}
+		for _, b := range batches[:n] {
+			p.queue(b)
 		}
 	}
-	return false
+}
+
+func (p *Peer) queue(b *link.Batch) {
+	for _, data := range b.All() {
+		select {
+		case p.arrivals <- arrival{b.Envelope, time.Now(), slices.Clone(data)}:
+		default:
+			p.t.Errorf("more than %d packets are waiting", backlog)
+			return
+		}
+	}
 }
 
 // base returns the PSN that a packet with this opcode counts from.
@@ -132,8 +145,9 @@ func (p *Peer) sendBySocket(f *Frame, data []byte) {
 	if f.afterSeal != nil || f.Src != p.Self.Addr || f.Ident != (packet.Ident{}) {
 		p.t.Fatal("this packet needs Config.Send")
 	}
-	path := link.Path{Src: f.Src, Dst: f.Dst, TrafficClass: f.TrafficClass}
-	if err := p.cfg.Socket.Send(&link.Batch{Path: path, Buf: data, Size: len(data)}); err != nil {
+	b := &link.Batch{Envelope: link.Envelope{Src: f.Src, Dst: f.Dst, TrafficClass: f.TrafficClass}, Buf: data, Size: len(data)}
+	b.Seal(false)
+	if err := p.cfg.Socket.Send(b); err != nil {
 		p.t.Fatal(err)
 	}
 }

@@ -1,21 +1,15 @@
-package udp
+package sched
 
 import (
 	"math"
+	"net"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/goroce/roce/internal/dev/race"
 	"github.com/goroce/roce/internal/link"
 )
-
-type waker chan struct{}
-
-func (w waker) Wake() { w <- struct{}{} }
 
 func TestSpellOfPolling(t *testing.T) {
 	const window, step, limit = 50 * time.Microsecond, 10 * time.Microsecond, 8 * breakInterval
@@ -32,7 +26,7 @@ func TestSpellOfPolling(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			breaks, start := 0, time.Now()
-			p := &poller{window: c.window, takeBreak: func() { breaks++ }}
+			p := &poller{clock: NewClock(), patience: c.window, takeBreak: func() { breaks++ }}
 			for p.noteRead(); p.keepPolling() && time.Since(start) < limit; p.idle() {
 				time.Sleep(step)
 				c.traffic(p)
@@ -46,7 +40,7 @@ func TestSpellOfPolling(t *testing.T) {
 
 func TestPollingThatCatchesNothingBecomesRare(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p := &poller{window: 50 * time.Microsecond}
+		p := &poller{clock: NewClock(), patience: 50 * time.Microsecond}
 		spells := func(arrivals int) (n int) {
 			for range arrivals {
 				if p.noteRead(); p.keepPolling() {
@@ -73,11 +67,11 @@ func TestSlowWorkStretchesTheWindowWithinBounds(t *testing.T) {
 	const window = 50 * time.Microsecond
 	for took, want := range map[time.Duration]time.Duration{0: window, 2 * window: 4 * window, time.Second: maxStretch * window} {
 		synctest.Test(t, func(t *testing.T) {
-			p := &poller{window: window}
+			p := &poller{clock: NewClock(), patience: window}
 			p.noteRead()
 			time.Sleep(took)
-			if p.noteWork(); p.quietAt-clock() != want {
-				t.Errorf("after %v of work the window is %v, want %v", took, p.quietAt-clock(), want)
+			if p.noteWork(); p.quietAt-p.clock.Now() != want {
+				t.Errorf("after %v of work the window is %v, want %v", took, p.quietAt-p.clock.Now(), want)
 			}
 		})
 	}
@@ -91,32 +85,23 @@ func TestSlowBreaksAreRarerWithinBounds(t *testing.T) {
 		maxBreakInterval:        {time.Second},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			p := new(poller)
+			p := &poller{clock: NewClock()}
 			for _, took := range breaks {
 				p.takeBreak = func() { time.Sleep(took) }
-				time.Sleep(p.breakAt - clock())
+				time.Sleep(p.breakAt - p.clock.Now())
 				p.pause(false)
 			}
-			if got := p.breakAt - clock(); got != want {
+			if got := p.breakAt - p.clock.Now(); got != want {
 				t.Errorf("after breaks of %v the next is due in %v, want %v", breaks, got, want)
 			}
 		})
 	}
 }
 
-func TestBreakAlwaysEnds(t *testing.T) {
-	parking := open(t, "127.0.0.1:0", link.Options{}).poll.parking
-	must(t, parking.file.SetReadDeadline(time.Now().Add(patience)))
-	n := testing.AllocsPerRun(1000, func() { must(t, parking.until(unix.EPOLLOUT)) })
-	if n != 0 && !race.Enabled {
-		t.Errorf("%v allocations a break", n)
-	}
-}
-
 func TestReliefComesOnlyForAReaderThatIsStuck(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var started atomic.Int32
-		r := &relief{start: func() { started.Add(1) }}
+		r := &relief{clock: NewClock(), successor: func() { started.Add(1) }}
 		defer r.stop()
 		job := func(d time.Duration) (stillReader bool) {
 			ticket := r.enter()
@@ -135,71 +120,87 @@ func TestReliefComesOnlyForAReaderThatIsStuck(t *testing.T) {
 	})
 }
 
-func TestAlarms(t *testing.T) {
+// polledTask returns a task whose reader has the poller p, and the task's scheduler.
+func polledTask(patience time.Duration) (*Task, *poller) {
+	s := New(NewClock())
+	r, t := s.NewReader(nil, 0), s.NewTask(nil)
+	r.poller = poller{clock: s.clock, patience: patience}
+	t.reader.Store(r)
+	return t, &r.poller
+}
+
+// rung reports whether t has been handed to the gatherer since the last call.
+func rung(t *Task) bool { return t.listed.Swap(false) }
+
+func TestWakeSoon(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p, soon, late := &poller{window: 50 * time.Microsecond}, make(waker, 4), make(waker, 4)
-		want := func(after time.Duration, soonCalls, lateCalls int) {
+		const micro = time.Microsecond
+		task, p := polledTask(50 * micro)
+		want := func(what string, after time.Duration, woken bool) {
 			t.Helper()
 			time.Sleep(after)
 			p.keepPolling()
 			p.idle()
-			if len(soon) != soonCalls || len(late) != lateCalls {
-				t.Errorf("woken %d and %d times, want %d and %d", len(soon), len(late), soonCalls, lateCalls)
+			if rung(task) != woken {
+				t.Errorf("%s: woken should be %v", what, woken)
 			}
 		}
-		if p.after(0, soon) {
-			t.Error("accepted an alarm before any traffic")
+		if task.WakeSoon(micro) {
+			t.Error("promised a wake-up before any traffic")
 		}
 		p.noteRead()
-		if !p.after(time.Hour, late) || !p.after(10*time.Microsecond, soon) {
-			t.Fatal("refused an alarm while polling")
+		if !task.WakeSoon(10 * micro) {
+			t.Fatal("refused while polling")
 		}
-		want(9*time.Microsecond, 0, 0)
-		want(time.Microsecond, 1, 0)
-		want(40*time.Microsecond, 1, 1)
-		if p.after(0, soon) {
-			t.Error("accepted an alarm after polling ended")
+		want("early", 9*micro, false)
+		want("due", micro, true)
+
+		task.WakeSoon(micro)
+		task.CancelWakeSoon()
+		want("cancelled", micro, false)
+
+		task.WakeSoon(micro)
+		task.CancelWakeSoon()
+		task.WakeSoon(micro)
+		want("asked for again", micro, true)
+
+		task.WakeSoon(time.Hour)
+		want("the spell ends", 40*micro, true)
+		if task.WakeSoon(micro) {
+			t.Error("promised a wake-up after polling ended")
 		}
 	})
 }
 
-func TestAfterPollRingsOnParkAndClose(t *testing.T) {
-	for name, window := range map[string]time.Duration{"park": time.Microsecond, "close": time.Hour} {
-		t.Run(name, func(t *testing.T) {
-			a, w, accepted := open(t, "127.0.0.1:0", link.Options{Poll: window}), make(waker, 1), make(chan bool, 1)
-			a.serve(func(*link.Batch) bool {
-				accepted <- a.AfterPoll(time.Hour, w)
-				return false
-			})
-			must(t, a.Send(batch(a.addr, a.addr, 64, 64)))
-			if !await(t, accepted) {
-				t.Fatal("not polling while handing over")
-			}
-			if name == "close" {
-				must(t, a.Close())
-			}
-			await(t, w)
-		})
-	}
-}
-
 func TestAlarmRingsUnderSteadyTraffic(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p, w := &poller{window: 50 * time.Microsecond}, make(waker, 1)
+		task, p := polledTask(50 * time.Microsecond)
 		p.noteRead()
-		p.after(10*time.Microsecond, w)
+		task.WakeSoon(10 * time.Microsecond)
 		time.Sleep(10 * time.Microsecond)
 		p.noteRead()
-		if p.pause(false); len(w) == 0 {
+		p.pause(false)
+		if !rung(task) {
 			t.Error("an alarm that is due waits for the socket to run dry")
 		}
 	})
 }
 
-func TestEndlessWindowPolls(t *testing.T) {
-	p := &open(t, "127.0.0.1:0", link.Options{Poll: math.MaxInt64}).poll
-	p.noteRead()
-	if p.noteWork(); !p.keepPolling() {
-		t.Error("the longest window is no window")
+// A closedSocket is a link.Poller that has been closed.
+type closedSocket struct{ link.Poller }
+
+func (closedSocket) Poll(*link.Batches) (int, error) { return 0, net.ErrClosed }
+
+func TestEndlessPollingLastsUntilClose(t *testing.T) {
+	s := New(NewClock())
+	r, task := s.NewReader(closedSocket{}, math.MaxInt64), s.NewTask(nil)
+	task.reader.Store(r)
+	r.poller.noteRead()
+	r.poller.noteWork()
+	if !r.poller.keepPolling() || !task.WakeSoon(time.Hour) {
+		t.Error("the longest spell is no spell")
+	}
+	if _, err := r.Read(nil); err == nil || !rung(task) {
+		t.Errorf("a closed socket gave %v, and left an alarm unrung", err)
 	}
 }

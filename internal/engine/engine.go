@@ -1,0 +1,202 @@
+// Package engine is what the queue pairs of one device share: the way from a socket to
+// an inbox, the scheduler, the paths, and counters and limits. It knows nothing of the
+// transport protocol, and nothing of real sockets.
+package engine
+
+import (
+	crand "crypto/rand"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/sched"
+	"github.com/goroce/roce/packet"
+)
+
+// ErrClosed is the error of whatever needs a device that has been closed.
+var ErrClosed = fmt.Errorf("device is closed: %w", net.ErrClosed)
+
+// Sockets are a device's sockets and addresses, as its engine sees them.
+type Sockets interface {
+	// Addr returns the device's address, which may be a wildcard, and the
+	// largest path MTU of its port.
+	Addr() (addr netip.AddrPort, mtu int)
+
+	// Has reports whether an address is one of the device's.
+	Has(netip.Addr) bool
+
+	// Route is [link.Network.Route], kept to the device's own addresses.
+	Route(from, dst netip.Addr) (src netip.Addr, linkMTU int, err error)
+
+	// Socket returns the socket for the family of an address from Route.
+	Socket(local netip.Addr) link.Socket
+}
+
+// Config is what an Engine is made from.
+type Config struct {
+	Env
+	Sockets       Sockets
+	Granted       link.Info     // what all the sockets have
+	Poll          time.Duration // how long a reader polls after traffic
+	Limits        Limits        // with defaults
+	Log           *zap.Logger
+	Tap           func(packet.Datagram)
+	OnDrop        func(packet.Drop)
+	AcceptBadICRC bool
+
+	// Management is handed each intact packet for QP 1, by a socket's reader.
+	Management func(envelope link.Envelope, datagram []byte)
+}
+
+// An Engine runs one device. It is safe for concurrent use.
+type Engine struct {
+	Config
+	Sched       *sched.Scheduler
+	Paths       *path.Table
+	MaxInFlight int // bytes that may be in flight to one peer
+
+	goroutines sync.WaitGroup // the readers and the gatherer
+	done       chan struct{}
+	regions    atomic.Int64
+	queued     atomic.Int64 // bytes in all inboxes
+	traffic    traffic
+	tally      tally
+	logged     logLimiter
+
+	randomMu sync.Mutex
+	random   *rand.ChaCha8
+
+	groupsMu sync.Mutex // serialises joining and leaving; taken before mu
+
+	mu      sync.RWMutex // guards what follows
+	closed  bool
+	slots   map[packet.QPN]*Slot
+	groups  map[netip.Addr]group
+	closers map[*func()]struct{}
+}
+
+// New returns an engine with no queue pairs, and no goroutines until Start.
+func New(cfg Config) *Engine {
+	var seed [32]byte
+	if cfg.Seed != nil {
+		seed = *cfg.Seed
+	} else {
+		_, _ = crand.Read(seed[:]) // never fails
+	}
+	if cfg.Log == nil {
+		cfg.Log = zap.NewNop()
+	}
+	if cfg.Clock == nil {
+		cfg.Clock = sched.NewClock()
+	}
+	e := &Engine{
+		Config:      cfg,
+		Sched:       sched.New(cfg.Clock),
+		MaxInFlight: maxInFlight(cfg.Granted.ReceiveBuffer, cfg.Limits.ReceiveMemory/inboxShares),
+		done:        make(chan struct{}),
+		random:      rand.NewChaCha8(seed),
+		slots:       make(map[packet.QPN]*Slot),
+		groups:      make(map[netip.Addr]group),
+		closers:     make(map[*func()]struct{}),
+	}
+	e.Paths = path.NewTable(path.Config{Clock: cfg.Clock, Exit: (*exit)(e), GSO: cfg.Granted.GSO, MaxInFlight: e.MaxInFlight})
+	return e
+}
+
+// Start starts the gatherer, and a reader for each socket.
+func (e *Engine) Start(sockets []link.Socket) {
+	e.goroutines.Go(e.Sched.Gather)
+	for _, s := range sockets {
+		e.startReader(s.Receiver())
+	}
+}
+
+// Random returns 64 bits that a peer cannot guess.
+func (e *Engine) Random() uint64 {
+	e.randomMu.Lock()
+	defer e.randomMu.Unlock()
+	return e.random.Uint64()
+}
+
+// OnClose has Close call f, after the queue pairs have stopped, unless cancel
+// is called first.
+func (e *Engine) OnClose(f func()) (cancel func(), err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closed {
+		return nil, ErrClosed
+	}
+	e.closers[&f] = struct{}{}
+	return func() {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		delete(e.closers, &f)
+	}, nil
+}
+
+// Done is closed once Close has stopped the queue pairs.
+func (e *Engine) Done() <-chan struct{} { return e.done }
+
+// Close stops every queue pair and wakes every waiter. It is called once,
+// while the sockets can still send.
+func (e *Engine) Close() {
+	e.mu.Lock()
+	e.closed = true
+	closers := slices.Collect(maps.Keys(e.closers))
+	e.mu.Unlock()
+	for _, s := range e.allSlots() {
+		s.owner.Stop()
+	}
+	for _, f := range closers {
+		(*f)()
+	}
+	e.Sched.Close()
+	e.Paths.Close()
+	close(e.done)
+}
+
+// Wait returns when the goroutines of Start have ended, which takes Close and closing
+// the sockets.
+func (e *Engine) Wait() { e.goroutines.Wait() }
+
+// Sending reports whether any queue pair has a send request outstanding.
+func (e *Engine) Sending() bool {
+	return slices.ContainsFunc(e.allSlots(), func(s *Slot) bool { return s.owner.Sending() })
+}
+
+// AddressGone tells every queue pair that the host has lost an address.
+func (e *Engine) AddressGone(addr netip.Addr) {
+	for _, s := range e.allSlots() {
+		s.owner.AddressGone(addr)
+	}
+}
+
+// Refuse makes a queue pair fail as if it had refused a request that its peer
+// then completed with status, a qp.Status. It does not wait.
+func (e *Engine) Refuse(qpn packet.QPN, status uint8) {
+	if s := e.slot(qpn); s != nil {
+		s.owner.Refuse(status)
+	}
+}
+
+func (e *Engine) allSlots() []*Slot {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return slices.Collect(maps.Values(e.slots))
+}
+
+func (e *Engine) slot(qpn packet.QPN) *Slot {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return e.slots[qpn]
+}

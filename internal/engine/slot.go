@@ -1,0 +1,142 @@
+package engine
+
+import (
+	"fmt"
+	"net/netip"
+	"sync"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/sched"
+	"github.com/goroce/roce/packet"
+)
+
+const (
+	// inboxShares is how many stalled queue pairs it takes to use up a device's
+	// receive memory.
+	inboxShares      = 8
+	minReceiveMemory = inboxShares * 256 << 10
+
+	batchOverhead = 256 // a Batch beside its buffer
+
+	// Linux keeps the QP numbers below this for itself, and tools read them as unset.
+	firstRandomQPN = 16
+)
+
+// An Owner is the queue pair behind a Slot.
+type Owner interface {
+	Stop()         // the device is closing; returns when the goroutine has ended
+	Sending() bool // a send request is outstanding
+	AddressGone(addr netip.Addr)
+	Refuse(status uint8) // see [Engine.Refuse]
+}
+
+// A Slot is one queue pair's place in an Engine: its number, inbox and counters.
+type Slot struct {
+	Engine *Engine
+	QPN    packet.QPN
+
+	owner Owner
+	task  *sched.Task
+	tally tally
+
+	mu     sync.Mutex // guards what follows
+	closed bool
+	inbox  []*link.Batch
+	queued int // bytes in the inbox, or taken and not yet freed
+}
+
+// OpenSlot gives owner the number qpn, or a random one if that is 0. As soon as the
+// slot exists the engine may call owner, and have task run for packets that arrive.
+func (e *Engine) OpenSlot(qpn packet.QPN, owner Owner, task *sched.Task) (*Slot, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	switch {
+	case e.closed:
+		return nil, ErrClosed
+	case len(e.slots) >= e.Limits.QPs:
+		return nil, fmt.Errorf("%w: the device allows %d QPs", ErrLimit, e.Limits.QPs)
+	case qpn == packet.ManagementQPN || qpn >= packet.MulticastQPN:
+		return nil, fmt.Errorf("QP number %v is reserved or over 24 bits", qpn)
+	case e.slots[qpn] != nil:
+		return nil, fmt.Errorf("QP number %v is taken", qpn)
+	}
+	for qpn == 0 || e.slots[qpn] != nil {
+		qpn = firstRandomQPN + packet.QPN(e.Random()%uint64(packet.MulticastQPN-firstRandomQPN))
+	}
+	s := &Slot{Engine: e, QPN: qpn, owner: owner, task: task}
+	e.slots[qpn] = s
+	return s, nil
+}
+
+// Close gives back the number, the groups and the inbox. It is called once,
+// when nothing is taken from the inbox any more.
+func (s *Slot) Close() {
+	s.LeaveAll()
+	s.Engine.mu.Lock()
+	delete(s.Engine.slots, s.QPN)
+	s.Engine.mu.Unlock()
+
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	s.Free(s.Take(nil))
+}
+
+func cost(b *link.Batch) int { return cap(b.Buf) + batchOverhead }
+
+// canPin reports whether b may wait in an inbox as it is. A buffer that is mostly
+// empty may only while the device holds little; otherwise a copy takes its place.
+func (e *Engine) canPin(b *link.Batch) bool {
+	const spareShares = 16 * inboxShares
+	return 2*len(b.Buf) > cap(b.Buf) || e.queued.Load()+int64(cost(b)) <= int64(e.Limits.ReceiveMemory/spareShares)
+}
+
+// put takes b over, and reports whether there was room to queue it.
+func (s *Slot) put(b *link.Batch) bool {
+	e, n := s.Engine, cost(b)
+	s.mu.Lock()
+	total := e.queued.Add(int64(n))
+	fits := total <= int64(e.Limits.ReceiveMemory) && s.queued+n <= e.Limits.ReceiveMemory/inboxShares && !s.closed
+	if fits {
+		s.inbox, s.queued = append(s.inbox, b), s.queued+n
+	}
+	s.mu.Unlock()
+	if fits {
+		return true
+	}
+	e.queued.Add(-int64(n))
+	for range b.Len() {
+		s.Drop(packet.Drop{Reason: packet.DropInboxFull, Peer: b.Src})
+	}
+	b.Free()
+	return false
+}
+
+// Take moves the inbox's batches to the end of taken. They stay charged to the slot
+// until Free.
+func (s *Slot) Take(taken []*link.Batch) []*link.Batch {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	taken = append(taken, s.inbox...)
+	clear(s.inbox)
+	s.inbox = s.inbox[:0]
+	return taken
+}
+
+// Free recycles what Take returned, and returns the emptied slice.
+func (s *Slot) Free(batches []*link.Batch) (spare []*link.Batch) {
+	if len(batches) == 0 {
+		return batches
+	}
+	n := 0
+	for _, b := range batches {
+		n += cost(b)
+		b.Free()
+	}
+	clear(batches)
+	s.mu.Lock()
+	s.queued -= n
+	s.mu.Unlock()
+	s.Engine.queued.Add(-int64(n))
+	return batches[:0]
+}

@@ -1,0 +1,217 @@
+package path
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+)
+
+// Burst is how many bytes one turn may send: four full batches, which is little
+// enough to stay responsive.
+const Burst = 240 << 10
+
+// A Waker gets a queue pair a step. It is a sched.Task, and never blocks.
+type Waker interface {
+	Wake()
+	WakeForShort()
+}
+
+// A Requester is the half of a reliable queue pair whose packets count in the window.
+type Requester interface {
+	// Report tells where it stands, and what it has learned since the last call.
+	Report(*Report)
+
+	// Pull adds as many packets to a turn as it has and the turn allows.
+	Pull(*Turn)
+}
+
+// A Report is what a requester tells its path. Amounts are sums of [Weight].
+type Report struct {
+	InFlight int // sent or asked for, and not yet acknowledged
+	Want     int // what it would send now if the window allowed
+
+	Delivered int // acknowledged since the last report
+	RTT       time.Duration
+	Timed     bool // RTT holds a new sample
+
+	Lost     bool // it is sending again because of a gap
+	TimedOut bool // it is sending again because of silence
+	Marked   bool // the peer has told of congestion
+}
+
+// A Flow is one queue pair's handle on its path. Only that queue pair's step may use
+// it, except for Sent.
+type Flow struct {
+	table    *Table
+	waker    Waker
+	path     *Path // nil until Aim
+	reliable bool  // it has a share of the path's window
+	active   bool  // it holds or awaits some of that
+	report   Report
+	turn     Turn
+	writer   writer
+	share    share // guarded by the path's lock
+
+	packets, bytes atomic.Uint64
+	failure        atomic.Pointer[error] // of the latest send that failed
+	held           atomic.Bool           // some of its packets are in the outbox
+	leftAt         atomic.Int64          // when its latest packet left
+}
+
+// NewFlow returns a flow that has no path yet.
+func (t *Table) NewFlow(waker Waker) *Flow {
+	f := &Flow{table: t, waker: waker}
+	f.turn.flow, f.writer.flow = f, f
+	f.share.waiting.member, f.share.holding.member = f, f
+	return f
+}
+
+// Aim addresses the packets that follow, and moves the flow to their path. A reliable
+// flow keeps its peer.
+func (f *Flow) Aim(e link.Envelope) {
+	if e == f.writer.envelope {
+		return
+	}
+	f.writer.flush()
+	f.writer.envelope = e
+	if peer := peerOf(e); f.path == nil || f.path.peer != peer {
+		f.releasePath()
+		f.path = f.table.open(peer)
+	}
+}
+
+// Path returns the flow's path, or nil. It can be asked about even after Close.
+func (f *Flow) Path() *Path { return f.path }
+
+// JoinWindow gives the flow a share of its path's window, for [Flow.SendRequests].
+func (f *Flow) JoinWindow(mtu int) {
+	p := f.path
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.controller == nil {
+		p.controller = newAIMD(f.table.cfg.MaxInFlight)
+	}
+	p.mtu, f.reliable = max(p.mtu, mtu), true
+}
+
+// LeaveWindow takes the last report of a requester that has failed, and gives back all
+// that the flow holds of the window.
+func (f *Flow) LeaveWindow(r Requester) {
+	if f.reliable {
+		r.Report(&f.report)
+		f.path.leave(f, &f.report)
+		f.reliable, f.active = false, false
+	}
+}
+
+// Close lets go of the path, once the flow has left the window and its packets have
+// left. The flow may be aimed again.
+func (f *Flow) Close() {
+	f.releasePath()
+	f.writer.envelope = link.Envelope{}
+	f.failure.Store(nil)
+}
+
+func (f *Flow) releasePath() {
+	if f.path != nil {
+		f.table.release(f.path)
+		f.path = nil
+	}
+}
+
+// wake tells the queue pair that its wait is over. The path's lock is held.
+func (f *Flow) wake() {
+	if f.share.want <= ShortBytes {
+		f.waker.WakeForShort()
+	} else {
+		f.waker.Wake()
+	}
+}
+
+// SendRequests grants r a turn within the window, and pulls its packets. It reports
+// whether r stopped only because the turn was over. If r stopped for want of window,
+// it is woken when there is some, or by the answer to what it has in flight.
+func (f *Flow) SendRequests(r Requester, now time.Duration) (more bool) {
+	t, report := &f.turn, &f.report
+	t.begin(Burst)
+	r.Report(report)
+	if !f.active && *report == (Report{}) {
+		r.Pull(t) // it may have requests that need no packet
+		return false
+	}
+	t.room, t.window, t.shared = f.path.grant(f, report, now)
+	t.inFlight = report.InFlight
+	granted := t.room
+	r.Pull(t)
+
+	// A requester that could not use its grant is waiting for a response. If it
+	// queued again, it would be woken again and again with the same bytes.
+	r.Report(report)
+	used := t.room < granted
+	f.active = f.path.settle(f, report, used && !t.Over(), now)
+	return t.Over()
+}
+
+// SendFreely pulls about budget bytes of packets that no window governs: responses,
+// which the peer's window has paid for, and unreliable requests. It reports whether
+// the turn was used up.
+func (f *Flow) SendFreely(budget int, pull func(*Turn)) (usedUp bool) {
+	t := &f.turn
+	t.begin(budget)
+	t.room, t.window = maxRoom, maxRoom
+	pull(t)
+	return t.Over()
+}
+
+// Unsent reports whether this step has pulled packets that have not left yet.
+func (f *Flow) Unsent() bool { return f.writer.batch != nil }
+
+// Finish ends a step by sending its last batch. With mayHold a short batch goes to the
+// outbox instead, and the path is returned for the caller to flush. Finish also
+// reports whether the step had any packets.
+func (f *Flow) Finish(mayHold bool) (held *Path, sent bool) {
+	w := &f.writer
+	if mayHold && w.isShort() {
+		w.hold()
+		held = f.path
+	}
+	w.flush()
+	sent, w.sent = w.sent, false
+	if sent && held == nil {
+		f.leftAt.Store(int64(f.table.cfg.Clock.Now()))
+	}
+	return held, sent
+}
+
+// AwaitDeparture begins a step. It sends what the last step left in the outbox, so that
+// nothing overtakes it, and returns when the flow's latest packet left.
+func (f *Flow) AwaitDeparture() (leftAt time.Duration) {
+	if f.held.Load() {
+		f.path.Flush()
+	}
+	return time.Duration(f.leftAt.Load())
+}
+
+// NoteArrival tells the path of a batch from its peer.
+func (f *Flow) NoteArrival(b *link.Batch) {
+	if len(b.Buf) > link.MaxBytes/2 && !f.path.coalesces.Load() {
+		f.path.coalesces.Store(true)
+	}
+}
+
+// Patience returns after how long an answer from the peer is overdue.
+func (f *Flow) Patience() time.Duration { return time.Duration(f.path.patience.Load()) }
+
+// Err returns why the latest of the flow's sends to fail did so, or nil.
+func (f *Flow) Err() error {
+	if err := f.failure.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+func (f *Flow) noteFailure(err error) { f.failure.Store(&err) }
+
+// Sent returns how much the flow has handed to its paths. It is safe for concurrent use.
+func (f *Flow) Sent() (packets, bytes uint64) { return f.packets.Load(), f.bytes.Load() }

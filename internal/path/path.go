@@ -1,0 +1,88 @@
+package path
+
+import (
+	"errors"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+)
+
+// gsoPause is how long a path sends singly after its route has refused a segmented
+// send. Routes change, so it tries again after that.
+const gsoPause = time.Minute
+
+// A Path is what a device knows about one remote device. It is safe for concurrent use.
+type Path struct {
+	table *Table
+	peer  netip.AddrPort
+
+	// The table's lock guards these.
+	users int
+	idle  place[Path]
+	swept bool // it has been idle since the last sweep
+
+	singlyUntil atomic.Int64 // the end of a gsoPause, or 0
+	coalesces   atomic.Bool  // the peer's packets arrive in large batches
+	patience    atomic.Int64 // a copy of rtt.patience(), which steps read without the lock
+
+	outbox outbox
+
+	mu sync.Mutex // guards what follows, and each flow's share
+	congestion
+	sharing
+}
+
+func newPath(t *Table, peer netip.AddrPort) *Path {
+	p := &Path{table: t, peer: peer}
+	p.idle.member = p
+	p.patience.Store(int64(firstPatience))
+	return p
+}
+
+func (p *Path) now() time.Duration { return p.table.cfg.Clock.Now() }
+
+// hasLearned reports whether forgetting p would lose anything.
+func (p *Path) hasLearned() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.controller != nil || p.singlyUntil.Load() != 0
+}
+
+// A View is a snapshot of a path.
+type View struct {
+	RTT     time.Duration // smoothed; 0 until measured
+	Window  int           // the congestion window
+	Charged int           // what its flows hold of that, and of the allowance beside it
+}
+
+// View returns a snapshot of a path that a reliable flow has joined.
+func (p *Path) View() View {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return View{RTT: p.rtt.Smoothed, Window: p.controller.Window(), Charged: p.charged + p.express}
+}
+
+// send seals b and sends it, in one segmented send if the route allows.
+func (p *Path) send(b *link.Batch) error {
+	exit := p.table.cfg.Exit
+	b.Seal(b.Len() > 1 && p.canSegment())
+	exit.Leaving(b)
+	err := exit.Send(b)
+	if errors.Is(err, link.ErrNoGSO) {
+		b.Seal(false)
+		err = exit.Send(b)
+		if err == nil { // otherwise the fault was not in the segmenting
+			p.singlyUntil.Store(int64(p.now() + gsoPause))
+		}
+	}
+	exit.Left(b, err)
+	return err
+}
+
+func (p *Path) canSegment() bool {
+	until := p.singlyUntil.Load()
+	return p.table.cfg.GSO && (until == 0 || p.now() >= time.Duration(until))
+}

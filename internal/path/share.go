@@ -1,0 +1,223 @@
+package path
+
+import (
+	"time"
+
+	"github.com/goroce/roce/internal/sched"
+)
+
+// This file divides a path's congestion window among its flows.
+//
+// While the window has room, a flow gets what it asks for. Otherwise it joins a queue,
+// and is woken when a quantum is free for it: first come, first served. Two rules keep
+// one flow from holding up another. A short message skips the queue, on a small
+// allowance beside the window. And a flow that has stalled loses its part of the
+// window to those that wait.
+
+const (
+	// MinWeight is the least that a packet counts in a window, since even an empty one
+	// takes room in the peer's socket.
+	MinWeight = 512
+
+	// quantum is the most that a waiting flow is given at a time. It fills two sends.
+	quantum = 128 << 10
+
+	// ShortBytes is the most that counts as short: a few packets, which are better off
+	// sharing a send than filling one.
+	ShortBytes = 16 << 10
+
+	// expressShare makes the allowance for short messages an eighth of the window.
+	expressShare = 8
+
+	// minStall is how long a flow keeps its part of the window while the whole peer is
+	// silent. The peer's process may have paused, with our packets still in its socket.
+	minStall = 50 * time.Millisecond
+)
+
+// Weight returns what a packet with so much payload counts in a window.
+func Weight(payload int) int { return max(payload, MinWeight) }
+
+// sharing is the path's side of the accounts.
+type sharing struct {
+	charged int // the sum of its flows', which counts against the window
+	express int // the sum of its flows', which counts against the allowance
+
+	waiting queue[Flow] // those that wait for a quantum, in order of arrival
+	holding queue[Flow] // those with something charged or express, by movedAt
+
+	// proven is the latest movedAt of a flow that has since had an answer. The peer
+	// has read its socket at least up to the packets of that time.
+	proven   time.Duration
+	scouting bool // since the last answer, a waiting flow was let send one packet
+	timedOut bool // since the last answer, a flow has timed out
+
+	timer    sched.Timer // runs checkStalls while flows wait
+	timerSet bool
+}
+
+// A share is one flow's side of the accounts. What it holds, which is inFlight and
+// granted together, is split into charged, express and forgiven.
+type share struct {
+	inFlight int // as last reported
+	granted  int // given to it, and not yet reported as sent
+
+	charged, express int
+	forgiven         int // no longer counted, because the flow stalled
+
+	want    int           // what it is waiting for
+	movedAt time.Duration // when it last had an answer, or began to hold something
+
+	waiting, holding place[Flow]
+}
+
+// grant takes a flow's report at the start of its turn, and returns how much more it
+// may put in flight, the window, and whether other flows are using that.
+func (p *Path) grant(f *Flow, r *Report, now time.Duration) (room, window int, shared bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	s := &f.share
+	p.account(f, r, now)
+	p.ask(f, r)
+	p.serve(f, now)
+
+	window = p.controller.Window()
+	switch {
+	case s.granted > 0 && p.waiting.len == 0:
+		p.give(f, min(s.want-s.granted, window-p.charged), now)
+	case s.waiting.queued && p.isExpress(r, window):
+		p.waiting.remove(&s.waiting)
+		p.beginHolding(f, now)
+		s.granted, s.express, p.express = r.Want, s.express+r.Want, p.express+r.Want
+	}
+	// The turn is counted as in flight until settle learns how much of it was used.
+	room = s.granted
+	s.inFlight, s.granted = s.inFlight+room, 0
+	return room, window, !p.isAlone(f)
+}
+
+// settle takes a flow's report at the end of its turn. With again set, a flow that
+// wants more goes to the back of the queue. It reports whether the flow still holds or
+// awaits anything.
+func (p *Path) settle(f *Flow, r *Report, again bool, now time.Duration) (active bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	f.share.inFlight = r.InFlight // what it did not use was never in the network
+	p.account(f, r, now)
+	if again {
+		p.ask(f, r)
+	}
+	p.serve(nil, now)
+	p.watchStalls()
+	return f.share.inFlight+f.share.granted > 0 || f.share.waiting.queued
+}
+
+// account brings the accounts in line with a report.
+func (p *Path) account(f *Flow, r *Report, now time.Duration) {
+	s := &f.share
+	// A time-out while other flows get answers says nothing about the path.
+	silent := r.TimedOut && p.proven <= s.movedAt
+	p.learn(f, r, r.Lost || silent && !p.timedOut)
+	if r.Delivered > 0 {
+		p.proven = max(p.proven, s.movedAt)
+		p.scouting, p.timedOut = false, false
+		p.holding.remove(&s.holding) // it returns at the back, if it still holds anything
+	}
+	s.inFlight = r.InFlight
+	p.holdOnly(f, s.inFlight+s.granted, now)
+	if silent {
+		p.timedOut = true
+		p.startAllWaiting(now)
+	}
+}
+
+// holdOnly makes f hold n bytes. That is more than before only for a packet that had
+// to be sent whole.
+func (p *Path) holdOnly(f *Flow, n int, now time.Duration) {
+	s := &f.share
+	surplus := s.forgiven + s.charged + s.express - n
+	fromForgiven := max(0, min(surplus, s.forgiven))
+	fromCharged := min(surplus-fromForgiven, s.charged)
+	fromExpress := surplus - fromForgiven - fromCharged
+	s.forgiven -= fromForgiven
+	s.charged, p.charged = s.charged-fromCharged, p.charged-fromCharged
+	s.express, p.express = s.express-fromExpress, p.express-fromExpress
+	if s.charged+s.express > 0 {
+		p.beginHolding(f, now)
+	} else {
+		p.holding.remove(&s.holding)
+	}
+}
+
+func (p *Path) beginHolding(f *Flow, now time.Duration) {
+	if s := &f.share; !s.holding.queued {
+		s.movedAt = now
+		p.holding.pushBack(&s.holding)
+	}
+}
+
+// ask puts f in the queue if it wants more, and keeps its place if it has one. Even
+// with all that was forgiven, no flow has more than the window in flight.
+func (p *Path) ask(f *Flow, r *Report) {
+	s := &f.share
+	s.want = min(r.Want, p.controller.Window()-r.InFlight)
+	switch {
+	case s.want <= 0:
+		p.waiting.remove(&s.waiting)
+	case !s.waiting.queued && s.granted == 0:
+		p.waiting.pushBack(&s.waiting)
+	}
+}
+
+// serve gives what is free to the flows that wait, and wakes them. The flow that is
+// asking, if any, is awake already.
+func (p *Path) serve(asking *Flow, now time.Duration) {
+	window := p.controller.Window()
+	for f := range p.waiting.all() {
+		// Waiting for a fair amount keeps the sends full. A flow that is alone has
+		// nobody to wait for.
+		n, free := min(f.share.want, quantum, window/2), window-p.charged
+		if p.isAlone(f) {
+			n = min(n, free)
+		}
+		if n > free || n <= 0 {
+			return
+		}
+		p.give(f, n, now)
+		if f != asking {
+			f.wake()
+		}
+	}
+}
+
+// give grants f n more bytes of the window, which ends its wait.
+func (p *Path) give(f *Flow, n int, now time.Duration) {
+	if n <= 0 {
+		return
+	}
+	s := &f.share
+	p.waiting.remove(&s.waiting)
+	p.beginHolding(f, now)
+	s.granted, s.charged, p.charged = s.granted+n, s.charged+n, p.charged+n
+}
+
+// isAlone reports whether no other flow uses the window or waits for it.
+func (p *Path) isAlone(f *Flow) bool {
+	othersWait := p.waiting.len > 1 || p.waiting.len == 1 && !f.share.waiting.queued
+	return p.charged == f.share.charged && !othersWait
+}
+
+// isExpress reports whether all that a flow has to send may skip the queue.
+func (p *Path) isExpress(r *Report, window int) bool {
+	return r.InFlight+r.Want <= ShortBytes && p.express+r.Want <= max(window/expressShare, MaxMTU)
+}
+
+// leave takes f's last report, which has nothing in flight, and gives back all it holds.
+func (p *Path) leave(f *Flow, r *Report) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	now := p.now()
+	f.share.granted = 0
+	p.waiting.remove(&f.share.waiting)
+	p.account(f, r, now)
+	p.serve(nil, now)
+}

@@ -1,0 +1,82 @@
+package path
+
+import "time"
+
+// A flow stalls when its peer's queue pair is stuck or gone, or when its own step waits
+// for the application. In the last case it cannot give back its part of the window
+// itself, so the path watches over all of them with a timer. The functions here need
+// the path's lock, except for checkStalls.
+
+// watchStalls runs the timer while any flow waits.
+func (p *Path) watchStalls() {
+	if p.waiting.len == 0 || p.timerSet {
+		return
+	}
+	p.timerSet = true
+	if p.timer == nil {
+		p.timer = p.table.cfg.Clock.AfterFunc(p.rtt.patience(), p.checkStalls)
+	} else {
+		p.timer.Reset(p.rtt.patience())
+	}
+}
+
+// checkStalls hands on the part of the window that stalled flows hold.
+func (p *Path) checkStalls() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.timerSet = false
+	if p.waiting.len == 0 {
+		return
+	}
+	now, patience := p.now(), p.rtt.patience()
+	for f := range p.holding.all() {
+		s := &f.share
+		overtaken := p.proven-s.movedAt >= patience
+		if !overtaken && now-s.movedAt < max(minStall, 4*patience) {
+			break
+		}
+		p.forgive(f)
+	}
+	p.serve(nil, now)
+	if oldest := p.holding.first(); oldest != nil && now-oldest.share.movedAt >= patience {
+		p.scout(now)
+	}
+	p.watchStalls()
+}
+
+func (p *Path) forgive(f *Flow) {
+	s := &f.share
+	p.charged, p.express = p.charged-s.charged, p.express-s.express
+	s.forgiven, s.charged, s.express = s.forgiven+s.charged+s.express, 0, 0
+	p.holding.remove(&s.holding)
+}
+
+// scout lets one waiting flow send one packet beyond the window. An answer to that
+// shows that only some flows have stalled, and not the whole peer.
+func (p *Path) scout(now time.Duration) {
+	for f := range p.waiting.all() {
+		if p.scouting {
+			return
+		}
+		p.scouting = p.start(f, now)
+	}
+}
+
+// startAllWaiting follows a time-out on a silent path. The peer may be dead, and the
+// waiting flows' own time-outs run only once they have sent something.
+func (p *Path) startAllWaiting(now time.Duration) {
+	for f := range p.waiting.all() {
+		p.start(f, now)
+	}
+}
+
+// start lets f send one packet if it has none in flight, and reports whether it did.
+// One byte is enough for that; see [Turn.Fits].
+func (p *Path) start(f *Flow, now time.Duration) bool {
+	if f.share.inFlight > 0 {
+		return false
+	}
+	p.give(f, 1, now)
+	f.wake()
+	return true
+}

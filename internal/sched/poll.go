@@ -1,0 +1,192 @@
+package sched
+
+import (
+	"cmp"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// While a goroutine polls, its processor never asks the runtime's network poller,
+	// so the program's other sockets wait until we take a break. Its other goroutines
+	// wait until we yield. Each of the two also wakes an idle thread, which is costly.
+	breakInterval = 250 * time.Microsecond
+	yieldInterval = 20 * time.Microsecond
+
+	// Where even the quickest break is slow, breaks are rarer, so that they take
+	// one part in breakShare of the time.
+	breakShare, maxBreakInterval = 32, 2 * time.Millisecond
+
+	// After slow work a spell of polling lasts longer, but at most this many times.
+	maxStretch = 20
+
+	// maxPatience is as good as for ever, and keeps sums of times from overflowing.
+	maxPatience = 365 * 24 * time.Hour
+
+	// A spell pays if it catches this many reads, which is more than the ACKs of one
+	// exchange. After maxMisses in a row that do not, only one arrival in retryEvery
+	// starts another: traffic is sparse, or the peer is waiting for this very processor.
+	worthwhile, maxMisses, retryEvery = 4, 16, 16
+)
+
+// A poller decides whether a reader that found nothing tries again or parks. Waking a
+// thread costs more than a trip through loopback, so after traffic the reader polls
+// for a spell. Other goroutines call only noteSend and setAlarm.
+type poller struct {
+	clock     Clock
+	patience  time.Duration // how long a spell outlasts the traffic; 0 for no polling
+	takeBreak func()        // is [link.Poller.Yield]
+
+	quietAt       time.Duration // when the spell ends
+	yieldAt       time.Duration // when the next yield is due
+	breakAt       time.Duration // when the next break is due
+	quickestBreak time.Duration
+
+	awake  bool    // the reader has not parked since its last read
+	caught int     // reads in this spell, after the first
+	misses int     // spells since the last that paid
+	due    []*Task // scratch for ringAlarms
+
+	polling   atomic.Bool // cleared only under mu
+	sent      atomic.Bool // since the reader last looked
+	anyAlarms atomic.Bool
+	mu        sync.Mutex // guards alarms
+	alarms    []alarm
+}
+
+// An alarm is a wake-up that a polling reader delivers. See [Task.WakeSoon].
+type alarm struct {
+	at   time.Duration
+	task *Task
+}
+
+// noteRead begins a spell, or extends it. It comes before the steps, so that they find
+// the reader polling.
+func (p *poller) noteRead() {
+	now := p.clock.Now()
+	p.quietAt = now + p.patience
+	if p.awake {
+		p.caught++
+	} else {
+		p.awake, p.caught, p.yieldAt, p.breakAt = true, 0, now, now+p.betweenBreaks()
+		p.misses++
+	}
+	if p.caught >= worthwhile {
+		p.misses = 0
+	}
+	if p.patience > 0 && !p.polling.Load() && (p.misses <= maxMisses || p.misses%retryEvery == 0) {
+		p.polling.Store(true)
+	}
+}
+
+// noteWork makes the spell last twice as long as the read took to handle, since on a
+// slow machine the next batch is that much further off too.
+func (p *poller) noteWork() {
+	now := p.clock.Now()
+	took := now - (p.quietAt - p.patience)
+	p.quietAt = now + min(max(2*took, p.patience), maxStretch*p.patience)
+}
+
+// noteSend extends a spell that is under way, since an answer is likely.
+func (p *poller) noteSend() {
+	if p.polling.Load() && !p.sent.Load() {
+		p.sent.Store(true)
+	}
+}
+
+// keepPolling is asked when a read finds nothing. If it says no, the reader parks.
+func (p *poller) keepPolling() bool {
+	if p.polling.Load() {
+		now := p.clock.Now()
+		if p.sent.Load() {
+			p.sent.Store(false)
+			p.quietAt = max(p.quietAt, now+p.patience)
+		}
+		if now < p.quietAt {
+			p.awake = true
+			return true
+		}
+		p.stop()
+	}
+	p.awake = false
+	return false
+}
+
+// pause comes between two reads. It takes a break if one is due, and otherwise
+// yields if it is asked to or has rung an alarm.
+func (p *poller) pause(yield bool) {
+	rang := p.ringDueAlarms()
+	switch polling, now := p.polling.Load(), p.clock.Now(); {
+	case now >= p.breakAt:
+		p.stop() // on a busy host the break may be too long for an alarm
+		p.takeBreak()
+		took := p.clock.Now() - now
+		p.quickestBreak = min(took, cmp.Or(p.quickestBreak, took))
+		p.breakAt = now + took + p.betweenBreaks()
+		p.polling.Store(polling)
+	case (yield || rang) && polling: // a reader that is not polling is about to park anyway
+		runtime.Gosched()
+	}
+	p.yieldAt = p.clock.Now() + yieldInterval
+}
+
+func (p *poller) betweenBreaks() time.Duration {
+	return min(max(breakShare*p.quickestBreak, breakInterval), maxBreakInterval)
+}
+
+// idle is pause after a read that found nothing.
+func (p *poller) idle() {
+	if p.ringDueAlarms() || p.clock.Now() >= min(p.yieldAt, p.breakAt) {
+		p.pause(true)
+	}
+}
+
+// stop ends the spell, and rings all alarms, since nobody would look at them.
+func (p *poller) stop() { p.ringAlarms(true) }
+
+func (p *poller) ringDueAlarms() (rang bool) { return p.anyAlarms.Load() && p.ringAlarms(false) }
+
+func (p *poller) ringAlarms(stopping bool) (rang bool) {
+	p.mu.Lock()
+	if stopping {
+		p.polling.Store(false)
+	}
+	now, kept := p.clock.Now(), p.alarms[:0]
+	for _, a := range p.alarms {
+		if stopping || a.at <= now {
+			p.due = append(p.due, a.task)
+		} else {
+			kept = append(kept, a)
+		}
+	}
+	clear(p.alarms[len(kept):])
+	p.alarms = kept
+	p.anyAlarms.Store(len(kept) > 0)
+	p.mu.Unlock()
+
+	for _, t := range p.due {
+		t.ringAlarm()
+	}
+	rang = len(p.due) > 0
+	clear(p.due)
+	p.due = p.due[:0]
+	return rang
+}
+
+// setAlarm has t's alarm rung after d, or when the spell ends if that is sooner. It
+// reports false, and sets nothing, if the reader is not polling.
+func (p *poller) setAlarm(d time.Duration, t *Task) bool {
+	if !p.polling.Load() {
+		return false
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.polling.Load() {
+		return false
+	}
+	p.alarms = append(p.alarms, alarm{p.clock.Now() + d, t})
+	p.anyAlarms.Store(true)
+	return true
+}

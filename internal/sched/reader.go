@@ -1,0 +1,109 @@
+package sched
+
+import (
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+)
+
+// briefBytes holds one full packet and an ACK. So little is likely a message that a
+// goroutine is waiting for.
+const briefBytes = 4200
+
+// A Reader schedules the goroutine that reads one socket: whether it polls or parks,
+// and which steps it runs itself. The engine's read loop is
+//
+//	for r.RunSteps() {
+//		n, err := r.Read(&batches)
+//		// queue the packets, and call r.Assign for each of their tasks
+//	}
+//
+// Only that loop may call these three methods.
+type Reader struct {
+	standIn
+	sched    *Scheduler
+	receiver link.Receiver
+	pollable link.Poller // the same, or nil if it can only wait
+	poller   poller
+	brief    bool // the last read brought at most briefBytes
+}
+
+// NewReader returns a Reader that polls for so long after traffic, if it can.
+func (s *Scheduler) NewReader(from link.Receiver, poll time.Duration) *Reader {
+	r := &Reader{sched: s, receiver: from}
+	r.relief.clock = s.clock
+	if pollable, ok := from.(link.Poller); ok {
+		r.pollable = pollable
+		r.poller = poller{clock: s.clock, patience: min(poll, maxPatience), takeBreak: pollable.Yield}
+	}
+	return r
+}
+
+// Serve runs the read loop, and starts it again on a new goroutine at each relief.
+// It returns when all of those have.
+func (r *Reader) Serve(loop func()) { r.serve(loop) }
+
+// Read waits for datagrams as [link.Receiver.Receive] does. It does not wait while a
+// step has more to do, and so may return none.
+func (r *Reader) Read(batches *link.Batches) (n int, err error) {
+	if r.pollable == nil {
+		return r.receiver.Receive(batches)
+	}
+	n, err = r.pollThenPark(batches)
+	if err != nil {
+		r.poller.stop()
+		return 0, err
+	}
+	r.poller.noteRead()
+	bytes := 0
+	for _, b := range batches[:n] {
+		bytes += len(b.Buf)
+	}
+	r.brief = n > 0 && bytes <= briefBytes
+	return n, nil
+}
+
+func (r *Reader) pollThenPark(batches *link.Batches) (int, error) {
+	for {
+		n, err := r.pollable.Poll(batches)
+		switch {
+		case n > 0 || err != nil || len(r.round) > 0:
+			return n, err
+		case !r.poller.keepPolling():
+			return r.pollable.Receive(batches)
+		}
+		r.poller.idle()
+	}
+}
+
+// Assign sees to it that t gets a step, for packets that have just been queued.
+func (r *Reader) Assign(t *Task) {
+	if t.reader.Load() != r {
+		t.reader.Store(r)
+	}
+	if t.list() {
+		r.round = append(r.round, t)
+	}
+}
+
+// RunSteps runs the steps of the tasks that were assigned. If it returns false, the
+// goroutine has been relieved and must leave the loop at once.
+func (r *Reader) RunSteps() (stillOnDuty bool) {
+	r.woke = len(r.round) == 0 // then the packets were for the connection manager, or nobody
+	r.sched.noteRead(len(r.round))
+	unfinished, onDuty := r.finishRound()
+	switch {
+	case !onDuty:
+		return false
+	case unfinished == nil:
+	case r.pollable == nil:
+		unfinished.Wake() // the next read may wait for ever
+	default:
+		r.Assign(unfinished)
+	}
+	if r.pollable != nil {
+		r.poller.noteWork()
+		r.poller.pause(r.woke || r.brief) // a region wakes its waiters without telling us
+	}
+	return true
+}

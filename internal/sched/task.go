@@ -1,0 +1,249 @@
+package sched
+
+import (
+	"runtime"
+	"sync/atomic"
+	"time"
+)
+
+// A Role is who runs a step, and so what the step may do.
+type Role uint8
+
+const (
+	// Own is the task's own goroutine. Its step may do anything.
+	Own Role = iota
+
+	// Sole is a reader or the gatherer with no other task to run. Its step must not
+	// begin what is known to be slow, such as waiting for a disk.
+	Sole
+
+	// InRound is a reader or the gatherer with several tasks to run. Its step must
+	// also leave bulk to the task's own goroutine, which can use another processor.
+	// It may hold short packets back for the end of the round.
+	InRound
+
+	// Poster is a goroutine of the application. Its step only sends new requests, and
+	// must neither call the application's code nor wait for it.
+	Poster
+)
+
+// A Stepper is what a task runs.
+type Stepper interface {
+	// Step does a bounded part of the work that is waiting.
+	Step(Role) Outcome
+}
+
+// An Outcome is how a step went.
+type Outcome struct {
+	More     bool          // work is left for another step
+	Declined bool          // work is left that the role did not allow
+	Deadline time.Duration // when a step is due even if nothing happens, or Never
+	Sent     bool          // packets left, so an answer is likely
+	Woke     bool          // a goroutine of the application may now want the processor
+	Held     Outbox        // if set, it must be flushed at the end of the round
+}
+
+// An Outbox holds packets that wait to share a send.
+type Outbox interface{ Flush() }
+
+// A Post describes new requests to [Task.Posted].
+type Post uint8
+
+// The kinds of post.
+const (
+	Lone  Post = iota // one packet, with no other request ahead of it
+	Short             // a few packets
+	Bulk
+)
+
+// A Task is one queue pair, as the scheduler sees it. It is safe for concurrent use.
+type Task struct {
+	sched   *Scheduler
+	number  uint64
+	stepper Stepper
+	bell    chan struct{} // wakes the task's goroutine
+	stopped chan struct{} // closed when that has ended
+
+	listed     atomic.Bool            // a reader or the gatherer is about to run a step
+	reader     atomic.Pointer[Reader] // the latest that had packets for the task
+	alarmSet   atomic.Bool            // that reader's poller has an alarm for the task
+	alarmValid atomic.Bool            // the task still wants that alarm
+	shunned    atomic.Int64           // until this time nobody stands in; see relief.go
+
+	// baton is the step lock: it is full during a step or a Borrow, and guards what
+	// follows. It is a channel because a step may wait for the application, and
+	// testing/synctest stops the clock while anybody waits for a mutex.
+	baton   chan struct{}
+	ended   bool
+	timer   Timer
+	timerAt time.Duration
+}
+
+// NewTask returns a task that is borrowed, so that its maker can finish building the
+// stepper. The maker then calls [Task.Return], and [Task.Serve] on a goroutine.
+func (s *Scheduler) NewTask(stepper Stepper) *Task {
+	t := &Task{
+		sched: s, number: s.tasks.Add(1), stepper: stepper,
+		bell: make(chan struct{}, 1), stopped: make(chan struct{}), baton: make(chan struct{}, 1),
+	}
+	t.Borrow()
+	return t
+}
+
+// Serve is the task's own goroutine. It returns after [Task.End].
+func (t *Task) Serve() {
+	defer close(t.stopped)
+	for more, alive := false, true; alive; {
+		if more {
+			runtime.Gosched() // a long transfer takes turns with everything else
+		} else {
+			<-t.bell
+		}
+		more, alive = t.ownStep()
+	}
+}
+
+// ServeOnce is Serve for a simulation, which has no goroutines. It takes one step,
+// and is called when [Task.Woken] is true.
+func (t *Task) ServeOnce() {
+	<-t.bell
+	if more, _ := t.ownStep(); more {
+		t.Wake()
+	}
+}
+
+// Woken reports whether the task's own goroutine has been asked for a step.
+func (t *Task) Woken() bool { return len(t.bell) > 0 }
+
+// ownStep takes a step on the task's own goroutine, unless the task has ended.
+func (t *Task) ownStep() (more, alive bool) {
+	t.Borrow()
+	defer t.Return()
+	if t.ended {
+		return false, false
+	}
+	return t.step(Own).More, true
+}
+
+// standIn takes a step in the place of the task's goroutine. It declines if another
+// step is under way, rather than wait for it.
+func (t *Task) standIn(role Role) Outcome {
+	select {
+	case t.baton <- struct{}{}:
+	default:
+		return Outcome{Declined: true}
+	}
+	defer t.Return()
+	if t.ended {
+		return Outcome{}
+	}
+	return t.step(role)
+}
+
+func (t *Task) step(role Role) Outcome {
+	outcome := t.stepper.Step(role)
+	t.setTimer(outcome.Deadline)
+	if r := t.reader.Load(); r != nil && outcome.Sent {
+		r.poller.noteSend()
+	}
+	return outcome
+}
+
+// setTimer has the task woken by the deadline. Deadlines move on with every
+// acknowledgement, so the timer is left to fire early rather than follow them.
+func (t *Task) setTimer(deadline time.Duration) {
+	if deadline == Never {
+		return
+	}
+	switch now := t.sched.clock.Now(); {
+	case now < t.timerAt && t.timerAt <= deadline:
+	case deadline <= now:
+		t.Wake() // under synctest, a timer that is born due can crash the race detector
+	case t.timer == nil:
+		t.timer, t.timerAt = t.sched.clock.AfterFunc(deadline-now, t.Wake), deadline
+	default:
+		t.timer.Reset(deadline - now)
+		t.timerAt = deadline
+	}
+}
+
+// Wake has the task's own goroutine take a step. It never blocks.
+func (t *Task) Wake() {
+	select {
+	case t.bell <- struct{}{}:
+	default:
+	}
+}
+
+// WakeForShort is Wake for a step that will send little. The gatherer takes it, along
+// with those of other such tasks.
+func (t *Task) WakeForShort() {
+	if t.list() {
+		t.sched.gatherer.add(t)
+	}
+}
+
+// list marks the task as due for a stand-in's step, and reports whether it was not yet.
+func (t *Task) list() bool { return !t.listed.Load() && !t.listed.Swap(true) }
+
+// Posted sees to it that new requests are sent. It may send them itself.
+func (t *Task) Posted(post Post) {
+	switch {
+	case t.listed.Load(): // the step that is coming will see them
+	case post == Bulk:
+		t.Wake()
+	case t.sched.crowded(t):
+		t.WakeForShort()
+	case post == Short:
+		t.Wake()
+	default:
+		if outcome := t.standIn(Poster); outcome.More || outcome.Declined {
+			t.Wake()
+		}
+	}
+}
+
+// WakeSoon asks for a step within d, which is far less than a timer can keep to. Only
+// a reader that is polling can promise that, and WakeSoon reports whether one did.
+func (t *Task) WakeSoon(d time.Duration) bool {
+	r := t.reader.Load()
+	if r == nil {
+		return false
+	}
+	t.alarmValid.Store(true)
+	if t.alarmSet.Swap(true) || r.poller.setAlarm(d, t) {
+		return true
+	}
+	t.alarmSet.Store(false)
+	return false
+}
+
+// CancelWakeSoon undoes WakeSoon.
+func (t *Task) CancelWakeSoon() { t.alarmValid.Store(false) }
+
+// ringAlarm is called by the poller that has the task's alarm.
+func (t *Task) ringAlarm() {
+	t.alarmSet.Store(false)
+	if t.alarmValid.Load() {
+		t.WakeForShort()
+	}
+}
+
+// Borrow waits until no step is running, and keeps any from starting until Return.
+// It is for calls that must take effect before they return.
+func (t *Task) Borrow() { t.baton <- struct{}{} }
+
+// Return ends a Borrow.
+func (t *Task) Return() { <-t.baton }
+
+// End lets no more steps run. The caller has borrowed the task.
+func (t *Task) End() {
+	t.ended = true
+	if t.timer != nil {
+		t.timer.Stop()
+	}
+	t.Wake()
+}
+
+// Stopped returns a channel that is closed when Serve has returned.
+func (t *Task) Stopped() <-chan struct{} { return t.stopped }

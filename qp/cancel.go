@@ -1,0 +1,69 @@
+package qp
+
+import (
+	"fmt"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/mr"
+)
+
+// This file is how a caller of Do takes its memory back. It does so under its call's own
+// lock and without borrowing the machine, whose step may be waiting in the application's
+// code for another request, or for the peer's.
+
+// lock keeps w's caller from taking its buffers back until unlock. Only a request of Do
+// has such a caller.
+func (w *sendWQE) lock() {
+	if w.call != nil {
+		w.call.lock()
+	}
+}
+
+func (w *sendWQE) unlock() {
+	if w.call != nil {
+		w.call.unlock()
+	}
+}
+
+// abandoned reports whether w's caller has left, so that w has no result to keep.
+func (w *sendWQE) abandoned() bool { return w.call != nil && w.call.abandoned.Load() }
+
+// withdrawn reports whether w was abandoned in time for none of it to be sent.
+func (w *sendWQE) withdrawn() bool { return !w.sent && w.abandoned() }
+
+// abandon makes the engine let go of the memory of c's requests, and reports whether any
+// of them was sent. Those that were go on unseen, since the peer expects the rest.
+func (q *QP) abandon(c *call) (sent bool) {
+	defer q.task.Wake() // to skip the requests that are withdrawn
+	c.lock()
+	defer c.unlock()
+	c.abandoned.Store(true)
+	sent = c.sent
+	for i := c.end - uint64(c.pending); i < c.end; i++ {
+		w := q.sq.at(i)
+		sent = sent || w.sent
+		if w.sent && (w.class == classPush || w.op == AtomicWrite) {
+			q.keepCopy(w)
+		} else {
+			w.sgl.release()
+		}
+	}
+	return sent
+}
+
+// keepCopy has w go on from memory of its own, or fails the queue pair if it is too long.
+func (q *QP) keepCopy(w *sendWQE) {
+	if w.length > MaxCancelCopy {
+		cause := fmt.Errorf("a transfer of %d bytes was cancelled under way, and only up to %d can be left behind", w.length, MaxCancelCopy)
+		w.dataLost = &Error{Status: Flushed, Cause: cause}
+		w.sgl.release()
+		q.shown.condemn(cause)
+		return
+	}
+	data := make([]byte, w.length)
+	if err := q.dma.Gather(data, w.sgl.spans, 0, engine.MayWait); err != nil {
+		w.dataLost = &Error{Status: LocalProtectionError, Cause: err}
+	}
+	w.sgl.release()
+	w.sgl.set([]mr.Span{mr.Bytes(data)})
+}

@@ -1,0 +1,35 @@
+package qp
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/goroce/roce/internal/engine"
+)
+
+// owner is a QP as its engine sees it: an [engine.Owner].
+type owner QP
+
+func (o *owner) Stop() { (*QP)(o).stop(engine.ErrClosed, false) }
+
+func (o *owner) Sending() bool { return o.sq.head.Load() != o.sq.tail.Load() }
+
+func (o *owner) AddressGone(addr netip.Addr) {
+	q := (*QP)(o)
+	if q.shown.settings().source.WithZone("") != addr.WithZone("") {
+		return
+	}
+	q.borrow()
+	defer q.giveBack()
+	q.m.failWith(EventQPFatal, fmt.Errorf("the source address %v is gone from this host", addr))
+}
+
+// Refuse is called within a step of the peer, which must not wait for one of ours.
+func (o *owner) Refuse(status uint8) {
+	go func() {
+		q := (*QP)(o)
+		q.borrow()
+		defer q.giveBack()
+		q.m.failWith(eventFor(Status(status)), failure(Status(status), "injected: refused the peer's request"))
+	}()
+}

@@ -1,0 +1,209 @@
+package qp
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/sched"
+	"github.com/goroce/roce/packet"
+)
+
+// This file is what happens in one step of a queue pair. Package sched decides who runs
+// it and when. Everything here runs with the task's step lock held.
+
+// bulkBytes is the most that a step in a round takes in or sends. More is worth waking
+// the queue pair's own goroutine for, which can run on another processor.
+const bulkBytes = 2 * path.ShortBytes
+
+// stepper is a QP as the scheduler sees it.
+type stepper QP
+
+// Step implements [sched.Stepper].
+func (s *stepper) Step(role sched.Role) sched.Outcome {
+	q := (*QP)(s)
+	q.begin()
+	woke := false
+	if role != sched.Poster {
+		q.inbox = q.slot.Take(q.inbox)
+		if !q.mayReceive(role) {
+			return sched.Outcome{Declined: true, Deadline: sched.Never}
+		}
+		q.receive()
+		q.m.req.expire()
+		if q.m.state != Err { // news of a failure waits until the last ACK or NAK has left
+			woke = q.publish() // before sending, so that the application works meanwhile
+		}
+	}
+	outcome := q.send(role)
+	outcome.Woke = q.publish() || woke
+	outcome.Deadline = q.m.req.deadline()
+	return outcome
+}
+
+// begin brings the machine up to date with what has happened outside it.
+func (q *QP) begin() {
+	m := &q.m
+	m.req.departed(q.flow.AwaitDeparture())
+	m.now, m.req.seen.sendErr = q.eng.Clock.Now(), q.flow.Err()
+	if cause := q.shown.takeVerdict(); cause != nil {
+		m.fail(cause)
+	}
+	if q.cfg.SendCQ.overflowed.Load() || q.cfg.RecvCQ.overflowed.Load() {
+		m.failWith(EventQPFatal, fmt.Errorf("its %w", ErrOverflow))
+	}
+}
+
+// mayReceive reports whether a step in this role may handle the packets in q.inbox.
+func (q *QP) mayReceive(role sched.Role) bool {
+	if role == sched.Own {
+		return true
+	}
+	bytes := 0
+	for _, b := range q.inbox {
+		bytes += len(b.Buf)
+	}
+	return (role == sched.Sole || bytes <= bulkBytes) && !slices.ContainsFunc(q.inbox, asksToPersist)
+}
+
+// asksToPersist reports whether b has a FLUSH that may wait for a disk.
+func asksToPersist(b *link.Batch) bool {
+	for _, datagram := range b.All() {
+		if packet.Opcode(datagram[0]) != packet.RCFlush {
+			continue
+		}
+		var p packet.Packet
+		if engine.Decode(&p, datagram) == "" && p.FETH.Placement&packet.PlacementPersistent != 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// receive hands the machine the packets in q.inbox.
+func (q *QP) receive() {
+	// These two loads order what posters did to memory before what the packets do to it.
+	q.rq.posts.Load()
+	q.sq.tail.Load()
+	for _, b := range q.inbox {
+		q.receiveBatch(b)
+	}
+	q.inbox = q.slot.Free(q.inbox)
+}
+
+func (q *QP) receiveBatch(b *link.Batch) {
+	m := &q.m
+	m.arrival = b
+	fromPeer := m.fromPeer()
+	for _, datagram := range b.All() {
+		if !m.accept(datagram, fromPeer) {
+			continue
+		}
+		if m.resp.mustReplyBefore(&m.in) {
+			q.flow.SendFreely(q.eng.MaxInFlight+path.Burst, m.resp.pullReplies)
+		}
+		m.dispatch(datagram)
+	}
+	if fromPeer && m.typ == RC && m.state >= RTR && m.state != Err {
+		q.flow.NoteArrival(b)
+		if b.TrafficClass&link.ECNMask == link.ECNCongestion {
+			m.noteCongestion()
+		}
+	}
+	m.arrival, m.in = nil, packet.Packet{} // an idle queue pair pins no buffer
+	q.shown.packetsReceived.Add(uint64(b.Len()))
+	q.shown.bytesReceived.Add(uint64(len(b.Buf)))
+}
+
+// send has the path pull the requests, then the replies, and last the ACK, which is
+// the shortest and so can end a batch of either.
+func (q *QP) send(role sched.Role) (outcome sched.Outcome) {
+	m := &q.m
+	if tail := q.sq.tail.Load(); tail != m.req.posted {
+		m.req.posted = tail
+		q.ack.notePost(m.now)
+	}
+	m.flush()
+	q.sendRequests(role, &outcome)
+	m.flush()
+	q.sendReplies(role, &outcome)
+	m.flush()
+	if m.resp.owesACK() && !q.holdACK() {
+		q.flow.SendFreely(path.Burst, m.resp.pullACK)
+	}
+	// An unreliable request completes at once, and so must not be left in the outbox.
+	held, sent := q.flow.Finish(role == sched.InRound && m.typ == RC && m.state != Err)
+	if held != nil {
+		outcome.Held = held
+	}
+	outcome.Sent = sent
+	return outcome
+}
+
+func (q *QP) sendRequests(role sched.Role, outcome *sched.Outcome) {
+	r := &q.m.req
+	r.waiting, r.declined = engine.MayWait, false
+	if role == sched.Poster {
+		r.waiting = engine.NoWait
+	}
+	switch {
+	case r.state != RTS && r.state != SQD:
+	case (role == sched.InRound || role == sched.Poster) && r.want() > bulkBytes:
+		r.declined = true
+	case r.typ == RC:
+		outcome.More = q.flow.SendRequests(r, r.now)
+		r.patience = q.flow.Patience()
+	default:
+		outcome.More = q.flow.SendFreely(path.Burst, r.Pull)
+	}
+	outcome.Declined = r.declined
+	if r.state == Err {
+		q.flow.LeaveWindow(r)
+	}
+	q.shown.setInFlight(r.inFlight)
+}
+
+func (q *QP) sendReplies(role sched.Role, outcome *sched.Outcome) {
+	switch r := &q.m.resp; {
+	case !r.hasReplies():
+	case role == sched.Poster || role == sched.InRound && r.replies.unsent() > bulkBytes:
+		outcome.Declined = true
+	default:
+		q.flow.SendFreely(path.Burst, r.pullReplies)
+		outcome.More = outcome.More || r.hasReplies()
+	}
+}
+
+// publish makes the step's results visible, and reports whether there were any. Free
+// places in the send queue come first, so that whoever sees a completion can post again.
+func (q *QP) publish() bool {
+	m, r := &q.m, &q.m.results
+	q.sq.retire(m.req.head)
+	if !r.any {
+		return false
+	}
+	q.shown.setInFlight(m.req.inFlight)
+	for _, e := range r.events {
+		e.QP = q
+		q.emit(e)
+	}
+	if m.state == Err {
+		// Whoever learns of the failure and then asks for Err finds the completions there.
+		q.shown.announceFailure(q.pushCompletions)
+	} else {
+		q.pushCompletions()
+	}
+	for _, c := range r.calls {
+		c.done <- struct{}{}
+	}
+	clear(r.calls)
+	r.events, r.calls, r.any = nil, r.calls[:0], false
+	return true
+}
+
+func (q *QP) pushCompletions() {
+	q.m.results.sends.pushTo(q.cfg.SendCQ)
+	q.m.results.receives.pushTo(q.cfg.RecvCQ)
+}

@@ -1,0 +1,38 @@
+package qp
+
+import "context"
+
+// These work on channels with room for one token, which serve as wake-up calls.
+
+// signal leaves a token in ch, which has room for one.
+func signal(ch chan<- struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
+	}
+}
+
+// await takes a token from ch, unless ctx ends first.
+func await(ctx context.Context, ch <-chan struct{}) bool {
+	done := ctx.Done()
+	if done == nil {
+		<-ch
+		return true
+	}
+	select {
+	case <-ch:
+		return true
+	case <-done:
+		return false
+	}
+}
+
+// tryTake takes a token from ch, if there is one.
+func tryTake(ch <-chan struct{}) bool {
+	select {
+	case <-ch:
+		return true
+	default:
+		return false
+	}
+}
