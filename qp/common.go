@@ -24,7 +24,6 @@ type common struct {
 
 	now     time.Duration // when the step began
 	arrival *link.Batch   // the one being handled, or nil
-	built   packet.Packet // the one being sent
 	results results
 }
 
@@ -95,12 +94,9 @@ func drop[E, A any](c *common, reason packet.DropReason, expected E, actual A) {
 	c.slot.Drop(engine.Detail(c.slot.Engine, packet.Drop{Reason: reason, Peer: c.arrival.Src}, expected, actual))
 }
 
-// compose starts the next packet.
-func (c *common) compose(op packet.Opcode, psn packet.PSN) *packet.Packet {
-	p := &c.built
-	p.Opcode, p.PKey, p.DestQP, p.PSN = op, packet.DefaultPKey, c.set.peer.QPN, psn
-	p.Solicited, p.AckReq, p.BECN = false, false, false
-	return p
+// header returns the BTH of a packet to the peer.
+func (c *common) header(op packet.Opcode, psn packet.PSN) packet.BTH {
+	return packet.BTH{Opcode: op, PKey: packet.DefaultPKey, DestQP: c.set.peer.QPN, PSN: psn}
 }
 
 // emit adds p to a turn with n bytes of payload, and returns the place for those.

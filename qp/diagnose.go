@@ -18,7 +18,6 @@ type evidence struct {
 	heard    bool          // an acceptable packet has come from the peer
 	stranger link.Envelope // of the latest packet with the wrong addresses
 	badICRCs uint64        // the count before this connection
-	sendErr  error         // why the latest send to fail did so
 	largest  int           // payload that is known to have crossed the path
 
 	answered   bool // a response has come while unacked was answeredAt
@@ -64,8 +63,8 @@ func (r *requester) planSmallTest() {
 }
 
 func (r *requester) sendSmallTest(t *path.Turn) {
-	p := r.compose(packet.RCWriteOnly, r.psnOf(r.unacked-1))
-	p.AckReq, p.RETH = true, packet.RETH{}
+	p := &packet.Packet{BTH: r.header(packet.RCWriteOnly, r.psnOf(r.unacked-1))}
+	p.AckReq = true
 	emit(t, p, 0)
 	r.smallTestDue, r.seen.testedSmall = false, true
 }
@@ -75,10 +74,11 @@ func (r *requester) explainSilence() error {
 	e, peer := &r.seen, r.set.peer
 	what := fmt.Sprintf("PSN %v to QP %v at %v went unacknowledged through %d retries", r.psnOf(r.unacked), peer.QPN, peer.Addr, r.set.retries)
 	badICRCs := r.slot.Counters().Drops[packet.DropBadICRC] - e.badICRCs
+	sendErr := r.sendErr()
 	alive := e.answered && e.answeredAt == r.unacked
 	switch size := r.stuckSize(); {
-	case errors.Is(e.sendErr, link.ErrTooLarge):
-		return fmt.Errorf("%s: packets at path MTU %d no longer fit the route (%w); lower the MTU", what, r.set.mtu, e.sendErr)
+	case errors.Is(sendErr, link.ErrTooLarge):
+		return fmt.Errorf("%s: packets at path MTU %d no longer fit the route (%w); lower the MTU", what, r.set.mtu, sendErr)
 	case !e.heard && badICRCs > 0:
 		return fmt.Errorf("%s: every packet from the peer (%d) failed its ICRC; NAT or a proxy is likely rewriting addresses or ports", what, badICRCs)
 	case !e.heard && e.stranger.Src.IsValid():
@@ -89,8 +89,8 @@ func (r *requester) explainSilence() error {
 	case alive && size > max(e.largest, surelyFits/2):
 		return fmt.Errorf("%s: small packets pass but those with %d bytes of payload do not; a link on the path likely has too small an MTU for path MTU %d",
 			what, size, r.set.mtu)
-	case !e.heard && e.sendErr != nil:
-		return fmt.Errorf("%s: sending failed: %w", what, e.sendErr)
+	case !e.heard && sendErr != nil:
+		return fmt.Errorf("%s: sending failed: %w", what, sendErr)
 	case !e.heard && size > surelyFits:
 		return fmt.Errorf("%s: the peer never answered; check that it is running, its address, UDP port and QP number, that its QP is connected, for firewalls and NAT, and that path MTU %d fits every link", what, r.set.mtu)
 	case !e.heard:

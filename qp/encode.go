@@ -19,7 +19,7 @@ func (r *requester) putRequest(t *path.Turn, w *sendWQE, s, end seq, ackReq bool
 	}
 	offset := uint32(s-w.first) * uint32(r.set.mtu)
 	op, size := r.shapeOf(w, s == w.first, end == w.end, offset)
-	p := r.compose(op|packet.Opcode(r.typ.transport()), r.psnOf(s))
+	p := &packet.Packet{BTH: r.header(op|packet.Opcode(r.typ.transport()), r.psnOf(s))}
 	p.AckReq = ackReq
 	if end == w.end || s == w.first || w.class == classFetch {
 		r.describe(p, w, offset, end)

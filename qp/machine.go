@@ -17,8 +17,7 @@ type machine struct {
 	req  requester
 	resp responder
 
-	in      packet.Packet // being handled
-	flushed bool          // the entry to ERR has been dealt with
+	flushed bool // the entry to ERR has been dealt with
 }
 
 // reset returns to RESET. Nothing may be outstanding.
@@ -83,9 +82,9 @@ func sameIP(a, b netip.AddrPort) bool {
 	return a.Addr() == b.Addr() || a.Addr().WithZone("") == b.Addr().WithZone("")
 }
 
-// accept decodes a datagram into m.in, and reports whether it is this queue pair's business.
-func (m *machine) accept(datagram []byte, fromPeer bool) bool {
-	c, p := &m.common, &m.in
+// accept decodes a datagram into p, and reports whether it is this queue pair's business.
+func (m *machine) accept(p *packet.Packet, datagram []byte, fromPeer bool) bool {
+	c := &m.common
 	switch reason := engine.Decode(p, datagram); {
 	case reason == packet.DropBadPKey:
 		drop(c, reason, packet.DefaultPKey, p.PKey)
@@ -109,8 +108,8 @@ func (m *machine) accept(datagram []byte, fromPeer bool) bool {
 }
 
 // dispatch hands the packet that was accepted to the half that it is for.
-func (m *machine) dispatch(datagram []byte) {
-	switch p := &m.in; {
+func (m *machine) dispatch(p *packet.Packet, datagram []byte) {
+	switch {
 	case m.typ == UD:
 		m.resp.receiveDatagram(p, datagram)
 	case m.typ == UC:
@@ -125,10 +124,9 @@ func (m *machine) dispatch(datagram []byte) {
 	}
 }
 
-// noteCongestion answers a router's mark on the packet that was just handled.
-func (m *machine) noteCongestion() {
-	op := m.in.Opcode.Operation()
-	if m.typ != RC || m.state < RTR || m.state == Err || op == packet.OpCongestion || op == packet.OpAcknowledge {
+// noteCongestion answers a router's mark on a packet of a live RC connection.
+func (m *machine) noteCongestion(op packet.Operation) {
+	if op == packet.OpCongestion || op == packet.OpAcknowledge {
 		return
 	}
 	if op == packet.OpReadResponse {

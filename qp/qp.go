@@ -79,7 +79,7 @@ func build(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config) (*QP, er
 	q.cfg.QPN = q.slot.QPN
 	m := &q.m
 	m.common = common{typ: cfg.Type, slot: q.slot, dma: q.dma, shown: &q.shown}
-	m.req = requester{common: &m.common, sq: &q.sq}
+	m.req = requester{common: &m.common, sq: &q.sq, sendErr: q.flow.Err}
 	m.resp = responder{common: &m.common, rq: q.rq, recvDMA: recvDMA}
 	m.reset()
 	q.admit()

@@ -158,7 +158,7 @@ func (r *responder) putReply(t *path.Turn, reply *reply) {
 	case last:
 		op = packet.RCReadResponseLast
 	}
-	p := r.compose(op, r.psnOf(reply.next))
+	p := &packet.Packet{BTH: r.header(op, r.psnOf(reply.next))}
 	p.AETH.Syndrome, p.AETH.MSN, p.AtomicAckETH.Original = packet.ACK, reply.msn, reply.original
 	if f := r.read(reply, emit(t, p, int(size))); f != nil {
 		retract(t, p, int(size))

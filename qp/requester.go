@@ -16,7 +16,8 @@ const wordSize = 8
 // responses (completer.go), and repair loss (recovery.go).
 type requester struct {
 	*common
-	sq *sendQueue
+	sq      *sendQueue
+	sendErr func() error // why a packet could not be sent, if so; for explaining a silence
 
 	// Places in the send queue, in ascending order.
 	head    uint64 // the oldest request that has not completed
@@ -50,13 +51,18 @@ type requester struct {
 
 func (r *requester) reset() {
 	n := r.posted
-	*r = requester{common: r.common, sq: r.sq, head: n, cursor: n, started: n, posted: n}
+	*r = requester{common: r.common, sq: r.sq, sendErr: r.sendErr, head: n, cursor: n, started: n, posted: n}
 	r.seen.badICRCs = r.slot.Counters().Drops[packet.DropBadICRC]
 }
 
 func (r *requester) psnOf(s seq) packet.PSN { return r.set.sendPSN.Add(int(s & seq(packet.MaxPSN))) }
 
 func (r *requester) canSend() bool { return (r.state == RTS || r.state == SQD) && r.now >= r.rnrUntil }
+
+// isIdle reports whether there is nothing to send, wait for or report.
+func (r *requester) isIdle() bool {
+	return r.head == r.posted && r.news == path.Report{} && !r.draining
+}
 
 // Report implements [path.Requester].
 func (r *requester) Report(report *path.Report) {

@@ -203,7 +203,7 @@ func (r *responder) pullACK(t *path.Turn) {
 }
 
 func (r *responder) putAcknowledge(t *path.Turn, syndrome packet.Syndrome, psn packet.PSN) {
-	p := r.compose(packet.RCAcknowledge, psn)
+	p := &packet.Packet{BTH: r.header(packet.RCAcknowledge, psn)}
 	p.AETH.Syndrome, p.AETH.MSN = syndrome, r.msn
 	emit(t, p, 0)
 	switch {
@@ -222,7 +222,7 @@ func (r *responder) oweCNP() {
 }
 
 func (r *responder) putCNP(t *path.Turn) {
-	p := r.compose(packet.CongestionNotification, 0)
+	p := &packet.Packet{BTH: r.header(packet.CongestionNotification, 0)}
 	p.BECN = true
 	emit(t, p, 0)
 	r.cnpOwed = false

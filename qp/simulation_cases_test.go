@@ -121,7 +121,7 @@ func TestOneHugeReadRequestIsServedInBoundedMemory(t *testing.T) {
 	_, source := b.host.newPattern(size)
 	psn, remote := a.q.Endpoint().PSN, source.Remote()
 	request := func(psn packet.PSN, offset, length int) {
-		p := a.q.m.compose(packet.RCReadRequest, psn)
+		p := &packet.Packet{BTH: a.q.m.header(packet.RCReadRequest, psn)}
 		p.RETH = packet.RETH{Addr: remote.Addr + uint64(offset), RKey: remote.Key, Length: uint32(length)}
 		a.q.flow.SendFreely(path.Burst, func(t *path.Turn) { emit(t, p, 0) })
 		a.q.flow.Finish(false)

@@ -47,7 +47,7 @@ func (s *stepper) Step(role sched.Role) sched.Outcome {
 func (q *QP) begin() {
 	m := &q.m
 	m.req.departed(q.flow.AwaitDeparture())
-	m.now, m.req.seen.sendErr = q.eng.Clock.Now(), q.flow.Err()
+	m.now = q.eng.Clock.Now()
 	if cause := q.shown.takeVerdict(); cause != nil {
 		m.fail(cause)
 	}
@@ -97,22 +97,23 @@ func (q *QP) receiveBatch(b *link.Batch) {
 	m := &q.m
 	m.arrival = b
 	fromPeer := m.fromPeer()
+	var p packet.Packet
 	for _, datagram := range b.All() {
-		if !m.accept(datagram, fromPeer) {
+		if !m.accept(&p, datagram, fromPeer) {
 			continue
 		}
-		if m.resp.mustReplyBefore(&m.in) {
+		if m.resp.mustReplyBefore(&p) {
 			q.flow.SendFreely(q.eng.MaxInFlight+path.Burst, m.resp.pullReplies)
 		}
-		m.dispatch(datagram)
+		m.dispatch(&p, datagram)
 	}
 	if fromPeer && m.typ == RC && m.state >= RTR && m.state != Err {
 		q.flow.NoteArrival(b)
 		if b.TrafficClass&link.ECNMask == link.ECNCongestion {
-			m.noteCongestion()
+			m.noteCongestion(p.Opcode.Operation())
 		}
 	}
-	m.arrival, m.in = nil, packet.Packet{} // an idle queue pair pins no buffer
+	m.arrival = nil // an idle queue pair pins no buffer
 	q.shown.packetsReceived.Add(uint64(b.Len()))
 	q.shown.bytesReceived.Add(uint64(len(b.Buf)))
 }
@@ -149,7 +150,7 @@ func (q *QP) sendRequests(role sched.Role, outcome *sched.Outcome) {
 		r.waiting = engine.NoWait
 	}
 	switch {
-	case r.state != RTS && r.state != SQD:
+	case r.state != RTS && r.state != SQD, r.isIdle() && q.flow.IsIdle():
 	case (role == sched.InRound || role == sched.Poster) && r.want() > bulkBytes:
 		r.declined = true
 	case r.typ == RC:

@@ -104,6 +104,7 @@ func goodputRows() (rows []row) {
 		ratio("lab-write-64k", "64 KiB WRITE in one emulated guest", "lab-rxe", atLeast(1.5)),
 		ratio("write-64k-1000qps", "1,000 QPs writing 64 KiB", "write-64k", atLeast(0.6)),
 		alone("slowest", "The slowest of them, in the worst round", figure("write-64k-1000qps", slowest, "of the mean").lowest(), atLeast(0.25)),
+		ratio("write-4k-256qps", "256 QPs writing 4 KiB, one at a time each", "udp-gso-crc-4096", target{}),
 	)
 }
 

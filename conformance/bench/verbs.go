@@ -55,6 +55,7 @@ func verbsTrials() []trial {
 		newPerf(perftest.WriteBW, mib, func(p *perf) { p.MTU = 1024 }).bench("write-1m-mtu1024", gbits),
 		newPerf(perftest.WriteBW, 64*kib).bench("write-64k", gbits),
 		newPerf(perftest.WriteBW, 64*kib, func(p *perf) { p.QueuePairs = 1000 }).bench("write-64k-1000qps", gbits),
+		newPerf(perftest.WriteBW, 4*kib, func(p *perf) { p.QueuePairs, p.Depth = 256, 1 }).bench("write-4k-256qps", gbits),
 		newPerf(perftest.WriteBW, mib, buffer(4*mib)).bench("buffer-4m-write", gbits),
 		newPerf(perftest.WriteBW, mib, buffer(212992)).bench("buffer-208k-write", gbits),
 		newPerf(perftest.ReadBW, mib, buffer(4*mib)).bench("buffer-4m-read", gbits),

@@ -153,6 +153,9 @@ func (f *Flow) SendRequests(r Requester, now time.Duration) (more bool) {
 	return t.Over()
 }
 
+// IsIdle reports whether the flow neither holds nor awaits any of the window.
+func (f *Flow) IsIdle() bool { return !f.active }
+
 // SendFreely pulls about budget bytes of packets that no window governs: responses,
 // which the peer's window has paid for, and unreliable requests. It reports whether
 // the turn was used up.

@@ -73,9 +73,7 @@ func (s *Scheduler) GatherOnce() {
 // GathererWoken reports whether the gatherer has been asked for a round.
 func (s *Scheduler) GathererWoken() bool { return len(s.gatherer.bell) > 0 }
 
-// Close ends the gatherer. It is called after all tasks have ended.
-func (s *Scheduler) Close() {
-	g := &s.gatherer
+func (g *gatherer) close() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.closed = true

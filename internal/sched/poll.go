@@ -33,7 +33,7 @@ const (
 
 // A poller decides whether a reader that found nothing tries again or parks. Waking a
 // thread costs more than a trip through loopback, so after traffic the reader polls
-// for a spell. Other goroutines call only noteSend and setAlarm.
+// for a spell. Other goroutines call only noteSend and addErrand.
 type poller struct {
 	clock     Clock
 	patience  time.Duration // how long a spell outlasts the traffic; 0 for no polling
@@ -44,22 +44,30 @@ type poller struct {
 	breakAt       time.Duration // when the next break is due
 	quickestBreak time.Duration
 
-	awake  bool    // the reader has not parked since its last read
-	caught int     // reads in this spell, after the first
-	misses int     // spells since the last that paid
-	due    []*Task // scratch for ringAlarms
+	awake  bool // the reader has not parked since its last read
+	caught int  // reads in this spell, after the first
+	misses int  // spells since the last that paid
 
-	polling   atomic.Bool // cleared only under mu
-	sent      atomic.Bool // since the reader last looked
-	anyAlarms atomic.Bool
-	mu        sync.Mutex // guards alarms
-	alarms    []alarm
+	polling    atomic.Bool // cleared only under mu
+	sent       atomic.Bool // since the reader last looked
+	anyErrands atomic.Bool
+	mu         sync.Mutex // guards errands
+	errands    []errand
 }
 
-// An alarm is a wake-up that a polling reader delivers. See [Task.WakeSoon].
-type alarm struct {
-	at   time.Duration
+// An errand is a step that is left to a polling reader, which needs no waking for it.
+type errand struct {
 	task *Task
+	at   time.Duration // for [Task.WakeSoon]; otherwise 0, and the task is listed already
+}
+
+// claim reports whether the errand still calls for a step, and if so the task is listed.
+func (e errand) claim() bool {
+	if e.at == 0 {
+		return true
+	}
+	e.task.soonSet.Store(false)
+	return e.task.soonWanted.Load() && e.task.list()
 }
 
 // noteRead begins a spell, or extends it. It comes before the steps, so that they find
@@ -115,18 +123,17 @@ func (p *poller) keepPolling() bool {
 }
 
 // pause comes between two reads. It takes a break if one is due, and otherwise
-// yields if it is asked to or has rung an alarm.
+// yields if it is asked to.
 func (p *poller) pause(yield bool) {
-	rang := p.ringDueAlarms()
 	switch polling, now := p.polling.Load(), p.clock.Now(); {
 	case now >= p.breakAt:
-		p.stop() // on a busy host the break may be too long for an alarm
+		p.stop() // on a busy host the break may be too long for an errand
 		p.takeBreak()
 		took := p.clock.Now() - now
 		p.quickestBreak = min(took, cmp.Or(p.quickestBreak, took))
 		p.breakAt = now + took + p.betweenBreaks()
 		p.polling.Store(polling)
-	case (yield || rang) && polling: // a reader that is not polling is about to park anyway
+	case yield && polling: // a reader that is not polling is about to park anyway
 		runtime.Gosched()
 	}
 	p.yieldAt = p.clock.Now() + yieldInterval
@@ -138,46 +145,52 @@ func (p *poller) betweenBreaks() time.Duration {
 
 // idle is pause after a read that found nothing.
 func (p *poller) idle() {
-	if p.ringDueAlarms() || p.clock.Now() >= min(p.yieldAt, p.breakAt) {
+	if p.clock.Now() >= min(p.yieldAt, p.breakAt) {
 		p.pause(true)
 	}
 }
 
-// stop ends the spell, and rings all alarms, since nobody would look at them.
-func (p *poller) stop() { p.ringAlarms(true) }
-
-func (p *poller) ringDueAlarms() (rang bool) { return p.anyAlarms.Load() && p.ringAlarms(false) }
-
-func (p *poller) ringAlarms(stopping bool) (rang bool) {
+// stop ends the spell. The tasks that were left to the reader go to the gatherer.
+func (p *poller) stop() {
 	p.mu.Lock()
-	if stopping {
-		p.polling.Store(false)
-	}
-	now, kept := p.clock.Now(), p.alarms[:0]
-	for _, a := range p.alarms {
-		if stopping || a.at <= now {
-			p.due = append(p.due, a.task)
-		} else {
-			kept = append(kept, a)
+	defer p.mu.Unlock()
+	p.polling.Store(false)
+	for _, e := range p.errands {
+		if e.claim() {
+			e.task.sched.gatherer.add(e.task)
 		}
 	}
-	clear(p.alarms[len(kept):])
-	p.alarms = kept
-	p.anyAlarms.Store(len(kept) > 0)
-	p.mu.Unlock()
-
-	for _, t := range p.due {
-		t.ringAlarm()
-	}
-	rang = len(p.due) > 0
-	clear(p.due)
-	p.due = p.due[:0]
-	return rang
+	p.keepErrands(p.errands[:0])
 }
 
-// setAlarm has t's alarm rung after d, or when the spell ends if that is sooner. It
-// reports false, and sets nothing, if the reader is not polling.
-func (p *poller) setAlarm(d time.Duration, t *Task) bool {
+// takeErrands appends the tasks whose errands are due to a round.
+func (p *poller) takeErrands(round []*Task) []*Task {
+	if !p.anyErrands.Load() {
+		return round
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	now, kept := p.clock.Now(), p.errands[:0]
+	for _, e := range p.errands {
+		if e.at > now {
+			kept = append(kept, e)
+		} else if e.claim() {
+			round = append(round, e.task)
+		}
+	}
+	p.keepErrands(kept)
+	return round
+}
+
+func (p *poller) keepErrands(kept []errand) {
+	clear(p.errands[len(kept):])
+	p.errands = kept
+	p.anyErrands.Store(len(kept) > 0)
+}
+
+// addErrand leaves a step to the reader. It reports false, and does nothing, if the
+// reader is not polling.
+func (p *poller) addErrand(e errand) bool {
 	if !p.polling.Load() {
 		return false
 	}
@@ -186,7 +199,7 @@ func (p *poller) setAlarm(d time.Duration, t *Task) bool {
 	if !p.polling.Load() {
 		return false
 	}
-	p.alarms = append(p.alarms, alarm{p.clock.Now() + d, t})
-	p.anyAlarms.Store(true)
+	p.errands = append(p.errands, e)
+	p.anyErrands.Store(true)
 	return true
 }

@@ -129,7 +129,7 @@ func polledTask(patience time.Duration) (*Task, *poller) {
 	return t, &r.poller
 }
 
-// rung reports whether t has been handed to the gatherer since the last call.
+// rung reports whether t has been listed for a step since the last call.
 func rung(t *Task) bool { return t.listed.Swap(false) }
 
 func TestWakeSoon(t *testing.T) {
@@ -140,7 +140,7 @@ func TestWakeSoon(t *testing.T) {
 			t.Helper()
 			time.Sleep(after)
 			p.keepPolling()
-			p.idle()
+			p.takeErrands(nil)
 			if rung(task) != woken {
 				t.Errorf("%s: woken should be %v", what, woken)
 			}
@@ -172,16 +172,26 @@ func TestWakeSoon(t *testing.T) {
 	})
 }
 
-func TestAlarmRingsUnderSteadyTraffic(t *testing.T) {
+// A busySocket is a link.Poller that never runs dry.
+type busySocket struct{ link.Poller }
+
+func (busySocket) Poll(batches *link.Batches) (int, error) {
+	batches[0] = new(link.Batch)
+	return 1, nil
+}
+
+func TestErrandsAreRunUnderSteadyTraffic(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		task, p := polledTask(50 * time.Microsecond)
-		p.noteRead()
-		task.WakeSoon(10 * time.Microsecond)
+		s := New(NewClock())
+		r, soon, short := s.NewReader(busySocket{}, 50*time.Microsecond), s.NewTask(nil), s.NewTask(nil)
+		soon.reader.Store(r)
+		short.reader.Store(r)
+		r.poller.noteRead()
+		soon.WakeSoon(10 * time.Microsecond)
+		short.WakeForShort()
 		time.Sleep(10 * time.Microsecond)
-		p.noteRead()
-		p.pause(false)
-		if !rung(task) {
-			t.Error("an alarm that is due waits for the socket to run dry")
+		if _, err := r.Read(new(link.Batches)); err != nil || len(r.round) != 2 || s.GathererWoken() {
+			t.Errorf("the reader has %d of 2 errands, and %v", len(r.round), err)
 		}
 	})
 }
@@ -201,6 +211,6 @@ func TestEndlessPollingLastsUntilClose(t *testing.T) {
 		t.Error("the longest spell is no spell")
 	}
 	if _, err := r.Read(nil); err == nil || !rung(task) {
-		t.Errorf("a closed socket gave %v, and left an alarm unrung", err)
+		t.Errorf("a closed socket gave %v, and left an errand behind", err)
 	}
 }

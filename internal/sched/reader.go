@@ -66,6 +66,7 @@ func (r *Reader) Read(batches *link.Batches) (n int, err error) {
 func (r *Reader) pollThenPark(batches *link.Batches) (int, error) {
 	for {
 		n, err := r.pollable.Poll(batches)
+		r.round = r.poller.takeErrands(r.round)
 		switch {
 		case n > 0 || err != nil || len(r.round) > 0:
 			return n, err

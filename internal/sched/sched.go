@@ -52,6 +52,7 @@ func (c *systemClock) AfterFunc(d time.Duration, f func()) Timer { return time.A
 // A Scheduler runs the tasks of one device. It is safe for concurrent use.
 type Scheduler struct {
 	clock    Clock
+	agenda   agenda
 	gatherer gatherer
 	tasks    atomic.Uint64 // how many were ever made, which numbers them
 
@@ -67,9 +68,15 @@ const (
 
 // New returns a scheduler. Its owner calls [Scheduler.Gather] on a goroutine.
 func New(clock Clock) *Scheduler {
-	s := &Scheduler{clock: clock}
+	s := &Scheduler{clock: clock, agenda: agenda{clock: clock, timerAt: Never}}
 	s.gatherer.init(clock)
 	return s
+}
+
+// Close ends the gatherer and the timer. It is called after all tasks have ended.
+func (s *Scheduler) Close() {
+	s.agenda.stop()
+	s.gatherer.close()
 }
 
 // crowded notes a short post on t, and reports whether posts on other tasks are

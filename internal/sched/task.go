@@ -64,19 +64,19 @@ type Task struct {
 	bell    chan struct{} // wakes the task's goroutine
 	stopped chan struct{} // closed when that has ended
 
+	appointment appointment
+
 	listed     atomic.Bool            // a reader or the gatherer is about to run a step
 	reader     atomic.Pointer[Reader] // the latest that had packets for the task
-	alarmSet   atomic.Bool            // that reader's poller has an alarm for the task
-	alarmValid atomic.Bool            // the task still wants that alarm
+	soonSet    atomic.Bool            // that reader has an errand from WakeSoon
+	soonWanted atomic.Bool            // the task still wants that step
 	shunned    atomic.Int64           // until this time nobody stands in; see relief.go
 
 	// baton is the step lock: it is full during a step or a Borrow, and guards what
 	// follows. It is a channel because a step may wait for the application, and
 	// testing/synctest stops the clock while anybody waits for a mutex.
-	baton   chan struct{}
-	ended   bool
-	timer   Timer
-	timerAt time.Duration
+	baton chan struct{}
+	ended bool
 }
 
 // NewTask returns a task that is borrowed, so that its maker can finish building the
@@ -86,6 +86,7 @@ func (s *Scheduler) NewTask(stepper Stepper) *Task {
 		sched: s, number: s.tasks.Add(1), stepper: stepper,
 		bell: make(chan struct{}, 1), stopped: make(chan struct{}), baton: make(chan struct{}, 1),
 	}
+	t.appointment.filedAt.Store(int64(Never))
 	t.Borrow()
 	return t
 }
@@ -142,29 +143,11 @@ func (t *Task) standIn(role Role) Outcome {
 
 func (t *Task) step(role Role) Outcome {
 	outcome := t.stepper.Step(role)
-	t.setTimer(outcome.Deadline)
+	t.sched.agenda.set(t, outcome.Deadline)
 	if r := t.reader.Load(); r != nil && outcome.Sent {
 		r.poller.noteSend()
 	}
 	return outcome
-}
-
-// setTimer has the task woken by the deadline. Deadlines move on with every
-// acknowledgement, so the timer is left to fire early rather than follow them.
-func (t *Task) setTimer(deadline time.Duration) {
-	if deadline == Never {
-		return
-	}
-	switch now := t.sched.clock.Now(); {
-	case now < t.timerAt && t.timerAt <= deadline:
-	case deadline <= now:
-		t.Wake() // under synctest, a timer that is born due can crash the race detector
-	case t.timer == nil:
-		t.timer, t.timerAt = t.sched.clock.AfterFunc(deadline-now, t.Wake), deadline
-	default:
-		t.timer.Reset(deadline - now)
-		t.timerAt = deadline
-	}
 }
 
 // Wake has the task's own goroutine take a step. It never blocks.
@@ -175,10 +158,13 @@ func (t *Task) Wake() {
 	}
 }
 
-// WakeForShort is Wake for a step that will send little. The gatherer takes it, along
-// with those of other such tasks.
+// WakeForShort is Wake for a step that will send little. It is taken in a round with
+// those of other such tasks: by the reader if that is polling, or else by the gatherer.
 func (t *Task) WakeForShort() {
-	if t.list() {
+	if !t.list() {
+		return
+	}
+	if r := t.reader.Load(); r == nil || !r.poller.addErrand(errand{task: t}) {
 		t.sched.gatherer.add(t)
 	}
 }
@@ -210,24 +196,16 @@ func (t *Task) WakeSoon(d time.Duration) bool {
 	if r == nil {
 		return false
 	}
-	t.alarmValid.Store(true)
-	if t.alarmSet.Swap(true) || r.poller.setAlarm(d, t) {
+	t.soonWanted.Store(true)
+	if t.soonSet.Swap(true) || r.poller.addErrand(errand{task: t, at: t.sched.clock.Now() + d}) {
 		return true
 	}
-	t.alarmSet.Store(false)
+	t.soonSet.Store(false)
 	return false
 }
 
 // CancelWakeSoon undoes WakeSoon.
-func (t *Task) CancelWakeSoon() { t.alarmValid.Store(false) }
-
-// ringAlarm is called by the poller that has the task's alarm.
-func (t *Task) ringAlarm() {
-	t.alarmSet.Store(false)
-	if t.alarmValid.Load() {
-		t.WakeForShort()
-	}
-}
+func (t *Task) CancelWakeSoon() { t.soonWanted.Store(false) }
 
 // Borrow waits until no step is running, and keeps any from starting until Return.
 // It is for calls that must take effect before they return.
@@ -239,9 +217,7 @@ func (t *Task) Return() { <-t.baton }
 // End lets no more steps run. The caller has borrowed the task.
 func (t *Task) End() {
 	t.ended = true
-	if t.timer != nil {
-		t.timer.Stop()
-	}
+	t.sched.agenda.remove(t)
 	t.Wake()
 }
 
