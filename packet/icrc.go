@@ -111,9 +111,15 @@ func (i Ident) word() uint32 {
 type Flow struct {
 	src, dst netip.AddrPort
 
-	// Packets come in runs of one length, which share the register's start.
-	length int
-	start  uint32 // with a zero ID-and-flags word
+	// The register after the IP and UDP headers depends only on the length. Packets come
+	// in runs of one length, or alternate with their ACKs, so the latest two are kept.
+	starts [2]start
+}
+
+// A start is the register after the headers of a packet, with a zero ID-and-flags word.
+type start struct {
+	length   int
+	register uint32
 }
 
 // Reset aims f at packets from src to dst, which must be of one family.
@@ -126,17 +132,23 @@ func (f *Flow) Reset(src, dst netip.AddrPort) {
 func (f *Flow) isIPv4() bool { return f.dst.Addr().Unmap().Is4() }
 
 func (f *Flow) sum(datagram []byte, ident Ident) uint32 {
-	if f.length != len(datagram) {
-		var headers [ipv6Len + udpLen]byte
-		f.length = len(datagram)
-		d := Datagram{Src: f.src, Dst: f.dst, Ident: Ident{MayFragment: true}, Payload: datagram}
-		f.start = startICRC(d.AppendHeaders(headers[:0]))
-	}
-	register := f.start
+	register := f.startFor(datagram)
 	if f.isIPv4() {
 		register ^= identShift.apply(ident.word())
 	}
 	return finish(register, datagram)
+}
+
+func (f *Flow) startFor(datagram []byte) uint32 {
+	for _, s := range &f.starts {
+		if s.length == len(datagram) {
+			return s.register
+		}
+	}
+	var headers [ipv6Len + udpLen]byte
+	d := Datagram{Src: f.src, Dst: f.dst, Ident: Ident{MayFragment: true}, Payload: datagram}
+	f.starts = [2]start{{len(datagram), startICRC(d.AppendHeaders(headers[:0]))}, f.starts[0]}
+	return f.starts[0].register
 }
 
 // Seal writes the ICRC into the last four bytes of datagram, and returns it. It

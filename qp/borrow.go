@@ -22,12 +22,9 @@ func (q *QP) giveBack() {
 // conclude does for a borrower what the end of a step does.
 func (q *QP) conclude() {
 	m := &q.m
-	m.flush()
-	if m.state == Err {
-		q.flow.LeaveWindow(&m.req)
-		if m.resp.owesACK() {
-			q.flow.SendFreely(path.Burst, m.resp.pullACK)
-		}
+	q.flush()
+	if m.state == Err && m.resp.owesACK() {
+		q.flow.SendFreely(path.Burst, m.resp.pullACK)
 	}
 	q.flow.Finish(false)
 	q.publish()

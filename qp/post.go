@@ -88,6 +88,7 @@ func (q *QP) prepare(w *sendWQE, wr *SendWR) error {
 	if wr.Flags&Inline != 0 {
 		return q.prepareInline(w, wr)
 	}
+	w.scattered = len(wr.SGL) > 1
 	w.sgl.set(wr.SGL)
 	return nil
 }

@@ -30,16 +30,22 @@ type reply struct {
 // replies are the latest ones, oldest first.
 type replies struct {
 	list    []reply
-	pending int
+	pending int // how many are
+	oldest  int // none before this index is pending
 }
 
 func (rs *replies) add(r reply) {
 	r.sent = r.first
 	rs.list = append(rs.list, r)
-	rs.schedule(&rs.list[len(rs.list)-1], r.first, r.source)
+	rs.schedule(len(rs.list)-1, r.first, r.source)
 }
 
-func (rs *replies) schedule(r *reply, from seq, source mr.Remote) {
+// schedule has the reply at an index sent, from packet from and for the bytes of source.
+func (rs *replies) schedule(index int, from seq, source mr.Remote) {
+	if rs.pending == 0 || index < rs.oldest {
+		rs.oldest = index
+	}
+	r := &rs.list[index]
 	if !r.pending {
 		r.pending = true
 		rs.pending++
@@ -54,7 +60,7 @@ func (rs *replies) finish(r *reply) {
 
 // unsent returns how many bytes the pending replies still have to carry.
 func (rs *replies) unsent() (bytes uint64) {
-	for i := range rs.list {
+	for i := rs.oldest; i < len(rs.list); i++ {
 		if r := &rs.list[i]; r.pending {
 			bytes += r.left.Length
 		}
@@ -86,7 +92,7 @@ func (r *responder) makeRoomForReply() *fault {
 			rs.finish(reply)
 		}
 	}
-	rs.list = slices.Delete(rs.list, 0, old)
+	rs.list, rs.oldest = slices.Delete(rs.list, 0, old), max(0, rs.oldest-old)
 	return nil
 }
 
@@ -110,7 +116,7 @@ func (r *responder) replay(p *packet.Packet, s seq) {
 		return // about to be sent anyway
 	}
 	old.repeated = true
-	rs.schedule(old, s, source)
+	rs.schedule(i, s, source)
 }
 
 // hasReplies reports whether pullReplies has anything to send.
@@ -124,10 +130,10 @@ func (r *responder) pullReplies(t *path.Turn) {
 	}
 	rs := &r.replies
 	var resent uint64
-	for i := 0; rs.pending > 0 && !t.Over(); {
-		reply := &rs.list[i]
+	for rs.pending > 0 && !t.Over() {
+		reply := &rs.list[rs.oldest]
 		if !reply.pending {
-			i++
+			rs.oldest++
 			continue
 		}
 		if reply.next < reply.sent {

@@ -42,6 +42,7 @@ type request struct {
 	flags            SendFlags
 	placement        packet.Placement
 	selectivity      packet.Selectivity
+	scattered        bool // its SGL has several entries
 	sent             bool // a packet of it has been pulled
 	doomed           bool // rare.fault strikes instead of success
 }

@@ -22,8 +22,10 @@ func (r *requester) start(t *path.Turn, w *sendWQE) bool {
 	if r.mustWaitToStart(w) {
 		return false
 	}
-	w.lock()
-	defer w.unlock()
+	if w.class == classLocal || w.scattered { // only these use the caller's memory here
+		w.lock()
+		defer w.unlock()
+	}
 	w.first, w.end, w.weight = r.high, r.high, path.MinWeight
 	switch {
 	case w.withdrawn():
@@ -37,7 +39,7 @@ func (r *requester) start(t *path.Turn, w *sendWQE) bool {
 	}
 	// A message must not begin if a later part of it is sure to fail.
 	var unreadable error
-	if w.class == classPush && len(w.sgl.spans) > 1 {
+	if w.class == classPush && w.scattered {
 		unreadable = r.dma.Check(w.sgl.spans, r.waiting)
 	}
 	if r.declines(unreadable) {

@@ -126,11 +126,11 @@ func (q *QP) send(role sched.Role) (outcome sched.Outcome) {
 		m.req.posted = tail
 		q.ack.notePost(m.now)
 	}
-	m.flush()
 	q.sendRequests(role, &outcome)
-	m.flush()
 	q.sendReplies(role, &outcome)
-	m.flush()
+	if m.state >= SQE {
+		q.flush()
+	}
 	if m.resp.owesACK() && !q.holdACK() {
 		q.flow.SendFreely(path.Burst, m.resp.pullACK)
 	}
@@ -160,10 +160,16 @@ func (q *QP) sendRequests(role sched.Role, outcome *sched.Outcome) {
 		outcome.More = q.flow.SendFreely(path.Burst, r.Pull)
 	}
 	outcome.Declined = r.declined
-	if r.state == Err {
-		q.flow.LeaveWindow(r)
-	}
 	q.shown.setInFlight(r.inFlight)
+}
+
+// flush ends the requests of a queue pair that has failed, and gives its part of the
+// window to the others.
+func (q *QP) flush() {
+	q.m.flush()
+	if q.m.state == Err {
+		q.flow.LeaveWindow(&q.m.req)
+	}
 }
 
 func (q *QP) sendReplies(role sched.Role, outcome *sched.Outcome) {

@@ -38,9 +38,7 @@ func (e *Engine) startReader(from link.Receiver) {
 // once the socket is closed.
 func (in *Ingress) Read() (open bool) {
 	n, err := in.reader.Read(&in.batches)
-	now := in.engine.Clock.Now()
 	for i, b := range in.batches[:n] {
-		b.Arrived = now
 		if in.sort(b) {
 			in.batches[i] = nil
 		}

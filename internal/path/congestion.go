@@ -35,6 +35,9 @@ type congestion struct {
 
 // learn passes on what f reports. It comes before f gives back its part of the window.
 func (p *Path) learn(f *Flow, r *Report, lost bool) {
+	if *r == (Report{InFlight: f.share.inFlight, Want: r.Want}) {
+		return
+	}
 	if r.Timed {
 		p.rtt.add(r.RTT)
 		p.patience.Store(int64(p.rtt.patience()))

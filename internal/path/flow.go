@@ -136,20 +136,21 @@ func (f *Flow) SendRequests(r Requester, now time.Duration) (more bool) {
 	t, report := &f.turn, &f.report
 	t.begin(Burst)
 	r.Report(report)
-	if !f.active && *report == (Report{}) {
-		r.Pull(t) // it may have requests that need no packet
-		return false
+	if f.active || *report != (Report{}) {
+		f.path.grant(f, report, now)
 	}
-	t.room, t.window, t.shared = f.path.grant(f, report, now)
-	t.inFlight = report.InFlight
 	granted := t.room
-	r.Pull(t)
+	r.Pull(t) // even without room, since probes and local requests need none
 
-	// A requester that could not use its grant is waiting for a response. If it
-	// queued again, it would be woken again and again with the same bytes.
+	// Most often the turn was used exactly, and the accounts are right as they stand.
+	expected := Report{InFlight: report.InFlight + granted, Want: report.Want - granted}
 	r.Report(report)
-	used := t.room < granted
-	f.active = f.path.settle(f, report, used && !t.Over(), now)
+	if *report != expected || report.Want != 0 {
+		// A requester that could not use its grant is waiting for a response. If it
+		// queued again, it would be woken again and again with the same bytes.
+		used := t.room < granted
+		f.path.settle(f, report, used && !t.Over(), now)
+	}
 	return t.Over()
 }
 

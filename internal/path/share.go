@@ -70,45 +70,59 @@ type share struct {
 	waiting, holding place[Flow]
 }
 
-// grant takes a flow's report at the start of its turn, and returns how much more it
-// may put in flight, the window, and whether other flows are using that.
-func (p *Path) grant(f *Flow, r *Report, now time.Duration) (room, window int, shared bool) {
+// grant takes a flow's report at the start of its turn, and tells the turn how much more
+// may be put in flight.
+func (p *Path) grant(f *Flow, r *Report, now time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	s := &f.share
+	s, t := &f.share, &f.turn
 	p.account(f, r, now)
-	p.ask(f, r)
-	p.serve(f, now)
+	t.window = p.controller.Window()
+	s.want = min(r.Want, t.window-r.InFlight) // even a flow that was forgiven keeps to the window
+	if free := t.window - p.charged; p.waiting.len == 0 && s.want-s.granted <= free {
+		p.give(f, s.want-s.granted, now)
+	} else {
+		p.contend(f, r, t.window, now)
+	}
+	// The whole grant counts as in flight, unless settle hears otherwise.
+	t.room, t.inFlight, t.shared = s.granted, r.InFlight, !p.isAlone(f)
+	s.inFlight, s.granted = s.inFlight+s.granted, 0
+	f.active = s.inFlight > 0 || s.waiting.queued
+}
 
-	window = p.controller.Window()
+// contend finds out what f gets of a window that is not enough for everybody.
+func (p *Path) contend(f *Flow, r *Report, window int, now time.Duration) {
+	s := &f.share
+	p.enqueue(f)
+	p.serve(f, now)
 	switch {
 	case s.granted > 0 && p.waiting.len == 0:
 		p.give(f, min(s.want-s.granted, window-p.charged), now)
 	case s.waiting.queued && p.isExpress(r, window):
 		p.waiting.remove(&s.waiting)
 		p.beginHolding(f, now)
-		s.granted, s.express, p.express = r.Want, s.express+r.Want, p.express+r.Want
+		s.granted = r.Want
+		s.express += r.Want
+		p.express += r.Want
 	}
-	// The turn is counted as in flight until settle learns how much of it was used.
-	room = s.granted
-	s.inFlight, s.granted = s.inFlight+room, 0
-	return room, window, !p.isAlone(f)
+	p.watchStalls()
 }
 
 // settle takes a flow's report at the end of its turn. With again set, a flow that
-// wants more goes to the back of the queue. It reports whether the flow still holds or
-// awaits anything.
-func (p *Path) settle(f *Flow, r *Report, again bool, now time.Duration) (active bool) {
+// wants more goes to the back of the queue.
+func (p *Path) settle(f *Flow, r *Report, again bool, now time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	f.share.inFlight = r.InFlight // what it did not use was never in the network
+	s := &f.share
+	s.inFlight = r.InFlight // what it did not use was never in the network
 	p.account(f, r, now)
 	if again {
-		p.ask(f, r)
+		s.want = min(r.Want, p.controller.Window()-r.InFlight)
+		p.enqueue(f)
 	}
 	p.serve(nil, now)
 	p.watchStalls()
-	return f.share.inFlight+f.share.granted > 0 || f.share.waiting.queued
+	f.active = s.inFlight+s.granted > 0 || s.waiting.queued
 }
 
 // account brings the accounts in line with a report.
@@ -139,8 +153,10 @@ func (p *Path) holdOnly(f *Flow, n int, now time.Duration) {
 	fromCharged := min(surplus-fromForgiven, s.charged)
 	fromExpress := surplus - fromForgiven - fromCharged
 	s.forgiven -= fromForgiven
-	s.charged, p.charged = s.charged-fromCharged, p.charged-fromCharged
-	s.express, p.express = s.express-fromExpress, p.express-fromExpress
+	s.charged -= fromCharged
+	p.charged -= fromCharged
+	s.express -= fromExpress
+	p.express -= fromExpress
 	if s.charged+s.express > 0 {
 		p.beginHolding(f, now)
 	} else {
@@ -155,11 +171,9 @@ func (p *Path) beginHolding(f *Flow, now time.Duration) {
 	}
 }
 
-// ask puts f in the queue if it wants more, and keeps its place if it has one. Even
-// with all that was forgiven, no flow has more than the window in flight.
-func (p *Path) ask(f *Flow, r *Report) {
+// enqueue puts f in the queue if it wants more, where it keeps a place that it has.
+func (p *Path) enqueue(f *Flow) {
 	s := &f.share
-	s.want = min(r.Want, p.controller.Window()-r.InFlight)
 	switch {
 	case s.want <= 0:
 		p.waiting.remove(&s.waiting)
@@ -197,7 +211,9 @@ func (p *Path) give(f *Flow, n int, now time.Duration) {
 	s := &f.share
 	p.waiting.remove(&s.waiting)
 	p.beginHolding(f, now)
-	s.granted, s.charged, p.charged = s.granted+n, s.charged+n, p.charged+n
+	s.granted += n
+	s.charged += n
+	p.charged += n
 }
 
 // isAlone reports whether no other flow uses the window or waits for it.

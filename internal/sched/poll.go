@@ -39,6 +39,7 @@ type poller struct {
 	patience  time.Duration // how long a spell outlasts the traffic; 0 for no polling
 	takeBreak func()        // is [link.Poller.Yield]
 
+	lookedAt      time.Duration // when the reader last read the clock
 	quietAt       time.Duration // when the spell ends
 	yieldAt       time.Duration // when the next yield is due
 	breakAt       time.Duration // when the next break is due
@@ -48,11 +49,11 @@ type poller struct {
 	caught int  // reads in this spell, after the first
 	misses int  // spells since the last that paid
 
-	polling    atomic.Bool // cleared only under mu
-	sent       atomic.Bool // since the reader last looked
-	anyErrands atomic.Bool
-	mu         sync.Mutex // guards errands
-	errands    []errand
+	polling  atomic.Bool  // cleared only under mu
+	sent     atomic.Bool  // since the reader last looked
+	firstDue atomic.Int64 // 1 more than the time of the earliest errand, or 0 without any
+	mu       sync.Mutex   // guards errands
+	errands  []errand
 }
 
 // An errand is a step that is left to a polling reader, which needs no waking for it.
@@ -72,9 +73,8 @@ func (e errand) claim() bool {
 
 // noteRead begins a spell, or extends it. It comes before the steps, so that they find
 // the reader polling.
-func (p *poller) noteRead() {
-	now := p.clock.Now()
-	p.quietAt = now + p.patience
+func (p *poller) noteRead(now time.Duration) {
+	p.lookedAt, p.quietAt = now, now+p.patience
 	if p.awake {
 		p.caught++
 	} else {
@@ -91,8 +91,7 @@ func (p *poller) noteRead() {
 
 // noteWork makes the spell last twice as long as the read took to handle, since on a
 // slow machine the next batch is that much further off too.
-func (p *poller) noteWork() {
-	now := p.clock.Now()
+func (p *poller) noteWork(now time.Duration) {
 	took := now - (p.quietAt - p.patience)
 	p.quietAt = now + min(max(2*took, p.patience), maxStretch*p.patience)
 }
@@ -106,26 +105,29 @@ func (p *poller) noteSend() {
 
 // keepPolling is asked when a read finds nothing. If it says no, the reader parks.
 func (p *poller) keepPolling() bool {
-	if p.polling.Load() {
-		now := p.clock.Now()
-		if p.sent.Load() {
-			p.sent.Store(false)
-			p.quietAt = max(p.quietAt, now+p.patience)
-		}
-		if now < p.quietAt {
-			p.awake = true
-			return true
-		}
-		p.stop()
+	p.awake = p.polling.Load()
+	if !p.awake {
+		return false
 	}
-	p.awake = false
-	return false
+	now := p.clock.Now()
+	p.lookedAt = now
+	if p.sent.Load() {
+		p.sent.Store(false)
+		p.quietAt = max(p.quietAt, now+p.patience)
+	}
+	if now >= p.quietAt {
+		p.stop()
+		p.awake = false
+	} else if now >= min(p.yieldAt, p.breakAt) {
+		p.pause(now, true)
+	}
+	return p.awake
 }
 
 // pause comes between two reads. It takes a break if one is due, and otherwise
 // yields if it is asked to.
-func (p *poller) pause(yield bool) {
-	switch polling, now := p.polling.Load(), p.clock.Now(); {
+func (p *poller) pause(now time.Duration, yield bool) {
+	switch polling := p.polling.Load(); {
 	case now >= p.breakAt:
 		p.stop() // on a busy host the break may be too long for an errand
 		p.takeBreak()
@@ -143,13 +145,6 @@ func (p *poller) betweenBreaks() time.Duration {
 	return min(max(breakShare*p.quickestBreak, breakInterval), maxBreakInterval)
 }
 
-// idle is pause after a read that found nothing.
-func (p *poller) idle() {
-	if p.clock.Now() >= min(p.yieldAt, p.breakAt) {
-		p.pause(true)
-	}
-}
-
 // stop ends the spell. The tasks that were left to the reader go to the gatherer.
 func (p *poller) stop() {
 	p.mu.Lock()
@@ -165,14 +160,14 @@ func (p *poller) stop() {
 
 // takeErrands appends the tasks whose errands are due to a round.
 func (p *poller) takeErrands(round []*Task) []*Task {
-	if !p.anyErrands.Load() {
+	if due := p.firstDue.Load(); due == 0 || time.Duration(due-1) > p.lookedAt {
 		return round
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	now, kept := p.clock.Now(), p.errands[:0]
+	kept := p.errands[:0]
 	for _, e := range p.errands {
-		if e.at > now {
+		if e.at > p.lookedAt {
 			kept = append(kept, e)
 		} else if e.claim() {
 			round = append(round, e.task)
@@ -185,7 +180,16 @@ func (p *poller) takeErrands(round []*Task) []*Task {
 func (p *poller) keepErrands(kept []errand) {
 	clear(p.errands[len(kept):])
 	p.errands = kept
-	p.anyErrands.Store(len(kept) > 0)
+	p.firstDue.Store(0)
+	for _, e := range kept {
+		p.noteDue(e)
+	}
+}
+
+func (p *poller) noteDue(e errand) {
+	if due := p.firstDue.Load(); due == 0 || int64(e.at) < due-1 {
+		p.firstDue.Store(int64(e.at) + 1)
+	}
 }
 
 // addErrand leaves a step to the reader. It reports false, and does nothing, if the
@@ -200,6 +204,6 @@ func (p *poller) addErrand(e errand) bool {
 		return false
 	}
 	p.errands = append(p.errands, e)
-	p.anyErrands.Store(true)
+	p.noteDue(e)
 	return true
 }

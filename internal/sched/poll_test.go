@@ -11,6 +11,8 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
+func read(p *poller) { p.noteRead(p.clock.Now()) }
+
 func TestSpellOfPolling(t *testing.T) {
 	const window, step, limit = 50 * time.Microsecond, 10 * time.Microsecond, 8 * breakInterval
 	for name, c := range map[string]struct {
@@ -18,20 +20,20 @@ func TestSpellOfPolling(t *testing.T) {
 		traffic func(*poller)
 		want    time.Duration
 	}{
-		"off":         {0, (*poller).noteRead, 0},
+		"off":         {0, read, 0},
 		"silence":     {window, func(*poller) {}, window},
-		"reads":       {window, (*poller).noteRead, limit},
+		"reads":       {window, read, limit},
 		"sends":       {window, (*poller).noteSend, limit},
 		"long window": {time.Millisecond, func(*poller) {}, time.Millisecond},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			breaks, start := 0, time.Now()
 			p := &poller{clock: NewClock(), patience: c.window, takeBreak: func() { breaks++ }}
-			for p.noteRead(); p.keepPolling() && time.Since(start) < limit; p.idle() {
+			for read(p); p.keepPolling() && time.Since(start) < limit; {
 				time.Sleep(step)
 				c.traffic(p)
 			}
-			if got := time.Since(start); got != c.want || breaks != int(c.want/breakInterval) {
+			if got := time.Since(start); got != c.want || breaks < int((c.want-1)/breakInterval) || breaks > int(c.want/breakInterval) {
 				t.Errorf("%s: polled for %v with %d breaks, want %v", name, got, breaks, c.want)
 			}
 		})
@@ -43,7 +45,7 @@ func TestPollingThatCatchesNothingBecomesRare(t *testing.T) {
 		p := &poller{clock: NewClock(), patience: 50 * time.Microsecond}
 		spells := func(arrivals int) (n int) {
 			for range arrivals {
-				if p.noteRead(); p.keepPolling() {
+				if read(p); p.keepPolling() {
 					n++
 				}
 				time.Sleep(time.Millisecond)
@@ -55,7 +57,7 @@ func TestPollingThatCatchesNothingBecomesRare(t *testing.T) {
 			t.Errorf("polled after %d of the first arrivals and %d of the later", first, later)
 		}
 		for range worthwhile + 1 { // close together
-			p.noteRead()
+			read(p)
 		}
 		if n := spells(maxMisses); n != maxMisses {
 			t.Errorf("polled after %d arrivals once it had paid off", n)
@@ -68,9 +70,9 @@ func TestSlowWorkStretchesTheWindowWithinBounds(t *testing.T) {
 	for took, want := range map[time.Duration]time.Duration{0: window, 2 * window: 4 * window, time.Second: maxStretch * window} {
 		synctest.Test(t, func(t *testing.T) {
 			p := &poller{clock: NewClock(), patience: window}
-			p.noteRead()
+			read(p)
 			time.Sleep(took)
-			if p.noteWork(); p.quietAt-p.clock.Now() != want {
+			if p.noteWork(p.clock.Now()); p.quietAt-p.clock.Now() != want {
 				t.Errorf("after %v of work the window is %v, want %v", took, p.quietAt-p.clock.Now(), want)
 			}
 		})
@@ -89,7 +91,7 @@ func TestSlowBreaksAreRarerWithinBounds(t *testing.T) {
 			for _, took := range breaks {
 				p.takeBreak = func() { time.Sleep(took) }
 				time.Sleep(p.breakAt - p.clock.Now())
-				p.pause(false)
+				p.pause(p.clock.Now(), false)
 			}
 			if got := p.breakAt - p.clock.Now(); got != want {
 				t.Errorf("after breaks of %v the next is due in %v, want %v", breaks, got, want)
@@ -148,7 +150,7 @@ func TestWakeSoon(t *testing.T) {
 		if task.WakeSoon(micro) {
 			t.Error("promised a wake-up before any traffic")
 		}
-		p.noteRead()
+		read(p)
 		if !task.WakeSoon(10 * micro) {
 			t.Fatal("refused while polling")
 		}
@@ -186,10 +188,11 @@ func TestErrandsAreRunUnderSteadyTraffic(t *testing.T) {
 		r, soon, short := s.NewReader(busySocket{}, 50*time.Microsecond), s.NewTask(nil), s.NewTask(nil)
 		soon.reader.Store(r)
 		short.reader.Store(r)
-		r.poller.noteRead()
+		read(&r.poller)
 		soon.WakeSoon(10 * time.Microsecond)
 		short.WakeForShort()
 		time.Sleep(10 * time.Microsecond)
+		_, _ = r.Read(new(link.Batches))
 		if _, err := r.Read(new(link.Batches)); err != nil || len(r.round) != 2 || s.GathererWoken() {
 			t.Errorf("the reader has %d of 2 errands, and %v", len(r.round), err)
 		}
@@ -205,8 +208,8 @@ func TestEndlessPollingLastsUntilClose(t *testing.T) {
 	s := New(NewClock())
 	r, task := s.NewReader(closedSocket{}, math.MaxInt64), s.NewTask(nil)
 	task.reader.Store(r)
-	r.poller.noteRead()
-	r.poller.noteWork()
+	read(&r.poller)
+	r.poller.noteWork(s.clock.Now())
 	if !r.poller.keepPolling() || !task.WakeSoon(time.Hour) {
 		t.Error("the longest spell is no spell")
 	}

@@ -43,20 +43,22 @@ func (s *Scheduler) NewReader(from link.Receiver, poll time.Duration) *Reader {
 // It returns when all of those have.
 func (r *Reader) Serve(loop func()) { r.serve(loop) }
 
-// Read waits for datagrams as [link.Receiver.Receive] does. It does not wait while a
-// step has more to do, and so may return none.
+// Read waits for datagrams as [link.Receiver.Receive] does, and notes when they came. It
+// does not wait while there are steps to run, and so may return none.
 func (r *Reader) Read(batches *link.Batches) (n int, err error) {
-	if r.pollable == nil {
-		return r.receiver.Receive(batches)
+	if r.pollable != nil {
+		n, err = r.pollThenPark(batches)
+	} else {
+		n, err = r.receiver.Receive(batches)
 	}
-	n, err = r.pollThenPark(batches)
 	if err != nil {
 		r.poller.stop()
 		return 0, err
 	}
-	r.poller.noteRead()
-	bytes := 0
+	now, bytes := r.sched.clock.Now(), 0
+	r.poller.noteRead(now)
 	for _, b := range batches[:n] {
+		b.Arrived = now
 		bytes += len(b.Buf)
 	}
 	r.brief = n > 0 && bytes <= briefBytes
@@ -73,7 +75,6 @@ func (r *Reader) pollThenPark(batches *link.Batches) (int, error) {
 		case !r.poller.keepPolling():
 			return r.pollable.Receive(batches)
 		}
-		r.poller.idle()
 	}
 }
 
@@ -103,8 +104,9 @@ func (r *Reader) RunSteps() (stillOnDuty bool) {
 		r.Assign(unfinished)
 	}
 	if r.pollable != nil {
-		r.poller.noteWork()
-		r.poller.pause(r.woke || r.brief) // a region wakes its waiters without telling us
+		now := r.sched.clock.Now()
+		r.poller.noteWork(now)
+		r.poller.pause(now, r.woke || r.brief) // a region wakes its waiters without telling us
 	}
 	return true
 }
