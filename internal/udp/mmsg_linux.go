@@ -27,16 +27,24 @@ func iovec(data []byte) unix.Iovec {
 	return v
 }
 
+// errClosed is what mmsg gives for a socket that is closed.
+const errClosed = unix.EBADF
+
 // mmsg makes the call that trap names, and returns how many messages it moved.
 // The socket never blocks, so the scheduler need not be told, which would let it
 // hand the processor to another thread in the middle of a large copy.
-func mmsg(trap, fd uintptr, messages []mmsghdr) (int, unix.Errno) {
+func (s *socket) mmsg(trap uintptr, messages []mmsghdr) (n int, errno unix.Errno) {
+	s.inUse.RLock()
+	defer s.inUse.RUnlock()
+	if s.closed.Load() {
+		return 0, errClosed
+	}
 	for {
-		n, _, errno := unix.RawSyscall6(trap, fd, uintptr(unsafe.Pointer(&messages[0])), uintptr(len(messages)),
+		moved, _, errno := unix.RawSyscall6(trap, s.fd, uintptr(unsafe.Pointer(&messages[0])), uintptr(len(messages)),
 			unix.MSG_DONTWAIT, 0, 0)
 		switch errno {
 		case 0:
-			return int(n), 0
+			return int(moved), 0
 		case unix.EINTR:
 		default:
 			return 0, errno

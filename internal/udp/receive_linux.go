@@ -14,10 +14,7 @@ type batchReader struct {
 	socket   *socket
 	messages [len(link.Batches{})]mmsghdr
 	parts    [len(link.Batches{})]messageParts
-
-	read   func(fd uintptr) // bound once, since a new closure would be allocated
-	filled int              // by the last read
-	errno  unix.Errno       // of the last read
+	dry      bool // the last poll found nothing
 }
 
 // messageParts are what one message of recvmmsg points to.
@@ -28,11 +25,7 @@ type messageParts struct {
 	name    sockaddr
 }
 
-func (s *socket) newBatchReader() link.Poller {
-	r := &batchReader{socket: s}
-	r.read = func(fd uintptr) { r.filled, r.errno = mmsg(unix.SYS_RECVMMSG, fd, r.messages[:]) }
-	return r
-}
+func (s *socket) newBatchReader() link.Poller { return &batchReader{socket: s} }
 
 // Receive parks before it reads, because its caller has usually just polled in vain.
 func (r *batchReader) Receive(batches *link.Batches) (int, error) {
@@ -40,6 +33,7 @@ func (r *batchReader) Receive(batches *link.Batches) (int, error) {
 		if r.socket.parking.untilReadable() != nil {
 			time.Sleep(errorPause)
 		}
+		r.dry = false // much may have arrived while the thread was waking
 		if n, err := r.Poll(batches); n > 0 || err != nil {
 			return n, err
 		}
@@ -47,19 +41,28 @@ func (r *batchReader) Receive(batches *link.Batches) (int, error) {
 }
 
 func (r *batchReader) Poll(batches *link.Batches) (int, error) {
-	for i := range batches {
+	// A socket that was empty a moment ago hardly holds more than one datagram, and the
+	// kernel's look for a second would delay the first.
+	wanted := len(batches)
+	if r.dry {
+		wanted = 1
+	}
+	for i := range wanted {
 		if b, parts := readyToRead(&batches[i]), &r.parts[i]; b != parts.batch {
 			parts.batch, parts.data = b, iovec(b.Buf[:readSize])
 			r.messages[i].point(&parts.name, &parts.data, parts.control[:])
 		}
 	}
-	if r.socket.raw.Control(r.read) != nil {
+	filled, errno := r.socket.mmsg(unix.SYS_RECVMMSG, r.messages[:wanted])
+	switch errno {
+	case 0, unix.EAGAIN:
+	case errClosed:
 		return 0, net.ErrClosed
-	}
-	if r.errno != 0 && r.errno != unix.EAGAIN {
+	default:
 		time.Sleep(errorPause)
 	}
-	for i := range r.filled {
+	r.dry = filled == 0
+	for i := range filled {
 		m, parts := &r.messages[i], &r.parts[i]
 		n := int(m.transferred)
 		if m.Flags&(unix.MSG_TRUNC|unix.MSG_CTRUNC) != 0 {
@@ -68,7 +71,7 @@ func (r *batchReader) Poll(batches *link.Batches) (int, error) {
 		r.socket.describe(batches[i], n, parts.name.get(&r.socket.addresses), parseControl(parts.control[:m.Controllen]))
 		parts.batch = nil // the kernel has overwritten the message's lengths
 	}
-	return r.filled, nil
+	return filled, nil
 }
 
 func (r *batchReader) Yield() { r.socket.parking.passThrough() }

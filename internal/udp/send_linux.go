@@ -18,23 +18,9 @@ type sendCall struct {
 	data     [link.MaxSegments]unix.Iovec
 	control  [controlSize]byte
 	name     sockaddr
-
-	unsent []mmsghdr
-	errno  unix.Errno    // why some are unsent
-	flush  func(uintptr) // bound once, since a new closure would be allocated
 }
 
-var sendCalls = sync.Pool{New: func() any {
-	c := new(sendCall)
-	c.flush = func(fd uintptr) {
-		for c.errno = 0; len(c.unsent) > 0 && c.errno == 0; {
-			var n int
-			n, c.errno = mmsg(unix.SYS_SENDMMSG, fd, c.unsent)
-			c.unsent = c.unsent[n:]
-		}
-	}
-	return c
-}}
+var sendCalls = sync.Pool{New: func() any { return new(sendCall) }}
 
 func (s *socket) sendBatched(b *link.Batch, ifindex int) error {
 	c := sendCalls.Get().(*sendCall)
@@ -62,50 +48,45 @@ func (s *socket) transmit(c *sendCall, buf []byte, size int, control []byte) err
 			c.data[n], buf = iovec(buf[:end]), buf[end:]
 			c.messages[n].point(&c.name, &c.data[n], control)
 		}
-		c.unsent = c.messages[:n]
-		// Control keeps the descriptor from being closed and reused under the
-		// call, and admits any number of goroutines at once.
-		err := c.outcome(s.raw.Control(c.flush))
-		if err != nil && c.full() {
-			err = s.flushWaiting(c)
-		}
-		if err != nil {
+		if err := s.sendAll(c.messages[:n]); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// flushWaiting finishes a call that found the send buffer full. It looks again
-// every so often, since nothing reports when a device's queue has room again.
-func (s *socket) flushWaiting(c *sendCall) error {
-	deadline := time.Now().Add(sendPatience)
-	for time.Now().Before(deadline) {
-		err := s.withFD(func(fd uintptr) error {
-			watch := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}
-			if c.errno == unix.ENOBUFS {
-				watch = nil
-			}
-			_, _ = unix.Poll(watch, int(errorPause.Milliseconds())) // the next try tells
-			c.flush(fd)
-			return nil
-		})
-		if err != nil || !c.full() {
-			return c.outcome(err)
+// sendAll sends messages, and waits up to sendPatience in all if the buffer is full.
+func (s *socket) sendAll(messages []mmsghdr) error {
+	var deadline time.Time
+	for len(messages) > 0 {
+		n, errno := s.mmsg(unix.SYS_SENDMMSG, messages)
+		messages = messages[n:]
+		switch {
+		case errno == 0:
+			continue
+		case errno == errClosed:
+			return net.ErrClosed
+		case errno != unix.EAGAIN && errno != unix.ENOBUFS:
+			return errno
+		case deadline.IsZero():
+			deadline = time.Now().Add(sendPatience)
+		case time.Now().After(deadline):
+			return link.ErrSendFull
 		}
-	}
-	return link.ErrSendFull
-}
-
-func (c *sendCall) full() bool { return c.errno == unix.EAGAIN || c.errno == unix.ENOBUFS }
-
-// outcome returns the kernel's error, unless the descriptor was closed.
-func (c *sendCall) outcome(closed error) error {
-	switch {
-	case closed != nil:
-		return net.ErrClosed
-	case c.errno != 0:
-		return c.errno
+		s.awaitRoom(errno)
 	}
 	return nil
+}
+
+// awaitRoom waits a moment for the socket's buffer. After ENOBUFS it just waits, since
+// nothing reports when a device's queue has room again.
+func (s *socket) awaitRoom(errno unix.Errno) {
+	_ = s.withFD(func(fd uintptr) error {
+		watch := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}
+		if errno == unix.ENOBUFS {
+			watch = nil
+		}
+		_, err := unix.Poll(watch, int(errorPause.Milliseconds()))
+		return err // the next try tells
+	})
 }

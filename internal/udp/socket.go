@@ -55,7 +55,13 @@ type socket struct {
 	addresses addressCache
 	parking   *parking // nil on the portable path
 	groups    groups
-	closed    atomic.Bool
+
+	// The batched path's system calls use the descriptor directly, since going through raw
+	// costs a tenth of a poll. They hold inUse for reading, and check closed. Close takes it
+	// for writing, so the number is never reused under a call.
+	fd     uintptr
+	inUse  sync.RWMutex
+	closed atomic.Bool
 
 	writer  sync.Mutex // held by a send that may wait; guards the write deadline and marking
 	marking marking
@@ -88,6 +94,8 @@ func (s *socket) Close() error {
 	}
 	s.groups.close()
 	if s.granted.Batched {
+		s.inUse.Lock()
+		defer s.inUse.Unlock()
 		return errors.Join(s.file.Close(), s.parking.close())
 	}
 	return s.conn.Close()
