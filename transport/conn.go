@@ -159,10 +159,30 @@ func (c *Conn) Stats() qp.Stats { return c.ch.QP.Stats() }
 
 // Done returns a channel that is closed once the connection has ended, for any
 // reason. Messages may still be waiting for [Conn.Recv].
-func (c *Conn) Done() <-chan struct{} { return c.qpConn.Done() }
+func (c *Conn) Done() <-chan struct{} { return c.qpConn.ended }
 
-// Err returns nil until Done is closed, and then the reason.
-func (c *Conn) Err() error { return channel.Explain(c.qpConn.Err()) }
+// Err returns nil until Done is closed, and then the reason. That is so by the time
+// any call returns an error that has ended the connection.
+func (c *Conn) Err() error {
+	select {
+	case <-c.qpConn.ended:
+		return channel.Explain(c.qpConn.err)
+	default:
+		return nil
+	}
+}
+
+// opError returns the error of an operation. If the queue pair has failed, it first
+// makes Err and Done tell of that, which they otherwise would a moment later.
+func (c *Conn) opError(operation string, err error) error {
+	if err == nil {
+		return nil
+	}
+	if cause := c.ch.QP.Err(); cause != nil {
+		c.qpConn.noteEnd(cause)
+	}
+	return fmt.Errorf("transport: %s: %w", operation, channel.Explain(err))
+}
 
 // begin admits a call.
 func (c *Conn) begin() error {
@@ -192,7 +212,8 @@ func (c *Conn) leave(failed, unseen bool) {
 	defer c.mu.Unlock()
 	closing := c.drained != nil
 	c.lost = c.lost || failed && (unseen || closing)
-	if c.calls--; c.calls == 0 && closing {
+	c.calls--
+	if c.calls == 0 && closing {
 		close(c.drained)
 	}
 }
@@ -246,16 +267,10 @@ func (c *Conn) refuseCalls() (drained <-chan struct{}) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.drained == nil {
-		if c.drained = make(chan struct{}); c.calls == 0 {
+		c.drained = make(chan struct{})
+		if c.calls == 0 {
 			close(c.drained)
 		}
 	}
 	return c.drained
-}
-
-func connError(operation string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("transport: %s: %w", operation, channel.Explain(err))
 }

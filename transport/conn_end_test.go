@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
@@ -244,5 +245,43 @@ func TestAClosedDeviceTakesNoShutdownHook(t *testing.T) {
 	}
 	if _, err := dev.OnShutdown(func(context.Context) error { return nil }); !errors.Is(err, net.ErrClosed) {
 		t.Errorf("got %v for a hook that would never run", err)
+	}
+}
+
+func TestErrAndDoneAreSetOnceACallHasReportedTheEnd(t *testing.T) {
+	revoked := func(s *connScene) mr.Remote {
+		e := must(s.b.Expose(make([]byte, 8), mr.Config{Access: allRights}))
+		s.is(e.Deregister(), nil)
+		return e.Remote()
+	}
+	for name, call := range map[string]func(*connScene) error{
+		"refused": func(s *connScene) error { return s.a.Read(s.ctx, revoked(s), make([]byte, 8)) },
+		"closed by the peer": func(s *connScene) error {
+			s.is(s.b.Close(), nil)
+			_, err := s.a.Recv(s.ctx, nil)
+			return err
+		},
+		"unreachable": func(s *connScene) error {
+			s.hostB.Crash()
+			return s.a.Send(s.ctx, nil)
+		},
+		"cancelled too late": func(s *connScene) error {
+			data := make([]byte, 8*qp.MaxCancelCopy)
+			return s.a.Write(s.within(time.Microsecond), must(s.b.Expose(data, mr.Config{Access: allRights})).Remote(), data)
+		},
+	} {
+		for range 20 { // it is a race against the goroutine that follows the queue pair
+			runConn(t, transport.ConnConfig{}, func(s *connScene) {
+				err := call(s)
+				select {
+				case <-s.a.Done():
+				default:
+					t.Fatalf("%s: Done is open after %v", name, err)
+				}
+				if err == nil || s.a.Err() == nil {
+					t.Fatalf("%s: the call gave %v, and Err %v", name, err, s.a.Err())
+				}
+			})
+		}
 	}
 }

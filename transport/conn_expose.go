@@ -23,11 +23,11 @@ func (c *Conn) Expose(buf []byte, cfg mr.Config) (*Exposure, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.drained != nil {
-		return nil, connError("expose", errConnClosed.Cause)
+		return nil, c.opError("expose", errConnClosed.Cause)
 	}
 	region, err := c.ch.PD.Register(buf, cfg)
 	if err != nil {
-		return nil, connError("expose", err)
+		return nil, c.opError("expose", err)
 	}
 	if c.exposed == nil {
 		c.exposed = make(map[*Exposure]struct{})

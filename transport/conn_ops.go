@@ -56,55 +56,55 @@ func (op *Op) isAtomic() bool { return op.code == qp.CompareSwap || op.code == q
 
 // Send sends data as one message. It waits while the peer has no room for it.
 func (c *Conn) Send(ctx context.Context, data []byte) error {
-	return connError("send", c.do(ctx, SendOp(data)))
+	return c.opError("send", c.do(ctx, SendOp(data)))
 }
 
 // Write places data at the start of to, without the peer's program taking part.
 func (c *Conn) Write(ctx context.Context, to mr.Remote, data []byte) error {
-	return connError("write", c.do(ctx, WriteOp(to, data)))
+	return c.opError("write", c.do(ctx, WriteOp(to, data)))
 }
 
 // WriteImm is [Conn.Write], after which the peer receives imm as it would a message.
 func (c *Conn) WriteImm(ctx context.Context, to mr.Remote, data []byte, imm uint32) error {
-	return connError("write", c.do(ctx, WriteImmOp(to, data, imm)))
+	return c.opError("write", c.do(ctx, WriteImmOp(to, data, imm)))
 }
 
 // Read fills buf from the start of from. After an error buf holds nothing of use.
 func (c *Conn) Read(ctx context.Context, from mr.Remote, buf []byte) error {
-	return connError("read", c.do(ctx, ReadOp(from, buf)))
+	return c.opError("read", c.do(ctx, ReadOp(from, buf)))
 }
 
 // CompareSwap atomically sets the aligned 8 bytes at the start of word to swap if
 // they equal compare, and returns what they held.
 func (c *Conn) CompareSwap(ctx context.Context, word mr.Remote, compare, swap uint64) (old uint64, err error) {
 	err = c.do(ctx, CompareSwapOp(word, compare, swap, &old))
-	return old, connError("compare and swap", err)
+	return old, c.opError("compare and swap", err)
 }
 
 // FetchAdd atomically adds to the aligned 8 bytes at the start of word, and
 // returns what they held.
 func (c *Conn) FetchAdd(ctx context.Context, word mr.Remote, add uint64) (old uint64, err error) {
 	err = c.do(ctx, FetchAddOp(word, add, &old))
-	return old, connError("fetch and add", err)
+	return old, c.opError("fetch and add", err)
 }
 
 // ReadRecord fills buf with the start of one version of a peer's [mr.Record], and
 // returns that version. It retries while a write is in the way, until ctx ends.
 func (c *Conn) ReadRecord(ctx context.Context, record mr.Remote, buf []byte) (version uint64, err error) {
 	if c.qpConn.info.InitiatorDepth == 0 {
-		return 0, connError("read record", errNoReads)
+		return 0, c.opError("read record", errNoReads)
 	}
 	if err = c.begin(); err == nil {
 		version, err = c.ch.QP.ReadRecord(ctx, record, buf)
 		c.finish(false, err)
 	}
-	return version, connError("read record", err)
+	return version, c.opError("read record", err)
 }
 
 // Do posts ops together and waits once for them all. They take effect in order,
 // with no other goroutine's operation in between, and none after one that fails.
 // Whatever follows a READ or an atomic waits for its result, except another READ.
-func (c *Conn) Do(ctx context.Context, ops ...Op) error { return connError("do", c.do(ctx, ops...)) }
+func (c *Conn) Do(ctx context.Context, ops ...Op) error { return c.opError("do", c.do(ctx, ops...)) }
 
 func (c *Conn) do(ctx context.Context, ops ...Op) error {
 	if len(ops) == 0 {
@@ -161,7 +161,8 @@ func (b *batch) requests(ops []Op) []qp.SendWR {
 	var afterRead, afterAtomic bool
 	for i := range ops {
 		op, buf, wr := &ops[i], &b.buffers[i], &b.wrs[i]
-		if buf.sgl[0] = mr.Bytes(op.data); op.isAtomic() {
+		buf.sgl[0] = mr.Bytes(op.data)
+		if op.isAtomic() {
 			buf.sgl[0] = mr.Bytes(buf.word[:])
 		}
 		*wr = qp.SendWR{

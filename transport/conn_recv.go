@@ -30,7 +30,7 @@ type Message struct {
 // fault, the message comes in a new slice, beside a [qp.LocalProtectionError].
 func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
 	if c.discarding.Load() {
-		return Message{}, connError("receive", errConnClosed)
+		return Message{}, c.opError("receive", errConnClosed)
 	}
 	var completions [1]qp.Completion
 	if _, err := c.ch.RecvCQ.Wait(ctx, completions[:]); err != nil {
@@ -38,12 +38,12 @@ func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
 			<-c.qpConn.Done()
 			err = c.qpConn.Err()
 		}
-		return Message{}, connError("receive", err)
+		return Message{}, c.opError("receive", err)
 	}
 	done := &completions[0]
 	m, err := c.inbox.take(done, buf)
 	c.postRecv(int(done.ID)) // after a failure too, so that every later call finds one
-	return m, connError("receive", err)
+	return m, c.opError("receive", err)
 }
 
 // openInbox posts all the receives.

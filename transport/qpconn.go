@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"sync"
 
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/packet/mad"
@@ -24,7 +25,12 @@ type QPConn struct {
 	qp       *qp.QP
 	exchange *cm.Exchange
 	done     chan struct{}
-	err      error // guarded by done
+	err      error // may be read once done or ended is closed
+
+	// ended is closed no later than done, and as soon as a call of a Conn has found the
+	// queue pair failed. Its requests may then still be flushing.
+	ended   chan struct{}
+	endOnce sync.Once
 }
 
 // A QPConnConfig holds the settings of one end of a [QPConn].
@@ -110,7 +116,7 @@ func (c *QPConn) Disconnect(ctx context.Context) (err error) {
 // newQPConn returns the connection for a connected queue pair, if settle, which runs on
 // the connection manager's goroutine, returns nil.
 func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(*cm.Machine) error) (*QPConn, error) {
-	c, failed := &QPConn{info: info, qp: q, exchange: x, done: make(chan struct{})}, q.Failed()
+	c, failed := &QPConn{info: info, qp: q, exchange: x, done: make(chan struct{}), ended: make(chan struct{})}, q.Failed()
 	err := d.cm.Do(func(m *cm.Machine) error {
 		if err := settle(m); err != nil {
 			return err
@@ -135,12 +141,19 @@ func (c *QPConn) follow(manager *cm.Driver, failed <-chan struct{}) {
 	case <-c.exchange.Ended():
 		c.qp.Fail(c.exchange.Err())
 	}
-	c.err = stopCause(c.qp)
+	c.noteEnd(stopCause(c.qp))
 	_ = manager.Do(func(m *cm.Machine) error { // once it has stopped, there is nobody to tell
 		m.Disconnect(c.exchange, c.err)
 		return nil
 	})
 	close(c.done)
+}
+
+func (c *QPConn) noteEnd(cause error) {
+	c.endOnce.Do(func() {
+		c.err = cause
+		close(c.ended)
+	})
 }
 
 // stopCause returns why q.Failed was closed, which a reset makes q forget.
