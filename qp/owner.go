@@ -14,6 +14,13 @@ func (o *owner) Stop() { (*QP)(o).stop(engine.ErrClosed, false) }
 
 func (o *owner) Sending() bool { return o.sq.head.Load() != o.sq.tail.Load() }
 
+func (o *owner) Finish() (done bool, err error) {
+	o.task.Borrow()
+	defer o.task.Return()
+	o.m.now = o.eng.Clock.Now()
+	return o.m.resp.finish()
+}
+
 func (o *owner) AddressGone(addr netip.Addr) {
 	q := (*QP)(o)
 	if q.shown.settings().source.WithZone("") != addr.WithZone("") {

@@ -141,6 +141,7 @@ func (r *responder) pullReplies(t *path.Turn) {
 		}
 		r.putReply(t, reply)
 	}
+	r.movedAt = r.now
 	if resent > 0 {
 		r.slot.Count(func(c *engine.Counters) { c.Retransmitted += resent })
 	}

@@ -39,6 +39,8 @@ type responder struct {
 	fatal   *fault // ends the queue pair once earlier replies are out
 	replies replies
 
+	finishing
+
 	cnpOwed bool
 	nextCNP time.Duration
 	grh     []byte // scratch for the header area of a UD receive
@@ -51,6 +53,7 @@ func (r *responder) sharesQueue() bool { return r.recvDMA != r.dma }
 // flush ends the queue pair's own receives and its replies, because of its failure. An
 // ACK that is owed still goes, unless it would vouch for a reply that never will.
 func (r *responder) flush() {
+	r.wrapUp()
 	if r.replies.pending > 0 {
 		r.owed = owed{}
 	}
@@ -122,6 +125,8 @@ func (r *responder) receiveRequest(p *packet.Packet) {
 	case ahead < 0:
 		drop(r.common, packet.DropDuplicate, r.psn, p.PSN)
 		r.receiveDuplicate(p, r.expected+seq(ahead))
+	case r.comesTooLate(p):
+		r.ignore()
 	default:
 		r.receiveExpected(p)
 	}
@@ -144,6 +149,7 @@ func (r *responder) receiveExpected(p *packet.Packet) {
 		r.turnDown(p, f)
 		return
 	}
+	r.noteExecuted(p)
 	r.psn, r.expected, r.silent = r.psn.Add(int(packets)), r.expected+packets, false
 	if op != packet.OpSend && op != packet.OpWrite {
 		r.owed = owed{} // the reply says as much

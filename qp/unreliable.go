@@ -10,6 +10,11 @@ import (
 // receiveUnreliable handles a packet on UC, where a fault costs just the message.
 // A receive that it had begun to fill serves the next one.
 func (r *responder) receiveUnreliable(p *packet.Packet) {
+	if r.comesTooLate(p) {
+		r.ignore()
+		r.operation = 0
+		return
+	}
 	if p.Opcode.IsFirst() {
 		r.operation, r.psn = 0, p.PSN
 	} else if p.PSN != r.psn || r.operation == 0 {
@@ -17,7 +22,7 @@ func (r *responder) receiveUnreliable(p *packet.Packet) {
 		drop(r.common, packet.DropOutOfSequence, r.psn, p.PSN)
 		return
 	}
-	r.psn = r.psn.Add(1)
+	r.psn, r.movedAt = r.psn.Add(1), r.now
 	if _, f := r.execute(p); f != nil {
 		r.operation = 0
 		r.dropUnreliable(f)

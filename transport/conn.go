@@ -27,7 +27,8 @@ const (
 )
 
 // ErrUndelivered means that a connection was closed before the peer had
-// acknowledged all that was sent. The peer may have any part of that.
+// acknowledged all that was sent, or before an operation of the peer was over. Either may
+// have taken effect in any part.
 var ErrUndelivered = errors.New("data may not have been delivered")
 
 var errConnClosed = &qp.Error{Status: qp.Flushed, Cause: net.ErrClosed}
@@ -100,6 +101,7 @@ func (cfg ConnConfig) withDefaults() (ConnConfig, error) {
 //
 // A Conn must be closed even after it has ended.
 type Conn struct {
+	dev        *Device
 	cfg        ConnConfig
 	ch         *channel.Channel
 	inbox      *inbox
@@ -123,7 +125,7 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QP
 	if err != nil {
 		return nil, fmt.Errorf("transport: %w", err)
 	}
-	c := &Conn{cfg: cfg, inbox: &inbox{slotSize: cfg.MaxMessage}}
+	c := &Conn{dev: d, cfg: cfg, inbox: &inbox{slotSize: cfg.MaxMessage}}
 	if c.ch, err = d.newChannel(cfg, c.inbox); err != nil {
 		return nil, fmt.Errorf("transport: new connection: %w", err)
 	}
@@ -218,46 +220,57 @@ func (c *Conn) leave(failed, unseen bool) {
 	}
 }
 
-// Shutdown closes the connection gracefully. It refuses new operations, waits
-// for those under way, cancelled ones included, disconnects, and waits for the
-// peer to confirm. If ctx or the connection ends before all is delivered, the
-// error matches [ErrUndelivered]. Either way the connection is closed and its
-// exposed memory revoked. Messages that had arrived can still be received.
+// Shutdown closes the connection gracefully. It refuses new operations, and waits for
+// those under way, cancelled ones included, and then for any that the peer has begun.
+// Then it disconnects, and waits for the peer to confirm. If ctx or the connection ends
+// before all is delivered, the error matches [ErrUndelivered]. Either way the connection
+// is closed and its exposed memory revoked. Messages that had arrived can still be received.
 func (c *Conn) Shutdown(ctx context.Context) error {
-	err := c.end(ctx)
+	c.awaitCalls(ctx)
+	cutOff := c.dev.eng.Finish(ctx, c.ch.QP.QPN())
+	err := c.end(ctx, cutOff)
 	_ = c.qpConn.Disconnect(ctx) // a missing confirmation loses nothing
 	return err
 }
 
-// Close is [Conn.Shutdown] with one second's patience, except that it discards
-// unread messages and does not wait for the peer to confirm. Later calls return
-// the same result.
+// Close is [Conn.Shutdown] with one second's patience, except that it discards unread
+// messages, and waits neither for the peer's operations nor for the peer to confirm.
+// Later calls return the same result.
 func (c *Conn) Close() error {
 	ctx, cancel := context.WithTimeout(context.Background(), connLinger)
 	defer cancel()
 	c.discarding.Store(true)
-	err := c.end(ctx)
+	c.awaitCalls(ctx)
+	err := c.end(ctx, nil)
 	c.emptyInbox()
 	return err
 }
 
-func (c *Conn) end(ctx context.Context) error {
-	drained := c.refuseCalls()
+// awaitCalls refuses new calls, and waits for those under way until ctx ends.
+func (c *Conn) awaitCalls(ctx context.Context) {
 	select {
-	case <-drained:
+	case <-c.refuseCalls():
 	case <-ctx.Done():
 	}
+}
+
+// end disconnects and frees everything. If set, cutOff is why an operation of the peer
+// was not finished.
+func (c *Conn) end(ctx context.Context, cutOff error) error {
 	_ = c.qpConn.Close()
-	<-drained
+	<-c.refuseCalls() // closing has ended the calls that were left
 	c.endOnce.Do(func() {
 		c.ch.Destroy()
 		c.revokeAll()
 		c.mu.Lock() // a shutdown of the device can overtake newConn
 		defer c.mu.Unlock()
 		c.unregister()
+		cause := cutOff
 		if c.lost {
-			cause := channel.Explain(cmp.Or(ctx.Err(), c.qpConn.Err()))
-			c.endErr = fmt.Errorf("transport: close: %w: %w", ErrUndelivered, cause)
+			cause = cmp.Or(ctx.Err(), c.qpConn.Err())
+		}
+		if cause != nil {
+			c.endErr = fmt.Errorf("transport: close: %w: %w", ErrUndelivered, channel.Explain(cause))
 		}
 	})
 	return c.endErr

@@ -47,9 +47,9 @@ func (d *Device) OnShutdown(f func(context.Context) error) (cancel func(), err e
 
 // Shutdown closes the device gracefully. It closes the listeners, refuses to
 // dial, shuts down every [Conn] and stream, waits until the other queue pairs have
-// completed their send requests, and then calls [Device.Close]. If ctx or a
-// connection ends before all is delivered, the error matches [ErrUndelivered].
-// The device is closed in any case.
+// completed their send requests and the operations that their peers have begun, and
+// then calls [Device.Close]. If ctx or a connection ends before all that is over, the
+// error matches [ErrUndelivered]. The device is closed in any case.
 func (d *Device) Shutdown(ctx context.Context) error {
 	_ = d.cm.Do(func(m *cm.Machine) error { m.Retire(); return nil }) // fails only if closed
 	s := &d.shutdown
@@ -59,14 +59,23 @@ func (d *Device) Shutdown(ctx context.Context) error {
 	s.mu.Unlock()
 
 	errs := make([]error, len(hooks))
-	var undelivered error
 	var running sync.WaitGroup
 	for i, f := range hooks {
 		running.Go(func() { errs[i] = (*f)(ctx) })
 	}
 	running.Wait()
-	if err := backoff.Until(ctx, func() (bool, error) { return !d.eng.Sending(), nil }); err != nil && d.eng.Sending() {
-		undelivered = fmt.Errorf("transport: shut down: %w: %w", ErrUndelivered, err)
+	return errors.Join(errors.Join(errs...), d.drain(ctx), d.Close())
+}
+
+// drain waits for what the queue pairs have under way. Their own requests come first:
+// if two devices each stopped serving the other before that, both would wait for ever.
+func (d *Device) drain(ctx context.Context) error {
+	err := backoff.Until(ctx, func() (bool, error) { return !d.eng.Sending(), nil })
+	if err == nil || !d.eng.Sending() {
+		err = d.eng.FinishAll(ctx)
 	}
-	return errors.Join(errors.Join(errs...), undelivered, d.Close())
+	if err != nil {
+		return fmt.Errorf("transport: shut down: %w: %w", ErrUndelivered, err)
+	}
+	return nil
 }

@@ -4,6 +4,8 @@
 package engine
 
 import (
+	"cmp"
+	"context"
 	crand "crypto/rand"
 	"fmt"
 	"maps"
@@ -17,6 +19,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/goroce/roce/internal/backoff"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/sched"
@@ -172,6 +175,37 @@ func (e *Engine) Wait() { e.goroutines.Wait() }
 // Sending reports whether any queue pair has a send request outstanding.
 func (e *Engine) Sending() bool {
 	return slices.ContainsFunc(e.allSlots(), func(s *Slot) bool { return s.owner.Sending() })
+}
+
+// Finish waits for the operations that a queue pair's peer has begun, and lets it begin
+// no more. It fails if ctx ends first, or one of them is cut off or stalls.
+func (e *Engine) Finish(ctx context.Context, qpn packet.QPN) error {
+	if s := e.slot(qpn); s != nil {
+		return finish(ctx, []*Slot{s})
+	}
+	return nil
+}
+
+// FinishAll is Finish for every queue pair.
+func (e *Engine) FinishAll(ctx context.Context) error { return finish(ctx, e.allSlots()) }
+
+func finish(ctx context.Context, slots []*Slot) (failure error) {
+	look := func() (allDone bool, _ error) {
+		slots = slices.DeleteFunc(slots, func(s *Slot) bool {
+			done, err := s.owner.Finish()
+			failure = cmp.Or(failure, err)
+			return done
+		})
+		return len(slots) == 0, nil
+	}
+	// The first look comes even if ctx has ended, since nothing may be under way.
+	if allDone, _ := look(); allDone {
+		return failure
+	}
+	if err := backoff.Until(ctx, look); err != nil {
+		return fmt.Errorf("an operation of the peer was under way: %w", err)
+	}
+	return failure
 }
 
 // AddressGone tells every queue pair that the host has lost an address.

@@ -28,6 +28,10 @@ type Owner interface {
 	Sending() bool // a send request is outstanding
 	AddressGone(addr netip.Addr)
 	Refuse(status uint8) // see [Engine.Refuse]
+
+	// Finish lets the peer begin no new operation, and reports whether those that it has
+	// begun are over. The error says that one of them never will be.
+	Finish() (done bool, err error)
 }
 
 // A Slot is one queue pair's place in an Engine: its number, inbox and counters.
