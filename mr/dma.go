@@ -12,7 +12,7 @@ import (
 
 // A DMA is one queue pair's way into a domain's memory. It is for package qp:
 // programs cannot make one, and its methods are no part of the stable API.
-// Check, Gather, Inline and Scatter are safe for concurrent use; the other methods
+// Admits, Check, Gather, Inline and Scatter are safe for concurrent use; the other methods
 // are not.
 type DMA struct {
 	pd *PD
@@ -89,6 +89,9 @@ func (d *DMA) Scatter(list []Span, offset int, p []byte) error {
 	return moveList(transfer{pd: d.pd, need: LocalWrite}, p, list, offset)
 }
 
+// Admits reports whether a message may begin to arrive in list now.
+func (d *DMA) Admits(list []Span) bool { return len(list) == 0 || list[0].mem.admits() }
+
 // Bind carries out b.
 func (d *DMA) Bind(b *Binding) error {
 	d.hasBound = true
@@ -108,11 +111,16 @@ func (d *DMA) Invalidate(key packet.RKey) error {
 	return fmt.Errorf("rkey %v is no type 2 window that this QP has bound", key)
 }
 
-// Write places p at the start of at, all of which the key must cover.
-func (d *DMA) Write(at Remote, p []byte) *engine.Refusal {
+// Write places p at the start of at, all of which the key must cover. If p is the first
+// packet of its message, the refusal may be [engine.NotReady].
+func (d *DMA) Write(at Remote, p []byte, first bool) *engine.Refusal {
 	g, refusal := d.open(at, RemoteWrite)
 	if refusal != nil {
 		return refusal
+	}
+	if first && !g.mem.admits() {
+		g.mem.unlock()
+		return engine.NotReady
 	}
 	err := g.mem.write(p, g.offset)
 	g.mem.noteWrite()

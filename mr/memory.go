@@ -4,17 +4,19 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/packet"
 )
 
 // memory is the engine's side of a Region. The engine locks it for each copy, of one
 // packet at most, which is what makes every change here a barrier.
 type memory struct {
-	pd     *PD
-	key    packet.RKey
-	base   uint64
-	size   int
-	shared bool
+	pd      *PD
+	key     packet.RKey
+	base    uint64
+	size    int
+	shared  bool
+	account *engine.Account // of a connection's own store, or nil
 
 	// The lock guards what follows, and is taken after a window's. Whoever only reads
 	// access or waits for writes takes just its mutex, and so waits for no callback.
@@ -44,6 +46,9 @@ func (m *memory) checkAccess(access Access) error {
 	}
 	return access.checkBacked(m, access, m.base, 0)
 }
+
+// admits reports whether a message may begin to arrive in m, which may be nil.
+func (m *memory) admits() bool { return m == nil || m.account == nil || m.account.Admits() }
 
 func (m *memory) checkUnbound() error {
 	if m.windows > 0 {

@@ -74,7 +74,12 @@ func (pd *PD) RegisterStore(store Store, size int, cfg Config) (*Region, error) 
 	if store == nil || size < 0 || cfg.Shared {
 		return nil, errors.New("mr: register: a store must exist, have a size of 0 or more, and not be Shared")
 	}
-	return pd.register(&memory{store: store, size: size}, cfg)
+	m := &memory{store: store, size: size}
+	if holder, ok := store.(engine.AccountHolder); ok {
+		m.account = holder.UnreadAccount()
+		m.account.Open(pd.eng)
+	}
+	return pd.register(m, cfg)
 }
 
 func (pd *PD) register(m *memory, cfg Config) (*Region, error) {
@@ -153,6 +158,9 @@ func (r *Region) Deregister() error {
 		m.gone, m.buf, m.store, m.persist = true, nil, nil, nil
 		m.wakeWaiters()
 		m.pd.forget(m.key)
+		if m.account != nil {
+			m.account.Close()
+		}
 	}
 	return nil
 }

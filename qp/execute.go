@@ -94,7 +94,7 @@ func (r *responder) claim() bool {
 func (r *responder) executeSend(p *packet.Packet) *fault {
 	if p.Opcode.IsFirst() {
 		r.placed = 0
-		if !r.claim() {
+		if !r.claim() || !r.recvDMA.Admits(r.recv.sgl.spans) {
 			return errNoReceive
 		}
 	}
@@ -141,7 +141,7 @@ func (r *responder) executeWrite(p *packet.Packet) *fault {
 		return errNoReceive
 	}
 	if n > 0 { // an empty WRITE names no memory
-		if f := denied(r.dma.Write(r.target, p.Payload)); f != nil {
+		if f := denied(r.dma.Write(r.target, p.Payload, p.Opcode.IsFirst())); f != nil {
 			return f
 		}
 	}

@@ -85,7 +85,7 @@ type fault struct {
 }
 
 // errNoReceive is the one fault that a retry can cure.
-var errNoReceive = &fault{Refusal: &engine.Refusal{Reason: packet.DropNoReceive}}
+var errNoReceive = &fault{Refusal: engine.NotReady}
 
 func invalid[E, A any](summary string, expected E, actual A) *fault {
 	refusal := engine.Refuse(packet.DropInvalidRequest, summary, expected, actual)
@@ -97,6 +97,8 @@ func denied(refusal *engine.Refusal) *fault {
 	switch {
 	case refusal == nil:
 		return nil
+	case refusal == engine.NotReady:
+		return errNoReceive
 	case refusal.Reason == packet.DropMemoryFailed:
 		return &fault{Refusal: refusal, syndrome: packet.NAKRemoteOperation, status: LocalOperationError}
 	}

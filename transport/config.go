@@ -61,7 +61,7 @@ type Config struct {
 }
 
 // Limits bound what a device hands out. Going beyond one is an error that
-// matches [ErrLimit].
+// matches [ErrLimit], unless its field says otherwise.
 //
 //nolint:revive // QPs is the plural of QP
 type Limits struct {
@@ -77,6 +77,13 @@ type Limits struct {
 	// ReceiveMemory is the bytes of packets that may wait for their queue pairs, an
 	// eighth of it for any one; default 64 MiB. More are dropped and counted.
 	ReceiveMemory int
+
+	// UnreadMemory is the bytes that all Conns and streams together may hold for Recv and
+	// Read; default 512 MiB. Beyond it their senders wait, and nothing is lost. Each
+	// connection may always hold one message or frame, so none that is being read stalls.
+	// The default does not apply to a connection whose own settings say how much it may
+	// hold: a RecvDepth, a MaxMessage above 1 MiB, or a stream's Window.
+	UnreadMemory int
 }
 
 // parseDeviceAddr parses [Config.Addr].

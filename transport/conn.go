@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport/internal/channel"
@@ -43,7 +44,8 @@ type ConnConfig struct {
 	MaxMessage int
 
 	// RecvDepth is how many messages and immediates may wait for [Conn.Recv] before
-	// the sender has to; default 64. Only those that do wait take memory.
+	// the sender has to; default 64. Only those that do wait take memory. Left at its
+	// default, it is also subject to the device's [Limits].UnreadMemory.
 	RecvDepth int
 
 	// SendDepth is how many operations may be under way, and so the most in one
@@ -121,11 +123,13 @@ type Conn struct {
 
 // newConn builds a Conn, and has connect bring up its queue pair.
 func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QPConn, error)) (*Conn, error) {
+	in := &inbox{account: engine.Account{Configured: cfg.RecvDepth != 0 || cfg.MaxMessage > defaultMaxMessage}}
 	cfg, err := cfg.withDefaults()
 	if err != nil {
 		return nil, fmt.Errorf("transport: %w", err)
 	}
-	c := &Conn{dev: d, cfg: cfg, inbox: &inbox{slotSize: cfg.MaxMessage}}
+	in.slotSize = cfg.MaxMessage
+	c := &Conn{dev: d, cfg: cfg, inbox: in}
 	if c.ch, err = d.newChannel(cfg, c.inbox); err != nil {
 		return nil, fmt.Errorf("transport: new connection: %w", err)
 	}

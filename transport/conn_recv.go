@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport/internal/pages"
@@ -50,6 +51,7 @@ func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
 func (c *Conn) openInbox() {
 	c.inbox.slots = make([]pages.Queue, c.cfg.RecvDepth)
 	for slot := range c.inbox.slots {
+		c.inbox.slots[slot].Account = &c.inbox.account
 		c.postRecv(slot)
 	}
 }
@@ -77,7 +79,11 @@ func (c *Conn) emptyInbox() {
 type inbox struct {
 	slotSize int
 	slots    []pages.Queue
+	account  engine.Account
 }
+
+// UnreadAccount implements [engine.AccountHolder].
+func (in *inbox) UnreadAccount() *engine.Account { return &in.account }
 
 // WriteAt relies on the packets of a message being placed in order.
 func (in *inbox) WriteAt(p []byte, offset int64) (int, error) {

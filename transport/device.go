@@ -75,7 +75,8 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 		poll = 0 // only Linux's batched path polls; in virtual time a spell would never end
 	}
 	d.eng = engine.New(engine.Config{
-		Env: env, Sockets: engineSockets{d.sockets, d.addresses}, Granted: granted, Poll: poll, Limits: limits,
+		Env: env, Sockets: engineSockets{d.sockets, d.addresses}, Granted: granted, Poll: poll,
+		Limits: limits, UnreadLimitIsSet: cfg.Limits.UnreadMemory != 0,
 		Log: d.log, Tap: cfg.Tap, OnDrop: cfg.OnDrop, AcceptBadICRC: cfg.AcceptBadICRC, Management: d.receiveManagement,
 	})
 

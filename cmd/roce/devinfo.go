@@ -52,6 +52,7 @@ type limitsReport struct {
 	ReadDepth          int `json:"read_depth"`
 	PendingConnections int `json:"pending_connections"`
 	ReceiveMemory      int `json:"receive_memory"`
+	UnreadMemory       int `json:"unread_memory"`
 }
 
 type buffersReport struct {
@@ -158,7 +159,8 @@ func (r *deviceReport) print(out io.Writer) error {
 	fmt.Fprintf(table, "offloads\tGSO %s, GRO %s, batched calls %s\n", onOff[r.Offloads.GSO], onOff[r.Offloads.GRO], onOff[r.Offloads.Batched])
 	fmt.Fprintf(table, "limits\t%d QPs, %d regions, %d pending connections\n", l.QPs, l.Regions, l.PendingConnections)
 	fmt.Fprintf(table, "\t%d requests in a queue, %d completions in a CQ\n", l.QueueDepth, l.CQSize)
-	fmt.Fprintf(table, "\t%d SGEs, %s inline, READ depth %d, %s of receive memory\n", l.SGEs, byteSize(l.Inline), l.ReadDepth, byteSize(l.ReceiveMemory))
+	fmt.Fprintf(table, "\t%d SGEs, %s inline, READ depth %d\n", l.SGEs, byteSize(l.Inline), l.ReadDepth)
+	fmt.Fprintf(table, "\t%s of receive memory, %s of unread data\n", byteSize(l.ReceiveMemory), byteSize(l.UnreadMemory))
 	fmt.Fprintf(table, "\nINDEX\tGID\tTYPE\tINTERFACE\tVLAN\tMAC\n")
 	for _, g := range r.GIDs {
 		fmt.Fprintf(table, "%d\t%v\t%s\t%s\t%d\t%s\n", g.Index, g.GID, g.Type, g.Interface, g.VLAN, g.MAC)

@@ -35,6 +35,7 @@ func perfCases() []perfCase {
 		{"send_bw", "-D 4 -b -s 1001", false, []int{1001}, 0},
 		{"write_bw", "-n 20 -b", false, []int{65536}, 20},
 		{"write_bw", "-n 20 -q 4", false, []int{65536}, 80},
+		{"write_bw", "-n 20 -b -q 32 -t 1 -s 1000", false, []int{1000}, 640}, // queue pairs share sends
 		{"send_bw", "-n 20 -b -q 2 -R", false, []int{65536}, 40},
 		{"write_bw", "-n 20 -c UC -s 5000", false, []int{5000}, 20},
 		{"write_bw", "-n 20 -s 10002 -m 1024", false, []int{10002}, 20},

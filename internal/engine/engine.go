@@ -48,14 +48,15 @@ type Sockets interface {
 // Config is what an Engine is made from.
 type Config struct {
 	Env
-	Sockets       Sockets
-	Granted       link.Info     // what all the sockets have
-	Poll          time.Duration // how long a reader polls after traffic
-	Limits        Limits        // with defaults
-	Log           *zap.Logger
-	Tap           func(packet.Datagram)
-	OnDrop        func(packet.Drop)
-	AcceptBadICRC bool
+	Sockets          Sockets
+	Granted          link.Info     // what all the sockets have
+	Poll             time.Duration // how long a reader polls after traffic
+	Limits           Limits        // with defaults
+	UnreadLimitIsSet bool          // Limits.UnreadMemory is not just the default
+	Log              *zap.Logger
+	Tap              func(packet.Datagram)
+	OnDrop           func(packet.Drop)
+	AcceptBadICRC    bool
 
 	// Management is handed each intact packet for QP 1, by a socket's reader.
 	Management func(envelope link.Envelope, datagram []byte)
@@ -72,6 +73,7 @@ type Engine struct {
 	done       chan struct{}
 	regions    atomic.Int64
 	queued     atomic.Int64 // bytes in all inboxes
+	unread     atomic.Int64 // bytes in all accounts
 	traffic    traffic
 	tally      tally
 	logged     logLimiter

@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"fmt"
+	"math"
 
 	"github.com/goroce/roce/internal/path"
 )
@@ -23,6 +24,7 @@ type Limits struct {
 	ReadDepth          int
 	PendingConnections int
 	ReceiveMemory      int
+	UnreadMemory       int
 }
 
 // WithDefaults returns l with each zero replaced by its default.
@@ -41,6 +43,7 @@ func (l Limits) WithDefaults() (Limits, error) {
 		{"ReadDepth", &l.ReadDepth, 128, 255},
 		{"PendingConnections", &l.PendingConnections, 1 << 10, 1 << 20},
 		{"ReceiveMemory", &l.ReceiveMemory, 64 << 20, 1<<31 - 1},
+		{"UnreadMemory", &l.UnreadMemory, 512 << 20, math.MaxInt},
 	} {
 		if *f.value < 0 || *f.value > f.most {
 			return l, fmt.Errorf("limit %s is %d, outside 0 to %d", f.name, *f.value, f.most)

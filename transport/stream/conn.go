@@ -47,11 +47,11 @@ type Conn struct {
 // open builds a stream, and has connect check the peer's hello and bring up the
 // queue pair.
 func open(dev *transport.Device, cfg Config, connect func(*qp.QP, transport.QPConnConfig) (*transport.QPConn, error)) (_ *Conn, err error) {
-	c := &Conn{in: receiver{window: cfg.Window}, stopped: make(chan struct{}), backgroundClose: cfg.BackgroundClose}
-	c.in.init()
+	c := &Conn{stopped: make(chan struct{}), backgroundClose: cfg.BackgroundClose}
+	c.in.init(cfg)
 	c.ch, err = channel.New(dev, channel.Config{
 		SendDepth: maxFrames + 1, RecvDepth: recvDepth, PeerTimeout: cfg.PeerTimeout,
-		Store: &c.in, Size: cfg.Window, Access: mr.LocalWrite | mr.RemoteWrite,
+		Store: &c.in, Size: c.in.window, Access: mr.LocalWrite | mr.RemoteWrite,
 	})
 	if err != nil {
 		return nil, err
@@ -78,7 +78,7 @@ func (c *Conn) start(ring mr.Remote) {
 	info := c.ch.QP.Query()
 	c.out = sender{
 		ch: c.ch, ring: ring, window: c.in.window, flushed: make(chan struct{}),
-		frame: fullFrame(info.Attr.MTU), maxSGE: info.Config.MaxSGE,
+		frame: fullFrame(info.Attr.MTU), maxSGE: info.Config.MaxSGE, needsCredit: &c.in.account.Urgent,
 	}
 	c.out.init()
 	c.out.reaper = time.AfterFunc(time.Hour, c.out.onIdle)

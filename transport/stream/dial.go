@@ -21,7 +21,8 @@ type Config struct {
 
 	// Window is how many bytes may wait for Read, and how many written ones may wait
 	// to be acknowledged, from 4 KiB to 1 GiB; default 2 MiB. Only those that do wait
-	// take memory.
+	// take memory. Left at its default, it is also subject to the device's
+	// [transport.Limits].UnreadMemory.
 	Window int
 
 	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
@@ -36,11 +37,13 @@ type Config struct {
 	Attr qp.Attr
 }
 
-func (cfg Config) withDefaults() (Config, error) {
-	if cfg.Window = cmp.Or(cfg.Window, defaultWindow); cfg.Window < minWindow || cfg.Window > maxWindow {
-		return cfg, fmt.Errorf("a Window of %d is outside %d to %d", cfg.Window, minWindow, maxWindow)
+func (cfg Config) window() int { return cmp.Or(cfg.Window, defaultWindow) }
+
+func (cfg Config) check() error {
+	if window := cfg.window(); window < minWindow || window > maxWindow {
+		return fmt.Errorf("a Window of %d is outside %d to %d", window, minWindow, maxWindow)
 	}
-	return cfg, channel.CheckPeerTimeout(cfg.PeerTimeout)
+	return channel.CheckPeerTimeout(cfg.PeerTimeout)
 }
 
 // Dial connects to the stream listener at addr (see [transport.Addr]). It tries
@@ -52,8 +55,7 @@ func Dial(ctx context.Context, dev *transport.Device, addr string) (net.Conn, er
 
 // DialWith is [Dial] with settings.
 func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Config) (net.Conn, error) {
-	cfg, err := cfg.withDefaults()
-	if err != nil {
+	if err := cfg.check(); err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}
 	c, err := open(dev, cfg, func(q *qp.QP, own transport.QPConnConfig) (*transport.QPConn, error) {

@@ -63,7 +63,8 @@ func (g *gate) follow() {
 		left = time.Until(g.deadline)
 	}
 	expired := !g.deadline.IsZero() && left <= 0
-	if g.expired.Store(expired); expired {
+	g.expired.Store(expired)
+	if expired {
 		g.wake()
 	}
 	switch {

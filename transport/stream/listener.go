@@ -42,8 +42,8 @@ func Listen(dev *transport.Device, addr string) (net.Listener, error) {
 
 // ListenWith is [Listen] with settings.
 func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Listener, err error) {
-	l := &listener{dev: dev}
-	if l.cfg, err = cfg.Conn.withDefaults(); err == nil {
+	l := &listener{dev: dev, cfg: cfg.Conn}
+	if err = cfg.Conn.check(); err == nil {
 		// Conn has the attributes checked now, and their MTU negotiated.
 		l.requests, err = dev.ListenWith(addr, transport.ListenConfig{
 			Allow: cfg.Allow, Backlog: cfg.Backlog, Conn: transport.ConnConfig{Attr: cfg.Conn.Attr},

@@ -5,6 +5,7 @@ import (
 	"io"
 	"sync"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport/internal/pages"
 )
@@ -14,7 +15,8 @@ import (
 // soon as they are placed: the engine wakes Read itself.
 type receiver struct {
 	gate
-	window int
+	window  int
+	account engine.Account
 
 	mu       sync.Mutex
 	unread   pages.Queue
@@ -24,6 +26,14 @@ type receiver struct {
 	starving bool   // Read has found nothing
 	failure  error
 }
+
+func (r *receiver) init(cfg Config) {
+	r.gate.init()
+	r.window, r.account.Configured, r.unread.Account = cfg.window(), cfg.Window != 0, &r.account
+}
+
+// UnreadAccount implements [engine.AccountHolder].
+func (r *receiver) UnreadAccount() *engine.Account { return &r.account }
 
 // WriteAt takes one packet's data, within a step of the queue pair.
 func (r *receiver) WriteAt(p []byte, offset int64) (int, error) {

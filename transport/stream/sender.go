@@ -46,6 +46,10 @@ type sender struct {
 	maxSGE int
 	owed   atomic.Int64 // credit: bytes that Read has taken, and the peer is yet to hear of
 
+	// needsCredit is set while Write waits for credit. That comes in order with the peer's
+	// data, so the receiver must not make the peer wait meanwhile, whatever the device holds.
+	needsCredit *atomic.Bool
+
 	mu sync.Mutex
 	// Positions in the stream. The queue holds what lies from acked to written.
 	credited, acked, posted, written uint64
@@ -80,10 +84,12 @@ func (s *sender) write(p []byte) (n int, err error) {
 	defer s.leave()
 	for {
 		if err := s.err(); err != nil {
+			s.needsCredit.Store(false)
 			return n, err
 		}
 		taken, err := s.put(p[n:])
-		if n += taken; err != nil || n == len(p) {
+		n += taken
+		if err != nil || n == len(p) {
 			return n, err
 		}
 		if taken == 0 {
@@ -108,9 +114,14 @@ func (s *sender) put(p []byte) (int, error) {
 		return 0, err
 	}
 	s.written += uint64(n)
-	s.starving = n == 0 && len(p) > 0
+	s.setStarving(n == 0 && len(p) > 0)
 	s.advance(false)
 	return n, nil
+}
+
+func (s *sender) setStarving(starving bool) {
+	s.starving = starving
+	s.needsCredit.Store(starving && s.written == s.credited+s.ring.Length)
 }
 
 func (s *sender) room() int {
@@ -180,7 +191,8 @@ func (s *sender) advance(watch bool) {
 			}
 			break
 		}
-		if s.ch.SendCQ.Arm(); !s.reap() {
+		s.ch.SendCQ.Arm()
+		if !s.reap() {
 			break
 		}
 	}
@@ -214,7 +226,8 @@ func (s *sender) postFrame() bool {
 	if end {
 		wr.Imm, s.endPosted = wr.Imm|endFlag, true
 	}
-	if s.unsolicited++; wr.Imm != 0 || s.unsolicited == solicitEvery {
+	s.unsolicited++
+	if wr.Imm != 0 || s.unsolicited == solicitEvery {
 		wr.Flags, s.unsolicited = wr.Flags|qp.Solicited, 0
 	}
 	if _, err := s.ch.QP.PostSend(wr); err != nil {
@@ -230,7 +243,8 @@ func (s *sender) postFrame() bool {
 func (s *sender) gather(offset, n int) (sgl []mr.Span, listed int) {
 	s.sgl = s.sgl[:0]
 	for part := range s.queue.Slices(offset, n) {
-		if s.sgl, listed = append(s.sgl, mr.Bytes(part)), listed+len(part); len(s.sgl) == s.maxSGE {
+		s.sgl, listed = append(s.sgl, mr.Bytes(part)), listed+len(part)
+		if len(s.sgl) == s.maxSGE {
 			break
 		}
 	}
@@ -248,7 +262,8 @@ func (s *sender) reap() (found bool) {
 			}
 		}
 		s.frames -= n
-		if found = found || n > 0; n < len(s.done) {
+		found = found || n > 0
+		if n < len(s.done) {
 			break
 		}
 	}
@@ -258,7 +273,7 @@ func (s *sender) reap() (found bool) {
 
 func (s *sender) feedWriter() {
 	if s.starving && s.room() > 0 {
-		s.starving = false
+		s.setStarving(false)
 		s.wake()
 	}
 }

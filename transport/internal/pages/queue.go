@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/memfault"
 )
 
@@ -21,6 +22,9 @@ var pool = sync.Pool{New: func() any { return new(page) }}
 // A Queue is a first-in, first-out run of bytes, which stay in place until they
 // are read or discarded. The zero Queue is empty. It is not safe for concurrent use.
 type Queue struct {
+	// Account, if set, is charged for the pages that the queue holds.
+	Account *engine.Account
+
 	pages  []*page
 	start  int // in the first page
 	length int
@@ -37,6 +41,7 @@ func (q *Queue) Append(p []byte) error {
 	end := q.start + q.length
 	for len(q.pages)*Size < end+len(p) {
 		q.pages = append(q.pages, pool.Get().(*page))
+		q.charge(1)
 	}
 	if err := q.fill(end, p); err != nil {
 		q.Discard(0) // which frees the pages of a queue that is still empty
@@ -93,4 +98,11 @@ func (q *Queue) Discard(n int) {
 		pool.Put(p)
 	}
 	q.pages = slices.Delete(q.pages, 0, spent)
+	q.charge(-spent)
+}
+
+func (q *Queue) charge(pages int) {
+	if q.Account != nil && pages != 0 {
+		q.Account.Add(pages * Size)
+	}
 }
