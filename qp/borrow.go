@@ -1,12 +1,15 @@
 package qp
 
-import "github.com/goroce/roce/internal/path"
+import (
+	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/sched"
+)
 
 // borrow takes the machine between two steps, for a call that must take effect before
 // it returns. It waits for a step that is under way.
 func (q *QP) borrow() {
 	q.task.Borrow()
-	q.begin()
+	q.begin(sched.Own)
 	q.m.req.posted = q.sq.tail.Load()
 }
 
@@ -26,7 +29,7 @@ func (q *QP) conclude() {
 	if m.state == Err && m.resp.owesACK() {
 		q.flow.SendFreely(path.Burst, m.resp.pullACK)
 	}
-	q.flow.Finish(false)
+	q.flow.Finish()
 	q.publish()
 }
 

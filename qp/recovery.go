@@ -65,7 +65,7 @@ func (r *requester) progressed(weight int) {
 	r.refillRetries()
 	r.waitFrom(r.now)
 	if r.timing && r.unacked > r.timed {
-		r.news.RTT, r.news.Timed = max(0, r.arrival.Arrived-r.timedFrom), true
+		r.news.Timed, r.news.TimedFrom, r.news.RTT = true, r.timedFrom, max(0, r.arrival.Arrived-r.timedFrom)
 		r.timing, r.doubt = false, 0
 	} else if r.probing {
 		r.doubt++

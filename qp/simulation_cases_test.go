@@ -124,7 +124,7 @@ func TestOneHugeReadRequestIsServedInBoundedMemory(t *testing.T) {
 		p := &packet.Packet{BTH: a.q.m.header(packet.RCReadRequest, psn)}
 		p.RETH = packet.RETH{Addr: remote.Addr + uint64(offset), RKey: remote.Key, Length: uint32(length)}
 		a.q.flow.SendFreely(path.Burst, func(t *path.Turn) { emit(t, p, 0) })
-		a.q.flow.Finish(false)
+		a.q.flow.Finish()
 	}
 	var served pattern
 	a.host.Tap = func(d packet.Datagram) {

@@ -24,7 +24,7 @@ type stepper QP
 // Step implements [sched.Stepper].
 func (s *stepper) Step(role sched.Role) sched.Outcome {
 	q := (*QP)(s)
-	q.begin()
+	q.begin(role)
 	woke := false
 	if role != sched.Poster {
 		q.inbox = q.slot.Take(q.inbox)
@@ -44,9 +44,10 @@ func (s *stepper) Step(role sched.Role) sched.Outcome {
 }
 
 // begin brings the machine up to date with what has happened outside it.
-func (q *QP) begin() {
+func (q *QP) begin(role sched.Role) {
 	m := &q.m
-	m.req.departed(q.flow.AwaitDeparture())
+	// An unreliable request completes at once, and so must not be left in the outbox.
+	m.req.departed(q.flow.Begin(role == sched.InRound && m.typ == RC))
 	m.now = q.eng.Clock.Now()
 	if cause := q.shown.takeVerdict(); cause != nil {
 		m.fail(cause)
@@ -134,8 +135,10 @@ func (q *QP) send(role sched.Role) (outcome sched.Outcome) {
 	if m.resp.owesACK() && !q.holdACK() {
 		q.flow.SendFreely(path.Burst, m.resp.pullACK)
 	}
-	// An unreliable request completes at once, and so must not be left in the outbox.
-	held, sent := q.flow.Finish(role == sched.InRound && m.typ == RC && m.state != Err)
+	held, sent := q.flow.Finish()
+	if m.state == Err {
+		q.flow.Depart() // the application may exit as soon as it hears of the failure
+	}
 	if held != nil {
 		outcome.Held = held
 	}

@@ -32,8 +32,10 @@ type Report struct {
 	Want     int // what it would send now if the window allowed
 
 	Delivered int // acknowledged since the last report
-	RTT       time.Duration
-	Timed     bool // RTT holds a new sample
+
+	// If Timed is set, a packet that left at TimedFrom was answered after RTT.
+	Timed          bool
+	TimedFrom, RTT time.Duration
 
 	Lost     bool // it is sending again because of a gap
 	TimedOut bool // it is sending again because of silence
@@ -52,6 +54,7 @@ type Flow struct {
 	turn     Turn
 	writer   writer
 	share    share // guarded by the path's lock
+	heldIn   span  // guarded by the outbox's lock
 
 	packets, bytes atomic.Uint64
 	failure        atomic.Pointer[error] // of the latest send that failed
@@ -171,30 +174,34 @@ func (f *Flow) SendFreely(budget int, pull func(*Turn)) (usedUp bool) {
 // Unsent reports whether this step has pulled packets that have not left yet.
 func (f *Flow) Unsent() bool { return f.writer.batch != nil }
 
-// Finish ends a step by sending its last batch. With mayHold a short batch goes to the
-// outbox instead, and the path is returned for the caller to flush. Finish also
-// reports whether the step had any packets.
-func (f *Flow) Finish(mayHold bool) (held *Path, sent bool) {
-	w := &f.writer
-	if mayHold && w.isShort() {
-		w.hold()
-		held = f.path
-	}
-	w.flush()
-	sent, w.sent = w.sent, false
-	if sent && held == nil {
-		f.leftAt.Store(int64(f.table.cfg.Clock.Now()))
-	}
-	return held, sent
+// Begin starts a step, and returns when the flow's latest packet left. With mayHold the
+// step's short batches go to the outbox, to share a send with other flows'.
+func (f *Flow) Begin(mayHold bool) (leftAt time.Duration) {
+	f.Depart()
+	f.writer.mayHold = mayHold
+	return time.Duration(f.leftAt.Load())
 }
 
-// AwaitDeparture begins a step. It sends what the last step left in the outbox, so that
-// nothing overtakes it, and returns when the flow's latest packet left.
-func (f *Flow) AwaitDeparture() (leftAt time.Duration) {
+// Finish ends a step by passing on its last batch, and reports whether the step had any
+// packets. If some of them wait in the outbox, it returns the path for the caller to flush.
+func (f *Flow) Finish() (held *Path, sent bool) {
+	w := &f.writer
+	w.flush()
+	sent, w.sent = w.sent, false
+	if f.held.Load() {
+		return f.path, sent
+	}
+	if sent {
+		f.leftAt.Store(int64(f.table.cfg.Clock.Now()))
+	}
+	return nil, sent
+}
+
+// Depart sends the flow's packets that wait in the outbox, so that nothing overtakes them.
+func (f *Flow) Depart() {
 	if f.held.Load() {
 		f.path.Flush()
 	}
-	return time.Duration(f.leftAt.Load())
 }
 
 // NoteArrival tells the path of a batch from its peer.

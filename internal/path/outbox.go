@@ -1,6 +1,7 @@
 package path
 
 import (
+	"errors"
 	"sync"
 
 	"github.com/goroce/roce/internal/link"
@@ -16,32 +17,30 @@ type outbox struct {
 	// therefore knows that they have left, and that its next ones cannot overtake them.
 	mu      sync.Mutex
 	batches []*link.Batch // in the order of sending, each with datagrams of one size
-	senders []sender
+	senders []*Flow       // whose packets those are
 }
 
-// A sender is a flow with packets in the outbox's batches from first to last.
-type sender struct {
-	flow        *Flow
-	first, last int
-}
+// A span is the first and the last of an outbox's batches that have packets of one flow.
+type span struct{ first, last int }
 
 // hold copies f's batch into the outbox.
 func (p *Path) hold(f *Flow, b *link.Batch) {
 	o := &p.outbox
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	f.held.Store(true)
-	s, filled := sender{flow: f}, false
-	for i, datagram := range b.All() {
-		s.last = o.batchFor(b.Envelope, len(datagram), s.last) // never ahead of the flow's earlier ones
-		if i == 0 {
-			s.first = s.last
+	filled := false
+	for _, datagram := range b.All() {
+		if f.held.Load() { // it must not get ahead of the flow's earlier packets
+			f.heldIn.last = o.batchFor(b.Envelope, len(datagram), f.heldIn.last)
+		} else {
+			index := o.batchFor(b.Envelope, len(datagram), 0)
+			f.heldIn, o.senders = span{index, index}, append(o.senders, f)
+			f.held.Store(true)
 		}
-		into := o.batches[s.last]
+		into := o.batches[f.heldIn.last]
 		into.Buf = append(into.Buf, datagram...)
 		filled = filled || !hasRoom(into)
 	}
-	o.senders = append(o.senders, s)
 	if filled || len(o.batches) > maxHeld {
 		p.sendHeld()
 	}
@@ -80,14 +79,19 @@ func (p *Path) sendHeld() {
 			i++
 			b.Buf = append(b.Buf, o.batches[i].Buf...)
 		}
-		if err := p.send(b); err != nil {
-			o.blame(first, i, err)
+		err := p.send(b)
+		if errors.Is(err, link.ErrTooLarge) && i > first {
+			o.blame(first, err) // the shorter one that rode along is not at fault
+			err, first = p.send(o.batches[i]), i
+		}
+		for ; err != nil && first <= i; first++ {
+			o.blame(first, err)
 		}
 	}
 	now := p.now()
-	for _, s := range o.senders {
-		s.flow.leftAt.Store(int64(now))
-		s.flow.held.Store(false)
+	for _, f := range o.senders {
+		f.leftAt.Store(int64(now))
+		f.held.Store(false)
 	}
 	for _, b := range o.batches {
 		b.Free()
@@ -102,11 +106,11 @@ func canEnd(b, next *link.Batch) bool {
 	return next.Len() == 1 && next.Size < b.Size && next.Envelope == b.Envelope && hasRoom(b)
 }
 
-// blame tells the flows with packets in the batches from first to last that those failed.
-func (o *outbox) blame(first, last int, err error) {
-	for _, s := range o.senders {
-		if s.first <= last && first <= s.last {
-			s.flow.noteFailure(err)
+// blame tells the flows with packets in the batch at an index that it could not be sent.
+func (o *outbox) blame(index int, err error) {
+	for _, f := range o.senders {
+		if f.heldIn.first <= index && index <= f.heldIn.last {
+			f.noteFailure(err)
 		}
 	}
 }

@@ -45,11 +45,10 @@ type sharing struct {
 	waiting queue[Flow] // those that wait for a quantum, in order of arrival
 	holding queue[Flow] // those with something charged or express, by movedAt
 
-	// proven is the latest movedAt of a flow that has since had an answer. The peer
-	// has read its socket at least up to the packets of that time.
-	proven   time.Duration
-	scouting bool // since the last answer, a waiting flow was let send one packet
-	timedOut bool // since the last answer, a flow has timed out
+	answeredAt time.Duration // when any flow last had an answer
+	proven     time.Duration // when the latest packet was sent that is known to have arrived
+	scouting   bool          // since the last answer, a waiting flow was let send one packet
+	timedOut   bool          // since the last answer, a flow has timed out
 
 	timer    sched.Timer // runs checkStalls while flows wait
 	timerSet bool
@@ -64,8 +63,9 @@ type share struct {
 	charged, express int
 	forgiven         int // no longer counted, because the flow stalled
 
-	want    int           // what it is waiting for
-	movedAt time.Duration // when it last had an answer, or began to hold something
+	grantedAt time.Duration // when it was last given anything
+	want      int           // what it is waiting for
+	movedAt   time.Duration // when it last had an answer, or began to hold something
 
 	waiting, holding place[Flow]
 }
@@ -101,7 +101,7 @@ func (p *Path) contend(f *Flow, r *Report, window int, now time.Duration) {
 	case s.waiting.queued && p.isExpress(r, window):
 		p.waiting.remove(&s.waiting)
 		p.beginHolding(f, now)
-		s.granted = r.Want
+		s.granted, s.grantedAt = r.Want, now
 		s.express += r.Want
 		p.express += r.Want
 	}
@@ -129,11 +129,14 @@ func (p *Path) settle(f *Flow, r *Report, again bool, now time.Duration) {
 func (p *Path) account(f *Flow, r *Report, now time.Duration) {
 	s := &f.share
 	// A time-out while other flows get answers says nothing about the path.
-	silent := r.TimedOut && p.proven <= s.movedAt
+	silent := r.TimedOut && p.answeredAt <= s.movedAt
 	p.learn(f, r, r.Lost || silent && !p.timedOut)
+	if r.Timed {
+		p.proven = max(p.proven, r.TimedFrom)
+	}
 	if r.Delivered > 0 {
-		p.proven = max(p.proven, s.movedAt)
-		p.scouting, p.timedOut = false, false
+		p.answeredAt, p.scouting, p.timedOut = now, false, false
+		s.movedAt = now
 		p.holding.remove(&s.holding) // it returns at the back, if it still holds anything
 	}
 	s.inFlight = r.InFlight
@@ -211,6 +214,7 @@ func (p *Path) give(f *Flow, n int, now time.Duration) {
 	s := &f.share
 	p.waiting.remove(&s.waiting)
 	p.beginHolding(f, now)
+	s.grantedAt = now
 	s.granted += n
 	s.charged += n
 	p.charged += n

@@ -14,11 +14,15 @@ func (p *Path) watchStalls() {
 	}
 	p.timerSet = true
 	if p.timer == nil {
-		p.timer = p.table.cfg.Clock.AfterFunc(p.rtt.patience(), p.checkStalls)
+		p.timer = p.table.cfg.Clock.AfterFunc(p.checkInterval(), p.checkStalls)
 	} else {
-		p.timer.Reset(p.rtt.patience())
+		p.timer.Reset(p.checkInterval())
 	}
 }
+
+// checkInterval is about two round trips of the empty path. The present round trip would
+// be too long, since it is the stalled flow that filled the queues.
+func (p *Path) checkInterval() time.Duration { return max(minPatience, 2*p.rtt.Least) }
 
 // checkStalls hands on the part of the window that stalled flows hold.
 func (p *Path) checkStalls() {
@@ -28,17 +32,18 @@ func (p *Path) checkStalls() {
 	if p.waiting.len == 0 {
 		return
 	}
-	now, patience := p.now(), p.rtt.patience()
+	now := p.now()
 	for f := range p.holding.all() {
+		// The network keeps packets in order, more or less. So a flow's have left it if a
+		// later one has arrived. Without such proof we wait much longer.
 		s := &f.share
-		overtaken := p.proven-s.movedAt >= patience
-		if !overtaken && now-s.movedAt < max(minStall, 4*patience) {
-			break
+		overtaken := p.proven-s.grantedAt >= minPatience && now-s.movedAt >= minPatience
+		if overtaken || now-s.movedAt >= max(minStall, 4*p.rtt.patience()) {
+			p.forgive(f)
 		}
-		p.forgive(f)
 	}
 	p.serve(nil, now)
-	if oldest := p.holding.first(); oldest != nil && now-oldest.share.movedAt >= patience {
+	if oldest := p.holding.first(); oldest != nil && now-max(p.answeredAt, oldest.share.movedAt) >= p.checkInterval() {
 		p.scout(now)
 	}
 	p.watchStalls()
@@ -46,8 +51,10 @@ func (p *Path) checkStalls() {
 
 func (p *Path) forgive(f *Flow) {
 	s := &f.share
-	p.charged, p.express = p.charged-s.charged, p.express-s.express
-	s.forgiven, s.charged, s.express = s.forgiven+s.charged+s.express, 0, 0
+	p.charged -= s.charged
+	p.express -= s.express
+	s.forgiven += s.charged + s.express
+	s.charged, s.express = 0, 0
 	p.holding.remove(&s.holding)
 }
 

@@ -152,13 +152,6 @@ func (t *Table) Send(b *link.Batch) error {
 	return p.send(b)
 }
 
-// Len returns the number of paths, idle ones included.
-func (t *Table) Len() int {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return len(t.paths)
-}
-
 // Close stops the table's timer.
 func (t *Table) Close() {
 	t.mu.Lock()

@@ -9,6 +9,7 @@ type writer struct {
 	envelope link.Envelope
 	batch    *link.Batch
 	room     int  // datagrams that the batch can still take
+	mayHold  bool // this step's short batches go to the outbox
 	sent     bool // this step has had packets
 }
 
@@ -58,20 +59,7 @@ func (w *writer) repeatAsRxe() {
 // isFull reports whether the next packet, whatever its size, starts another send.
 func (w *writer) isFull() bool { return w.batch != nil && w.room == 0 }
 
-// isShort reports whether the batch has packets, but few enough to share a send.
-func (w *writer) isShort() bool {
-	const headers = 1 << 10
-	return w.batch != nil && len(w.batch.Buf) > 0 && len(w.batch.Buf) <= ShortBytes+headers
-}
-
-// hold moves the batch's packets to the outbox.
-func (w *writer) hold() {
-	w.count()
-	w.flow.path.hold(w.flow, w.batch)
-	w.batch.Buf = w.batch.Buf[:0]
-}
-
-// flush sends what is left, and lets go of the buffer.
+// flush passes on what is left, and lets go of the buffer.
 func (w *writer) flush() {
 	if w.batch != nil {
 		w.send()
@@ -85,15 +73,24 @@ func (w *writer) send() {
 	if len(b.Buf) == 0 {
 		return
 	}
-	w.count()
-	if err := w.flow.path.send(b); err != nil {
-		w.flow.noteFailure(err)
+	f := w.flow
+	w.sent = true
+	f.packets.Add(uint64(b.Len()))
+	f.bytes.Add(uint64(len(b.Buf)))
+	if w.mayHold && isShort(b) {
+		f.path.hold(f, b)
+	} else {
+		f.Depart()
+		if err := f.path.send(b); err != nil {
+			f.noteFailure(err)
+		}
 	}
 	b.Buf = b.Buf[:0]
 }
 
-func (w *writer) count() {
-	w.sent = true
-	w.flow.packets.Add(uint64(w.batch.Len()))
-	w.flow.bytes.Add(uint64(len(w.batch.Buf)))
+// isShort reports whether b is better off sharing a send. A batch with rxe's ICRC
+// cannot share, since all of a send is sealed in one way.
+func isShort(b *link.Batch) bool {
+	const headers = 1 << 10
+	return len(b.Buf) <= ShortBytes+headers && !b.AsRxe
 }
