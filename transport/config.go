@@ -48,8 +48,9 @@ type Config struct {
 	// Limits are the device's; each zero field has its default.
 	Limits Limits
 
-	// Tap is shown every packet sent or received; package capture writes them to a
-	// file. OnDrop is told of every packet that is dropped or refused. Both are
+	// Tap is shown every packet that is received, and every one just before it is sent,
+	// so never an answer first. Package capture writes them to a file.
+	// OnDrop is told of every packet that is dropped or refused. Both are
 	// called on the data path, from many goroutines at once. They must not block,
 	// call into the device or its queue pairs, or keep the payload.
 	Tap    func(packet.Datagram)

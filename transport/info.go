@@ -23,10 +23,10 @@ type Info struct {
 	// The socket buffers that the system granted, in bytes.
 	ReceiveBuffer, SendBuffer int
 
-	Window int // bytes that may be in flight to one peer
+	Window int // the most bytes that may be in flight to one peer
 
 	// Whether the kernel splits sends, joins arrivals, and takes several messages
-	// in one call.
+	// in one call. A peer whose route refuses GSO is sent to without it.
 	GSO, GRO, Batched bool
 }
 

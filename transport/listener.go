@@ -121,7 +121,8 @@ func (d *Device) listenIP(t target) (netip.Addr, error) {
 		return netip.Addr{}, err
 	}
 	for _, ip := range ips {
-		if ip = ip.Unmap(); d.addresses.has(ip) {
+		ip = ip.Unmap()
+		if d.addresses.has(ip) {
 			return ip, nil
 		}
 	}

@@ -19,7 +19,8 @@ func listen(network link.Network, addr netip.AddrPort, opts link.Options) (s *so
 	// A free IPv4 port may be taken on IPv6.
 	const tries = 16
 	for range tries {
-		if s, err = listenOnce(network, addr, opts); addr.Port() != 0 || !errors.Is(err, link.ErrAddrInUse) {
+		s, err = listenOnce(network, addr, opts)
+		if addr.Port() != 0 || !errors.Is(err, link.ErrAddrInUse) {
 			break
 		}
 	}

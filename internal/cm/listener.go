@@ -115,7 +115,8 @@ func (m *Machine) Take(l *Listener) *Exchange {
 		return nil
 	}
 	x := l.queue[0]
-	if l.queue = slices.Delete(l.queue, 0, 1); len(l.queue) > 0 {
+	l.queue = slices.Delete(l.queue, 0, 1)
+	if len(l.queue) > 0 {
 		l.signal() // for the next goroutine in line
 	}
 	return x

@@ -25,7 +25,8 @@ type flight struct {
 // newFlight takes b over. It returns nil if the network is full.
 func (n *Network) newFlight(h hop, b *link.Batch, serial uint64) *flight {
 	f := &flight{hop: h, batch: b, serial: serial, index: -1}
-	if n.inFlight += cap(b.Buf); n.inFlight > maxInFlight {
+	n.inFlight += cap(b.Buf)
+	if n.inFlight > maxInFlight {
 		n.discard(f, overflowed)
 		return nil
 	}

@@ -50,7 +50,8 @@ func describe(addr net.Addr, ifi net.Interface) (a link.Address, unicast bool) {
 		return a, false
 	}
 	ip, ok := netip.AddrFromSlice(subnet.IP)
-	if ip = ip.Unmap(); !ok || ip.IsMulticast() || ip.IsUnspecified() {
+	ip = ip.Unmap()
+	if !ok || ip.IsMulticast() || ip.IsUnspecified() {
 		return a, false
 	}
 	if ip.IsLinkLocalUnicast() {

@@ -80,7 +80,8 @@ func (s *socket) exit(src, dst netip.Addr) (ifindex int, err error) {
 		owner, err := s.addresses.owner(src)
 		return owner.Index, err
 	case dst.Zone() != "":
-		if ifindex = s.addresses.index(dst.Zone()); ifindex == 0 {
+		ifindex = s.addresses.index(dst.Zone())
+		if ifindex == 0 {
 			return 0, link.ErrNoRoute
 		}
 	}
@@ -105,7 +106,8 @@ func (s *socket) writeAll(deadline time.Time, b *link.Batch, control []byte, dst
 	err := s.conn.SetWriteDeadline(deadline)
 	for sent, lateAt := 0, -1; sent < len(b.Buf) && err == nil; {
 		datagram := b.Buf[sent:min(sent+b.Size, len(b.Buf))]
-		switch _, _, err = s.conn.WriteMsgUDPAddrPort(datagram, control, dst); {
+		_, _, err = s.conn.WriteMsgUDPAddrPort(datagram, control, dst)
+		switch {
 		case err == nil:
 			sent += len(datagram)
 		case errors.Is(err, errNoBuffers): // no poller reports the end of that

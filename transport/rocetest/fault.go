@@ -20,8 +20,8 @@ type Fault struct {
 	// is sent.
 	After bool
 
-	// If picks the request; nil takes the next. It runs on the queue pair's
-	// goroutine, and must not block or call the host or its devices.
+	// If picks the request; nil takes the next. It runs within the engine, perhaps
+	// within the post, and must not block or call the host or its devices.
 	If func(WorkRequest) bool
 }
 

@@ -56,7 +56,8 @@ func (n *Network) parse(addrs []string) []netip.Addr {
 
 func (n *Network) freeAddr() netip.Addr {
 	for {
-		if n.lastAddr = n.lastAddr.Next(); n.sim.Owner(n.lastAddr) == nil {
+		n.lastAddr = n.lastAddr.Next()
+		if n.sim.Owner(n.lastAddr) == nil {
 			return n.lastAddr
 		}
 	}

@@ -170,8 +170,8 @@ func (c *Conn) CloseWrite() error {
 }
 
 // Close ends waiting calls at once, waits for the peer to acknowledge what was
-// written, and disconnects. The peer's program need not be reading. Close gives up
-// after 5 s without progress. If data is left, the error matches
+// written, and disconnects. The peer's program need not be reading, unless its
+// device is at its limit of unread data. Close gives up after 5 s without progress. If data is left, the error matches
 // [transport.ErrUndelivered], and the peer reads an error instead of [io.EOF].
 //
 // With [Config.BackgroundClose] it returns at once, and the rest goes on unseen.

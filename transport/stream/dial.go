@@ -80,7 +80,8 @@ func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Confi
 }
 
 func opError(op string, source, addr net.Addr, err error) error {
-	if err = channel.Explain(err); errors.Is(err, context.DeadlineExceeded) {
+	err = channel.Explain(err)
+	if errors.Is(err, context.DeadlineExceeded) {
 		err = timeoutError{err}
 	}
 	return &net.OpError{Op: op, Net: transport.Addr{}.Network(), Source: source, Addr: addr, Err: err}
