@@ -82,7 +82,9 @@ func (d *DMA) Gather(p []byte, list []Span, offset int, waiting engine.Waiting) 
 }
 
 // Inline fills p from list, whatever domain its regions are in.
-func (d *DMA) Inline(p []byte, list []Span) error { return moveList(transfer{}, p, list, 0) }
+func (d *DMA) Inline(p []byte, list []Span, waiting engine.Waiting) error {
+	return moveList(transfer{waiting: waiting}, p, list, 0)
+}
 
 // Scatter copies p into list, starting at offset.
 func (d *DMA) Scatter(list []Span, offset int, p []byte) error {

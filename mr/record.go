@@ -55,6 +55,7 @@ func (r *Record) Write(p []byte) (version uint64, err error) {
 	r.writing.Lock()
 	defer r.writing.Unlock()
 	defer memfault.Catch(&err, memfault.Arm())
+	memfault.Touch(p) // or a fault would leave the counter odd, and readers waiting
 	odd := r.counter() | 1
 	r.setCounter(odd)
 	storeWords(r.region.buf, r.offset+RecordHeaderLen, p)

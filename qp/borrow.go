@@ -29,15 +29,20 @@ func (q *QP) conclude() {
 	if m.state == Err && m.resp.owesACK() {
 		q.flow.SendFreely(path.Burst, m.resp.pullACK)
 	}
-	q.flow.Finish()
+	q.flow.End()
 	q.publish()
+}
+
+// receiveNow has a borrower handle the packets that have arrived.
+func (q *QP) receiveNow() {
+	q.inbox = q.slot.Take(q.inbox)
+	q.receive()
 }
 
 // fail moves to ERR on request, after the packets that have already arrived: the
 // peer's last words may come just ahead of the news that it has left.
 func (q *QP) fail(cause error) {
-	q.inbox = q.slot.Take(q.inbox)
-	q.receive()
+	q.receiveNow()
 	if q.m.resp.hasReplies() {
 		q.flow.SendFreely(path.Burst, q.m.resp.pullReplies)
 	}

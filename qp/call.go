@@ -15,10 +15,10 @@ const MaxCancelCopy = 1 << 20
 type call struct {
 	done chan struct{} // gets a token once all have completed
 
-	// held is the call's lock. It guards what follows and the requests' buffers, so a
+	// baton is the call's lock. It guards what follows and the requests' buffers, so a
 	// step holds it while it copies to or from those. It is a channel for the same
 	// reason as the step lock.
-	held      chan struct{}
+	baton     chan struct{}
 	end       uint64 // in the send queue, of the last request
 	pending   int    // requests before end that have not completed
 	sent      bool   // of those that have
@@ -26,11 +26,11 @@ type call struct {
 	abandoned atomic.Bool
 }
 
-func (c *call) lock()   { c.held <- struct{}{} }
-func (c *call) unlock() { <-c.held }
+func (c *call) lock()   { c.baton <- struct{}{} }
+func (c *call) unlock() { <-c.baton }
 
-// finish ends w, the call's oldest request, and reports whether the caller is to be woken.
-func (c *call) finish(w *sendWQE, err *Error) (last bool) {
+// completeOldest ends w, the call's oldest request, and reports whether the caller is to be woken.
+func (c *call) completeOldest(w *sendWQE, err *Error) (last bool) {
 	c.lock()
 	defer c.unlock()
 	c.sent = c.sent || w.sent
@@ -60,7 +60,13 @@ func (q *QP) Do(ctx context.Context, wrs ...SendWR) error {
 	case len(wrs) > q.cfg.SendDepth:
 		return fmt.Errorf("qp: do: %d requests at once, but SendDepth is %d", len(wrs), q.cfg.SendDepth)
 	}
-	c, err := q.startCall(ctx, wrs)
+	c, err := q.startCall(ctx, wrs, nil)
+	if needsReadInline(err) {
+		var inline inlineData
+		if inline, err = q.readInline(wrs); err == nil {
+			c, err = q.startCall(ctx, wrs, inline)
+		}
+	}
 	if err != nil {
 		return err
 	}
@@ -77,15 +83,15 @@ func (q *QP) Do(ctx context.Context, wrs ...SendWR) error {
 	return err
 }
 
-func (q *QP) startCall(ctx context.Context, wrs []SendWR) (*call, error) {
+func (q *QP) startCall(ctx context.Context, wrs []SendWR, inline inlineData) (*call, error) {
 	sq := &q.sq
-	if sq.crowd.Load() == 0 {
-		if c, err := q.tryCall(wrs); c != nil || err != nil {
+	if sq.waiters.Load() == 0 {
+		if c, err := q.tryCall(wrs, inline); c != nil || err != nil {
 			return c, err
 		}
 	}
-	sq.crowd.Add(1)
-	defer sq.crowd.Add(-1)
+	sq.waiters.Add(1)
+	defer sq.waiters.Add(-1)
 	select {
 	case sq.turnstile <- struct{}{}:
 		defer func() { <-sq.turnstile }()
@@ -93,7 +99,7 @@ func (q *QP) startCall(ctx context.Context, wrs []SendWR) (*call, error) {
 		return nil, &Error{Status: Flushed, Cause: ctx.Err()}
 	}
 	for {
-		if c, err := q.tryCall(wrs); c != nil || err != nil {
+		if c, err := q.tryCall(wrs, inline); c != nil || err != nil {
 			return c, err
 		}
 		if !await(ctx, sq.room) {
@@ -103,9 +109,9 @@ func (q *QP) startCall(ctx context.Context, wrs []SendWR) (*call, error) {
 }
 
 // tryCall posts all of wrs or none. It returns nothing if there is no room.
-func (q *QP) tryCall(wrs []SendWR) (*call, error) {
+func (q *QP) tryCall(wrs []SendWR, inline inlineData) (*call, error) {
 	q.sq.mu.Lock()
-	c, err := q.fillCall(wrs)
+	c, err := q.fillCall(wrs, inline)
 	if c == nil {
 		q.sq.mu.Unlock()
 		return nil, err
@@ -116,7 +122,7 @@ func (q *QP) tryCall(wrs []SendWR) (*call, error) {
 	return c, nil
 }
 
-func (q *QP) fillCall(wrs []SendWR) (*call, error) {
+func (q *QP) fillCall(wrs []SendWR, inline inlineData) (*call, error) {
 	sq := &q.sq
 	if sq.refusal != nil {
 		return nil, &Error{Status: Flushed, Cause: sq.refusal}
@@ -125,18 +131,16 @@ func (q *QP) fillCall(wrs []SendWR) (*call, error) {
 		return nil, nil
 	}
 	tail := sq.tail.Load()
-	n, err := q.fill(wrs)
+	n, err := q.fill(wrs, inline)
 	if err != nil {
-		for i := range uint64(n) {
-			sq.at(tail + i).release()
-		}
+		sq.discard(n)
 		return nil, err
 	}
 	var c *call
 	if last := len(sq.idle) - 1; last >= 0 {
 		c, sq.idle = sq.idle[last], sq.idle[:last]
 	} else {
-		c = &call{done: make(chan struct{}, 1), held: make(chan struct{}, 1)}
+		c = &call{done: make(chan struct{}, 1), baton: make(chan struct{}, 1)}
 	}
 	c.end, c.pending, c.sent, c.err = tail+uint64(n), n, false, nil
 	for i := range uint64(n) {

@@ -57,7 +57,7 @@ func (q *QP) keepCopy(w *sendWQE) {
 		cause := fmt.Errorf("a transfer of %d bytes was cancelled under way, and only up to %d can be left behind", w.length, MaxCancelCopy)
 		w.dataLost = &Error{Status: Flushed, Cause: cause}
 		w.sgl.release()
-		q.shown.condemn(cause)
+		q.shown.failEarly(cause)
 		return
 	}
 	data := make([]byte, w.length)

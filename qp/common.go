@@ -99,13 +99,13 @@ func (c *common) header(op packet.Opcode, psn packet.PSN) packet.BTH {
 	return packet.BTH{Opcode: op, PKey: packet.DefaultPKey, DestQP: c.set.peer.QPN, PSN: psn}
 }
 
-// emit adds p to a turn with n bytes of payload, and returns the place for those.
-func emit(t *path.Turn, p *packet.Packet, n int) []byte {
+// addPacket adds p to a turn with n bytes of payload, and returns the place for those.
+func addPacket(t *path.Turn, p *packet.Packet, n int) []byte {
 	return p.Frame(t.Add(p.Opcode.Len(n), n), n)
 }
 
-// retract takes back the packet that was just emitted.
-func retract(t *path.Turn, p *packet.Packet, n int) { t.Undo(p.Opcode.Len(n)) }
+// removePacket takes back the packet that was just added.
+func removePacket(t *path.Turn, p *packet.Packet, n int) { t.Undo(p.Opcode.Len(n)) }
 
 // packetsFor returns how many packets carry length bytes.
 func (c *common) packetsFor(length uint32) seq {

@@ -150,7 +150,7 @@ func (r *requester) failHead(err *Error) {
 func (r *requester) completeHead(err *Error) {
 	w := r.sq.at(r.head)
 	if c := w.call; c != nil {
-		if c.finish(w, err) {
+		if c.completeOldest(w, err) {
 			r.results.calls = append(r.results.calls, c)
 			r.results.any = true
 		}

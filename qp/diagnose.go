@@ -65,7 +65,7 @@ func (r *requester) planSmallTest() {
 func (r *requester) sendSmallTest(t *path.Turn) {
 	p := &packet.Packet{BTH: r.header(packet.RCWriteOnly, r.psnOf(r.unacked-1))}
 	p.AckReq = true
-	emit(t, p, 0)
+	addPacket(t, p, 0)
 	r.smallTestDue, r.seen.testedSmall = false, true
 }
 

@@ -27,8 +27,8 @@ func (r *requester) putRequest(t *path.Turn, w *sendWQE, s, end seq, ackReq bool
 	if r.typ == UD {
 		r.addressDatagram(t, p, &w.rare.to)
 	}
-	if err := r.dma.Gather(emit(t, p, size), w.sgl.spans, int(offset), r.waiting); err != nil {
-		retract(t, p, size)
+	if err := r.dma.Gather(addPacket(t, p, size), w.sgl.spans, int(offset), r.waiting); err != nil {
+		removePacket(t, p, size)
 		if !r.declines(err) {
 			w.err = &Error{Status: LocalProtectionError, Cause: err}
 		}

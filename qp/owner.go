@@ -14,11 +14,15 @@ func (o *owner) Stop() { (*QP)(o).stop(engine.ErrClosed, false) }
 
 func (o *owner) Sending() bool { return o.sq.head.Load() != o.sq.tail.Load() }
 
-func (o *owner) Finish() (done bool, err error) {
-	o.task.Borrow()
-	defer o.task.Return()
-	o.m.now = o.eng.Clock.Now()
-	return o.m.resp.finish()
+func (o *owner) WindDown() engine.Service {
+	q := (*QP)(o)
+	q.borrow()
+	defer q.giveBack()
+	if q.m.state != Err {
+		q.receiveNow() // what has arrived has begun
+		q.m.resp.closing = q.m.state != Err
+	}
+	return q.m.resp.service()
 }
 
 func (o *owner) AddressGone(addr netip.Addr) {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
 
@@ -34,9 +33,23 @@ func postError(kind string, index int, err error) error {
 // Posting is refused before RTS. In ERR and SQE it succeeds, and the requests
 // are flushed.
 func (q *QP) PostSend(wrs ...SendWR) (int, error) {
+	n, err := q.postSend(wrs, nil)
+	if !needsReadInline(err) {
+		return n, err
+	}
+	inline, unreadable := q.readInline(wrs)
+	n, err = q.postSend(wrs[:len(inline)], inline)
+	return n, cmp.Or(err, unreadable)
+}
+
+func (q *QP) postSend(wrs []SendWR, inline inlineData) (int, error) {
 	sq := &q.sq
 	sq.mu.Lock()
-	n, err := q.fill(wrs)
+	n, err := q.fill(wrs, inline)
+	if needsReadInline(err) {
+		sq.discard(n)
+		n = 0
+	}
 	post := sq.publish(n)
 	sq.mu.Unlock()
 	if n > 0 {
@@ -46,7 +59,7 @@ func (q *QP) PostSend(wrs ...SendWR) (int, error) {
 }
 
 // fill copies requests into the slots after the tail, without publishing them.
-func (q *QP) fill(wrs []SendWR) (int, error) {
+func (q *QP) fill(wrs []SendWR, inline inlineData) (int, error) {
 	sq := &q.sq
 	tail, free := sq.tail.Load(), sq.free()
 	for i := range wrs {
@@ -56,7 +69,7 @@ func (q *QP) fill(wrs []SendWR) (int, error) {
 		case i == free:
 			err = errSendQueueFull
 		default:
-			err = q.prepare(sq.at(tail+uint64(i)), &wrs[i])
+			err = q.prepare(sq.at(tail+uint64(i)), &wrs[i], inline.at(i))
 		}
 		if err != nil {
 			return i, postError("send", i, err)
@@ -66,7 +79,7 @@ func (q *QP) fill(wrs []SendWR) (int, error) {
 }
 
 // prepare checks wr, and copies it into w.
-func (q *QP) prepare(w *sendWQE, wr *SendWR) error {
+func (q *QP) prepare(w *sendWQE, wr *SendWR, readAhead []byte) error {
 	info := &opcodes[wr.Op]
 	if info.class == 0 || q.cfg.Type > info.weakest {
 		return fmt.Errorf("%v is not an operation of %v", wr.Op, q.cfg.Type)
@@ -86,7 +99,7 @@ func (q *QP) prepare(w *sendWQE, wr *SendWR) error {
 		return err
 	}
 	if wr.Flags&Inline != 0 {
-		return q.prepareInline(w, wr)
+		return q.prepareInline(w, wr, readAhead)
 	}
 	w.scattered = len(wr.SGL) > 1
 	w.sgl.set(wr.SGL)
@@ -143,24 +156,6 @@ func (q *QP) prepareOperands(w *sendWQE, wr *SendWR) error {
 
 func validFlush(placement packet.Placement, selectivity packet.Selectivity) bool {
 	return placement != 0 && placement <= packet.PlacementGlobal|packet.PlacementPersistent && selectivity <= packet.SelectRegion
-}
-
-func (q *QP) prepareInline(w *sendWQE, wr *SendWR) error {
-	if w.class != classPush && wr.Op != AtomicWrite {
-		return fmt.Errorf("%v cannot be inline", wr.Op)
-	}
-	if int(w.length) > q.cfg.MaxInline {
-		return fmt.Errorf("%d bytes inline, but MaxInline is %d", w.length, q.cfg.MaxInline)
-	}
-	if cap(w.inline) < int(w.length) {
-		w.inline = make([]byte, max(int(w.length), min(2*cap(w.inline), q.cfg.MaxInline)))
-	}
-	data := w.inline[:w.length]
-	if err := q.dma.Inline(data, wr.SGL); err != nil {
-		return err
-	}
-	w.sgl.set([]mr.Span{mr.Bytes(data)})
-	return nil
 }
 
 // PostRecv queues receives as [QP.PostSend] queues sends. It is refused in RESET

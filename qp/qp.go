@@ -19,8 +19,8 @@ var errDestroyed = fmt.Errorf("queue pair is destroyed: %w", net.ErrClosed)
 // A QP is a queue pair. It has a goroutine of its own until [QP.Destroy], or
 // until its device closes.
 //
-// Its getters (QPN, State, Err, Failed, Endpoint, Query and Stats) and its posts never
-// wait for the engine, so the functions that the engine calls may use them.
+// Its getters (QPN, State, Err, Failed, Endpoint, Query and Stats) never wait for the
+// engine, so the functions that the engine calls may use them. They may also post.
 type QP struct {
 	eng  *engine.Engine
 	slot *engine.Slot

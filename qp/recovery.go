@@ -39,7 +39,8 @@ type recovery struct {
 	timing    bool
 	timed     seq
 	timedFrom time.Duration
-	ambiguous seq // earlier packets may have been sent twice, so cannot be timed
+	lastRTT   time.Duration // which is above the path's if this queue pair's peer is slow
+	ambiguous seq           // earlier packets may have been sent twice, so cannot be timed
 
 	// doubt counts the probes since the last sample that may have been too early. A probe
 	// spoils the sample, so on a path that is slower than the estimate there would never
@@ -66,7 +67,7 @@ func (r *requester) progressed(weight int) {
 	r.waitFrom(r.now)
 	if r.timing && r.unacked > r.timed {
 		r.news.Timed, r.news.TimedFrom, r.news.RTT = true, r.timedFrom, max(0, r.arrival.Arrived-r.timedFrom)
-		r.timing, r.doubt = false, 0
+		r.timing, r.doubt, r.lastRTT = false, 0, r.news.RTT
 	} else if r.probing {
 		r.doubt++
 	}
@@ -86,7 +87,8 @@ func (r *requester) deadlines() (timeout, probe time.Duration) {
 		return sched.Never, sched.Never
 	}
 	timeout = r.since + min(r.set.timeout, sched.Never/2)
-	probe = r.probeFrom + min(r.patience<<min(r.doubt, 10), time.Hour)<<min(r.probes, 20)
+	patience := max(r.patience, r.lastRTT+r.lastRTT/2)
+	probe = r.probeFrom + min(patience<<min(r.doubt, 10), time.Hour)<<min(r.probes, 20)
 	return timeout, probe
 }
 

@@ -129,6 +129,7 @@ func (r *responder) pullReplies(t *path.Turn) {
 		r.putCNP(t)
 	}
 	rs := &r.replies
+	r.movedAt = r.now
 	var resent uint64
 	for rs.pending > 0 && !t.Over() {
 		reply := &rs.list[rs.oldest]
@@ -141,7 +142,9 @@ func (r *responder) pullReplies(t *path.Turn) {
 		}
 		r.putReply(t, reply)
 	}
-	r.movedAt = r.now
+	if r.lastRead.Length > 0 {
+		r.movedAt = t.Now() // a Store may have taken long
+	}
 	if resent > 0 {
 		r.slot.Count(func(c *engine.Counters) { c.Retransmitted += resent })
 	}
@@ -167,8 +170,8 @@ func (r *responder) putReply(t *path.Turn, reply *reply) {
 	}
 	p := &packet.Packet{BTH: r.header(op, r.psnOf(reply.next))}
 	p.AETH.Syndrome, p.AETH.MSN, p.AtomicAckETH.Original = packet.ACK, reply.msn, reply.original
-	if f := r.read(reply, emit(t, p, int(size))); f != nil {
-		retract(t, p, int(size))
+	if f := r.read(reply, addPacket(t, p, int(size))); f != nil {
+		removePacket(t, p, int(size))
 		f.psn = p.PSN
 		r.abortReply(t, reply, f)
 		return

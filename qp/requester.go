@@ -251,13 +251,13 @@ func (r *requester) fetchEnd(t *path.Turn, w *sendWQE) seq {
 		return r.next
 	}
 	// Two pieces to a window, so that one is asked for while the other arrives.
-	size := min(t.Reach(), r.window(t)/min(2, r.set.initiatorDepth))
+	size := min(t.LongestRequest(), r.window(t)/min(2, r.set.initiatorDepth))
 	n := max(1, size/int(w.weight))
 	// A batch has one size of packet, so the First goes with one Middle and the Last
 	// alone. The Middles between had best fill their batches.
 	const apart = 3
 	full := link.Segments(packet.RCReadResponseMiddle.Len(r.set.mtu))
-	if t.Tight() && n > apart+full && seq(n) < w.end-r.next {
+	if t.HasSmallSocket() && n > apart+full && seq(n) < w.end-r.next {
 		n -= (n - apart) % full
 	}
 	return min(w.end, r.next+seq(n))

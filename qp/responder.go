@@ -39,7 +39,7 @@ type responder struct {
 	fatal   *fault // ends the queue pair once earlier replies are out
 	replies replies
 
-	finishing
+	windDown
 
 	cnpOwed bool
 	nextCNP time.Duration
@@ -128,7 +128,7 @@ func (r *responder) receiveRequest(p *packet.Packet) {
 		drop(r.common, packet.DropDuplicate, r.psn, p.PSN)
 		r.receiveDuplicate(p, r.expected+seq(ahead))
 	case r.comesTooLate(p):
-		r.ignore()
+		r.turnDown(p, errNoReceive) // silence would make the peer think us dead
 	default:
 		r.receiveExpected(p)
 	}
@@ -213,7 +213,7 @@ func (r *responder) pullACK(t *path.Turn) {
 func (r *responder) putAcknowledge(t *path.Turn, syndrome packet.Syndrome, psn packet.PSN) {
 	p := &packet.Packet{BTH: r.header(packet.RCAcknowledge, psn)}
 	p.AETH.Syndrome, p.AETH.MSN = syndrome, r.msn
-	emit(t, p, 0)
+	addPacket(t, p, 0)
 	switch {
 	case syndrome.IsRNR():
 		r.slot.Count(func(c *engine.Counters) { c.RNRNAKsSent++ })
@@ -232,7 +232,7 @@ func (r *responder) oweCNP() {
 func (r *responder) putCNP(t *path.Turn) {
 	p := &packet.Packet{BTH: r.header(packet.CongestionNotification, 0)}
 	p.BECN = true
-	emit(t, p, 0)
+	addPacket(t, p, 0)
 	r.cnpOwed = false
 	r.slot.Count(func(c *engine.Counters) { c.CNPsSent++ })
 }

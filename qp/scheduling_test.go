@@ -255,3 +255,82 @@ func TestTimeOutsCountFromWhenThePacketLeft(t *testing.T) {
 		})
 	}
 }
+
+func TestManyStalledQueuePairsCostOneRelief(t *testing.T) {
+	for name, stall := range map[string]time.Duration{"long": time.Second, "each too short for a relief": 4 * time.Millisecond} {
+		onPair(t, withoutTimers, func(t *testing.T, a, b *end) {
+			a.Network.SetLink(a.Host, b.Host, rocetest.Link{Delay: time.Millisecond})
+			for range 64 {
+				c, _ := otherPair(a, b)
+				must(c.QP.PostSend(qp.SendWR{SGL: sgl(a, 0, 8), Remote: hooked(b, 8, func() { time.Sleep(stall) }).Remote()}))
+			}
+			synctest.Wait()
+			if took := timed(func() { run(t, a, qp.SendWR{}, qp.Success) }); took > 15*time.Millisecond {
+				t.Errorf("%s: another queue pair was held up for %v", name, took)
+			}
+			settle()
+		})
+	}
+}
+
+func TestAnInlinePostThatWaitsHoldsUpNoOther(t *testing.T) {
+	onPair(t, endConfig{}, func(t *testing.T, a, b *end) {
+		inline := request(qp.Write, a, b, 8)
+		inline.Flags |= qp.Inline
+		beyond := qp.SendWR{Flags: qp.Inline, SGL: sgl(a, len(a.Buf), 8), Remote: b.Region.Remote()}
+		var posters sync.WaitGroup
+		a.Region.Do(func([]byte) {
+			posters.Go(func() {
+				if n, err := a.QP.PostSend(qp.SendWR{}, inline, beyond); n != 2 || err == nil {
+					t.Errorf("posted %d requests with %v, want 2 and an error", n, err)
+				}
+			})
+			posters.Go(func() { ok(t, a.QP.Do(t.Context(), inline)) })
+			synctest.Wait()
+			run(t, a, qp.SendWR{}, qp.Success)
+		})
+		posters.Wait()
+		wantOutcomes(t, a.SendCQ, outcome{0, qp.Success})
+		wantPrefix(t, b, 8)
+	})
+}
+
+func TestAQueuePairThatACancellationFailedDoesNoMore(t *testing.T) {
+	onPair(t, endConfig{}, func(t *testing.T, a, b *end) {
+		// The long WRITE has left whole, and the step is stuck in the first of the peer's two.
+		long := qp.SendWR{SGL: plain(make([]byte, 2*qp.MaxCancelCopy)), Remote: hooked(b, 2*qp.MaxCancelCopy, func() {}).Remote()}
+		run(t, a, long, qp.Success)
+		a.Network.Drop(rocetest.Match{If: rocetest.ACK, Count: rocetest.All})
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+		defer cancel()
+		go func() {
+			time.Sleep(time.Millisecond / 2)
+			stuck := hooked(a, 8, func() { time.Sleep(time.Second) })
+			must(b.QP.PostSend(qp.SendWR{SGL: sgl(b, 0, 8), Remote: stuck.Remote()}, request(qp.Write, b, a, 8)))
+		}()
+		wantIs(t, a.QP.Do(ctx, long), context.DeadlineExceeded)
+		run(t, a, request(qp.Write, a, b, 8), qp.Flushed)
+		settle()
+		wantPrefix(t, b, 0)
+		equal(t, "our memory", string(contents(a)), string(pattern(1, len(a.Buf))))
+	})
+}
+
+func TestASlowPeerDoesNotSlowAnothersRecovery(t *testing.T) {
+	onPair(t, endConfig{}, func(t *testing.T, a, b *end) {
+		a.Network.SetLink(nil, nil, rocetest.Link{Delay: 50 * time.Microsecond})
+		c, _ := otherPair(a, b)
+		run(t, c, qp.SendWR{}, qp.Success)
+		disk := slowDisk(b, 50*time.Millisecond)
+		for range 20 {
+			run(t, a, flushOf(disk), qp.Success)
+		}
+		before := a.QP.Stats().Probes
+		run(t, a, flushOf(disk), qp.Success)
+		equal(t, "probes of the slow queue pair", a.QP.Stats().Probes, before)
+		a.Network.Drop(rocetest.Match{From: a.Host})
+		if took := timed(func() { run(t, c, qp.SendWR{}, qp.Success) }); took > 2*time.Millisecond {
+			t.Errorf("a lost packet took %v to repair", took)
+		}
+	})
+}

@@ -80,7 +80,7 @@ type sendQueue struct {
 	// Callers of Do wait for room one at a time, so that a long list gets its turn.
 	turnstile chan struct{}
 	room      chan struct{}
-	crowd     atomic.Int32
+	waiters   atomic.Int32
 
 	mu      sync.Mutex // serialises posters
 	refusal error      // why nothing may be posted, if so
@@ -117,13 +117,20 @@ func (sq *sendQueue) publish(n int) sched.Post {
 	return sched.Bulk
 }
 
+// discard empties the n places after the tail, which were filled but not published.
+func (sq *sendQueue) discard(n int) {
+	for i := range uint64(n) {
+		sq.at(sq.tail.Load() + i).release()
+	}
+}
+
 // retire gives the slots before head back to the posters.
 func (sq *sendQueue) retire(head uint64) {
 	if sq.head.Load() == head {
 		return
 	}
 	sq.head.Store(head)
-	if sq.crowd.Load() > 0 {
+	if sq.waiters.Load() > 0 {
 		signal(sq.room)
 	}
 }

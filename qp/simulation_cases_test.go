@@ -123,8 +123,8 @@ func TestOneHugeReadRequestIsServedInBoundedMemory(t *testing.T) {
 	request := func(psn packet.PSN, offset, length int) {
 		p := &packet.Packet{BTH: a.q.m.header(packet.RCReadRequest, psn)}
 		p.RETH = packet.RETH{Addr: remote.Addr + uint64(offset), RKey: remote.Key, Length: uint32(length)}
-		a.q.flow.SendFreely(path.Burst, func(t *path.Turn) { emit(t, p, 0) })
-		a.q.flow.Finish()
+		a.q.flow.SendFreely(path.Burst, func(t *path.Turn) { addPacket(t, p, 0) })
+		a.q.flow.End()
 	}
 	var served pattern
 	a.host.Tap = func(d packet.Datagram) {

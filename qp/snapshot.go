@@ -13,7 +13,7 @@ type snapshot struct {
 	state                          atomic.Uint32
 	inFlight                       atomic.Int64
 	packetsReceived, bytesReceived atomic.Uint64
-	condemned                      atomic.Bool // the state is ERR here, but not yet in the machine
+	failedEarly                    atomic.Bool // the state is ERR here, but not yet in the machine
 
 	mu        sync.Mutex // guards what follows, and changes of state
 	cause     error
@@ -28,32 +28,32 @@ func (s *snapshot) getState() State { return State(s.state.Load()) }
 func (s *snapshot) setState(state State, cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.condemned.Load() {
+	if !s.failedEarly.Load() {
 		s.cause = cause
 		s.state.Store(uint32(state))
 	}
 }
 
-// condemn fails the queue pair without waiting for a step. Getters show ERR at once,
-// and the machine follows when its next step calls takeVerdict.
-func (s *snapshot) condemn(cause error) {
+// failEarly fails the queue pair without waiting for a step. Getters show ERR at once,
+// and the machine follows when its next step calls takeEarlyFailure.
+func (s *snapshot) failEarly(cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.getState() != Err {
 		s.cause = cause
 		s.state.Store(uint32(Err))
-		s.condemned.Store(true)
+		s.failedEarly.Store(true)
 	}
 }
 
-// takeVerdict returns the cause that condemn was given, once.
-func (s *snapshot) takeVerdict() error {
-	if !s.condemned.Load() {
+// takeEarlyFailure returns the cause that failEarly was given, once.
+func (s *snapshot) takeEarlyFailure() error {
+	if !s.failedEarly.Load() {
 		return nil
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.condemned.Store(false)
+	s.failedEarly.Store(false)
 	return s.cause
 }
 
@@ -71,7 +71,7 @@ func (s *snapshot) announceFailure(f func()) {
 func (s *snapshot) reset(set settings) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.condemned.Store(false)
+	s.failedEarly.Store(false)
 	s.set, s.path, s.failed, s.announced = set, nil, make(chan struct{}), false
 }
 

@@ -49,7 +49,7 @@ func (r *requester) start(t *path.Turn, w *sendWQE) bool {
 	w.err = r.vet(w, unreadable)
 	if w.err == nil && w.class != classLocal {
 		packets, weight := r.measure(w)
-		if w.op == Read && t.Tight() {
+		if w.op == Read && t.HasSmallSocket() {
 			// The window allows for lone datagrams, which take twice their size in a socket.
 			weight -= weight / 3
 		}

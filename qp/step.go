@@ -49,11 +49,17 @@ func (q *QP) begin(role sched.Role) {
 	// An unreliable request completes at once, and so must not be left in the outbox.
 	m.req.departed(q.flow.Begin(role == sched.InRound && m.typ == RC))
 	m.now = q.eng.Clock.Now()
-	if cause := q.shown.takeVerdict(); cause != nil {
-		m.fail(cause)
-	}
+	q.followCancellation()
 	if q.cfg.SendCQ.overflowed.Load() || q.cfg.RecvCQ.overflowed.Load() {
 		m.failWith(EventQPFatal, fmt.Errorf("its %w", ErrOverflow))
+	}
+}
+
+// followCancellation moves the machine to ERR if a cancelled call has made getters show
+// that. It can happen at any time, and the step must then do no more than ERR allows.
+func (q *QP) followCancellation() {
+	if cause := q.shown.takeEarlyFailure(); cause != nil {
+		q.m.fail(cause)
 	}
 }
 
@@ -100,6 +106,7 @@ func (q *QP) receiveBatch(b *link.Batch) {
 	fromPeer := m.fromPeer()
 	var p packet.Packet
 	for _, datagram := range b.All() {
+		q.followCancellation()
 		if !m.accept(&p, datagram, fromPeer) {
 			continue
 		}
@@ -127,6 +134,7 @@ func (q *QP) send(role sched.Role) (outcome sched.Outcome) {
 		m.req.posted = tail
 		q.ack.notePost(m.now)
 	}
+	q.followCancellation()
 	q.sendRequests(role, &outcome)
 	q.sendReplies(role, &outcome)
 	if m.state >= SQE {
@@ -135,9 +143,9 @@ func (q *QP) send(role sched.Role) (outcome sched.Outcome) {
 	if m.resp.owesACK() && !q.holdACK() {
 		q.flow.SendFreely(path.Burst, m.resp.pullACK)
 	}
-	held, sent := q.flow.Finish()
+	held, sent := q.flow.End()
 	if m.state == Err {
-		q.flow.Depart() // the application may exit as soon as it hears of the failure
+		q.flow.SendHeld() // the application may exit as soon as it hears of the failure
 	}
 	if held != nil {
 		outcome.Held = held

@@ -11,7 +11,7 @@ import (
 // A receive that it had begun to fill serves the next one.
 func (r *responder) receiveUnreliable(p *packet.Packet) {
 	if r.comesTooLate(p) {
-		r.ignore()
+		r.countFault(errNoReceive)
 		r.operation = 0
 		return
 	}

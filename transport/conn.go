@@ -103,9 +103,9 @@ func (cfg ConnConfig) withDefaults() (ConnConfig, error) {
 //
 // A Conn must be closed even after it has ended.
 type Conn struct {
-	dev        *Device
 	cfg        ConnConfig
 	ch         *channel.Channel
+	owner      engine.Owner // the channel's queue pair, as the engine sees it
 	inbox      *inbox
 	qpConn     *QPConn
 	unregister func()
@@ -129,10 +129,11 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QP
 		return nil, fmt.Errorf("transport: %w", err)
 	}
 	in.slotSize = cfg.MaxMessage
-	c := &Conn{dev: d, cfg: cfg, inbox: in}
+	c := &Conn{cfg: cfg, inbox: in}
 	if c.ch, err = d.newChannel(cfg, c.inbox); err != nil {
 		return nil, fmt.Errorf("transport: new connection: %w", err)
 	}
+	c.owner = d.eng.Owner(c.ch.QP.QPN())
 	c.openInbox()
 	if c.qpConn, err = connect(c.ch.QP, QPConnConfig{PrivateData: cfg.PrivateData, Attr: c.ch.Attr(cfg.Attr)}); err != nil {
 		c.ch.Destroy()
@@ -231,7 +232,7 @@ func (c *Conn) leave(failed, unseen bool) {
 // is closed and its exposed memory revoked. Messages that had arrived can still be received.
 func (c *Conn) Shutdown(ctx context.Context) error {
 	c.awaitCalls(ctx)
-	cutOff := c.dev.eng.Finish(ctx, c.ch.QP.QPN())
+	cutOff := finisher{owner: c.owner, ping: c.ch.Ping}.wait(ctx)
 	err := c.end(ctx, cutOff)
 	_ = c.qpConn.Disconnect(ctx) // a missing confirmation loses nothing
 	return err

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -151,6 +152,17 @@ func TestARegionsAccessorsReportFaults(t *testing.T) {
 			wantFault(t, "Record.Read", err)
 		}
 	}
+}
+
+func TestARecordOutlivesAWriteFromFaultyMemory(t *testing.T) {
+	faulty := truncatedFile(t)
+	runConn(t, transport.ConnConfig{}, func(s *connScene) {
+		record := must(must(s.a.Expose(make([]byte, 64), mr.Config{Shared: true})).Record(0, 8))
+		_, err := record.Write(faulty[:8])
+		wantFault(s.t, "Write", err)
+		_, err = record.Read(s.within(time.Second), make([]byte, 8))
+		s.is(err, nil)
+	})
 }
 
 func TestRecvIntoFaultyMemoryLosesNoMessage(t *testing.T) {

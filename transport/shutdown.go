@@ -72,7 +72,7 @@ func (d *Device) Shutdown(ctx context.Context) error {
 func (d *Device) drain(ctx context.Context) error {
 	err := backoff.Until(ctx, func() (bool, error) { return !d.eng.Sending(), nil })
 	if err == nil || !d.eng.Sending() {
-		err = d.eng.FinishAll(ctx)
+		err = d.finishAll(ctx)
 	}
 	if err != nil {
 		return fmt.Errorf("transport: shut down: %w: %w", ErrUndelivered, err)

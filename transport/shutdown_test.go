@@ -31,7 +31,7 @@ func beginLongOperation(t *testing.T, op qp.Opcode, link rocetest.Link, body fun
 			qp.Write: transport.WriteOp(remote, x.here), qp.Read: transport.ReadOp(remote, x.here), qp.Send: transport.SendOp(x.here),
 		}
 		go func() { x.result <- s.a.Do(s.ctx, ops[op]) }()
-		time.Sleep(5 * link.Delay)
+		time.Sleep(link.Delay * 3 / 2) // the first packets have just arrived
 		body(x)
 	})
 }
@@ -41,6 +41,7 @@ func TestShutdownWaitsForThePeersOperation(t *testing.T) {
 		for _, link := range []rocetest.Link{
 			{Delay: time.Millisecond, Bandwidth: 1e9},
 			{Delay: 40 * time.Millisecond, Bandwidth: 20e6, Queue: 4 << 20},
+			{Delay: 400 * time.Millisecond},
 		} {
 			beginLongOperation(t, op, link, func(x longOperation) {
 				x.is(x.devB.Shutdown(x.within(time.Minute)), nil)
@@ -90,6 +91,48 @@ func TestShutdownEndsBetweenTwoOperationsOfABusyPeer(t *testing.T) {
 		}
 		if !errors.Is(c.Err, qp.RetryExceeded) || done > 5 || bytes.Count(b.Buf, []byte{byte(done)}) != size {
 			t.Errorf("%d WRITEs succeeded before %v, and the target holds bytes %d to %d", done, c.Err, b.Buf[0], b.Buf[size-1])
+		}
+	})
+}
+
+func TestShutdownAfterAReadThatIsOver(t *testing.T) {
+	const piece = 8 << 10
+	for _, patience := range []time.Duration{10 * time.Millisecond, time.Minute} {
+		runConn(t, transport.ConnConfig{PeerTimeout: new(100 * time.Millisecond)}, func(s *connScene) {
+			remote := must(s.b.Expose(make([]byte, 3*piece), mr.Config{Access: allRights})).Remote()
+			for i := range uint64(2) {
+				time.Sleep(20 * time.Millisecond)
+				s.is(s.a.Read(s.ctx, remote.Slice(i*piece, piece), make([]byte, piece)), nil)
+			}
+			s.is(s.b.Shutdown(s.within(patience)), nil)
+			_, err := s.a.Recv(s.ctx, nil)
+			s.is(err, transport.ErrClosedByPeer) // and not that its keepalives went unanswered
+		})
+	}
+}
+
+// A pausingStore takes its time over one read.
+type pausingStore struct{ reads int }
+
+func (*pausingStore) WriteAt(p []byte, _ int64) (int, error) { return len(p), nil }
+
+func (s *pausingStore) ReadAt(p []byte, _ int64) (int, error) {
+	s.reads++
+	if s.reads == 100 {
+		time.Sleep(600 * time.Millisecond)
+	}
+	return len(p), nil
+}
+
+func TestShutdownWaitsForAReadFromASlowStore(t *testing.T) {
+	const size = 8 << 20
+	synctest.Test(t, func(t *testing.T) {
+		a, b := rocetest.NewNetwork(t, rocetest.Config{Link: rocetest.Link{Delay: time.Millisecond}}).Pair(rocetest.EndConfig{Size: size})
+		source := must(b.PD.RegisterStore(new(pausingStore), size, mr.Config{Access: mr.RemoteRead}))
+		must(a.QP.PostSend(qp.SendWR{Op: qp.Read, Flags: qp.Signaled, SGL: []mr.Span{a.Region.Span(0, size)}, Remote: source.Remote()}))
+		time.Sleep(2 * time.Millisecond)
+		if err := errors.Join(b.Device.Shutdown(t.Context()), a.NextSend().Err); err != nil {
+			t.Error(err)
 		}
 	})
 }

@@ -4,8 +4,6 @@
 package engine
 
 import (
-	"cmp"
-	"context"
 	crand "crypto/rand"
 	"fmt"
 	"maps"
@@ -19,7 +17,6 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/goroce/roce/internal/backoff"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/sched"
@@ -159,8 +156,8 @@ func (e *Engine) Close() {
 	e.closed = true
 	closers := slices.Collect(maps.Keys(e.closers))
 	e.mu.Unlock()
-	for _, s := range e.allSlots() {
-		s.owner.Stop()
+	for _, o := range e.Owners() {
+		o.Stop()
 	}
 	for _, f := range closers {
 		(*f)()
@@ -176,59 +173,32 @@ func (e *Engine) Wait() { e.goroutines.Wait() }
 
 // Sending reports whether any queue pair has a send request outstanding.
 func (e *Engine) Sending() bool {
-	return slices.ContainsFunc(e.allSlots(), func(s *Slot) bool { return s.owner.Sending() })
+	return slices.ContainsFunc(e.Owners(), Owner.Sending)
 }
 
-// Finish waits for the operations that a queue pair's peer has begun, and lets it begin
-// no more. It fails if ctx ends first, or one of them is cut off or stalls.
-func (e *Engine) Finish(ctx context.Context, qpn packet.QPN) error {
+// Owner returns the queue pair with a number, or nil.
+func (e *Engine) Owner(qpn packet.QPN) Owner {
 	if s := e.slot(qpn); s != nil {
-		return finish(ctx, []*Slot{s})
+		return s.owner
 	}
 	return nil
 }
 
-// FinishAll is Finish for every queue pair.
-func (e *Engine) FinishAll(ctx context.Context) error { return finish(ctx, e.allSlots()) }
-
-func finish(ctx context.Context, slots []*Slot) (failure error) {
-	look := func() (allDone bool, _ error) {
-		slots = slices.DeleteFunc(slots, func(s *Slot) bool {
-			done, err := s.owner.Finish()
-			failure = cmp.Or(failure, err)
-			return done
-		})
-		return len(slots) == 0, nil
+// Owners returns all the queue pairs.
+func (e *Engine) Owners() (owners []Owner) {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	for _, s := range e.slots {
+		owners = append(owners, s.owner)
 	}
-	// The first look comes even if ctx has ended, since nothing may be under way.
-	if allDone, _ := look(); allDone {
-		return failure
-	}
-	if err := backoff.Until(ctx, look); err != nil {
-		return fmt.Errorf("an operation of the peer was under way: %w", err)
-	}
-	return failure
+	return owners
 }
 
 // AddressGone tells every queue pair that the host has lost an address.
 func (e *Engine) AddressGone(addr netip.Addr) {
-	for _, s := range e.allSlots() {
-		s.owner.AddressGone(addr)
+	for _, o := range e.Owners() {
+		o.AddressGone(addr)
 	}
-}
-
-// Refuse makes a queue pair fail as if it had refused a request that its peer
-// then completed with status, a qp.Status. It does not wait.
-func (e *Engine) Refuse(qpn packet.QPN, status uint8) {
-	if s := e.slot(qpn); s != nil {
-		s.owner.Refuse(status)
-	}
-}
-
-func (e *Engine) allSlots() []*Slot {
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	return slices.Collect(maps.Values(e.slots))
 }
 
 func (e *Engine) slot(qpn packet.QPN) *Slot {

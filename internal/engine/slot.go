@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"time"
 
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/sched"
@@ -27,11 +28,26 @@ type Owner interface {
 	Stop()         // the device is closing; returns when the goroutine has ended
 	Sending() bool // a send request is outstanding
 	AddressGone(addr netip.Addr)
-	Refuse(status uint8) // see [Engine.Refuse]
 
-	// Finish lets the peer begin no new operation, and reports whether those that it has
-	// begun are over. The error says that one of them never will be.
-	Finish() (done bool, err error)
+	// Refuse makes the queue pair fail as if it had refused a request that its peer then
+	// completed with status, a qp.Status. It does not wait.
+	Refuse(status uint8)
+
+	// WindDown lets the peer begin no new operation, and tells how far it has come with
+	// those that it has begun. It may be called again and again.
+	WindDown() Service
+}
+
+// A Service is how far a responder has come with its peer's operations.
+type Service struct {
+	Busy       bool          // a message is partly received, or a reply partly sent
+	Unreliable bool          // the rest of that message may never come
+	Silence    time.Duration // since the last progress
+	CutOff     error         // if set, the queue pair failed while it was busy
+
+	ReadMayGoOn bool          // the last request may have been a piece of a longer READ
+	Reads       uint64        // counts such requests
+	ReadGap     time.Duration // the longest wait so far for a piece of that READ
 }
 
 // A Slot is one queue pair's place in an Engine: its number, inbox and counters.

@@ -5,6 +5,7 @@ package memfault
 
 import (
 	"fmt"
+	"runtime"
 	"runtime/debug"
 )
 
@@ -28,4 +29,14 @@ func describe(cause any) error {
 		return fmt.Errorf("memory fault at %#x: the page is unmapped, protected, or beyond the end of its file", fault.Addr())
 	}
 	return fmt.Errorf("panic: %v", cause)
+}
+
+// Touch reads from each page of p, so that a fault comes now and not halfway through.
+func Touch(p []byte) {
+	const smallestPage = 4096
+	var sum byte
+	for i := 0; i < len(p); i += smallestPage {
+		sum += p[i] + p[min(i+smallestPage, len(p))-1]
+	}
+	runtime.KeepAlive(sum)
 }

@@ -1,5 +1,7 @@
 package path
 
+import "time"
+
 // A Controller is a congestion-control algorithm. It sees the path as one flow,
 // however many queue pairs use it. The path calls it with its lock held.
 type Controller interface {
@@ -27,6 +29,8 @@ type congestion struct {
 	controller Controller // nil until a reliable flow has joined
 	rtt        RTT
 	mtu        int
+	reliable   int   // flows that have joined
+	outlier    *Flow // whose sample was the last, if that was far above the estimate
 
 	// These count down the bytes that were in flight at the latest loss or mark. Until
 	// they have left the network, more of the same tells nothing new.
@@ -39,8 +43,7 @@ func (p *Path) learn(f *Flow, r *Report, lost bool) {
 		return
 	}
 	if r.Timed {
-		p.rtt.add(r.RTT)
-		p.patience.Store(int64(p.rtt.patience()))
+		p.addSample(f, r.RTT)
 	}
 	gone := max(0, f.share.inFlight-r.InFlight)
 	others := max(0, p.charged+p.express-gone)
@@ -58,4 +61,19 @@ func (p *Path) learn(f *Flow, r *Report, lost bool) {
 	if s.Delivered > 0 || s.Lost || s.Marked {
 		p.controller.Update(s)
 	}
+}
+
+// addSample takes a round trip that f has measured. One that is far above the estimate may
+// be the time that f's peer took over a disk, so it counts only if a second flow agrees.
+func (p *Path) addSample(f *Flow, sample time.Duration) {
+	previous := p.outlier
+	p.outlier = nil
+	if p.rtt.measured && p.reliable > 1 && sample > 2*p.rtt.patience() {
+		p.outlier = f
+		if previous == nil || previous == f {
+			return
+		}
+	}
+	p.rtt.add(sample)
+	p.patience.Store(int64(p.rtt.patience()))
 }

@@ -95,6 +95,7 @@ func (f *Flow) JoinWindow(mtu int) {
 	if p.controller == nil {
 		p.controller = newAIMD(f.table.cfg.MaxInFlight)
 	}
+	p.reliable++
 	p.mtu, f.reliable = max(p.mtu, mtu), true
 }
 
@@ -177,14 +178,14 @@ func (f *Flow) Unsent() bool { return f.writer.batch != nil }
 // Begin starts a step, and returns when the flow's latest packet left. With mayHold the
 // step's short batches go to the outbox, to share a send with other flows'.
 func (f *Flow) Begin(mayHold bool) (leftAt time.Duration) {
-	f.Depart()
+	f.SendHeld()
 	f.writer.mayHold = mayHold
 	return time.Duration(f.leftAt.Load())
 }
 
-// Finish ends a step by passing on its last batch, and reports whether the step had any
+// End ends a step by passing on its last batch, and reports whether the step had any
 // packets. If some of them wait in the outbox, it returns the path for the caller to flush.
-func (f *Flow) Finish() (held *Path, sent bool) {
+func (f *Flow) End() (held *Path, sent bool) {
 	w := &f.writer
 	w.flush()
 	sent, w.sent = w.sent, false
@@ -197,8 +198,8 @@ func (f *Flow) Finish() (held *Path, sent bool) {
 	return nil, sent
 }
 
-// Depart sends the flow's packets that wait in the outbox, so that nothing overtakes them.
-func (f *Flow) Depart() {
+// SendHeld flushes the outbox if it has packets of this flow, so that nothing overtakes them.
+func (f *Flow) SendHeld() {
 	if f.held.Load() {
 		f.path.Flush()
 	}

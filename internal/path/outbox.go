@@ -42,7 +42,7 @@ func (p *Path) hold(f *Flow, b *link.Batch) {
 		filled = filled || !hasRoom(into)
 	}
 	if filled || len(o.batches) > maxHeld {
-		p.sendHeld()
+		p.emptyOutbox()
 	}
 }
 
@@ -65,10 +65,10 @@ func hasRoom(b *link.Batch) bool { return len(b.Buf) < b.Size*link.Segments(b.Si
 func (p *Path) Flush() {
 	p.outbox.mu.Lock()
 	defer p.outbox.mu.Unlock()
-	p.sendHeld()
+	p.emptyOutbox()
 }
 
-func (p *Path) sendHeld() {
+func (p *Path) emptyOutbox() {
 	o := &p.outbox
 	if len(o.batches) == 0 {
 		return

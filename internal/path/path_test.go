@@ -75,7 +75,7 @@ func step(f *Flow, mayHold bool, sizes ...int) *Path {
 			t.Add(n, n)
 		}
 	})
-	held, _ := f.Finish()
+	held, _ := f.End()
 	return held
 }
 

@@ -240,4 +240,6 @@ func (p *Path) leave(f *Flow, r *Report) {
 	p.waiting.remove(&f.share.waiting)
 	p.account(f, r, now)
 	p.serve(nil, now)
+	p.reliable--
+	p.outlier = nil // so as not to keep f alive
 }

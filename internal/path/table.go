@@ -8,8 +8,8 @@
 // the path's outbox until other queue pairs have added theirs (outbox.go).
 //
 // Packets are copied into the batch within the step, so the path never refers to the
-// application's memory. No lock of this package is held during a pull, so a queue
-// pair that stalls there holds up no other.
+// application's memory. No lock of this package is held while they are copied, so a
+// queue pair that stalls there holds up no other.
 package path
 
 import (

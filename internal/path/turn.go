@@ -40,18 +40,18 @@ func (t *Turn) Charge(weight int) { t.room, t.inFlight = t.room-weight, t.inFlig
 // Window returns the path's congestion window.
 func (t *Turn) Window() int { return t.window }
 
-// Reach returns the most to ask for in one request. A flow that is alone can count on
+// LongestRequest returns the most to ask for in one request. A flow that is alone can count on
 // the whole window, and one that shares it only on what it has been granted.
-func (t *Turn) Reach() int {
+func (t *Turn) LongestRequest() int {
 	if t.shared {
 		return t.room
 	}
 	return t.window
 }
 
-// Tight reports whether the window is held down by a small socket buffer, although the
+// HasSmallSocket reports whether the window is held down by a small socket buffer, although the
 // peer's packets arrive in large batches, which take less of such a buffer.
-func (t *Turn) Tight() bool {
+func (t *Turn) HasSmallSocket() bool {
 	return t.flow.table.cfg.MaxInFlight < 2*Burst && t.flow.path.coalesces.Load()
 }
 

@@ -80,7 +80,7 @@ func (w *writer) send() {
 	if w.mayHold && isShort(b) {
 		f.path.hold(f, b)
 	} else {
-		f.Depart()
+		f.SendHeld()
 		if err := f.path.send(b); err != nil {
 			f.noteFailure(err)
 		}

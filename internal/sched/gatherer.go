@@ -13,8 +13,8 @@ type gatherer struct {
 	closed  bool
 }
 
-func (g *gatherer) init(clock Clock) {
-	g.relief.clock, g.bell = clock, make(chan struct{}, 1)
+func (g *gatherer) init(s *Scheduler) {
+	g.relief.sched, g.bell = s, make(chan struct{}, 1)
 }
 
 func (g *gatherer) add(t *Task) {

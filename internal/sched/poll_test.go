@@ -103,9 +103,10 @@ func TestSlowBreaksAreRarerWithinBounds(t *testing.T) {
 func TestReliefComesOnlyForAReaderThatIsStuck(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var started atomic.Int32
-		r := &relief{clock: NewClock(), successor: func() { started.Add(1) }}
+		r := &relief{sched: New(NewClock()), successor: func() { started.Add(1) }}
 		defer r.stop()
 		job := func(d time.Duration) (stillReader bool) {
+			r.rounds.Add(1)
 			ticket := r.enter()
 			time.Sleep(d)
 			return r.leave(ticket)

@@ -31,7 +31,7 @@ type Reader struct {
 // NewReader returns a Reader that polls for so long after traffic, if it can.
 func (s *Scheduler) NewReader(from link.Receiver, poll time.Duration) *Reader {
 	r := &Reader{sched: s, receiver: from}
-	r.relief.clock = s.clock
+	r.relief.sched = s
 	if pollable, ok := from.(link.Poller); ok {
 		r.pollable = pollable
 		r.poller = poller{clock: s.clock, patience: min(poll, maxPatience), takeBreak: pollable.Yield}

@@ -7,29 +7,31 @@ import (
 )
 
 const (
-	// reliefTime is how often the relief looks, so a step can hold up a stand-in for
+	// reliefTime is how often the relief looks, so a round can hold up a stand-in for
 	// between one and two times this.
 	reliefTime = 5 * time.Millisecond
 
-	// shunTime is how long a task that has held up a stand-in is left to its own
-	// goroutine. One that is always slow so costs the others at most a tenth of the time.
-	shunTime = 20 * reliefTime
+	// After a relief, steps are left to the tasks' own goroutines until the stuck one has
+	// returned, and for cautionTime more. Whatever held it up may hold up many other tasks
+	// too, and each would cost a relief. This way they cost at most a tenth of the time.
+	cautionTime = 20 * reliefTime
 )
 
-// A relief starts a successor for a stand-in that is stuck in a step, so that a queue
+// A relief starts a successor for a stand-in that is stuck in a round, so that a queue
 // pair that waits for the application's code never stalls the others.
 type relief struct {
-	clock     Clock
+	sched     *Scheduler
 	successor func()
 
 	// ticks counts entries and exits, so it is odd during a step. Whoever makes it
-	// even again, the stand-in or the timer, decides who has the post.
+	// even again, the stand-in or the timer, decides who is on duty.
 	ticks    atomic.Uint64
-	watching atomic.Bool // the timer is running
+	rounds   atomic.Uint64 // counts those that have begun
+	watching atomic.Bool   // the timer is running
 
 	mu      sync.Mutex // guards what follows
 	timer   Timer
-	seen    uint64 // ticks, at the last look
+	seen    uint64 // rounds, at the last look
 	stopped bool
 }
 
@@ -38,43 +40,46 @@ func (r *relief) enter() (ticket uint64) {
 	ticket = r.ticks.Add(1)
 	if !r.watching.Load() {
 		r.mu.Lock()
-		r.watch(ticket)
+		r.watch()
 		r.mu.Unlock()
 	}
 	return ticket
 }
 
-// leave is called after the step, and reports whether the caller still has the post.
+// leave is called after the step, and reports whether the caller is still on duty.
 func (r *relief) leave(ticket uint64) (stillOnDuty bool) {
 	if r.ticks.CompareAndSwap(ticket, ticket+1) {
 		return true
 	}
 	r.mu.Lock() // the successor must have started before this goroutine ends
 	defer r.mu.Unlock()
+	r.sched.cautiousUntil.Store(int64(r.sched.clock.Now() + cautionTime))
+	r.sched.stuck.Add(-1)
 	return false
 }
 
-func (r *relief) watch(ticks uint64) {
-	r.seen = ticks
+func (r *relief) watch() {
+	r.seen = r.rounds.Load()
 	r.watching.Store(true)
 	if r.timer == nil {
-		r.timer = r.clock.AfterFunc(reliefTime, r.look)
+		r.timer = r.sched.clock.AfterFunc(reliefTime, r.look)
 	} else {
 		r.timer.Reset(reliefTime)
 	}
 }
 
 // look runs on the timer. It stops watching a stand-in that has been idle since the
-// last look, and relieves one that has been in the same step.
+// last look, and relieves one that is still in the same round.
 func (r *relief) look() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.watching.Store(false)
 	switch ticks := r.ticks.Load(); {
 	case r.stopped:
-	case ticks != r.seen:
-		r.watch(ticks)
+	case r.rounds.Load() != r.seen:
+		r.watch()
 	case ticks%2 == 1 && r.ticks.CompareAndSwap(ticks, ticks+1):
+		r.sched.stuck.Add(1)
 		r.successor()
 	}
 }
@@ -88,16 +93,18 @@ func (r *relief) stop() {
 	}
 }
 
-func (t *Task) shun() { t.shunned.Store(int64(t.sched.clock.Now() + shunTime)) }
-
-func (t *Task) isShunned() bool {
-	until := t.shunned.Load()
+// isCautious reports whether a recent relief keeps readers and the gatherer from standing in.
+func (s *Scheduler) isCautious() bool {
+	if s.stuck.Load() > 0 {
+		return true
+	}
+	until := s.cautiousUntil.Load()
 	if until == 0 {
 		return false
 	}
-	if t.sched.clock.Now() < time.Duration(until) {
+	if s.clock.Now() < time.Duration(until) {
 		return true
 	}
-	t.shunned.CompareAndSwap(until, 0) // which spares later steps the clock
+	s.cautiousUntil.CompareAndSwap(until, 0) // which spares later rounds the clock
 	return false
 }

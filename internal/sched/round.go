@@ -2,9 +2,9 @@ package sched
 
 import "sync"
 
-// A standIn is the post of a reader or of the gatherer: it runs other tasks' steps,
-// in rounds. One goroutine at a time fills the post. If a step holds that goroutine
-// up, relief gives the post and all these fields to a new one.
+// A standIn is a reader or the gatherer, which runs other tasks' steps in rounds. One
+// goroutine at a time is on duty as that. If a step holds it up, the relief puts a new one
+// on duty, which takes over all these fields.
 type standIn struct {
 	relief relief
 
@@ -14,7 +14,7 @@ type standIn struct {
 	woke  bool     // the round has made another goroutine runnable
 }
 
-// serve runs loop until it returns on the goroutine that has the post. Each relief
+// serve runs loop until it returns on the goroutine that is on duty. Each relief
 // starts loop anew, so it must begin by finishing the round.
 func (s *standIn) serve(loop func()) {
 	var goroutines sync.WaitGroup
@@ -29,6 +29,7 @@ func (s *standIn) serve(loop func()) {
 //
 // If stillOnDuty is false the caller has been relieved, and must not touch s again.
 func (s *standIn) finishRound() (unfinished *Task, stillOnDuty bool) {
+	s.relief.rounds.Add(1)
 	role := InRound
 	if len(s.round) == 1 {
 		role = Sole
@@ -58,16 +59,15 @@ func (s *standIn) finishRound() (unfinished *Task, stillOnDuty bool) {
 // run takes a step of t, under the eye of the relief.
 func (s *standIn) run(t *Task, role Role) (_ Outcome, stillOnDuty bool) {
 	t.listed.Store(false) // what arrives from now on needs another step
-	if t.isShunned() {
+	if t.sched.isCautious() {
 		return Outcome{Declined: true}, true
 	}
 	ticket := s.relief.enter()
-	outcome := t.standIn(role)
+	outcome := t.tryStep(role)
 	if s.relief.leave(ticket) {
 		return outcome, true
 	}
 	// The successor knows nothing of this outcome, so it is dealt with here.
-	t.shun()
 	if outcome.Held != nil {
 		outcome.Held.Flush()
 	}

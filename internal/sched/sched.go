@@ -11,7 +11,7 @@
 //
 // A step may wait for the application's code. If it holds up a reader or the
 // gatherer, a new goroutine takes that one's place (relief.go). A poster's step
-// never waits.
+// never waits for that code.
 //
 // The package knows nothing of the protocol. A [Role] tells a step what it may do,
 // and its [Outcome] tells the scheduler what to do next.
@@ -56,6 +56,9 @@ type Scheduler struct {
 	gatherer gatherer
 	tasks    atomic.Uint64 // how many were ever made, which numbers them
 
+	stuck         atomic.Int32 // goroutines that have been relieved, and are still in their step
+	cautiousUntil atomic.Int64 // see cautionTime; 0 if that is over
+
 	// lastPoster is the number of the task that had the latest short post since the
 	// last read. Without one it is nobody, or crowd if that read served several tasks.
 	lastPoster atomic.Uint64
@@ -69,7 +72,7 @@ const (
 // New returns a scheduler. Its owner calls [Scheduler.Gather] on a goroutine.
 func New(clock Clock) *Scheduler {
 	s := &Scheduler{clock: clock, agenda: agenda{clock: clock, timerAt: Never}}
-	s.gatherer.init(clock)
+	s.gatherer.init(s)
 	return s
 }
 

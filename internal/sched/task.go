@@ -22,7 +22,7 @@ const (
 	// It may hold short packets back for the end of the round.
 	InRound
 
-	// Poster is a goroutine of the application. Its step only sends new requests, and
+	// Poster is a goroutine of the application. Its step handles no packets that have arrived, and
 	// must neither call the application's code nor wait for it.
 	Poster
 )
@@ -51,7 +51,7 @@ type Post uint8
 
 // The kinds of post.
 const (
-	Lone  Post = iota // one packet, with no other request ahead of it
+	Lone  Post = iota // one request of at most 4 KiB, with no other request ahead of it
 	Short             // a few packets
 	Bulk
 )
@@ -70,7 +70,6 @@ type Task struct {
 	reader     atomic.Pointer[Reader] // the latest that had packets for the task
 	soonSet    atomic.Bool            // that reader has an errand from WakeSoon
 	soonWanted atomic.Bool            // the task still wants that step
-	shunned    atomic.Int64           // until this time nobody stands in; see relief.go
 
 	// baton is the step lock: it is full during a step or a Borrow, and guards what
 	// follows. It is a channel because a step may wait for the application, and
@@ -126,9 +125,9 @@ func (t *Task) ownStep() (more, alive bool) {
 	return t.step(Own).More, true
 }
 
-// standIn takes a step in the place of the task's goroutine. It declines if another
+// tryStep takes a step in the place of the task's goroutine. It declines if another
 // step is under way, rather than wait for it.
-func (t *Task) standIn(role Role) Outcome {
+func (t *Task) tryStep(role Role) Outcome {
 	select {
 	case t.baton <- struct{}{}:
 	default:
@@ -183,7 +182,7 @@ func (t *Task) Posted(post Post) {
 	case post == Short:
 		t.Wake()
 	default:
-		if outcome := t.standIn(Poster); outcome.More || outcome.Declined {
+		if outcome := t.tryStep(Poster); outcome.More || outcome.Declined {
 			t.Wake()
 		}
 	}

@@ -83,7 +83,9 @@ func (n *Network) refuse(peer netip.AddrPort, qpn packet.QPN, status qp.Status) 
 	}
 	for _, dev := range n.hosts[i].open() {
 		if at := dev.Addr(); at.Port() == peer.Port() && (at.Addr() == peer.Addr() || at.Addr().IsUnspecified()) {
-			dev.engine.Refuse(qpn, uint8(status))
+			if owner := dev.engine.Owner(qpn); owner != nil {
+				owner.Refuse(uint8(status))
+			}
 		}
 	}
 }
