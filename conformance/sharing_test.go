@@ -40,7 +40,7 @@ func connected(a, b *rocetest.Host, cfg rocetest.EndConfig) (x, y *rocetest.End)
 	return x, y
 }
 
-func writeOf(from, to *rocetest.End, n int) qp.SendWR {
+func writeOf(to *rocetest.End, n int) qp.SendWR {
 	return qp.SendWR{Flags: qp.Signaled, SGL: []mr.Span{mr.Bytes(make([]byte, n))}, Remote: to.Region.Remote()}
 }
 
@@ -64,7 +64,7 @@ func TestAShortMessageDoesNotWaitBehindBulk(t *testing.T) {
 			transfers := bulkTransfers(a, b, qp.Write, 8)
 			others.Go(func() { goodputs(t, 0, 300*ms, transfers...) })
 			others.Go(func() {
-				for incoming > 0 && y.QP.Do(ctx, writeOf(y, x, incoming)) == nil {
+				for incoming > 0 && y.QP.Do(ctx, writeOf(x, incoming)) == nil {
 					continue
 				}
 			})
@@ -72,7 +72,7 @@ func TestAShortMessageDoesNotWaitBehindBulk(t *testing.T) {
 			for range 5 {
 				leftAt.Store(nil)
 				start := time.Now()
-				if err := x.QP.Do(ctx, writeOf(x, y, 64)); err != nil {
+				if err := x.QP.Do(ctx, writeOf(y, 64)); err != nil {
 					t.Fatal(err)
 				}
 				// What is left is the link's queue, which holds a window of 2 MiB.
@@ -110,25 +110,25 @@ func TestAStalledQueuePairLeavesTheLinkToOthers(t *testing.T) {
 	}
 	for name, stall := range map[string]func(x, y *rocetest.End, s stuckStore){
 		"its peer is stuck": func(x, y *rocetest.End, s stuckStore) {
-			wr := writeOf(x, y, size)
+			wr := writeOf(y, size)
 			wr.Remote = stuck(y, s).Remote()
 			must(x.QP.PostSend(wr))
 		},
 		"its peer is gone": func(x, y *rocetest.End, _ stuckStore) {
 			_ = y.QP.Destroy()
-			must(x.QP.PostSend(writeOf(x, y, size)))
+			must(x.QP.PostSend(writeOf(y, size)))
 		},
 		"it is stuck in its turn": func(x, y *rocetest.End, s stuckStore) {
 			must(x.QP.PostSend(qp.SendWR{SGL: []mr.Span{stuck(x, s).Span(0, size)}, Remote: y.Region.Remote()}))
 		},
 		"it is stuck with a window in flight": func(x, y *rocetest.End, s stuckStore) {
-			must(x.QP.PostSend(writeOf(x, y, size)))
-			wr := writeOf(y, x, 8)
+			must(x.QP.PostSend(writeOf(y, size)))
+			wr := writeOf(x, 8)
 			wr.Remote = stuck(x, s).Remote()
 			must(y.QP.PostSend(wr))
 		},
 		"it waits out RNR NAKs": func(x, y *rocetest.End, _ stuckStore) {
-			wr := writeOf(x, y, size)
+			wr := writeOf(y, size)
 			wr.Op = qp.Send
 			must(x.QP.PostSend(wr))
 		},
@@ -136,7 +136,7 @@ func TestAStalledQueuePairLeavesTheLinkToOthers(t *testing.T) {
 		inVirtualTime(t, name, func(t *testing.T) {
 			a, b := gigabitHosts(t, nil)
 			x, y := connected(a, b, rocetest.EndConfig{Size: size})
-			if err := x.QP.Do(t.Context(), writeOf(x, y, size)); err != nil { // which opens the window
+			if err := x.QP.Do(t.Context(), writeOf(y, size)); err != nil { // which opens the window
 				t.Fatal(err)
 			}
 			store := make(stuckStore)
@@ -164,7 +164,7 @@ func TestANewQueuePairStartsAtFullSpeed(t *testing.T) {
 			x, y := connected(a, b, rocetest.EndConfig{Size: size})
 			defer x.QP.Destroy() //nolint:errcheck // it cannot fail
 			start := time.Now()
-			if err := x.QP.Do(t.Context(), writeOf(x, y, size)); err != nil {
+			if err := x.QP.Do(t.Context(), writeOf(y, size)); err != nil {
 				t.Fatal(err)
 			}
 			return time.Since(start) / (20 * ms)
@@ -193,7 +193,7 @@ func TestShortPacketsOfManyQueuePairsShareSends(t *testing.T) {
 			// The ACK of each request lets the next one start, whatever the test's goroutine does.
 			x, y := connected(a, b, rocetest.EndConfig{Size: 64})
 			read := qp.SendWR{Op: qp.Read, Flags: qp.Fence, SGL: []mr.Span{x.Region.Span(0, 64)}, Remote: y.Region.Remote()}
-			must(x.QP.PostSend(slices.Repeat([]qp.SendWR{read, writeOf(x, y, 64)}, rounds)...))
+			must(x.QP.PostSend(slices.Repeat([]qp.SendWR{read, writeOf(y, 64)}, rounds)...))
 		}
 		time.Sleep(time.Second)
 		if packets.Load() < 3*pairs*rounds || packets.Load() < 8*sends.Load() {
