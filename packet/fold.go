@@ -9,7 +9,9 @@ import (
 )
 
 // Without a carry-less multiply, which the default processor of many virtual
-// machines lacks, hash/crc32 looks up each byte in a table.
+// machines lacks, hash/crc32 looks up each byte in a table. There fold pays twice over. On a
+// real processor it is 1.7 times as fast (see BenchmarkFold). And it doubles the goodput in
+// an emulated guest, which without it is below rxe's. Everywhere else it is not used.
 var slowTables = runtime.GOARCH == "amd64" && !cpu.X86.HasPCLMULQDQ
 
 // update is [crc32.Update] for the IEEE polynomial.

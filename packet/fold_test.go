@@ -16,3 +16,19 @@ func TestFoldAgreesWithTheTables(t *testing.T) {
 		}
 	}
 }
+
+// With GODEBUG=cpu.pclmulqdq=off this shows what fold gains where it is used.
+func BenchmarkFold(b *testing.B) {
+	payload := make([]byte, 4096)
+	for name, sum := range map[string]func() uint32{
+		"fold":       func() uint32 { return fold(0, payload) },
+		"hash-crc32": func() uint32 { return crc32.ChecksumIEEE(payload) },
+	} {
+		b.Run(name, func(b *testing.B) {
+			b.SetBytes(int64(len(payload)))
+			for b.Loop() {
+				sum()
+			}
+		})
+	}
+}
