@@ -21,6 +21,7 @@ type DMA struct {
 	key    packet.RKey
 	region *memory
 	window *Window
+	view   view
 
 	hasBound bool
 }
@@ -78,6 +79,9 @@ func (d *DMA) Check(list []Span, waiting engine.Waiting) error {
 
 // Gather fills p from list, starting at offset.
 func (d *DMA) Gather(p []byte, list []Span, offset int, waiting engine.Waiting) error {
+	if len(list) == 1 && list[0].mem == nil { // by far the most common list
+		return spanError(0, readSlice(p, list[0].buf, offset, false))
+	}
 	return moveList(transfer{pd: d.pd, waiting: waiting}, p, list, offset)
 }
 
@@ -159,7 +163,7 @@ func (d *DMA) Atomic(at Remote, need Access, change func(old uint64) uint64) (ol
 // Flush carries out a FLUSH of at, or of all that its key covers.
 func (d *DMA) Flush(at Remote, need Access, whole bool) *engine.Refusal {
 	if whole {
-		if v, ok := d.lock(at.Key); ok {
+		if v := d.lock(at.Key); v != nil {
 			at.Addr, at.Length = v.base, uint64(v.length)
 			v.mem.unlock()
 		}

@@ -24,19 +24,24 @@ type view struct {
 // open checks a peer's access to at. Unless it is refused, the memory stays
 // locked until close.
 func (d *DMA) open(at Remote, need Access) (grant, *engine.Refusal) {
-	v, ok := d.lock(at.Key)
-	if !ok {
+	v := d.lock(at.Key)
+	if v == nil {
 		return grant{}, d.unknown(at.Key)
 	}
 	if v.access.has(need) && at.Addr >= v.base && within(at.Addr-v.base, at.Length, v.length) {
 		return grant{v.mem, v.offset + int(at.Addr-v.base), int(at.Length)}, nil
 	}
 	v.mem.unlock()
+	return grant{}, v.explain(at, need)
+}
+
+// explain says why v does not allow an access.
+func (v *view) explain(at Remote, need Access) *engine.Refusal {
 	if !v.access.has(need) {
-		return grant{}, engine.Refuse(packet.DropRKeyRights, fmt.Sprintf("rkey %v lacks a right", at.Key), v.access, need)
+		return engine.Refuse(packet.DropRKeyRights, fmt.Sprintf("rkey %v lacks a right", at.Key), v.access, need)
 	}
 	const extent = "%d bytes at %#x"
-	return grant{}, engine.Refuse(packet.DropRKeyRange, fmt.Sprintf("the request is out of range for rkey %v", at.Key),
+	return engine.Refuse(packet.DropRKeyRange, fmt.Sprintf("the request is out of range for rkey %v", at.Key),
 		fmt.Sprintf("within "+extent, v.length, v.base), fmt.Sprintf(extent, at.Length, at.Addr))
 }
 
@@ -52,7 +57,7 @@ func (g grant) close(err error) *engine.Refusal {
 // unknown explains a key that opens nothing.
 func (d *DMA) unknown(key packet.RKey) *engine.Refusal {
 	swapped := packet.RKeyFromUint32(bits.ReverseBytes32(key.Uint32()))
-	if v, ok := d.lock(swapped); ok {
+	if v := d.lock(swapped); v != nil {
 		v.mem.unlock()
 		return engine.Refuse(packet.DropRKeySwapped, "the rkey looks byte-swapped: the peer converted its byte order once too often or too seldom",
 			swapped, fmt.Sprintf("%v, which looks byte-swapped", key))
@@ -61,33 +66,42 @@ func (d *DMA) unknown(key packet.RKey) *engine.Refusal {
 		"a live rkey", key)
 }
 
-// lock locks what key opens, if anything.
-func (d *DMA) lock(key packet.RKey) (view, bool) {
-	if key == d.key {
-		if v, ok := d.lockLatest(); ok {
-			return v, true
-		}
+// lock locks what key opens, or returns nil if that is nothing. The view is valid until
+// the next call.
+func (d *DMA) lock(key packet.RKey) *view {
+	if key == d.key && d.lockLatest() {
+		return &d.view
 	}
 	d.key = key
 	d.region, d.window = d.pd.find(key)
-	return d.lockLatest()
+	if d.lockLatest() {
+		return &d.view
+	}
+	return nil
 }
 
-// lockLatest is lock for the key that was looked up last.
-func (d *DMA) lockLatest() (view, bool) {
+// lockLatest locks what the latest key opens, if anything, and describes it in d.view.
+func (d *DMA) lockLatest() bool {
+	v := &d.view
 	if m := d.region; m != nil {
 		m.lock()
-		if !m.gone {
-			return view{grant{m, 0, m.size}, m.base, m.access}, true
+		if m.gone {
+			m.unlock()
+			return false
 		}
-		m.unlock()
-	} else if w := d.window; w != nil {
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		if w.admits(d.key, d) {
-			w.span.mem.lock()
-			return view{grant{w.span.mem, w.span.offset, w.span.length}, w.base, w.access}, true
-		}
+		v.mem, v.offset, v.length, v.base, v.access = m, 0, m.size, m.base, m.access
+		return true
 	}
-	return view{}, false
+	return d.window != nil && d.lockWindow(d.window)
+}
+
+func (d *DMA) lockWindow(w *Window) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !w.admits(d.key, d) {
+		return false
+	}
+	w.span.mem.lock()
+	d.view = view{grant{w.span.mem, w.span.offset, w.span.length}, w.base, w.access}
+	return true
 }

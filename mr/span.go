@@ -89,7 +89,15 @@ func moveList(t transfer, p []byte, list []Span, offset int) error {
 	return nil
 }
 
+// spanError names the entry of a list that err is about, if there is an error.
 func spanError(index int, err error) error {
+	if err == nil {
+		return nil
+	}
+	return nameEntry(index, err)
+}
+
+func nameEntry(index int, err error) error {
 	if errors.Is(err, engine.ErrWouldWait) {
 		return err // routine, so it must not allocate
 	}

@@ -110,6 +110,7 @@ func (i Ident) word() uint32 {
 // without their IP headers. The zero Flow is ready for [Flow.Reset].
 type Flow struct {
 	src, dst netip.AddrPort
+	isIPv4   bool
 
 	// The register after the IP and UDP headers depends only on the length. Packets come
 	// in runs of one length, or alternate with their ACKs, so the latest two are kept.
@@ -125,30 +126,29 @@ type start struct {
 // Reset aims f at packets from src to dst, which must be of one family.
 func (f *Flow) Reset(src, dst netip.AddrPort) {
 	if f.src != src || f.dst != dst {
-		*f = Flow{src: src, dst: dst}
+		*f = Flow{src: src, dst: dst, isIPv4: dst.Addr().Unmap().Is4()}
 	}
 }
 
-func (f *Flow) isIPv4() bool { return f.dst.Addr().Unmap().Is4() }
-
 func (f *Flow) sum(datagram []byte, ident Ident) uint32 {
-	register := f.startFor(datagram)
-	if f.isIPv4() {
+	if f.starts[0].length != len(datagram) {
+		f.switchLength(datagram)
+	}
+	register := f.starts[0].register
+	if f.isIPv4 {
 		register ^= identShift.apply(ident.word())
 	}
 	return finish(register, datagram)
 }
 
-func (f *Flow) startFor(datagram []byte) uint32 {
-	for _, s := range &f.starts {
-		if s.length == len(datagram) {
-			return s.register
-		}
+// switchLength puts the start for datagram's length first.
+func (f *Flow) switchLength(datagram []byte) {
+	f.starts[0], f.starts[1] = f.starts[1], f.starts[0]
+	if f.starts[0].length != len(datagram) {
+		var headers [ipv6Len + udpLen]byte
+		d := Datagram{Src: f.src, Dst: f.dst, Ident: Ident{MayFragment: true}, Payload: datagram}
+		f.starts[0] = start{len(datagram), startICRC(d.AppendHeaders(headers[:0]))}
 	}
-	var headers [ipv6Len + udpLen]byte
-	d := Datagram{Src: f.src, Dst: f.dst, Ident: Ident{MayFragment: true}, Payload: datagram}
-	f.starts = [2]start{{len(datagram), startICRC(d.AppendHeaders(headers[:0]))}, f.starts[0]}
-	return f.starts[0].register
 }
 
 // Seal writes the ICRC into the last four bytes of datagram, and returns it. It
@@ -189,7 +189,7 @@ func (f *Flow) Verify(datagram []byte, guess Ident) (Ident, bool) {
 // correct finds the Ident that accounts for diff, the error in an ICRC that was
 // computed with guess and n bytes after the UDP header.
 func (f *Flow) correct(guess Ident, diff uint32, n int) (Ident, bool) {
-	if diff == 0 || !f.isIPv4() {
+	if diff == 0 || !f.isIPv4 {
 		return guess, diff == 0
 	}
 	// A CRC is linear, so running the difference backwards to the guessed word

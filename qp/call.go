@@ -23,6 +23,7 @@ type call struct {
 	pending   int    // requests before end that have not completed
 	sent      bool   // of those that have
 	err       *Error // of the first that failed
+	whyLost   *Error // for the first whose dataLost is set
 	abandoned atomic.Bool
 }
 

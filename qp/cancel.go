@@ -55,15 +55,22 @@ func (q *QP) abandon(c *call) (sent bool) {
 func (q *QP) keepCopy(w *sendWQE) {
 	if w.length > MaxCancelCopy {
 		cause := fmt.Errorf("a transfer of %d bytes was cancelled under way, and only up to %d can be left behind", w.length, MaxCancelCopy)
-		w.dataLost = &Error{Status: Flushed, Cause: cause}
+		w.loseData(Flushed, cause)
 		w.sgl.release()
 		q.shown.failEarly(cause)
 		return
 	}
 	data := make([]byte, w.length)
 	if err := q.dma.Gather(data, w.sgl.spans, 0, engine.MayWait); err != nil {
-		w.dataLost = &Error{Status: LocalProtectionError, Cause: err}
+		w.loseData(LocalProtectionError, err)
 	}
 	w.sgl.release()
 	w.sgl.set([]mr.Span{mr.Bytes(data)})
+}
+
+func (w *sendWQE) loseData(status Status, cause error) {
+	w.dataLost = true
+	if w.call.whyLost == nil {
+		w.call.whyLost = &Error{Status: status, Cause: cause}
+	}
 }

@@ -5,7 +5,6 @@ import (
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -93,19 +92,6 @@ func (c *common) failWith(event EventType, cause error) {
 func drop[E, A any](c *common, reason packet.DropReason, expected E, actual A) {
 	c.slot.Drop(engine.Detail(c.slot.Engine, packet.Drop{Reason: reason, Peer: c.arrival.Src}, expected, actual))
 }
-
-// header returns the BTH of a packet to the peer.
-func (c *common) header(op packet.Opcode, psn packet.PSN) packet.BTH {
-	return packet.BTH{Opcode: op, PKey: packet.DefaultPKey, DestQP: c.set.peer.QPN, PSN: psn}
-}
-
-// addPacket adds p to a turn with n bytes of payload, and returns the place for those.
-func addPacket(t *path.Turn, p *packet.Packet, n int) []byte {
-	return p.Frame(t.Add(p.Opcode.Len(n), n), n)
-}
-
-// removePacket takes back the packet that was just added.
-func removePacket(t *path.Turn, p *packet.Packet, n int) { t.Undo(p.Opcode.Len(n)) }
 
 // packetsFor returns how many packets carry length bytes.
 func (c *common) packetsFor(length uint32) seq {

@@ -55,14 +55,21 @@ func (r *requester) receiveResponse(p *packet.Packet) {
 // acknowledgeUpTo takes the packets before end as delivered. It reports false if a
 // fetch among them still lacks its result, or the queue pair has failed.
 func (r *requester) acknowledgeUpTo(end seq) bool {
+	from, delivered := r.unacked, r.news.Delivered
 	for r.unacked < end && r.head < r.started {
 		w := r.sq.at(r.head)
 		if w.class == classFetch {
-			return false
+			break
 		}
 		r.advance(w, min(end, w.end))
 	}
-	return r.state != Err
+	if r.state == Err {
+		return false
+	}
+	if r.unacked > from {
+		r.progressed(r.news.Delivered - delivered)
+	}
+	return r.unacked >= end
 }
 
 // advance moves unacked up to end, within w, which is the oldest request.
@@ -72,10 +79,6 @@ func (r *requester) advance(w *sendWQE, end seq) {
 	r.news.Delivered += weight
 	r.seen.largest = max(r.seen.largest, int(min(w.length, uint32(r.set.mtu))))
 	r.unacked, r.next = end, max(r.next, end)
-	if len(r.fetches) > 0 && r.fetches[0] <= end {
-		r.fetches = slices.Delete(r.fetches, 0, 1)
-	}
-	r.progressed(weight)
 	r.retire()
 }
 
@@ -101,7 +104,12 @@ func (r *requester) receiveResult(p *packet.Packet, w *sendWQE) {
 		r.failHead(&Error{Status: LocalProtectionError, Cause: err})
 		return
 	}
+	if r.unacked+1 == r.fetches[0] {
+		r.fetches = slices.Delete(r.fetches, 0, 1)
+	}
+	delivered := r.news.Delivered
 	r.advance(w, r.unacked+1)
+	r.progressed(r.news.Delivered - delivered)
 }
 
 // storeResult copies data into w's buffers, unless their owner has taken them back.

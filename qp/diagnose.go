@@ -6,7 +6,6 @@ import (
 	"net/netip"
 
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/packet"
 )
 
@@ -62,10 +61,10 @@ func (r *requester) planSmallTest() {
 	}
 }
 
-func (r *requester) sendSmallTest(t *path.Turn) {
-	p := &packet.Packet{BTH: r.header(packet.RCWriteOnly, r.psnOf(r.unacked-1))}
-	p.AckReq = true
-	addPacket(t, p, 0)
+func (r *requester) sendSmallTest(t *turn) {
+	p := t.compose(r.set.peer.QPN, packet.RCWriteOnly, r.psnOf(r.unacked-1))
+	p.AckReq, p.RETH = true, packet.RETH{}
+	t.add(0)
 	r.smallTestDue, r.seen.testedSmall = false, true
 }
 

@@ -1,25 +1,32 @@
 package qp
 
 import (
-	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/packet"
 )
 
 // putRequest emits the packet of w that is numbered s and reaches up to end, and reports
 // whether it could. If the reason is that its data cannot be read, it sets w.err.
-func (r *requester) putRequest(t *path.Turn, w *sendWQE, s, end seq, ackReq bool) bool {
+func (r *requester) putRequest(t *turn, w *sendWQE, s, end seq, ackReq bool) bool {
+	if w.call == nil {
+		return r.encode(t, w, s, end, ackReq)
+	}
 	w.lock()
 	defer w.unlock()
 	switch {
 	case w.withdrawn():
 		return false // just now, so another step is on its way
-	case w.dataLost != nil:
-		w.err = w.dataLost
+	case w.dataLost:
+		w.err = &Error{Status: w.call.whyLost.Status, Cause: w.call.whyLost.Cause}
 		return false
 	}
+	return r.encode(t, w, s, end, ackReq)
+}
+
+// encode is putRequest once w's buffers are sure to stay.
+func (r *requester) encode(t *turn, w *sendWQE, s, end seq, ackReq bool) bool {
 	offset := uint32(s-w.first) * uint32(r.set.mtu)
 	op, size := r.shapeOf(w, s == w.first, end == w.end, offset)
-	p := &packet.Packet{BTH: r.header(op|packet.Opcode(r.typ.transport()), r.psnOf(s))}
+	p := t.compose(r.set.peer.QPN, op|packet.Opcode(r.typ.transport()), r.psnOf(s))
 	p.AckReq = ackReq
 	if end == w.end || s == w.first || w.class == classFetch {
 		r.describe(p, w, offset, end)
@@ -27,8 +34,8 @@ func (r *requester) putRequest(t *path.Turn, w *sendWQE, s, end seq, ackReq bool
 	if r.typ == UD {
 		r.addressDatagram(t, p, &w.rare.to)
 	}
-	if err := r.dma.Gather(addPacket(t, p, size), w.sgl.spans, int(offset), r.waiting); err != nil {
-		removePacket(t, p, size)
+	if err := r.dma.Gather(t.add(size), w.sgl.spans, int(offset), r.waiting); err != nil {
+		t.remove(size)
 		if !r.declines(err) {
 			w.err = &Error{Status: LocalProtectionError, Cause: err}
 		}
@@ -78,7 +85,7 @@ func (r *requester) describe(p *packet.Packet, w *sendWQE, offset uint32, end se
 	}
 }
 
-func (r *requester) addressDatagram(t *path.Turn, p *packet.Packet, to *AddressHandle) {
+func (r *requester) addressDatagram(t *turn, p *packet.Packet, to *AddressHandle) {
 	t.Aim(to.route.Envelope)
 	p.DestQP, p.DETH.SrcQP, p.DETH.QKey = to.qpn, r.slot.QPN, to.qkey
 	if to.qkey&ownQKey != 0 {

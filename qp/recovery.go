@@ -125,7 +125,7 @@ func (r *requester) timeOut() {
 
 // sendProbes begins a turn with the packets that ask where the peer stands. They do not
 // count in the window.
-func (r *requester) sendProbes(t *path.Turn) {
+func (r *requester) sendProbes(t *turn) {
 	if r.smallTestDue {
 		r.sendSmallTest(t)
 	}

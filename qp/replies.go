@@ -124,7 +124,8 @@ func (r *responder) hasReplies() bool { return r.state != Err && (r.replies.pend
 
 // pullReplies adds replies to a turn, oldest first. Once all are out, it carries out a
 // refusal that was waiting for them.
-func (r *responder) pullReplies(t *path.Turn) {
+func (r *responder) pullReplies(granted *path.Turn) {
+	t := &turn{Turn: granted}
 	if r.cnpOwed {
 		r.putCNP(t)
 	}
@@ -154,7 +155,7 @@ func (r *responder) pullReplies(t *path.Turn) {
 }
 
 // putReply emits the next packet of a reply.
-func (r *responder) putReply(t *path.Turn, reply *reply) {
+func (r *responder) putReply(t *turn, reply *reply) {
 	size := min(reply.left.Length, uint64(r.set.mtu))
 	first, last := reply.next == reply.start, size == reply.left.Length
 	op := packet.RCReadResponseMiddle
@@ -168,10 +169,10 @@ func (r *responder) putReply(t *path.Turn, reply *reply) {
 	case last:
 		op = packet.RCReadResponseLast
 	}
-	p := &packet.Packet{BTH: r.header(op, r.psnOf(reply.next))}
+	p := t.compose(r.set.peer.QPN, op, r.psnOf(reply.next))
 	p.AETH.Syndrome, p.AETH.MSN, p.AtomicAckETH.Original = packet.ACK, reply.msn, reply.original
-	if f := r.read(reply, addPacket(t, p, int(size))); f != nil {
-		removePacket(t, p, int(size))
+	if f := r.read(reply, t.add(int(size))); f != nil {
+		t.remove(int(size))
 		f.psn = p.PSN
 		r.abortReply(t, reply, f)
 		return
@@ -199,7 +200,7 @@ func (r *responder) read(reply *reply, payload []byte) *fault {
 // abortReply ends a READ whose memory has been taken away. If the data had been
 // sent before, the owner may rightly think the READ over, and the queue pair lives
 // on: a requester that still wants the data fails by the NAK, and others ignore it.
-func (r *responder) abortReply(t *path.Turn, reply *reply, f *fault) {
+func (r *responder) abortReply(t *turn, reply *reply, f *fault) {
 	r.countFault(f)
 	if reply.next >= reply.sent {
 		r.refuse(f)

@@ -70,8 +70,8 @@ func (r *requester) Report(report *path.Report) {
 	report.InFlight, report.Want = r.inFlight, r.want()
 }
 
-// want returns the weight of the packets that only the window holds back. It stops
-// counting at more than one turn could use.
+// want returns the weight of the packets that only the window holds back. Beyond what
+// could pass for short it is an estimate, since a turn gives back what it does not use.
 func (r *requester) want() int {
 	if r.cursor == r.posted || !r.canSend() {
 		return 0
@@ -81,8 +81,9 @@ func (r *requester) want() int {
 		most = max(0, r.caution-r.inFlight)
 	}
 	var want int64
-	end := min(r.posted, r.cursor+path.Burst/path.MinWeight)
-	for i := r.cursor; i < end && want < int64(most); i++ {
+	counted := min(r.posted, r.cursor+path.ShortBytes/path.MinWeight)
+	i := r.cursor
+	for ; i < counted && want < int64(most); i++ {
 		w := r.sq.at(i)
 		if r.isBlocked(i, w) {
 			break
@@ -93,6 +94,9 @@ func (r *requester) want() int {
 			packets, weight := r.measure(w)
 			want += int64(packets) * int64(weight)
 		}
+	}
+	if rest := int64(r.posted - counted); rest > 0 && i == counted {
+		want += rest * max(want/int64(counted-r.cursor), path.MinWeight)
 	}
 	return int(min(want, int64(most)))
 }
@@ -106,7 +110,8 @@ func (r *requester) isBlocked(index uint64, w *sendWQE) bool {
 }
 
 // Pull implements [path.Requester]. It sends from the cursor until something holds it back.
-func (r *requester) Pull(t *path.Turn) {
+func (r *requester) Pull(granted *path.Turn) {
+	t := &turn{Turn: granted}
 	r.sendProbes(t)
 
 	for r.canSend() && r.cursor < r.posted && !t.Over() && r.sendRequest(t) {
@@ -128,7 +133,7 @@ func (r *requester) Pull(t *path.Turn) {
 
 // sendRequest sends what it may of the request at the cursor, and reports whether that
 // was the rest of it.
-func (r *requester) sendRequest(t *path.Turn) bool {
+func (r *requester) sendRequest(t *turn) bool {
 	w := r.sq.at(r.cursor)
 	if r.cursor == r.started && !r.start(t, w) || w.err != nil {
 		return false
@@ -145,7 +150,7 @@ func (r *requester) sendRequest(t *path.Turn) bool {
 }
 
 // sendPacket sends packet next, which belongs to w, if it may.
-func (r *requester) sendPacket(t *path.Turn, w *sendWQE) bool {
+func (r *requester) sendPacket(t *turn, w *sendWQE) bool {
 	end := r.next + 1
 	if w.class == classFetch {
 		end = r.fetchEnd(t, w)
@@ -177,7 +182,7 @@ func (r *requester) sendPacket(t *path.Turn, w *sendWQE) bool {
 }
 
 // sendUnreliable is sendPacket for UC and UD, whose packets need no answer.
-func (r *requester) sendUnreliable(t *path.Turn, w *sendWQE) bool {
+func (r *requester) sendUnreliable(t *turn, w *sendWQE) bool {
 	end := r.next + 1
 	if !r.putRequest(t, w, r.next, end, false) {
 		return false
@@ -201,7 +206,7 @@ func (r *requester) noteSent(w *sendWQE, end seq) {
 }
 
 // window returns the most that this queue pair can hope to have in flight.
-func (r *requester) window(t *path.Turn) int {
+func (r *requester) window(t *turn) int {
 	if r.caution > 0 {
 		return min(r.caution, t.Window())
 	}
@@ -209,7 +214,7 @@ func (r *requester) window(t *path.Turn) int {
 }
 
 // askForACK marks the last packet of a turn, since nothing may follow for a while.
-func (r *requester) askForACK(t *path.Turn) {
+func (r *requester) askForACK(t *turn) {
 	if datagram := t.Last(); datagram != nil {
 		link.SetAckReq(datagram)
 		r.asked(t, r.next-1)
@@ -234,7 +239,7 @@ func (r *requester) askForACK(t *path.Turn) {
 }
 
 // asked notes that packet s will be answered, and times it if it is a fresh one.
-func (r *requester) asked(t *path.Turn, s seq) {
+func (r *requester) asked(t *turn, s seq) {
 	r.unaskedWeight, r.unaskedMessages = 0, 0
 	if !r.timing && s >= r.ambiguous {
 		r.timing, r.timed, r.timedFrom = true, s, t.Now()
@@ -243,7 +248,7 @@ func (r *requester) asked(t *path.Turn, s seq) {
 
 // fetchEnd returns the end of the piece of w that starts at next, or next itself
 // if none may be asked for yet.
-func (r *requester) fetchEnd(t *path.Turn, w *sendWQE) seq {
+func (r *requester) fetchEnd(t *turn, w *sendWQE) seq {
 	if r.next < r.high {
 		return r.pieceEnd(r.next)
 	}
@@ -275,7 +280,7 @@ func (r *requester) pieceEnd(s seq) seq {
 
 // declines reports whether err only means that this step may not wait for the memory.
 func (r *requester) declines(err error) bool {
-	if errors.Is(err, engine.ErrWouldWait) {
+	if err != nil && errors.Is(err, engine.ErrWouldWait) {
 		r.declined = true
 		return true
 	}

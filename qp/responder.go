@@ -205,15 +205,16 @@ func (r *responder) owesACK() bool { return r.owed.any && r.replies.pending == 0
 func (r *responder) canDelayACK() bool { return r.owed.syndrome == packet.ACK && r.state != Err }
 
 // pullACK adds the acknowledgement that is owed to a turn.
-func (r *responder) pullACK(t *path.Turn) {
+func (r *responder) pullACK(granted *path.Turn) {
+	t := &turn{Turn: granted}
 	r.putAcknowledge(t, r.owed.syndrome, r.owed.psn)
 	r.owed = owed{}
 }
 
-func (r *responder) putAcknowledge(t *path.Turn, syndrome packet.Syndrome, psn packet.PSN) {
-	p := &packet.Packet{BTH: r.header(packet.RCAcknowledge, psn)}
+func (r *responder) putAcknowledge(t *turn, syndrome packet.Syndrome, psn packet.PSN) {
+	p := t.compose(r.set.peer.QPN, packet.RCAcknowledge, psn)
 	p.AETH.Syndrome, p.AETH.MSN = syndrome, r.msn
-	addPacket(t, p, 0)
+	t.add(0)
 	switch {
 	case syndrome.IsRNR():
 		r.slot.Count(func(c *engine.Counters) { c.RNRNAKsSent++ })
@@ -229,10 +230,10 @@ func (r *responder) oweCNP() {
 	}
 }
 
-func (r *responder) putCNP(t *path.Turn) {
-	p := &packet.Packet{BTH: r.header(packet.CongestionNotification, 0)}
+func (r *responder) putCNP(t *turn) {
+	p := t.compose(r.set.peer.QPN, packet.CongestionNotification, 0)
 	p.BECN = true
-	addPacket(t, p, 0)
+	t.add(0)
 	r.cnpOwed = false
 	r.slot.Count(func(c *engine.Counters) { c.CNPsSent++ })
 }

@@ -16,7 +16,8 @@ import (
 // at 0 and never wraps, since one message can span half the PSNs.
 type seq int64
 
-// A sendWQE is a posted send request, and its progress.
+// A sendWQE is a posted send request, and its progress. It fills three cache lines exactly,
+// which matters because a poster and a step work on neighbours at once.
 type sendWQE struct {
 	request
 	sgl    spanList // for a request of Do, its call's lock guards this, sent and dataLost
@@ -32,11 +33,10 @@ type request struct {
 	first, end       seq // set as it starts
 	call             *call
 	err              *Error // it will fail with this when its turn comes
-	dataLost         *Error // its caller has left and no copy could be kept, so it cannot be resent
 	key              packet.RKey
 	length           uint32
 	imm              uint32 // or the key to invalidate
-	weight           int32  // what each packet counts in the window
+	weight           int16  // what each packet counts in the window
 	op               Opcode
 	class            class
 	flags            SendFlags
@@ -44,6 +44,7 @@ type request struct {
 	selectivity      packet.Selectivity
 	scattered        bool // its SGL has several entries
 	sent             bool // a packet of it has been pulled
+	dataLost         bool // its caller has left and no copy could be kept, so it cannot be resent
 	doomed           bool // rare.fault strikes instead of success
 }
 

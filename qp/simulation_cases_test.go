@@ -121,9 +121,12 @@ func TestOneHugeReadRequestIsServedInBoundedMemory(t *testing.T) {
 	_, source := b.host.newPattern(size)
 	psn, remote := a.q.Endpoint().PSN, source.Remote()
 	request := func(psn packet.PSN, offset, length int) {
-		p := &packet.Packet{BTH: a.q.m.header(packet.RCReadRequest, psn)}
-		p.RETH = packet.RETH{Addr: remote.Addr + uint64(offset), RKey: remote.Key, Length: uint32(length)}
-		a.q.flow.SendFreely(path.Burst, func(t *path.Turn) { addPacket(t, p, 0) })
+		a.q.flow.SendFreely(path.Burst, func(granted *path.Turn) {
+			t := &turn{Turn: granted}
+			p := t.compose(b.q.QPN(), packet.RCReadRequest, psn)
+			p.RETH = packet.RETH{Addr: remote.Addr + uint64(offset), RKey: remote.Key, Length: uint32(length)}
+			t.add(0)
+		})
 		a.q.flow.End()
 	}
 	var served pattern

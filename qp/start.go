@@ -18,23 +18,41 @@ func (r *requester) mustWaitToStart(w *sendWQE) bool {
 
 // start gives w its packet numbers, or carries it out if it is local. It reports
 // false if w must wait.
-func (r *requester) start(t *path.Turn, w *sendWQE) bool {
+func (r *requester) start(t *turn, w *sendWQE) bool {
 	if r.mustWaitToStart(w) {
 		return false
 	}
-	if w.class == classLocal || w.scattered { // only these use the caller's memory here
-		w.lock()
-		defer w.unlock()
-	}
 	w.first, w.end, w.weight = r.high, r.high, path.MinWeight
-	switch {
-	case w.withdrawn():
-		r.started++
-		return true
-	case w.class == classLocal && r.waiting == engine.NoWait:
-		r.declined = true // it locks a region
+	if w.class != classLocal && !w.withdrawn() && !t.Fits(1) {
 		return false
-	case w.class != classLocal && !t.Fits(1):
+	}
+	// Most requests are one buffer to push, and have nothing to be checked or carried out.
+	plain := w.class == classPush && !w.scattered && r.typ != UD && r.slot.Engine.Intercept == nil
+	if !plain && !r.prepareToStart(w) {
+		return false
+	}
+	r.started++
+	if w.err == nil && w.class != classLocal {
+		packets, weight := r.measure(w)
+		if w.op == Read && t.HasSmallSocket() {
+			// The window allows for lone datagrams, which take twice their size in a socket.
+			weight -= weight / 3
+		}
+		w.end, w.weight = w.first+packets, int16(weight)
+	}
+	return true
+}
+
+// prepareToStart checks w, or carries it out if it is local, and sets w.err if that fails.
+// It reports false if this step may not wait for the memory that it would need.
+func (r *requester) prepareToStart(w *sendWQE) bool {
+	w.lock()
+	defer w.unlock()
+	if w.withdrawn() {
+		return true
+	}
+	if w.class == classLocal && r.waiting == engine.NoWait {
+		r.declined = true // it locks a region
 		return false
 	}
 	// A message must not begin if a later part of it is sure to fail.
@@ -45,16 +63,7 @@ func (r *requester) start(t *path.Turn, w *sendWQE) bool {
 	if r.declines(unreadable) {
 		return false
 	}
-	r.started++
 	w.err = r.vet(w, unreadable)
-	if w.err == nil && w.class != classLocal {
-		packets, weight := r.measure(w)
-		if w.op == Read && t.HasSmallSocket() {
-			// The window allows for lone datagrams, which take twice their size in a socket.
-			weight -= weight / 3
-		}
-		w.end, w.weight = w.first+packets, int32(weight)
-	}
 	return true
 }
 
