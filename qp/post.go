@@ -88,10 +88,9 @@ func (q *QP) prepare(w *sendWQE, wr *SendWR, readAhead []byte) error {
 	if err != nil {
 		return err
 	}
-	w.request = request{
-		id: wr.ID, op: wr.Op, class: info.class, flags: wr.Flags, length: length,
-		addr: wr.Remote.Addr, key: wr.Remote.Key, imm: wr.Imm,
-	}
+	w.request = request{} // a literal with the fields would be built elsewhere and then copied
+	w.id, w.op, w.class, w.flags, w.length = wr.ID, wr.Op, info.class, wr.Flags, length
+	w.addr, w.key, w.imm = wr.Remote.Addr, wr.Remote.Key, wr.Imm
 	if q.cfg.SignalAll {
 		w.flags |= Signaled
 	}

@@ -77,6 +77,9 @@ func (q *QP) mayReceive(role sched.Role) bool {
 
 // asksToPersist reports whether b has a FLUSH that may wait for a disk.
 func asksToPersist(b *link.Batch) bool {
+	if size := packet.RCFlush.Len(0); b.Size != size && len(b.Buf)%b.Size != size {
+		return false // a FLUSH of any other length is refused
+	}
 	for _, datagram := range b.All() {
 		if packet.Opcode(datagram[0]) != packet.RCFlush {
 			continue
