@@ -35,6 +35,7 @@ const (
 	marked
 	dropped
 	lost
+	tooLarge
 	corrupted
 	overflowed
 	partitioned
@@ -43,7 +44,8 @@ const (
 
 var fateNames = [...]string{
 	held: "held", released: "released", duplicated: "duplicated", reordered: "reordered", marked: "marked CE",
-	dropped: "dropped by a rule", lost: "lost", corrupted: "corrupted", overflowed: "queue full",
+	dropped: "dropped by a rule", lost: "lost", tooLarge: "above the hidden MTU",
+	corrupted: "corrupted", overflowed: "queue full",
 	partitioned: "partitioned", unreachable: "nobody there",
 }
 
@@ -55,7 +57,7 @@ func (s *Stats) add(what fate, count uint64) {
 		s.Reordered += count
 	case marked:
 		s.Marked += count
-	case dropped, lost:
+	case dropped, lost, tooLarge:
 		s.Lost += count
 	case corrupted:
 		s.Corrupted += count

@@ -174,6 +174,55 @@ func TestReorderingWaitsOnlyForTheNextPacket(t *testing.T) {
 	})
 }
 
+func TestReorderingByPlacesAndByTime(t *testing.T) {
+	for want, late := range map[[6]int]Faults{
+		{1, 2, 3, 0, 4, 5}: {ReorderBy: 3},
+		{1, 2, 3, 4, 5, 0}: {ReorderBy: 50}, // it does not wait for ever
+		{1, 2, 0, 3, 4, 5}: {ReorderDelay: 2500 * time.Microsecond},
+	} {
+		inBubble(t, Config{}, func(t *testing.T, n *Network, a, b *station) {
+			late.Bandwidth, late.Reorder = 8e6, 1 // a packet takes 1 ms
+			n.SetFaults(nil, nil, late)
+			a.send(b, 1)
+			late.Reorder = 0
+			n.SetFaults(nil, nil, late)
+			if err := a.Send(a.batch(b.addr, 1, 5)); err != nil {
+				t.Fatal(err)
+			}
+			b.expect(want[:]...)
+		})
+	}
+}
+
+func TestLossInBursts(t *testing.T) {
+	const sent, loss, burst = 20_000, 0.05, 8
+	inBubble(t, Config{Seed: 1, Faults: Faults{Loss: loss, LossBurst: burst, Bandwidth: 1e9, Queue: sent * 1000}}, func(t *testing.T, _ *Network, a, b *station) {
+		a.send(b, sent)
+		got, bursts := b.psns(), 0
+		for i := 1; i < len(got); i++ {
+			if got[i] != got[i-1]+1 {
+				bursts++
+			}
+		}
+		lost := float64(sent - len(got))
+		if share, mean := lost/sent, lost/float64(bursts); share < 0.7*loss || share > 1.3*loss || mean < 0.7*burst || mean > 1.3*burst {
+			t.Errorf("lost %.3f of the packets, in bursts of %.1f", share, mean)
+		}
+	})
+}
+
+func TestAHiddenMTUDropsSilently(t *testing.T) {
+	for mtu, want := range map[int][]int{1000: {0, 1}, 999: nil} {
+		inBubble(t, Config{Faults: Faults{HiddenMTU: mtu}}, func(t *testing.T, n *Network, a, b *station) {
+			a.send(b, 2)
+			b.expect(want...)
+			if _, known, _ := a.Route(netip.Addr{}, b.addr.Addr()); known != defaultMTU || int(n.Stats().Lost) != 2-len(want) {
+				t.Errorf("the route has MTU %d; %+v", known, n.Stats())
+			}
+		})
+	}
+}
+
 func TestJitterKeepsOrder(t *testing.T) {
 	inBubble(t, Config{Faults: Faults{Delay: time.Second, Jitter: time.Millisecond}}, func(t *testing.T, _ *Network, a, b *station) {
 		a.send(b, 100)

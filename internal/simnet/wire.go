@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/goroce/roce/internal/link"
@@ -24,6 +25,8 @@ type Faults struct {
 	Delay, Jitter                     time.Duration
 	Bandwidth                         int64
 	Queue, MarkAbove, MTU             int
+	HiddenMTU, LossBurst, ReorderBy   int
+	ReorderDelay                      time.Duration
 }
 
 // Check reports a setting that makes no sense.
@@ -33,11 +36,18 @@ func (f Faults) Check() error {
 			return fmt.Errorf("probability %v is not between 0 and 1", p)
 		}
 	}
-	if f.Delay < 0 || f.Jitter < 0 || f.Bandwidth < 0 || f.Queue < 0 || f.MarkAbove < 0 || f.MTU < 0 {
+	if f.Delay < 0 || f.Jitter < 0 || f.Bandwidth < 0 || f.Queue < 0 || f.MarkAbove < 0 || f.MTU < 0 ||
+		f.HiddenMTU < 0 || f.LossBurst < 0 || f.ReorderBy < 0 || f.ReorderDelay < 0 {
 		return fmt.Errorf("negative setting in %+v", f)
 	}
 	if f.Bandwidth == 0 && (f.Queue > 0 || f.MarkAbove > 0) {
 		return fmt.Errorf("no queue forms without a Bandwidth, in %+v", f)
+	}
+	if f.ReorderBy > 0 && f.ReorderDelay > 0 {
+		return fmt.Errorf("a packet is late by ReorderBy or by ReorderDelay, not both, in %+v", f)
+	}
+	if burst := float64(f.LossBurst); f.LossBurst > 1 && f.Loss < 1 && f.Loss > burst/(burst+1) {
+		return fmt.Errorf("bursts of %d leave no room for a Loss of %v", f.LossBurst, f.Loss)
 	}
 	return nil
 }
@@ -52,19 +62,48 @@ type wire struct {
 
 	idleAt  time.Duration // when the queue will have drained
 	lastDue time.Duration // of the newest flight; jitter never overtakes it
-	late    *flight       // waits to be overtaken
-	lateAs  uint64        // its order when it began to wait
+	late    []lateFlight  // those that wait to be overtaken, oldest first
+	inBurst bool          // the last datagram was lost
 }
 
+// A lateFlight waits on a wire for others to pass it.
+type lateFlight struct {
+	*flight
+	since  uint64 // its order when it began to wait
+	behind int    // how many are still to pass
+}
+
+// hasLeft reports whether the flight has given up waiting.
+func (l lateFlight) hasLeft() bool { return l.index < 0 || l.order != l.since }
+
 func (w *wire) chance(p float64) bool { return p > 0 && w.rand.Float64() < p }
+
+// loses decides whether the next datagram is lost. Bursts follow Gilbert's model: each loss
+// ends its burst with one chance, and each arrival begins one with another.
+func (w *wire) loses() bool {
+	p := w.Loss
+	if w.LossBurst > 1 && w.Loss > 0 && w.Loss < 1 {
+		ends := 1 / float64(w.LossBurst)
+		p = ends * w.Loss / (1 - w.Loss)
+		if w.inBurst {
+			p = 1 - ends
+		}
+	}
+	w.inBurst = w.chance(p)
+	return w.inBurst
+}
 
 // cross puts f on w at the given time.
 func (n *Network) cross(w *wire, f *flight, now time.Duration) {
 	// Drawn together, so that each datagram uses up the same amount of luck.
-	lose, corrupt, twice, late := w.chance(w.Loss), w.chance(w.Corrupt), w.chance(w.Duplicate), w.chance(w.Reorder)
+	lose, corrupt, twice, late := w.loses(), w.chance(w.Corrupt), w.chance(w.Duplicate), w.chance(w.Reorder)
 	var jitter time.Duration
 	if w.Jitter > 0 {
 		jitter = time.Duration(w.rand.Int64N(int64(w.Jitter)))
+	}
+	if w.HiddenMTU > 0 && ipLength(f.batch) > w.HiddenMTU {
+		n.discard(f, tooLarge)
+		return
 	}
 	sent, ok := n.transmit(w, f, now)
 	switch {
@@ -80,17 +119,7 @@ func (n *Network) cross(w *wire, f *flight, now time.Duration) {
 		return
 	}
 	w.lastDue = max(w.lastDue, sent+w.Delay+jitter)
-	if late && !w.waiting() {
-		n.agenda.schedule(f, w.lastDue+w.Jitter+w.timeFor(cmp.Or(w.MTU, defaultMTU))+reorderWait)
-		w.late, w.lateAs = f, f.order
-		n.note(f.serial, 1, reordered)
-	} else {
-		n.agenda.schedule(f, w.lastDue)
-		if w.waiting() && w.lastDue <= w.late.due {
-			n.agenda.schedule(w.late, w.lastDue)
-		}
-		w.late = nil
-	}
+	n.schedule(w, f, late)
 	if twice {
 		if twin := n.duplicate(f); twin != nil {
 			n.agenda.schedule(twin, f.due)
@@ -98,9 +127,36 @@ func (n *Network) cross(w *wire, f *flight, now time.Duration) {
 	}
 }
 
-// waiting reports whether a flight is still on w, waiting to be overtaken.
-func (w *wire) waiting() bool {
-	return w.late != nil && w.late.index >= 0 && w.late.order == w.lateAs
+// schedule has f reach the end of w at lastDue, or later if it is to be overtaken.
+func (n *Network) schedule(w *wire, f *flight, late bool) {
+	w.late = slices.DeleteFunc(w.late, lateFlight.hasLeft)
+	places := max(w.ReorderBy, 1)
+	switch {
+	case late && w.ReorderDelay > 0:
+		n.agenda.schedule(f, w.lastDue+w.ReorderDelay)
+	case late && len(w.late) < places: // some must be left to do the overtaking
+		eachPlace := w.Jitter + w.timeFor(cmp.Or(w.MTU, defaultMTU))
+		n.agenda.schedule(f, w.lastDue+time.Duration(places)*eachPlace+reorderWait)
+		w.late = append(w.late, lateFlight{f, f.order, places})
+	default:
+		n.agenda.schedule(f, w.lastDue)
+		n.overtake(w)
+		return
+	}
+	n.note(f.serial, 1, reordered)
+}
+
+// overtake counts the flight that was just scheduled against those that wait, and lets
+// those follow it that have been passed often enough.
+func (n *Network) overtake(w *wire) {
+	for i := range w.late {
+		l := &w.late[i]
+		l.behind--
+		if l.behind == 0 && w.lastDue <= l.due {
+			n.agenda.schedule(l.flight, w.lastDue)
+		}
+	}
+	w.late = slices.DeleteFunc(w.late, func(l lateFlight) bool { return l.behind == 0 })
 }
 
 // transmit queues f and returns when its last bit leaves, or false if the queue

@@ -42,7 +42,7 @@ type Config struct {
 type Link struct {
 	Loss      float64 // the packet vanishes
 	Duplicate float64 // it arrives twice
-	Reorder   float64 // the next one overtakes it, if that follows closely
+	Reorder   float64 // later ones overtake it
 	Corrupt   float64 // a bit flips, so the receiver's UDP checksum discards it
 
 	Delay  time.Duration // one way
@@ -53,6 +53,19 @@ type Link struct {
 	MarkAbove int   // queued bytes above which ECN-capable packets are marked CE; 0 for never
 
 	MTU int // the largest IP packet; 0 for 9000
+
+	// HiddenMTU is the largest IP packet that a hop on the way passes. Larger ones vanish,
+	// and unlike MTU nothing tells the hosts of it. It is 0 for no such hop.
+	HiddenMTU int
+
+	// LossBurst is the mean length of a run of lost packets. Loss stays the share of all
+	// that are lost. With 0 or 1, each packet has its own luck.
+	LossBurst int
+
+	// A packet that Reorder picks is overtaken by ReorderBy others, if they follow closely;
+	// 0 for one. Or it arrives ReorderDelay late, however many pass it meanwhile.
+	ReorderBy    int
+	ReorderDelay time.Duration
 }
 
 // Stats count a network's packets.
@@ -60,7 +73,7 @@ type Stats struct {
 	Sent      uint64
 	Delivered uint64 // to a device, duplicates included
 
-	Lost        uint64 // to Link.Loss or a rule
+	Lost        uint64 // to Link.Loss, Link.HiddenMTU or a rule
 	Corrupted   uint64
 	Overflowed  uint64 // a queue or a socket buffer was full
 	Unreachable uint64 // there was a partition, or no device at the address

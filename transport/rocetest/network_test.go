@@ -258,6 +258,8 @@ func TestMistakesEndTheTest(t *testing.T) {
 		"not between 0 and 1":   func(n *rocetest.Network) { n.SetLink(nil, nil, rocetest.Link{Loss: 5}) },
 		"negative setting":      func(n *rocetest.Network) { n.NewHost().SetInbound(rocetest.Link{Delay: -1}) },
 		"without a Bandwidth":   func(n *rocetest.Network) { n.SetLink(nil, nil, rocetest.Link{Queue: 1}) },
+		"not both":              func(n *rocetest.Network) { n.SetLink(nil, nil, rocetest.Link{ReorderBy: 2, ReorderDelay: 1}) },
+		"leave no room":         func(n *rocetest.Network) { n.SetLink(nil, nil, rocetest.Link{Loss: 0.9, LossBurst: 2}) },
 		"ParseAddr":             func(n *rocetest.Network) { n.NewHost("server") },
 		"already in use":        func(n *rocetest.Network) { n.NewHost(n.NewHost().Addr().String()) },
 		"another network":       func(n *rocetest.Network) { n.Drop(rocetest.Match{To: stranger}) },
