@@ -8,8 +8,14 @@ import (
 	"github.com/goroce/roce/internal/sched"
 )
 
-// cautiousPackets leaves enough behind a lost packet to draw a NAK.
-const cautiousPackets = 3
+const (
+	// cautiousPackets leaves enough behind a lost packet to draw a NAK.
+	cautiousPackets = 3
+
+	// Probes back off only as far as maxProbeGap, unless the path is slower still, so that
+	// a connection resumes within half a second of an outage's end.
+	maxProbeGap = 300 * time.Millisecond
+)
 
 // recovery is the requester's state for repairing loss. Retries go back to the
 // oldest packet not acknowledged. Before the time-out that spends one, probes
@@ -87,8 +93,8 @@ func (r *requester) deadlines() (timeout, probe time.Duration) {
 		return sched.Never, sched.Never
 	}
 	timeout = r.since + min(r.set.timeout, sched.Never/2)
-	patience := max(r.patience, r.lastRTT+r.lastRTT/2)
-	probe = r.probeFrom + min(patience<<min(r.doubt, 10), time.Hour)<<min(r.probes, 20)
+	patience := min(max(r.patience, r.lastRTT+r.lastRTT/2)<<min(r.doubt, 10), time.Hour)
+	probe = r.probeFrom + min(patience<<min(r.probes, 20), max(patience, maxProbeGap))
 	return timeout, probe
 }
 

@@ -125,6 +125,24 @@ func TestConnDeadPeer(t *testing.T) {
 	}
 }
 
+func TestABusyConnOutlastsAnOutageAndResumesAtOnce(t *testing.T) {
+	const ms = time.Millisecond
+	for _, outage := range []time.Duration{600 * ms, 2200 * ms, 4400 * ms, 6600 * ms, 7499 * ms} {
+		for _, op := range []func(mr.Remote, []byte) transport.Op{transport.WriteOp, transport.ReadOp} {
+			runConn(t, transport.ConnConfig{}, func(s *connScene) {
+				_, remote := s.expose(1 << 20)
+				transfer := s.start(func() error { return s.a.Do(s.ctx, op(remote, make([]byte, 1<<20))) })
+				time.Sleep(3 * ms)
+				s.Partition(s.hostA, s.hostB)
+				time.Sleep(outage)
+				s.Heal(s.hostA, s.hostB)
+				defer s.took(time.Now(), 500*ms)
+				s.is(transfer(), nil)
+			})
+		}
+	}
+}
+
 func TestConnWithoutKeepalive(t *testing.T) {
 	runConn(t, transport.ConnConfig{PeerTimeout: new(time.Duration(0))}, func(s *connScene) {
 		s.hostB.Crash()

@@ -111,10 +111,12 @@ func (c *Channel) build(dev Device, cfg Config) (err error) {
 	return c.QP.Modify(qp.Init, qp.Attr{})
 }
 
-// Attr completes attr so that a request's eight tries take half the peer time-out.
+// Attr completes attr so that the last of a request's seven retries leaves after half the
+// peer time-out, which a shorter pause has ended by. The request fails one time-out later,
+// and that plus the wait for a keepalive is still within the whole.
 func (c *Channel) Attr(attr qp.Attr) qp.Attr {
 	if attr.Timeout == nil && c.peerTimeout > 0 {
-		attr.Timeout = new(c.peerTimeout / 16)
+		attr.Timeout = new(c.peerTimeout / 14)
 	}
 	return attr
 }
