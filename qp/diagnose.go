@@ -1,7 +1,6 @@
 package qp
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 
@@ -76,8 +75,6 @@ func (r *requester) explainSilence() error {
 	sendErr := r.sendErr()
 	alive := e.answered && e.answeredAt == r.unacked
 	switch size := r.stuckSize(); {
-	case errors.Is(sendErr, link.ErrTooLarge):
-		return fmt.Errorf("%s: packets at path MTU %d no longer fit the route (%w); lower the MTU", what, r.set.mtu, sendErr)
 	case !e.heard && badICRCs > 0:
 		return fmt.Errorf("%s: every packet from the peer (%d) failed its ICRC; NAT or a proxy is likely rewriting addresses or ports", what, badICRCs)
 	case !e.heard && e.stranger.Src.IsValid():
@@ -98,6 +95,20 @@ func (r *requester) explainSilence() error {
 		return fmt.Errorf("%s: the peer answers, but this packet or its response keeps being lost", what)
 	}
 	return fmt.Errorf("%s: the peer stopped answering; it has exited, its QP has failed, or the path is down", what)
+}
+
+// giveUpOnMTU ends a connection whose own packets the route refuses for their size. Retries
+// cannot help, since the path MTU is fixed for its life.
+func (m *machine) giveUpOnMTU() {
+	if m.state == Err {
+		return
+	}
+	cause := fmt.Errorf("packets at path MTU %d no longer fit the route (%w); lower the MTU", m.set.mtu, m.req.sendErr())
+	if m.req.head < m.req.started {
+		m.req.failHead(&Error{Status: RetryExceeded, Cause: cause})
+	} else {
+		m.failWith(EventQPFatal, cause)
+	}
 }
 
 // explainNAK returns the error for a fatal NAK of the oldest request.

@@ -39,6 +39,21 @@ func TestPathThatLosesLargePacketsIsExplained(t *testing.T) {
 	}
 }
 
+func TestARouteThatRefusesOurPacketsEndsTheConnectionAtOnce(t *testing.T) {
+	onPair(t, endConfig{}, func(t *testing.T, a, b *end) {
+		reader, responder := otherPair(b, a)
+		small, _ := otherPair(a, b)
+		a.Network.SetLink(a.Host, b.Host, rocetest.Link{MTU: 1500})
+		equal(t, "failing took", timed(func() {
+			wantError(t, run(t, a, request(qp.Write, a, b, 2*mtu), qp.RetryExceeded).Err, "no longer fit the route", "path MTU 4096")
+			must(reader.QP.PostSend(request(qp.Read, b, a, mtu)))
+			<-responder.QP.Failed()
+			wantError(t, responder.QP.Err(), "no longer fit the route")
+		}), 0)
+		run(t, small, request(qp.Write, a, b, 1000), qp.Success)
+	})
+}
+
 func TestDifferentPathMTUsAreExplained(t *testing.T) {
 	for _, mtus := range [][2]int{{1024, 4096}, {4096, 1024}} {
 		for op, status := range map[qp.Opcode]qp.Status{qp.Write: qp.RemoteInvalidRequest, qp.Read: qp.BadResponse} {

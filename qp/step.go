@@ -32,6 +32,9 @@ func (s *stepper) Step(role sched.Role) sched.Outcome {
 			return sched.Outcome{Declined: true, Deadline: sched.Never}
 		}
 		q.receive()
+		if q.flow.TooLarge() {
+			q.m.giveUpOnMTU()
+		}
 		q.m.req.expire()
 		if q.m.state != Err { // news of a failure waits until the last ACK or NAK has left
 			woke = q.publish() // before sending, so that the application works meanwhile

@@ -1,6 +1,7 @@
 package path
 
 import (
+	"errors"
 	"sync/atomic"
 	"time"
 
@@ -58,8 +59,10 @@ type Flow struct {
 
 	packets, bytes atomic.Uint64
 	failure        atomic.Pointer[error] // of the latest send that failed
-	held           atomic.Bool           // some of its packets are in the outbox
-	leftAt         atomic.Int64          // when its latest packet left
+	connected      atomic.Bool           // it is reliable, and so has one peer and one path MTU
+	tooLarge       atomic.Bool
+	held           atomic.Bool  // some of its packets are in the outbox
+	leftAt         atomic.Int64 // when its latest packet left
 }
 
 // NewFlow returns a flow that has no path yet.
@@ -96,6 +99,7 @@ func (f *Flow) JoinWindow(mtu int) {
 		p.controller = newAIMD(f.table.cfg.MaxInFlight)
 	}
 	p.reliable++
+	f.connected.Store(true)
 	p.mtu, f.reliable = max(p.mtu, mtu), true
 }
 
@@ -115,6 +119,8 @@ func (f *Flow) Close() {
 	f.releasePath()
 	f.writer.envelope = link.Envelope{}
 	f.failure.Store(nil)
+	f.connected.Store(false)
+	f.tooLarge.Store(false)
 }
 
 func (f *Flow) releasePath() {
@@ -223,7 +229,20 @@ func (f *Flow) Err() error {
 	return nil
 }
 
-func (f *Flow) noteFailure(err error) { f.failure.Store(&err) }
+// TooLarge reports whether the route has refused a packet of the flow for its size. That
+// does not mend by itself, so the flow's queue pair is woken to learn of it.
+func (f *Flow) TooLarge() bool { return f.tooLarge.Load() }
+
+func (f *Flow) noteFailure(err error) {
+	if f.tooLarge.Load() {
+		return // which is the error to keep
+	}
+	f.failure.Store(&err)
+	if errors.Is(err, link.ErrTooLarge) && f.connected.Load() {
+		f.tooLarge.Store(true)
+		f.waker.Wake()
+	}
+}
 
 // Sent returns how much the flow has handed to its paths. It is safe for concurrent use.
 func (f *Flow) Sent() (packets, bytes uint64) { return f.packets.Load(), f.bytes.Load() }

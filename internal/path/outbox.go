@@ -20,8 +20,9 @@ type outbox struct {
 	senders []*Flow       // whose packets those are
 }
 
-// A span is the first and the last of an outbox's batches that have packets of one flow.
-type span struct{ first, last int }
+// A span is the first and the last of an outbox's batches that have packets of one flow, and
+// the size of the largest of those packets.
+type span struct{ first, last, largest int }
 
 // hold copies f's batch into the outbox.
 func (p *Path) hold(f *Flow, b *link.Batch) {
@@ -34,9 +35,10 @@ func (p *Path) hold(f *Flow, b *link.Batch) {
 			f.heldIn.last = o.batchFor(b.Envelope, len(datagram), f.heldIn.last)
 		} else {
 			index := o.batchFor(b.Envelope, len(datagram), 0)
-			f.heldIn, o.senders = span{index, index}, append(o.senders, f)
+			f.heldIn, o.senders = span{first: index, last: index}, append(o.senders, f)
 			f.held.Store(true)
 		}
+		f.heldIn.largest = max(f.heldIn.largest, len(datagram))
 		into := o.batches[f.heldIn.last]
 		into.Buf = append(into.Buf, datagram...)
 		filled = filled || !hasRoom(into)
@@ -109,7 +111,7 @@ func canEnd(b, next *link.Batch) bool {
 // blame tells the flows with packets in the batch at an index that it could not be sent.
 func (o *outbox) blame(index int, err error) {
 	for _, f := range o.senders {
-		if f.heldIn.first <= index && index <= f.heldIn.last {
+		if f.heldIn.first <= index && index <= f.heldIn.last && o.batches[index].Size <= f.heldIn.largest {
 			f.noteFailure(err)
 		}
 	}

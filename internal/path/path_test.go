@@ -159,6 +159,12 @@ func TestAFailedSendIsBlamedOnItsFlows(t *testing.T) {
 		t.Errorf("the short one has %v, and the long one %v", short.Err(), long.Err())
 	}
 	exit.want(t, "beside one that is too large", []int{100})
+
+	step(aimed(table, towards(1)), true, 20, 4112)
+	step(short, true, 20, 100).Flush()
+	if short.Err() != nil {
+		t.Errorf("a flow with packets on both sides of it has %v", short.Err())
+	}
 }
 
 func TestGSOIsOffForOnePathAndForAWhile(t *testing.T) {
