@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"sync"
 	"sync/atomic"
 )
 
@@ -15,10 +16,9 @@ const MaxCancelCopy = 1 << 20
 type call struct {
 	done chan struct{} // gets a token once all have completed
 
-	// baton is the call's lock. It guards what follows and the requests' buffers, so a
-	// step holds it while it copies to or from those. It is a channel for the same
-	// reason as the step lock.
-	baton     chan struct{}
+	// mu guards what follows and the requests' buffers, so a step holds it while it copies
+	// to or from those.
+	mu        sync.Mutex
 	end       uint64 // in the send queue, of the last request
 	pending   int    // requests before end that have not completed
 	sent      bool   // of those that have
@@ -27,13 +27,10 @@ type call struct {
 	abandoned atomic.Bool
 }
 
-func (c *call) lock()   { c.baton <- struct{}{} }
-func (c *call) unlock() { <-c.baton }
-
 // completeOldest ends w, the call's oldest request, and reports whether the caller is to be woken.
 func (c *call) completeOldest(w *sendWQE, err *Error) (last bool) {
-	c.lock()
-	defer c.unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	c.sent = c.sent || w.sent
 	c.err = cmp.Or(c.err, err)
 	c.pending--
@@ -141,7 +138,7 @@ func (q *QP) fillCall(wrs []SendWR, inline inlineData) (*call, error) {
 	if last := len(sq.idle) - 1; last >= 0 {
 		c, sq.idle = sq.idle[last], sq.idle[:last]
 	} else {
-		c = &call{done: make(chan struct{}, 1), baton: make(chan struct{}, 1)}
+		c = &call{done: make(chan struct{}, 1)}
 	}
 	c.end, c.pending, c.sent, c.err = tail+uint64(n), n, false, nil
 	for i := range uint64(n) {

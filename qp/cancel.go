@@ -15,13 +15,13 @@ import (
 // has such a caller.
 func (w *sendWQE) lock() {
 	if w.call != nil {
-		w.call.lock()
+		w.call.mu.Lock()
 	}
 }
 
 func (w *sendWQE) unlock() {
 	if w.call != nil {
-		w.call.unlock()
+		w.call.mu.Unlock()
 	}
 }
 
@@ -35,8 +35,8 @@ func (w *sendWQE) withdrawn() bool { return !w.sent && w.abandoned() }
 // of them was sent. Those that were go on unseen, since the peer expects the rest.
 func (q *QP) abandon(c *call) (sent bool) {
 	defer q.task.Wake() // to skip the requests that are withdrawn
-	c.lock()
-	defer c.unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	c.abandoned.Store(true)
 	sent = c.sent
 	for i := c.end - uint64(c.pending); i < c.end; i++ {
