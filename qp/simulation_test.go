@@ -138,7 +138,11 @@ func (s *simulation) newFlow(h *simHost, mtu int) *flow {
 	switch {
 	case s.calm() && w.chance(0.5):
 		f.attr.Timeout = new(time.Duration(0)) // no timer hides a missing acknowledgement
-	case !s.calm() && w.chance(0.1):
+	case s.calm():
+		// A reader pauses after every few packets, so a full window waits in its socket for
+		// many pauses. A time-out that is shorter than that wait rightly expires.
+		*f.attr.Timeout += 200 * w.maxPause
+	case w.chance(0.1):
 		f.attr.Retries, f.attr.RNRRetries = new(w.rand.IntN(8)), new(w.rand.IntN(8))
 	}
 	return f
