@@ -87,7 +87,8 @@ func (f *Flow) Aim(e link.Envelope) {
 	}
 }
 
-// Path returns the flow's path, or nil. It can be asked about even after Close.
+// Path returns the flow's path, or nil if it has none. The caller may keep the path,
+// whose figures can still be read after the flow has closed.
 func (f *Flow) Path() *Path { return f.path }
 
 // JoinWindow gives the flow a share of its path's window, for [Flow.SendRequests].
