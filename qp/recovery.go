@@ -152,7 +152,9 @@ func (r *requester) sendProbes(t *turn) {
 // repairGap answers a sign from the peer that packet unacked, or its response, was
 // lost. One gap is repaired once.
 func (r *requester) repairGap() {
-	if !r.repairing && r.spendRetry() {
+	// A resend that still waits for the path's window has been paid for already.
+	paid := r.next == r.unacked
+	if !r.repairing && (paid || r.spendRetry()) {
 		r.resendAfterLoss()
 		// What follows a gap is discarded, so an answer will be to the second copy.
 		r.ambiguous, r.doubt = r.unacked, 0

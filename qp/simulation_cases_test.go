@@ -60,6 +60,22 @@ func TestProbesStopOnAPathThatIsJustSlow(t *testing.T) {
 	}
 }
 
+func TestOneResendSpendsOneRetry(t *testing.T) {
+	w, a, _ := calmPair(Attr{Retries: new(1)})
+	w.onSend = func(*simHost, *packet.Packet) {} // the weather applies only to watched packets
+	w.weather.darkUntil = time.Microsecond
+	post := func() { result(a.q.PostSend(SendWR{Op: Write})) }
+	post()                            // is lost
+	w.after(2*time.Microsecond, post) // draws a NAK
+	// Nothing wakes the queue pair after this time-out, so it stands as if it waited
+	// for the window when the NAK arrives.
+	w.after(w.weather.delay, a.q.m.req.timeOut)
+	w.run(time.Second)
+	if got := drainCQ(a.q.cfg.SendCQ); len(got) != 2 || got[1].Status != Success || a.q.Stats().NAKsReceived != 1 {
+		t.Errorf("got %+v after %d NAKs, want two successes after one", got, a.q.Stats().NAKsReceived)
+	}
+}
+
 // A pattern is a Store whose bytes follow from their place. It takes writes only
 // of those bytes, once and in order.
 type pattern struct{ written int64 }
