@@ -137,6 +137,7 @@ func TestOneHugeReadRequestIsServedInBoundedMemory(t *testing.T) {
 	_, source := b.host.newPattern(size)
 	psn, remote := a.q.Endpoint().PSN, source.Remote()
 	request := func(psn packet.PSN, offset, length int) {
+		w.weather.loss = 0
 		a.q.flow.SendFreely(path.Burst, func(granted *path.Turn) {
 			t := &turn{Turn: granted}
 			p := t.compose(b.q.QPN(), packet.RCReadRequest, psn)
@@ -144,11 +145,11 @@ func TestOneHugeReadRequestIsServedInBoundedMemory(t *testing.T) {
 			t.add(0)
 		})
 		a.q.flow.End()
+		w.weather.loss = 1 // responses that waited in the network would count in the heap
 	}
 	var served pattern
-	a.host.Tap = func(d packet.Datagram) {
-		var p packet.Packet
-		if succeed(p.DecodeFromBytes(d.Payload, nil)); !d.Outbound && p.PSN == psn.Add(int(served.written/256)) {
+	w.onSend = func(to *simHost, p *packet.Packet) {
+		if to == a.host && p.PSN == psn.Add(int(served.written/256)) {
 			result(served.WriteAt(p.Payload, served.written))
 		}
 	}
@@ -162,7 +163,7 @@ func TestOneHugeReadRequestIsServedInBoundedMemory(t *testing.T) {
 	}
 	request(psn, 0, size)
 	w.run(time.Hour)
-	if served.written != int64(size) || steps < uint64(size/path.Burst) || peak > before+8<<20 {
+	if served.written != int64(size) || steps < uint64(size/path.Burst) || peak > before+2<<20 {
 		t.Errorf("served %d of %d bytes in %d steps, while the heap went from %d to %d", served.written, size, steps, before, peak)
 	}
 
