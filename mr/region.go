@@ -206,24 +206,21 @@ func (r *Region) WriteAt(p []byte, offset int64) (int, error) {
 	return len(p), nil
 }
 
-// read and write use the owner's slice if there is one, since that outlives the
-// registration. Shared memory needs no lock.
 func (r *Region) read(p []byte, offset int) error {
-	m := r.mem
-	if !m.shared {
-		m.lock()
-		defer m.unlock()
-	}
-	switch {
-	case r.buf != nil || m.shared:
-		return readSlice(p, r.buf, offset, m.shared)
-	case m.gone:
-		return errDeregistered
-	}
-	return m.read(p, offset)
+	return r.access(
+		func() error { return readSlice(p, r.buf, offset, r.mem.shared) },
+		func() error { return r.mem.read(p, offset) })
 }
 
 func (r *Region) write(p []byte, offset int) error {
+	return r.access(
+		func() error { return writeSlice(r.buf, offset, p, r.mem.shared) },
+		func() error { return r.mem.write(p, offset) })
+}
+
+// access calls onSlice if the region has its owner's slice, since that outlives the
+// registration, and otherwise onMemory. Shared memory needs no lock.
+func (r *Region) access(onSlice, onMemory func() error) error {
 	m := r.mem
 	if !m.shared {
 		m.lock()
@@ -231,11 +228,11 @@ func (r *Region) write(p []byte, offset int) error {
 	}
 	switch {
 	case r.buf != nil || m.shared:
-		return writeSlice(r.buf, offset, p, m.shared)
+		return onSlice()
 	case m.gone:
 		return errDeregistered
 	}
-	return m.write(p, offset)
+	return onMemory()
 }
 
 // WaitWrite waits until peers have changed the region more than seen times, and
