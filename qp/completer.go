@@ -37,7 +37,7 @@ func (r *requester) receiveResponse(p *packet.Packet, datagram []byte) {
 		r.selective = true
 		r.receiveRanges(p.Payload, through)
 	case plain && !syndrome.IsACK() && !syndrome.IsRNR():
-		r.slot.Count(func(c *engine.Counters) { c.NAKsReceived++ })
+		r.slot.Count(engine.NAKsReceived, 1)
 	}
 
 	answersProbe, first := r.probing && (s == r.unacked || hasRanges && s > r.unacked), !r.answered

@@ -127,7 +127,7 @@ func (m *machine) dispatch(p *packet.Packet, datagram []byte) {
 	case p.Opcode.IsResponse():
 		m.req.receiveResponse(p, datagram)
 	case p.Opcode == packet.CongestionNotification:
-		m.slot.Count(func(c *engine.Counters) { c.CNPsReceived++ })
+		m.slot.Count(engine.CNPsReceived, 1)
 		m.req.news.Marked = true
 	default:
 		m.resp.receiveRequest(p, datagram)

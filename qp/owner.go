@@ -17,6 +17,10 @@ func (o *owner) Sending() bool { return o.sq.head.Load() != o.sq.tail.Load() }
 
 func (o *owner) Introduce(peer *path.Peer) { o.flow.Introduce(peer) }
 
+func (o *owner) Introduced() *path.Peer { return o.flow.Introduced() }
+
+func (o *owner) Path() *path.Path { return o.shown.getPath() }
+
 func (o *owner) UncapReads() {
 	q := (*QP)(o)
 	q.borrow()

@@ -192,7 +192,7 @@ func (r *requester) expire() {
 }
 
 func (r *requester) timeOut() {
-	r.slot.Count(func(c *engine.Counters) { c.Timeouts++ })
+	r.slot.Count(engine.Timeouts, 1)
 	r.news.TimedOut = true
 	if r.spendRetry() {
 		r.repairing = false
@@ -219,7 +219,8 @@ func (r *requester) sendProbes(t *turn) {
 		r.probing, r.probeSerial, r.ambiguous = true, r.serial, r.high
 		r.probedAt, r.probeWeight = r.now, int(w.weight)
 		r.echoes = min(r.echoes+end-r.unacked, selective.MaxSpan)
-		r.slot.Count(func(c *engine.Counters) { c.Probes++; c.Retransmitted++ })
+		r.slot.Count(engine.Probes, 1)
+		r.slot.Count(engine.Retransmitted, 1)
 	}
 	r.probeDue = r.declined
 }
@@ -286,7 +287,7 @@ func (r *requester) receiverNotReady(delay time.Duration) {
 	if r.now < r.rnrUntil {
 		return
 	}
-	r.slot.Count(func(c *engine.Counters) { c.RNRWaits++ })
+	r.slot.Count(engine.RNRWaits, 1)
 	switch r.rnrLeft {
 	case 0:
 		r.failHead(failure(RNRRetryExceeded, "no receive was posted at the peer: it sent %d RNR NAKs in a row for PSN %v",

@@ -171,7 +171,7 @@ func (r *responder) pullReplies(granted *path.Turn) {
 		r.movedAt = t.Now() // a Store may have taken long
 	}
 	if resent > 0 {
-		r.slot.Count(func(c *engine.Counters) { c.Retransmitted += resent })
+		r.slot.Count(engine.Retransmitted, resent)
 	}
 	if rs.pending == 0 && r.fatal != nil {
 		r.refuse(r.fatal)

@@ -128,7 +128,7 @@ func (r *requester) Pull(granted *path.Turn) {
 		r.cursor++
 	}
 	if r.resent > 0 {
-		r.slot.Count(func(c *engine.Counters) { c.Retransmitted += r.resent })
+		r.slot.Count(engine.Retransmitted, r.resent)
 		r.resent = 0
 	}
 	if r.unaskedWeight > 0 {

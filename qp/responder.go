@@ -236,9 +236,9 @@ func (r *responder) putAcknowledge(t *turn, syndrome packet.Syndrome, psn packet
 	t.add(0)
 	switch {
 	case syndrome.IsRNR():
-		r.slot.Count(func(c *engine.Counters) { c.RNRNAKsSent++ })
+		r.slot.Count(engine.RNRNAKsSent, 1)
 	case !syndrome.IsACK():
-		r.slot.Count(func(c *engine.Counters) { c.NAKsSent++ })
+		r.slot.Count(engine.NAKsSent, 1)
 	}
 }
 
@@ -254,7 +254,7 @@ func (r *responder) putCNP(t *turn) {
 	p.BECN = true
 	t.add(0)
 	r.cnpOwed = false
-	r.slot.Count(func(c *engine.Counters) { c.CNPsSent++ })
+	r.slot.Count(engine.CNPsSent, 1)
 }
 
 // refuse fails the queue pair, and leaves the NAK for f as its last packet.

@@ -2,8 +2,6 @@ package engine
 
 import (
 	"fmt"
-	"maps"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -31,37 +29,90 @@ type Counters struct {
 	Drops           map[packet.DropReason]uint64
 }
 
-// traffic is counted apart from the tally, which takes a lock.
+// An Incident is something other than traffic or a drop that is counted.
+type Incident int
+
+// The incidents, each named after its field of Counters.
+const (
+	Retransmitted Incident = iota
+	Probes
+	Timeouts
+	NAKsSent
+	NAKsReceived
+	RNRNAKsSent
+	RNRWaits
+	CNPsSent
+	CNPsReceived
+	incidentKinds
+)
+
+func (c *Counters) incidents() [incidentKinds]*uint64 {
+	return [...]*uint64{
+		Retransmitted: &c.Retransmitted, Probes: &c.Probes, Timeouts: &c.Timeouts,
+		NAKsSent: &c.NAKsSent, NAKsReceived: &c.NAKsReceived, RNRNAKsSent: &c.RNRNAKsSent, RNRWaits: &c.RNRWaits,
+		CNPsSent: &c.CNPsSent, CNPsReceived: &c.CNPsReceived,
+	}
+}
+
+// Add adds all of other to c.
+func (c *Counters) Add(other Counters) {
+	c.PacketsSent, c.BytesSent = c.PacketsSent+other.PacketsSent, c.BytesSent+other.BytesSent
+	c.PacketsReceived, c.BytesReceived = c.PacketsReceived+other.PacketsReceived, c.BytesReceived+other.BytesReceived
+	for i, n := range other.incidents() {
+		*c.incidents()[i] += *n
+	}
+	for reason, n := range other.Drops {
+		c.addDrops(reason, n)
+	}
+}
+
+func (c *Counters) addDrops(reason packet.DropReason, n uint64) {
+	if c.Drops == nil {
+		c.Drops = make(map[packet.DropReason]uint64)
+	}
+	c.Drops[reason] += n
+}
+
 type traffic struct {
 	packetsSent, bytesSent, packetsReceived, bytesReceived atomic.Uint64
 }
 
-// A tally counts what is rare.
+// A tally counts incidents and drops. It takes no lock, so that a flood of bad packets on one
+// socket does not slow the readers of the others.
 type tally struct {
-	mu       sync.Mutex
-	counters Counters
+	incidents [incidentKinds]atomic.Uint64
+	drops     table[packet.DropReason, dropCount]
 }
 
-func (t *tally) count(add func(*Counters)) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	add(&t.counters)
+type dropCount struct {
+	total   atomic.Uint64
+	nextLog atomic.Int64 // when the reason may be logged again
 }
 
-func (t *tally) drop(reason packet.DropReason) {
-	t.count(func(c *Counters) {
-		if c.Drops == nil {
-			c.Drops = make(map[packet.DropReason]uint64)
+func (t *tally) drop(reason packet.DropReason) *dropCount {
+	count := t.drops.get(reason)
+	if count == nil {
+		count = t.drops.getOrPut(reason, new(dropCount))
+	}
+	count.total.Add(1)
+	return count
+}
+
+// mayLog lets a reason into the log once a second.
+func (d *dropCount) mayLog(now time.Duration) bool {
+	next := d.nextLog.Load()
+	return now >= time.Duration(next) && d.nextLog.CompareAndSwap(next, int64(now+time.Second))
+}
+
+func (t *tally) snapshot() (c Counters) {
+	for i, field := range c.incidents() {
+		*field = t.incidents[i].Load()
+	}
+	for reason, count := range t.drops.all() {
+		if n := count.total.Load(); n > 0 {
+			c.addDrops(reason, n)
 		}
-		c.Drops[reason]++
-	})
-}
-
-func (t *tally) snapshot() Counters {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	c := t.counters
-	c.Drops = maps.Clone(c.Drops)
+	}
 	return c
 }
 
@@ -75,18 +126,18 @@ func (e *Engine) Counters() Counters {
 
 // InUse returns how many queue pairs, and regions and windows, exist.
 func (e *Engine) InUse() (qps, regions int) {
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	return len(e.slots), int(e.regions.Load())
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.slotCount, int(e.regions.Load())
 }
 
 // Counters returns what was counted on s, which leaves out its traffic.
 func (s *Slot) Counters() Counters { return s.tally.snapshot() }
 
-// Count applies add to the counters of s and of its device.
-func (s *Slot) Count(add func(*Counters)) {
-	s.tally.count(add)
-	s.Engine.tally.count(add)
+// Count counts n incidents of a kind, for s and for its device.
+func (s *Slot) Count(kind Incident, n uint64) {
+	s.tally.incidents[kind].Add(n)
+	s.Engine.tally.incidents[kind].Add(n)
 }
 
 // Drop is [Engine.Drop] for a packet of s's.
@@ -98,11 +149,11 @@ func (s *Slot) Drop(d packet.Drop) {
 
 // Drop counts, logs and reports a packet that is dropped or refused.
 func (e *Engine) Drop(d packet.Drop) {
-	e.tally.drop(d.Reason)
+	count := e.tally.drop(d.Reason)
 	if e.OnDrop != nil {
 		e.OnDrop(d)
 	}
-	if entry := e.Log.Check(levelFor(d.Reason), "packet dropped"); entry != nil && e.logged.allow(d.Reason, e.Clock.Now()) {
+	if entry := e.Log.Check(levelFor(d.Reason), "packet dropped"); entry != nil && count.mayLog(e.Clock.Now()) {
 		entry.Write(zap.String("reason", string(d.Reason)), zap.Stringer("peer", d.Peer), zap.Stringer("qp", d.QPN),
 			zap.String("expected", d.Expected), zap.String("actual", d.Actual))
 	}
@@ -129,23 +180,4 @@ func levelFor(reason packet.DropReason) zapcore.Level {
 	default:
 		return zap.WarnLevel
 	}
-}
-
-// A logLimiter lets each reason into the log once a second.
-type logLimiter struct {
-	mu   sync.Mutex
-	next map[packet.DropReason]time.Duration
-}
-
-func (l *logLimiter) allow(reason packet.DropReason, now time.Duration) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if now < l.next[reason] {
-		return false
-	}
-	if l.next == nil {
-		l.next = make(map[packet.DropReason]time.Duration)
-	}
-	l.next[reason] = now + time.Second
-	return true
 }

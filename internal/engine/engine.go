@@ -74,20 +74,21 @@ type Engine struct {
 	queued     atomic.Int64 // bytes in all inboxes
 	kept       atomic.Int64 // the part of that which waits behind a gap
 	unread     atomic.Int64 // bytes in all accounts
+	promised   atomic.Int64 // what streams may add to that without asking
 	traffic    traffic
 	tally      tally
-	logged     logLimiter
 
 	randomMu sync.Mutex
 	random   *rand.ChaCha8
 
-	groupsMu sync.Mutex // serialises joining and leaving; taken before mu
+	groupsMu sync.Mutex // serialises joining and leaving
+	groups   table[netip.Addr, group]
 
-	mu      sync.RWMutex // guards what follows
-	closed  bool
-	slots   map[packet.QPN]*Slot
-	groups  map[netip.Addr]group
-	closers map[*func()]struct{}
+	mu        sync.Mutex // guards what follows, but slots only against changes
+	closed    bool
+	slots     table[packet.QPN, Slot]
+	slotCount int
+	closers   map[*func()]struct{}
 }
 
 // New returns an engine with no queue pairs, and no goroutines until Start.
@@ -111,8 +112,6 @@ func New(cfg Config) *Engine {
 		Extensions:  !cfg.NoExtensions,
 		done:        make(chan struct{}),
 		random:      rand.NewChaCha8(seed),
-		slots:       make(map[packet.QPN]*Slot),
-		groups:      make(map[netip.Addr]group),
 		closers:     make(map[*func()]struct{}),
 	}
 	e.Paths = path.NewTable(path.Config{Clock: cfg.Clock, Exit: (*exit)(e), GSO: cfg.Granted.GSO, MaxInFlight: e.MaxInFlight, Self: e.self(seed)})
@@ -182,7 +181,7 @@ func (e *Engine) Sending() bool {
 
 // Owner returns the queue pair with a number, or nil.
 func (e *Engine) Owner(qpn packet.QPN) Owner {
-	if s := e.slot(qpn); s != nil {
+	if s := e.slots.get(qpn); s != nil {
 		return s.owner
 	}
 	return nil
@@ -190,9 +189,7 @@ func (e *Engine) Owner(qpn packet.QPN) Owner {
 
 // Owners returns all the queue pairs.
 func (e *Engine) Owners() (owners []Owner) {
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	for _, s := range e.slots {
+	for _, s := range e.slots.all() {
 		owners = append(owners, s.owner)
 	}
 	return owners
@@ -203,10 +200,4 @@ func (e *Engine) AddressGone(addr netip.Addr) {
 	for _, o := range e.Owners() {
 		o.AddressGone(addr)
 	}
-}
-
-func (e *Engine) slot(qpn packet.QPN) *Slot {
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	return e.slots[qpn]
 }

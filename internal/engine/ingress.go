@@ -107,7 +107,7 @@ func (in *Ingress) reject(b *link.Batch, datagram []byte, ident packet.Ident) (u
 		d.Actual = fmt.Sprintf("0x%08x", binary.LittleEndian.Uint32(datagram[len(datagram)-4:]))
 		d.Expected = fmt.Sprintf("0x%08x", in.flow.Seal(append([]byte(nil), datagram...), ident))
 	}
-	if s := e.slot(d.QPN); s != nil {
+	if s := e.slots.get(d.QPN); s != nil {
 		s.Drop(d)
 	} else {
 		e.Drop(d)
@@ -142,7 +142,7 @@ func (in *Ingress) deliver(b *link.Batch, qpn packet.QPN, from, to int) (taken b
 		}
 		return false
 	default:
-		if s := e.slot(qpn); s != nil {
+		if s := e.slots.get(qpn); s != nil {
 			taken = to-from == len(b.Buf) && e.canPin(b)
 			if !taken {
 				b = b.Clone(from, to)

@@ -58,30 +58,27 @@ func (s *Slot) Leave(addr netip.Addr) error {
 // LeaveAll takes s out of every group.
 func (s *Slot) LeaveAll() {
 	var joined []netip.Addr
-	s.Engine.mu.RLock()
-	for addr, g := range s.Engine.groups {
+	for addr, g := range s.Engine.groups.all() {
 		if slices.Contains(g.members, s) {
 			joined = append(joined, addr)
 		}
 	}
-	s.Engine.mu.RUnlock()
 	for _, addr := range joined {
 		_ = s.Leave(addr) // s is out even if the socket objects
 	}
 }
 
 func (e *Engine) group(addr netip.Addr) group {
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	return e.groups[addr.WithZone("")]
+	if g := e.groups.get(addr.WithZone("")); g != nil {
+		return *g
+	}
+	return group{}
 }
 
 func (e *Engine) setGroup(addr netip.Addr, g group) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
 	if len(g.members) == 0 {
-		delete(e.groups, addr.WithZone(""))
+		e.groups.remove(addr.WithZone(""))
 	} else {
-		e.groups[addr.WithZone("")] = g
+		e.groups.put(addr.WithZone(""), &g)
 	}
 }

@@ -32,6 +32,10 @@ type Owner interface {
 
 	// Introduce is [path.Flow.Introduce], for the queue pair's flow.
 	Introduce(*path.Peer)
+	Introduced() *path.Peer
+
+	// Path returns the path of an RC queue pair that is connected, or else nil.
+	Path() *path.Path
 
 	// UncapReads says that the queue pair's InitiatorDepth came from a handshake between
 	// defaults, so that it is no limit on READs which take no slot at the peer.
@@ -81,18 +85,19 @@ func (e *Engine) OpenSlot(qpn packet.QPN, owner Owner, task *sched.Task) (*Slot,
 	switch {
 	case e.closed:
 		return nil, ErrClosed
-	case len(e.slots) >= e.Limits.QPs:
+	case e.slotCount >= e.Limits.QPs:
 		return nil, fmt.Errorf("%w: the device allows %d QPs", ErrLimit, e.Limits.QPs)
 	case qpn == packet.ManagementQPN || qpn >= packet.MulticastQPN:
 		return nil, fmt.Errorf("QP number %v is reserved or over 24 bits", qpn)
-	case e.slots[qpn] != nil:
+	case e.slots.get(qpn) != nil:
 		return nil, fmt.Errorf("QP number %v is taken", qpn)
 	}
-	for qpn == 0 || e.slots[qpn] != nil {
+	for qpn == 0 || e.slots.get(qpn) != nil {
 		qpn = firstRandomQPN + packet.QPN(e.Random()%uint64(packet.MulticastQPN-firstRandomQPN))
 	}
 	s := &Slot{Engine: e, QPN: qpn, owner: owner, task: task}
-	e.slots[qpn] = s
+	e.slots.put(qpn, s)
+	e.slotCount++
 	return s, nil
 }
 
@@ -101,7 +106,8 @@ func (e *Engine) OpenSlot(qpn packet.QPN, owner Owner, task *sched.Task) (*Slot,
 func (s *Slot) Close() {
 	s.LeaveAll()
 	s.Engine.mu.Lock()
-	delete(s.Engine.slots, s.QPN)
+	s.Engine.slots.remove(s.QPN)
+	s.Engine.slotCount--
 	s.Engine.mu.Unlock()
 
 	s.mu.Lock()

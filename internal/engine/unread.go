@@ -65,3 +65,29 @@ func (a *Account) Admits() bool {
 	e := a.engine
 	return e == nil || a.held == 0 || e.unread.Load() < int64(e.Limits.UnreadMemory) || a.Urgent.Load()
 }
+
+// Engine returns the device whose limit applies to the account, or nil.
+func (a *Account) Engine() *Engine {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.engine
+}
+
+// Promise sets aside a share of the memory for unread data that is neither held nor
+// promised, and returns how much: up to most, or nothing if that would be under least.
+func (e *Engine) Promise(least, most int) int {
+	const shares = 4 // so that whoever asks next finds some too
+	for {
+		promised := e.promised.Load()
+		n := min(int64(most), (int64(e.Limits.UnreadMemory)-e.unread.Load()-promised)/shares)
+		if n < int64(least) {
+			return 0
+		}
+		if e.promised.CompareAndSwap(promised, promised+n) {
+			return int(n)
+		}
+	}
+}
+
+// Redeem ends the promise of n bytes, because they have come or never will.
+func (e *Engine) Redeem(n int) { e.promised.Add(-int64(n)) }

@@ -54,16 +54,17 @@ func (p *Path) hasLearned() bool {
 
 // A View is a snapshot of a path.
 type View struct {
-	RTT     time.Duration // smoothed; 0 until measured
-	Window  int           // the congestion window
-	Charged int           // what its flows hold of that, and of the allowance beside it
+	RTT      time.Duration // smoothed; 0 until measured
+	LeastRTT time.Duration
+	Window   int // the congestion window
+	Charged  int // what its flows hold of that, and of the allowance beside it
 }
 
 // View returns a snapshot of a path that a reliable flow has joined.
 func (p *Path) View() View {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return View{RTT: p.rtt.Smoothed, Window: p.bbr.window, Charged: p.charged + p.express}
+	return View{RTT: p.rtt.Smoothed, LeastRTT: p.rtt.Least, Window: p.bbr.window, Charged: p.charged + p.express}
 }
 
 // send seals b and sends it, in one segmented send if the route allows.

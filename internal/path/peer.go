@@ -68,6 +68,10 @@ func (f *Flow) Peer() Peer {
 // back. It is safe for concurrent use.
 func (f *Flow) Introduce(peer *Peer) { f.meeting.peer.Store(peer) }
 
+// Introduced returns who the peer is, or nil if that is not known yet. It is safe for
+// concurrent use.
+func (f *Flow) Introduced() *Peer { return f.meeting.peer.Load() }
+
 // knownPeer adopts the path's latest answer if that is recent enough. It returns nil while
 // the peer is unknown.
 func (f *Flow) knownPeer() *Peer {
