@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -73,6 +74,22 @@ func (t target) isWildcard() bool {
 // A resolver is a network that knows host names.
 type resolver interface {
 	Resolve(ctx context.Context, host string) ([]netip.Addr, error)
+}
+
+// Resolve returns the listeners that addr (see [Addr]) can mean, in the order in which
+// [Device.Connect] tries them.
+func (d *Device) Resolve(ctx context.Context, addr string) (_ []Addr, err error) {
+	defer wrapCM(&err, "resolve", addr)
+	t, err := parseTarget(addr)
+	if err != nil {
+		return nil, err
+	}
+	ips, err := d.resolve(ctx, t)
+	var addrs []Addr
+	for _, ip := range ips {
+		addrs = append(addrs, Addr{Device: netip.AddrPortFrom(ip.Unmap(), cmp.Or(t.udpPort, packet.Port)), Port: t.port})
+	}
+	return addrs, err
 }
 
 // resolve returns the addresses that t's host stands for.

@@ -32,6 +32,8 @@ var layers = [][]string{
 	{"qp"},
 	{"transport/internal/accept", "transport/internal/channel", "transport/internal/pages"},
 	{"transport"},
+	{"transport/stream/internal/framing", "transport/stream/internal/pipe"},
+	{"transport/stream/internal/ring", "transport/stream/internal/trunk"},
 	{"transport/capture", "transport/rocetest", "transport/stream"},
 	{"internal/tool/stall"},
 	{"internal/tool/handshake"},

@@ -6,45 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"time"
 
-	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/internal/channel"
+	"github.com/goroce/roce/transport/stream/internal/trunk"
 )
-
-const defaultWindow = 2 << 20
-
-// A Config holds the settings of one end of a stream. The ends need not agree.
-type Config struct {
-	_ struct{} // keyed literals only
-
-	// Window is how many bytes may wait for Read, and how many written ones may wait
-	// to be acknowledged, from 4 KiB to 1 GiB; default 2 MiB. Only those that do wait
-	// take memory. Left at its default, it is also subject to the device's
-	// [transport.Limits].UnreadMemory.
-	Window int
-
-	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
-	PeerTimeout *time.Duration
-
-	// BackgroundClose has Close return at once, as TCP's does, while the device
-	// delivers what was written. Closing the device cuts that off, so end the
-	// program with [transport.Device.Shutdown].
-	BackgroundClose bool
-
-	// Attr is for the queue pair, as in [transport.QPConnConfig].
-	Attr qp.Attr
-}
-
-func (cfg Config) window() int { return cmp.Or(cfg.Window, defaultWindow) }
-
-func (cfg Config) check() error {
-	if window := cfg.window(); window < minWindow || window > maxWindow {
-		return fmt.Errorf("a Window of %d is outside %d to %d", window, minWindow, maxWindow)
-	}
-	return channel.CheckPeerTimeout(cfg.PeerTimeout)
-}
 
 // Dial connects to the stream listener at addr (see [transport.Addr]). It tries
 // addresses and waits as [transport.Device.Connect] does. Once Dial has returned,
@@ -58,25 +24,61 @@ func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Confi
 	if err := cfg.check(); err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}
-	c, err := open(dev, cfg, func(q *qp.QP, own transport.QPConnConfig) (*transport.QPConn, error) {
-		qpConn, err := dev.Connect(ctx, addr, q, own)
-		if err != nil {
-			return nil, err
-		}
-		h, err := parseHello(qpConn.Info().PrivateData)
-		if err == nil && h.version > version {
-			err = violation("it answers version %d with version %d", version, h.version)
-		}
-		if err != nil {
-			_ = qpConn.Close()
-			return nil, err
-		}
-		return qpConn, nil
-	})
+	e, err := dial(ctx, dev, addr, cfg)
+	if err != nil {
+		return nil, opError("dial", nil, nil, err)
+	}
+	c, err := newConn(dev, cfg, e)
 	if err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}
 	return c, nil
+}
+
+// dial opens a stream on a trunk that exists, or else has the connection manager make one.
+// Of dials that come together only one does that, and the others wait for its trunk.
+func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (end, error) {
+	targets, err := dev.Resolve(ctx, addr)
+	if err != nil || len(targets) == 0 || ctx.Err() != nil {
+		return nil, cmp.Or(ctx.Err(), err, fmt.Errorf("%w: %q has no address", transport.ErrUnreachable, addr))
+	}
+	for tried := []*trunk.Trunk(nil); ; {
+		t, pending, leads := trunks.next(dev, targets, cfg.trunkSettings(), tried)
+		if t != nil {
+			s, err := t.Open(ctx, targets[0].Port, cfg.options())
+			if !errors.Is(err, trunk.ErrElsewhere) {
+				return s, err
+			}
+			tried = append(tried, t)
+			continue
+		}
+		if leads {
+			e, err := connect(ctx, dev, addr, cfg)
+			_, shared := e.(*trunk.Stream)
+			trunks.finish(pending, shared || ctx.Err() != nil, err)
+			return e, err
+		}
+		select {
+		case <-pending.done:
+		case <-ctx.Done():
+			return nil, waitError(ctx.Err())
+		}
+		switch {
+		case pending.tryAgain:
+		case errors.Is(pending.err, transport.ErrUnreachable):
+			return nil, pending.err
+		default: // the peer has no trunks, or its refusal may be older than this dial
+			return connect(ctx, dev, addr, cfg)
+		}
+	}
+}
+
+// waitError is the error of a dial whose context ended while another's handshake was under way.
+func waitError(err error) error {
+	if errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("%w: %w (an earlier dial has had no reply yet)", transport.ErrUnreachable, err)
+	}
+	return err
 }
 
 func opError(op string, source, addr net.Addr, err error) error {

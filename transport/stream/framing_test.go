@@ -169,7 +169,7 @@ func TestBadHello(t *testing.T) {
 			simulate(t, func(t *testing.T, w *world) {
 				cfg := transport.ConnConfig{PrivateData: data}
 				_, err := w.client.DialWith(t.Context(), listen(t, w.server, stream.Config{}).Addr().String(), cfg)
-				if rejection, ok := errors.AsType[*transport.RejectError](err); !ok || !bytes.HasPrefix(rejection.PrivateData, []byte("STRM\x01")) {
+				if rejection, ok := errors.AsType[*transport.RejectError](err); !ok || !bytes.HasPrefix(rejection.PrivateData, []byte("STRM\x02")) {
 					t.Errorf("got %v, want a rejection with the version", err)
 				}
 				wantError(t, dialReplier(t, w, data), stream.ErrProtocol)

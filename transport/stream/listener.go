@@ -1,13 +1,16 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"net/netip"
+	"slices"
+	"sync"
 
-	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/internal/accept"
+	"github.com/goroce/roce/transport/stream/internal/trunk"
 )
 
 // A ListenConfig holds the settings of a stream listener.
@@ -25,12 +28,18 @@ type ListenConfig struct {
 	Conn Config
 }
 
-// A listener completes handshakes ahead of Accept, as TCP does.
+// A listener completes handshakes ahead of Accept, as TCP does. Streams come to it through the
+// connection manager, and over the trunks that its device has already.
 type listener struct {
 	dev      *transport.Device
 	cfg      Config
+	settings trunkSettings
+	allow    []netip.Prefix
 	requests *transport.Listener
-	conns    *accept.Queue[*transport.Request, *Conn]
+	backlog  backlog
+
+	cancel  context.CancelFunc // ends the handshakes
+	workers sync.WaitGroup
 }
 
 // Listen listens for streams at addr, as [transport.Device.Listen] does. Dials
@@ -42,7 +51,7 @@ func Listen(dev *transport.Device, addr string) (net.Listener, error) {
 
 // ListenWith is [Listen] with settings.
 func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Listener, err error) {
-	l := &listener{dev: dev, cfg: cfg.Conn}
+	l := &listener{dev: dev, cfg: cfg.Conn, settings: cfg.Conn.trunkSettings(), allow: slices.Clone(cfg.Allow)}
 	if err = cfg.Conn.check(); err == nil {
 		// Conn has the attributes checked now, and their MTU negotiated.
 		l.requests, err = dev.ListenWith(addr, transport.ListenConfig{
@@ -52,39 +61,89 @@ func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Lis
 	if err != nil {
 		return nil, opError("listen", nil, nil, err)
 	}
-	l.conns = accept.NewQueue(accept.Config[*transport.Request, *Conn]{
-		Backlog: cfg.Backlog, Ahead: true, Closed: l.requests.Done(),
-		Request: l.requests.Request, Handshake: l.handshake, Discard: (*Conn).abort,
+	l.backlog.init(cmp.Or(cfg.Backlog, accept.DefaultBacklog))
+	var ctx context.Context
+	ctx, l.cancel = context.WithCancel(context.Background())
+	listeners.add(l)
+	l.workers.Go(func() {
+		l.answerRequests(ctx)
+		listeners.remove(l)
+		l.backlog.close()
 	})
 	return l, nil
 }
 
-// handshake accepts r if it comes from a stream.
-func (l *listener) handshake(ctx context.Context, r *transport.Request) (*Conn, bool) {
-	if _, err := parseHello(r.Info().PrivateData); err != nil {
-		_ = r.Reject(hello{version: version}.encode()) // unless it has been withdrawn
-		return nil, false
+// answerRequests starts a handshake for each request, until the listener or its device closes.
+// Each has a goroutine of its own, so a peer that stalls holds up no other.
+func (l *listener) answerRequests(ctx context.Context) {
+	for {
+		r, err := l.requests.Request(ctx)
+		if err != nil {
+			return
+		}
+		placed := make(chan struct{})
+		l.backlog.join(applicant{admit: func() { close(placed) }})
+		select {
+		case <-placed:
+			l.workers.Go(func() { l.settle(l.handshake(ctx, r)) })
+		case <-l.requests.Done():
+			return
+		}
 	}
-	c, err := open(l.dev, l.cfg, func(q *qp.QP, own transport.QPConnConfig) (*transport.QPConn, error) {
-		return r.AcceptQP(ctx, q, own)
-	})
-	if err != nil {
-		_ = r.Reject(nil) // unless it is decided already; a hello would blame the peer's
+}
+
+// takes reports whether a stream on a trunk with these settings is one for this listener. What
+// is not goes to the connection manager, so all refusals come from there.
+func (l *listener) takes(s *trunk.Stream, settings trunkSettings) bool {
+	select {
+	case <-l.requests.Done():
+		return false
+	default:
 	}
-	return c, err == nil
+	local, remote := s.Addrs()
+	own, peer := l.requests.Addr().Device.Addr(), remote.Device.Addr().WithZone("")
+	return settings == l.settings && (own.IsUnspecified() || own.WithZone("") == local.Device.Addr().WithZone("")) &&
+		(len(l.allow) == 0 || slices.ContainsFunc(l.allow, func(p netip.Prefix) bool { return p.Contains(peer) }))
+}
+
+// offer takes a stream from a trunk. It runs within a step of the trunk, and never waits.
+func (l *listener) offer(s *trunk.Stream) {
+	l.backlog.join(applicant{stream: s, admit: func() {
+		if s.Accept(l.cfg.options()) {
+			l.settle(s)
+		} else {
+			l.settle(nil)
+		}
+	}})
+}
+
+// settle uses a place in the backlog for e, or gives it back if e is nil.
+func (l *listener) settle(e end) {
+	var c *Conn
+	if e != nil {
+		c, _ = newConn(l.dev, l.cfg, e) // a device that is shutting down has released it
+	}
+	l.backlog.fill(c)
 }
 
 func (l *listener) Accept() (net.Conn, error) {
-	c, err := l.conns.Take(context.Background())
-	if err != nil {
-		return nil, opError("accept", nil, l.Addr(), err)
+	for {
+		c := l.backlog.take(l.requests.Done())
+		if c == nil {
+			return nil, opError("accept", nil, l.Addr(), net.ErrClosed)
+		}
+		if s, shared := c.end.(*trunk.Stream); !shared || !s.IsWithdrawn() {
+			return c, nil
+		}
+		c.abort()
 	}
-	return c, nil
 }
 
 func (l *listener) Close() error {
-	defer l.conns.Close()
-	return l.requests.Close()
+	err := l.requests.Close() // first, so that the peers of the handshakes are told of a refusal
+	l.cancel()
+	l.workers.Wait()
+	return err
 }
 
 func (l *listener) Addr() net.Addr { return l.requests.Addr() }

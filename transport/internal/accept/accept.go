@@ -1,5 +1,6 @@
 // Package accept turns a listener's requests into connections that wait to be
-// taken. A transport.Listener and a stream's listener both use it.
+// taken. Requests are answered only while Take waits, and are otherwise left to the
+// listener's owner.
 package accept
 
 import (
@@ -16,10 +17,6 @@ const DefaultBacklog = 128
 type Config[R, C any] struct {
 	// Backlog bounds the connections that are being set up or wait to be taken.
 	Backlog int
-
-	// Ahead has requests answered at all times, as TCP does. Without it they are
-	// answered only while Take waits, and are otherwise left to the listener's owner.
-	Ahead bool
 
 	// Closed is closed once the listener or its device is.
 	Closed <-chan struct{}
@@ -44,16 +41,12 @@ type Queue[R, C any] struct {
 
 	handshakes context.Context // ends with Close
 	cancel     context.CancelFunc
-	workers    sync.WaitGroup
 }
 
 // NewQueue returns an empty queue. Its owner must close it.
 func NewQueue[R, C any](cfg Config[R, C]) *Queue[R, C] {
 	q := &Queue[R, C]{cfg: cfg, slots: make(chan struct{}, cmp.Or(cfg.Backlog, DefaultBacklog)), ready: make(chan C)}
 	q.handshakes, q.cancel = context.WithCancel(context.Background())
-	if cfg.Ahead {
-		q.workers.Go(func() { q.answer(q.handshakes) })
-	}
 	return q
 }
 
@@ -65,13 +58,11 @@ func (q *Queue[R, C]) Take(ctx context.Context) (conn C, err error) {
 		return conn, net.ErrClosed
 	default:
 	}
-	if !q.cfg.Ahead {
-		var answering sync.WaitGroup
-		defer answering.Wait() // later requests belong to the owner again
-		waiting, stop := context.WithCancel(ctx)
-		defer stop()
-		answering.Go(func() { q.answer(waiting) })
-	}
+	var answering sync.WaitGroup
+	defer answering.Wait() // later requests belong to the owner again
+	waiting, stop := context.WithCancel(ctx)
+	defer stop()
+	answering.Go(func() { q.answer(waiting) })
 	select {
 	case conn = <-q.ready:
 		return conn, nil
@@ -98,10 +89,10 @@ func (q *Queue[R, C]) answer(ctx context.Context) {
 			<-q.slots
 			return
 		}
-		q.workers.Go(func() {
+		go func() {
 			q.offer(request)
 			<-q.slots
-		})
+		}()
 	}
 }
 
@@ -119,11 +110,5 @@ func (q *Queue[R, C]) offer(request R) {
 }
 
 // Close ends the handshakes under way. The listener must be closed first, so that
-// their peers are told of a refusal. A queue that answers ahead also waits until
-// the connections that were not taken have been discarded.
-func (q *Queue[R, C]) Close() {
-	q.cancel()
-	if q.cfg.Ahead {
-		q.workers.Wait()
-	}
-}
+// their peers are told of a refusal.
+func (q *Queue[R, C]) Close() { q.cancel() }

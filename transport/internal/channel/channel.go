@@ -62,7 +62,7 @@ type Config struct {
 	SendDepth, RecvDepth int
 	PeerTimeout          *time.Duration
 
-	// The receive memory.
+	// The receive memory, if any.
 	Store  mr.Store
 	Size   int
 	Access mr.Access
@@ -95,8 +95,10 @@ func New(dev Device, cfg Config) (*Channel, error) {
 }
 
 func (c *Channel) build(dev Device, cfg Config) (err error) {
-	if c.Region, err = c.PD.RegisterStore(cfg.Store, cfg.Size, mr.Config{Access: cfg.Access}); err != nil {
-		return err
+	if cfg.Store != nil {
+		if c.Region, err = c.PD.RegisterStore(cfg.Store, cfg.Size, mr.Config{Access: cfg.Access}); err != nil {
+			return err
+		}
 	}
 	if c.SendCQ, err = dev.NewCQ(cfg.SendDepth); err != nil {
 		return err

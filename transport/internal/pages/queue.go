@@ -9,6 +9,7 @@ import (
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/memfault"
+	"github.com/goroce/roce/mr"
 )
 
 // Size is the length of a page in bytes.
@@ -36,28 +37,42 @@ func (q *Queue) Len() int { return q.length }
 // Pages returns how many pages are held.
 func (q *Queue) Pages() int { return len(q.pages) }
 
-// Append adds a copy of p to the end. If p has a memory fault, it adds nothing.
-func (q *Queue) Append(p []byte) error {
-	end := q.start + q.length
-	for len(q.pages)*Size < end+len(p) {
-		q.pages = append(q.pages, pool.Get().(*page))
-		q.charge(1)
-	}
-	if err := q.fill(end, p); err != nil {
+// Append adds a copy of the parts to the end. If one has a memory fault, it adds nothing.
+func (q *Queue) Append(parts ...[]byte) error {
+	end, err := q.fill(q.start+q.length, parts)
+	if err != nil {
 		q.Discard(0) // which frees the pages of a queue that is still empty
 		return err
 	}
-	q.length += len(p)
+	q.length = end - q.start
 	return nil
 }
 
-func (q *Queue) fill(at int, p []byte) (err error) {
+func (q *Queue) fill(at int, parts [][]byte) (end int, err error) {
 	defer memfault.Catch(&err, memfault.Arm())
-	for len(p) > 0 {
-		n := copy(q.pages[at/Size][at%Size:], p)
-		p, at = p[n:], at+n
+	for _, p := range parts {
+		for len(p) > 0 {
+			if at/Size == len(q.pages) {
+				q.pages = append(q.pages, pool.Get().(*page))
+				q.charge(1)
+			}
+			n := copy(q.pages[at/Size][at%Size:], p)
+			p, at = p[n:], at+n
+		}
 	}
-	return nil
+	return at, nil
+}
+
+// Gather appends the memory of the n bytes at offset to sgl, as far as they fit in so many
+// entries, and returns how many bytes that was.
+func (q *Queue) Gather(sgl []mr.Span, entries, offset, n int) (_ []mr.Span, listed int) {
+	for part := range q.Slices(offset, n) {
+		if entries--; entries < 0 {
+			break
+		}
+		sgl, listed = append(sgl, mr.Bytes(part)), listed+len(part)
+	}
+	return sgl, listed
 }
 
 // Slices yields the memory of the n bytes at offset, which must all be queued.
@@ -99,6 +114,18 @@ func (q *Queue) Discard(n int) {
 	}
 	q.pages = slices.Delete(q.pages, 0, spent)
 	q.charge(-spent)
+}
+
+// Truncate keeps only the oldest n bytes.
+func (q *Queue) Truncate(n int) {
+	q.length = n
+	kept := min(len(q.pages), (q.start+n+Size-1)/Size)
+	for _, p := range q.pages[kept:] {
+		pool.Put(p)
+	}
+	q.charge(kept - len(q.pages))
+	q.pages = slices.Delete(q.pages, kept, len(q.pages))
+	q.Discard(0) // which frees the last page of a queue that is now empty
 }
 
 func (q *Queue) charge(pages int) {

@@ -1,27 +1,22 @@
-package stream
+package ring
 
 import (
 	"cmp"
-	"fmt"
-	"io"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/mr"
-	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport/internal/channel"
 	"github.com/goroce/roce/transport/internal/pages"
+	"github.com/goroce/roce/transport/stream/internal/framing"
+	"github.com/goroce/roce/transport/stream/internal/pipe"
 )
 
 const (
 	// maxFrames may be outstanding. What is written meanwhile joins one later frame.
 	maxFrames = 31
-
-	// maxFrame is the longest WRITE. Each starts a new batch, so long ones are cheaper.
-	maxFrame = 512 << 10
 
 	// With busyBytes in flight the path has work enough, and data waits to fill a frame.
 	busyBytes = 512 << 10
@@ -33,12 +28,10 @@ const (
 	reapDelay = 100 * time.Millisecond
 )
 
-var errWriteClosed = fmt.Errorf("after CloseWrite: %w", io.ErrClosedPipe)
-
 // A sender buffers what is written, and posts it as frames. It takes no more than
 // the peer has room for, so delivery never depends on the peer's program reading.
 type sender struct {
-	gate
+	pipe.Gate
 	ch     *channel.Channel
 	ring   mr.Remote
 	window int // our own
@@ -69,21 +62,12 @@ type sender struct {
 	done [8]qp.Completion
 }
 
-// fullFrame returns the longest frame that leaves no batch half empty. The first
-// packet is longer than the others, so only one more can share its batch. The last
-// is cut short, or its immediate would make it the longest in its batch too.
-func fullFrame(mtu int) int {
-	const opening, cut = 2, 16 // cut keeps the data aligned
-	batch := link.Segments(packet.RCWriteMiddle.Len(mtu))
-	return (opening+(maxFrame/mtu-opening)/batch*batch)*mtu - cut
-}
-
 // write waits until all of p is queued.
 func (s *sender) write(p []byte) (n int, err error) {
-	s.enter()
-	defer s.leave()
+	s.Enter()
+	defer s.Leave()
 	for {
-		if err := s.err(); err != nil {
+		if err := s.Err(); err != nil {
 			s.needsCredit.Store(false)
 			return n, err
 		}
@@ -93,7 +77,7 @@ func (s *sender) write(p []byte) (n int, err error) {
 			return n, err
 		}
 		if taken == 0 {
-			s.sleep()
+			s.Sleep()
 		}
 	}
 }
@@ -105,7 +89,7 @@ func (s *sender) put(p []byte) (int, error) {
 	s.reap()
 	switch {
 	case s.ending:
-		return 0, cmp.Or(s.err(), errWriteClosed) // Close may have just done both
+		return 0, cmp.Or(s.Err(), pipe.ErrWriteClosed) // Close may have just done both
 	case s.failure != nil:
 		return 0, s.failure
 	}
@@ -140,7 +124,7 @@ func (s *sender) credit(n uint32) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if used := s.posted - s.credited; uint64(n) > used {
-		return violation("it returned %d bytes of credit, but only %d were in use", n, used)
+		return framing.Violation("it returned %d bytes of credit, but only %d were in use", n, used)
 	}
 	s.credited += uint64(n)
 	s.feedWriter()
@@ -155,7 +139,7 @@ func (s *sender) end() error {
 		return nil
 	}
 	s.ending = true
-	s.wake()
+	s.Wake()
 	s.reap()
 	s.advance(false)
 	return s.failure
@@ -212,13 +196,13 @@ func (s *sender) postFrame() bool {
 	if waiting < s.frame && inFlight >= busyBytes && !s.ending {
 		n = 0
 	}
-	sgl, n := s.gather(inFlight, n)
-	defer clear(sgl)
+	s.sgl, n = s.queue.Gather(s.sgl[:0], s.maxSGE, inFlight, n)
+	defer clear(s.sgl)
 	end, owed := s.ending && !s.endPosted && n == waiting, s.owed.Load()
 	if n == 0 && !end && owed < int64(s.window/aloneShare) {
 		return false
 	}
-	wr := qp.SendWR{Op: qp.WriteImm, Flags: qp.Signaled, Remote: s.ring.Slice(offset, uint64(n)), SGL: sgl}
+	wr := qp.SendWR{Op: qp.WriteImm, Flags: qp.Signaled, Remote: s.ring.Slice(offset, uint64(n)), SGL: s.sgl}
 	if end || owed >= int64(s.window/rideShare) {
 		wr.Imm = uint32(owed)
 		s.owed.Add(-owed)
@@ -237,18 +221,6 @@ func (s *sender) postFrame() bool {
 	s.frames++
 	s.posted += uint64(n)
 	return true
-}
-
-// gather lists up to n queued bytes at offset, and returns how many fit the list.
-func (s *sender) gather(offset, n int) (sgl []mr.Span, listed int) {
-	s.sgl = s.sgl[:0]
-	for part := range s.queue.Slices(offset, n) {
-		s.sgl, listed = append(s.sgl, mr.Bytes(part)), listed+len(part)
-		if len(s.sgl) == s.maxSGE {
-			break
-		}
-	}
-	return s.sgl, listed
 }
 
 // reap frees the frames that have completed, and reports whether there were any.
@@ -274,7 +246,7 @@ func (s *sender) reap() (found bool) {
 func (s *sender) feedWriter() {
 	if s.starving && s.room() > 0 {
 		s.setStarving(false)
-		s.wake()
+		s.Wake()
 	}
 }
 
@@ -292,7 +264,7 @@ func (s *sender) stop(cause error) {
 func (s *sender) failLocked(err error) {
 	if s.failure == nil {
 		s.failure = err
-		s.wake()
+		s.Wake()
 		s.closeFlushed()
 	}
 }

@@ -1,0 +1,64 @@
+package stream
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"reflect"
+	"time"
+
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/channel"
+	"github.com/goroce/roce/transport/stream/internal/framing"
+	"github.com/goroce/roce/transport/stream/internal/trunk"
+)
+
+const defaultWindow = 2 << 20
+
+// A Config holds the settings of one end of a stream. The ends need not agree.
+type Config struct {
+	_ struct{} // keyed literals only
+
+	// Window is how many bytes may wait for Read, and how many written ones may wait
+	// to be acknowledged, from 4 KiB to 1 GiB. Only those that do wait take memory. The
+	// default is 2 MiB, and grows up to 64 MiB where a long path needs that. It is also
+	// subject to the device's [transport.Limits].UnreadMemory.
+	Window int
+
+	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
+	PeerTimeout *time.Duration
+
+	// BackgroundClose has Close return at once, as TCP's does, while the device
+	// delivers what was written. Closing the device cuts that off, so end the
+	// program with [transport.Device.Shutdown].
+	BackgroundClose bool
+
+	// Attr is for the queue pairs, as in [transport.QPConnConfig]. Streams share those
+	// only if they have the same Attr and PeerTimeout.
+	Attr qp.Attr
+}
+
+func (cfg Config) window() int { return cmp.Or(cfg.Window, defaultWindow) }
+
+func (cfg Config) check() error {
+	if window := cfg.window(); window < framing.MinWindow || window > framing.MaxWindow {
+		return fmt.Errorf("a Window of %d is outside %d to %d", window, framing.MinWindow, framing.MaxWindow)
+	}
+	return channel.CheckPeerTimeout(cfg.PeerTimeout)
+}
+
+func (cfg Config) options() trunk.Options {
+	return trunk.Options{Window: cfg.window(), Fixed: cfg.Window != 0}
+}
+
+// trunkSettings is the part of a Config that all streams on a trunk have in common, in a form
+// that can be compared, and that does not change with what the Config points to.
+type trunkSettings string
+
+func (cfg Config) trunkSettings() trunkSettings {
+	if cfg.PeerTimeout == nil && reflect.ValueOf(cfg.Attr).IsZero() {
+		return ""
+	}
+	text, _ := json.Marshal(Config{PeerTimeout: cfg.PeerTimeout, Attr: cfg.Attr}) // all are numbers and addresses
+	return trunkSettings(text)
+}

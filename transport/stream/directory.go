@@ -1,0 +1,140 @@
+package stream
+
+import (
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/stream/internal/trunk"
+)
+
+// This file is how dials find the trunks of their device, and trunks its listeners. An entry
+// lasts only as long as what it names, so a closed device leaves nothing here.
+
+var (
+	trunks    = trunkDirectory{open: make(map[trunkKey][]*trunk.Trunk), pending: make(map[attemptKey]*attempt)}
+	listeners = listenerDirectory{byPort: make(map[portKey][]*listener)}
+)
+
+// A trunkKey has all that streams must agree in to share a trunk, as the client sees it.
+type trunkKey struct {
+	dev      *transport.Device
+	peer     netip.AddrPort
+	settings trunkSettings
+}
+
+type attemptKey struct {
+	trunkKey
+	port uint16 // since a listener that is slow to answer must not hold up dials to another
+}
+
+// An attempt is a handshake that other dials may wait for.
+type attempt struct {
+	key  attemptKey
+	done chan struct{} // guards the rest
+
+	tryAgain bool // it has made a trunk, or was given up for reasons of its own
+	err      error
+}
+
+type trunkDirectory struct {
+	mu      sync.Mutex
+	open    map[trunkKey][]*trunk.Trunk // the latest first
+	pending map[attemptKey]*attempt
+}
+
+// next returns a trunk to one of the targets that has not been tried. If there is none it
+// returns the attempt to make one, and whether that is the caller's to make and finish.
+func (d *trunkDirectory) next(dev *transport.Device, targets []transport.Addr, settings trunkSettings, tried []*trunk.Trunk) (_ *trunk.Trunk, _ *attempt, leads bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, target := range targets {
+		for _, t := range d.open[trunkKey{dev, target.Device, settings}] {
+			if !slices.Contains(tried, t) {
+				return t, nil, false
+			}
+		}
+	}
+	key := attemptKey{trunkKey{dev, targets[0].Device, settings}, targets[0].Port}
+	if a := d.pending[key]; a != nil {
+		return nil, a, false
+	}
+	d.pending[key] = &attempt{key: key, done: make(chan struct{})}
+	return nil, d.pending[key], true
+}
+
+func (d *trunkDirectory) finish(a *attempt, tryAgain bool, err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.pending, a.key)
+	a.tryAgain, a.err = tryAgain, err
+	close(a.done)
+}
+
+// start starts a client's trunk, and lists it until it ends.
+func (d *trunkDirectory) start(key trunkKey, t *trunk.Trunk, conn *transport.QPConn) {
+	listed := make(chan struct{})
+	defer close(listed)
+	t.Start(conn, func() {
+		<-listed
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		removeFrom(d.open, key, t)
+	})
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.open[key] = slices.Insert(d.open[key], 0, t)
+}
+
+type portKey struct {
+	dev  *transport.Device
+	port uint16
+}
+
+type listenerDirectory struct {
+	mu     sync.Mutex
+	byPort map[portKey][]*listener
+}
+
+func (d *listenerDirectory) add(l *listener) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	key := portKey{l.dev, l.requests.Addr().Port}
+	d.byPort[key] = append(d.byPort[key], l)
+}
+
+func (d *listenerDirectory) remove(l *listener) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	removeFrom(d.byPort, portKey{l.dev, l.requests.Addr().Port}, l)
+}
+
+// door returns what a server's trunk with some settings calls for each stream that is opened.
+func (d *listenerDirectory) door(dev *transport.Device, settings trunkSettings) func(*trunk.Stream) {
+	return func(s *trunk.Stream) {
+		if l := d.find(dev, s, settings); l != nil {
+			l.offer(s)
+		} else {
+			s.Refer()
+		}
+	}
+}
+
+func (d *listenerDirectory) find(dev *transport.Device, s *trunk.Stream, settings trunkSettings) *listener {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	local, _ := s.Addrs()
+	for _, l := range d.byPort[portKey{dev, local.Port}] {
+		if l.takes(s, settings) {
+			return l
+		}
+	}
+	return nil
+}
+
+func removeFrom[K, V comparable](lists map[K][]V, key K, gone V) {
+	if lists[key] = slices.DeleteFunc(lists[key], func(v V) bool { return v == gone }); len(lists[key]) == 0 {
+		delete(lists, key)
+	}
+}

@@ -1,0 +1,91 @@
+package trunk
+
+import (
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/pages"
+	"github.com/goroce/roce/transport/stream/internal/framing"
+)
+
+// This file is the sending half of the quick lane. Records of all streams are copied to one
+// queue, so that they leave in one send. All here runs with the trunk's lock held.
+
+const (
+	// quickBytes is the most data that one stream may have on the quick lane.
+	quickBytes = 32 << 10
+
+	// maxPieces is the most frames that one post is cut into for the sake of equal packets.
+	maxPieces = 24
+
+	// maxAnswers is how many requests a peer may make without acknowledging our answers.
+	maxAnswers = 1 << 17
+)
+
+// outgoing is the quick lane's data, from its first unacknowledged byte.
+type outgoing struct {
+	queue     pages.Queue
+	mtu       int
+	reaperSet bool
+
+	answers   int    // since the queue ended at answersAt
+	answersAt uint64 // a position in the lane
+
+	header [framing.RecordLen]byte
+	done   [16]qp.Completion
+}
+
+// zeros is padding.
+var zeros [4 * maxPieces]byte
+
+func (t *Trunk) unframed() int { return t.queue.Len() - t.quick.unacked() }
+
+// queueEnd returns the lane's position after all that is queued.
+func (t *Trunk) queueEnd() uint64 { return t.quick.acked + uint64(t.queue.Len()) }
+
+// send queues a record that has no data.
+func (t *Trunk) send(r framing.Record) { _ = t.sendData(r, nil) }
+
+// sendData queues a record and its data, unless that has a memory fault.
+func (t *Trunk) sendData(r framing.Record, data []byte) error {
+	if t.err != nil {
+		return nil
+	}
+	r.Put(&t.header)
+	return t.queue.Append(t.header[:], data)
+}
+
+// expect has s told when all that is queued has been acknowledged.
+func (t *Trunk) expect(s *Stream, bytes int) {
+	t.quick.receipts = append(t.quick.receipts, receipt{t.queueEnd(), s, bytes})
+}
+
+func (t *Trunk) pad(n int) { _ = t.queue.Append(zeros[:n]) }
+
+// noteRequest bounds the memory that a peer can fill with our answers.
+func (t *Trunk) noteRequest() error {
+	if t.quick.acked >= t.answersAt {
+		t.answers, t.answersAt = 0, t.queueEnd()+framing.RecordLen
+	}
+	if t.answers++; t.answers > maxAnswers {
+		return framing.Violation("it made %d requests and took no answer", maxAnswers)
+	}
+	return nil
+}
+
+// frameQuick makes frames of what is queued.
+//
+// One send takes packets of one size and a shorter last one. A WRITE of several packets has
+// a long first one and a short last one, so it would need up to two sends, and the ACK that
+// is owed a third. Equal WRITEs of one packet each need only one, with that ACK.
+func (t *Trunk) frameQuick() {
+	l, size := &t.quick, framing.MaxFrame
+	n := t.unframed()
+	if pieces := (n + t.mtu - 1) / t.mtu; pieces > 1 && pieces <= maxPieces && l.frames+pieces <= maxFrames/2 {
+		size = ((n+pieces-1)/pieces + 3) &^ 3
+		t.pad(pieces*size - n)
+	}
+	for t.unframed() > 0 && l.frames < maxFrames {
+		from := len(l.sgl)
+		l.sgl, n = t.queue.Gather(l.sgl, l.maxSGE, l.unacked(), min(size, t.unframed()))
+		l.addFrame(from, n)
+	}
+}

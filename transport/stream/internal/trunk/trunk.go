@@ -1,0 +1,233 @@
+// Package trunk is version 2 of the framing. A trunk carries the streams that one device
+// has dialled to another, over two queue pairs: the quick lane for short writes and all
+// control, and the bulk lane for the rest.
+//
+// The engine hands each packet straight to the stream that it is for (inbound.go), and a
+// lone Write posts its own frame (quick.go), so neither passes through another goroutine.
+package trunk
+
+import (
+	"cmp"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/internal/channel"
+	"github.com/goroce/roce/transport/stream/internal/framing"
+)
+
+const (
+	// A trunk without streams is kept for so long, in case another is dialled. The client
+	// ends it, so that no dial crosses the end. The server's time is for a client that is gone.
+	clientLinger = 500 * time.Millisecond
+	serverLinger = time.Minute
+
+	// reapDelay is how long an idle trunk may keep the pages of its last writes.
+	reapDelay = 100 * time.Millisecond
+)
+
+// A Trunk is one end of a trunk. It is safe for concurrent use.
+type Trunk struct {
+	eng         *engine.Engine
+	quick, bulk lane
+	attr        qp.Attr
+	door        func(*Stream) // is shown each stream that the client opens; nil at the client
+	bell        chan struct{} // has serve post what is waiting
+	woken       atomic.Int32  // calls of Read that have data, and have not run yet
+
+	// These are set by the time the trunk starts, and the addresses by the time it is a server.
+	local, remote transport.Addr
+	conn          *transport.QPConn
+	path          *path.Path
+
+	// mu guards what follows, the sending halves of the lanes, and the streams. It is never
+	// held while the engine sends, or while arriving data is copied.
+	mu      sync.Mutex
+	streams map[framing.StreamID]*Stream
+	lastID  framing.StreamID
+	started bool
+	retired bool  // it takes no more dials
+	err     error // why it has ended, or is about to
+
+	posting, postAgain bool // a goroutine is posting, and another has left it more
+	watchers           int  // calls that wait for an acknowledgement
+
+	outgoing
+	bulkLine
+	allowance
+	reaper, idler alarm
+}
+
+// Offer prepares a trunk on ch, which is not connected yet and has [SendDepth] requests, and
+// its first stream. Either Start or Withdraw must follow. It returns nil if the device's
+// limits do not allow a trunk.
+func Offer(dev *transport.Device, ch *channel.Channel, attr qp.Attr, first Options) (*Trunk, *Stream) {
+	t := &Trunk{attr: attr, bell: make(chan struct{}, 1), streams: make(map[framing.StreamID]*Stream)}
+	second, err := channel.New(dev, channel.Config{PD: ch.PD, SendDepth: SendDepth, RecvDepth: 1})
+	if err != nil {
+		return nil, nil
+	}
+	if err := cmp.Or(t.quick.init(t, ch), t.bulk.init(t, second)); err != nil || t.bulk.maxSGE < 2 {
+		t.free(nil)
+		return nil, nil
+	}
+	t.eng = t.quick.account.Engine()
+	t.reaper.ring, t.idler.ring, t.allowance.timer.ring = t.onReaper, t.onIdle, t.onAllowanceTimer
+	s := t.newStream()
+	s.configure(first)
+	return t, s
+}
+
+// Describe returns this end's part of the hello, with the terms of the first stream.
+func (t *Trunk) Describe(first *Stream) framing.TrunkOffer {
+	end := t.bulk.ch.QP.Endpoint()
+	return framing.TrunkOffer{
+		Quick: t.quick.region.Remote(), Bulk: t.bulk.region.Remote(), QPN: end.QPN, PSN: end.PSN,
+		TrafficClass: *cmp.Or(t.attr.TrafficClass, new(uint8)), Assured: first.terms().Assured,
+	}
+}
+
+// Meet takes the peer's hello, and connects the bulk lane as the quick one is connected. A
+// server calls it before it replies, with the door that the client's further streams come to.
+func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Stream, door func(*Stream)) error {
+	attr := t.attr
+	attr.Source, attr.MTU = info.Local.Device.Addr(), info.MTU
+	if door != nil {
+		attr.TrafficClass = cmp.Or(attr.TrafficClass, &theirs.Trunk.TrafficClass)
+	}
+	t.mu.Lock()
+	t.local, t.remote, t.door = info.Local, info.Remote, door
+	t.quick.remote, t.bulk.remote, t.mtu = theirs.Trunk.Quick, theirs.Trunk.Bulk, info.MTU
+	first.local, first.remote = info.Local, info.Remote
+	first.meet(theirs.Terms())
+	first.open = true
+	t.mu.Unlock()
+	return t.bulk.ch.QP.Connect(qp.Endpoint{Addr: info.Remote.Device, QPN: theirs.Trunk.QPN, PSN: theirs.Trunk.PSN}, attr)
+}
+
+// Start takes over the channel, which is now connected. It calls ended once the trunk has.
+func (t *Trunk) Start(conn *transport.QPConn, ended func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if quick, bulk := t.eng.Owner(t.quick.ch.QP.QPN()), t.eng.Owner(t.bulk.ch.QP.QPN()); quick != nil && bulk != nil {
+		bulk.Introduce(quick.Introduced())
+		t.path = quick.Path()
+	}
+	t.conn, t.started = conn, true
+	if t.door == nil {
+		// The server leaves the bulk lane alone until this shows that our end is connected.
+		t.peerIsReady = true
+		t.pad(framing.RecordLen)
+	}
+	t.quick.ch.KeepAlive()
+	go func() {
+		t.serve()
+		ended()
+	}()
+	t.noteIdle()
+	t.advance()
+}
+
+// Withdraw frees a trunk that has not started, and leaves the first channel to the caller.
+func (t *Trunk) Withdraw(cause error) { t.free(cause) }
+
+// serve posts what writers have left to it, and what had to wait for an acknowledgement.
+func (t *Trunk) serve() {
+	for bulkFailed := t.bulk.ch.QP.Failed(); ; {
+		select {
+		case <-t.bell:
+			runtime.Gosched() // so that all who can run now add their writes first
+		case <-t.quick.ch.SendCQ.Notify():
+		case <-t.bulk.ch.SendCQ.Notify():
+		case <-bulkFailed:
+			t.quick.ch.QP.Fail(t.bulk.ch.QP.Err())
+			bulkFailed = nil
+		case <-t.conn.Done():
+			t.quick.ch.Destroy()
+			t.free(t.conn.Err())
+			return
+		}
+		t.mu.Lock()
+		t.advance()
+		t.mu.Unlock()
+	}
+}
+
+// free ends all streams, and gives everything back but the first channel.
+func (t *Trunk) free(cause error) {
+	t.bulk.ch.QP.Fail(cause) // which first takes what has arrived
+	t.bulk.ch.Destroy()
+	t.quick.deregister()
+	t.bulk.deregister()
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.reap()
+	t.err, t.retired = cmp.Or(t.err, cause), true
+	for _, s := range t.streams {
+		s.stop(t.err)
+	}
+	t.dropFrames()
+	t.endAllowance()
+	t.reaper.stop()
+	t.idler.stop()
+}
+
+// forget removes a stream, whose further records are then ignored.
+func (t *Trunk) forget(s *Stream) {
+	delete(t.streams, s.id)
+	t.noteIdle()
+}
+
+func (t *Trunk) noteIdle() {
+	switch {
+	case len(t.streams) > 0 || !t.started || t.err != nil:
+	case t.door == nil:
+		t.idler.reset(clientLinger)
+	default:
+		t.idler.reset(serverLinger)
+	}
+}
+
+func (t *Trunk) onIdle() {
+	t.mu.Lock()
+	idle := len(t.streams) == 0
+	t.retired = t.retired || idle
+	t.mu.Unlock()
+	if idle {
+		_ = t.conn.Close()
+	}
+}
+
+// view returns the state of the path, which is zero until the trunk has started.
+func (t *Trunk) view() path.View {
+	if t.path == nil {
+		return path.View{}
+	}
+	return t.path.View()
+}
+
+// An alarm is a timer that is made when it is first set.
+type alarm struct {
+	ring  func()
+	timer *time.Timer
+}
+
+func (a *alarm) reset(d time.Duration) {
+	if a.timer == nil {
+		a.timer = time.AfterFunc(d, a.ring)
+	} else {
+		a.timer.Reset(d)
+	}
+}
+
+func (a *alarm) stop() {
+	if a.timer != nil {
+		a.timer.Stop()
+	}
+}
