@@ -85,8 +85,8 @@ type Limits struct {
 
 	// UnreadMemory is the bytes that all Conns and streams together may hold for Recv and
 	// Read; default 512 MiB. Beyond it their senders wait, and nothing is lost. Each
-	// connection may always hold one message or frame, so none that is being read stalls,
-	// and a stream whose Write waits for its peer may hold its Window.
+	// Conn may always hold one message, and each stream 512 KiB, so none that is being read
+	// stalls. A stream of framing version 1 whose Write waits for its peer may hold its Window.
 	// The default does not apply to a connection whose own settings say how much it may
 	// hold: a RecvDepth, a MaxMessage above 1 MiB, or a stream's Window.
 	UnreadMemory int

@@ -4,7 +4,7 @@
 //	ln, err := stream.Listen(dev, ":7471")
 //	conn, err := stream.Dial(ctx, dev, "10.0.0.2:7471")
 //
-// Each end has a ring buffer that its peer fills by WRITE with immediate, as far
-// as its credit allows. Both ends must speak this framing, which docs/stream.md
-// defines. Like TCP, it neither encrypts nor authenticates.
+// The streams between two devices share a pair of RC queue pairs, and each has its own
+// flow control. Both ends must speak the framing that docs/stream.md defines. Like TCP,
+// it neither encrypts nor authenticates.
 package stream
