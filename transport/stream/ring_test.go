@@ -20,7 +20,7 @@ import (
 	"github.com/goroce/roce/transport/stream"
 )
 
-// These tests speak the framing from its documentation, through plain verbs.
+// These tests speak version 1 of the framing from its documentation, through plain verbs.
 
 const (
 	ringSize        = 8192
