@@ -14,13 +14,16 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const overhead = 16 // BTH and ICRC
+const (
+	overhead = 16 // BTH and ICRC
+
+	window, ackEvery = 24, 6 // in sends
+)
 
 func udpBenches() []bench {
 	return []bench{
 		bulk("udp-plain-4096", 4096, 1, false, false),
-		bulk("udp-gso-4096", 4096, 15, false, false),
-		bulk("udp-gso-crc-4096", 4096, 15, true, false),
+		{ceiling, gbits, ceilingServer, ceilingClient},
 		bulk("udp-gso-crc-1024", 1024, 60, true, false),
 		bulk("udp-gso-crc-64", 64, 64, true, true),
 		{"udp-rtt", "us", func() { echo(0) }, func(a string) float64 { return ping(a, 0) }},
@@ -45,7 +48,6 @@ func fd(c *net.UDPConn) (n int) {
 // bulk is a windowed one-way flow with no headers parsed and no loss recovery. With crc,
 // each side also copies and checksums every payload once, as any RoCE engine must.
 func bulk(name string, mtu, segments int, crc, perMessage bool) bench {
-	const window, ackEvery = 24, 6 // in sends
 	wire := mtu + overhead
 	region := make([]byte, 1<<20)
 	server := func() {

@@ -40,7 +40,7 @@ func TestRowsAndTrialsMatch(t *testing.T) {
 
 func TestPatternBringsItsBaselines(t *testing.T) {
 	got := trialsOf(selectRows(allSections(), regexp.MustCompile("^write-64k$")))
-	if want := []string{"write-64k", "udp-gso-crc-4096"}; !slices.Equal(got, want) {
+	if want := []string{"write-64k", ceiling}; !slices.Equal(got, want) {
 		t.Errorf("trials %v, want %v", got, want)
 	}
 }

@@ -5,22 +5,12 @@ package main
 import (
 	"fmt"
 	"io"
-	"net"
 
 	"github.com/goroce/roce/transport"
-	"github.com/goroce/roce/transport/stream"
 )
 
 // ourStream runs under the very loops that time TCP and QUIC.
-var ourStream = carrier{
-	name: "stream",
-	accept: func() io.ReadWriter {
-		l := listenStream()
-		fmt.Println(l.Addr())
-		return must(l.Accept())
-	},
-	dial: func(addr string) io.ReadWriter { return dialStream(addr) },
-}
+var ourStream = streamNetwork.carrier()
 
 // ourConn does too, with a message for each write.
 var ourConn = carrier{
@@ -32,9 +22,6 @@ var ourConn = carrier{
 	},
 	dial: func(addr string) io.ReadWriter { return messages{must(openDevice(0).Dial(background, addr))} },
 }
-
-func listenStream() net.Listener      { return must(stream.Listen(openDevice(0), ":0")) }
-func dialStream(addr string) net.Conn { return must(stream.Dial(background, openDevice(0), addr)) }
 
 // messages is a Conn whose reads always have room for a message.
 type messages struct{ *transport.Conn }

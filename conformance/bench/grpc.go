@@ -5,7 +5,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"time"
@@ -34,27 +33,24 @@ var service = grpc.ServiceDesc{
 }
 
 func grpcTrials() []trial {
-	listenTCP := func() net.Listener { return must(net.Listen("tcp", "127.0.0.1:0")) }
-	connectTCP := func(addr string) net.Conn { return must(net.Dial("tcp", addr)) }
 	return plain(
-		grpcBench("grpc-unary-tcp", usecs, listenTCP, connectTCP, callUnary),
-		grpcBench("grpc-unary", usecs, listenStream, dialStream, callUnary),
-		grpcBench("grpc-streaming-tcp", gbits, listenTCP, connectTCP, callStreaming),
-		grpcBench("grpc-streaming", gbits, listenStream, dialStream, callStreaming),
+		grpcBench("grpc-unary-tcp", usecs, tcpNetwork, callUnary),
+		grpcBench("grpc-unary", usecs, streamNetwork, callUnary),
+		grpcBench("grpc-streaming-tcp", gbits, tcpNetwork, callStreaming),
+		grpcBench("grpc-streaming", gbits, streamNetwork, callStreaming),
 	)
 }
 
 // grpcBench leaves all of gRPC's settings at their defaults.
-func grpcBench(name, unit string, listen func() net.Listener, dial func(string) net.Conn, call func(*grpc.ClientConn) float64) bench {
+func grpcBench(name, unit string, n network, call func(*grpc.ClientConn) float64) bench {
 	server := func() {
-		s, l := grpc.NewServer(), listen()
+		s := grpc.NewServer()
 		s.RegisterService(&service, nil)
-		fmt.Println(l.Addr())
-		check(s.Serve(l))
+		check(s.Serve(n.announce()))
 	}
 	return bench{name, unit, server, func(addr string) float64 {
 		return call(must(grpc.NewClient("passthrough:///bench", grpc.WithTransportCredentials(insecure.NewCredentials()),
-			grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return dial(addr), nil }))))
+			grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return n.dial(addr), nil }))))
 	}}
 }
 

@@ -4,71 +4,53 @@ package main
 
 import (
 	"fmt"
-	"os/exec"
 	"regexp"
-	"runtime"
 	"strconv"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/goroce/roce/internal/tool/perftest"
 )
 
-// A lossyLink is the loopback of a network namespace of its own, which splits
-// every batch and then drops a share of the datagrams, whichever way they go.
-type lossyLink struct{ percent int }
-
 func lossTrials() (trials []trial) {
 	for _, percent := range []int{0, 1, 10} {
 		verify := func(p *perf) { p.Verify = percent == 10 }
-		name, link := fmt.Sprint("loss", percent), &lossyLink{percent}
+		name := fmt.Sprint("loss", percent)
 		trials = append(trials,
-			trial{bench: newPerf(perftest.WriteBW, mib, verify).bench(name+"-write", gbits), link: link},
-			trial{bench: newPerf(perftest.ReadBW, mib, verify).bench(name+"-read", gbits), link: link})
+			trial{bench: newPerf(perftest.WriteBW, mib, verify).bench(name+"-write", gbits), setting: losing(percent)},
+			trial{bench: newPerf(perftest.ReadBW, mib, verify).bench(name+"-read", gbits), setting: losing(percent)})
 	}
 	return trials
 }
 
-// within calls run on a thread in the namespace, which the processes that it starts inherit.
-func (l *lossyLink) within(run func() (figures, error)) (f figures, err error) {
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		runtime.LockOSThread() // never unlocked, so the thread and the namespace end here
-		if err = l.enter(); err != nil {
-			return
+// losing runs both processes on the loopback of a namespace, which splits every batch and
+// then drops a share of the datagrams, whichever way they go.
+func losing(percent int) setting {
+	return func(t trial) (figures, error) {
+		n, err := newNamespace("nft")
+		if err != nil {
+			return nil, err
 		}
-		if f, err = run(); err == nil {
-			f[lostShare], err = lostPercent()
+		defer n.close()
+		if err := n.ip("link", "set", "lo", "up", "gso_max_segs", "1"); err != nil {
+			return nil, err
 		}
-	}()
-	<-done
-	return f, err
-}
-
-func (l *lossyLink) enter() error {
-	for _, tool := range []string{"ip", "nft"} {
-		if _, err := exec.LookPath(tool); err != nil {
-			return skip("needs root, and " + tool)
+		if _, err := n.output("nft", fmt.Sprintf(`table inet bench { chain input {
+			type filter hook input priority 0
+			meta l4proto udp counter numgen random mod 100 >= %d counter accept
+			meta l4proto udp drop
+		}; }`, percent)); err != nil {
+			return nil, err
 		}
+		f, err := t.runPair(n, n)
+		if err == nil {
+			f[lostShare], err = lostPercent(n)
+		}
+		return f, err
 	}
-	if unix.Unshare(unix.CLONE_NEWNET) != nil {
-		return skip("needs root")
-	}
-	if _, err := output(exec.Command("ip", "link", "set", "lo", "up", "gso_max_segs", "1")); err != nil {
-		return err
-	}
-	_, err := output(exec.Command("nft", fmt.Sprintf(`table inet bench { chain input {
-		type filter hook input priority 0
-		meta l4proto udp counter numgen random mod 100 >= %d counter accept
-		meta l4proto udp drop
-	}; }`, l.percent)))
-	return err
 }
 
 // lostPercent reads the two counters: all datagrams, and those let through.
-func lostPercent() (float64, error) {
-	rules, err := output(exec.Command("nft", "list", "table", "inet", "bench"))
+func lostPercent(n *namespace) (float64, error) {
+	rules, err := n.output("nft", "list", "table", "inet", "bench")
 	if err != nil {
 		return 0, err
 	}
@@ -77,13 +59,4 @@ func lostPercent() (float64, error) {
 		return 0, fmt.Errorf("nft counted no traffic: %q", rules)
 	}
 	return 100 * (1 - must(strconv.ParseFloat(counts[1][1], 64))/must(strconv.ParseFloat(counts[0][1], 64))), nil
-}
-
-// output runs a command, and puts what it printed into its error.
-func output(cmd *exec.Cmd) (string, error) {
-	out, err := cmd.CombinedOutput()
-	if err != nil {
-		return "", fmt.Errorf("%s: %w: %q", cmd.Args[0], err, out)
-	}
-	return string(out), nil
 }

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -21,7 +22,13 @@ const (
 	roleVariable = "ROCE_BENCH_ROLE"
 	serverRole   = "server"
 	clientRole   = "client"
+	spinnerRole  = "spinner"
 )
+
+// addrVariable has the address that a process is to bind to, if that is not loopback's.
+const addrVariable = "ROCE_BENCH_ADDR"
+
+func ownAddr() string { return cmp.Or(os.Getenv(addrVariable), "127.0.0.1") + ":0" }
 
 // notes are the figures of this process.
 var notes struct {
@@ -48,6 +55,10 @@ func noteLast(f func()) {
 // input mark the middle half. The end of the input ends it, so none outlives
 // its parent.
 func playRole(role string, args []string) {
+	if role == spinnerRole {
+		spin(args[1])
+		return
+	}
 	t := findTrial(args[0])
 	notes.figures = make(figures)
 	if *profiles != "" {

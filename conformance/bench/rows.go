@@ -3,6 +3,7 @@
 package main
 
 import (
+	"fmt"
 	"regexp"
 	"slices"
 )
@@ -77,6 +78,7 @@ func alone(aspect, work string, m metric, t target) row {
 
 func allSections() []section {
 	return []section{
+		{"A service on the stream", serviceRows()},
 		{"Goodput", goodputRows()},
 		{"Latency", latencyRows()},
 		{"Loss of our own making, in the worst round", cleanRows()},
@@ -87,24 +89,55 @@ func allSections() []section {
 	}
 }
 
+func serviceRows() (rows []row) {
+	// against compares the stream's trial of some name with TCP's.
+	against := func(name, work string, t target) row { return ratio("stream-"+name, work, "tcp-"+name, t) }
+	callTargets := map[int]float64{1: 1, 8: 1, 64: 1.5, 100: 1.5, 1000: 2}
+	for _, conns := range callers {
+		rows = append(rows, against(fmt.Sprint("calls-", conns), fmt.Sprint("Calls; connections: ", conns), atLeast(callTargets[conns])))
+	}
+	tail := func(trial string) metric { return figure(trial, p99, usecs) }
+	rows = append(rows,
+		against("calls-64-random", "Calls on 64, replies of random size", atLeast(1.5)),
+		against("dial", "Dial, one call, Close", atLeast(1.5)),
+		against("bulk", "64 KiB writes", atLeast(1)),
+		against("rtt", "64-byte round trip", atMost(0.8)),
+		row{"stream-rtt/p99", "Its 99th percentile", tail("stream-rtt"), tail("tcp-rtt"), atMost(1.5)},
+		against("paced", "Its median at 1,000 a second", atMost(1.3)),
+		against("rtt-beside-bulk", "Its median beside bulk", atMost(2)),
+	)
+	bulk := func(trial string) metric { return figure(trial, bulkRate, gbits) }
+	rows = append(rows, beside("bulk", "That bulk", bulk, "stream-rtt-beside-bulk", "tcp-rtt-beside-bulk")...)
+	rows = append(rows,
+		against("rtt-spinning", "Its median with a spinning process on every core", atMost(1)),
+		against("calls-1-spinning", "Calls on 1 connection, the same", atLeast(0.7)),
+		against("calls-64-spinning", "Calls on 64, the same", atLeast(1.5)),
+		ratio("grpc-unary", "Time of a 64-byte gRPC call", "grpc-unary-tcp", atMost(0.9)),
+		ratio("grpc-streaming", "gRPC streaming, 64 KiB messages", "grpc-streaming-tcp", atLeast(1)),
+	)
+	for _, conns := range callers {
+		rows = append(rows, against(fmt.Sprint("calls-", conns, "-veth"), fmt.Sprint("Calls over a veth pair with MTU 1500; connections: ", conns), target{}))
+	}
+	return append(rows, against("calls-64-random-veth", "The same on 64, replies of random size", target{}))
+}
+
 func goodputRows() (rows []row) {
 	for _, bulk := range [][2]string{{"write-1m", "1 MiB WRITE"}, {"read-1m", "1 MiB READ"}, {"send-1m", "1 MiB SEND"}} {
-		rows = append(rows, ratio(bulk[0], bulk[1], "udp-gso-crc-4096", atLeast(0.9)), ratio(bulk[0], bulk[1], "quic-bulk", atLeast(8)))
+		rows = append(rows, ratio(bulk[0], bulk[1], ceiling, atLeast(0.85)), ratio(bulk[0], bulk[1], "quic-bulk", atLeast(8)))
 	}
 	return append(rows,
 		ratio("write-1m", "1 MiB WRITE", "udp-plain-4096", atLeast(3)),
-		ratio("write-1m", "1 MiB WRITE", "tcp-bulk", target{}),
+		ratio("write-1m", "1 MiB WRITE", "tcp-bulk", atLeast(1.4)),
 		ratio("write-1m-mtu1024", "1 MiB WRITE at MTU 1024", "udp-gso-crc-1024", atLeast(0.85)),
-		ratio("write-64k", "64 KiB WRITE", "udp-gso-crc-4096", atLeast(0.6)),
+		ratio("write-64k", "64 KiB WRITE", ceiling, atLeast(0.6)),
+		ratio("write-16k", "16 KiB WRITE", ceiling, atLeast(0.45)),
 		ratio("write-64b", "64-byte WRITE, one per post", "udp-gso-crc-64", atLeast(0.5)),
 		ratio("write-64b", "64-byte WRITE, one per post", "quic-64", atLeast(2)),
-		ratio("stream-bulk", "Stream, 64 KiB writes", "tcp-bulk", atLeast(0.55)),
 		ratio("stream-bulk", "Stream, 64 KiB writes", "quic-bulk", atLeast(5)),
-		ratio("grpc-streaming", "gRPC over the stream, 64 KiB messages", "grpc-streaming-tcp", target{}),
 		ratio("lab-write-64k", "64 KiB WRITE in one emulated guest", "lab-rxe", atLeast(1.5)),
 		ratio("write-64k-1000qps", "1,000 QPs writing 64 KiB", "write-64k", atLeast(0.6)),
 		alone("slowest", "The slowest of them, in the worst round", figure("write-64k-1000qps", slowest, "of the mean").lowest(), atLeast(0.25)),
-		ratio("write-4k-256qps", "256 QPs writing 4 KiB, one at a time each", "udp-gso-crc-4096", target{}),
+		ratio("write-4k-256qps", "256 QPs writing 4 KiB, one at a time each", ceiling, atLeast(0.2)),
 	)
 }
 
@@ -117,8 +150,6 @@ func latencyRows() []row {
 			ratio("write-rtt", "64-byte WRITE ping-pong", "tcp-rtt", target{}),
 			ratio("atomic-rtt", "Fetch and add", "tcp-rtt", target{}),
 			ratio("conn-rtt", "64-byte ping-pong through Conn", "tcp-rtt", atMost(1)),
-			ratio("stream-rtt", "64-byte ping-pong through the stream", "tcp-rtt", atMost(1)),
-			ratio("grpc-unary", "64-byte gRPC call over the stream", "grpc-unary-tcp", target{}),
 			ratio("write-done", "64-byte WRITE, post to completion", "tcp-rtt", atMost(1)),
 			ratio("send-done", "64-byte SEND, post to completion", "tcp-rtt", atMost(1)),
 			alone("tcp", "TCP echo during a ping-pong, GOMAXPROCS 1", figure("echo-procs1", echoRTT, usecs), under(1000)),
@@ -127,7 +158,6 @@ func latencyRows() []row {
 		beside("p99", "SEND ping-pong, 99th percentile", tail, "send-rtt", "tcp-rtt", "quic-rtt"),
 		beside("p99", "READ, 99th percentile", tail, "read-rtt", "tcp-rtt"),
 		beside("p99", "Conn, 99th percentile", tail, "conn-rtt", "tcp-rtt"),
-		beside("p99", "Stream, 99th percentile", tail, "stream-rtt", "tcp-rtt"),
 		beside("p99", "SEND ping-pong at 1,000 a second, 99th percentile", tail, "send-paced", "tcp-paced", "quic-paced"),
 		beside("median", "SEND ping-pong at 1,000 a second", valueOf, "send-paced", "tcp-paced", "quic-paced"),
 	)
@@ -170,8 +200,17 @@ func processorRows() []row {
 	busy := func(trial string) metric {
 		return derived(trial, "% of a core", func(f figures) float64 { return 100 * f.both(cores) })
 	}
+	perCall := func(trial string) metric {
+		return derived(trial, usecs, func(f figures) float64 { return 1e6 * f.both(cores) / f[operations] })
+	}
+	var calls []row
+	for _, conns := range callers {
+		name := fmt.Sprint("-calls-", conns)
+		calls = append(calls, beside("cpu", fmt.Sprint("A call; connections: ", conns), perCall, "stream"+name, "tcp"+name)...)
+	}
 	return slices.Concat(
-		beside("cpu", "1 MiB WRITE", perGB, "write-1m", "udp-gso-crc-4096", "tcp-bulk", "quic-bulk"),
+		calls,
+		beside("cpu", "1 MiB WRITE", perGB, "write-1m", ceiling, "tcp-bulk", "quic-bulk"),
 		beside("cpu", "1 MiB READ", perGB, "read-1m", "tcp-bulk"),
 		beside("cpu", "Stream, 64 KiB writes", perGB, "stream-bulk", "tcp-bulk", "quic-bulk"),
 		beside("cpu", "SEND ping-pong at 1,000 a second", busy, "send-paced", "tcp-paced", "quic-paced"),
@@ -197,7 +236,6 @@ func adversityRows() (rows []row) {
 
 func otherRows() (rows []row) {
 	for _, other := range [][2]string{
-		{"udp-gso-4096", "UDP with GSO and GRO, data untouched"},
 		{"udp-rtt", "UDP, a parked reader answers"},
 		{"udp-rtt-1hop", "UDP, it hands off first"},
 		{"udp-rtt-spin", "UDP, a polling reader answers"},

@@ -26,11 +26,14 @@ type bench struct {
 // A trial is a bench and the conditions that it runs in.
 type trial struct {
 	bench
-	procs  int                                // GOMAXPROCS, unless 0
-	link   *lossyLink                         // in place of plain loopback
-	beside func(addr string) (figures, error) // a third party, during the middle half
-	inLab  func(*guest) (figures, error)      // in place of the two processes
+	procs   int                                // GOMAXPROCS, unless 0
+	setting setting                            // in place of a quiet loopback
+	beside  func(addr string) (figures, error) // a third party, during the middle half
+	inLab   func(*guest) (figures, error)      // in place of the two processes
 }
+
+// A setting prepares the surroundings of a trial's two processes, and runs them.
+type setting func(trial) (figures, error)
 
 // figures are what one run of a trial measured. The server's have serverSide
 // before their names.
@@ -51,6 +54,7 @@ const (
 	slowest     = "slowest"     // the slowest queue pair's share of the mean
 	echoRTT     = "echo"        // µs
 	memoryEach  = "memory"      // KiB
+	bulkRate    = "bulk"        // Gbit/s, beside a ping-pong
 	idleCores   = "idle cores"
 	lostShare   = "lost" // percent of the packets on the link
 )
@@ -61,7 +65,7 @@ func (f figures) both(name string) float64 { return f[name] + f[serverSide+name]
 // allTrials lists the trials in the order of a round.
 func allTrials() []trial {
 	return slices.Concat(plain(udpBenches()...), verbsTrials(), plain(streamBenches()...),
-		connTrials(), grpcTrials(), idleTrials(), pacedTrials(), lossTrials(), sweepTrials(), labTrials())
+		connTrials(), serviceTrials(), grpcTrials(), idleTrials(), pacedTrials(), lossTrials(), sweepTrials(), labTrials())
 }
 
 func findTrial(name string) trial {
@@ -82,23 +86,23 @@ type skip string
 func (s skip) Error() string { return "skipped: " + string(s) }
 
 func (t trial) runOnHost() (figures, error) {
-	if t.link != nil {
-		return t.link.within(t.runPair)
+	if t.setting != nil {
+		return t.setting(t)
 	}
-	return t.runPair()
+	return t.runPair(nil, nil)
 }
 
 // runPair runs the server and the client, and merges their figures.
-func (t trial) runPair() (figures, error) {
+func (t trial) runPair(serverIn, clientIn *namespace) (figures, error) {
 	const slack = 2 * time.Minute // for setting up, and for queues to drain
 	ctx, cancel := context.WithTimeout(context.Background(), *span+slack)
 	defer cancel()
-	server, addr, err := t.start(ctx, serverRole)
+	server, addr, err := t.start(ctx, serverIn, serverRole)
 	if err != nil {
 		return nil, err
 	}
 	defer server.stop()
-	client, _, err := t.start(ctx, clientRole, addr)
+	client, _, err := t.start(ctx, clientIn, clientRole, addr)
 	if err != nil {
 		return nil, err
 	}
@@ -145,16 +149,20 @@ type process struct {
 }
 
 // start starts a process, and returns it with its first line.
-func (t trial) start(ctx context.Context, role string, args ...string) (*process, string, error) {
+func (t trial) start(ctx context.Context, in *namespace, role string, args ...string) (*process, string, error) {
 	p := &process{role: role}
 	args = append([]string{"-t", span.String(), "-cpuprofile", *profiles, t.name}, args...)
 	p.cmd = exec.CommandContext(ctx, must(os.Executable()), args...)
 	p.cmd.Env, p.cmd.Stderr = append(os.Environ(), roleVariable+"="+role), &p.stderr
+	if in != nil {
+		p.cmd.Env = append(p.cmd.Env, addrVariable+"="+in.addr)
+	}
 	if t.procs > 0 {
 		p.cmd.Env = append(p.cmd.Env, fmt.Sprint("GOMAXPROCS=", t.procs))
 	}
 	p.stdin, p.stdout = must(p.cmd.StdinPipe()), bufio.NewReader(must(p.cmd.StdoutPipe()))
-	if err := p.cmd.Start(); err != nil {
+	var err error
+	if in.do(func() { err = p.cmd.Start() }); err != nil {
 		return nil, "", err
 	}
 	line, err := p.line()

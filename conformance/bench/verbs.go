@@ -21,11 +21,10 @@ const (
 	kib = 1 << 10
 	mib = 1 << 20
 
-	gbits  = "Gbit/s"
-	mmsgs  = "Mmsg/s"
-	usecs  = "us"
-	small  = 64 // bytes
-	device = "127.0.0.1:0"
+	gbits = "Gbit/s"
+	mmsgs = "Mmsg/s"
+	usecs = "us"
+	small = 64 // bytes
 )
 
 var background = context.Background()
@@ -53,6 +52,7 @@ func verbsTrials() []trial {
 		newPerf(perftest.ReadBW, mib).bench("read-1m", gbits),
 		newPerf(perftest.SendBW, mib).bench("send-1m", gbits),
 		newPerf(perftest.WriteBW, mib, func(p *perf) { p.MTU = 1024 }).bench("write-1m-mtu1024", gbits),
+		newPerf(perftest.WriteBW, 16*kib).bench("write-16k", gbits),
 		newPerf(perftest.WriteBW, 64*kib).bench("write-64k", gbits),
 		newPerf(perftest.WriteBW, 64*kib, func(p *perf) { p.QueuePairs = 1000 }).bench("write-64k-1000qps", gbits),
 		newPerf(perftest.WriteBW, 4*kib, func(p *perf) { p.QueuePairs, p.Depth = 256, 1 }).bench("write-4k-256qps", gbits),
@@ -102,7 +102,7 @@ func (p perf) run(addr string) (r perftest.Result) {
 
 // openDevice opens a device with default settings, whose counters go into the figures.
 func openDevice(socketBuffer int) *transport.Device {
-	dev := must(transport.Open(transport.Config{Addr: device, SocketBuffer: socketBuffer}))
+	dev := must(transport.Open(transport.Config{Addr: ownAddr(), SocketBuffer: socketBuffer}))
 	noteLast(func() {
 		stats := dev.Stats()
 		note(sent, float64(stats.PacketsSent))
