@@ -139,7 +139,7 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QP
 		c.ch.Destroy()
 		return nil, err
 	}
-	c.ch.KeepAlive()
+	c.ch.KeepAlive(d.eng)
 	c.mu.Lock()
 	c.unregister, err = d.OnShutdown(c.Shutdown)
 	c.mu.Unlock()

@@ -17,6 +17,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/goroce/roce/internal/keepalive"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/sched"
@@ -65,6 +66,7 @@ type Engine struct {
 	Config
 	Sched       *sched.Scheduler
 	Paths       *path.Table
+	Keepalive   *keepalive.Table
 	MaxInFlight int  // bytes that may be in flight to one peer
 	Extensions  bool // the device speaks more than standard RoCEv2 to peers that do
 
@@ -115,6 +117,7 @@ func New(cfg Config) *Engine {
 		closers:     make(map[*func()]struct{}),
 	}
 	e.Paths = path.NewTable(path.Config{Clock: cfg.Clock, Exit: (*exit)(e), GSO: cfg.Granted.GSO, MaxInFlight: e.MaxInFlight, Self: e.self(seed)})
+	e.Keepalive = keepalive.NewTable(e.Paths.Ask, streamFor("keepalive", seed))
 	return e
 }
 

@@ -12,10 +12,15 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
+// streamFor returns random numbers for one purpose. With a stream of its own, its timing does not
+// disturb a seeded device's keys.
+func streamFor(purpose string, seed [32]byte) *rand.ChaCha8 {
+	return rand.NewChaCha8(sha256.Sum256(append(seed[:], purpose...)))
+}
+
 // self returns what the device says of itself in hellos.
 func (e *Engine) self(seed [32]byte) path.Self {
-	// A stream of their own keeps the timing of hellos from disturbing a seeded device's keys.
-	source := rand.NewChaCha8(sha256.Sum256(seed[:]))
+	source := streamFor("hello", seed)
 	var mu sync.Mutex
 	random := func() uint64 {
 		mu.Lock()
@@ -34,14 +39,29 @@ func (e *Engine) receiveHello(envelope link.Envelope, datagram []byte) {
 		return
 	}
 	m, err := hello.Parse(p.Payload)
-	if err != nil {
+	switch {
+	case err != nil:
 		drop.Reason, drop.Actual = reasonFor(err), err.Error()
-	} else {
+	case m.Answer && e.Keepalive.TakeAnswer(&m):
+	default:
+		m.Roll = e.present(envelope, &m)
 		drop.Reason, drop.Actual = e.Paths.ReceiveHello(envelope, &m), "a hello"
 	}
 	if drop.Reason != "" {
 		e.Drop(drop)
 	}
+}
+
+// present returns those of a roll call's connections that the device has, as far as they fit
+// in an answer.
+func (e *Engine) present(envelope link.Envelope, m *hello.Message) hello.Roll {
+	var names []hello.Name
+	for name := range m.Roll.All() {
+		if o := e.Owner(name.Asked); o != nil && o.IsConnectedTo(envelope.Src.Addr(), name.Asker) {
+			names = append(names, name)
+		}
+	}
+	return hello.RollOf(names[:min(len(names), hello.MostNames(m.Len))])
 }
 
 func reasonFor(badHello error) packet.DropReason {

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/goroce/roce/internal/keepalive"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/sched"
@@ -29,6 +30,11 @@ type Owner interface {
 	Stop()         // the device is closing; returns when the goroutine has ended
 	Sending() bool // a send request is outstanding
 	AddressGone(addr netip.Addr)
+
+	keepalive.Conn
+
+	// IsConnectedTo reports whether the queue pair works, and has this peer. It does not wait.
+	IsConnectedTo(netip.Addr, packet.QPN) bool
 
 	// Introduce is [path.Flow.Introduce], for the queue pair's flow.
 	Introduce(*path.Peer)

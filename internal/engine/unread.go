@@ -19,7 +19,8 @@ type Account struct {
 	Urgent atomic.Bool
 
 	mu     sync.Mutex // guards what follows
-	engine *Engine    // nil if the limit does not apply
+	device *Engine
+	engine *Engine // the same, or nil if the limit does not apply
 	held   int64
 }
 
@@ -31,6 +32,7 @@ type AccountHolder interface{ UnreadAccount() *Account }
 func (a *Account) Open(e *Engine) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	a.device = e
 	if !a.Configured || e.UnreadLimitIsSet {
 		a.engine = e
 	}
@@ -66,11 +68,11 @@ func (a *Account) Admits() bool {
 	return e == nil || a.held == 0 || e.unread.Load() < int64(e.Limits.UnreadMemory) || a.Urgent.Load()
 }
 
-// Engine returns the device whose limit applies to the account, or nil.
+// Engine returns the device that the account was opened on.
 func (a *Account) Engine() *Engine {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return a.engine
+	return a.device
 }
 
 // Promise sets aside a share of the memory for unread data that is neither held nor

@@ -29,6 +29,11 @@ const (
 
 	// fixedLen is where the list of extensions begins.
 	fixedLen = 64
+
+	entryHeaderLen = 2
+
+	// offersLen is the length of the entries that tell which extensions a device speaks.
+	offersLen = 2 * (entryHeaderLen + 2)
 )
 
 // The kinds of hello.
@@ -41,6 +46,8 @@ const (
 const (
 	endOfList       = 0
 	selectiveRepeat = 1
+	rollCall        = 2
+	names           = 3
 )
 
 // Reasons why bytes are not a usable hello. [Parse] returns them as they are.
@@ -77,7 +84,10 @@ type Message struct {
 	Room     uint32         // bytes that the sender can take in a burst
 	Src, Dst netip.AddrPort // as the sender saw them
 
-	SelectiveRepeat Versions
+	SelectiveRepeat, RollCall Versions
+
+	// Roll has the connections that a question asks about, or those of them that still exist.
+	Roll Roll
 }
 
 // ProbeLen returns the length of a hello whose packet is as long as any at a path MTU.
@@ -105,7 +115,12 @@ func (m *Message) String() string {
 	if m.SelectiveRepeat != (Versions{}) {
 		fmt.Fprintf(&b, " selective-repeat=%v", m.SelectiveRepeat)
 	}
-	if mtu := m.MTU(); mtu != 0 {
+	if m.RollCall != (Versions{}) {
+		fmt.Fprintf(&b, " roll-call=%v", m.RollCall)
+	}
+	if m.Roll != "" {
+		fmt.Fprintf(&b, " connections=%d", m.Roll.Len())
+	} else if mtu := m.MTU(); mtu != 0 {
 		fmt.Fprintf(&b, " probe-mtu=%d", mtu)
 	}
 	return b.String()
@@ -137,17 +152,30 @@ func (m *Message) payload() []byte {
 	if m.Answer {
 		kind = kindAnswer
 	}
-	whole := make([]byte, max(m.Len, MinLen))
-	b := whole[:copy(whole, magic)]
+	length := max(m.Len, MinLen)
+	b := append(make([]byte, 0, length), magic...)
 	b = append(b, version, kind, 0, 0)
 	b = binary.BigEndian.AppendUint64(b, m.Token)
 	b = binary.BigEndian.AppendUint64(b, uint64(m.Life))
 	b = binary.BigEndian.AppendUint32(b, m.Room)
 	b = appendAddr(appendAddr(b, m.Src), m.Dst)
-	if v := m.SelectiveRepeat; v != (Versions{}) {
-		copy(whole[len(b):], []byte{selectiveRepeat, 2, v.Lowest, v.Highest})
+	b = m.RollCall.appendEntry(m.SelectiveRepeat.appendEntry(b, selectiveRepeat), rollCall)
+	b = m.Roll.appendEntries(b)
+	return append(b, make([]byte, max(length-len(b), 0))...)
+}
+
+func (v Versions) appendEntry(b []byte, entry byte) []byte {
+	if v == (Versions{}) {
+		return b
 	}
-	return whole
+	return append(b, entry, 2, v.Lowest, v.Highest)
+}
+
+func parseVersions(value []byte) (_ Versions, ok bool) {
+	if len(value) < 2 || value[0] == 0 || value[0] > value[1] {
+		return Versions{}, false
+	}
+	return Versions{Lowest: value[0], Highest: value[1]}, true
 }
 
 func appendAddr(b []byte, addr netip.AddrPort) []byte {
@@ -182,19 +210,22 @@ func Parse(b []byte) (Message, error) {
 
 // parseList skips the entries that it does not know, and the ends of those that have grown.
 func (m *Message) parseList(list []byte) (ok bool) {
-	for len(list) > 0 && list[0] != endOfList {
-		if len(list) < 2 || len(list) < 2+int(list[1]) {
+	var roll []byte
+	for ok = true; ok && len(list) > 0 && list[0] != endOfList; {
+		if len(list) < entryHeaderLen || len(list) < entryHeaderLen+int(list[1]) {
 			return false
 		}
-		entry, value := list[0], list[2:2+int(list[1])]
-		list = list[2+len(value):]
-		if entry != selectiveRepeat {
-			continue
+		entry, value := list[0], list[entryHeaderLen:][:list[1]]
+		list = list[entryHeaderLen+len(value):]
+		switch entry {
+		case selectiveRepeat:
+			m.SelectiveRepeat, ok = parseVersions(value)
+		case rollCall:
+			m.RollCall, ok = parseVersions(value)
+		case names:
+			roll, ok = append(roll, value...), len(value)%nameLen == 0
 		}
-		if len(value) < 2 || value[0] == 0 || value[0] > value[1] {
-			return false
-		}
-		m.SelectiveRepeat = Versions{Lowest: value[0], Highest: value[1]}
 	}
-	return true
+	m.Roll = Roll(roll)
+	return ok
 }

@@ -53,6 +53,7 @@ func TestParse(t *testing.T) {
 		"a short entry":            {with(64, 1, 1, 1, 0), ErrMalformed},
 		"version 0":                {with(64, 1, 2, 0, 1), ErrMalformed},
 		"versions out of order":    {with(64, 1, 2, 2, 1), ErrMalformed},
+		"a part of a name":         {with(68, 3, 5), ErrMalformed},
 		"reserved bits":            {with(6, 0xff, 0xff), nil},
 		"an unknown entry":         {with(64, 9, 3, 1, 1, 1, 1, 2, 1, 2), nil},
 		"an entry that has grown":  {with(64, 1, 3, 1, 2, 7), nil},
@@ -78,7 +79,30 @@ func TestAProbeIsAsLongAsAnyPacketAtItsMTU(t *testing.T) {
 	}
 }
 
+func TestWireFormatOfARollCall(t *testing.T) {
+	m := sample
+	m.RollCall, m.Roll = Versions{Lowest: 1, Highest: 1}, RollOf([]Name{{0x010203, 0x040506}, {0xffffff, 1}})
+	want := "01020102" + "02020101" + "030c" + "010203040506" + "ffffff000001" + "00"
+	if got := hex.EncodeToString(m.payload()[fixedLen:]); !strings.HasPrefix(got, want) {
+		t.Errorf("got  %s\nwant %s", got, want)
+	}
+}
+
+func TestARollOfAnyLengthFitsItsHello(t *testing.T) {
+	var names []Name
+	for n := range MostNames(4096) + 1 {
+		m := sample
+		m.RollCall, m.Roll, m.Len = Versions{Lowest: 1, Highest: 1}, RollOf(names), LenFor(n)
+		got, err := Parse(m.payload())
+		if err != nil || got != m || !slices.Equal(slices.Collect(got.Roll.All()), names) || MostNames(m.Len) < n || m.Len > 4096 {
+			t.Fatalf("%d names in %d bytes came back as %v, %v", n, m.Len, &got, err)
+		}
+		names = append(names, Name{packet.QPN(n) << 13, packet.QPN(n)})
+	}
+}
+
 func FuzzParse(f *testing.F) {
+	f.Add((&Message{Roll: RollOf(make([]Name, 50))}).payload())
 	f.Add(sample.payload())
 	f.Add((&Message{Len: ProbeLen(256)}).payload())
 	f.Fuzz(func(t *testing.T, b []byte) {

@@ -20,7 +20,7 @@ type Self struct {
 }
 
 // ReceiveHello takes a hello that arrived in an envelope, and returns the reason to count
-// it as dropped, if any.
+// it as dropped, if any. The roll of a question is repeated in its answer.
 func (t *Table) ReceiveHello(arrived link.Envelope, m *hello.Message) packet.DropReason {
 	// Unlike rxe, a device that sends hellos sends from the port at which it listens.
 	back := link.Envelope{Src: arrived.Dst, Dst: arrived.Src, TrafficClass: arrived.TrafficClass}
@@ -43,7 +43,7 @@ func (t *Table) ReceiveHello(arrived link.Envelope, m *hello.Message) packet.Dro
 
 	// One answer of the question's length gives a forger no more traffic than it has sent.
 	// That is rounded down to whole words, or the packet's padding could make it longer.
-	p.sendHello(back, hello.Message{Answer: true, Token: m.Token, Len: m.Len &^ 3})
+	p.sendHello(back, hello.Message{Answer: true, Token: m.Token, Len: m.Len &^ 3, Roll: m.Roll})
 	return ""
 }
 
@@ -71,12 +71,19 @@ func (p *Path) sendHello(e link.Envelope, m hello.Message) {
 	self := &p.table.cfg.Self
 	m.Life, m.Room, m.Src, m.Dst = self.Life, uint32(self.Room), e.Src, e.Dst
 	m.SelectiveRepeat = hello.Versions{Lowest: selectiveRepeatVersion, Highest: selectiveRepeatVersion}
+	m.RollCall = hello.Versions{Lowest: rollCallVersion, Highest: rollCallVersion}
 	e.TrafficClass &^= link.ECNMask // nothing would answer a mark
-	b := link.NewBatch(packet.UDSendOnly.Len(max(m.Len, hello.MinLen)))
-	defer b.Free()
-	b.Envelope, b.Buf = e, hello.AppendPacket(b.Buf, &m)
-	b.Size = len(b.Buf)
-	_ = p.send(b)
+	datagram := hello.AppendPacket(nil, &m)
+	_ = p.send(&link.Batch{Envelope: e, Buf: datagram, Size: len(datagram)})
+}
+
+// Ask sends a question whose answer is not for the path, unless the table has closed.
+func (t *Table) Ask(e link.Envelope, m hello.Message) {
+	t.unlessClosed(func() {
+		p := t.open(peerOf(e))
+		defer t.release(p)
+		p.sendHello(e, m)
+	})
 }
 
 // find returns the path that e leads along, or nil if there is none.
@@ -92,19 +99,20 @@ func (p *Path) isInUse() bool {
 	return p.users > 0
 }
 
-// afterFunc starts a timer whose function may send. That does not run once the table has
-// closed, and Close waits for it, so the tap is shown nothing afterwards.
+// afterFunc starts a timer whose function may send.
 func (p *Path) afterFunc(d time.Duration, f func()) sched.Timer {
-	t := p.table
-	return t.cfg.Clock.AfterFunc(d, func() {
-		t.mu.Lock()
-		if t.closed {
-			t.mu.Unlock()
-			return
-		}
-		t.firing.Add(1)
+	return p.table.cfg.Clock.AfterFunc(d, func() { p.table.unlessClosed(f) })
+}
+
+// unlessClosed calls f, which may send. Close waits for it, so the tap is shown nothing afterwards.
+func (t *Table) unlessClosed(f func()) {
+	t.mu.Lock()
+	if t.closed {
 		t.mu.Unlock()
-		defer t.firing.Done()
-		f()
-	})
+		return
+	}
+	t.firing.Add(1)
+	t.mu.Unlock()
+	defer t.firing.Done()
+	f()
 }

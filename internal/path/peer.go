@@ -15,8 +15,8 @@ import (
 // It need not ask if the handshake has named the life that the queue pair belongs to.
 
 const (
-	// selectiveRepeatVersion is the one version of that extension that this device speaks.
-	selectiveRepeatVersion = 1
+	// This device speaks one version of each extension.
+	selectiveRepeatVersion, rollCallVersion = 1, 1
 
 	// trickle is how many packets a flow carries before it asks. A shorter connection has
 	// no use for the answer.
@@ -33,12 +33,13 @@ const (
 // A Peer is what a remote device has said of itself. The zero Peer is a standard device.
 type Peer struct {
 	SelectiveRepeat bool
+	RollCall        bool
 	Room            int // bytes that it can take in a burst; 0 if unknown, and otherwise at least 16 KiB
 	Life            hello.Life
 }
 
 func peerIn(m *hello.Message) Peer {
-	peer := Peer{SelectiveRepeat: m.SelectiveRepeat.Has(selectiveRepeatVersion), Life: m.Life}
+	peer := Peer{SelectiveRepeat: m.SelectiveRepeat.Has(selectiveRepeatVersion), RollCall: m.RollCall.Has(rollCallVersion), Life: m.Life}
 	if m.Room != 0 {
 		peer.Room = int(min(max(m.Room, leastRoom), math.MaxInt32))
 	}

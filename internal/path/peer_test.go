@@ -115,7 +115,7 @@ func wantPeer(t *testing.T, f *Flow, life hello.Life) {
 	t.Helper()
 	var want Peer
 	if life != 0 {
-		want = Peer{SelectiveRepeat: true, Room: testRoom, Life: life}
+		want = Peer{SelectiveRepeat: true, RollCall: true, Room: testRoom, Life: life}
 	}
 	if got := f.Peer(); got != want {
 		t.Fatalf("the peer is %+v, want %+v", got, want)

@@ -7,9 +7,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/keepalive"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 )
@@ -77,8 +79,7 @@ type Channel struct {
 
 	peerTimeout time.Duration
 
-	mu        sync.Mutex
-	keepalive *time.Timer // nil once destroyed
+	keepalive atomic.Pointer[keepalive.Watch]
 }
 
 // New returns a channel whose queue pair is in INIT.
@@ -127,33 +128,19 @@ func (c *Channel) Attr(attr qp.Attr) qp.Attr {
 // names no memory and takes no receive, so the peer's program sees nothing of it.
 func (c *Channel) Ping(ctx context.Context) error { return c.QP.Do(ctx, qp.SendWR{Op: qp.Write}) }
 
-// KeepAlive pings the peer until the queue pair fails, so that a dead peer makes
-// it fail. That takes one place in the send queue.
-func (c *Channel) KeepAlive() {
-	if c.peerTimeout == 0 {
-		return
+// KeepAlive sees to it that a dead peer makes the queue pair fail, which belongs to eng. That
+// takes one place in the send queue.
+func (c *Channel) KeepAlive(eng *engine.Engine) {
+	if owner := eng.Owner(c.QP.QPN()); owner != nil && c.peerTimeout > 0 {
+		c.keepalive.Store(eng.Keepalive.Watch(owner, c.peerTimeout))
 	}
-	interval := c.peerTimeout / 3
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.keepalive = time.AfterFunc(interval, func() {
-		err := c.Ping(context.Background())
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if err == nil && c.keepalive != nil {
-			c.keepalive.Reset(interval)
-		}
-	})
 }
 
 // Destroy gives everything back to the device. Completions stay readable.
 func (c *Channel) Destroy() {
-	c.mu.Lock()
-	if c.keepalive != nil {
-		c.keepalive.Stop()
-		c.keepalive = nil
+	if watch := c.keepalive.Swap(nil); watch != nil {
+		watch.Stop()
 	}
-	c.mu.Unlock()
 
 	// In this order nothing is busy, which is the only way for these to fail.
 	if c.QP != nil {

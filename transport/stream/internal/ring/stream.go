@@ -69,7 +69,7 @@ func (s *Stream) Start(qpConn *transport.QPConn, ring mr.Remote) {
 	s.out.Init()
 	s.out.reaper = time.AfterFunc(time.Hour, s.out.onIdle)
 	s.out.reaper.Stop()
-	s.ch.KeepAlive()
+	s.ch.KeepAlive(s.in.Account.Engine())
 	go s.serve()
 }
 

@@ -124,7 +124,7 @@ func (t *Trunk) Start(conn *transport.QPConn, ended func()) {
 		t.peerIsReady = true
 		t.pad(framing.RecordLen)
 	}
-	t.quick.ch.KeepAlive()
+	t.quick.ch.KeepAlive(t.eng)
 	go func() {
 		t.serve()
 		ended()

@@ -1,0 +1,171 @@
+package keepalive
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/goroce/roce/internal/hello"
+)
+
+// These count a roll's calls, of which there is about one a beat.
+const (
+	// A connection is named from this age on, or always if one packet holds the whole roll.
+	nameAt = 3
+
+	// If the peer answers but has not named it by this age, it pings for itself.
+	dismissAt = 6
+
+	// After so many calls without any answer, each further one has a connection ping as a scout.
+	scoutAfter = 2
+)
+
+type rollKey struct {
+	Line
+	timeout time.Duration
+}
+
+// A roll asks one device which of its connections it still holds. The table's lock guards it.
+type roll struct {
+	rollKey
+	table   *Table
+	token   uint64
+	timer   *time.Timer
+	members map[hello.Name]*Watch
+
+	unanswered int       // calls since the latest answer
+	aliveAt    time.Time // of that answer, or of a later enrolment
+
+	// deaf says that a scout has got through since then, so that only the calls are being lost.
+	deaf bool
+}
+
+// enrol puts w on the roll for a line, and reports whether that is of any use.
+func (t *Table) enrol(w *Watch, line Line, name hello.Name) bool {
+	key := rollKey{line, w.timeout}
+	r := t.rolls[key]
+	if r == nil {
+		r = &roll{rollKey: key, table: t, token: t.random.Uint64(), members: make(map[hello.Name]*Watch)}
+		r.timer = time.AfterFunc(r.pause(), r.call)
+		t.rolls[key], t.byToken[r.token] = r, r
+	}
+	if r.deaf || r.members[name] != nil {
+		return false
+	}
+	r.aliveAt = time.Now() // a scout that left before this sign of life cannot speak for w
+	w.roll, w.name, w.age, w.timer = r, name, t.random.IntN(nameAt), nil
+	r.members[name] = w
+	return true
+}
+
+// remove takes w off the roll, which ends with its last member.
+func (r *roll) remove(w *Watch) {
+	w.roll = nil
+	if delete(r.members, w.name); len(r.members) == 0 {
+		r.timer.Stop()
+		delete(r.table.rolls, r.rollKey)
+		delete(r.table.byToken, r.token)
+	}
+}
+
+func (r *roll) pause() time.Duration {
+	beat := r.timeout / beats
+	return r.table.between(beat*3/4, beat)
+}
+
+// call runs on the timer.
+func (r *roll) call() {
+	t, perPacket := r.table, hello.MostNames(r.MTU)
+	t.mu.Lock()
+	names := r.takeStock(perPacket)
+	if len(r.members) == 0 {
+		t.mu.Unlock()
+		return
+	}
+	r.unanswered++
+	r.timer.Reset(r.pause())
+	t.mu.Unlock()
+	for {
+		n := min(len(names), perPacket)
+		t.send(r.Envelope, hello.Message{Token: r.token, Len: hello.LenFor(n), Roll: hello.RollOf(names[:n])})
+		if names = names[n:]; len(names) == 0 {
+			return
+		}
+	}
+}
+
+// takeStock acts on what the earlier calls have shown, and returns the names for the next.
+//
+// While the whole device is silent its connections do not age, and nobody is named. So a pause,
+// at either end, is not followed by a ping from each.
+func (r *roll) takeStock(perPacket int) (names []hello.Name) {
+	silent := r.unanswered > 0 && !r.deaf
+	var scout *Watch
+	for name, w := range r.members {
+		if !silent {
+			w.age++
+		}
+		switch {
+		case w.conn.Ended():
+			r.remove(w)
+		case silent:
+			if !w.scouting && (scout == nil || compareNames(name, scout.name) < 0) {
+				scout = w
+			}
+		case w.age >= dismissAt:
+			r.remove(w)
+			w.pingAfter(r.table.between(1, r.timeout/beats/4))
+		case w.age >= nameAt || len(r.members) <= perPacket:
+			names = append(names, name)
+		}
+	}
+	if scout != nil && r.unanswered >= scoutAfter {
+		scout.scouting = true
+		go r.scout(scout)
+	}
+	slices.SortFunc(names, compareNames) // a seeded run must not depend on the order of a map
+	return names
+}
+
+func compareNames(a, b hello.Name) int { return cmp.Compare(a.Asker, b.Asker) }
+
+// scout has w ping for the whole roll, whose device has fallen silent.
+func (r *roll) scout(w *Watch) {
+	ok, silence := w.conn.Ping()
+	var lost []*Watch
+	r.table.mu.Lock()
+	switch w.scouting = false; {
+	case ok:
+		r.deaf = r.unanswered > scoutAfter
+	case silence != nil && time.Since(r.aliveAt) > r.timeout/2 && !r.deaf:
+		lost = slices.Collect(maps.Values(r.members))
+		for _, other := range lost {
+			r.remove(other)
+		}
+	}
+	r.table.mu.Unlock()
+	for _, other := range lost {
+		go other.conn.Fail(silence) // which may wait for the application's code
+	}
+}
+
+// TakeAnswer reports whether m answers a roll call.
+func (t *Table) TakeAnswer(m *hello.Message) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	r := t.byToken[m.Token]
+	if r == nil || !m.Answer {
+		return false
+	}
+	if m.Life != r.Life {
+		return true // the device has restarted, and the one that had these connections is silent
+	}
+	r.unanswered, r.aliveAt, r.deaf = 0, time.Now(), false
+	for name := range m.Roll.All() {
+		if w := r.members[name]; w != nil {
+			w.age = 0
+		}
+	}
+	return true
+}

@@ -1,0 +1,142 @@
+// Package keepalive makes an idle connection fail when its peer is gone.
+//
+// With a standard peer each connection pings by itself (watch.go). The connections to one of our
+// own devices instead share a roll call, whose cost hardly grows with their number (roll.go).
+// Either way it is a ping that finds a peer dead, so the error is that of any other request.
+package keepalive
+
+import (
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/goroce/roce/internal/hello"
+	"github.com/goroce/roce/internal/link"
+)
+
+// A connection's time-out is divided into beats, which by default last a second. A ping takes
+// a little over half the time-out to fail, so it must begin within six.
+const beats = 15
+
+// A connection that is on no roll pings after between so many beats.
+const soonestPing, latestPing = 3, 5
+
+// A Conn is a connection to watch. Its methods are called from any goroutine.
+type Conn interface {
+	// Ping returns once the peer has answered, or the connection has ended. If that was for
+	// want of an answer, it returns the cause as silence.
+	Ping() (ok bool, silence error)
+
+	// Fail ends the connection.
+	Fail(cause error)
+
+	// Ended reports whether the connection has ended. It does not wait.
+	Ended() bool
+
+	// Line returns how to ask the peer about the connection, if it is known to take roll calls.
+	Line() (_ Line, _ hello.Name, ok bool)
+}
+
+// A Line is what the connections on one roll have in common. The ping of any one of them
+// therefore stands for all.
+type Line struct {
+	Envelope link.Envelope
+	Life     hello.Life // of the peer
+	MTU      int
+
+	// These decide how long a ping takes to fail.
+	RetryAfter time.Duration
+	Retries    int
+}
+
+// A Table watches the connections of one device. It is safe for concurrent use.
+type Table struct {
+	send func(link.Envelope, hello.Message)
+
+	mu      sync.Mutex // guards what follows, and all rolls and watches
+	random  *rand.Rand
+	rolls   map[rollKey]*roll
+	byToken map[uint64]*roll
+}
+
+// NewTable returns a table that has its questions sent by send. Nobody else may use the source,
+// whose numbers a peer must not be able to guess.
+func NewTable(send func(link.Envelope, hello.Message), source rand.Source) *Table {
+	return &Table{send: send, random: rand.New(source), rolls: make(map[rollKey]*roll), byToken: make(map[uint64]*roll)}
+}
+
+// between returns a random time, which keeps connections that began together from staying in step.
+func (t *Table) between(least, most time.Duration) time.Duration {
+	return least + time.Duration(t.random.Int64N(int64(most-least)+1))
+}
+
+// A Watch is the keepalive of one connection. At any time it is on a roll, waits for its timer,
+// or pings.
+type Watch struct {
+	table   *Table
+	conn    Conn
+	timeout time.Duration
+	stopped bool
+
+	timer *time.Timer
+	due   time.Time
+
+	roll     *roll
+	name     hello.Name
+	age      int // answered calls since the peer last named it
+	scouting bool
+}
+
+// Watch sees to it that c fails within timeout of its peer's end, until Stop.
+func (t *Table) Watch(c Conn, timeout time.Duration) *Watch {
+	w := &Watch{table: t, conn: c, timeout: timeout}
+	w.resume()
+	return w
+}
+
+// Stop ends the watch. A ping that is under way ends with its connection.
+func (w *Watch) Stop() {
+	w.table.mu.Lock()
+	defer w.table.mu.Unlock()
+	w.stopped = true
+	if w.timer != nil {
+		w.timer.Stop()
+	}
+	if w.roll != nil {
+		w.roll.remove(w)
+	}
+}
+
+// resume follows a sign of life from the peer.
+func (w *Watch) resume() {
+	t, beat := w.table, w.timeout/beats
+	line, name, shares := w.conn.Line()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !w.stopped && (!shares || !t.enrol(w, line, name)) {
+		w.pingAfter(t.between(soonestPing*beat, latestPing*beat))
+	}
+}
+
+func (w *Watch) pingAfter(d time.Duration) {
+	w.due = time.Now().Add(d)
+	w.timer = time.AfterFunc(d, w.onTimer)
+}
+
+func (w *Watch) onTimer() {
+	t, beat := w.table, w.timeout/beats
+	t.mu.Lock()
+	// A timer is this late when the process has been stopped. Then all of them are.
+	crowded := time.Since(w.due) > beat/4 && !w.due.IsZero() && !w.stopped
+	if crowded {
+		w.pingAfter(t.between(1, beat))
+		w.due = time.Time{} // it is put off only once
+	}
+	t.mu.Unlock()
+	if crowded {
+		return
+	}
+	if ok, _ := w.conn.Ping(); ok {
+		w.resume()
+	}
+}
