@@ -26,7 +26,8 @@ type CQ struct {
 	overflowed atomic.Bool
 
 	mu         sync.Mutex
-	ring       []Completion
+	size       int
+	ring       []Completion // grows on demand, up to size
 	head, held int
 	waiters    int
 	armed      arming
@@ -115,7 +116,7 @@ func (cq *CQ) Notify() <-chan struct{} { return cq.notify }
 func (cq *CQ) Size() int {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	return len(cq.ring)
+	return cq.size
 }
 
 // Resize changes how many completions the CQ can hold, but not to fewer than it
@@ -133,10 +134,14 @@ func (cq *CQ) resize(size int) error {
 	if err := checkRange("size", size, max(1, cq.held), cq.eng.Limits.CQSize); err != nil {
 		return err
 	}
-	ring := make([]Completion, size)
+	cq.size = size
+	cq.moveTo(make([]Completion, min(size, len(cq.ring))))
+	return nil
+}
+
+func (cq *CQ) moveTo(ring []Completion) {
 	held, _ := cq.take(ring)
 	cq.ring, cq.head, cq.held = ring, 0, held
-	return nil
 }
 
 // Destroy ends the CQ and wakes its waiters. It fails with [mr.ErrBusy] while a
@@ -174,6 +179,9 @@ func (cq *CQ) push(batch []Completion, urgent bool) {
 	if cq.err != nil {
 		return
 	}
+	if need := cq.held + len(batch); need > len(cq.ring) && len(cq.ring) < cq.size {
+		cq.moveTo(make([]Completion, min(2*need, cq.size)))
+	}
 	n, tail := min(len(batch), len(cq.ring)-cq.held), cq.head+cq.held
 	if tail >= len(cq.ring) {
 		tail -= len(cq.ring)
@@ -194,7 +202,7 @@ func (cq *CQ) push(batch []Completion, urgent bool) {
 
 func (cq *CQ) overflow() {
 	cq.overflowed.Store(true)
-	cq.endLocked(fmt.Errorf("%w: it holds %d; poll sooner or make it larger", ErrOverflow, len(cq.ring)))
+	cq.endLocked(fmt.Errorf("%w: it holds %d; poll sooner or make it larger", ErrOverflow, cq.size))
 	cq.emit(Event{Type: EventCQError, CQ: cq, Err: cq.err})
 	for q := range cq.users {
 		q.task.Wake()

@@ -69,7 +69,7 @@ func (q *QP) fill(wrs []SendWR, inline inlineData) (int, error) {
 		case i == free:
 			err = errSendQueueFull
 		default:
-			err = q.prepare(sq.at(tail+uint64(i)), &wrs[i], inline.at(i))
+			err = q.prepare(sq.ring.claim(tail+uint64(i)), &wrs[i], inline.at(i))
 		}
 		if err != nil {
 			return i, postError("send", i, err)

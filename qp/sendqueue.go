@@ -1,7 +1,6 @@
 package qp
 
 import (
-	"math/bits"
 	"sync"
 	"sync/atomic"
 
@@ -74,7 +73,7 @@ func (w *sendWQE) release() {
 // Requests are numbered from 0 without wrapping. Those from head up to tail
 // belong to whoever holds the step lock.
 type sendQueue struct {
-	ring       []sendWQE // a power of two long
+	ring       sendRing
 	depth      uint64
 	head, tail atomic.Uint64
 
@@ -89,12 +88,12 @@ type sendQueue struct {
 }
 
 func (sq *sendQueue) init(depth int) {
-	sq.ring = make([]sendWQE, 1<<bits.Len(uint(depth-1)))
+	sq.ring = newSendRing(depth)
 	sq.depth = uint64(depth)
 	sq.turnstile, sq.room = make(chan struct{}, 1), make(chan struct{}, 1)
 }
 
-func (sq *sendQueue) at(index uint64) *sendWQE { return &sq.ring[index&uint64(len(sq.ring)-1)] }
+func (sq *sendQueue) at(index uint64) *sendWQE { return sq.ring.at(index) }
 
 // free returns how many more requests fit.
 func (sq *sendQueue) free() int { return int(sq.depth - (sq.tail.Load() - sq.head.Load())) }
@@ -127,9 +126,11 @@ func (sq *sendQueue) discard(n int) {
 
 // retire gives the slots before head back to the posters.
 func (sq *sendQueue) retire(head uint64) {
-	if sq.head.Load() == head {
+	old := sq.head.Load()
+	if old == head {
 		return
 	}
+	sq.ring.vacate(old, head)
 	sq.head.Store(head)
 	if sq.waiters.Load() > 0 {
 		signal(sq.room)

@@ -111,6 +111,9 @@ type Conn struct {
 	unregister func()
 	discarding atomic.Bool // Close has been called
 
+	recvTurn chan struct{} // full while a Recv is at work; guards nextSlot
+	nextSlot int
+
 	endOnce sync.Once
 	endErr  error
 
@@ -129,7 +132,7 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QP
 		return nil, fmt.Errorf("transport: %w", err)
 	}
 	in.slotSize = cfg.MaxMessage
-	c := &Conn{cfg: cfg, inbox: in}
+	c := &Conn{cfg: cfg, inbox: in, recvTurn: make(chan struct{}, 1)}
 	if c.ch, err = d.newChannel(cfg, c.inbox); err != nil {
 		return nil, fmt.Errorf("transport: new connection: %w", err)
 	}

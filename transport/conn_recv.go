@@ -2,9 +2,7 @@ package transport
 
 import (
 	"context"
-	"errors"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport/internal/pages"
@@ -26,6 +24,9 @@ type Message struct {
 
 // Recv waits for the next message or immediate. A message is placed at the start
 // of buf if it fits in len(buf), and otherwise in a new slice, so buf may be nil.
+// A message that comes while Recv waits is received straight into buf, so any of buf may
+// have changed, whatever Recv returns. Nothing touches it afterwards.
+//
 // If ctx ends first, no message is lost. What arrived before the connection ended
 // is still returned, and after that an error with the reason. If buf has a memory
 // fault, the message comes in a new slice, beside a [qp.LocalProtectionError].
@@ -33,18 +34,39 @@ func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
 	if c.discarding.Load() {
 		return Message{}, c.opError("receive", errConnClosed)
 	}
+	select {
+	case c.recvTurn <- struct{}{}: // a message that is there counts even if ctx has ended
+	default:
+		select {
+		case c.recvTurn <- struct{}{}:
+		case <-ctx.Done():
+			return Message{}, c.opError("receive", ctx.Err())
+		}
+	}
+	m, err := c.receiveNext(ctx, buf)
+	<-c.recvTurn
+	return m, c.opError("receive", err)
+}
+
+// receiveNext is Recv for the one caller whose turn it is.
+func (c *Conn) receiveNext(ctx context.Context, buf []byte) (Message, error) {
 	var completions [1]qp.Completion
+	c.inbox.lend(c.nextSlot, buf)
 	if _, err := c.ch.RecvCQ.Wait(ctx, completions[:]); err != nil {
+		if fault := c.inbox.recall(); fault != nil {
+			return Message{}, &qp.Error{Status: qp.LocalProtectionError, Cause: fault}
+		}
 		if ctx.Err() == nil { // the queue is gone, which says less than why
 			<-c.qpConn.Done()
 			err = c.qpConn.Err()
 		}
-		return Message{}, c.opError("receive", err)
+		return Message{}, err
 	}
 	done := &completions[0]
 	m, err := c.inbox.take(done, buf)
+	c.nextSlot = (int(done.ID) + 1) % c.cfg.RecvDepth
 	c.postRecv(int(done.ID)) // after a failure too, so that every later call finds one
-	return m, c.opError("receive", err)
+	return m, err
 }
 
 // openInbox posts all the receives.
@@ -69,55 +91,6 @@ func (c *Conn) emptyInbox() {
 		if n, _ := c.ch.RecvCQ.Poll(done[:]); n == 0 {
 			return
 		}
-		slot := &c.inbox.slots[done[0].ID]
-		slot.Discard(slot.Len())
+		c.inbox.discard(int(done[0].ID))
 	}
-}
-
-// An inbox is the [mr.Store] behind a Conn's receives. A slot belongs to the
-// engine while it is posted, and then to whoever takes its completion.
-type inbox struct {
-	slotSize int
-	slots    []pages.Queue
-	account  engine.Account
-}
-
-// UnreadAccount implements [engine.AccountHolder].
-func (in *inbox) UnreadAccount() *engine.Account { return &in.account }
-
-// WriteAt relies on the packets of a message being placed in order.
-func (in *inbox) WriteAt(p []byte, offset int64) (int, error) {
-	if err := in.slots[int(offset)/in.slotSize].Append(p); err != nil {
-		return 0, err
-	}
-	return len(p), nil
-}
-
-func (*inbox) ReadAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
-
-// take empties the slot of a completed receive.
-func (in *inbox) take(done *qp.Completion, buf []byte) (Message, error) {
-	slot := &in.slots[done.ID]
-	switch {
-	case done.Err != nil:
-		slot.Discard(slot.Len())
-		return Message{}, done.Err
-	case done.Op == qp.CompletedRecvWriteImm:
-		return Message{Op: qp.WriteImm, Imm: done.Imm, Written: done.Len}, nil
-	case len(buf) < done.Len:
-		buf = make([]byte, done.Len)
-	}
-	m := Message{Op: qp.Send}
-	n, err := slot.Take(buf)
-	if err != nil {
-		// The message must not be lost, so it is returned in memory of its own.
-		buf = make([]byte, done.Len)
-		n, _ = slot.Take(buf)
-		err = &qp.Error{Status: qp.LocalProtectionError, Cause: err}
-	}
-	m.Data = buf[:n]
-	if done.Flags&qp.WithImm != 0 {
-		m.Op, m.Imm = qp.SendImm, done.Imm
-	}
-	return m, err
 }

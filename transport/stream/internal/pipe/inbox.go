@@ -81,17 +81,12 @@ func (in *Inbox) Put(offset uint64, p []byte, more bool) (complete bool, err err
 func (in *Inbox) place(p []byte) {
 	in.placed += uint64(len(p))
 	if in.waiting != nil && in.unread.Len() == 0 {
-		n, _ := copyGuarded(in.waiting[in.filled:], p) // Read will meet a fault again, and report it
+		n, _ := memfault.Copy(in.waiting[in.filled:], p) // Read will meet a fault again, and report it
 		in.filled, p = in.filled+n, p[n:]
 	}
 	if len(p) > 0 {
 		_ = in.unread.Append(p)
 	}
-}
-
-func copyGuarded(to, from []byte) (n int, err error) {
-	defer memfault.Catch(&err, memfault.Arm())
-	return copy(to, from), nil
 }
 
 func (in *Inbox) takeEarly() {
