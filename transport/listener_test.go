@@ -320,3 +320,23 @@ func TestFullBacklogIsAwaitedAtANameWithTwoAddresses(t *testing.T) {
 		}
 	})
 }
+
+func TestACrowdOfDialsDoesNotOverflowTheBacklog(t *testing.T) {
+	runConn(t, transport.ConnConfig{}, func(s *connScene) {
+		const dials = 1500
+		l, start := must(s.devB.Listen(":7000")), time.Now()
+		var dialing sync.WaitGroup
+		for range dials {
+			dialing.Go(func() {
+				if _, err := s.devA.Dial(s.ctx, l.Addr().String()); err != nil {
+					t.Error(err)
+				}
+			})
+		}
+		for range dials {
+			must(l.Accept(s.ctx))
+		}
+		dialing.Wait()
+		s.took(start, 90*time.Millisecond) // so nothing was sent twice
+	})
+}

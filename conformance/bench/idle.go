@@ -24,16 +24,24 @@ func idleTrials() []trial {
 	return plain(idleBench("idle-qps", holdQueuePairs), idleBench("idle-conns", holdConns), idleBench("idle-streams", holdStreams))
 }
 
-// idleBench runs hold in both processes, each with a device.
+// idleBench has each process note the memory that hold returns.
 func idleBench(name string, hold func(side, *transport.Device) float64) bench {
+	return symmetric(name, "KiB", func(peer side, dev *transport.Device) float64 {
+		each := hold(peer, dev)
+		note(memoryEach, each)
+		return each
+	})
+}
+
+// symmetric runs measure in both processes, each with a device.
+func symmetric(name, unit string, measure func(side, *transport.Device) float64) bench {
 	play := func(c io.ReadWriter, isClient bool) float64 {
 		peer := side{json.NewEncoder(c), json.NewDecoder(c), isClient}
-		each := hold(peer, openDevice(0))
-		note(memoryEach, each)
+		result := measure(peer, openDevice(0))
 		swap(peer, "measured")
-		return each
+		return result
 	}
-	return bench{name, "KiB", func() { play(acceptTCP(), false) }, func(addr string) float64 { return play(dialTCP(addr), true) }}
+	return bench{name, unit, func() { play(acceptTCP(), false) }, func(addr string) float64 { return play(dialTCP(addr), true) }}
 }
 
 // settledMemory returns the live heap, and the same with the goroutines' stacks, in KiB.

@@ -179,11 +179,18 @@ func costRows() []row {
 	memory := func(trial string) metric {
 		return derived(trial, "KiB", func(f figures) float64 { return max(f[memoryEach], f[serverSide+memoryEach]) })
 	}
+	idle := func(trial, name string) metric {
+		return derived(trial, "% of a core", func(f figures) float64 { return 100 * f.both(name) })
+	}
 	rows := []row{
 		alone("memory", "10,000 idle QPs of depth 16: heap and stack of each", memory("idle-qps"), atMost(32)),
-		alone("cpu", "The same, both ends together", derived("idle-qps", "% of a core", func(f figures) float64 { return 100 * f.both(idleCores) }), under(1)),
-		alone("memory", "1,000 Conns, idle after 1 MiB each way: live heap of each", memory("idle-conns"), atMost(128)),
-		alone("memory", "1,000 streams, the same", memory("idle-streams"), atMost(128)),
+		alone("cpu", "The same, both ends together", idle("idle-qps", idleCores), under(1)),
+		alone("memory", "1,000 Conns, idle after 1 MiB each way: live heap of each", memory("idle-conns"), atMost(24)),
+		alone("memory", "1,000 streams, the same", memory("idle-streams"), atMost(8)),
+		alone("memory", "10,000 idle Conns: heap and stack of each", memory("idle-crowd"), target{}),
+		alone("cpu", "The same, both ends together", idle("idle-crowd", idleCores), under(2)),
+		alone("stopped", "The same, after one end was stopped for 4 s", idle("idle-crowd", afterStop), under(2)),
+		ratio("dials-10000", "10,000 dials at once", "dials-1000", atMost(15)),
 	}
 	for _, trial := range []string{"write-1m", "read-1m", "send-1m", "write-64b", "send-rtt", "write-rtt", "read-rtt", "atomic-rtt"} {
 		each := derived(trial, "each", func(f figures) float64 { return f.both(allocations) / f[operations] })

@@ -55,7 +55,8 @@ func (m *Machine) call(s state, call Call, request mad.Message, private []byte) 
 	if m.retired {
 		m.finish(x, net.ErrClosed, nil)
 	} else {
-		m.insist(x, s, request, call.Patience)
+		m.prepare(x, s, request, call.Patience)
+		m.lineUp(x, remoteService{call.Path.Dst, call.Port})
 	}
 	return x
 }

@@ -44,6 +44,7 @@ type Exchange struct {
 	key          requestKey    // zero if we began the exchange
 	service      mad.ServiceID // likewise
 	listener     *Listener     // while pending
+	placeIn      *line         // while its request is fresh
 	acknowledged bool          // an MRA came
 	timer
 }
@@ -116,6 +117,7 @@ func (m *Machine) newExchange(s state, path link.Envelope, request mad.Message, 
 
 // enter moves x to a state in which, so far, it waits for nothing.
 func (m *Machine) enter(x *Exchange, s state) {
+	m.leaveLine(x)
 	if l := x.listener; l != nil {
 		l.queue = slices.DeleteFunc(l.queue, func(queued *Exchange) bool { return queued == x })
 		l.pending--

@@ -68,6 +68,7 @@ type Machine struct {
 	exchanges map[mad.CommID]*Exchange
 	requests  map[requestKey]*Exchange // those that a peer began
 	claims    map[peerQP]*Exchange
+	lines     map[remoteService]*line
 	timers    timerHeap
 	timewait  timewait
 
@@ -98,6 +99,7 @@ func NewMachine(cfg Config, now time.Time) *Machine {
 		exchanges: map[mad.CommID]*Exchange{},
 		requests:  map[requestKey]*Exchange{},
 		claims:    map[peerQP]*Exchange{},
+		lines:     map[remoteService]*line{},
 		timewait:  timewait{byID: map[mad.CommID]*remnant{}, byRequest: map[requestKey]*remnant{}},
 		listeners: map[mad.ServiceID][]*Listener{},
 	}
@@ -109,6 +111,7 @@ func (m *Machine) Advance(now time.Time) {
 	m.timewait.expire(now)
 	for len(m.timers) > 0 && !m.timers[0].due.After(now) {
 		x := heap.Pop(&m.timers).(*Exchange)
+		m.leaveLine(x)
 		if now.Before(x.deadline) {
 			m.transmit(x)
 		} else {

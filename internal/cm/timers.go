@@ -49,9 +49,14 @@ type timer struct {
 
 // insist enters s and sends msg until the state changes or patience runs out.
 func (m *Machine) insist(x *Exchange, s state, msg mad.Message, patience time.Duration) {
+	m.prepare(x, s, msg, patience)
+	m.transmit(x)
+}
+
+// prepare is insist without the first transmission.
+func (m *Machine) prepare(x *Exchange, s state, msg mad.Message, patience time.Duration) {
 	m.enter(x, s)
 	x.outgoing, x.interval, x.deadline = msg, firstResend, m.now.Add(patience)
-	m.transmit(x)
 }
 
 func (m *Machine) transmit(x *Exchange) {

@@ -107,6 +107,7 @@ func (r *roll) takeStock(perPacket int) (names []hello.Name) {
 			w.age++
 		}
 		switch {
+		case !silent && w.age < nameAt && len(r.members) > perPacket:
 		case w.conn.Ended():
 			r.remove(w)
 		case silent:
@@ -116,7 +117,7 @@ func (r *roll) takeStock(perPacket int) (names []hello.Name) {
 		case w.age >= dismissAt:
 			r.remove(w)
 			w.pingAfter(r.table.between(1, r.timeout/beats/4))
-		case w.age >= nameAt || len(r.members) <= perPacket:
+		default:
 			names = append(names, name)
 		}
 	}
