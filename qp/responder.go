@@ -41,6 +41,7 @@ type responder struct {
 
 	gaps
 	windDown
+	rut rut
 
 	cnpOwed bool
 	nextCNP time.Duration
@@ -135,6 +136,7 @@ func (r *responder) receiveRequest(p *packet.Packet, datagram []byte) {
 		r.receiveEarly(p, datagram, r.expected+ahead)
 	case ahead < 0:
 		drop(r.common, packet.DropDuplicate, r.psn, p.PSN)
+		r.rut.noteDuplicate(r.expected, r.now)
 		if !slotless || -ahead > r.expected {
 			r.receiveDuplicate(p, r.expected+ahead)
 		} else if r.reread(p, r.expected+ahead) {

@@ -235,7 +235,8 @@ type simSockets struct{ simWire }
 func (s simSockets) Addr() (netip.AddrPort, int)                    { return s.addr, path.MaxMTU }
 func (s simSockets) Has(addr netip.Addr) bool                       { return addr == s.addr.Addr() }
 func (s simSockets) Route(_, _ netip.Addr) (netip.Addr, int, error) { return s.addr.Addr(), 9000, nil }
-func (s simSockets) Socket(netip.Addr) link.Socket                  { return s.simWire }
+func (s simSockets) Socket(netip.AddrPort) link.Socket              { return s.simWire }
+func (s simSockets) SourcePorts(netip.Addr) []uint16                { return nil }
 
 func (s simWire) Close() error { return nil }
 func (s simWire) Yield()       {}

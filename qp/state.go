@@ -138,6 +138,9 @@ func (q *QP) followSettings(to State, next *settings) {
 	if next.route.Dst.IsValid() {
 		q.flow.Aim(next.route.Envelope)
 	}
+	if q.cfg.Type == RC && q.m.state == Init && to == RTR {
+		q.flow.Spread() // only RC could tell that its port is blocked
+	}
 	if q.cfg.Type == RC && q.m.state == RTR && to == RTS {
 		q.flow.JoinWindow(next.mtu)
 		q.m.req.timing = q.flow.Timing()

@@ -165,6 +165,9 @@ func (q *QP) send(role sched.Role) (outcome sched.Outcome) {
 		q.ack.notePost(m.now)
 	}
 	q.followCancellation()
+	if q.flow.IsSpread() && m.seemsUnheard() {
+		q.flow.Unspread()
+	}
 	q.sendRequests(role, &outcome)
 	q.sendReplies(role, &outcome)
 	if m.state >= SQE {

@@ -41,6 +41,11 @@ type Config struct {
 	// polling that keeps catching nothing becomes rare by itself.
 	Poll *time.Duration
 
+	// Queues is how many sockets the device reads at its port, each with a goroutine, and how
+	// many UDP source ports its RC queue pairs are spread over; at most 64. The default is
+	// half of GOMAXPROCS, from 1 to 8, and 1 with Portable. Only Linux reads several.
+	Queues int
+
 	// Portable moves one datagram per call, through the standard library, as on
 	// systems other than Linux.
 	Portable bool

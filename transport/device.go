@@ -65,7 +65,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	if opts.Buffer < 0 || poll < 0 {
 		return errors.New("neither SocketBuffer nor Poll can be negative")
 	}
-	if d.sockets, err = listen(env.Network, addr, opts); err != nil {
+	if d.sockets, err = listen(env.Network, addr, opts, cfg.Queues); err != nil {
 		return err
 	}
 	d.events = newEventQueue(d.log)
@@ -91,7 +91,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 		return errors.Join(err, d.sockets.close())
 	}
 	d.startCM()
-	d.eng.Start(d.sockets.all())
+	d.eng.Start(d.sockets.receiving())
 	d.log.Info("device open", zap.Stringer("addr", d.Addr()))
 	return nil
 }

@@ -23,6 +23,8 @@ type Info struct {
 	// The socket buffers that the system granted, in bytes.
 	ReceiveBuffer, SendBuffer int
 
+	Queues int // as in [Config], with the default filled in
+
 	Window int // the most bytes that may be in flight to one peer
 
 	// Whether the kernel splits sends, joins arrivals, and takes several messages
@@ -35,7 +37,7 @@ func (d *Device) Info() Info {
 	s := d.sockets.info()
 	return Info{
 		Limits: Limits(d.eng.Limits), ReceiveBuffer: s.ReceiveBuffer, SendBuffer: s.SendBuffer,
-		Window: d.eng.MaxInFlight, GSO: s.GSO, GRO: s.GRO, Batched: s.Batched,
+		Queues: d.sockets.queues(), Window: d.eng.MaxInFlight, GSO: s.GSO, GRO: s.GRO, Batched: s.Batched,
 	}
 }
 

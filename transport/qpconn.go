@@ -7,8 +7,11 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"time"
 
+	"github.com/goroce/roce/internal/backoff"
 	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
 )
@@ -122,7 +125,7 @@ func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(
 			return err
 		}
 		// Starting it here orders it before the wait in Device.Close.
-		d.qpConns.Go(func() { c.follow(d.cm, failed) })
+		d.qpConns.Go(func() { c.follow(d, failed) })
 		return nil
 	})
 	if err != nil {
@@ -135,18 +138,30 @@ func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(
 
 // follow makes the queue pair and the exchange end together: the queue pair
 // first, so that its last ACK leaves ahead of the DREQ or DREP.
-func (c *QPConn) follow(manager *cm.Driver, failed <-chan struct{}) {
+func (c *QPConn) follow(d *Device, failed <-chan struct{}) {
 	select {
 	case <-failed:
 	case <-c.exchange.Ended():
+		if owner := d.eng.Owner(c.qp.QPN()); owner != nil && d.sockets.queues() > 1 {
+			awaitLastAnswer(owner)
+		}
 		c.qp.Fail(c.exchange.Err())
 	}
 	c.noteEnd(stopCause(c.qp))
-	_ = manager.Do(func(m *cm.Machine) error { // once it has stopped, there is nobody to tell
+	_ = d.cm.Do(func(m *cm.Machine) error { // once it has stopped, there is nobody to tell
 		m.Disconnect(c.exchange, c.err)
 		return nil
 	})
 	close(c.done)
+}
+
+// awaitLastAnswer gives the peer's last ACK or NAK a moment to catch up with its DREQ, since the
+// two may have come to different queues.
+func awaitLastAnswer(owner engine.Owner) {
+	const patience = 50 * time.Millisecond
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	_ = backoff.Until(ctx, func() (bool, error) { return !owner.Sending(), nil }) // then there is none
 }
 
 func (c *QPConn) noteEnd(cause error) {

@@ -4,18 +4,34 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"runtime"
+	"slices"
 
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
 )
 
-// sockets are a device's, one for each address family that it serves.
+const maxQueues, maxDefaultQueues = 64, 8
+
+// sockets are a device's, for each address family that it serves.
 type sockets struct {
 	addr   netip.AddrPort
-	v4, v6 link.Socket
+	v4, v6 *family
 }
 
-func listen(network link.Network, addr netip.AddrPort, opts link.Options) (s *sockets, err error) {
+// A family is the sockets of one IP version. The first of each list is the same socket, which is
+// the only one in a device with one queue.
+type family struct {
+	receiving []link.Socket // all at the device's port
+	sending   []link.Socket // each at a port of its own
+	ports     []uint16      // of those
+}
+
+// listen opens a device's sockets. With 0 queues it chooses how many.
+func listen(network link.Network, addr netip.AddrPort, opts link.Options, queues int) (s *sockets, err error) {
+	if queues < 0 || queues > maxQueues {
+		return nil, fmt.Errorf("the number of Queues is %d, outside 1 to %d", queues, maxQueues)
+	}
 	// A free IPv4 port may be taken on IPv6.
 	const tries = 16
 	for range tries {
@@ -31,7 +47,19 @@ func listen(network link.Network, addr netip.AddrPort, opts link.Options) (s *so
 		}
 		err = fmt.Errorf("UDP port %d is taken, perhaps by %s; choose another, or :0 for a free one: %w", addr.Port(), holder, err)
 	}
-	return s, err
+	if err != nil {
+		return nil, err
+	}
+	if queues == 0 && s.info().Batched {
+		// A busy reader keeps a processor to itself, so half of them are left to the program.
+		queues = min(runtime.GOMAXPROCS(0)/2, maxDefaultQueues)
+	}
+	for _, f := range s.families() {
+		if err := f.grow(network, opts, queues); err != nil {
+			return nil, errors.Join(err, s.close())
+		}
+	}
+	return s, nil
 }
 
 func listenOnce(network link.Network, addr netip.AddrPort, opts link.Options) (*sockets, error) {
@@ -49,13 +77,15 @@ func listenOnce(network link.Network, addr netip.AddrPort, opts link.Options) (*
 		case err != nil:
 			missing = err
 			continue
-		case ip.Is4():
-			s.v4 = socket
-		default:
-			s.v6 = socket
 		}
 		s.addr = socket.Info().Addr
 		port = s.addr.Port()
+		f := &family{receiving: []link.Socket{socket}, sending: []link.Socket{socket}, ports: []uint16{port}}
+		if ip.Is4() {
+			s.v4 = f
+		} else {
+			s.v6 = f
+		}
 	}
 	if !s.addr.IsValid() {
 		return nil, missing
@@ -63,26 +93,50 @@ func listenOnce(network link.Network, addr netip.AddrPort, opts link.Options) (*
 	return s, nil
 }
 
-// forFamily returns the socket for addresses like ip, or nil.
-func (s *sockets) forFamily(ip netip.Addr) link.Socket {
+// grow adds queues. Where a port cannot be shared, they only send.
+func (f *family) grow(network link.Network, opts link.Options, queues int) error {
+	first := f.receiving[0]
+	for len(f.sending) < queues {
+		sender, err := network.Listen(netip.AddrPortFrom(first.Info().Addr.Addr(), 0), opts)
+		if err != nil {
+			return err
+		}
+		f.sending, f.ports = append(f.sending, sender), append(f.ports, sender.Info().Addr.Port())
+		if sharer, ok := first.(link.Sharer); ok {
+			receiver, err := sharer.Share(opts)
+			if err != nil {
+				return err
+			}
+			f.receiving = append(f.receiving, receiver)
+		}
+	}
+	return nil
+}
+
+// forFamily returns the sockets for addresses like ip, or nil.
+func (s *sockets) forFamily(ip netip.Addr) *family {
 	if ip.Is4() {
 		return s.v4
 	}
 	return s.v6
 }
 
-func (s *sockets) all() (all []link.Socket) {
-	for _, socket := range []link.Socket{s.v4, s.v6} {
-		if socket != nil {
-			all = append(all, socket)
-		}
+func (s *sockets) families() []*family {
+	return slices.DeleteFunc([]*family{s.v4, s.v6}, func(f *family) bool { return f == nil })
+}
+
+func (s *sockets) receiving() (all []link.Socket) {
+	for _, f := range s.families() {
+		all = append(all, f.receiving...)
 	}
 	return all
 }
 
+func (s *sockets) queues() int { return len(s.families()[0].sending) }
+
 // info returns what all the sockets have, and their overflows together.
 func (s *sockets) info() link.Info {
-	all := s.all()
+	all := s.receiving()
 	info := all[0].Info()
 	for _, socket := range all[1:] {
 		other := socket.Info()
@@ -93,8 +147,10 @@ func (s *sockets) info() link.Info {
 }
 
 func (s *sockets) close() (err error) {
-	for _, socket := range s.all() {
-		err = errors.Join(err, socket.Close())
+	for _, f := range s.families() {
+		for _, socket := range slices.Concat(f.receiving, f.sending[1:]) {
+			err = errors.Join(err, socket.Close())
+		}
 	}
 	return err
 }
@@ -115,4 +171,11 @@ func (s engineSockets) Route(from, dst netip.Addr) (netip.Addr, int, error) {
 	return s.addresses.route(from, dst)
 }
 
-func (s engineSockets) Socket(local netip.Addr) link.Socket { return s.sockets.forFamily(local) }
+func (s engineSockets) SourcePorts(local netip.Addr) []uint16 {
+	return s.sockets.forFamily(local).ports
+}
+
+func (s engineSockets) Socket(local netip.AddrPort) link.Socket {
+	f := s.sockets.forFamily(local.Addr())
+	return f.sending[max(slices.Index(f.ports, local.Port()), 0)]
+}

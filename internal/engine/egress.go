@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"net/netip"
+
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
 )
@@ -21,7 +23,9 @@ func (e *exit) Leaving(b *link.Batch) {
 	}
 }
 
-func (e *exit) Send(b *link.Batch) error { return e.Sockets.Socket(b.Src.Addr()).Send(b) }
+func (e *exit) Send(b *link.Batch) error { return e.Sockets.Socket(b.Src).Send(b) }
+
+func (e *exit) SourcePorts(local netip.Addr) []uint16 { return e.Sockets.SourcePorts(local) }
 
 // Left counts a batch as sent, or each of its datagrams as dropped.
 func (e *exit) Left(b *link.Batch, err error) {

@@ -39,8 +39,12 @@ type Sockets interface {
 	// Route is [link.Network.Route], kept to the device's own addresses.
 	Route(from, dst netip.Addr) (src netip.Addr, linkMTU int, err error)
 
-	// Socket returns the socket for the family of an address from Route.
-	Socket(local netip.Addr) link.Socket
+	// SourcePorts returns the ports from which an address from Route can send, the device's
+	// own first. The caller must not change them.
+	SourcePorts(local netip.Addr) []uint16
+
+	// Socket returns the socket for such an address and port. A port of 0 means the device's.
+	Socket(local netip.AddrPort) link.Socket
 }
 
 // Config is what an Engine is made from.

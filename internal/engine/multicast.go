@@ -23,7 +23,7 @@ func (s *Slot) Join(addr, local netip.Addr) error {
 		return nil
 	}
 	if len(g.members) == 0 {
-		receiver, err := e.Sockets.Socket(local).Join(addr, local)
+		receiver, err := e.Sockets.Socket(netip.AddrPortFrom(local, 0)).Join(addr, local)
 		if err != nil {
 			return err
 		}
@@ -52,7 +52,7 @@ func (s *Slot) Leave(addr netip.Addr) error {
 	if len(g.members) > 0 {
 		return nil
 	}
-	return e.Sockets.Socket(g.local).Leave(addr, g.local)
+	return e.Sockets.Socket(netip.AddrPortFrom(g.local, 0)).Leave(addr, g.local)
 }
 
 // LeaveAll takes s out of every group.

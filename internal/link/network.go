@@ -87,6 +87,13 @@ type Socket interface {
 	Close() error
 }
 
+// A Sharer is a Socket whose port can have several.
+type Sharer interface {
+	// Share opens another socket at the same address. The datagrams of any one source address
+	// and port go to just one of them, as long as no more are opened.
+	Share(Options) (Socket, error)
+}
+
 // A Receiver is where datagrams arrive. One goroutine at a time may use it.
 type Receiver interface {
 	// Receive waits for datagrams, puts them in the first n entries of batches, and

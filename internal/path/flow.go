@@ -64,9 +64,11 @@ type News struct {
 type Flow struct {
 	table    *Table
 	waker    Waker
-	path     *Path // nil until Aim
-	reliable bool  // it has a share of the path's window
-	active   bool  // it holds or awaits some of that
+	path     *Path         // nil until Aim
+	aim      link.Envelope // from the listening port
+	port     uint16        // that it sends from instead, or 0
+	reliable bool          // it has a share of the path's window
+	active   bool          // it holds or awaits some of that
 	report   Report
 	timing   Timing
 	turn     Turn
@@ -94,11 +96,11 @@ func (t *Table) NewFlow(waker Waker) *Flow {
 // Aim addresses the packets that follow, and moves the flow to their path. A reliable
 // flow keeps its peer.
 func (f *Flow) Aim(e link.Envelope) {
-	if e == f.writer.envelope {
+	if e == f.aim {
 		return
 	}
-	f.writer.flush()
-	f.writer.envelope = e
+	f.aim = e
+	f.address()
 	if peer := peerOf(e); f.path == nil || f.path.peer != peer {
 		f.releasePath()
 		f.path = f.table.open(peer)
@@ -137,7 +139,7 @@ func (f *Flow) LeaveWindow(r Requester) {
 // left. The flow may be aimed again.
 func (f *Flow) Close() {
 	f.releasePath()
-	f.writer.envelope = link.Envelope{}
+	f.aim, f.port, f.writer.envelope = link.Envelope{}, 0, link.Envelope{}
 	f.failure.Store(nil)
 	f.connected.Store(false)
 	f.tooLarge.Store(false)

@@ -27,6 +27,9 @@ type Path struct {
 	singlyUntil atomic.Int64 // the end of a gsoPause, or 0
 	coalesces   atomic.Bool  // the peer's packets arrive in large batches
 
+	spreadFlows atomic.Uint32 // how many flows have been given a source port
+	spreadFrom  atomic.Int64  // the end of a spreadPause, or 0
+
 	outbox  outbox
 	inquiry inquiry
 	survey  survey

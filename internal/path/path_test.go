@@ -19,8 +19,9 @@ type recorder struct {
 	refuse func(*link.Batch) error
 }
 
-func (r *recorder) Leaving(*link.Batch)     { r.shown++ }
-func (r *recorder) Left(*link.Batch, error) {}
+func (r *recorder) Leaving(*link.Batch)             { r.shown++ }
+func (r *recorder) Left(*link.Batch, error)         {}
+func (r *recorder) SourcePorts(netip.Addr) []uint16 { return nil }
 
 func (r *recorder) Send(b *link.Batch) error {
 	if r.refuse != nil {

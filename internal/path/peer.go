@@ -100,7 +100,7 @@ func (f *Flow) meetPeer() {
 		return
 	}
 	m.askedAt = carried
-	if question := f.path.inquire(f.writer.envelope, f.path.patience()); m.question == 0 {
+	if question := f.path.inquire(f.aim, f.path.patience()); m.question == 0 {
 		m.question = question
 	}
 }

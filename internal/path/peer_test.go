@@ -68,8 +68,9 @@ func (c *channel) asked() (questions []hello.Message) {
 	return questions
 }
 
-func (c *channel) Leaving(*link.Batch)     {}
-func (c *channel) Left(*link.Batch, error) {}
+func (c *channel) Leaving(*link.Batch)             {}
+func (c *channel) Left(*link.Batch, error)         {}
+func (c *channel) SourcePorts(netip.Addr) []uint16 { return nil }
 
 func (c *channel) Send(b *link.Batch) error {
 	var p packet.Packet

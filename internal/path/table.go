@@ -40,6 +40,9 @@ type Exit interface {
 
 	// Left is told how the sending of a batch ended.
 	Left(*link.Batch, error)
+
+	// SourcePorts returns the ports from which a local address can send, the listening one first.
+	SourcePorts(local netip.Addr) []uint16
 }
 
 // A Config is what the paths of one device have in common.
