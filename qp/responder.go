@@ -41,7 +41,8 @@ type responder struct {
 
 	gaps
 	windDown
-	rut rut
+	firstAt time.Duration // when it carried out its first request
+	rut     rut
 
 	cnpOwed bool
 	nextCNP time.Duration
@@ -167,6 +168,9 @@ func (r *responder) receiveExpected(p *packet.Packet, slotless bool) {
 		return
 	}
 	r.noteExecuted(p)
+	if r.expected == 0 {
+		r.firstAt = r.now
+	}
 	r.psn, r.expected, r.silent = r.psn.Add(int(packets)), r.expected+packets, false
 	if op != packet.OpSend && op != packet.OpWrite {
 		r.owed = owed{} // the reply says as much

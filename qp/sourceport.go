@@ -3,11 +3,11 @@ package qp
 import "time"
 
 // This file is how a queue pair finds that its source port is blocked. That shows from its first
-// packets on, so trouble in a connection that has carried many has another cause.
+// packets on, so trouble in a connection that has worked for a while has another cause.
 
 const (
 	portPatience = 200 * time.Millisecond
-	provenAfter  = 256 // packets
+	provenAfter  = 2 * time.Second
 )
 
 // A rut is a time in which the responder has had only requests that it had answered before.
@@ -31,5 +31,5 @@ func (m *machine) seemsUnheard() bool {
 	}
 	req, resp := &m.req, &m.resp
 	return !req.answered &&
-		(req.high > 0 && m.now-req.beganAt > patience || resp.expected < provenAfter && resp.rut.until-resp.rut.began > patience)
+		(req.high > 0 && m.now-req.beganAt > patience || resp.rut.began-resp.firstAt < provenAfter && resp.rut.until-resp.rut.began > patience)
 }
