@@ -20,6 +20,9 @@ func (h *ackHold) notePost(now time.Duration) { h.replying = now-h.owedAt < repl
 // then arranges. One that has other packets to travel with goes now.
 func (q *QP) holdACK() bool {
 	h, m := &q.ack, &q.m
+	if m.resp.ackDue() != 0 {
+		return !q.flow.Unsent()
+	}
 	wasHolding := h.holding
 	if !wasHolding {
 		h.owedAt = m.now

@@ -23,6 +23,7 @@ type common struct {
 	set   settings
 
 	selective bool // the peer has shown that it speaks selective repeat
+	leisurely bool // see leisure.go
 
 	now     time.Duration // when the step began
 	arrival *link.Batch   // the one being handled, or nil

@@ -1,10 +1,12 @@
 package qp
 
 import (
+	"cmp"
 	"net/netip"
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 )
 
@@ -71,7 +73,9 @@ func (m *machine) expire() {
 }
 
 // deadline returns when the machine next needs a step.
-func (m *machine) deadline() time.Duration { return min(m.req.deadline(), m.resp.deadline()) }
+func (m *machine) deadline() time.Duration {
+	return min(m.req.deadline(), m.resp.deadline(), cmp.Or(m.resp.ackDue(), sched.Never))
+}
 
 // end lets go of every request, with completions unless discard is set.
 func (m *machine) end(cause error, discard bool) {

@@ -145,7 +145,7 @@ func (r *requester) deadlines() (timeout, probe time.Duration) {
 		return min(patience<<min(doublings, 10), max(patience, maxProbeGap))
 	}
 	if r.measured {
-		probe = r.probeFrom + gap(r.probes/2) // losses come in bursts, which take the first few probes too
+		probe = r.probeFrom + r.allowance() + gap(r.probes/2) // losses come in bursts, which take the first few probes too
 	} else {
 		probe = r.probeFrom + r.scatter(gap(r.probes))
 	}

@@ -45,6 +45,7 @@ type requester struct {
 
 	// Sent since an ACK was last asked for.
 	unaskedWeight, unaskedMessages int
+	unhurried                      bool // the latest packet has left its ACK to the peer's leisure
 
 	waiting  engine.Waiting // whether this step may wait for the application's code
 	declined bool           // it would have had to
@@ -131,7 +132,11 @@ func (r *requester) Pull(granted *path.Turn) {
 		r.slot.Count(engine.Retransmitted, r.resent)
 		r.resent = 0
 	}
-	if r.unaskedWeight > 0 {
+	switch {
+	case r.unaskedWeight == 0:
+	case r.canWaitForACK(t):
+		r.unaskedWeight, r.unaskedMessages, r.unhurried = 0, 0, true
+	default:
 		r.askForACK(t)
 	}
 	r.retire()
@@ -260,7 +265,7 @@ func (r *requester) askForACK(t *turn) {
 
 // asked notes that packet s will be answered, and so can be timed.
 func (r *requester) asked(t *turn, s seq) {
-	r.unaskedWeight, r.unaskedMessages = 0, 0
+	r.unaskedWeight, r.unaskedMessages, r.unhurried = 0, 0, false
 	p := r.at(s)
 	p.timed, p.sentAt = true, t.Now()
 	w := r.requestOf(s)

@@ -1,6 +1,7 @@
 package qp
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
@@ -79,10 +80,11 @@ type owed struct {
 	any      bool
 	syndrome packet.Syndrome
 	psn      packet.PSN
+	due      time.Duration // 0 if it was asked for; see leisure.go
 }
 
 func (r *responder) owe(syndrome packet.Syndrome, psn packet.PSN) {
-	r.owed = owed{true, syndrome, psn}
+	r.owed = owed{any: true, syndrome: syndrome, psn: psn}
 	if !syndrome.IsACK() {
 		r.forgetEarly() // the requester will send it all again, or fail
 	}
@@ -177,8 +179,11 @@ func (r *responder) receiveExpected(p *packet.Packet, slotless bool) {
 		return
 	}
 	r.pushed = r.expected
-	if p.AckReq || r.owed.any || r.kept != nil {
+	switch {
+	case p.AckReq || r.owed.any && r.owed.due == 0 || r.kept != nil:
 		r.owe(packet.ACK, p.PSN)
+	case r.leisurely:
+		r.owed = owed{any: true, syndrome: packet.ACK, psn: p.PSN, due: cmp.Or(r.owed.due, r.now+ackDelay)}
 	}
 }
 
@@ -208,7 +213,7 @@ func (r *responder) receiveDuplicate(p *packet.Packet, s seq) {
 		}
 	case op != packet.OpSend && op != packet.OpWrite:
 		r.replay(p, s)
-	case !r.owed.any: // what is owed says at least as much
+	case !r.owed.any || r.owed.due != 0: // what is owed says at least as much
 		r.owe(packet.ACK, r.psnOf(max(s, r.pushed-1)))
 	}
 }

@@ -109,7 +109,7 @@ func (sq *sendQueue) publish(n int) sched.Post {
 	idle := tail == sq.head.Load()
 	sq.tail.Store(tail + uint64(n))
 	switch {
-	case idle && n == 1 && bytes <= path.MaxMTU:
+	case idle && bytes <= path.ShortBytes:
 		return sched.Lone
 	case bytes <= path.ShortBytes:
 		return sched.Short

@@ -92,11 +92,7 @@ func TestGoodput(t *testing.T) {
 	for _, c := range conditions {
 		for i, r := range routes {
 			for _, l := range []load{writes, reads, streams} {
-				target := c.targets[i]
-				if l.stream && r.pipe() > mib {
-					target = 0 // the stream's own window is too small for such a path
-				}
-				tb.add(trial{row: c.name, column: r.String(), name: l.String(), quick: r.rtt <= ms && !l.stream, least: target,
+				tb.add(trial{row: c.name, column: r.String(), name: l.String(), quick: r.rtt <= ms && !l.stream, least: c.targets[i],
 					run: func(t *testing.T, seed uint64) float64 {
 						got := r.alone(t, seed, c.faults, l, transport.Config{})
 						if c.faults == (rocetest.Link{}) && got.resent >= 0.01 {
@@ -179,8 +175,6 @@ func TestSlowPaths(t *testing.T) {
 				switch {
 				case l.stream && (c.rtt > time.Second || c.rate < 256*kbit):
 					continue // its time-out is exact, and follows from PeerTimeout
-				case l.stream && c.pipe() > mib:
-					target = 0.1 // the stream's own window is too small for such a path
 				case standard && l.op == qp.Read && c.pipe() > mib:
 					target = 0.01 // one piece of a READ is outstanding at a time
 				}

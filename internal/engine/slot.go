@@ -47,6 +47,10 @@ type Owner interface {
 	// defaults, so that it is no limit on READs which take no slot at the peer.
 	UncapReads()
 
+	// AgreeToLeisure lets short messages of both ends go without asking for an ACK, which then
+	// follows within a few milliseconds. The peer's queue pair must be told the same.
+	AgreeToLeisure()
+
 	// Refuse makes the queue pair fail as if it had refused a request that its peer then
 	// completed with status, a qp.Status. It does not wait.
 	Refuse(status uint8)

@@ -51,7 +51,7 @@ type Post uint8
 
 // The kinds of post.
 const (
-	Lone  Post = iota // one request of at most 4 KiB, with no other request ahead of it
+	Lone  Post = iota // a few packets, with no other request ahead of them
 	Short             // a few packets
 	Bulk
 )

@@ -88,4 +88,7 @@ func (t *Trunk) frameQuick() {
 		l.sgl, n = t.queue.Gather(l.sgl, l.maxSGE, l.unacked(), min(size, t.unframed()))
 		l.addFrame(from, n)
 	}
+	if len(l.ready) > 0 && t.watchers > 0 {
+		l.ready[len(l.ready)-1].Flags |= qp.Solicited // which has the ACK sent at once
+	}
 }

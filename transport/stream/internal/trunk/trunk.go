@@ -95,6 +95,9 @@ func (t *Trunk) Describe(first *Stream) framing.TrunkOffer {
 // Meet takes the peer's hello, and connects the bulk lane as the quick one is connected. A
 // server calls it before it replies, with the door that the client's further streams come to.
 func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Stream, door func(*Stream)) error {
+	if quick := t.eng.Owner(t.quick.ch.QP.QPN()); quick != nil {
+		quick.AgreeToLeisure()
+	}
 	attr := t.attr
 	attr.Source, attr.MTU = info.Local.Device.Addr(), info.MTU
 	if door != nil {
