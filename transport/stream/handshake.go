@@ -113,26 +113,26 @@ func connect(ctx context.Context, dev *transport.Device, addr string, cfg Config
 }
 
 // handshake accepts r if it comes from a stream, and otherwise returns nil.
-func (l *listener) handshake(ctx context.Context, r *transport.Request) end {
+func (l *listener) handshake(ctx context.Context, r *transport.Request, later *porch) end {
 	theirs, err := framing.ParseHello(r.Info().PrivateData)
 	if err != nil {
 		_ = r.Reject(framing.Hello{Version: framing.Shared}.Encode()) // unless it has been withdrawn
 		return nil
 	}
-	e, err := l.accept(ctx, r, theirs)
+	e, err := l.accept(ctx, r, theirs, later)
 	if err != nil {
 		_ = r.Reject(nil) // unless it is decided already; a hello would blame the peer's
 	}
 	return e
 }
 
-func (l *listener) accept(ctx context.Context, r *transport.Request, theirs framing.Hello) (_ end, err error) {
+func (l *listener) accept(ctx context.Context, r *transport.Request, theirs framing.Hello, later *porch) (_ end, err error) {
 	o, err := newOffer(l.dev, l.cfg, theirs.OffersTrunk())
 	if err != nil {
 		return nil, err
 	}
 	if o.trunk != nil {
-		err = o.trunk.Meet(r.Info(), theirs, o.first, listeners.door(l.dev, l.settings))
+		err = o.trunk.Meet(r.Info(), theirs, o.first, later.enter)
 	} else {
 		err = o.addRing()
 	}

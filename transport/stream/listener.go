@@ -85,7 +85,11 @@ func (l *listener) answerRequests(ctx context.Context) {
 		l.backlog.join(applicant{admit: func() { close(placed) }})
 		select {
 		case <-placed:
-			l.workers.Go(func() { l.settle(l.handshake(ctx, r)) })
+			l.workers.Go(func() {
+				later := &porch{door: listeners.door(l.dev, l.settings)}
+				l.settle(l.handshake(ctx, r, later))
+				later.open()
+			})
 		case <-l.requests.Done():
 			return
 		}

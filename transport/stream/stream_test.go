@@ -17,6 +17,7 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/net/nettest"
 
+	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/stream"
@@ -364,6 +365,28 @@ func TestBadConfig(t *testing.T) {
 			}
 			if _, err := stream.DialWith(t.Context(), w.client, "10.0.0.2:1", cfg); err == nil || errors.Is(err, transport.ErrRefused) {
 				t.Errorf("Dial took %+v", cfg)
+			}
+		}
+	})
+}
+
+func TestDialsAreAcceptedInTheirOrder(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		ln := listen(t, w.server, stream.Config{})
+		w.Drop(rocetest.Match{If: rocetest.CM[*mad.RTU]}) // which holds up the end of the first handshake
+		for i := range byte(3) {
+			c, err := stream.Dial(t.Context(), w.client, ln.Addr().String())
+			check(t, err)
+			defer c.Close()
+			write(t, c, []byte{i})
+		}
+		for i := range byte(3) {
+			c, err := ln.Accept()
+			check(t, err)
+			defer c.Close()
+			got := make([]byte, 1)
+			if _, err := c.Read(got); err != nil || got[0] != i {
+				t.Errorf("Accept %d returned dial %d, and %v", i, got[0], err)
 			}
 		}
 	})
