@@ -92,7 +92,8 @@ func TestGoodput(t *testing.T) {
 	for _, c := range conditions {
 		for i, r := range routes {
 			for _, l := range []load{writes, reads, streams} {
-				tb.add(trial{row: c.name, column: r.String(), name: l.String(), quick: r.rtt <= ms && !l.stream, least: c.targets[i],
+				tb.add(trial{row: c.name, column: r.String(), name: l.String(), least: c.targets[i],
+					quick: r.rtt <= ms && !l.stream || l.stream && r.rtt == 20*ms && c.faults == rocetest.Link{},
 					run: func(t *testing.T, seed uint64) float64 {
 						got := r.alone(t, seed, c.faults, l, transport.Config{})
 						if c.faults == (rocetest.Link{}) && got.resent >= 0.01 {

@@ -195,6 +195,8 @@ func (b *bbr) probeHasPaid() bool {
 // checkFilled ends startup when more in flight no longer brings a higher rate.
 func (b *bbr) checkFilled(r round, now time.Duration) {
 	switch {
+	case !b.timed: // the window has had no pipe to grow by
+		b.rounds = 0
 	case b.rate() >= b.rateToBeat*probeGain:
 		b.rateToBeat, b.rounds = b.rate(), 0
 	case r.limited:
