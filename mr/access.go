@@ -48,7 +48,9 @@ func (a Access) checkBacked(m *memory, own Access, base uint64, offset int) erro
 	case a.has(FlushPersistent) && m.persist == nil:
 		return fmt.Errorf("%v needs a Persist hook on the region", FlushPersistent)
 	case a.has(RemoteAtomic) && m.store != nil:
-		return fmt.Errorf("%v needs a region over a slice", RemoteAtomic)
+		if _, ok := m.store.(AtomicStore); !ok {
+			return fmt.Errorf("%v needs a region over a slice or an AtomicStore", RemoteAtomic)
+		}
 	case a.has(RemoteAtomic) && base%wordSize != uint64(misalignment(m.buf)+offset)%wordSize:
 		return fmt.Errorf("%v needs the base %#x to be aligned like the memory, modulo 8", RemoteAtomic, base)
 	}

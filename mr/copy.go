@@ -3,6 +3,7 @@ package mr
 import (
 	"errors"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/memfault"
 )
 
@@ -66,8 +67,14 @@ func (m *memory) makeDurable(offset, length int) (err error) {
 	return m.persist(offset, length)
 }
 
-// changeWord replaces the word at offset with change(old), atomically.
-func (m *memory) changeWord(offset int, change func(old uint64) uint64) (old uint64, err error) {
+// changeWord replaces the word at offset as a change says, atomically.
+func (m *memory) changeWord(offset int, change engine.Change) (old uint64, err error) {
+	if store, ok := m.store.(AtomicStore); ok {
+		m.lend()
+		defer m.reclaim()
+		defer memfault.Catch(&err, memfault.Arm())
+		return store.UpdateWord(int64(offset), change.Apply)
+	}
 	if m.store != nil || (misalignment(m.buf)+offset)%wordSize != 0 {
 		return 0, errors.New("the address is not that of an aligned word in memory")
 	}
@@ -75,7 +82,7 @@ func (m *memory) changeWord(offset int, change func(old uint64) uint64) (old uin
 	word := wordAt(m.buf, offset)
 	for {
 		old = word.Load()
-		if word.CompareAndSwap(old, change(old)) {
+		if word.CompareAndSwap(old, change.Apply(old)) {
 			return old, nil
 		}
 	}

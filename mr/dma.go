@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 
 	"github.com/goroce/roce/internal/engine"
@@ -12,8 +13,8 @@ import (
 
 // A DMA is one queue pair's way into a domain's memory. It is for package qp:
 // programs cannot make one, and its methods are no part of the stable API.
-// Admits, Check, Gather, Inline and Scatter are safe for concurrent use; the other methods
-// are not.
+// Admits, Batches, Check, Gather, Inline, Scatter, Span, Window and WindowKey are safe for
+// concurrent use; the other methods are not.
 type DMA struct {
 	pd *PD
 
@@ -98,6 +99,37 @@ func (d *DMA) Scatter(list []Span, offset int, p []byte) error {
 // Admits reports whether a message may begin to arrive in list now.
 func (d *DMA) Admits(list []Span) bool { return len(list) == 0 || list[0].mem.admits() }
 
+// Batches reports whether list begins in a region that takes batches.
+func (d *DMA) Batches(list []Span) bool {
+	return len(list) > 0 && list[0].mem != nil && list[0].mem.batch
+}
+
+// LatestBatches reports the same of the region of a Read or Write that has just succeeded.
+func (d *DMA) LatestBatches() bool { return d.view.mem.batch }
+
+// Span names memory as libibverbs does, by a region's key and an address in it. If the domain has
+// no such region, the span fails where it is used.
+func (d *DMA) Span(key packet.RKey, addr uint64, length int) Span {
+	m, _ := d.pd.find(key)
+	if m == nil {
+		return Span{mem: &memory{key: key, gone: true}, length: length}
+	}
+	return Span{mem: m, offset: int(min(addr-m.base, math.MaxInt)), length: length}
+}
+
+// Window returns the window that has a key, whatever its tag, or nil.
+func (d *DMA) Window(key packet.RKey) *Window {
+	_, w := d.pd.find(key)
+	return w
+}
+
+// WindowKey returns the key of a window's latest binding, or its first key.
+func (d *DMA) WindowKey(w *Window) packet.RKey {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.key
+}
+
 // Bind carries out b.
 func (d *DMA) Bind(b *Binding) error {
 	d.hasBound = true
@@ -147,8 +179,8 @@ func (d *DMA) Read(at Remote, p []byte, repeated bool) *engine.Refusal {
 	return g.close(g.mem.read(p, g.offset))
 }
 
-// Atomic replaces the word at at, which is aligned, with change(old).
-func (d *DMA) Atomic(at Remote, need Access, change func(old uint64) uint64) (old uint64, _ *engine.Refusal) {
+// Atomic changes the word at at, which is aligned.
+func (d *DMA) Atomic(at Remote, need Access, change engine.Change) (old uint64, _ *engine.Refusal) {
 	g, refusal := d.open(at, need)
 	if refusal != nil {
 		return 0, refusal

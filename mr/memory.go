@@ -9,13 +9,14 @@ import (
 )
 
 // memory is the engine's side of a Region. The engine locks it for each copy, of one
-// packet at most, which is what makes every change here a barrier.
+// packet or batch at most, which is what makes every change here a barrier.
 type memory struct {
 	pd      *PD
 	key     packet.RKey
 	base    uint64
 	size    int
 	shared  bool
+	batch   bool
 	account *engine.Account // of a connection's own store, or nil
 
 	// The lock guards what follows, and is taken after a window's. Whoever only reads

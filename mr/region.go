@@ -34,6 +34,11 @@ type Config struct {
 	// boundary and hold whole words.
 	Shared bool
 
+	// Batch is for a [Store] whose calls are dear. Each then moves up to 60 KiB of one
+	// message, instead of one packet. Data is still stored before it is acknowledged, but
+	// may be read a moment before it is sent.
+	Batch bool
+
 	// Persist makes a range durable, for a FLUSH that asks for persistence. It
 	// runs while the engine is held off the region, and has the limits of a
 	// [Store]'s methods. An error fails the FLUSH.
@@ -50,6 +55,16 @@ type Config struct {
 type Store interface {
 	io.ReaderAt
 	io.WriterAt
+}
+
+// An AtomicStore is a [Store] that also takes atomic operations.
+type AtomicStore interface {
+	Store
+
+	// UpdateWord replaces the 8 bytes at offset, as a number in host byte order, with
+	// update(old), and returns old. The offset plus the region's base is a multiple of 8.
+	// Only the store can make this atomic with its other users.
+	UpdateWord(offset int64, update func(old uint64) uint64) (old uint64, err error)
 }
 
 // A Region is registered memory.
@@ -69,12 +84,12 @@ func (pd *PD) Register(buf []byte, cfg Config) (*Region, error) {
 }
 
 // RegisterStore is [PD.Register] for the first size bytes of store. Such a
-// region cannot be Shared, or take atomic operations.
+// region cannot be Shared, and takes atomic operations only from an [AtomicStore].
 func (pd *PD) RegisterStore(store Store, size int, cfg Config) (*Region, error) {
 	if store == nil || size < 0 || cfg.Shared {
 		return nil, errors.New("mr: register: a store must exist, have a size of 0 or more, and not be Shared")
 	}
-	m := &memory{store: store, size: size}
+	m := &memory{store: store, size: size, batch: cfg.Batch}
 	if holder, ok := store.(engine.AccountHolder); ok {
 		m.account = holder.UnreadAccount()
 		m.account.Open(pd.eng)

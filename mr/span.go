@@ -28,6 +28,8 @@ func (s Span) Len() int { return s.length }
 // need through pd. A nil pd matches any.
 func (s *Span) check(pd *PD, need Access) error {
 	switch m := s.mem; {
+	case m.pd == nil:
+		return fmt.Errorf("no region of the protection domain has the key %v", m.key)
 	case m.gone:
 		return errors.New("its region is deregistered")
 	case pd != nil && m.pd != pd:

@@ -149,7 +149,7 @@ func (r *requester) storeResult(w *sendWQE, offset int, data []byte) error {
 	if w.abandoned() {
 		return nil
 	}
-	return r.dma.Scatter(w.sgl.spans, offset, data)
+	return r.store(w, offset, data)
 }
 
 // retire completes the requests that are done, in order.
@@ -189,6 +189,7 @@ func (r *requester) completeHead(err *Error) {
 	w := r.sq.at(r.head)
 	if w.class == classFetch && r.head < r.started {
 		r.fetching--
+		r.behind.drop()
 	}
 	if c := w.call; c != nil {
 		if c.completeOldest(w, err) {

@@ -2,7 +2,6 @@ package qp
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 
 	"github.com/goroce/roce/internal/engine"
@@ -58,11 +57,8 @@ func (c Config) withDefaults(limits engine.Limits) (Config, error) {
 	c.SendCQ, c.RecvCQ = cmp.Or(c.SendCQ, c.RecvCQ), cmp.Or(c.RecvCQ, c.SendCQ)
 	c.SendDepth, c.RecvDepth = cmp.Or(c.SendDepth, depth), cmp.Or(c.RecvDepth, depth)
 	c.MaxSGE, c.MaxInline = cmp.Or(c.MaxSGE, limits.SGEs), cmp.Or(c.MaxInline, limits.Inline)
-	switch {
-	case c.Type < RC || c.Type > UD:
+	if c.Type < RC || c.Type > UD {
 		return c, fmt.Errorf("%v is not RC, UC or UD", c.Type)
-	case c.SendCQ == nil:
-		return c, errors.New("it needs a CQ")
 	}
 	return c, cmp.Or(
 		checkRange("SendDepth", c.SendDepth, 1, limits.QueueDepth),

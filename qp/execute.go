@@ -87,7 +87,11 @@ func (r *responder) checkFraming(p *packet.Packet) *fault {
 
 // claim takes a receive for the message under way, if it has none yet.
 func (r *responder) claim() bool {
-	r.claimed = r.claimed || r.rq.take(&r.recv)
+	if r.rings != nil {
+		r.claimed = r.claimed || r.recv.takeFrom(r.rings)
+	} else {
+		r.claimed = r.claimed || r.rq.take(&r.recv)
+	}
 	return r.claimed
 }
 
@@ -97,8 +101,9 @@ func (r *responder) executeSend(p *packet.Packet) *fault {
 		if !r.claim() || !r.recvDMA.Admits(r.recv.sgl.spans) {
 			return errNoReceive
 		}
+		r.beginMessage(r.recvDMA.Batches(r.recv.sgl.spans))
 	}
-	if f := r.place(p.Payload); f != nil || !p.Opcode.IsLast() {
+	if f := r.placePacket(p); f != nil || !p.Opcode.IsLast() {
 		return f
 	}
 	c := Completion{Op: CompletedRecv, Len: int(r.placed)}
@@ -112,20 +117,63 @@ func (r *responder) executeSend(p *packet.Packet) *fault {
 	return nil
 }
 
+func (r *responder) beginMessage(batching bool) {
+	r.batching = batching
+	r.behind.drop() // of a message that UC has given up
+}
+
+// placePacket is place for a packet of a SEND.
+func (r *responder) placePacket(p *packet.Packet) *fault {
+	if !r.batching || p.Opcode.IsFirst() {
+		return r.place(p.Payload)
+	}
+	f := r.checkRoom(len(p.Payload))
+	if f == nil {
+		f = r.stage(p)
+	}
+	r.placed += int64(len(p.Payload))
+	return f
+}
+
 // place appends data to the claimed receive.
 func (r *responder) place(data []byte) *fault {
+	f := r.checkRoom(len(data))
+	if f == nil {
+		f = r.scatter(int(r.placed), data)
+	}
+	r.placed += int64(len(data))
+	return f
+}
+
+func (r *responder) checkRoom(n int) *fault {
 	spans := r.recv.sgl.spans
-	if room, _ := measure(spans, len(spans)); r.placed+int64(len(data)) > min(room, longestMessage) {
+	if room, _ := measure(spans, len(spans)); r.placed+int64(n) > min(room, longestMessage) {
 		refusal := engine.Refuse(packet.DropBadReceive, "the message is longer than the posted receive",
-			fmt.Sprintf("at most %d bytes", room), fmt.Sprintf("at least %d", r.placed+int64(len(data))))
+			fmt.Sprintf("at most %d bytes", room), fmt.Sprintf("at least %d", r.placed+int64(n)))
 		return &fault{Refusal: refusal, syndrome: packet.NAKInvalidRequest, status: LocalLengthError}
 	}
-	if err := r.recvDMA.Scatter(spans, int(r.placed), data); err != nil {
+	return nil
+}
+
+func (r *responder) scatter(offset int, data []byte) *fault {
+	if err := r.recvDMA.Scatter(r.recv.sgl.spans, offset, data); err != nil {
 		refusal := engine.Refuse(packet.DropBadReceive, "the posted receive is unusable", "writable memory", err)
 		return &fault{Refusal: refusal, syndrome: packet.NAKRemoteOperation, status: LocalProtectionError}
 	}
-	r.placed += int64(len(data))
 	return nil
+}
+
+// writePacket places the payload of a packet of a WRITE.
+func (r *responder) writePacket(p *packet.Packet) *fault {
+	first := p.Opcode.IsFirst()
+	if r.batching && !first {
+		return r.stage(p)
+	}
+	refusal := r.dma.Write(r.target, p.Payload, first)
+	if first {
+		r.beginMessage(refusal == nil && r.dma.LatestBatches())
+	}
+	return denied(refusal)
 }
 
 func (r *responder) executeWrite(p *packet.Packet) *fault {
@@ -141,7 +189,7 @@ func (r *responder) executeWrite(p *packet.Packet) *fault {
 		return errNoReceive
 	}
 	if n > 0 { // an empty WRITE names no memory
-		if f := denied(r.dma.Write(r.target, p.Payload, p.Opcode.IsFirst())); f != nil {
+		if f := r.writePacket(p); f != nil {
 			return f
 		}
 	}
@@ -213,17 +261,11 @@ func (r *responder) executeAtomic(p *packet.Packet) (original uint64, f *fault) 
 	if at.Addr%wordSize != 0 {
 		return 0, invalid("an atomic's address is misaligned", "a multiple of 8", fmt.Sprintf("%#x", at.Addr))
 	}
-	original, refusal := r.dma.Atomic(at, rightFor(p), func(old uint64) uint64 {
-		switch {
-		case op == packet.OpAtomicWrite:
-			return binary.NativeEndian.Uint64(p.Payload)
-		case op == packet.OpFetchAdd:
-			return old + h.SwapAdd
-		case old == h.Compare:
-			return h.SwapAdd
-		}
-		return old
-	})
+	change := engine.Change{Add: op == packet.OpFetchAdd, IfEqual: op == packet.OpCompareSwap, Operand: h.SwapAdd, Compare: h.Compare}
+	if op == packet.OpAtomicWrite {
+		change.Operand = binary.NativeEndian.Uint64(p.Payload)
+	}
+	original, refusal := r.dma.Atomic(at, rightFor(p), change)
 	return original, denied(refusal)
 }
 

@@ -22,12 +22,13 @@ var errDestroyed = fmt.Errorf("queue pair is destroyed: %w", net.ErrClosed)
 // Its getters (QPN, State, Err, Failed, Endpoint, Query and Stats) never wait for the
 // engine, so the functions that the engine calls may use them. They may also post.
 type QP struct {
-	eng  *engine.Engine
-	slot *engine.Slot
-	task *sched.Task
-	cfg  Config
-	dma  *mr.DMA
-	emit func(Event)
+	eng   *engine.Engine
+	slot  *engine.Slot
+	task  *sched.Task
+	cfg   Config
+	dma   *mr.DMA
+	emit  func(Event)
+	rings Rings // nil unless it is a RingQP, which has no CQs
 
 	// These are shared with the application's goroutines, and have their own locks.
 	sq    sendQueue
@@ -46,7 +47,7 @@ type QP struct {
 
 // New is for package transport. Programs call Device.NewQP.
 func New(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config) (*QP, error) {
-	q, err := build(eng, emit, pd, cfg)
+	q, err := build(eng, emit, pd, cfg, nil)
 	if err != nil {
 		return nil, fmt.Errorf("qp: new QP: %w", err)
 	}
@@ -55,12 +56,15 @@ func New(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config) (*QP, erro
 }
 
 // build makes a queue pair without its goroutine.
-func build(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config) (*QP, error) {
+func build(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, rings Rings) (*QP, error) {
 	cfg, err := cfg.withDefaults(eng.Limits)
 	if err != nil {
 		return nil, err
 	}
-	q := &QP{eng: eng, cfg: cfg, emit: emit}
+	if cfg.SendCQ == nil && rings == nil {
+		return nil, errors.New("it needs a CQ")
+	}
+	q := &QP{eng: eng, cfg: cfg, emit: emit, rings: rings}
 	if q.dma, err = mr.NewDMA(eng, pd); err != nil {
 		return nil, err
 	}
@@ -80,7 +84,7 @@ func build(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config) (*QP, er
 	m := &q.m
 	m.common = common{typ: cfg.Type, slot: q.slot, dma: q.dma, shown: &q.shown}
 	m.req = requester{common: &m.common, sq: &q.sq, sendErr: q.flow.Err}
-	m.resp = responder{common: &m.common, rq: q.rq, recvDMA: recvDMA}
+	m.resp = responder{common: &m.common, rq: q.rq, recvDMA: recvDMA, rings: rings}
 	m.reset()
 	q.admit()
 	return q, nil
@@ -95,15 +99,23 @@ func (q *QP) attachQueues() (recvDMA *mr.DMA, err error) {
 		}
 		q.rq, recvDMA = &srq.queue, srq.dma
 	} else {
-		q.rq, recvDMA = &recvQueue{maxSGE: q.cfg.MaxSGE, ring: make([]recvWQE, q.cfg.RecvDepth)}, q.dma
+		q.rq, recvDMA = &recvQueue{maxSGE: q.cfg.MaxSGE}, q.dma
+	}
+	if q.rings != nil {
+		return recvDMA, nil
+	}
+	if q.cfg.SRQ == nil {
+		q.rq.ring = make([]recvWQE, q.cfg.RecvDepth)
 	}
 	return recvDMA, errors.Join(q.cfg.SendCQ.attach(q), q.cfg.RecvCQ.attach(q))
 }
 
 // release lets go of whatever build took.
 func (q *QP) release() {
-	q.cfg.SendCQ.detach(q)
-	q.cfg.RecvCQ.detach(q)
+	if q.rings == nil {
+		q.cfg.SendCQ.detach(q)
+		q.cfg.RecvCQ.detach(q)
+	}
 	if q.cfg.SRQ != nil && q.rq != nil {
 		q.cfg.SRQ.detach()
 	}

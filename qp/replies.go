@@ -13,6 +13,8 @@ import (
 // A reply answers a READ, an atomic or a FLUSH. It is kept after it is sent, in
 // case the request comes again.
 type reply struct {
+	batching bool // its memory has turned out to take batches
+
 	operation  packet.Operation
 	first, end seq
 	msn        uint32
@@ -167,6 +169,7 @@ func (r *responder) pullReplies(granted *path.Turn) {
 		}
 		r.putReply(t, reply)
 	}
+	r.ahead.drop()
 	if r.lastRead.Length > 0 {
 		r.movedAt = t.Now() // a Store may have taken long
 	}
@@ -218,7 +221,20 @@ func (r *responder) read(reply *reply, payload []byte) *fault {
 	case r.set.access&mr.RemoteRead == 0:
 		return invalid("the queue pair's Access forbids the operation", r.set.access, mr.RemoteRead)
 	}
-	return denied(r.dma.Read(reply.left, payload, reply.next < reply.sent))
+	repeated := reply.next < reply.sent
+	if !reply.batching {
+		refusal := r.dma.Read(reply.left, payload, repeated)
+		reply.batching = refusal == nil && r.dma.LatestBatches()
+		return denied(refusal)
+	}
+	var refusal *engine.Refusal
+	_ = r.ahead.fill(payload, reply.next, int(min(reply.left.Length, batchBytes)), func(into []byte) error {
+		if refusal = r.dma.Read(reply.left, into, repeated); refusal != nil {
+			return refusal
+		}
+		return nil
+	})
+	return denied(refusal)
 }
 
 // abortReply ends a READ whose memory has been taken away. If the data had been

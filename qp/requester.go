@@ -40,6 +40,11 @@ type requester struct {
 	executed   seq   // the responder has carried out the requests before it
 	early      shelf // responses that came while an earlier one was missing
 
+	// See batching.go.
+	ahead    readAhead
+	behind   staging
+	behindAt int
+
 	flight
 	news path.News // what the path is yet to hear
 
@@ -139,6 +144,7 @@ func (r *requester) Pull(granted *path.Turn) {
 	default:
 		r.askForACK(t)
 	}
+	r.ahead.drop()
 	r.retire()
 	if r.draining && r.head == r.started {
 		r.draining = false

@@ -22,6 +22,7 @@ type responder struct {
 	*common
 	rq      *recvQueue
 	recvDMA *mr.DMA // the shared receive queue's, or else the queue pair's own
+	rings   Rings   // if set, receives come from there
 
 	psn      packet.PSN // expected next
 	expected seq        // the same packet
@@ -33,6 +34,13 @@ type responder struct {
 	placed    int64     // bytes so far
 	recv      recvWQE
 	claimed   bool // recv is taken
+
+	// See batching.go.
+	batching     bool // the memory of the message under way takes batches
+	behind       staging
+	behindAt     int
+	behindTarget mr.Remote
+	ahead        readAhead
 
 	pushed  seq // the packet after the latest of a SEND or WRITE
 	owed    owed
@@ -52,7 +60,7 @@ type responder struct {
 
 func (r *responder) reset() {
 	r.forgetEarly()
-	*r = responder{common: r.common, rq: r.rq, recvDMA: r.recvDMA}
+	*r = responder{common: r.common, rq: r.rq, recvDMA: r.recvDMA, rings: r.rings}
 }
 
 func (r *responder) sharesQueue() bool { return r.recvDMA != r.dma }
@@ -67,7 +75,8 @@ func (r *responder) flush() {
 	}
 	r.fatal, r.replies, r.cnpOwed = nil, replies{}, false
 	var err *Error
-	for r.claimed || !r.sharesQueue() && r.claim() {
+	// The limit is for rings, which their program could fill as fast as they are emptied.
+	for left := r.slot.Engine.Limits.QueueDepth; r.claimed || left >= 0 && !r.sharesQueue() && r.claim(); left-- {
 		if err == nil {
 			err = &Error{Status: Flushed, Cause: r.cause}
 		}
@@ -146,7 +155,7 @@ func (r *responder) receiveRequest(p *packet.Packet, datagram []byte) {
 			r.receiveRequest(p, datagram)
 		}
 	case r.comesTooLate(p):
-		r.turnDown(p, errNoReceive) // silence would make the peer think us dead
+		r.turnDown(p.PSN, errNoReceive) // silence would make the peer think us dead
 	default:
 		r.receiveExpected(p, slotless)
 	}
@@ -166,7 +175,7 @@ func (r *responder) receiveExpected(p *packet.Packet, slotless bool) {
 	op := p.Opcode.Operation()
 	packets, f := r.execute(p, slotless)
 	if f != nil {
-		r.turnDown(p, f)
+		r.turnDown(p.PSN, f)
 		return
 	}
 	r.noteExecuted(p)
@@ -188,14 +197,14 @@ func (r *responder) receiveExpected(p *packet.Packet, slotless bool) {
 }
 
 // turnDown answers a request that could not be carried out.
-func (r *responder) turnDown(p *packet.Packet, f *fault) {
+func (r *responder) turnDown(psn packet.PSN, f *fault) {
 	r.countFault(f)
 	r.silent = true
 	if f == errNoReceive {
-		r.owe(packet.RNRNAK(r.set.rnrDelay), p.PSN)
+		r.owe(packet.RNRNAK(r.set.rnrDelay), psn)
 		return
 	}
-	f.psn, r.fatal = p.PSN, f
+	f.psn, r.fatal = psn, f
 	if r.replies.pending == 0 {
 		r.refuse(f)
 	}

@@ -124,17 +124,18 @@ func (sq *sendQueue) discard(n int) {
 	}
 }
 
-// retire gives the slots before head back to the posters.
-func (sq *sendQueue) retire(head uint64) {
+// retire gives the slots before head back to the posters, and returns how many.
+func (sq *sendQueue) retire(head uint64) int {
 	old := sq.head.Load()
 	if old == head {
-		return
+		return 0
 	}
 	sq.ring.vacate(old, head)
 	sq.head.Store(head)
 	if sq.waiters.Load() > 0 {
 		signal(sq.room)
 	}
+	return int(head - old)
 }
 
 // refuse makes posts fail with err, or succeed again if that is nil.

@@ -329,7 +329,7 @@ func (d *simDriver) activity() activity {
 func (h *simHost) newCQ(size int) *CQ { return result(NewCQ(h.Engine, func(Event) {}, size)) }
 
 func (h *simHost) newDriver(cfg Config) *simDriver {
-	d := &simDriver{host: h, q: result(build(h.Engine, func(Event) {}, h.pd, cfg)), afterStep: func() {}}
+	d := &simDriver{host: h, q: result(build(h.Engine, func(Event) {}, h.pd, cfg, nil)), afterStep: func() {}}
 	h.world.drivers = append(h.world.drivers, d)
 	return d
 }

@@ -60,7 +60,7 @@ func (r *requester) start(t *turn, w *sendWQE) bool {
 func (r *requester) prepareToStart(w *sendWQE) bool {
 	w.lock()
 	defer w.unlock()
-	if w.withdrawn() {
+	if w.withdrawn() || w.err != nil {
 		return true
 	}
 	if w.class == classLocal && r.waiting == engine.NoWait {

@@ -56,7 +56,7 @@ func (q *QP) begin(role sched.Role) {
 		m.selective = q.flow.Peer().SelectiveRepeat
 	}
 	q.followCancellation()
-	if q.cfg.SendCQ.overflowed.Load() || q.cfg.RecvCQ.overflowed.Load() {
+	if q.rings == nil && (q.cfg.SendCQ.overflowed.Load() || q.cfg.RecvCQ.overflowed.Load()) {
 		m.failWith(EventQPFatal, fmt.Errorf("its %w", ErrOverflow))
 	}
 }
@@ -109,6 +109,7 @@ func (q *QP) receive() {
 	for _, b := range q.inbox {
 		q.receiveBatch(b)
 	}
+	q.m.storeBatches()
 	q.inbox = q.slot.Free(q.inbox)
 }
 
@@ -231,7 +232,9 @@ func (q *QP) sendReplies(role sched.Role, outcome *sched.Outcome) {
 // places in the send queue come first, so that whoever sees a completion can post again.
 func (q *QP) publish() bool {
 	m, r := &q.m, &q.m.results
-	q.sq.retire(m.req.head)
+	if n := q.sq.retire(m.req.head); n > 0 && q.rings != nil {
+		q.rings.Retire(n)
+	}
 	if !r.any {
 		return false
 	}
@@ -255,6 +258,11 @@ func (q *QP) publish() bool {
 }
 
 func (q *QP) pushCompletions() {
+	if q.rings != nil {
+		q.m.results.sends.handTo(q.rings, false)
+		q.m.results.receives.handTo(q.rings, true)
+		return
+	}
 	q.m.results.sends.pushTo(q.cfg.SendCQ)
 	q.m.results.receives.pushTo(q.cfg.RecvCQ)
 }

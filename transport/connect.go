@@ -100,7 +100,7 @@ func (d *Device) confirm(x *cm.Exchange, t *terms) (*QPConn, error) {
 		info.ResponderDepth = min(int(rep.InitiatorDepth), d.eng.Limits.ReadDepth)
 	}
 	if err := t.connect(x, &rep.Offer, info); err != nil {
-		return nil, d.cm.Do(func(m *cm.Machine) error {
+		return nil, d.eng.Manager.Do(func(m *cm.Machine) error {
 			m.Abandon(x, err)
 			return err
 		})
@@ -192,7 +192,7 @@ func (d *Device) call(ctx context.Context, qpFailed <-chan struct{}, begin func(
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	if err := d.cm.Do(func(m *cm.Machine) error { x = begin(m); return nil }); err != nil {
+	if err := d.eng.Manager.Do(func(m *cm.Machine) error { x = begin(m); return nil }); err != nil {
 		return nil, err
 	}
 	select {
@@ -204,7 +204,7 @@ func (d *Device) call(ctx context.Context, qpFailed <-chan struct{}, begin func(
 	if x.IsReady() {
 		return x, nil
 	}
-	return x, d.cm.Do(func(m *cm.Machine) error { return giveUp(ctx, m, x) })
+	return x, d.eng.Manager.Do(func(m *cm.Machine) error { return giveUp(ctx, m, x) })
 }
 
 var errQPStopped = errors.New("the queue pair failed or was destroyed meanwhile")

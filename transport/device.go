@@ -10,7 +10,6 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/udp"
@@ -27,7 +26,6 @@ type Device struct {
 	addresses *addresses
 	events    *eventQueue
 	stopWatch func()
-	cm        *cm.Driver
 	qpConns   sync.WaitGroup
 	shutdown  shutdownHooks
 

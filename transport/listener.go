@@ -78,7 +78,7 @@ func (d *Device) ListenWith(addr string, cfg ListenConfig) (_ *Listener, err err
 		return nil, err
 	}
 	l := &Listener{dev: d}
-	if err := d.cm.Do(func(m *cm.Machine) (err error) { l.cm, err = m.Listen(service); return err }); err != nil {
+	if err := d.eng.Manager.Do(func(m *cm.Machine) (err error) { l.cm, err = m.Listen(service); return err }); err != nil {
 		return nil, err
 	}
 	l.addr = Addr{Device: netip.AddrPortFrom(cmp.Or(service.IP, d.Addr().Addr()), d.Addr().Port()), Port: l.cm.Port()}
@@ -158,7 +158,7 @@ func (l *Listener) Request(ctx context.Context) (_ *Request, err error) {
 // take returns the next request, if there is one.
 func (l *Listener) take() (*Request, error) {
 	var x *cm.Exchange
-	if err := l.dev.cm.Do(func(m *cm.Machine) error { x = m.Take(l.cm); return nil }); x == nil {
+	if err := l.dev.eng.Manager.Do(func(m *cm.Machine) error { x = m.Take(l.cm); return nil }); x == nil {
 		return nil, err
 	}
 	return newRequest(l.dev, x), nil
@@ -167,7 +167,7 @@ func (l *Listener) take() (*Request, error) {
 // Close frees the port, refuses the requests that await a decision, and ends
 // waiting calls. Accepted connections live on. It always returns nil.
 func (l *Listener) Close() error {
-	_ = l.dev.cm.Do(func(m *cm.Machine) error { // a closed device has closed its listeners
+	_ = l.dev.eng.Manager.Do(func(m *cm.Machine) error { // a closed device has closed its listeners
 		m.Unlisten(l.cm)
 		return nil
 	})

@@ -24,7 +24,7 @@ func (d *Device) startCM() {
 	if d.eng.Extensions {
 		guid = cm.MarkedGUID(uint64(d.eng.Paths.Life()))
 	}
-	d.cm = cm.Start(cm.Config{
+	d.eng.Manager = cm.Start(cm.Config{
 		GUID: guid, ProbeCame: d.eng.Paths.ProbeCame,
 		Send: d.sendManagement,
 		MTU: func(local, peer netip.Addr) (int, error) {
@@ -54,7 +54,7 @@ func (d *Device) stopCM() {
 	if host, ok := d.network.(interface{ Crashed() bool }); ok && host.Crashed() {
 		patience = 0 // no peer can hear a crashed test host, let alone confirm
 	}
-	d.cm.Close(patience)
+	d.eng.Manager.Close(patience)
 	d.qpConns.Wait()
 }
 
@@ -76,7 +76,7 @@ func (d *Device) receiveManagement(envelope link.Envelope, datagram []byte) {
 			drop.Reason, drop.Actual = packet.DropBadMAD, err.Error()
 			break
 		}
-		if d.cm.Deliver(envelope, msg) {
+		if d.eng.Manager.Deliver(envelope, msg) {
 			return
 		}
 		drop.Reason = packet.DropInboxFull

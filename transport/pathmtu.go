@@ -46,7 +46,7 @@ func (d *Device) checkReply(ctx context.Context, q *qp.QP, g *path.Gauge, call c
 	if mtu == asked {
 		return mtu, nil
 	}
-	return mtu, d.cm.Do(func(m *cm.Machine) error {
+	return mtu, d.eng.Manager.Do(func(m *cm.Machine) error {
 		if err != nil {
 			m.Abandon(x, err)
 		} else {

@@ -120,7 +120,7 @@ func (c *QPConn) Disconnect(ctx context.Context) (err error) {
 // the connection manager's goroutine, returns nil.
 func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(*cm.Machine) error) (*QPConn, error) {
 	c, failed := &QPConn{info: info, qp: q, exchange: x, done: make(chan struct{}), ended: make(chan struct{})}, q.Failed()
-	err := d.cm.Do(func(m *cm.Machine) error {
+	err := d.eng.Manager.Do(func(m *cm.Machine) error {
 		if err := settle(m); err != nil {
 			return err
 		}
@@ -148,7 +148,7 @@ func (c *QPConn) follow(d *Device, failed <-chan struct{}) {
 		c.qp.Fail(c.exchange.Err())
 	}
 	c.noteEnd(stopCause(c.qp))
-	_ = d.cm.Do(func(m *cm.Machine) error { // once it has stopped, there is nobody to tell
+	_ = d.eng.Manager.Do(func(m *cm.Machine) error { // once it has stopped, there is nobody to tell
 		m.Disconnect(c.exchange, c.err)
 		return nil
 	})

@@ -71,7 +71,7 @@ func (r *Request) AcceptQP(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *
 	}
 	rep.Offer = t.offer
 	copy(rep.Private[:], cfg.PrivateData)
-	if err := r.dev.cm.Do(func(m *cm.Machine) error { return m.Accept(x, rep) }); err != nil {
+	if err := r.dev.eng.Manager.Do(func(m *cm.Machine) error { return m.Accept(x, rep) }); err != nil {
 		q.Fail(err)
 		return nil, publicError(err)
 	}
@@ -159,7 +159,7 @@ func (r *Request) Answer(q *qp.QP, data []byte) (err error) {
 	}
 	rep.QPN, rep.QKey = q.QPN(), *info.Attr.QKey
 	copy(rep.Private[:], data)
-	return r.dev.cm.Do(func(m *cm.Machine) error { return m.Answer(r.exchange, rep) })
+	return r.dev.eng.Manager.Do(func(m *cm.Machine) error { return m.Answer(r.exchange, rep) })
 }
 
 // Reject turns the request down, with up to 148 bytes of private data, or 136
@@ -173,5 +173,5 @@ func (r *Request) Reject(data []byte) (err error) {
 	if err := checkData(data, room); err != nil {
 		return err
 	}
-	return r.dev.cm.Do(func(m *cm.Machine) error { return m.Reject(r.exchange, data) })
+	return r.dev.eng.Manager.Do(func(m *cm.Machine) error { return m.Reject(r.exchange, data) })
 }

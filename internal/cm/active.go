@@ -14,6 +14,7 @@ import (
 type Call struct {
 	Path     link.Envelope
 	Port     uint16 // of the service
+	From     uint16 // our own port; 0 for a random one
 	Data     []byte // must fit behind the IP header
 	Patience time.Duration
 	Probed   bool // the path MTU is a guess, and a probe has gone ahead
@@ -47,7 +48,10 @@ func (m *Machine) Lookup(call Call) *Exchange {
 }
 
 func (m *Machine) call(s state, call Call, request mad.Message, private []byte) *Exchange {
-	ip := mad.IPHeader{Src: netip.AddrPortFrom(call.Path.Src.Addr(), m.ephemeralPort()), Dst: call.Path.Dst.Addr()}
+	if call.From == 0 {
+		call.From = m.ephemeralPort()
+	}
+	ip := mad.IPHeader{Src: netip.AddrPortFrom(call.Path.Src.Addr(), call.From), Dst: call.Path.Dst.Addr()}
 	copy(private, append(ip.Append(nil), call.Data...))
 	x := m.newExchange(s, call.Path, request, ip)
 	x.transaction = m.newTransaction(call.Probed)
@@ -111,8 +115,7 @@ func (m *Machine) receiveSIDRREP(x *Exchange, rep *mad.SIDRREP) {
 	m.finish(x, &RejectError{Reason: reasonFor(rep.Status), Data: rep.Private[:]}, nil)
 }
 
-// reasonFor and statusFor translate between the refusals of lookups and of
-// connections.
+// reasonFor translates the refusal of a lookup into that of a connection.
 func reasonFor(s mad.Status) mad.Reason {
 	switch s {
 	case mad.StatusUnsupported:
@@ -126,7 +129,8 @@ func reasonFor(s mad.Status) mad.Reason {
 	}
 }
 
-func statusFor(r mad.Reason) mad.Status {
+// StatusFor translates the refusal of a connection into that of a lookup.
+func StatusFor(r mad.Reason) mad.Status {
 	switch r {
 	case mad.ReasonServiceID:
 		return mad.StatusUnsupported

@@ -19,6 +19,9 @@ type ListenConfig struct {
 	MTU     int // the largest to agree to
 	Backlog int
 	Expiry  time.Duration
+
+	// SparesTaken leaves the requests that were taken to their owner when the listener closes.
+	SparesTaken bool
 }
 
 // A Listener holds the undecided requests for one service.
@@ -103,7 +106,7 @@ func (m *Machine) Unlisten(l *Listener) {
 		delete(m.listeners, service)
 	}
 	for _, x := range m.requests {
-		if x.listener == l {
+		if x.listener == l && (!l.cfg.SparesTaken || slices.Contains(l.queue, x)) {
 			m.refuse(x, mad.ReasonServiceID, nil, net.ErrClosed)
 		}
 	}

@@ -135,7 +135,7 @@ func (m *Machine) turnAway(a arrival, reason mad.Reason, why string) {
 
 func refusal(request mad.Message, reason mad.Reason, data []byte) mad.Message {
 	if lookup, ok := request.(*mad.SIDRREQ); ok {
-		rep := &mad.SIDRREP{Header: answering(request), Status: statusFor(reason), Service: lookup.Service}
+		rep := &mad.SIDRREP{Header: answering(request), Status: StatusFor(reason), Service: lookup.Service}
 		copy(rep.Private[:], data)
 		return rep
 	}

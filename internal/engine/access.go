@@ -23,6 +23,25 @@ const (
 // ErrWouldWait means that an access with [NoWait] was not made.
 var ErrWouldWait = errors.New("the memory is not at hand")
 
+// A Change is what an atomic operation does to a word.
+type Change struct {
+	Add     bool // Operand is added, instead of taking the word's place
+	IfEqual bool // nothing happens unless the word is Compare
+	Operand uint64
+	Compare uint64
+}
+
+// Apply returns what becomes of a word.
+func (c Change) Apply(old uint64) uint64 {
+	switch {
+	case c.IfEqual && old != c.Compare:
+		return old
+	case c.Add:
+		return old + c.Operand
+	}
+	return c.Operand
+}
+
 // A Refusal is why a peer's request cannot be carried out.
 //
 //nolint:errname // a verdict first, and an error only as a cause

@@ -17,6 +17,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/keepalive"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
@@ -71,8 +72,9 @@ type Engine struct {
 	Sched       *sched.Scheduler
 	Paths       *path.Table
 	Keepalive   *keepalive.Table
-	MaxInFlight int  // bytes that may be in flight to one peer
-	Extensions  bool // the device speaks more than standard RoCEv2 to peers that do
+	Manager     *cm.Driver // the device sets it before Start
+	MaxInFlight int        // bytes that may be in flight to one peer
+	Extensions  bool       // the device speaks more than standard RoCEv2 to peers that do
 
 	goroutines sync.WaitGroup // the readers and the gatherer
 	done       chan struct{}

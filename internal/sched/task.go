@@ -188,6 +188,14 @@ func (t *Task) Posted(post Post) {
 	}
 }
 
+// StepOrWake runs a whole step on the caller's goroutine, and leaves the rest to the task's. It is
+// for a caller that may wait, and that the application waits for in turn.
+func (t *Task) StepOrWake() {
+	if outcome := t.tryStep(Sole); outcome.More || outcome.Declined {
+		t.Wake()
+	}
+}
+
 // WakeSoon asks for a step within d, which is far less than a timer can keep to. Only
 // a reader that is polling can promise that, and WakeSoon reports whether one did.
 func (t *Task) WakeSoon(d time.Duration) bool {

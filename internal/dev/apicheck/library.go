@@ -15,7 +15,7 @@ var (
 
 	// engineOnly are exported only so that one of our packages can build another's
 	// objects. They need internal types, so users cannot call them.
-	engineOnly = []string{"mr.DMA", "mr.NewDMA", "mr.NewPD", "qp.New", "qp.NewCQ", "qp.NewSRQ", "transport.OpenOn"}
+	engineOnly = []string{"mr.DMA", "mr.NewDMA", "mr.NewPD", "qp.New", "qp.NewCQ", "qp.NewSRQ", "qp.NewRingQP", "qp.RingQP", "qp.Rings", "transport.OpenOn"}
 
 	// growing matches the structs that may gain a slice or a function, and so do
 	// not promise ==.
