@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/goroce/roce/gid"
+	"github.com/goroce/roce/internal/tool/exec"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/transport"
 )
@@ -23,6 +24,7 @@ type deviceReport struct {
 	Limits   limitsReport   `json:"limits"`
 	Buffers  buffersReport  `json:"socket_buffers"`
 	Offloads offloadsReport `json:"offloads"`
+	Exec     execReport     `json:"exec"`
 	Advice   []string       `json:"advice"`
 }
 
@@ -67,6 +69,11 @@ type offloadsReport struct {
 	Batched bool `json:"batched"`
 }
 
+type execReport struct {
+	Works bool   `json:"works"`
+	Why   string `json:"why_not"` // with the cure
+}
+
 func newDevinfoCommand() *cobra.Command {
 	var device deviceFlags
 	var asJSON bool
@@ -109,6 +116,10 @@ func inspect(cfg transport.Config) (*deviceReport, error) {
 		Buffers:  buffersReport{info.ReceiveBuffer, info.SendBuffer, info.Window},
 		Offloads: offloadsReport{info.GSO, info.GRO, info.Batched},
 		Advice:   advise(info, cfg.SocketBuffer),
+	}
+	r.Exec.Works = true
+	if err := exec.Check(); err != nil {
+		r.Exec = execReport{Why: err.Error()}
 	}
 	for index, e := range dev.GIDs() {
 		name := fmt.Sprint(e.Interface)
@@ -161,6 +172,7 @@ func (r *deviceReport) print(out io.Writer) error {
 	fmt.Fprintf(table, "\t%d requests in a queue, %d completions in a CQ\n", l.QueueDepth, l.CQSize)
 	fmt.Fprintf(table, "\t%d SGEs, %s inline, READ depth %d\n", l.SGEs, byteSize(l.Inline), l.ReadDepth)
 	fmt.Fprintf(table, "\t%s of receive memory, %s of unread data\n", byteSize(l.ReceiveMemory), byteSize(l.UnreadMemory))
+	fmt.Fprintf(table, "roce exec\t%s\n", map[bool]string{true: "works here", false: "cannot work here: " + r.Exec.Why}[r.Exec.Works])
 	fmt.Fprintf(table, "\nINDEX\tGID\tTYPE\tINTERFACE\tVLAN\tMAC\n")
 	for _, g := range r.GIDs {
 		fmt.Fprintf(table, "%d\t%v\t%s\t%s\t%d\t%s\n", g.Index, g.GID, g.Type, g.Interface, g.VLAN, g.MAC)

@@ -24,8 +24,12 @@ const (
 )
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop) // a second Ctrl-C ends the process at once
+	ctx := context.Background()
+	if len(os.Args) < 2 || os.Args[1] != execName { // whose signals are its program's
+		var stop func()
+		ctx, stop = signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+		context.AfterFunc(ctx, stop) // a second Ctrl-C ends the process at once
+	}
 	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
 }
 
@@ -37,14 +41,20 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	root.SetOut(stdout)
 	root.SetErr(stderr)
 	cmd, err := root.ExecuteContextC(ctx)
-	if err == nil {
-		return 0
-	}
 	status := exitFailure
-	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
+	switch exit, isProgram := errors.AsType[programExit](err); {
+	case err == nil:
+		return 0
+	case isProgram:
+		if status, err = exit.Status, exit.err; exit.Repeat != nil {
+			defer exit.Repeat()
+		}
+	case ctx.Err() != nil && errors.Is(err, context.Canceled):
 		status, err = exitInterrupted, errors.New("interrupted")
 	}
-	fmt.Fprintf(stderr, "%s: %s\n", cmd.CommandPath(), oneLine(err))
+	if err != nil {
+		fmt.Fprintf(stderr, "%s: %s\n", cmd.CommandPath(), oneLine(err))
+	}
 	return status
 }
 
@@ -62,6 +72,7 @@ func newRootCommand() *cobra.Command {
 	root.AddCommand(
 		newDemoCommand(),
 		newDevinfoCommand(),
+		newExecCommand(),
 		newPingpongCommand(),
 		newPerfCommand(),
 		newRpingCommand(),

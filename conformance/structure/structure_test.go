@@ -35,14 +35,15 @@ var layers = [][]string{
 	{"transport/stream/internal/framing", "transport/stream/internal/pipe"},
 	{"transport/stream/internal/ring", "transport/stream/internal/trunk"},
 	{"transport/capture", "transport/rocetest", "transport/stream"},
-	{"internal/tool/stall"},
-	{"internal/tool/handshake"},
-	{"internal/tool/decode", "internal/tool/demo", "internal/tool/perftest", "internal/tool/pingpong", "internal/tool/rping"},
+	{"internal/tool/stall", "internal/tool/exec/abi", "internal/tool/exec/faults"},
+	{"internal/tool/handshake", "internal/tool/exec/child"},
+	{"internal/tool/exec/supervisor", "internal/tool/exec/uverbs", "internal/tool/exec/rdmacm"},
+	{"internal/tool/exec", "internal/tool/decode", "internal/tool/demo", "internal/tool/perftest", "internal/tool/pingpong", "internal/tool/rping"},
 	{"cmd/roce"},
 }
 
-// networks lists the one importer of each network. All the rest knows only package link.
-var networks = map[string]string{"internal/udp": "transport", "internal/simnet": "transport/rocetest"}
+// networks lists the importers of each network. All the rest knows only package link.
+var networks = map[string][]string{"internal/udp": {"transport", "internal/tool/exec"}, "internal/simnet": {"transport/rocetest"}}
 
 func layerOf(folder string) int {
 	return slices.IndexFunc(layers, func(row []string) bool { return slices.Contains(row, folder) })
@@ -72,8 +73,8 @@ func TestImportsPointOneWay(t *testing.T) {
 			if forTests(dep) || layerOf(dep) >= layerOf(folder) {
 				t.Errorf("%s imports %s, which is not below it", folder, dep)
 			}
-			if importer, isNetwork := networks[dep]; isNetwork && folder != importer {
-				t.Errorf("%s imports %s, which only %s may", folder, dep, importer)
+			if importers, isNetwork := networks[dep]; isNetwork && !slices.Contains(importers, folder) {
+				t.Errorf("%s imports %s, which only %s may", folder, dep, importers)
 			}
 		}
 	}

@@ -1,0 +1,219 @@
+package abi
+
+import "github.com/goroce/roce/packet"
+
+// This file has the commands that are written to the rdma_cm file, without their headers. Later
+// versions have appended fields to some, and those are left out.
+
+// A CMCommand is the number of one.
+type CMCommand uint32
+
+// The commands that librdmacm sends once it has been refused InfiniBand's own addresses.
+const (
+	CMCreateID CMCommand = iota
+	CMDestroyID
+	CMBindIP
+	CMResolveIP
+	CMResolveRoute
+	CMQueryRoute
+	CMConnect
+	CMListen
+	CMAccept
+	CMReject
+	CMDisconnect
+	CMInitQPAttr
+	CMGetEvent
+	_
+	CMSetOption
+	CMNotify
+	CMJoinIP
+	CMLeave
+	CMMigrateID
+)
+
+// A CMHeader begins each command. Its lengths are in bytes.
+type CMHeader struct {
+	Command CMCommand
+	In, Out uint16
+}
+
+// A PortSpace is a kind of service.
+type PortSpace uint16
+
+// The port spaces of IP addresses.
+const (
+	SpaceTCP PortSpace = 0x0106
+	SpaceUDP PortSpace = 0x0111
+)
+
+// CreateID is the body of CREATE_ID, whose response is an [Object].
+type CreateID struct {
+	Tag      Tag
+	Response Address
+	Space    PortSpace
+	QPType   uint8
+	_        [5]uint8
+}
+
+// A Question is the body of a command that names an ID or a group, and has a response.
+type Question struct {
+	Response Address
+	ID       Handle
+	Argument uint32
+}
+
+// An Order is the body of one that has none.
+type Order struct {
+	ID       Handle
+	Argument uint32
+}
+
+// BindIP is the body of BIND_IP.
+type BindIP struct {
+	_    Address
+	Addr Sockaddr
+	ID   Handle
+}
+
+// ResolveIP is the body of RESOLVE_IP.
+type ResolveIP struct {
+	Src, Dst Sockaddr
+	ID       Handle
+	_        uint32
+}
+
+// A Path describes the way to a peer.
+type Path struct {
+	DGID, SGID             GID
+	_                      [12]byte
+	Reversible, MTU        uint32
+	PKey                   uint16
+	HopLimit, TrafficClass uint8
+	Paths, _, MTUSelector  uint8
+	RateSelector, Rate     uint8
+	LifeSelector, Life, _  uint8
+}
+
+// Route is the response to QUERY_ROUTE.
+type Route struct {
+	NodeGUID [8]byte
+	Path, _  Path
+	Src, Dst Sockaddr
+	Paths    uint32
+	Port     uint8
+	_        [3]uint8
+	Device   uint32 // its index
+	_        uint32
+}
+
+// ConnParam is the terms of a connection.
+type ConnParam struct {
+	QPN                              packet.QPN
+	QKey                             packet.QKey
+	Private                          [256]byte
+	PrivateLen, SRQ                  uint8
+	ResponderDepth, InitiatorDepth   uint8
+	FlowControl, Retries, RNRRetries uint8
+	Valid                            uint8
+}
+
+// DatagramParam tells how to reach a datagram service or a group.
+type DatagramParam struct {
+	QPN        packet.QPN
+	QKey       packet.QKey
+	Vector     AddressVector
+	Private    [256]byte
+	PrivateLen uint8
+	_          [7]uint8
+}
+
+// Connect is the body of CONNECT.
+type Connect struct {
+	ConnParam
+	ID Handle
+}
+
+// Accept is the body of ACCEPT.
+type Accept struct {
+	Tag Tag
+	ConnParam
+	ID Handle
+	_  uint32
+}
+
+// Reject is the body of REJECT.
+type Reject struct {
+	ID         Handle
+	PrivateLen uint8
+	_          [3]uint8
+	Private    [256]byte
+}
+
+// QPAttr is the response to INIT_QP_ATTR.
+type QPAttr struct {
+	Mask     AttrMask
+	State, _ uint32
+	MTU, _   uint32
+	Numbering
+	Vector, _ AddressVector
+	_         Capacity
+	_         [6]uint8
+	Tuning
+	_ [5]uint8
+}
+
+// JoinIP is the body of JOIN_IP_MCAST, whose response is an [Object].
+type JoinIP struct {
+	Response Address
+	Tag      Tag
+	Group    Sockaddr
+	ID       Handle
+}
+
+// SetOption is the body of SET_OPTION.
+type SetOption struct {
+	Value               Address
+	ID                  Handle
+	Level, Name, Length uint32
+}
+
+// The options of level 0.
+const (
+	OptionTOS = iota
+	OptionReuseAddr
+	OptionAFOnly
+	OptionAckTimeout
+)
+
+// A CMEventType says what has happened to an ID.
+type CMEventType uint32
+
+// The events.
+const (
+	AddrResolved CMEventType = iota
+	AddrError
+	RouteResolved
+	_
+	ConnectRequest
+	ConnectResponse
+	_
+	Unreachable
+	Rejected
+	Established
+	Disconnected
+	_
+	MulticastJoin
+	_
+	_
+	TimewaitExit
+)
+
+// A CMEvent is the response to GET_EVENT.
+type CMEvent struct {
+	Tag    Tag
+	ID     Handle
+	Type   CMEventType
+	Status int32
+	Param  [304]byte // a ConnParam or a DatagramParam
+	_      [12]byte
+}

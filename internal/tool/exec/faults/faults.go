@@ -1,0 +1,119 @@
+// Package faults makes a real network lose, delay, reorder and duplicate a device's packets.
+package faults
+
+import (
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+)
+
+// A Config says what befalls each packet, once, whether it is leaving or arriving.
+type Config struct {
+	Loss, Reorder, Duplicate float64 // from 0 to 1
+	Delay                    time.Duration
+	Seed                     uint64
+}
+
+// IsClean reports whether nothing does.
+func (c Config) IsClean() bool { return c == Config{Seed: c.Seed} }
+
+// Wrap returns a network like n, but with faults.
+func Wrap(n link.Network, cfg Config) link.Network { return network{n, cfg} }
+
+type network struct {
+	link.Network
+	cfg Config
+}
+
+// Listen opens a socket without offloads, so that each datagram is sealed to travel alone.
+func (n network) Listen(addr netip.AddrPort, opts link.Options) (link.Socket, error) {
+	opts.NoGSO = true
+	inner, err := n.Network.Listen(addr, opts)
+	if err != nil {
+		return nil, err
+	}
+	s := &socket{Socket: inner, cfg: n.cfg, closed: make(chan struct{})}
+	s.out = newLine(n.cfg, rand.NewPCG(n.cfg.Seed, 0), s.closed, func(b *link.Batch) {
+		_ = inner.Send(b) // a failure is one more loss
+		b.Free()
+	})
+	return s, nil
+}
+
+type socket struct {
+	link.Socket
+	cfg    Config
+	out    *line
+	closed chan struct{}
+}
+
+func (s *socket) Send(b *link.Batch) error {
+	s.out.take(b)
+	return nil
+}
+
+// Close first lets the last words of the device's queue pairs out.
+func (s *socket) Close() error {
+	s.out.drain()
+	close(s.closed)
+	return s.Socket.Close()
+}
+
+func (s *socket) Receiver() link.Receiver { return s.impair(s.Socket.Receiver()) }
+
+func (s *socket) Join(group, local netip.Addr) (link.Receiver, error) {
+	r, err := s.Socket.Join(group, local)
+	if r != nil {
+		r = s.impair(r)
+	}
+	return r, err
+}
+
+// impair reads from a receiver until that is closed, and returns one for what is left of its packets.
+func (s *socket) impair(from link.Receiver) link.Receiver {
+	const room = 256
+	r := receiver{arrivals: make(chan *link.Batch, room), closed: make(chan struct{})}
+	deliver := func(b *link.Batch) {
+		select {
+		case r.arrivals <- b:
+		case <-s.closed:
+		}
+	}
+	in, own := newLine(s.cfg, rand.NewPCG(s.cfg.Seed, 1), r.closed, deliver), s.Info().Addr.Addr()
+	go func() {
+		defer close(r.closed)
+		var batches link.Batches
+		defer batches.Free()
+		for n, err := from.Receive(&batches); err == nil; n, err = from.Receive(&batches) {
+			for _, b := range batches[:n] {
+				if b.Src.Addr() == own { // it has met its fate on the way out
+					deliver(b.Clone(0, len(b.Buf)))
+				} else {
+					in.take(b)
+				}
+			}
+		}
+	}()
+	return r
+}
+
+type receiver struct {
+	arrivals chan *link.Batch
+	closed   chan struct{}
+}
+
+func (r receiver) Receive(batches *link.Batches) (n int, _ error) {
+	batches.Free()
+	select {
+	case batches[0] = <-r.arrivals:
+	case <-r.closed:
+		return 0, net.ErrClosed
+	}
+	for n = 1; n < len(batches) && len(r.arrivals) > 0; n++ {
+		batches[n] = <-r.arrivals
+	}
+	return n, nil
+}

@@ -1,0 +1,159 @@
+//go:build linux && (amd64 || arm64)
+
+package rdmacm
+
+import (
+	"net/netip"
+	"slices"
+	"syscall"
+
+	"go.uber.org/zap"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/tool/exec/abi"
+	"github.com/goroce/roce/internal/tool/exec/child"
+	"github.com/goroce/roce/packet"
+)
+
+// This file is an ID's addresses, port and route.
+
+type service struct {
+	space abi.PortSpace
+	port  uint16
+}
+
+// Linux's range of ports for those that name none.
+const firstEphemeral, ephemeralPorts = 32768, 28232
+
+const hopLimit = 64
+
+func (i *id) bindIP(_ *request, in *abi.BindIP) error { return i.bind(in.Addr.AddrPort()) }
+
+// bind takes any loopback address for the device's own, which need not be 127.0.0.1.
+func (i *id) bind(addr netip.AddrPort) error {
+	ip := addr.Addr().Unmap()
+	switch err := i.expect(idle); {
+	case err != nil:
+		return err
+	case !ip.IsValid():
+		return child.Refuse(syscall.EAFNOSUPPORT, "the address is neither IPv4 nor IPv6")
+	case !ip.IsUnspecified() && !ip.IsLoopback() && ip != i.addr.WithZone(""):
+		return child.Refuse(syscall.ENODEV, "the device is at %v, not %v; give roce exec --bind %[2]v", i.addr, ip)
+	}
+	s := service{i.space, addr.Port()}
+	if s.port == 0 {
+		s.port = i.freePort()
+	}
+	if s.port == 0 || slices.ContainsFunc(i.bound[s], func(other *id) bool { return !i.reuseAddr || !other.reuseAddr || other.state == listening }) {
+		return child.Refuse(syscall.EADDRINUSE, "port %d is taken", s.port)
+	}
+	i.bound[s] = append(i.bound[s], i)
+	i.src, i.hasPort, i.state = netip.AddrPortFrom(addr.Addr(), s.port), true, bound
+	return nil
+}
+
+func (i *id) freePort() uint16 {
+	start := i.eng.Random() % ephemeralPorts
+	for n := range uint64(ephemeralPorts) {
+		if port := uint16(firstEphemeral + (start+n)%ephemeralPorts); i.bound[service{i.space, port}] == nil {
+			return port
+		}
+	}
+	return 0
+}
+
+func (i *id) unbind() {
+	if s := (service{i.space, i.src.Port()}); i.hasPort {
+		if i.bound[s] = slices.DeleteFunc(i.bound[s], func(other *id) bool { return other == i }); len(i.bound[s]) == 0 {
+			delete(i.bound, s)
+		}
+	}
+}
+
+// bindIfIdle binds an ID that the program has not, to src if that is valid.
+func (i *id) bindIfIdle(src netip.AddrPort) error {
+	if i.state != idle {
+		return i.expect(bound)
+	}
+	if !src.IsValid() {
+		src = netip.AddrPortFrom(netip.IPv4Unspecified(), 0)
+	}
+	return i.bind(src)
+}
+
+func (i *id) resolveAddr(_ *request, in *abi.ResolveIP) error {
+	dst := in.Dst.AddrPort()
+	switch {
+	case !dst.IsValid():
+		return child.Invalid("the destination is neither IPv4 nor IPv6")
+	case i.unread > 0:
+		return child.Invalid("the result of the last attempt is still unread")
+	}
+	if err := i.bindIfIdle(in.Src.AddrPort()); err != nil {
+		return err
+	}
+	route, err := i.eng.Route(i.addr, i.deviceFor(dst))
+	if err != nil {
+		i.eng.Log.Warn("rdma_resolve_addr has failed", zap.String("why", err.Error()))
+		i.raise(abi.AddrError, -int32(syscall.ENETUNREACH), nil)
+		return nil
+	}
+	i.route, i.dst, i.state = route, dst, addrResolved
+	i.src = netip.AddrPortFrom(i.addr, i.src.Port())
+	i.raise(abi.AddrResolved, 0, nil)
+	return nil
+}
+
+// deviceFor returns the device that a destination means. Programs say 127.0.0.1 or localhost for
+// their own, which may be at another address. So such an address leads to another supervisor only
+// if ours could be beside it, and nothing here listens at the port.
+func (i *id) deviceFor(dst netip.AddrPort) netip.AddrPort {
+	own, _ := i.eng.Sockets.Addr()
+	ip := dst.Addr().Unmap()
+	isLocalhost := ip == netip.IPv6Loopback() || ip == netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	listensHere := i.listeners[service{i.space, dst.Port()}] != nil
+	besideOurs := i.addr.IsLoopback() && ip.Is4() == i.addr.Is4()
+	if ip.IsUnspecified() || ip == i.addr.WithZone("") || isLocalhost && (listensHere || !besideOurs) {
+		return own
+	}
+	return netip.AddrPortFrom(ip, packet.Port)
+}
+
+func (i *id) resolveRoute(*request, *abi.Order) error {
+	if err := i.expect(addrResolved); err != nil {
+		return err
+	}
+	i.state = routeResolved
+	i.raise(abi.RouteResolved, 0, nil)
+	return nil
+}
+
+// hasDevice reports whether i is tied to the device, as one that is bound to a wildcard is not.
+func (i *id) hasDevice() bool { return i.src.IsValid() && !i.src.Addr().IsUnspecified() }
+
+func (i *id) queryRoute(r *request, in *abi.Question) error {
+	// The library has no index for the device either, and so goes by the GUID.
+	route := abi.Route{Src: abi.SockaddrOf(i.src), Dst: abi.SockaddrOf(i.dst), Device: ^uint32(0)}
+	if i.hasDevice() {
+		route.NodeGUID, route.Port = i.guid, port
+		route.Path.SGID, route.Path.DGID, route.Path.PKey = i.addr.As16(), i.route.Dst.Addr().As16(), packet.DefaultPKey
+	}
+	if i.state >= routeResolved {
+		const exactly, tenGigabit = 2, 3
+		p := &route.Path
+		route.Paths, p.Paths, p.Reversible, p.HopLimit, p.TrafficClass = 1, 1, 1, hopLimit, i.trafficClass
+		p.MTU, p.Rate, p.Life = uint32(abi.MTUOf(i.route.MTU)), tenGigabit, uint8(i.timeout()-min(i.timeout(), 1))
+		p.MTUSelector, p.RateSelector, p.LifeSelector = exactly, exactly, exactly
+	}
+	return r.respond(in.Response, abi.Bytes(&route))
+}
+
+// vector returns the address vector for a device or a group.
+func (i *id) vector(to netip.AddrPort) abi.AddressVector {
+	v := abi.AddressVector{IsGlobal: 1, Port: port}
+	v.DGID, v.SGIDIndex, v.HopLimit, v.TrafficClass = to.Addr().As16(), 1, hopLimit, i.trafficClass&^link.ECNMask
+	if to.Port() != packet.Port {
+		v.DLID = to.Port()
+	}
+	return v
+}

@@ -1,0 +1,118 @@
+//go:build linux && (amd64 || arm64)
+
+package exec
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	osexec "os/exec"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/tool/exec/faults"
+	"github.com/goroce/roce/internal/tool/exec/rdmacm"
+	"github.com/goroce/roce/internal/tool/exec/supervisor"
+	"github.com/goroce/roce/internal/tool/exec/uverbs"
+	"github.com/goroce/roce/internal/udp"
+	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/transport"
+)
+
+// Check returns why Run cannot work here, and what to do about it.
+func Check() error { return supervisor.Check() }
+
+// Run runs a program with this process's standard streams, until it and all its descendants have
+// ended. It takes over the process's signals and children, and so can be called only once.
+func Run(cfg Config) (exit Exit, err error) {
+	exit.Status = StatusOwnFailure
+	path, err := osexec.LookPath(cfg.Args[0])
+	if err != nil && !errors.Is(err, osexec.ErrDot) { // a shell would run that
+		return Exit{Status: statusFor(err)}, err
+	}
+	dev, eng, err := open(cfg)
+	if err != nil {
+		return exit, err
+	}
+	defer func() { err = errors.Join(err, dev.Close()) }()
+	verbs := uverbs.New(dev, eng)
+	tree, err := newTree(dev, verbs.GUID())
+	if err != nil {
+		return exit, fmt.Errorf("cannot write the device's sysfs files; set TMPDIR to a writable folder: %w", err)
+	}
+	defer tree.remove()
+	status, err := supervisor.Run(supervisor.Config{
+		Devices: []supervisor.Device{
+			{Path: verbsPath, Major: verbsMajor, Minor: verbsMinor, Open: verbs.Open},
+			{Path: cmPath, Major: cmMajor, Minor: cmMinor, Open: rdmacm.New(eng, verbs.GUID()).Open},
+		},
+		Prefixes: prefixes, Tree: tree.Root, Log: eng.Log, Warn: cfg.Warn,
+	}, supervisor.Command{Path: path, Args: cfg.Args, Env: environment(dev.Addr().Addr())})
+	switch _, notStarted := errors.AsType[supervisor.StartError](err); {
+	case notStarted:
+		return Exit{Status: statusFor(err)}, fmt.Errorf("%s: %w", path, err)
+	case err != nil:
+		return exit, err
+	case status.Signaled():
+		const bySignal = 128
+		return Exit{Status: bySignal + int(status.Signal()), Repeat: func() { supervisor.DieOf(status.Signal()) }}, nil
+	}
+	return Exit{Status: status.ExitStatus()}, nil
+}
+
+func statusFor(cannotRun error) int {
+	if errors.Is(cannotRun, osexec.ErrNotFound) || errors.Is(cannotRun, fs.ErrNotExist) {
+		return statusNotFound
+	}
+	return statusCannotRun
+}
+
+// environment returns ours, with the device's name and address, and without what would lead
+// libibverbs to another sysfs.
+func environment(addr netip.Addr) []string {
+	env := slices.DeleteFunc(os.Environ(), func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "=")
+		return name == "ROCE_DEVICE" || name == "ROCE_ADDR" || name == "SYSFS_PATH"
+	})
+	return append(env, "ROCE_DEVICE="+uverbs.Name, "ROCE_ADDR="+addr.String())
+}
+
+// open opens the device at the standard UDP port, since verbs can name no other.
+func open(cfg Config) (dev *transport.Device, eng *engine.Engine, err error) {
+	var network link.Network = udp.Network{}
+	if !cfg.Faults.IsClean() {
+		network = faults.Wrap(network, cfg.Faults)
+	}
+	// The programs do the polling, and need the processors for it.
+	cfg.Device.Poll, cfg.Device.Queues = new(time.Duration(0)), 1
+	at := func(ip netip.Addr) {
+		cfg.Device.Addr = netip.AddrPortFrom(ip, packet.Port).String()
+		dev, eng, err = transport.OpenOn(engine.Env{Network: network}, cfg.Device)
+	}
+	if bind := cfg.Device.Addr; bind != "" {
+		ip, bad := netip.ParseAddr(strings.Trim(bind, "[]"))
+		if bad != nil || ip.IsUnspecified() {
+			return nil, nil, fmt.Errorf("--bind %q is not one IP address of this host; the UDP port is always %d", bind, packet.Port)
+		}
+		if at(ip); errors.Is(err, transport.ErrPortTaken) {
+			err = fmt.Errorf("UDP port %d of %v is taken, perhaps by the rdma_rxe module or another roce; bind another address", packet.Port, ip)
+		}
+		return dev, eng, err
+	}
+	const tries = 1 << 12
+	for ip, n := netip.AddrFrom4([4]byte{127, 0, 0, 1}), 0; n < tries; ip, n = ip.Next(), n+1 {
+		if at(ip); n > 0 && errors.Is(err, link.ErrNoSource) {
+			break
+		}
+		if !errors.Is(err, transport.ErrPortTaken) {
+			return dev, eng, err
+		}
+	}
+	return nil, nil, fmt.Errorf("UDP port %d is taken at every loopback address, perhaps by the rdma_rxe module or a program that "+
+		"serves them all; end that, or run this in a network namespace of its own", packet.Port)
+}

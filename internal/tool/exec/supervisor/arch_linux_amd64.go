@@ -1,0 +1,10 @@
+package supervisor
+
+import "golang.org/x/sys/unix"
+
+const (
+	auditArch = unix.AUDIT_ARCH_X86_64
+	largeFile = 0x8000 // the kernel's O_LARGEFILE, which musl adds to each open
+
+	sysOpen, sysStat, sysAccess = unix.SYS_OPEN, unix.SYS_STAT, unix.SYS_ACCESS
+)

@@ -1,0 +1,134 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
+)
+
+// A filter sees only registers, so it knows a device's descriptor by its number alone.
+type fdRange struct{ first, end uint32 }
+
+// reservedFDs returns the numbers to give to devices, the preferred ones first. Those are the highest
+// that select(2) can still watch. A process that has used them all up gets numbers near its limit.
+func reservedFDs(limit unix.Rlimit) ([]fdRange, error) {
+	const least, selectable, most = 64, 1024, 1 << 16
+	if limit.Cur < least {
+		return nil, fmt.Errorf("the limit on open files is %d; raise it to at least %d with ulimit -n", limit.Cur, least)
+	}
+	end := uint32(min(limit.Cur, selectable))
+	ranges := []fdRange{{end - end/4, end}}
+	if high := uint32(min(limit.Max, most)); high >= 2*selectable {
+		ranges = append(ranges, fdRange{high - selectable/2, high})
+	}
+	return ranges, nil
+}
+
+// Every command of the devices is a whole number of words, within these bounds.
+const shortestCommand, longestCommand = 12, 512
+
+// The flags with which the libraries open a device.
+const deviceFlags = unix.O_RDWR | unix.O_CLOEXEC
+
+// A test holds if the low half of an argument, after a mask, compares so with a value.
+type test struct {
+	argument    int
+	mask, value uint32
+	is          bpf.JumpTest
+}
+
+func equals(argument int, value uint32) test { return test{argument, ^uint32(0), value, bpf.JumpEqual} }
+func lacks(argument int, bits uint32) test   { return test{argument, bits, 0, bpf.JumpEqual} }
+
+func within(argument int, first, end uint32) []test {
+	return []test{{argument, ^uint32(0), first, bpf.JumpGreaterOrEqual}, {argument, ^uint32(0), end, bpf.JumpLessThan}}
+}
+
+// A rule gives its verdict on a system call if all its tests hold.
+type rule struct {
+	call    int32
+	tests   []test
+	verdict uint32
+}
+
+// rules lists what is trapped.
+func rules(reserved []fdRange) []rule {
+	trap := func(call int32, tests ...test) rule { return rule{call, tests, unix.SECCOMP_RET_USER_NOTIF} }
+	cwd := int32(unix.AT_FDCWD)
+	byPath := equals(0, uint32(cwd))
+	const writing = unix.O_ACCMODE | unix.O_CREAT | unix.O_TRUNC | unix.O_PATH
+	all := []rule{
+		// Without RDMA netlink the libraries look in sysfs, and so see no real device.
+		{unix.SYS_SOCKET, []test{equals(0, unix.AF_NETLINK), equals(2, unix.NETLINK_RDMA)}, unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT)},
+
+		trap(unix.SYS_OPENAT, byPath, test{2, ^uint32(largeFile), deviceFlags, bpf.JumpEqual}),
+		trap(unix.SYS_OPENAT, byPath, lacks(2, writing)),
+		trap(sysOpen, test{1, ^uint32(largeFile), deviceFlags, bpf.JumpEqual}),
+		trap(sysOpen, lacks(1, writing)),
+		trap(unix.SYS_NEWFSTATAT, byPath),
+		trap(unix.SYS_STATX, byPath),
+		trap(sysStat),
+		trap(sysAccess, equals(1, unix.R_OK|unix.W_OK)),
+		trap(unix.SYS_FACCESSAT, byPath, equals(2, unix.R_OK|unix.W_OK)),
+	}
+	for _, r := range reserved {
+		ours := within(0, r.first, r.end)
+		all = append(all,
+			trap(unix.SYS_WRITE, slices.Concat(ours, within(2, shortestCommand, longestCommand+1), []test{lacks(2, 3)})...),
+			trap(unix.SYS_FSTAT, ours...),
+			trap(unix.SYS_NEWFSTATAT, ours...),
+			trap(unix.SYS_DUP, ours...),
+			trap(unix.SYS_FCNTL, append(slices.Clip(ours), equals(1, unix.F_DUPFD))...),
+			trap(unix.SYS_FCNTL, append(slices.Clip(ours), equals(1, unix.F_DUPFD_CLOEXEC))...),
+		)
+	}
+	return slices.DeleteFunc(all, func(r rule) bool { return r.call < 0 })
+}
+
+// Offsets in what a filter is shown.
+const callOffset, archOffset, argumentsOffset = 0, 4, 16
+
+// compile returns a filter that allows whatever no rule is about, calls of another ABI too.
+func compile(rules []rule) []unix.SockFilter {
+	allow := bpf.RetConstant{Val: unix.SECCOMP_RET_ALLOW}
+	program := []bpf.Instruction{
+		bpf.LoadAbsolute{Off: archOffset, Size: 4}, bpf.JumpIf{Cond: bpf.JumpEqual, Val: auditArch, SkipTrue: 1}, allow,
+	}
+	for _, r := range rules {
+		// Each rule is built from its end, so that a test which fails knows how much to skip.
+		block := []bpf.Instruction{bpf.RetConstant{Val: r.verdict}}
+		for _, t := range slices.Backward(r.tests) {
+			block = append([]bpf.Instruction{
+				bpf.LoadAbsolute{Off: uint32(argumentsOffset + 8*t.argument), Size: 4},
+				bpf.ALUOpConstant{Op: bpf.ALUOpAnd, Val: t.mask},
+				bpf.JumpIf{Cond: t.is, Val: t.value, SkipFalse: uint8(len(block))},
+			}, block...)
+		}
+		program = append(program, bpf.LoadAbsolute{Off: callOffset, Size: 4},
+			bpf.JumpIf{Cond: bpf.JumpEqual, Val: uint32(r.call), SkipFalse: uint8(len(block))})
+		program = append(program, block...)
+	}
+	raw, _ := bpf.Assemble(append(program, allow)) // these instructions are all valid
+	filter := make([]unix.SockFilter, len(raw))
+	for i, in := range raw {
+		filter[i] = unix.SockFilter{Code: in.Op, Jt: in.Jt, Jf: in.Jf, K: in.K}
+	}
+	return filter
+}
+
+// explainRefusal says why the kernel has not taken the filter, and what to do about it.
+func explainRefusal(err error) error {
+	switch {
+	case errors.Is(err, unix.EBUSY):
+		return errors.New("another supervisor already watches this process's system calls, and there can be only one; " +
+			"run this outside the other roce exec or sandbox (WSL 2 has one with mirrored networking)")
+	case errors.Is(err, unix.EINVAL):
+		return errors.New("this kernel lacks the seccomp features of Linux 5.19; use that or a later one")
+	}
+	return fmt.Errorf("seccomp is not available: %w; in a container, allow the seccomp system call", err)
+}

@@ -1,0 +1,108 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// This file has the system calls for which package unix has no function.
+
+// A notification is a system call in which a thread waits.
+type notification struct {
+	id     uint64
+	thread uint32
+	_      uint32
+	call   int32
+	_      uint32
+	_      uint64
+	args   [6]uint64
+}
+
+type response struct {
+	id    uint64
+	value int64
+	errno int32
+	flags uint32
+}
+
+type addition struct {
+	id                          uint64
+	flags, source, fd, newFlags uint32
+}
+
+// A listener is the descriptor from which a filter's notifications come.
+type listener int
+
+// installFilter puts a filter on the calling thread, and so on the processes that it starts.
+func installFilter(filter []unix.SockFilter) (listener, error) {
+	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+		return 0, explainRefusal(err)
+	}
+	// Without the second flag, a signal could make a command run twice.
+	const flags = unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV | unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW
+	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	fd, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
+	if errno != 0 {
+		return 0, explainRefusal(errno)
+	}
+	// From Linux 6.6 this runs both sides of a call on one processor, which is five times as fast.
+	_ = unix.IoctlSetInt(int(fd), unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
+	return listener(fd), nil
+}
+
+func control[T any](l listener, request uintptr, argument *T) error {
+	for {
+		switch _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(l), request, uintptr(unsafe.Pointer(argument))); errno {
+		case 0:
+			return nil
+		case unix.EINTR:
+		default:
+			return errno
+		}
+	}
+}
+
+func (l listener) receive(n *notification) error {
+	*n = notification{}
+	return control(l, unix.SECCOMP_IOCTL_NOTIF_RECV, n)
+}
+
+// respond fails only if the thread has been killed.
+func (l listener) respond(r response) { _ = control(l, unix.SECCOMP_IOCTL_NOTIF_SEND, &r) }
+
+// isWaiting reports whether a notification's thread still waits, so that its number is still its own.
+func (l listener) isWaiting(id uint64) bool {
+	return control(l, unix.SECCOMP_IOCTL_NOTIF_ID_VALID, &id) == nil
+}
+
+// add gives the thread a file under the number fd, or under the lowest free one if that is negative.
+func (l listener) add(id uint64, file *os.File, fd int, closeOnExec bool) (int, error) {
+	a := addition{id: id, source: uint32(file.Fd())}
+	if fd >= 0 {
+		a.flags, a.fd = unix.SECCOMP_ADDFD_FLAG_SETFD, uint32(fd)
+	}
+	if closeOnExec {
+		a.newFlags = unix.O_CLOEXEC
+	}
+	for {
+		got, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(l), unix.SECCOMP_IOCTL_NOTIF_ADDFD, uintptr(unsafe.Pointer(&a)))
+		switch errno {
+		case 0:
+			return int(got), nil
+		case unix.EINTR:
+		default:
+			return 0, errno
+		}
+	}
+}
+
+// restoreDefault takes a signal away from the Go runtime, which would print a trace for some.
+func restoreDefault(signal unix.Signal) {
+	var action [4]uint64 // all zero is SIG_DFL
+	const maskLen = 8
+	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(signal), uintptr(unsafe.Pointer(&action)), 0, maskLen, 0, 0)
+}

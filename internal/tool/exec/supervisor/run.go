@@ -1,0 +1,229 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// A Command is a program to run with this process's standard streams.
+type Command struct {
+	Path      string
+	Args, Env []string
+}
+
+// A StartError means that all was ready, but the program could not be executed.
+type StartError struct{ Err error }
+
+func (e StartError) Error() string { return e.Err.Error() }
+func (e StartError) Unwrap() error { return e.Err }
+
+// Check returns why this process could not supervise a program, and what to do about it.
+func Check() error {
+	if err := checkHost(); err != nil {
+		return err
+	}
+	result := make(chan error)
+	go onDoomedThread(func() {
+		l, err := installFilter(compile(nil))
+		if err == nil {
+			err = unix.Close(int(l))
+		}
+		result <- err
+	})
+	return <-result
+}
+
+// onDoomedThread runs f on a thread that no other goroutine will ever use, since a filter cannot
+// be taken off. The main thread cannot end, and so will not do.
+func onDoomedThread(f func()) {
+	runtime.LockOSThread()
+	if unix.Gettid() != os.Getpid() {
+		f()
+		return
+	}
+	defer runtime.UnlockOSThread()
+	done := make(chan struct{})
+	go onDoomedThread(func() { close(done); f() })
+	<-done
+}
+
+func checkHost() error {
+	scope, _ := os.ReadFile("/proc/sys/kernel/yama/ptrace_scope") // which a kernel without Yama lacks
+	if err := checkYama(strings.TrimSpace(string(scope)), mayTraceAnybody()); err != nil {
+		return err
+	}
+	if self, err := os.Readlink("/proc/self"); err != nil || self != strconv.Itoa(os.Getpid()) {
+		return errors.New("/proc is missing or shows another PID namespace; mount one for this namespace")
+	}
+	if _, err := readProcess(os.Getpid(), []byte{0}, 0); !errors.Is(err, unix.EFAULT) {
+		return fmt.Errorf("process_vm_readv is not available: %w; in a container, allow it and process_vm_writev", err)
+	}
+	_, err := reservedFDs(inheritedLimit())
+	return err
+}
+
+func checkYama(scope string, privileged bool) error {
+	if scope == "3" || scope == "2" && !privileged {
+		return fmt.Errorf("kernel.yama.ptrace_scope is %s, so no process may reach its child's memory; "+
+			"set it to 1 with sysctl (from 3, that takes a reboot)", scope)
+	}
+	return nil
+}
+
+func mayTraceAnybody() bool {
+	var sets [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
+	return err == nil && sets[0].Effective&(1<<unix.CAP_SYS_PTRACE) != 0
+}
+
+// inheritedLimit returns the limit on open files that this process was started with, and goes back
+// to it. The Go runtime has raised it, and tells the old one only by restoring it in an Exec.
+func inheritedLimit() (limit unix.Rlimit) {
+	_ = syscall.Exec("", nil, nil) // which fails
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)
+	return limit
+}
+
+// Run runs a program and its descendants until all have ended, and returns how the first did. It
+// passes signals on to them, and reaps every child of this process. It can be called once.
+func Run(cfg Config, cmd Command) (unix.WaitStatus, error) {
+	if err := checkHost(); err != nil {
+		return 0, err
+	}
+	s := &supervisor{Config: cfg, files: files{open: make(map[inode]*file)}, memories: memories{byPID: make(map[int]*memory)}}
+	limit := inheritedLimit()
+	s.reserved, _ = reservedFDs(limit) // which checkHost has tried
+	for _, d := range cfg.Devices {
+		_, err := os.Stat(filepath.Dir(d.Path))
+		s.hasRealDevices = s.hasRealDevices || err == nil
+	}
+	// Orphans then stay our descendants, whose memory Yama lets us reach.
+	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
+		return 0, os.NewSyscallError("prctl", err)
+	}
+	signals := make(chan os.Signal, len(forwarded))
+	for _, sig := range forwarded {
+		if !signal.Ignored(sig) { // as under nohup, which the program then inherits
+			signal.Notify(signals, sig)
+		}
+	}
+	defer signal.Stop(signals)
+	over := make(chan struct{})
+	defer close(over)
+	first, err := s.start(cmd, over)
+	if err != nil {
+		return 0, err
+	}
+	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit.Max, Max: limit.Max}) // or we open fewer
+	return s.await(first, signals), nil
+}
+
+// start starts the program from a thread with the filter. That stays until over is closed, because
+// its end kills the program, whose trapped calls would all fail without a supervisor.
+func (s *supervisor) start(cmd Command, over <-chan struct{}) (pid int, err error) {
+	started := make(chan struct{})
+	go onDoomedThread(func() {
+		if s.listener, err = installFilter(compile(rules(s.reserved))); err == nil {
+			for range servers {
+				go s.serve()
+			}
+			attr := &syscall.ProcAttr{Env: cmd.Env, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL}}
+			if pid, err = syscall.ForkExec(cmd.Path, cmd.Args, attr); err != nil {
+				err = StartError{err}
+			}
+		}
+		close(started)
+		<-over
+	})
+	<-started
+	return pid, err
+}
+
+var forwarded = []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGALRM, unix.SIGABRT}
+
+// lingerNotice is how long others may outlive the first program before the user is told why we wait.
+const lingerNotice = 3 * time.Second
+
+// await reaps children and forwards signals on one goroutine, so that no signal goes to a number
+// that has been given up.
+func (s *supervisor) await(first int, signals <-chan os.Signal) (result unix.WaitStatus) {
+	ended := make(chan os.Signal, 1)
+	signal.Notify(ended, unix.SIGCHLD)
+	defer signal.Stop(ended)
+	var notice <-chan time.Time
+	for {
+		var status unix.WaitStatus
+		switch pid, err := unix.Wait4(-1, &status, unix.WNOHANG|unix.WALL, nil); {
+		case errors.Is(err, unix.ECHILD):
+			return result
+		case pid == first:
+			result, first, notice = status, -2, time.After(lingerNotice)
+			continue
+		case pid != 0:
+			continue
+		}
+		select {
+		case <-ended:
+		case <-notice:
+			s.Warn(fmt.Sprintf("the command has ended, but left processes that still need their supervisor: %v", children()))
+		case sig := <-signals:
+			forward(sig.(unix.Signal), first)
+		}
+	}
+}
+
+// forward sends a signal to the first program, or once that has ended to those that it has left.
+func forward(sig unix.Signal, first int) {
+	targets := []int{first}
+	if first < 0 {
+		targets = children()
+	}
+	for _, pid := range targets {
+		// The terminal sends its own signals to the whole foreground group.
+		if group, _ := unix.Getpgid(pid); first < 0 || sig != unix.SIGINT && sig != unix.SIGQUIT || group != foregroundGroup() {
+			_ = unix.Kill(pid, sig) // it may be ending
+		}
+	}
+}
+
+// foregroundGroup returns the process group that has the terminal, or 0 without one.
+func foregroundGroup() int {
+	terminal, err := os.Open("/dev/tty")
+	if err != nil {
+		return 0
+	}
+	defer terminal.Close()
+	group, _ := unix.IoctlGetUint32(int(terminal.Fd()), unix.TIOCGPGRP)
+	return int(group)
+}
+
+func children() (pids []int) {
+	names, _ := filepath.Glob("/proc/[0-9]*/status") // the pattern is valid
+	for _, name := range names {
+		text, _ := os.ReadFile(name) // it may have ended
+		if status := report(text); status.number("PPid", 10) == uint64(os.Getpid()) {
+			pids = append(pids, int(status.number("Pid", 10)))
+		}
+	}
+	return pids
+}
+
+// DieOf ends this process by a signal, without a core file. It returns if the signal does not do that.
+func DieOf(sig unix.Signal) {
+	_ = unix.Setrlimit(unix.RLIMIT_CORE, &unix.Rlimit{})
+	restoreDefault(sig)
+	runtime.LockOSThread()
+	_ = unix.Tgkill(os.Getpid(), unix.Gettid(), sig)
+}

@@ -1,0 +1,126 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"errors"
+	"os"
+	"sync"
+
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	"github.com/goroce/roce/internal/tool/exec/child"
+)
+
+// A Device is a character device.
+type Device struct {
+	Path         string
+	Major, Minor uint32
+
+	// Open returns a new file of the device, and what the program is to get an opening of: memory
+	// that it can map, or a pipe that it can poll. That stays the file's own to close.
+	Open func() (child.File, *os.File, error)
+}
+
+// A Config says what a program finds that is not there.
+type Config struct {
+	Devices []Device
+
+	// Paths that begin with one of the Prefixes are looked up under Tree, for reading.
+	// That has an empty file in the place of each device.
+	Prefixes []string
+	Tree     *os.Root
+
+	Log  *zap.Logger
+	Warn func(text string) // for what the user must hear of even without a log
+}
+
+// servers is how many calls are handled at once, apart from those that wait for an event. A second
+// keeps one program's long command from holding up the others, and more hardly get a processor.
+const servers = 4
+
+type supervisor struct {
+	Config
+	listener listener
+	reserved []fdRange
+	files    files
+	memories memories
+
+	hasRealDevices bool
+	warnOnce       sync.Once
+}
+
+// serve answers calls until one of them has waited, and so started a successor.
+func (s *supervisor) serve() {
+	for c := (&call{supervisor: s}); !c.replaced; {
+		switch err := s.listener.receive(&c.notification); {
+		case err == nil:
+			s.listener.respond(c.answer())
+		case !errors.Is(err, unix.ENOENT): // which means that the thread was interrupted meanwhile
+			s.Warn("cannot receive the program's system calls: " + err.Error())
+			return
+		}
+	}
+}
+
+// errUnrelated has a call go on in the kernel, as if it had not been trapped.
+var errUnrelated = errors.New("the call is not about a device")
+
+func (c *call) answer() response {
+	value, err := c.dispatch()
+	switch {
+	case err == nil:
+		return response{id: c.id, value: int64(value)}
+	case errors.Is(err, errUnrelated):
+		return response{id: c.id, flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE}
+	}
+	return response{id: c.id, errno: -int32(child.Errno(err))}
+}
+
+func (c *call) dispatch() (value int, err error) {
+	switch a := &c.args; c.call {
+	case unix.SYS_WRITE:
+		return c.write(c.fd(), pointer(a[1]), int(a[2]))
+	case unix.SYS_OPENAT:
+		return c.open(pointer(a[1]), int(int32(a[2])))
+	case sysOpen:
+		return c.open(pointer(a[0]), int(int32(a[1])))
+	case unix.SYS_NEWFSTATAT:
+		if c.fd() != unix.AT_FDCWD {
+			return 0, c.statAt(c.fd(), pointer(a[1]), pointer(a[2]))
+		}
+		return 0, c.stat(pointer(a[1]), pointer(a[2]))
+	case sysStat:
+		return 0, c.stat(pointer(a[0]), pointer(a[1]))
+	case unix.SYS_STATX:
+		return 0, c.statx(pointer(a[1]), int(uint32(a[3])), pointer(a[4]))
+	case unix.SYS_FSTAT:
+		return 0, c.fstat(c.fd(), pointer(a[1]))
+	case unix.SYS_FACCESSAT:
+		return 0, c.access(pointer(a[1]))
+	case sysAccess:
+		return 0, c.access(pointer(a[0]))
+	case unix.SYS_DUP:
+		return c.duplicate(c.fd(), 0, false)
+	case unix.SYS_FCNTL:
+		return c.duplicate(c.fd(), uint32(a[2]), uint32(a[1]) == unix.F_DUPFD_CLOEXEC)
+	}
+	return 0, errUnrelated
+}
+
+// write hands a command to its device.
+func (c *call) write(fd int, from pointer, n int) (int, error) {
+	f := c.lookUp(fd)
+	if f == nil || f.device == nil {
+		return 0, errUnrelated
+	}
+	if n < 0 || n > longestCommand { // the filter has seen only the low half
+		return 0, unix.EINVAL
+	}
+	command := c.buffer[:n]
+	if err := c.Read(command, from); err != nil {
+		return 0, err
+	}
+	return n, f.Write(c, command)
+}

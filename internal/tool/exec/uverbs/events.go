@@ -1,0 +1,109 @@
+//go:build linux && (amd64 || arm64)
+
+package uverbs
+
+import (
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/goroce/roce/internal/tool/exec/abi"
+	"github.com/goroce/roce/internal/tool/exec/child"
+)
+
+const (
+	// Events that find the pipe full wait here, up to maxBacklog bytes, and are offered again after
+	// a pause. That holds four for each of the most queue pairs that there can be.
+	maxBacklog = 1 << 20
+	retryPause = 10 * time.Millisecond
+)
+
+// An eventPipe is a completion channel, or a context's descriptor for asynchronous events. It is a
+// [child.File], and safe for concurrent use.
+type eventPipe struct {
+	recordLen int
+
+	mu       sync.Mutex
+	pipe     *child.Pipe // nil once it is released
+	backlog  []byte
+	retrying bool
+	raised   map[abi.Tag]uint32 // for each object, which the library counts too
+}
+
+func openEventPipe(caller child.Caller, recordLen int) (_ *eventPipe, fd int, err error) {
+	pipe, err := child.NewPipe()
+	if err != nil {
+		return nil, 0, err
+	}
+	p := &eventPipe{recordLen: recordLen, pipe: pipe, raised: make(map[abi.Tag]uint32)}
+	if fd, err = caller.Give(pipe.Source, p); err != nil {
+		pipe.Close()
+		return nil, 0, err
+	}
+	return p, fd, nil
+}
+
+func (*eventPipe) Write(child.Caller, []byte) error { return syscall.EBADF }
+
+func (p *eventPipe) Release() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.pipe.Close()
+	p.pipe, p.backlog = nil, nil
+}
+
+func (p *eventPipe) put(e abi.AsyncEvent) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.pipe != nil && len(p.backlog) < maxBacklog {
+		p.raised[e.Tag]++
+		p.backlog = append(p.backlog, abi.Bytes(&e)[:p.recordLen]...)
+		p.flush()
+	}
+}
+
+func (p *eventPipe) flush() {
+	for len(p.backlog) > 0 && p.pipe.Put(p.backlog[:p.recordLen]) {
+		p.backlog = p.backlog[p.recordLen:]
+	}
+	if len(p.backlog) > 0 && !p.retrying {
+		p.retrying = true
+		time.AfterFunc(retryPause, func() {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			p.retrying = false
+			p.flush()
+		})
+	}
+}
+
+// withdraw takes back the unread events of an object that is gone, and returns how many were read.
+// The library waits until the program has acknowledged that many. A nil pipe has had none.
+func (p *eventPipe) withdraw(about abi.Tag) (read uint32) {
+	if p == nil {
+		return 0
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	read = p.raised[about]
+	if delete(p.raised, about); read == 0 || p.pipe == nil {
+		return read
+	}
+	unread := slices.Concat(p.pipe.Drain(), p.backlog)
+	p.backlog = nil
+	for record := range slices.Chunk(unread[len(unread)%p.recordLen:], p.recordLen) { // the program may have read half of one
+		if tag, _ := abi.Read[abi.Tag](record); tag != about {
+			p.backlog = append(p.backlog, record...)
+		} else if read > 0 {
+			read--
+		}
+	}
+	p.flush()
+	return read
+}
+
+func (*context) createCompChannel(caller child.Caller, _ *abi.None) (abi.CompChannel, error) {
+	_, fd, err := openEventPipe(caller, abi.Len[abi.Tag]())
+	return abi.CompChannel{FD: uint32(fd)}, err
+}
