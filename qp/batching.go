@@ -1,7 +1,8 @@
 package qp
 
 import (
-	"github.com/goroce/roce/internal/link"
+	"sync"
+
 	"github.com/goroce/roce/packet"
 )
 
@@ -11,36 +12,42 @@ import (
 // batchBytes is a whole number of packets at any MTU, and about what one send carries.
 const batchBytes = 60 << 10
 
-// A staging buffer is taken from the pool only while it is in use.
-type staging struct{ batch *link.Batch }
+// These start on a page, as most registered memory does. Some processors copy far more slowly
+// to a place that lies just a few bytes further into its page than the source.
+var batches = sync.Pool{New: func() any { return new([batchBytes]byte) }}
+
+// A staging holds a buffer only while it is in use.
+type staging struct {
+	batch *[batchBytes]byte
+	used  int
+}
 
 func (s *staging) bytes() []byte {
 	if s.batch == nil {
 		return nil
 	}
-	return s.batch.Buf
+	return s.batch[:s.used]
 }
 
 // extend adds n bytes, and returns them.
 func (s *staging) extend(n int) []byte {
 	if s.batch == nil {
-		s.batch = link.NewBatch(batchBytes)
+		s.batch = batches.Get().(*[batchBytes]byte)
 	}
-	at := len(s.batch.Buf)
-	s.batch.Buf = s.batch.Buf[:at+n]
-	return s.batch.Buf[at:]
+	s.used += n
+	return s.batch[s.used-n : s.used]
 }
 
 // add appends a payload, and reports whether there is room for another.
 func (s *staging) add(payload []byte) (hasRoom bool) {
 	copy(s.extend(len(payload)), payload)
-	return len(s.batch.Buf)+len(payload) <= batchBytes
+	return s.used+len(payload) <= batchBytes
 }
 
 func (s *staging) drop() {
 	if s.batch != nil {
-		s.batch.Free()
-		s.batch = nil
+		batches.Put(s.batch)
+		*s = staging{}
 	}
 }
 

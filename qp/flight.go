@@ -171,10 +171,19 @@ func (r *requester) suspect(s seq) {
 func (r *requester) verdictDue() time.Duration {
 	for ; len(r.suspects) > 0; r.suspects = r.suspects[1:] {
 		if s := r.suspects[0]; r.hasFate(s, overtaken) {
-			return r.at(s).overtakenAt + r.timing.Grace
+			return r.at(s).overtakenAt + r.grace()
 		}
 	}
 	return sched.Never
+}
+
+// grace returns how long a packet that has been overtaken may still take. On a path that has never
+// been timed it is generous, since a packet that is sent again gives no sample.
+func (r *requester) grace() time.Duration {
+	if r.timing.LeastRTT == 0 && !r.measured {
+		return r.lastRTT
+	}
+	return r.timing.Grace
 }
 
 // findLost gives up on the packets whose grace has ended.

@@ -180,6 +180,11 @@ type AddressVector struct {
 	_                                  uint8
 }
 
+// LIDIsPort, as the PathBits of a vector, is our own sign that its DLID is the peer's UDP port. It
+// lets a Go peer at another port than 4791 connect through rdma_cm. The LID alone would not do,
+// since UCX puts a source port there.
+const LIDIsPort = 0xa5
+
 // CreateAH is the body of CREATE_AH.
 type CreateAH struct {
 	_      Tag

@@ -29,7 +29,19 @@ const hopLimit = 64
 
 func (i *id) bindIP(_ *request, in *abi.BindIP) error { return i.bind(in.Addr.AddrPort()) }
 
-// bind takes any loopback address for the device's own, which need not be 127.0.0.1.
+// isAlias reports whether an address other than the device's stands for it. Programs say 127.0.0.1
+// wherever the device is. One on loopback also answers to the host's other addresses, since some
+// libraries, such as libfabric, pass over loopback.
+func (d *Device) isAlias(ip netip.Addr) bool {
+	if ip.IsLoopback() || !d.addr.IsLoopback() {
+		return ip == localhost || ip == netip.IPv6Loopback()
+	}
+	addrs, _ := d.eng.Network.Addresses() // without them there is no such alias
+	return slices.ContainsFunc(addrs, func(a link.Address) bool { return a.IP.WithZone("") == ip })
+}
+
+var localhost = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+
 func (i *id) bind(addr netip.AddrPort) error {
 	ip := addr.Addr().Unmap()
 	switch err := i.expect(idle); {
@@ -37,7 +49,7 @@ func (i *id) bind(addr netip.AddrPort) error {
 		return err
 	case !ip.IsValid():
 		return child.Refuse(syscall.EAFNOSUPPORT, "the address is neither IPv4 nor IPv6")
-	case !ip.IsUnspecified() && !ip.IsLoopback() && ip != i.addr.WithZone(""):
+	case !ip.IsUnspecified() && ip != i.addr.WithZone("") && !i.isAlias(ip):
 		return child.Refuse(syscall.ENODEV, "the device is at %v, not %v; give roce exec --bind %[2]v", i.addr, ip)
 	}
 	s := service{i.space, addr.Port()}
@@ -104,17 +116,20 @@ func (i *id) resolveAddr(_ *request, in *abi.ResolveIP) error {
 	return nil
 }
 
-// deviceFor returns the device that a destination means. Programs say 127.0.0.1 or localhost for
-// their own, which may be at another address. So such an address leads to another supervisor only
-// if ours could be beside it, and nothing here listens at the port.
+// deviceFor returns the device that a destination means. An alias may also be the true address of
+// another supervisor on this host, or one of its aliases. So it means our own device only if
+// something here listens at the port, or no other could be reached.
 func (i *id) deviceFor(dst netip.AddrPort) netip.AddrPort {
 	own, _ := i.eng.Sockets.Addr()
-	ip := dst.Addr().Unmap()
-	isLocalhost := ip == netip.IPv6Loopback() || ip == netip.AddrFrom4([4]byte{127, 0, 0, 1})
-	listensHere := i.listeners[service{i.space, dst.Port()}] != nil
-	besideOurs := i.addr.IsLoopback() && ip.Is4() == i.addr.Is4()
-	if ip.IsUnspecified() || ip == i.addr.WithZone("") || isLocalhost && (listensHere || !besideOurs) {
+	ip, src := dst.Addr().Unmap(), i.src.Addr().Unmap()
+	switch {
+	case ip.IsUnspecified() || ip == i.addr.WithZone(""):
 		return own
+	case !i.isAlias(ip):
+	case i.listeners[service{i.space, dst.Port()}] != nil || !i.addr.IsLoopback() || !i.addr.Is4():
+		return own
+	case ip == src || !ip.Is4(): // the peer's program has taken an alias for its address too
+		ip = localhost
 	}
 	return netip.AddrPortFrom(ip, packet.Port)
 }
@@ -153,7 +168,7 @@ func (i *id) vector(to netip.AddrPort) abi.AddressVector {
 	v := abi.AddressVector{IsGlobal: 1, Port: port}
 	v.DGID, v.SGIDIndex, v.HopLimit, v.TrafficClass = to.Addr().As16(), 1, hopLimit, i.trafficClass&^link.ECNMask
 	if to.Port() != packet.Port {
-		v.DLID = to.Port()
+		v.DLID, v.PathBits = to.Port(), abi.LIDIsPort
 	}
 	return v
 }

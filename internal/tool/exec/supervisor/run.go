@@ -127,6 +127,7 @@ func Run(cfg Config, cmd Command) (unix.WaitStatus, error) {
 		return 0, err
 	}
 	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit.Max, Max: limit.Max}) // or we open fewer
+	askForShortSlices()
 	return s.await(first, signals), nil
 }
 
@@ -149,6 +150,21 @@ func (s *supervisor) start(cmd Command, over <-chan struct{}) (pid int, err erro
 	})
 	<-started
 	return pid, err
+}
+
+// askForShortSlices lets our threads take a processor from a program that polls, as soon as they
+// wake. It gives them no greater share, needs no privilege, and works from Linux 6.12. Later
+// threads inherit it, so it must follow the program's start.
+func askForShortSlices() {
+	const shortest = 100 * time.Microsecond
+	threads, _ := os.ReadDir("/proc/self/task") // without them things are only slower
+	for _, thread := range threads {
+		id, _ := strconv.Atoi(thread.Name())
+		if attr, err := unix.SchedGetAttr(id, 0); err == nil && attr.Policy == unix.SCHED_NORMAL {
+			attr.Runtime = uint64(shortest)
+			_ = unix.SchedSetAttr(id, attr, 0)
+		}
+	}
 }
 
 var forwarded = []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGALRM, unix.SIGABRT}

@@ -14,7 +14,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/tool/exec/abi"
 	"github.com/goroce/roce/internal/tool/exec/child"
 	"github.com/goroce/roce/packet"
@@ -154,11 +153,9 @@ func peerOf(v abi.AddressVector) (netip.AddrPort, error) {
 	case v.SGIDIndex >= UsedGIDs:
 		return netip.AddrPort{}, child.Refuse(syscall.ENODATA, "GID index %d is empty; use 0 or 1", v.SGIDIndex)
 	}
-	// Our own tools put a UDP port other than 4791 in the LID. Programs that make one up use low numbers.
-	const privilegedPorts = 1024
 	port := uint16(packet.Port)
-	if v.DLID >= privilegedPorts && !v.DGID.Addr().IsMulticast() {
-		port = link.PortInLID(v.DLID)
+	if v.PathBits == abi.LIDIsPort {
+		port = v.DLID
 	}
 	return netip.AddrPortFrom(v.DGID.Addr(), port), checkPort(v.Port)
 }
