@@ -91,8 +91,9 @@ func open(cfg Config) (dev *transport.Device, eng *engine.Engine, err error) {
 	// The programs do the polling, and need the processors for it.
 	cfg.Device.Poll, cfg.Device.Queues = new(time.Duration(0)), 1
 	at := func(ip netip.Addr) {
-		cfg.Device.Addr = netip.AddrPortFrom(ip, packet.Port).String()
-		dev, eng, err = transport.OpenOn(engine.Env{Network: network}, cfg.Device)
+		device := cfg.Device
+		device.Addr, device.Tap = netip.AddrPortFrom(ip, packet.Port).String(), onceEach(device.Tap, ip)
+		dev, eng, err = transport.OpenOn(engine.Env{Network: network}, device)
 	}
 	if bind := cfg.Device.Addr; bind != "" {
 		ip, bad := netip.ParseAddr(strings.Trim(bind, "[]"))
@@ -115,4 +116,17 @@ func open(cfg Config) (dev *transport.Device, eng *engine.Engine, err error) {
 	}
 	return nil, nil, fmt.Errorf("UDP port %d is taken at every loopback address, perhaps by the rdma_rxe module or a program that "+
 		"serves them all; end that, or run this in a network namespace of its own", packet.Port)
+}
+
+// onceEach keeps a tap, which may be nil, from seeing a packet to the device itself a second time
+// as it arrives. A reader of the capture would take that for a resend.
+func onceEach(tap func(packet.Datagram), own netip.Addr) func(packet.Datagram) {
+	if tap == nil {
+		return nil
+	}
+	return func(d packet.Datagram) {
+		if d.Outbound || d.Src.Addr() != own {
+			tap(d)
+		}
+	}
 }

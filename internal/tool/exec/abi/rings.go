@@ -75,12 +75,12 @@ type Bind struct {
 	RegionKey, WindowKey, NewKey, Access uint32
 }
 
-// Flush is the operands of a FLUSH.
+// Flush is the operands of a FLUSH. The provider puts its length in the entry's [Data].
 type Flush struct {
-	Addr         uint64
-	Length, RKey uint32
-	Placement    packet.Placement
-	Selectivity  packet.Selectivity
+	Addr        uint64
+	_, RKey     uint32
+	Placement   packet.Placement
+	Selectivity packet.Selectivity
 }
 
 // A RecvEntry is a slot of a receive ring.

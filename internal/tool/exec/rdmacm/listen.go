@@ -9,6 +9,8 @@ import (
 	"syscall"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/tool/exec/abi"
@@ -44,6 +46,7 @@ func (i *id) listen(_ *request, in *abi.Order) error {
 		return err
 	}
 	i.state = listening
+	i.eng.Log.Info("an ID listens", zap.Stringer("addr", i.src))
 	i.takeRequests()
 	return nil
 }

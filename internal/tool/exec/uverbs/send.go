@@ -63,7 +63,7 @@ func (q *queuePair) translate(slot []byte, to *qp.AddressHandle) (wr qp.SendWR, 
 	const known = qp.Fence | qp.Signaled | qp.Solicited | qp.Inline
 	wr = qp.SendWR{ID: entry.ID, Op: qp.Opcode(min(entry.Opcode, math.MaxUint8)), Flags: qp.SendFlags(entry.Flags) & known}
 	wr.Imm, wr.Invalidate = binary.BigEndian.Uint32(entry.Imm[:]), packet.RKeyFromUint32(binary.NativeEndian.Uint32(entry.Imm[:]))
-	return wr, errors.Join(q.translateData(&wr, &entry, slot[abi.Len[abi.SendEntry]():]), q.translateOperands(&wr, entry.Operands[:], to))
+	return wr, errors.Join(q.translateData(&wr, &entry, slot[abi.Len[abi.SendEntry]():]), q.translateOperands(&wr, &entry, to))
 }
 
 func (q *queuePair) translateData(wr *qp.SendWR, entry *abi.SendEntry, data []byte) error {
@@ -89,7 +89,9 @@ func (q *queuePair) translateData(wr *qp.SendWR, entry *abi.SendEntry, data []by
 	return nil
 }
 
-func (q *queuePair) translateOperands(wr *qp.SendWR, operands []byte, to *qp.AddressHandle) error {
+func (q *queuePair) translateOperands(wr *qp.SendWR, entry *abi.SendEntry, to *qp.AddressHandle) error {
+	operands := entry.Operands[:]
+
 	// Unlike a descriptor, a work request does not say how long the peer's buffer is.
 	remote := func(addr uint64, key uint32) mr.Remote {
 		return mr.Remote{Addr: addr, Key: packet.RKeyFromUint32(key), Length: math.MaxUint64}
@@ -108,7 +110,7 @@ func (q *queuePair) translateOperands(wr *qp.SendWR, operands []byte, to *qp.Add
 	case wr.Op == qp.Flush:
 		o, _ := abi.Read[abi.Flush](operands)
 		wr.Remote, wr.Placement, wr.Selectivity = remote(o.Addr, o.RKey), o.Placement, o.Selectivity
-		wr.Remote.Length = uint64(o.Length)
+		wr.Remote.Length = uint64(entry.Length)
 	case wr.Op == qp.BindWindow:
 		o, _ := abi.Read[abi.Bind](operands)
 		keys := q.domain.keys

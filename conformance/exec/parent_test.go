@@ -1,0 +1,90 @@
+//go:build linux && (amd64 || arm64)
+
+package exec
+
+import (
+	"bufio"
+	"io"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+)
+
+func TestParent(t *testing.T) {
+	for _, c := range []struct {
+		line   string
+		status int
+		prints string
+	}{
+		{`roce exec -- sh -c 'exit 42'`, 42, ""},
+		{`roce exec printf '<%s>' --loss '' 'a b'`, 0, "<--loss><><a b>"},
+		{`echo in | X=y roce exec -- sh -c 'cat; echo $X $ROCE_DEVICE; echo third >&3' 3>&1`, 0, "in\ny rxe0\nthird\n"},
+		{`SYSFS_PATH=/elsewhere roce exec -- sh -c 'echo "<$SYSFS_PATH>"'`, 0, "<>"},
+		{`ulimit -Sn 200; roce exec -- sh -c 'ulimit -n'`, 0, "200\n"},
+		{`roce exec -- sh -c '(sleep 0.1; ls /sys/class/infiniband) & exit 3'`, 3, "rxe0"},
+		{`roce exec -- env -i /bin/cat /sys/class/infiniband/rxe0/ports/1/state`, 0, "ACTIVE"},
+		{`roce exec -- test -c /dev/infiniband/uverbs0`, 0, ""},
+		{`roce exec -- roce demo`, 0, "All operations passed"}, // a static Go program
+		{`roce devinfo`, 0, "exec"},
+
+		{`roce exec -- no-such-program`, 127, "not found"},
+		{`roce exec -- /etc/passwd`, 126, "permission denied"},
+		{`roce exec`, 125, "name the program"},
+		{`roce exec --loss 5 -- true`, 125, "write 5%"},
+		{`roce exec --loss 101% -- true`, 125, "0% to 100%"},
+		{`roce exec --loss NaN -- true`, 125, "0% to 100%"},
+		{`roce exec --delay -1s -- true`, 125, "outside 0 to"},
+		{`roce exec --loss '0.5 %' -- true`, 0, "the faults follow --seed"},
+		{`roce exec --bind 127.0.0.1:5000 -- true`, 125, "the UDP port is always 4791"},
+		{`TMPDIR=/no/such roce exec -- true`, 125, "set TMPDIR"},
+		{`ulimit -n 40; roce exec -- true`, 125, "ulimit -n"},
+		{`roce exec -- roce exec -- true`, 125, "another supervisor already watches"},
+		{`roce exec -- roce devinfo`, 0, "another supervisor already watches"},
+	} {
+		want(t, c.line, c.status, c.prints)
+	}
+}
+
+// start starts a command line, and returns once that has printed a line.
+func start(t *testing.T, line string) (_ *exec.Cmd, first string, rest io.Reader) {
+	cmd := shell(t, line)
+	pipe, err := cmd.StdoutPipe()
+	check(t, err)
+	cmd.Stderr = cmd.Stdout
+	check(t, cmd.Start())
+	printed := bufio.NewReader(pipe)
+	first, err = printed.ReadString('\n')
+	check(t, err)
+	return cmd, first, printed
+}
+
+func TestSignalsPassBothWays(t *testing.T) {
+	for _, signal := range []syscall.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGKILL} {
+		cmd, _, rest := start(t, `ulimit -c 0; TMPDIR=$PWD exec roce exec -- sh -c 'echo ready; exec sleep 100'`)
+		check(t, cmd.Process.Signal(signal))
+		printed, _ := io.ReadAll(rest) // which ends only when the program has
+		_ = cmd.Wait()
+		if got := cmd.ProcessState.Sys().(syscall.WaitStatus).Signal(); got != signal || len(printed) > 0 {
+			t.Errorf("after %v, roce ended by %v and printed %q", signal, got, printed)
+		}
+	}
+	cmd, _, _ := start(t, `exec roce exec -- sh -c 'trap "exit 7" TERM; echo ready; while :; do sleep 0.01; done'`)
+	check(t, cmd.Process.Signal(syscall.SIGTERM))
+	if _ = cmd.Wait(); cmd.ProcessState.ExitCode() != 7 {
+		t.Errorf("a program that handles its signal ended as %v", cmd.ProcessState)
+	}
+}
+
+func TestParallelJobsGetTheirOwnAddresses(t *testing.T) {
+	cmd, first, _ := start(t, `exec roce exec -- sh -c 'echo $ROCE_ADDR; exec sleep 100'`)
+	defer func() { _ = cmd.Process.Signal(syscall.SIGTERM); _ = cmd.Wait() }()
+	want(t, "roce exec --bind "+strings.TrimSpace(first)+" -- true", 125, "is taken")
+	second, err := shell(t, `roce exec -- sh -c 'echo $ROCE_ADDR'`).CombinedOutput()
+	if strings.Contains(string(second), "taken at every loopback address") {
+		t.Skip("this host has one loopback address")
+	}
+	if err != nil || string(second) == first || !strings.HasPrefix(string(second), "127.") {
+		t.Errorf("the jobs have %q and %q: %v", first, second, err)
+	}
+}

@@ -1,0 +1,48 @@
+//go:build linux && (amd64 || arm64)
+
+package exec
+
+import (
+	"os"
+	"strings"
+	"testing"
+)
+
+func runScenarios(t *testing.T, program string) {
+	for name := range strings.FieldsSeq("threads duplicate high_descriptor signals interrupted_wait killed replaced " +
+		"bad_addresses late_receive unread_events undumpable") {
+		t.Run(name, func(t *testing.T) { want(t, "ulimit -n 1024; roce exec -- "+program+" "+name, 0) })
+	}
+	t.Run("mistakes", func(t *testing.T) {
+		want(t, "roce exec --log -- "+program+" mistakes", 0, "RC needs MIN_RNR_TIMER in attr_mask", "sends need RTS", "a work request has failed")
+	})
+}
+
+func TestScenarios(t *testing.T) {
+	buildScenarios(t, "scenarios")
+	runScenarios(t, "scenarios")
+	t.Run("tight limits", func(t *testing.T) {
+		want(t, "ulimit -n 64; ulimit -f 200; roce exec -- env -i ./scenarios just_copy", 0)
+		want(t, "ulimit -f 1; roce exec --log -- scenarios just_copy", 1, "ulimit -f")
+	})
+	t.Run("faults", func(t *testing.T) {
+		const copied = "--no-extensions --pcap copy.pcapng -- scenarios just_copy && roce decode copy.pcapng"
+		if printed := want(t, "roce exec "+copied, 0, "RC_WRITE_LAST"); strings.Count(printed, "[resent]") > 250 {
+			t.Errorf("packets to the device itself are recorded twice:\n%s", printed)
+		}
+		if printed := want(t, "roce exec --loss 3% --reorder 2% --duplicate 2% --delay 1ms --seed 7 "+copied, 0); !strings.Contains(printed, " NAK") {
+			t.Errorf("no NAK despite the faults:\n%s", printed)
+		}
+		want(t, "roce exec --log --loss 100% -- scenarios just_copy", 1, "RETRY_EXC_ERR")
+	})
+}
+
+func TestScenariosWithAnotherRdmaCore(t *testing.T) {
+	prefix := os.Getenv("ROCE_RDMA_CORE")
+	if prefix == "" {
+		t.Skip("set ROCE_RDMA_CORE to the prefix of rdma-core 45 or later")
+	}
+	buildScenarios(t, "newer", "-DWITH_FLUSH", "-I"+prefix+"/include", "-L"+prefix+"/lib", "-Wl,-rpath,"+prefix+"/lib")
+	runScenarios(t, "newer")
+	want(t, "roce exec --log -- newer flush", 0)
+}

@@ -1,0 +1,348 @@
+// Each scenario is something that is hard for a supervisor. The program runs the
+// one that it is told to, and fails at the first result that is wrong.
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <rdma/rdma_cma.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define WANT(x) \
+	do { \
+		if (!(x)) { \
+			fprintf(stderr, "line %d: not %s (errno %d)\n", __LINE__, #x, errno); \
+			exit(1); \
+		} \
+	} while (0)
+
+enum { SIZE = 1 << 18, FLUSH_GLOBAL = 1 << 8 };
+static const int all_rights = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+
+// A rig is two queue pairs, of which only the first makes requests, and two regions.
+struct rig {
+	struct ibv_context *context;
+	struct ibv_pd *pd;
+	struct ibv_comp_channel *channel;
+	struct ibv_cq *cq;
+	struct ibv_qp *qp, *peer;
+	struct ibv_mr *from, *to;
+};
+
+static void *map(void) { return mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
+
+static struct rig in_init(void)
+{
+	struct rig r;
+	struct ibv_device **devices = ibv_get_device_list(NULL);
+	WANT(devices && devices[0] && !devices[1]);
+	WANT(r.context = ibv_open_device(devices[0]));
+	WANT(r.pd = ibv_alloc_pd(r.context));
+	WANT(r.channel = ibv_create_comp_channel(r.context));
+	WANT(r.cq = ibv_create_cq(r.context, 16, NULL, r.channel, 0));
+	WANT(r.from = ibv_reg_mr(r.pd, map(), SIZE, all_rights));
+	WANT(r.to = ibv_reg_mr(r.pd, map(), SIZE, all_rights | FLUSH_GLOBAL));
+	for (int i = 0; i < SIZE; i++)
+		((char *)r.from->addr)[i] = 1 + i % 101;
+	struct ibv_qp_init_attr_ex init = {
+		.send_cq = r.cq, .recv_cq = r.cq, .cap = {4, 4, 1, 1, 8}, .qp_type = IBV_QPT_RC, .sq_sig_all = 1,
+		.pd = r.pd, .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, .send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE,
+	};
+#ifdef WITH_FLUSH
+	init.send_ops_flags |= IBV_QP_EX_WITH_FLUSH | IBV_QP_EX_WITH_ATOMIC_WRITE;
+#endif
+	WANT((r.qp = ibv_create_qp_ex(r.context, &init)) && (r.peer = ibv_create_qp_ex(r.context, &init)));
+	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = all_rights | FLUSH_GLOBAL};
+	int mask = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+	WANT(!ibv_modify_qp(r.qp, &attr, mask) && !ibv_modify_qp(r.peer, &attr, mask));
+	return r;
+}
+
+static int to_rtr(struct ibv_qp *qp, struct ibv_qp *peer, int omitted)
+{
+	struct ibv_qp_attr attr = {
+		.qp_state = IBV_QPS_RTR, .path_mtu = IBV_MTU_1024, .dest_qp_num = peer->qp_num, .max_dest_rd_atomic = 1,
+		.ah_attr = {.is_global = 1, .port_num = 1, .grh = {.sgid_index = 1, .hop_limit = 1}},
+	};
+	WANT(!ibv_query_gid(qp->context, 1, 1, &attr.ah_attr.grh.dgid));
+	int mask = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+	return ibv_modify_qp(qp, &attr, mask & ~omitted);
+}
+
+static struct rig connected(void)
+{
+	struct rig r = in_init();
+	WANT(!to_rtr(r.qp, r.peer, 0) && !to_rtr(r.peer, r.qp, 0));
+	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_RTS, .timeout = 15, .retry_cnt = 7, .max_rd_atomic = 1};
+	WANT(!ibv_modify_qp(r.qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
+	return r;
+}
+
+static enum ibv_wc_status next_status(struct rig *r)
+{
+	struct ibv_wc wc;
+	while (ibv_poll_cq(r->cq, 1, &wc) == 0)
+		usleep(20);
+	return wc.status;
+}
+
+static int post(struct rig *r, enum ibv_wr_opcode op, uint32_t length, uint32_t rkey)
+{
+	struct ibv_sge sge = {(uintptr_t)r->from->addr, length, r->from->lkey};
+	struct ibv_send_wr wr = {.opcode = op, .sg_list = &sge, .num_sge = 1, .wr.rdma = {(uintptr_t)r->to->addr, rkey}}, *bad;
+	return ibv_post_send(r->qp, &wr, &bad);
+}
+
+static enum ibv_wc_status write_all(struct rig *r, uint32_t rkey)
+{
+	WANT(!post(r, IBV_WR_RDMA_WRITE, SIZE, rkey));
+	return next_status(r);
+}
+
+static void copy(struct rig *r)
+{
+	WANT(write_all(r, r->to->rkey) == IBV_WC_SUCCESS);
+	WANT(!memcmp(r->from->addr, r->to->addr, SIZE));
+	memset(r->from->addr, 0, SIZE);
+	WANT(!post(r, IBV_WR_RDMA_READ, SIZE, r->to->rkey) && next_status(r) == IBV_WC_SUCCESS);
+	WANT(!memcmp(r->from->addr, r->to->addr, SIZE));
+}
+
+static void *plain(void *unused)
+{
+	struct rig r = connected();
+	copy(&r);
+	return unused;
+}
+
+static void threads(void)
+{
+	pthread_t all[8];
+	for (int i = 0; i < 8; i++)
+		WANT(!pthread_create(&all[i], NULL, plain, NULL));
+	for (int i = 0; i < 8; i++)
+		WANT(!pthread_join(all[i], NULL));
+}
+
+static void duplicate(void)
+{
+	struct rig r = connected();
+	int original = r.context->cmd_fd;
+	WANT((r.context->cmd_fd = dup(original)) >= 0 && !close(original));
+	WANT(ftruncate(r.context->cmd_fd, 0) && errno == EPERM);
+	copy(&r);
+}
+
+// The program's own files must work under the numbers that are kept for the device.
+static void high_descriptor(void)
+{
+	int ends[2];
+	char text[16] = "sixteen bytes...", back[16];
+	struct stat info;
+	WANT(!pipe(ends) && dup2(ends[1], 1023) == 1023);
+	plain(NULL);
+	WANT(write(1023, text, 16) == 16 && read(ends[0], back, 16) == 16 && !memcmp(text, back, 16));
+	WANT(!fstat(1023, &info) && S_ISFIFO(info.st_mode));
+	WANT(dup(1023) < 768);
+	WANT(stat("/no/such/file", &info) && errno == ENOENT);
+	WANT(open((char *)8, O_RDONLY) < 0 && errno == EFAULT);
+}
+
+static void ignore(int signal) { (void)signal; }
+
+static void tick(int flags, long microseconds)
+{
+	WANT(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore, .sa_flags = flags}, NULL));
+	WANT(!setitimer(ITIMER_REAL, &(struct itimerval){{0, microseconds}, {0, microseconds}}, NULL));
+}
+
+// A dealloc that ran twice would fail with EINVAL.
+static void signals(void)
+{
+	struct rig r = in_init();
+	struct stat info;
+	struct ibv_pd *pd;
+	tick(SA_RESTART, 200);
+	for (int i = 0; i < 2000; i++)
+		WANT((pd = ibv_alloc_pd(r.context)) && !ibv_dealloc_pd(pd) && !stat("/", &info));
+	tick(0, 200);
+	for (int i = 0, err; i < 2000; i++) {
+		while (!(pd = ibv_alloc_pd(r.context)))
+			WANT(errno == EINTR);
+		while ((err = ibv_dealloc_pd(pd)))
+			WANT(err == EINTR);
+	}
+}
+
+static void *idle(void *unused)
+{
+	for (;;)
+		pause();
+	return unused;
+}
+
+static void interrupted_wait(void)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_cm_event *event;
+	pthread_t other;
+	WANT(channel);
+	tick(0, 50000);
+	WANT(rdma_get_cm_event(channel, &event) && errno == EINTR);
+	tick(0, 0);
+	WANT(!pthread_create(&other, NULL, idle, NULL));
+	tick(0, 50000);
+	WANT(rdma_get_cm_event(channel, &event) && errno == EINTR);
+	tick(0, 0);
+	WANT(!fcntl(channel->fd, F_SETFL, O_NONBLOCK));
+	WANT(rdma_get_cm_event(channel, &event) && errno == EAGAIN);
+}
+
+static int bind_port(void)
+{
+	struct rdma_cm_id *id;
+	struct sockaddr_in addr = {.sin_family = AF_INET, .sin_port = htons(5000)};
+	WANT(!rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP));
+	int failed = rdma_bind_addr(id, (struct sockaddr *)&addr);
+	if (failed)
+		WANT(errno == EADDRINUSE && !rdma_destroy_id(id));
+	return failed;
+}
+
+// A child takes a port, and registers memory in the context that it has inherited.
+// Then it is killed, or runs another program.
+static void departure(int by_exec)
+{
+	struct rig r = connected();
+	int to_parent[2], to_child[2];
+	uint32_t rkey;
+	WANT(!pipe2(to_parent, O_CLOEXEC) && !pipe(to_child));
+	pid_t child = fork();
+	if (child == 0) {
+		struct ibv_mr *mr = ibv_reg_mr(r.pd, r.to->addr, SIZE, all_rights);
+		WANT(mr && !bind_port() && write(to_parent[1], &mr->rkey, 4) == 4);
+		WANT(read(to_child[0], &rkey, 1) == 1 && !memcmp(r.from->addr, r.to->addr, SIZE));
+		if (by_exec)
+			execl("/bin/sleep", "sleep", "60", NULL);
+		raise(SIGKILL);
+	}
+	WANT(!close(to_parent[1]) && read(to_parent[0], &rkey, 4) == 4);
+	WANT(bind_port() && write_all(&r, rkey) == IBV_WC_SUCCESS && write(to_child[1], "", 1) == 1);
+	while (bind_port())
+		usleep(1000);
+	int status;
+	if (!by_exec)
+		WANT(wait(&status) == child && WIFSIGNALED(status));
+	WANT(write_all(&r, rkey) != IBV_WC_SUCCESS && *(char *)r.to->addr == 0);
+	if (by_exec)
+		WANT(!kill(child, SIGTERM) && wait(&status) == child && WIFSIGNALED(status));
+}
+
+static void killed(void) { departure(0); }
+static void replaced(void) { departure(1); }
+
+static void bad_addresses(void)
+{
+	struct rig r = connected(), s = connected();
+	char *read_only = map();
+	WANT(!mprotect(read_only, SIZE, PROT_READ));
+	WANT(!ibv_reg_mr(r.pd, read_only, SIZE, all_rights) && errno == EFAULT);
+	WANT(!munmap((char *)r.to->addr + SIZE / 2, 4096) && !munmap((char *)s.from->addr + SIZE / 2, 4096));
+	WANT(!ibv_reg_mr(r.pd, r.to->addr, SIZE, 0) && errno == EFAULT);
+	WANT(write_all(&r, r.to->rkey) == IBV_WC_REM_OP_ERR);
+	WANT(write_all(&s, s.to->rkey) == IBV_WC_LOC_PROT_ERR);
+}
+
+static void late_receive(void)
+{
+	struct rig r = connected();
+	struct ibv_recv_wr wr = {}, *bad;
+	WANT(!ibv_modify_qp(r.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE));
+	for (int i = 0; i < 3; i++)
+		WANT(!ibv_post_recv(r.qp, &wr, &bad) && next_status(&r) == IBV_WC_WR_FLUSH_ERR);
+}
+
+// More events are raised than a pipe holds, and some stay unread when the CQ goes.
+static void unread_events(void)
+{
+	enum { EVENTS = 8500 };
+	struct rig r = connected();
+	struct ibv_cq *cq;
+	void *tag;
+	for (int i = 0; i < EVENTS; i++)
+		WANT(!ibv_req_notify_cq(r.cq, 0) && !post(&r, IBV_WR_RDMA_WRITE, 1, r.to->rkey) && next_status(&r) == IBV_WC_SUCCESS);
+	for (int i = 0; i < EVENTS - 10; i++)
+		WANT(!ibv_get_cq_event(r.channel, &cq, &tag) && cq == r.cq);
+	ibv_ack_cq_events(r.cq, EVENTS - 10);
+	WANT(!ibv_destroy_qp(r.qp) && !ibv_destroy_qp(r.peer) && !ibv_destroy_cq(r.cq));
+	WANT(!fcntl(r.channel->fd, F_SETFL, O_NONBLOCK) && ibv_get_cq_event(r.channel, &cq, &tag) && errno == EAGAIN);
+}
+
+static void mistakes(void)
+{
+	struct rig r = in_init(), s = connected();
+	WANT(to_rtr(r.qp, r.peer, IBV_QP_MIN_RNR_TIMER) == EINVAL);
+	WANT(post(&r, IBV_WR_RDMA_WRITE, 1, r.to->rkey) == EINVAL);
+	WANT(ibv_dealloc_pd(r.pd) == EBUSY && ibv_destroy_cq(r.cq) == EBUSY);
+	WANT(write_all(&s, r.to->rkey) == IBV_WC_REM_ACCESS_ERR);
+}
+
+static void undumpable(void)
+{
+	WANT(!prctl(PR_SET_DUMPABLE, 0));
+	struct ibv_device **devices = ibv_get_device_list(NULL);
+	WANT(!devices || !devices[0] || !ibv_open_device(devices[0]));
+}
+
+// rdma-core has these calls from version 45.
+#ifdef WITH_FLUSH
+static void flush(void)
+{
+	struct rig r = connected();
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(r.qp);
+	ibv_wr_start(qp);
+	ibv_wr_atomic_write(qp, r.to->rkey, (uintptr_t)r.to->addr + 8, "8 bytes!");
+	ibv_wr_flush(qp, r.to->rkey, (uintptr_t)r.to->addr, 16, IBV_FLUSH_GLOBAL, IBV_FLUSH_RANGE);
+	ibv_wr_flush(qp, r.from->rkey, (uintptr_t)r.from->addr, 16, IBV_FLUSH_GLOBAL, IBV_FLUSH_RANGE);
+	WANT(!ibv_wr_complete(qp));
+	WANT(next_status(&r) == IBV_WC_SUCCESS && !memcmp((char *)r.to->addr + 8, "8 bytes!", 8));
+	WANT(next_status(&r) == IBV_WC_SUCCESS);
+	WANT(next_status(&r) == IBV_WC_REM_ACCESS_ERR);
+}
+#endif
+
+static void just_copy(void) { plain(NULL); }
+
+#define SCENARIO(f) {#f, f}
+static const struct {
+	const char *name;
+	void (*run)(void);
+} scenarios[] = {
+	SCENARIO(just_copy), SCENARIO(threads), SCENARIO(duplicate), SCENARIO(high_descriptor), SCENARIO(signals),
+	SCENARIO(interrupted_wait), SCENARIO(killed), SCENARIO(replaced), SCENARIO(bad_addresses), SCENARIO(late_receive),
+	SCENARIO(unread_events), SCENARIO(mistakes), SCENARIO(undumpable),
+#ifdef WITH_FLUSH
+	SCENARIO(flush),
+#endif
+};
+
+int main(int argc, char **argv)
+{
+	WANT(argc == 2);
+	for (size_t i = 0; i < sizeof scenarios / sizeof *scenarios; i++) {
+		if (!strcmp(argv[1], scenarios[i].name)) {
+			scenarios[i].run();
+			return 0;
+		}
+	}
+	WANT(!"a scenario");
+}

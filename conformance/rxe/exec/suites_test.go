@@ -1,0 +1,37 @@
+package exec
+
+import (
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/goroce/roce/conformance/rxe/lab"
+)
+
+// Debian compresses the longer files of the suite, so it runs from a copy.
+func TestPythonSuite(t *testing.T) {
+	l := lab.Shared(t)
+	dir := filepath.Join(l.Dir, "tests")
+	check(t, os.CopyFS(dir, os.DirFS("/usr/share/doc/rdma-core/tests")))
+	l.Host.Run(t, "gunzip", "-r", dir)
+	printed := l.Nobody.Run(t, l.Build(t, roceCommand), "exec", "--",
+		"/usr/bin/python3", filepath.Join(dir, "run_tests.py"), "--dev", "rxe0", "--gid", "1", "-v")
+	for tests, least := range map[string]int{`(.* \.\.\. )?`: 97, `test_rdmacm_.* \.\.\. `: 10} {
+		if n := len(regexp.MustCompile(`(?m)^`+tests+`ok$`).FindAllString(printed, -1)); n < least {
+			t.Errorf("%d tests like %s pass, want %d:\n%s", n, tests, least, printed)
+		}
+	}
+}
+
+func TestOpenMPI(t *testing.T) {
+	l := lab.Shared(t)
+	job := l.BuildC(t, "testdata/mpi.c", strings.Fields(l.Host.Run(t, "pkg-config", "--cflags", "--libs", "ompi-c"))...)
+	const mpirun = "env HOME=/tmp UCX_TLS=rc_verbs,ud_verbs,self mpirun -np 3 --oversubscribe --bind-to none " +
+		"--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self --mca osc ^ucx -wdir / "
+	printed := l.Nobody.Run(t, append([]string{l.Build(t, roceCommand), "exec", "--"}, strings.Fields(mpirun+job)...)...)
+	if n := strings.Count(printed, "has the right data"); n != 3 {
+		t.Errorf("%d of 3 ranks have the right data:\n%s", n, printed)
+	}
+}
