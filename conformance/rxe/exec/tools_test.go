@@ -17,7 +17,8 @@ func TestMain(m *testing.M) { lab.Main(m, lab.Options{}) }
 
 const roceCommand = "github.com/goroce/roce/cmd/roce"
 
-// A tool is a stock program that runs at two ends. In its command lines, S is the server's address.
+// A tool is a stock program that runs at two ends. In its command lines, S and C are the
+// addresses of the server and the client.
 type tool struct {
 	server, client string
 	tcp, cm        int    // the port at which the server listens first
@@ -33,10 +34,11 @@ func rdmaCoreTools() []tool {
 		{server: "rping -s -V -a S -C 40 -S 5000", client: "rping -c -V -d -a S -C 40 -S 5000", cm: 7174, success: "rping_free_buffers", reliable: true},
 		{server: "ucmatose -c 3 -C 30 -S 3000", client: "ucmatose -c 3 -C 30 -S 3000 -s S", cm: 7471, success: "return status 0", reliable: true},
 		{server: "udaddy -b S -c 2", client: "udaddy -c 2 -s S", cm: 7174, success: "return status 0"},
+		{server: "mckey -m 239.7.7.7 -b S -C 1", client: "mckey -m 239.7.7.7 -b C -s -C 50", success: "return status 0"},
 		{server: "rstream -T v -T b -S 20000 -C 5 -I 4", client: "rstream -T v -T b -S 20000 -C 5 -I 4 -s S", cm: 7471, success: "custom", reliable: true},
 	}
 	for _, events := range []string{"", " -e"} {
-		for _, kind := range []string{"rc", "uc", "ud -s 1000", "srq"} {
+		for _, kind := range []string{"rc", "uc", "ud -s 1000", "srq -q 2"} {
 			typ, flags, _ := strings.Cut(kind, " ")
 			line := fmt.Sprintf("ibv_%s_pingpong -g 1 -c -n 50 %s%s", typ, flags, events)
 			tools = append(tools, tool{server: line, client: line + " S", tcp: 18515, success: "50 iters in", reliable: typ == "rc" || typ == "srq"})
@@ -77,9 +79,11 @@ type end struct {
 
 func (e end) start(t *testing.T, tl tool, line string, server netip.Addr) *lab.Process {
 	l := lab.Shared(t)
-	words := strings.Fields(line)
-	if i := slices.Index(words, "S"); i >= 0 {
-		words[i] = server.String()
+	words := strings.Fields("timeout 30 env " + line)
+	for word, addr := range map[string]netip.Addr{"S": server, "C": e.addr} {
+		if i := slices.Index(words, word); i >= 0 {
+			words[i] = addr.String()
+		}
 	}
 	if e.rxe {
 		return l.Guest.Start(t, slices.Concat([]string{"env"}, strings.Fields(tl.onRxe), words)...)
@@ -94,6 +98,7 @@ func (tl tool) run(t *testing.T, server, client end) error {
 	switch {
 	case tl.tcp != 0:
 		serving.WaitTCP(tl.tcp)
+	case tl.cm == 0: // a sender to a group waits 3 s by itself
 	case server.rxe:
 		serving.WaitCM(tl.cm)
 	default:
@@ -112,14 +117,14 @@ func (tl tool) run(t *testing.T, server, client end) error {
 	return err
 }
 
-// runLossy tries a second seed if the first fails. A program that ends as soon as it has its last
-// message leaves its peer without an answer if the acknowledgement is lost, on any device.
+// runLossy tries further seeds if one fails. A program that ends as soon as it has its last message
+// leaves its peer waiting if the acknowledgement is lost, on any device.
 func (tl tool) runLossy(t *testing.T, server, client end) (err error) {
 	ours := &client
 	if client.rxe {
 		ours = &server
 	}
-	for _, seed := range []string{"1", "2"} {
+	for _, seed := range []string{"1", "2", "3", "4"} {
 		ours.flags = []string{"--loss", "1%", "--seed", seed}
 		if err = tl.run(t, server, client); err == nil {
 			break
@@ -174,7 +179,7 @@ func TestAnotherRdmaCore(t *testing.T) {
 	_, err := os.Stat(filepath.Join(prefix, "bin", "rping"))
 	check(t, err)
 	server, client := loopback(1), loopback(2)
-	server.env = []string{"PATH=" + filepath.Join(prefix, "bin"), "LD_LIBRARY_PATH=" + filepath.Join(prefix, "lib")}
+	server.env = []string{"PATH=" + filepath.Join(prefix, "bin") + ":/usr/bin", "LD_LIBRARY_PATH=" + filepath.Join(prefix, "lib")}
 	client.env = server.env
 	runAll(t, rdmaCoreTools(), server, client)
 }

@@ -143,8 +143,12 @@ func (i *id) resolveRoute(*request, *abi.Order) error {
 	return nil
 }
 
-// hasDevice reports whether i is tied to the device, as one that is bound to a wildcard is not.
-func (i *id) hasDevice() bool { return i.src.IsValid() && !i.src.Addr().IsUnspecified() }
+// hasDevice reports whether i is tied to the device. As on Linux, one that is bound to a wildcard is
+// not, nor one at a loopback address if the device is elsewhere. libfabric would tell peers that address.
+func (i *id) hasDevice() bool {
+	ip := i.src.Addr().Unmap()
+	return ip.IsValid() && !ip.IsUnspecified() && (!ip.IsLoopback() || i.addr.IsLoopback())
+}
 
 func (i *id) queryRoute(r *request, in *abi.Question) error {
 	// The library has no index for the device either, and so goes by the GUID.
