@@ -93,7 +93,7 @@ type DeviceAttr struct {
 	_                                [2]uint32
 	MaxMW                            uint32
 	_                                [2]uint32
-	MaxGroups, MaxGroupQPs           uint32
+	MaxGroups, MaxPerGroup           uint32
 	MaxAttachments, MaxAH            uint32
 	_                                [2]uint32
 	MaxSRQ, MaxSRQWR, MaxSRQSGE      uint32
@@ -180,7 +180,7 @@ type AddressVector struct {
 	_                                  uint8
 }
 
-// LIDIsPort, as the PathBits of a vector, is our own sign that its DLID is the peer's UDP port. It
+// LIDIsPort is our own sign, in the PathBits of a vector, that its DLID is the peer's UDP port. It
 // lets a Go peer at another port than 4791 connect through rdma_cm. The LID alone would not do,
 // since UCX puts a source port there.
 const LIDIsPort = 0xa5

@@ -60,7 +60,7 @@ func Refuse(errno syscall.Errno, format string, args ...any) error {
 // Invalid is Refuse with EINVAL.
 func Invalid(format string, args ...any) error { return Refuse(syscall.EINVAL, format, args...) }
 
-type refusal struct { //nolint:errname // named for what it says
+type refusal struct {
 	errno syscall.Errno
 	why   error
 }

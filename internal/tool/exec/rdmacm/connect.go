@@ -23,7 +23,8 @@ import (
 
 const (
 	defaultTimeout mad.Timeout = 17 // 0.54 s, as Linux has on RoCE
-	mostRetries                = 7
+
+	mostRetries = 7
 
 	// timewait is how long after a disconnection the program is told that late packets are gone.
 	timewait = time.Second

@@ -94,11 +94,12 @@ func (c *call) give(backing *os.File, f *file) (fd int, err error) {
 		c.files.remove(f)
 		return 0, errors.Join(err, watch.Close())
 	}
+	open := &c.files // the call goes on to other work
 	go func() {
 		defer watch.Close()
 		for errors.Is(unix.Flock(int(watch.Fd()), unix.LOCK_EX), unix.EINTR) {
 		}
-		c.supervisor.files.remove(f)
+		open.remove(f)
 		f.Release()
 	}()
 	return fd, nil

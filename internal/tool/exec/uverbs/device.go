@@ -28,14 +28,15 @@ const (
 
 	// The device's address is at the first two indexes of a table with GIDs places. Real rxe has
 	// a link-local address at 0 and its IPv4 address at 1, and command lines name either.
-	GIDs, UsedGIDs = 16, 2
+	GIDs     = 16
+	UsedGIDs = 2
 )
 
 // The limits of all programs together. Each ring takes one of the supervisor's 65,530 mappings.
 const (
-	maxQPs, maxCQs, maxSRQs = 1 << 14, 1 << 14, 1 << 12
-	maxPDs, maxAHs          = 1 << 16, 1 << 16
-	maxRingBytes            = 8 << 30
+	maxQueuePairs, maxCQs, maxSRQs = 1 << 14, 1 << 14, 1 << 12
+	maxPDs, maxAHs                 = 1 << 16, 1 << 16
+	maxRingBytes                   = 8 << 30
 
 	maxInline = 512 // as rxe's
 
@@ -60,7 +61,7 @@ func New(dev *transport.Device, eng *engine.Engine) *Device {
 	d := &Device{
 		dev: dev, eng: eng, log: eng.Log, contexts: make(map[*context]struct{}),
 		pds: quota{of: "protection domains", most: maxPDs}, ahs: quota{of: "address handles", most: maxAHs},
-		cqs: quota{of: "CQs", most: maxCQs}, qps: quota{of: "QPs", most: maxQPs}, srqs: quota{of: "SRQs", most: maxSRQs},
+		cqs: quota{of: "CQs", most: maxCQs}, qps: quota{of: "QPs", most: maxQueuePairs}, srqs: quota{of: "SRQs", most: maxSRQs},
 		attachments: quota{of: "multicast attachments", most: maxAttachments}, ringBytes: quota{of: "bytes of rings", most: maxRingBytes},
 	}
 	go d.relayPortEvents()
@@ -111,9 +112,9 @@ func (d *Device) queryDevice(child.Caller, *abi.None) (abi.DeviceAttr, error) {
 	return abi.DeviceAttr{
 		NodeGUID: d.GUID(), SysImageGUID: d.GUID(), VendorID: rxeVendor, Flags: flags, Atomics: atomicWithinDevice,
 		MaxMRSize: 1<<63 - 1, PageSizes: 0xfffff000, MaxMR: regions, MaxMW: regions, MaxPD: maxPDs, MaxAH: maxAHs,
-		MaxQP: maxQPs, MaxWR: wrs, MaxSGE: sges, MaxReadSGE: sges, MaxCQ: maxCQs, MaxCQE: uint32(l.CQSize - 1),
-		MaxResponderDepth: depth, MaxInitiatorDepth: depth, MaxTotalDepth: depth * maxQPs,
-		MaxGroups: maxAttachments, MaxGroupQPs: maxAttachments, MaxAttachments: maxAttachments,
+		MaxQP: maxQueuePairs, MaxWR: wrs, MaxSGE: sges, MaxReadSGE: sges, MaxCQ: maxCQs, MaxCQE: uint32(l.CQSize - 1),
+		MaxResponderDepth: depth, MaxInitiatorDepth: depth, MaxTotalDepth: depth * maxQueuePairs,
+		MaxGroups: maxAttachments, MaxPerGroup: maxAttachments, MaxAttachments: maxAttachments,
 		MaxSRQ: maxSRQs, MaxSRQWR: wrs, MaxSRQSGE: sges, MaxPKeys: 1, AckDelay: ackDelay, Ports: 1,
 	}, nil
 }

@@ -77,7 +77,7 @@ func Offer(dev *transport.Device, ch *channel.Channel, attr qp.Attr, first Optio
 		return nil, nil
 	}
 	t.eng = t.quick.account.Engine()
-	t.reaper.ring, t.idler.ring, t.allowance.timer.ring = t.onReaper, t.onIdle, t.onAllowanceTimer
+	t.reaper.ring, t.idler.ring, t.timer.ring = t.onReaper, t.onIdle, t.onAllowanceTimer
 	s := t.newStream()
 	s.configure(first)
 	return t, s
