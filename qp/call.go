@@ -23,6 +23,7 @@ type call struct {
 	pending   int    // requests before end that have not completed
 	sent      bool   // of those that have
 	err       *Error // of the first that failed
+	succeeded int    // before that
 	whyLost   *Error // for the first whose dataLost is set
 	abandoned atomic.Bool
 }
@@ -32,7 +33,9 @@ func (c *call) completeOldest(w *sendWQE, err *Error) (last bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.sent = c.sent || w.sent
-	c.err = cmp.Or(c.err, err)
+	if c.err = cmp.Or(c.err, err); c.err == nil && !c.abandoned.Load() {
+		c.succeeded++
+	}
 	c.pending--
 	w.release()
 	return c.pending == 0 && !c.abandoned.Load()
@@ -70,10 +73,11 @@ func (q *QP) Do(ctx context.Context, wrs ...SendWR) error {
 	}
 	// Requests that have completed by now count, even though the context has ended.
 	if !await(ctx, c.done) && !tryTake(c.done) {
-		return &Error{Status: Flushed, Sent: q.abandon(c), Cause: ctx.Err()}
+		sent, succeeded := q.abandon(c)
+		return &Error{Status: Flushed, Sent: sent, Index: min(succeeded, len(wrs)-1), Cause: q.explainWait(ctx.Err())}
 	}
 	if c.err != nil {
-		err = &Error{Status: c.err.Status, Sent: c.sent, Cause: c.err.Cause}
+		err = &Error{Status: c.err.Status, Sent: c.sent, Index: c.succeeded, Cause: c.err.Cause}
 	}
 	q.sq.mu.Lock()
 	q.sq.idle = append(q.sq.idle, c)
@@ -94,14 +98,14 @@ func (q *QP) startCall(ctx context.Context, wrs []SendWR, inline inlineData) (*c
 	case sq.turnstile <- struct{}{}:
 		defer func() { <-sq.turnstile }()
 	case <-ctx.Done():
-		return nil, &Error{Status: Flushed, Cause: ctx.Err()}
+		return nil, &Error{Status: Flushed, Cause: q.explainWait(ctx.Err())}
 	}
 	for {
 		if c, err := q.tryCall(wrs, inline); c != nil || err != nil {
 			return c, err
 		}
 		if !await(ctx, sq.room) {
-			return nil, &Error{Status: Flushed, Cause: ctx.Err()}
+			return nil, &Error{Status: Flushed, Cause: q.explainWait(ctx.Err())}
 		}
 	}
 }
@@ -140,7 +144,7 @@ func (q *QP) fillCall(wrs []SendWR, inline inlineData) (*call, error) {
 	} else {
 		c = &call{done: make(chan struct{}, 1)}
 	}
-	c.end, c.pending, c.sent, c.err = tail+uint64(n), n, false, nil
+	c.end, c.pending, c.succeeded, c.sent, c.err = tail+uint64(n), n, 0, false, nil
 	for i := range uint64(n) {
 		sq.at(tail + i).call = c
 	}

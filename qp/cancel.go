@@ -32,8 +32,9 @@ func (w *sendWQE) abandoned() bool { return w.call != nil && w.call.abandoned.Lo
 func (w *sendWQE) withdrawn() bool { return !w.sent && w.abandoned() }
 
 // abandon makes the engine let go of the memory of c's requests, and reports whether any
-// of them was sent. Those that were go on unseen, since the peer expects the rest.
-func (q *QP) abandon(c *call) (sent bool) {
+// of them was sent, and how many had succeeded. Those that were sent go on unseen, since the peer
+// expects the rest.
+func (q *QP) abandon(c *call) (sent bool, succeeded int) {
 	defer q.task.Wake() // to skip the requests that are withdrawn
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -48,7 +49,7 @@ func (q *QP) abandon(c *call) (sent bool) {
 			w.sgl.release()
 		}
 	}
-	return sent
+	return sent, c.succeeded
 }
 
 // keepCopy has w go on from memory of its own, or fails the queue pair if it is too long.

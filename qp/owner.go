@@ -21,6 +21,11 @@ func (o *owner) Introduced() *path.Peer { return o.flow.Introduced() }
 
 func (o *owner) Path() *path.Path { return o.shown.getPath() }
 
+func (o *owner) Reading() engine.Reading {
+	s := (*QP)(o).Stats()
+	return engine.Reading{Sent: s.PacketsSent, Resent: s.Retransmitted, MTU: o.shown.settings().mtu, Peer: o.Introduced()}
+}
+
 func (o *owner) UncapReads() {
 	q := (*QP)(o)
 	q.borrow()

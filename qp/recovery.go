@@ -32,6 +32,7 @@ type recovery struct {
 	leaving   bool          // since is a guess, until the packet that began the wait has left
 	repairing bool          // more signs of the same gap are to be ignored
 	rnrUntil  time.Duration
+	starved   starvation
 
 	// After an RNR NAK or a time-out, a full window would probably be wasted, at the
 	// expense of the other queue pairs. So this one keeps under caution, which grows
@@ -92,6 +93,7 @@ func (r *requester) progressed() {
 	}
 	r.probes, r.probeDue, r.probing, r.smallTestDue = 0, false, false, false
 	r.repairing, r.rnrUntil = false, 0
+	r.endStarvation()
 }
 
 // weighProbe takes progress that follows a probe. If the probe has waited for long, and the
@@ -299,7 +301,7 @@ func (r *requester) receiverNotReady(delay time.Duration) {
 	}
 	// The peer is alive, so the retries start over. rxe follows this NAK with a
 	// sequence NAK, which repairing keeps from counting.
-	r.retriesLeft, r.probes, r.repairing, r.rnrUntil = r.set.retries, 0, true, r.now+delay
+	r.retriesLeft, r.probes, r.repairing, r.rnrUntil = r.set.retries, 0, true, r.now+r.pauseFor(delay)
 	r.beCautious()
 	r.rewind()
 }

@@ -25,7 +25,11 @@ type Rings interface {
 }
 
 // A RingQP is a queue pair with [Rings].
-type RingQP struct{ *QP }
+type RingQP struct {
+	_ struct{} // keyed literals only
+
+	*QP
+}
 
 // NewRingQP is [New] with rings in place of the CQs of cfg. An SRQ there only lends its protection
 // domain, and keeps receives from being flushed.
@@ -35,7 +39,7 @@ func NewRingQP(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, ring
 		return RingQP{}, fmt.Errorf("qp: new QP: %w", err)
 	}
 	go q.task.Serve()
-	return RingQP{q}, nil
+	return RingQP{QP: q}, nil
 }
 
 // Add queues a request for the next call of Ring. The poster has long since returned, so a request

@@ -78,9 +78,10 @@ type settings struct {
 	rnrRetries     int
 	initiatorDepth int
 
-	given     fields       // those that are not defaults
-	capsReads bool         // initiatorDepth is the application's choice, and so holds for any peer
-	route     engine.Route // from RTR on, except for UD
+	given        fields       // those that are not defaults
+	isConnection bool         // see peerdeath.go
+	capsReads    bool         // initiatorDepth is the application's choice, and so holds for any peer
+	route        engine.Route // from RTR on, except for UD
 }
 
 func defaultSettings(eng *engine.Engine) settings {

@@ -13,6 +13,7 @@ type snapshot struct {
 	state                          atomic.Uint32
 	inFlight                       atomic.Int64
 	packetsReceived, bytesReceived atomic.Uint64
+	starved                        atomic.Bool // see starvation.go
 	failedEarly                    atomic.Bool // the state is ERR here, but not yet in the machine
 
 	mu        sync.Mutex // guards what follows, and changes of state
@@ -72,6 +73,7 @@ func (s *snapshot) reset(set settings) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.failedEarly.Store(false)
+	s.starved.Store(false)
 	s.set, s.path, s.failed, s.announced = set, nil, make(chan struct{}), false
 }
 

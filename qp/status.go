@@ -72,6 +72,10 @@ type Error struct {
 	// it may have taken effect there, in whole or in part.
 	Sent bool
 
+	// Index is the place of the request in a list that was given to Do, and otherwise 0.
+	// Those before it have succeeded.
+	Index int
+
 	// Cause holds the evidence and the likely reason. For a flushed request it
 	// is what ended the queue pair.
 	Cause error

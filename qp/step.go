@@ -36,6 +36,7 @@ func (s *stepper) Step(role sched.Role) sched.Outcome {
 			q.m.giveUpOnMTU()
 		}
 		q.m.expire()
+		q.suspectRestart()
 		if q.m.state != Err { // news of a failure waits until the last ACK or NAK has left
 			woke = q.publish() // before sending, so that the application works meanwhile
 		}

@@ -68,6 +68,12 @@ type Config struct {
 	// NoExtensions keeps the device to standard RoCEv2, even with peers that speak more.
 	// It then neither asks what a peer speaks, nor answers. See docs/extensions.md.
 	NoExtensions bool
+
+	// FailFast has a dial fail at once, as TCP's does, if the network reports that the peer's UDP
+	// port is closed or its host unreachable, or a local firewall refuses. By default it keeps
+	// trying, so that a client can start before its server. Only Linux sees the network's
+	// reports, and not with Portable.
+	FailFast bool
 }
 
 // Limits bound what a device hands out. Going beyond one is an error that

@@ -86,7 +86,7 @@ func (l *Listener) newConnQueue(cfg ListenConfig) *accept.Queue[*Request, *Conn]
 // turnDown rejects a request that could not be accepted, and logs why.
 func (r *Request) turnDown(why error) {
 	level := zap.DebugLevel
-	undecided := r.Reject(nil) == nil
+	undecided := errors.Is(why, ErrLimit) && r.RejectAsFull() == nil || r.Reject(nil) == nil
 	if undecided && r.info.Type == qp.RC { // the fault is at this end
 		level = zap.WarnLevel
 	}

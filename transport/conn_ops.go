@@ -104,22 +104,36 @@ func (c *Conn) ReadRecord(ctx context.Context, record mr.Remote, buf []byte) (ve
 // Do posts ops together and waits once for them all. They take effect in order,
 // with no other goroutine's operation in between, and none after one that fails.
 // Whatever follows a READ or an atomic waits for its result, except another READ.
-func (c *Conn) Do(ctx context.Context, ops ...Op) error { return c.opError("do", c.do(ctx, ops...)) }
-
-func (c *Conn) do(ctx context.Context, ops ...Op) error {
+// The error names the first operation that has not succeeded, and its [qp.Error] has
+// that one's Index.
+func (c *Conn) Do(ctx context.Context, ops ...Op) error {
 	if len(ops) == 0 {
 		return nil
 	}
+	i, err := c.run(ctx, ops)
+	if err == nil {
+		return nil
+	}
+	return c.opError(fmt.Sprintf("do: operation %d of %d (%v)", i+1, len(ops), ops[i].code), err)
+}
+
+func (c *Conn) do(ctx context.Context, ops ...Op) error {
+	_, err := c.run(ctx, ops)
+	return err
+}
+
+// run also returns which operation its error is about.
+func (c *Conn) run(ctx context.Context, ops []Op) (culprit int, _ error) {
 	pushes := false
 	for i := range ops {
 		if err := c.check(&ops[i]); err != nil {
-			return err
+			return i, err
 		}
 		pushes = pushes || ops[i].code != qp.Read
 	}
 	err := c.begin()
 	if err != nil {
-		return err
+		return 0, err
 	}
 	b := batches.Get().(*batch)
 	if err = c.ch.QP.Do(ctx, b.requests(ops)...); err == nil {
@@ -127,7 +141,10 @@ func (c *Conn) do(ctx context.Context, ops ...Op) error {
 	}
 	b.free()
 	c.finish(pushes, err)
-	return err
+	if failed, ok := errors.AsType[*qp.Error](err); ok {
+		culprit = failed.Index
+	}
+	return culprit, err
 }
 
 // check refuses what would end the connection if it were posted.

@@ -19,15 +19,16 @@ import (
 
 // A Device is an RDMA device with one port. It is safe for concurrent use.
 type Device struct {
-	log       *zap.Logger
-	network   link.Network
-	eng       *engine.Engine
-	sockets   *sockets
-	addresses *addresses
-	events    *eventQueue
-	stopWatch func()
-	qpConns   sync.WaitGroup
-	shutdown  shutdownHooks
+	log         *zap.Logger
+	network     link.Network
+	eng         *engine.Engine
+	sockets     *sockets
+	addresses   *addresses
+	events      *eventQueue
+	stopWatch   func()
+	qpConns     sync.WaitGroup
+	connections connections
+	shutdown    shutdownHooks
 
 	closing  atomic.Bool
 	closed   chan struct{}
@@ -58,7 +59,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	opts := link.Options{Buffer: cmp.Or(cfg.SocketBuffer, defaultSocketBuffer), Portable: cfg.Portable}
+	opts := link.Options{Buffer: cmp.Or(cfg.SocketBuffer, defaultSocketBuffer), Portable: cfg.Portable, Bounced: d.receiveBounce}
 	poll := *cmp.Or(cfg.Poll, new(defaultPoll))
 	if opts.Buffer < 0 || poll < 0 {
 		return errors.New("neither SocketBuffer nor Poll can be negative")
@@ -88,7 +89,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	if err != nil {
 		return errors.Join(err, d.sockets.close())
 	}
-	d.startCM()
+	d.startCM(cfg.FailFast)
 	d.eng.Start(d.sockets.receiving())
 	d.log.Info("device open", zap.Stringer("addr", d.Addr()))
 	return nil

@@ -24,7 +24,12 @@ var (
 	// listens on the port, or takes requests from this address.
 	ErrRefused = errors.New("connection refused")
 
-	// ErrUnreachable means that there is no route to the peer, or no answer.
+	// ErrFull means that the peer's listener, or this host's share of it, is at a limit. It
+	// comes as a [RejectError].
+	ErrFull = errors.New("the server is full")
+
+	// ErrUnreachable means that there is no route to the peer or no answer, or that it has
+	// gone or restarted.
 	ErrUnreachable = channel.ErrUnreachable
 
 	// ErrClosedByPeer means that the peer ended the connection or the request.
@@ -42,7 +47,16 @@ type RejectError struct {
 
 // Error names the reason.
 func (e *RejectError) Error() string {
-	return fmt.Sprintf("rejected by the peer: %v (reason %d)", e.Reason, e.Reason)
+	text := fmt.Sprintf("rejected by the peer: %v (reason %d)", e.Reason, e.Reason)
+	if e.Is(ErrFull) {
+		text += "; " + ErrFull.Error()
+	}
+	return text
+}
+
+// Is makes a rejection for want of resources match [ErrFull].
+func (e *RejectError) Is(target error) bool {
+	return target == ErrFull && (e.Reason == mad.ReasonNoResources || e.Reason == mad.ReasonNoQP)
 }
 
 // publicError puts the end of an exchange in this package's terms.

@@ -50,6 +50,7 @@ type Stats struct {
 	qp.Counters // of all its queue pairs, past and present, and of what reached none
 
 	SocketOverflows uint64 // datagrams that the kernel dropped for want of buffer
+	QueueDrops      uint64 // datagrams that it dropped on their way out, as a full queue does; Linux only
 	EventsLost      uint64 // pushed out of [Device.Events] unread
 
 	QPs     int // that exist now
@@ -58,9 +59,11 @@ type Stats struct {
 
 // Stats returns the device's counters. It does not hold up traffic.
 func (d *Device) Stats() Stats {
+	sockets := d.sockets.info()
 	s := Stats{
 		Counters:        qp.Counters(d.eng.Counters()),
-		SocketOverflows: d.sockets.info().Overflows,
+		SocketOverflows: sockets.Overflows,
+		QueueDrops:      sockets.QueueDrops,
 		EventsLost:      d.events.lostCount(),
 	}
 	s.QPs, s.Regions = d.eng.InUse()

@@ -34,6 +34,10 @@ type ListenConfig struct {
 	// [Limits]; default 128. The peers of further ones keep asking.
 	Backlog int
 
+	// PerPeer is how many connections and requests one IP address may have at once; by default
+	// any number. Further ones fail with [ErrFull].
+	PerPeer int
+
 	// Expiry is how long a request may await a decision before it is rejected;
 	// default 30 s.
 	Expiry time.Duration
@@ -90,15 +94,15 @@ func (d *Device) ListenWith(addr string, cfg ListenConfig) (_ *Listener, err err
 
 func (cfg ListenConfig) forCM() (cm.ListenConfig, error) {
 	service := cm.ListenConfig{
-		Service: mad.SpaceTCP, Allow: slices.Clone(cfg.Allow),
+		Service: mad.SpaceTCP, Allow: slices.Clone(cfg.Allow), PerPeer: cfg.PerPeer,
 		MTU:     min(cmp.Or(cfg.MTU, path.MaxMTU), cmp.Or(cfg.Conn.Attr.MTU, path.MaxMTU)),
 		Backlog: cmp.Or(cfg.Backlog, accept.DefaultBacklog), Expiry: cmp.Or(cfg.Expiry, defaultExpiry),
 	}
 	if cfg.Datagram {
 		service.Service = mad.SpaceUDP
 	}
-	if cfg.Backlog < 0 || cfg.Expiry < 0 {
-		return service, errors.New("neither Backlog nor Expiry can be negative")
+	if cfg.Backlog < 0 || cfg.Expiry < 0 || cfg.PerPeer < 0 {
+		return service, errors.New("neither Backlog nor Expiry can be negative, nor PerPeer")
 	}
 	for _, p := range cfg.Allow {
 		if !p.IsValid() || p.Addr().Is4In6() {

@@ -2,8 +2,10 @@ package transport
 
 import (
 	"encoding/binary"
+	"errors"
 	"math/rand/v2"
 	"net/netip"
+	"strings"
 
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
@@ -14,7 +16,7 @@ import (
 
 // startCM starts the connection manager. It runs whether or not anything
 // listens, so that a request for an unused port is refused at once.
-func (d *Device) startCM() {
+func (d *Device) startCM(failFast bool) {
 	// A stream of its own keeps its timers from disturbing a seeded device's keys.
 	var seed []byte
 	for range 4 {
@@ -36,7 +38,7 @@ func (d *Device) startCM() {
 			d.eng.Drop(engine.Detail(d.eng, drop, "", refusedRequest{request, why}))
 		},
 		Rand:       rand.NewChaCha8([32]byte(seed)).Uint64,
-		MaxPending: d.eng.Limits.PendingConnections,
+		MaxPending: d.eng.Limits.PendingConnections, FailFast: failFast,
 	})
 }
 
@@ -46,7 +48,11 @@ type refusedRequest struct {
 	why     string
 }
 
-func (r refusedRequest) String() string { return r.why + ": " + r.request.String() }
+// String leaves out the private data, which is where applications put their tokens.
+func (r refusedRequest) String() string {
+	request, _, _ := strings.Cut(r.request.String(), " private=")
+	return r.why + ": " + request
+}
 
 // stopCM ends every listener, handshake and connection, and tells the peers.
 func (d *Device) stopCM() {
@@ -94,5 +100,7 @@ func (d *Device) sendManagement(envelope link.Envelope, msg mad.Message) {
 	defer b.Free()
 	b.Envelope, b.Buf = envelope, p.Append(b.Buf)
 	b.Size = len(b.Buf)
-	_ = d.eng.Paths.Send(b)
+	if err := d.eng.Paths.Send(b); errors.Is(err, link.ErrBlocked) {
+		d.eng.Manager.Undelivered(envelope.Dst, msg, link.ErrBlocked)
+	}
 }

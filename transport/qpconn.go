@@ -9,6 +9,8 @@ import (
 	"sync"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/goroce/roce/internal/backoff"
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
@@ -120,15 +122,20 @@ func (c *QPConn) Disconnect(ctx context.Context) (err error) {
 // the connection manager's goroutine, returns nil.
 func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(*cm.Machine) error) (*QPConn, error) {
 	c, failed := &QPConn{info: info, qp: q, exchange: x, done: make(chan struct{}), ended: make(chan struct{})}, q.Failed()
+	unlist := d.watchPeer(q)
 	err := d.eng.Manager.Do(func(m *cm.Machine) error {
 		if err := settle(m); err != nil {
 			return err
 		}
 		// Starting it here orders it before the wait in Device.Close.
-		d.qpConns.Go(func() { c.follow(d, failed) })
+		d.qpConns.Go(func() {
+			c.log(d, "connected")
+			c.follow(d, failed, unlist)
+		})
 		return nil
 	})
 	if err != nil {
+		unlist()
 		err = publicError(err)
 		q.Fail(err)
 		return nil, err
@@ -136,9 +143,34 @@ func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(
 	return c, nil
 }
 
+// watchPeer has a connected queue pair fail as soon as its peer is known to have gone.
+func (d *Device) watchPeer(q *qp.QP) (stop func()) {
+	owner, info := d.eng.Owner(q.QPN()), q.Query()
+	if owner == nil || info.Config.Type != qp.RC {
+		return func() {}
+	}
+	owner.MarkAsConnection()
+	return d.connections.add(remoteQPAt(info.Attr.Peer.Addr, info.Attr.Peer.QPN), owner)
+}
+
+func (c *QPConn) log(d *Device, what string) {
+	entry := d.log.Check(zap.DebugLevel, what)
+	if entry == nil {
+		return
+	}
+	var why error
+	select {
+	case <-c.ended:
+		why = c.err
+	default:
+	}
+	entry.Write(zap.Stringer("local", c.info.Local), zap.Stringer("remote", c.info.Remote), zap.Stringer("qp", c.qp.QPN()),
+		zap.Int("mtu", c.info.MTU), zap.Error(why))
+}
+
 // follow makes the queue pair and the exchange end together: the queue pair
 // first, so that its last ACK leaves ahead of the DREQ or DREP.
-func (c *QPConn) follow(d *Device, failed <-chan struct{}) {
+func (c *QPConn) follow(d *Device, failed <-chan struct{}, unlist func()) {
 	select {
 	case <-failed:
 	case <-c.exchange.Ended():
@@ -147,7 +179,9 @@ func (c *QPConn) follow(d *Device, failed <-chan struct{}) {
 		}
 		c.qp.Fail(c.exchange.Err())
 	}
+	unlist()
 	c.noteEnd(stopCause(c.qp))
+	c.log(d, "connection ended")
 	_ = d.eng.Manager.Do(func(m *cm.Machine) error { // once it has stopped, there is nobody to tell
 		m.Disconnect(c.exchange, c.err)
 		return nil

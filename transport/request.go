@@ -175,3 +175,9 @@ func (r *Request) Reject(data []byte) (err error) {
 	}
 	return r.dev.eng.Manager.Do(func(m *cm.Machine) error { return m.Reject(r.exchange, data) })
 }
+
+// RejectAsFull turns the request down for want of room. The peer's error matches [ErrFull].
+func (r *Request) RejectAsFull() (err error) {
+	defer wrapCM(&err, "reject", r.info.Remote)
+	return r.dev.eng.Manager.Do(func(m *cm.Machine) error { return m.RejectFor(r.exchange, mad.ReasonNoResources, nil) })
+}

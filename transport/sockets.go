@@ -134,7 +134,7 @@ func (s *sockets) receiving() (all []link.Socket) {
 
 func (s *sockets) queues() int { return len(s.families()[0].sending) }
 
-// info returns what all the sockets have, and their overflows together.
+// info returns what all the sockets have, and their drops together.
 func (s *sockets) info() link.Info {
 	all := s.receiving()
 	info := all[0].Info()
@@ -142,6 +142,12 @@ func (s *sockets) info() link.Info {
 		other := socket.Info()
 		info.GSO, info.GRO = info.GSO && other.GSO, info.GRO && other.GRO
 		info.Overflows += other.Overflows
+	}
+	info.QueueDrops = 0
+	for _, f := range s.families() {
+		for _, socket := range f.sending {
+			info.QueueDrops += socket.Info().QueueDrops
+		}
 	}
 	return info
 }

@@ -24,7 +24,7 @@ func main() {
 
 func run(out io.Writer) error {
 	// A device can dial itself. Across hosts, each opens its own.
-	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0"})
+	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0", FailFast: true})
 	if err != nil {
 		return err
 	}

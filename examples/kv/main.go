@@ -33,7 +33,7 @@ func main() {
 }
 
 func run(ctx context.Context, bind string, args []string, out io.Writer) error {
-	dev, err := transport.Open(transport.Config{Addr: bind})
+	dev, err := transport.Open(transport.Config{Addr: bind, FailFast: true})
 	if err != nil {
 		return err
 	}

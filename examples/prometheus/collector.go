@@ -1,6 +1,8 @@
 package main
 
 import (
+	"strings"
+
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/goroce/roce/transport"
@@ -37,6 +39,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	counter("sent_cnps", "Congestion notifications sent.", s.CNPsSent)
 	counter("received_cnps", "Congestion notifications received.", s.CNPsReceived)
 	counter("socket_overflows", "Datagrams that the kernel dropped for want of buffer.", s.SocketOverflows)
+	counter("queue_drops", "Datagrams that the kernel dropped on their way out.", s.QueueDrops)
 	counter("lost_events", "Asynchronous events that nobody read in time.", s.EventsLost)
 	gauge("queue_pairs", "Queue pairs that exist.", s.QPs)
 	gauge("regions", "Memory regions and windows that exist.", s.Regions)
@@ -44,5 +47,18 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	drops := prometheus.NewDesc("roce_dropped_packets_total", "Packets dropped or refused.", []string{"reason"}, device)
 	for reason, n := range s.Drops {
 		ch <- prometheus.MustNewConstMetric(drops, prometheus.CounterValue, float64(n), string(reason))
+	}
+
+	for _, p := range c.dev.Peers() {
+		labels := prometheus.Labels{"device": device["device"], "peer": p.Addr.String()}
+		peerGauge := func(name, help string, value float64) {
+			ch <- prometheus.MustNewConstMetric(prometheus.NewDesc("roce_peer_"+name, help, nil, labels), prometheus.GaugeValue, value)
+		}
+		peerGauge("round_trip_seconds", "The smoothed round trip.", p.RTT.Seconds())
+		peerGauge("rate_bytes_per_second", "The most that the path has lately carried.", p.Rate)
+		peerGauge("loss_ratio", "The share of the present queue pairs' packets that were sent again.", p.Loss)
+		peerGauge("mtu_bytes", "The lowest path MTU.", float64(p.MTU))
+		labels["extensions"] = strings.Join(p.Extensions, ", ")
+		peerGauge("queue_pairs", "Queue pairs that are connected to the peer.", float64(p.QPs))
 	}
 }

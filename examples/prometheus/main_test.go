@@ -45,7 +45,8 @@ func TestScrape(t *testing.T) {
 		page := httptest.NewRecorder()
 		metricsHandler(dev).ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))
 		for _, want := range []string{
-			`roce_queue_pairs{device="10.0.0.1:4791"} 1`,
+			`roce_queue_pairs{device="10.0.0.1:4791"} 2`, // the two lanes of a trunk
+			`roce_peer_mtu_bytes{device="10.0.0.1:4791",peer="10.0.0.2:4791"} 4096`,
 			`roce_dropped_packets_total{device="10.0.0.1:4791",reason="duplicate"} 1`,
 			fmt.Sprintf(`roce_received_bytes_total{device="10.0.0.1:4791"} %d`, dev.Stats().BytesReceived),
 		} {

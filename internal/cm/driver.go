@@ -2,6 +2,7 @@ package cm
 
 import (
 	"net"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -28,6 +29,7 @@ type Driver struct {
 type delivery struct {
 	path link.Envelope
 	msg  mad.Message
+	fate error // if set, the message is ours, and this is why it has not arrived
 }
 
 // Start runs a new machine until Close. The functions in cfg are called from
@@ -44,8 +46,17 @@ func Start(cfg Config) *Driver {
 // Deliver queues a message that arrived on path. It never blocks, and returns
 // false if it had to drop the message.
 func (d *Driver) Deliver(path link.Envelope, msg mad.Message) bool {
+	return d.queue(&delivery{path: path, msg: msg})
+}
+
+// Undelivered queues a call of [Machine.Undelivered], unless there is no room. It never blocks.
+func (d *Driver) Undelivered(to netip.AddrPort, msg mad.Message, why error) {
+	d.queue(&delivery{link.Envelope{Dst: to}, msg, why})
+}
+
+func (d *Driver) queue(in *delivery) bool {
 	select {
-	case d.inbox <- &delivery{path, msg}:
+	case d.inbox <- in:
 		return true
 	default:
 		return false
@@ -87,7 +98,11 @@ func (d *Driver) run(m *Machine) {
 		select {
 		case in := <-d.inbox:
 			m.Advance(time.Now())
-			m.Receive(in.path, in.msg)
+			if in.fate != nil {
+				m.Undelivered(in.path.Dst, in.msg, in.fate)
+			} else {
+				m.Receive(in.path, in.msg)
+			}
 		case call := <-d.calls:
 			m.Advance(time.Now())
 			call(m)

@@ -46,6 +46,8 @@ type Exchange struct {
 	listener     *Listener     // while pending
 	placeIn      *line         // while its request is fresh
 	acknowledged bool          // an MRA came
+	obstacle     error         // why a request has not arrived, if that is known
+	charged      *Listener     // against whose limit for one peer it counts
 	timer
 }
 
@@ -135,6 +137,7 @@ func (m *Machine) enter(x *Exchange, s state) {
 func (m *Machine) finish(x *Exchange, err error, verdict mad.Message) {
 	m.enter(x, finished)
 	m.releasePeerQP(x)
+	x.uncharge()
 	delete(m.exchanges, x.id)
 	delete(m.requests, x.key)
 	m.timewait.add(&remnant{id: x.id, key: x.key, peer: x.Path.Dst, verdict: verdict, until: m.now.Add(timewaitPeriod)})

@@ -18,6 +18,7 @@ type ListenConfig struct {
 	Allow   []netip.Prefix
 	MTU     int // the largest to agree to
 	Backlog int
+	PerPeer int // the most requests and connections from one address; 0 for no limit
 	Expiry  time.Duration
 
 	// SparesTaken leaves the requests that were taken to their owner when the listener closes.
@@ -30,8 +31,9 @@ type Listener struct {
 	arrived, closed chan struct{}
 
 	// The rest belongs to the machine.
-	queue   []*Exchange // not yet taken
-	pending int         // taken or not
+	queue   []*Exchange        // not yet taken
+	pending int                // taken or not
+	held    map[netip.Addr]int // by each peer, if there is a limit
 }
 
 // Port returns the service's port.
@@ -57,6 +59,26 @@ func (l *Listener) covers(ip netip.Addr) bool {
 func (l *Listener) allows(peer netip.Addr) bool {
 	peer = peer.WithZone("")
 	return len(l.cfg.Allow) == 0 || slices.ContainsFunc(l.cfg.Allow, func(p netip.Prefix) bool { return p.Contains(peer) })
+}
+
+func (l *Listener) isFullFor(peer netip.Addr) bool {
+	return l.cfg.PerPeer > 0 && l.held[peer] >= l.cfg.PerPeer
+}
+
+func (l *Listener) charge(x *Exchange) {
+	if l.cfg.PerPeer > 0 {
+		x.charged = l
+		l.held[x.Path.Dst.Addr()]++
+	}
+}
+
+func (x *Exchange) uncharge() {
+	if l, peer := x.charged, x.Path.Dst.Addr(); l != nil {
+		if l.held[peer]--; l.held[peer] == 0 {
+			delete(l.held, peer)
+		}
+		x.charged = nil
+	}
 }
 
 // The dynamic ports of RFC 6335.
@@ -89,7 +111,7 @@ func (m *Machine) Listen(cfg ListenConfig) (l *Listener, err error) {
 			return nil, link.ErrAddrInUse
 		}
 	}
-	l = &Listener{cfg: cfg, arrived: make(chan struct{}, 1), closed: make(chan struct{})}
+	l = &Listener{cfg: cfg, held: map[netip.Addr]int{}, arrived: make(chan struct{}, 1), closed: make(chan struct{})}
 	m.listeners[cfg.Service] = append(m.listeners[cfg.Service], l)
 	return l, nil
 }

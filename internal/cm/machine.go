@@ -55,7 +55,8 @@ type Config struct {
 	ProbeCame func(back link.Envelope, mtu int) bool
 
 	Rand       func() uint64
-	MaxPending int // undecided requests, over all listeners
+	MaxPending int  // undecided requests, over all listeners
+	FailFast   bool // a request that is known not to have arrived is not sent again
 }
 
 // A Machine is one device's connection manager. It is not safe for concurrent

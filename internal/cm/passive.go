@@ -68,6 +68,8 @@ func (m *Machine) screen(a arrival, space mad.ServiceID) (*Listener, mad.IPHeade
 		m.turnAway(a, mad.ReasonGID, "unknown partition")
 	case err != nil:
 		m.turnAway(a, mad.ReasonUnsupported, "no IP header")
+	case l.isFullFor(a.back.Dst.Addr()):
+		m.turnAway(a, mad.ReasonNoResources, "the peer has its share of connections")
 	default:
 		return l, ip
 	}
@@ -155,6 +157,7 @@ func (m *Machine) enqueue(x *Exchange, l *Listener) {
 	x.listener, x.deadline = l, m.now.Add(l.cfg.Expiry)
 	m.wakeAfter(x, l.cfg.Expiry)
 	l.queue = append(l.queue, x)
+	l.charge(x)
 	l.pending++
 	m.pending++
 	l.signal()
@@ -202,10 +205,15 @@ func (m *Machine) Answer(x *Exchange, rep mad.SIDRREP) error {
 
 // Reject refuses a pending request on the application's behalf.
 func (m *Machine) Reject(x *Exchange, data []byte) error {
+	return m.RejectFor(x, mad.ReasonConsumer, data)
+}
+
+// RejectFor is Reject with another reason.
+func (m *Machine) RejectFor(x *Exchange, reason mad.Reason, data []byte) error {
 	if err := x.undecided(); err != nil {
 		return err
 	}
-	m.refuse(x, mad.ReasonConsumer, data, ErrDecided)
+	m.refuse(x, reason, data, ErrDecided)
 	return nil
 }
 

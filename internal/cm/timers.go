@@ -2,9 +2,12 @@ package cm
 
 import (
 	"container/heap"
+	"errors"
+	"fmt"
 	"net/netip"
 	"time"
 
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet/mad"
 )
 
@@ -13,6 +16,9 @@ const (
 	// intervals up to lastResend, which is about where Linux starts.
 	firstResend = 100 * time.Millisecond
 	lastResend  = 3200 * time.Millisecond
+
+	// A peer whose port is closed is probably starting, and would be kept waiting by that.
+	closedPortResend = 250 * time.Millisecond
 
 	// RequestPatience is the usual wait for the answer to a request. It is
 	// Linux's, and also the most that an MRA can add to any wait.
@@ -64,7 +70,9 @@ func (m *Machine) transmit(x *Exchange) {
 	// Jitter spreads out the exchanges that lost their messages in one burst.
 	jitter := time.Duration(m.cfg.Rand() % uint64(x.interval/4))
 	m.wakeAfter(x, min(x.interval-jitter, x.deadline.Sub(m.now)))
-	x.interval = min(2*x.interval, lastResend)
+	if x.interval = min(2*x.interval, lastResend); errors.Is(x.obstacle, link.ErrPortClosed) {
+		x.interval = closedPortResend
+	}
 }
 
 func (m *Machine) wakeAfter(x *Exchange, d time.Duration) {
@@ -80,7 +88,7 @@ func (m *Machine) receiveMRA(x *Exchange, mra *mad.MRA) {
 	if x.acknowledged || !ofRequest && !ofReply {
 		return
 	}
-	x.acknowledged = true
+	x.acknowledged, x.obstacle = true, nil
 	more := RequestPatience // a caller's shorter patience is only for silence
 	if ofReply {
 		more = min(mra.Timeout.Duration(), more)
@@ -104,10 +112,27 @@ func (m *Machine) timeOut(x *Exchange) {
 
 // Unanswered returns the error for giving up on x now.
 func (m *Machine) Unanswered(x *Exchange) error {
-	if x.acknowledged {
+	switch {
+	case x.acknowledged:
 		return ErrBusy
+	case x.obstacle != nil:
+		return fmt.Errorf("%w: %w", ErrSilent, x.obstacle)
 	}
 	return ErrSilent
+}
+
+// Undelivered takes the news that a message of ours has not arrived. Its random ID vouches for that.
+func (m *Machine) Undelivered(to netip.AddrPort, msg mad.Message, why error) {
+	x := m.exchanges[msg.Head().Local]
+	switch {
+	case x == nil || x.outgoing == nil || !sameHost(x.Path.Dst, to) || msg.Head().Transaction != x.outgoing.Head().Transaction:
+	case x.state == requesting || x.state == lookingUp:
+		if x.obstacle = why; m.cfg.FailFast {
+			m.finish(x, m.Unanswered(x), nil)
+		}
+	case x.state == disconnecting && errors.Is(why, link.ErrPortClosed):
+		m.timeOut(x)
+	}
 }
 
 type timerHeap []*Exchange

@@ -33,6 +33,14 @@ type Owner interface {
 
 	keepalive.Conn
 
+	// MarkAsConnection says that the connection manager has connected the queue pair, so that its
+	// peer was up. Bounced then tells it of a request that may have found the peer's port closed.
+	MarkAsConnection()
+	Bounced(packet.PSN)
+
+	// Reading does not wait.
+	Reading() Reading
+
 	// IsConnectedTo reports whether the queue pair works, and has this peer. It does not wait.
 	IsConnectedTo(netip.Addr, packet.QPN) bool
 
@@ -58,6 +66,13 @@ type Owner interface {
 	// WindDown lets the peer begin no new operation, and tells how far it has come with
 	// those that it has begun. It may be called again and again.
 	WindDown() Service
+}
+
+// A Reading is what a connected queue pair adds to the statistics of its peer.
+type Reading struct {
+	Sent, Resent uint64 // packets
+	MTU          int
+	Peer         *path.Peer // nil if unknown
 }
 
 // A Service is how far a responder has come with its peer's operations.

@@ -229,3 +229,12 @@ func (m *Message) parseList(list []byte) (ok bool) {
 	m.Roll = Roll(roll)
 	return ok
 }
+
+// QuotedToken returns the token of a question from the start of its packet, as ICMP quotes that.
+func QuotedToken(datagram []byte) (token uint64, ok bool) {
+	const headers, tokenEnd = 20, 16 // the BTH and the DETH
+	if len(datagram) < headers+tokenEnd || datagram[headers+5] != kindQuestion {
+		return 0, false
+	}
+	return binary.BigEndian.Uint64(datagram[headers+8:]), true
+}

@@ -151,22 +151,12 @@ func (r *roll) scout(w *Watch) {
 	}
 }
 
-// TakeAnswer reports whether m answers a roll call.
-func (t *Table) TakeAnswer(m *hello.Message) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	r := t.byToken[m.Token]
-	if r == nil || !m.Answer {
-		return false
-	}
-	if m.Life != r.Life {
-		return true // the device has restarted, and the one that had these connections is silent
-	}
+// takeAnswer takes an answer from the life that has the roll's connections.
+func (r *roll) takeAnswer(m *hello.Message) {
 	r.unanswered, r.aliveAt, r.deaf = 0, time.Now(), false
 	for name := range m.Roll.All() {
 		if w := r.members[name]; w != nil {
 			w.age = 0
 		}
 	}
-	return true
 }

@@ -2,7 +2,8 @@
 //
 // With a standard peer each connection pings by itself (watch.go). The connections to one of our
 // own devices instead share a roll call, whose cost hardly grows with their number (roll.go).
-// Either way it is a ping that finds a peer dead, so the error is that of any other request.
+// Either way it is a ping that finds a silent peer dead, so the error is that of any other request.
+// A peer that has restarted, or whose port is closed, is found sooner (suspicion.go).
 package keepalive
 
 import (
@@ -29,6 +30,9 @@ type Conn interface {
 
 	// Fail ends the connection.
 	Fail(cause error)
+
+	// Forsake ends it as if a request had gone unanswered, because the peer is known to have gone.
+	Forsake(why error)
 
 	// Ended reports whether the connection has ended. It does not wait.
 	Ended() bool
@@ -57,12 +61,18 @@ type Table struct {
 	random  *rand.Rand
 	rolls   map[rollKey]*roll
 	byToken map[uint64]*roll
+
+	suspicions       map[Line]*suspicion
+	suspicionByToken map[uint64]*suspicion
 }
 
 // NewTable returns a table that has its questions sent by send. Nobody else may use the source,
 // whose numbers a peer must not be able to guess.
 func NewTable(send func(link.Envelope, hello.Message), source rand.Source) *Table {
-	return &Table{send: send, random: rand.New(source), rolls: make(map[rollKey]*roll), byToken: make(map[uint64]*roll)}
+	return &Table{
+		send: send, random: rand.New(source), rolls: make(map[rollKey]*roll), byToken: make(map[uint64]*roll),
+		suspicions: make(map[Line]*suspicion), suspicionByToken: make(map[uint64]*suspicion),
+	}
 }
 
 // between returns a random time, which keeps connections that began together from staying in step.

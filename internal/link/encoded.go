@@ -38,3 +38,11 @@ func SealRxe(flow *packet.Flow, datagram []byte, ident packet.Ident) uint32 {
 	}
 	return icrc
 }
+
+// BTHLen is how much of a datagram DestQP and PSN need.
+const BTHLen = bthLen
+
+// PSN returns the sequence number of an encoded packet.
+func PSN(datagram []byte) packet.PSN {
+	return packet.PSN(binary.BigEndian.Uint32(datagram[8:])) & packet.MaxPSN
+}

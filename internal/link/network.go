@@ -16,6 +16,7 @@ var (
 	ErrTooLarge  = errors.New("datagram exceeds the link's MTU")
 	ErrNoSource  = errors.New("source address is not on this host")
 	ErrSendFull  = errors.New("send buffer is full")
+	ErrBlocked   = errors.New("a local firewall refuses to send to it")
 	ErrNoGSO     = errors.New("the route refused a segmented send")
 )
 
@@ -52,6 +53,10 @@ type Options struct {
 	Buffer   int  // bytes to ask for in each direction
 	Portable bool // one datagram per call, through the standard library
 	NoGSO    bool // batched calls, but no segmentation or coalescing
+
+	// Bounced is told of ICMP errors, where the socket can see them. It is called within a send or
+	// a receive, and must neither wait nor keep the quote.
+	Bounced func(Bounce)
 }
 
 // Info is what a Socket was granted.
@@ -62,6 +67,7 @@ type Info struct {
 	GSO, GRO      bool
 	Batched       bool   // sendmmsg and recvmmsg
 	Overflows     uint64 // datagrams that the kernel dropped for want of buffer
+	QueueDrops    uint64 // datagrams that it dropped on their way out
 }
 
 // A Socket carries datagrams. It is safe for concurrent use.

@@ -57,6 +57,8 @@ func (p *Path) hasLearned() bool {
 
 // A View is a snapshot of a path.
 type View struct {
+	Addr     netip.AddrPort
+	Rate     float64       // in bytes a second
 	RTT      time.Duration // smoothed; 0 until measured
 	LeastRTT time.Duration
 	Window   int // the congestion window
@@ -67,7 +69,7 @@ type View struct {
 func (p *Path) View() View {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return View{RTT: p.rtt.Smoothed, LeastRTT: p.rtt.Least, Window: p.bbr.window, Charged: p.charged + p.express}
+	return View{Addr: p.peer, Rate: float64(p.bbr.rate()), RTT: p.rtt.Smoothed, LeastRTT: p.rtt.Least, Window: p.bbr.window, Charged: p.charged + p.express}
 }
 
 // send seals b and sends it, in one segmented send if the route allows.

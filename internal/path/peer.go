@@ -38,6 +38,17 @@ type Peer struct {
 	Life            hello.Life
 }
 
+// Extensions names those that the peer speaks.
+func (p *Peer) Extensions() (names []string) {
+	if p.SelectiveRepeat {
+		names = append(names, "selective repeat")
+	}
+	if p.RollCall {
+		names = append(names, "roll call")
+	}
+	return names
+}
+
 func peerIn(m *hello.Message) Peer {
 	peer := Peer{SelectiveRepeat: m.SelectiveRepeat.Has(selectiveRepeatVersion), RollCall: m.RollCall.Has(rollCallVersion), Life: m.Life}
 	if m.Room != 0 {

@@ -30,6 +30,9 @@ func cause(err error) error {
 // invalid. Systems use the same few errors for a missing route and for a source
 // address that has gone, so it looks which it is.
 func pathCause(err error, src netip.Addr) error {
+	if errors.Is(err, os.ErrPermission) {
+		return link.ErrBlocked
+	}
 	for _, unreachable := range errsUnreachable {
 		if !errors.Is(err, unreachable) {
 			continue

@@ -33,7 +33,7 @@ const errClosed = unix.EBADF
 // mmsg makes the call that trap names, and returns how many messages it moved.
 // The socket never blocks, so the scheduler need not be told, which would let it
 // hand the processor to another thread in the middle of a large copy.
-func (s *socket) mmsg(trap uintptr, messages []mmsghdr) (n int, errno unix.Errno) {
+func (s *socket) mmsg(trap uintptr, messages []mmsghdr, flags uintptr) (n int, errno unix.Errno) {
 	s.inUse.RLock()
 	defer s.inUse.RUnlock()
 	if s.closed.Load() {
@@ -41,7 +41,7 @@ func (s *socket) mmsg(trap uintptr, messages []mmsghdr) (n int, errno unix.Errno
 	}
 	for {
 		moved, _, errno := unix.RawSyscall6(trap, s.fd, uintptr(unsafe.Pointer(&messages[0])), uintptr(len(messages)),
-			unix.MSG_DONTWAIT, 0, 0)
+			unix.MSG_DONTWAIT|flags, 0, 0)
 		switch errno {
 		case 0:
 			return int(moved), 0

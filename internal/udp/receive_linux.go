@@ -37,6 +37,7 @@ func (r *batchReader) Receive(batches *link.Batches) (int, error) {
 		if n, err := r.Poll(batches); n > 0 || err != nil {
 			return n, err
 		}
+		r.socket.readErrors() // which would wake the reader again and again
 	}
 }
 
@@ -53,13 +54,15 @@ func (r *batchReader) Poll(batches *link.Batches) (int, error) {
 			r.messages[i].point(&parts.name, &parts.data, parts.control[:])
 		}
 	}
-	filled, errno := r.socket.mmsg(unix.SYS_RECVMMSG, r.messages[:wanted])
+	filled, errno := r.socket.mmsg(unix.SYS_RECVMMSG, r.messages[:wanted], 0)
 	switch errno {
 	case 0, unix.EAGAIN:
 	case errClosed:
 		return 0, net.ErrClosed
 	default:
-		time.Sleep(errorPause)
+		if !r.socket.readErrors() && errno != unix.ECONNREFUSED { // which a sender may have read
+			time.Sleep(errorPause)
+		}
 	}
 	r.dry = filled == 0
 	for i := range filled {

@@ -28,9 +28,9 @@ func (s *socket) sendBatched(b *link.Batch, ifindex int) error {
 	c.name.set(b.Dst, ifindex)
 	control := s.appendControl(c.control[:0], b.Envelope, ifindex)
 	if !b.Counted {
-		return s.transmit(c, b.Buf, b.Size, control)
+		return s.transmit(c, b.Buf, b.Size, 1, control)
 	}
-	err := s.transmit(c, b.Buf, len(b.Buf), appendSegmentSize(control, b.Size))
+	err := s.transmit(c, b.Buf, len(b.Buf), b.Len(), appendSegmentSize(control, b.Size))
 	// A route without GSO gives EIO or EINVAL. So does, on some kernels, a segment
 	// above the MTU or a bad source. Only sending singly tells which it is.
 	if errors.Is(err, unix.EIO) || errors.Is(err, unix.EINVAL) {
@@ -39,8 +39,8 @@ func (s *socket) sendBatched(b *link.Batch, ifindex int) error {
 	return err
 }
 
-// transmit sends buf as messages of size bytes.
-func (s *socket) transmit(c *sendCall, buf []byte, size int, control []byte) error {
+// transmit sends buf as messages of size bytes, each of so many datagrams.
+func (s *socket) transmit(c *sendCall, buf []byte, size, datagrams int, control []byte) error {
 	for len(buf) > 0 {
 		n := 0
 		for ; n < len(c.messages) && len(buf) > 0; n++ {
@@ -48,45 +48,54 @@ func (s *socket) transmit(c *sendCall, buf []byte, size int, control []byte) err
 			c.data[n], buf = iovec(buf[:end]), buf[end:]
 			c.messages[n].point(&c.name, &c.data[n], control)
 		}
-		if err := s.sendAll(c.messages[:n]); err != nil {
+		if err := s.sendAll(c.messages[:n], datagrams); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// sendAll sends messages, and waits up to sendPatience in all if the buffer is full.
-func (s *socket) sendAll(messages []mmsghdr) error {
-	var deadline time.Time
+// sendAll sends messages of so many datagrams each, and waits up to sendPatience in all if the
+// buffer is full.
+func (s *socket) sendAll(messages []mmsghdr, datagrams int) error {
+	const mostFailures = 64
+	var (
+		deadline time.Time
+		failures suspicion
+	)
 	for len(messages) > 0 {
-		n, errno := s.mmsg(unix.SYS_SENDMMSG, messages)
+		n, errno := s.mmsg(unix.SYS_SENDMMSG, messages, 0)
 		messages = messages[n:]
 		switch {
 		case errno == 0:
-			continue
+			failures = suspicion{}
 		case errno == errClosed:
 			return net.ErrClosed
-		case errno != unix.EAGAIN && errno != unix.ENOBUFS:
+		case errno == unix.ENOBUFS: // a loss like any other, which congestion control must see
+			s.queueDrops.Add(uint64(datagrams))
+			messages = messages[1:]
+		case errno != unix.EAGAIN && failures.isOwn(s):
 			return errno
+		case failures.failures > mostFailures:
+			return errFlooded
+		case errno != unix.EAGAIN:
 		case deadline.IsZero():
 			deadline = time.Now().Add(sendPatience)
 		case time.Now().After(deadline):
 			return link.ErrSendFull
+		default:
+			s.awaitRoom()
 		}
-		s.awaitRoom(errno)
 	}
 	return nil
 }
 
-// awaitRoom waits a moment for the socket's buffer. After ENOBUFS it just waits, since
-// nothing reports when a device's queue has room again.
-func (s *socket) awaitRoom(errno unix.Errno) {
+var errFlooded = errors.New("a flood of ICMP errors keeps the socket from sending")
+
+// awaitRoom waits a moment for the socket's buffer.
+func (s *socket) awaitRoom() {
 	_ = s.withFD(func(fd uintptr) error {
-		watch := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}
-		if errno == unix.ENOBUFS {
-			watch = nil
-		}
-		_, err := unix.Poll(watch, int(errorPause.Milliseconds()))
+		_, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, int(errorPause.Milliseconds()))
 		return err // the next try tells
 	})
 }

@@ -56,6 +56,9 @@ type socket struct {
 	parking   *parking // nil on the portable path
 	groups    groups
 
+	bounces    bounces
+	queueDrops atomic.Uint64
+
 	// The batched path's system calls use the descriptor directly, since going through raw
 	// costs a tenth of a poll. They hold inUse for reading, and check closed. Close takes it
 	// for writing, so the number is never reused under a call.
@@ -85,6 +88,7 @@ func newSocket(conn *net.UDPConn, ip netip.Addr, opts link.Options) (*socket, er
 func (s *socket) Info() link.Info {
 	info := s.granted
 	info.Overflows = s.overflows() + s.groups.overflows()
+	info.QueueDrops = s.queueDrops.Load()
 	return info
 }
 
@@ -99,4 +103,11 @@ func (s *socket) Close() error {
 		return errors.Join(s.file.Close(), s.parking.close())
 	}
 	return s.conn.Close()
+}
+
+// bounces is a socket's side of the queue in which Linux keeps ICMP errors.
+type bounces struct {
+	report func(link.Bounce)
+	mu     sync.Mutex    // makes a reader wait until all that another has taken is counted
+	count  atomic.Uint64 // of ICMP errors so far
 }

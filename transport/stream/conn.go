@@ -60,14 +60,16 @@ type Conn struct {
 	end             end
 	reads, writes   *pipe.Gate
 	backgroundClose bool
+	released        func()
 
 	mu         sync.Mutex
 	unregister func()
 }
 
-// newConn takes over e. It fails if the device is shutting down.
-func newConn(dev *transport.Device, cfg Config, e end) (_ *Conn, err error) {
-	c := &Conn{end: e, backgroundClose: cfg.BackgroundClose}
+// newConn takes over e, and calls released when that has been, perhaps more than once. It
+// fails if the device is shutting down.
+func newConn(dev *transport.Device, cfg Config, e end, released func()) (_ *Conn, err error) {
+	c := &Conn{end: e, released: released, backgroundClose: cfg.BackgroundClose}
 	c.reads, c.writes = e.Gates()
 	c.mu.Lock()
 	c.unregister, err = dev.OnShutdown(c.shutDownWithDevice)
@@ -191,6 +193,7 @@ func (c *Conn) undelivered(cause error) error {
 func (c *Conn) abort() {
 	c.reads.Close()
 	c.end.Release()
+	c.released()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.unregister != nil {

@@ -28,7 +28,7 @@ func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Confi
 	if err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}
-	c, err := newConn(dev, cfg, e)
+	c, err := newConn(dev, cfg, e, func() {})
 	if err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}

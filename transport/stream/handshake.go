@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"errors"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport"
@@ -120,7 +121,9 @@ func (l *listener) handshake(ctx context.Context, r *transport.Request, later *p
 		return nil
 	}
 	e, err := l.accept(ctx, r, theirs, later)
-	if err != nil {
+	if errors.Is(err, transport.ErrLimit) {
+		_ = r.RejectAsFull() // unless it has been withdrawn
+	} else if err != nil {
 		_ = r.Reject(nil) // unless it is decided already; a hello would blame the peer's
 	}
 	return e

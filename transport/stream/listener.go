@@ -24,6 +24,11 @@ type ListenConfig struct {
 	// further ones keep asking.
 	Backlog int
 
+	// PerPeer is how many streams one IP address may have until this end closes them, and how
+	// many of its devices may be connected; by default any number. Further dials fail with
+	// [transport.ErrFull].
+	PerPeer int
+
 	// Conn holds the settings of the connections that Accept returns.
 	Conn Config
 }
@@ -37,6 +42,7 @@ type listener struct {
 	allow    []netip.Prefix
 	requests *transport.Listener
 	backlog  backlog
+	quota    quota
 
 	cancel  context.CancelFunc // ends the handshakes
 	workers sync.WaitGroup
@@ -55,13 +61,14 @@ func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Lis
 	if err = cfg.Conn.check(); err == nil {
 		// Conn has the attributes checked now, and their MTU negotiated.
 		l.requests, err = dev.ListenWith(addr, transport.ListenConfig{
-			Allow: cfg.Allow, Backlog: cfg.Backlog, Conn: transport.ConnConfig{Attr: cfg.Conn.Attr},
+			Allow: cfg.Allow, Backlog: cfg.Backlog, PerPeer: cfg.PerPeer, Conn: transport.ConnConfig{Attr: cfg.Conn.Attr},
 		})
 	}
 	if err != nil {
 		return nil, opError("listen", nil, nil, err)
 	}
 	l.backlog.init(cmp.Or(cfg.Backlog, accept.DefaultBacklog))
+	l.quota.most, l.quota.held = cfg.PerPeer, make(map[netip.Addr]int)
 	var ctx context.Context
 	ctx, l.cancel = context.WithCancel(context.Background())
 	listeners.add(l)
@@ -81,13 +88,18 @@ func (l *listener) answerRequests(ctx context.Context) {
 		if err != nil {
 			return
 		}
+		giveBack := l.quota.take(r.Info().Remote.Device.Addr())
+		if giveBack == nil {
+			_ = r.RejectAsFull() // unless it has been withdrawn
+			continue
+		}
 		placed := make(chan struct{})
 		l.backlog.join(applicant{admit: func() { close(placed) }})
 		select {
 		case <-placed:
 			l.workers.Go(func() {
 				later := &porch{door: listeners.door(l.dev, l.settings)}
-				l.settle(l.handshake(ctx, r, later))
+				l.settle(l.handshake(ctx, r, later), giveBack)
 				later.open()
 			})
 		case <-l.requests.Done():
@@ -113,19 +125,26 @@ func (l *listener) takes(s *trunk.Stream, settings trunkSettings) bool {
 // offer takes a stream from a trunk. It runs within a step of the trunk, and never waits.
 func (l *listener) offer(s *trunk.Stream) {
 	l.backlog.join(applicant{stream: s, admit: func() {
-		if s.Accept(l.cfg.options()) {
-			l.settle(s)
-		} else {
-			l.settle(nil)
+		_, remote := s.Addrs()
+		switch giveBack := l.quota.take(remote.Device.Addr()); {
+		case giveBack == nil:
+			s.Refer()
+			l.backlog.fill(nil)
+		case s.Accept(l.cfg.options()):
+			l.settle(s, giveBack)
+		default:
+			l.settle(nil, giveBack)
 		}
 	}})
 }
 
-// settle uses a place in the backlog for e, or gives it back if e is nil.
-func (l *listener) settle(e end) {
+// settle uses a place in the backlog and one in the quota for e, or gives them back if e is nil.
+func (l *listener) settle(e end, giveBack func()) {
 	var c *Conn
 	if e != nil {
-		c, _ = newConn(l.dev, l.cfg, e) // a device that is shutting down has released it
+		c, _ = newConn(l.dev, l.cfg, e, giveBack) // a device that is shutting down has released it
+	} else {
+		giveBack()
 	}
 	l.backlog.fill(c)
 }

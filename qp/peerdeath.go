@@ -1,0 +1,64 @@
+package qp
+
+import (
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet"
+)
+
+// This file is how a connection learns that its peer has gone, before its retries have run out.
+// A queue pair that was connected by hand does not, since its peer may not be up yet.
+
+// suspicionAfter is the silence after which a connection asks whether its peer has restarted.
+const suspicionAfter = 20 * time.Millisecond
+
+func (o *owner) MarkAsConnection() {
+	q := (*QP)(o)
+	q.borrow()
+	defer q.giveBack()
+	q.m.set.isConnection = true
+}
+
+// suspectRestart follows the deadlines of a step. The answer comes to [owner.Forsake].
+func (q *QP) suspectRestart() {
+	if r := &q.m.req; r.probeDue && r.probes > 1 && r.set.isConnection && r.now-r.since >= suspicionAfter {
+		q.eng.Keepalive.Suspect((*owner)(q))
+	}
+}
+
+func (o *owner) Forsake(why error) {
+	q := (*QP)(o)
+	q.borrow()
+	defer q.giveBack()
+	q.forsake(why)
+}
+
+func (o *owner) Bounced(psn packet.PSN) {
+	q := (*QP)(o)
+	q.borrow()
+	defer q.giveBack()
+	q.receiveNow() // the request may have been answered after all
+	r := &q.m.req
+	outstanding := seq((psn-r.psnOf(r.unacked))&packet.MaxPSN) < r.high-r.unacked
+
+	// A firewall may be refusing only this source port, which the flow will then leave.
+	if outstanding && (r.answered || !q.flow.IsSpread()) {
+		q.forsake(link.ErrPeerGone)
+	}
+}
+
+// forsake fails the queue pair as if its retries had run out.
+func (q *QP) forsake(why error) {
+	if !q.m.set.isConnection || q.ended != nil {
+		return
+	}
+	q.receiveNow()
+	switch r, failure := &q.m.req, (&Error{Status: RetryExceeded, Cause: why}); {
+	case r.state == Err:
+	case r.head < r.started:
+		r.failHead(failure)
+	default:
+		r.fail(failure)
+	}
+}
