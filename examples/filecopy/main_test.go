@@ -13,7 +13,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
+	"github.com/goroce/roce/transport/transfer"
 )
 
 const loopback = "127.0.0.1:0"
@@ -26,7 +28,7 @@ func check(t *testing.T, err error) {
 }
 
 func TestCopy(t *testing.T) {
-	for _, size := range []int{0, 1, bufferSize, 9*bufferSize + 7} {
+	for _, size := range []int{0, 1, chunkSize, 2*chunkSize + 7} {
 		data := make([]byte, size)
 		_, _ = rand.NewChaCha8([32]byte{}).Read(data)
 		from, to := filepath.Join(t.TempDir(), "from"), filepath.Join(t.TempDir(), "to")
@@ -58,9 +60,30 @@ func TestCopy(t *testing.T) {
 }
 
 func TestWrongChecksum(t *testing.T) {
-	sender, receiver := rocetest.ConnPair(t)
-	check(t, sender.Send(t.Context(), make([]byte, sha256.Size)))
-	if _, err := receive(t.Context(), receiver, io.Discard); !errors.Is(err, errChecksum) {
-		t.Errorf("got %v", err)
+	network, to := rocetest.NewNetwork(t, rocetest.Config{}), filepath.Join(t.TempDir(), "to")
+	host := network.NewHost()
+	dev, printed := host.Open(transport.Config{Addr: host.Addr().String()}), make(lines, 1)
+	received := make(chan error)
+	go func() {
+		_, err := receive(t.Context(), dev, to, printed)
+		received <- err
+	}()
+	client := transfer.NewClient(network.NewHost().Open(transport.Config{}), transfer.ClientConfig{})
+	defer client.Close()
+	seg, err := client.Open(t.Context(), strings.TrimSpace(<-printed), "file")
+	check(t, err)
+	sent := client.Submit(t.Context(), seg.Notice(make([]byte, sha256.Size))).Wait()
+	if err := <-received; !errors.Is(err, errChecksum) || !errors.Is(sent, transfer.ErrRejected) {
+		t.Errorf("the receiver has %v, and the sender %v", err, sent)
 	}
+	if _, err := os.Stat(to); err == nil {
+		t.Error("the wrong file was kept")
+	}
+}
+
+type lines chan string
+
+func (l lines) Write(p []byte) (int, error) {
+	l <- string(p)
+	return len(p), nil
 }

@@ -1,0 +1,149 @@
+package transfer
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+
+	"github.com/goroce/roce/transport/transfer/internal/control"
+)
+
+// A Batch is operations that have been submitted together.
+type Batch struct {
+	ops  []Op
+	done chan struct{}
+
+	mu           sync.Mutex // guards what follows
+	results      []error
+	moved, total int64
+}
+
+// Submit starts operations, and returns without waiting for any. They take effect in no particular
+// order, except that notices come last. A WRITE may be repeated after a broken connection, so until
+// the batch is done nobody else should write to its range.
+//
+// Their buffers belong to the batch until it is done, and are never touched after that. If ctx ends,
+// it is done at once, and what has not succeeded fails with the cause. A WRITE that fails may have
+// taken effect in any part, or may yet, but never after a later WRITE to the same [Segment].
+func (c *Client) Submit(ctx context.Context, ops ...Op) *Batch {
+	b := &Batch{ops: slices.Clone(ops), done: make(chan struct{}), results: make([]error, len(ops))}
+	sessions := b.admit(c)
+	finish := func() {
+		for _, s := range sessions {
+			s.endBatch()
+		}
+		close(b.done)
+	}
+	started := c.start(func() {
+		defer finish()
+		ctx, cancel := c.bound(ctx)
+		defer cancel()
+		b.move(ctx)
+		b.notify(ctx)
+	})
+	if !started {
+		for i := range ops {
+			b.fail(i, net.ErrClosed)
+		}
+		finish()
+	}
+	return b
+}
+
+// admit fails the operations that cannot succeed, and returns the sessions that have taken the rest.
+func (b *Batch) admit(c *Client) (sessions []*session) {
+	verdicts := make(map[*session]error)
+	for i := range b.ops {
+		op := &b.ops[i]
+		if op.action != notifying {
+			b.total += int64(len(op.data))
+		}
+		if b.results[i] = op.check(c); b.results[i] != nil {
+			continue
+		}
+		s := op.segment.session
+		if _, asked := verdicts[s]; !asked {
+			if verdicts[s] = s.beginBatch(); verdicts[s] == nil {
+				sessions = append(sessions, s)
+			}
+		}
+		b.results[i] = verdicts[s]
+	}
+	return sessions
+}
+
+// notify sends the notices together, if all the data is in place.
+func (b *Batch) notify(ctx context.Context) {
+	complete := true
+	for i := range b.ops {
+		complete = complete && (b.results[i] == nil || b.ops[i].action == notifying)
+	}
+	var calls sync.WaitGroup
+	places := make(chan struct{}, control.Window)
+	for i, op := range b.ops {
+		switch {
+		case op.action != notifying || b.results[i] != nil:
+		case ctx.Err() != nil:
+			b.fail(i, context.Cause(ctx))
+		case !complete:
+			b.fail(i, ErrIncomplete)
+		default:
+			places <- struct{}{}
+			calls.Go(func() {
+				_, err := op.segment.session.call(ctx, &control.Message{Kind: control.Notify, Segment: op.segment.serial, Body: op.data})
+				b.fail(i, err)
+				<-places
+			})
+		}
+	}
+	calls.Wait()
+}
+
+// fail records the first error of an operation.
+func (b *Batch) fail(i int, err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.results[i] == nil {
+		b.results[i] = err
+	}
+}
+
+// Done returns a channel that is closed once every operation has ended.
+func (b *Batch) Done() <-chan struct{} { return b.done }
+
+// Progress returns how many bytes are in place, and how many the READs and WRITEs have in all.
+func (b *Batch) Progress() (moved, total int64) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.moved, b.total
+}
+
+// Wait waits for the batch. It returns nil if all operations have succeeded, and otherwise the
+// result of the first that has not, preferring a READ or WRITE to a notice.
+func (b *Batch) Wait() error {
+	<-b.done
+	first := -1
+	for i, err := range b.results {
+		if err != nil && (first < 0 || b.ops[first].action == notifying && b.ops[i].action != notifying) {
+			first = i
+		}
+	}
+	if first < 0 {
+		return nil
+	}
+	return b.Result(first)
+}
+
+// Result waits for the batch, and returns how the operation at place i of Submit's list has ended.
+func (b *Batch) Result(i int) error {
+	<-b.done
+	switch {
+	case i < 0 || i >= len(b.ops):
+		return fmt.Errorf("transfer: the batch has no operation at place %d", i)
+	case b.results[i] != nil:
+		return fmt.Errorf("transfer: %s: %w", b.ops[i].describe(), b.results[i])
+	}
+	return nil
+}

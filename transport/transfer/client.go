@@ -1,0 +1,131 @@
+package transfer
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/transfer/internal/control"
+)
+
+const defaultPatience = 30 * time.Second
+
+// A ClientConfig holds the settings of a [Client].
+type ClientConfig struct {
+	_ struct{} // keyed literals only
+
+	// Token is for the servers' Authorize, and up to 1,024 bytes long. It travels in the clear.
+	Token string
+
+	// Patience is how long to try to make a broken connection again, before the operations that
+	// wait for it fail; default 30 s. Later ones try anew.
+	Patience time.Duration
+
+	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
+	PeerTimeout *time.Duration
+}
+
+// A Client opens segments at any number of servers, and runs batches on them. It has one connection
+// to each address for as long as a segment there is open.
+type Client struct {
+	dev *transport.Device
+	cfg ClientConfig
+
+	closed  context.Context
+	close   context.CancelCauseFunc
+	workers sync.WaitGroup
+
+	mu       sync.Mutex // guards what follows, and the start of workers against Close
+	sessions map[string]*session
+}
+
+// NewClient returns a client without connections.
+func NewClient(dev *transport.Device, cfg ClientConfig) *Client {
+	cfg.Patience = cmp.Or(cfg.Patience, defaultPatience)
+	c := &Client{dev: dev, cfg: cfg, sessions: make(map[string]*session)}
+	c.closed, c.close = context.WithCancelCause(context.Background())
+	return c
+}
+
+// Open opens what the server at addr (see [transport.Addr]) has published under a name. It dials as
+// [transport.Device.Dial] does. Once it has returned, ctx no longer matters.
+func (c *Client) Open(ctx context.Context, addr, name string) (*Segment, error) {
+	if len(name) > control.MaxName || len(c.cfg.Token) > control.MaxName {
+		return nil, fmt.Errorf("transfer: open: a name and a token may have at most %d bytes", control.MaxName)
+	}
+	ctx, cancel := c.bound(ctx)
+	defer cancel()
+	for {
+		s, isNew, err := c.join(addr)
+		var seg *Segment
+		if err == nil {
+			if seg, err = s.open(ctx, name); err == nil {
+				return seg, nil
+			}
+			s.leave()
+		}
+		// An earlier session may have been one with the server's former life.
+		if isNew || !errors.Is(err, ErrRestarted) && !errors.Is(err, errForgotten) {
+			return nil, fmt.Errorf("transfer: open %q at %s: %w", name, addr, err)
+		}
+	}
+}
+
+// bound returns a context that also ends when the client is closed.
+func (c *Client) bound(ctx context.Context) (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(c.closed, func() { cancel(net.ErrClosed) })
+	return ctx, func() {
+		stop()
+		cancel(nil)
+	}
+}
+
+// join returns the session for an address, which the caller must leave.
+func (c *Client) join(addr string) (s *session, isNew bool, _ error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed.Err() != nil {
+		return nil, true, net.ErrClosed
+	}
+	if s = c.sessions[addr]; s != nil && s.join() {
+		return s, false, nil
+	}
+	s = newSession(c, addr)
+	c.sessions[addr] = s
+	c.workers.Go(func() {
+		s.run()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.sessions[addr] == s {
+			delete(c.sessions, addr)
+		}
+	})
+	return s, true, nil
+}
+
+// start runs f on a goroutine that Close waits for, and reports false if the client is closed.
+func (c *Client) start(f func()) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed.Err() != nil {
+		return false
+	}
+	c.workers.Go(f)
+	return true
+}
+
+// Close ends all batches with [net.ErrClosed] and closes all segments. It gives each server a
+// second to hear of that, and always returns nil.
+func (c *Client) Close() error {
+	c.mu.Lock()
+	c.close(net.ErrClosed)
+	c.mu.Unlock()
+	c.workers.Wait()
+	return nil
+}

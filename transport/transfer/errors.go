@@ -1,0 +1,68 @@
+package transfer
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/transfer/internal/control"
+)
+
+// Errors of opening and of operations, for [errors.Is]. Others are those of a [transport.Conn]: the
+// context's, [net.ErrClosed], [transport.ErrUnreachable], [transport.ErrFull], or a status such as
+// that for a store which has failed.
+var (
+	// ErrNotFound means that nothing is published under the name.
+	ErrNotFound = errors.New("nothing is published under that name")
+
+	// ErrDenied means that the server does not let this client open the segment, or write to it.
+	ErrDenied = errors.New("permission denied")
+
+	// ErrRevoked means that the server has taken the segment away.
+	ErrRevoked = errors.New("the server has revoked the segment")
+
+	// ErrRestarted means that the segment was one of the server's former life. Open it again.
+	ErrRestarted = errors.New("the server has restarted")
+
+	// ErrDraining means that the server takes no new batches.
+	ErrDraining = errors.New("the server is draining")
+
+	// ErrIncomplete means that a notice was not sent, because another operation of its batch failed.
+	ErrIncomplete = errors.New("the batch is incomplete")
+
+	// ErrRejected means that the server's program has returned an error for a notice.
+	ErrRejected = errors.New("the server has rejected the notice")
+)
+
+var errForgotten = fmt.Errorf("%w, since the client was away for too long", ErrRevoked)
+
+var statusErrors = map[control.Status]error{
+	control.NotFound: ErrNotFound, control.Denied: ErrDenied, control.Revoked: ErrRevoked,
+	control.Full: transport.ErrFull, control.Failed: ErrRejected,
+}
+
+// errorIn returns what an answer reports. The server's own words are quoted, so they stay text.
+func errorIn(answer *control.Message) error {
+	err, known := statusErrors[answer.Status]
+	switch {
+	case answer.Status == control.Done:
+		return nil
+	case !known:
+		err = fmt.Errorf("the server refuses with status %d", answer.Status)
+	}
+	if len(answer.Body) > 0 {
+		return fmt.Errorf("%w: %q", err, answer.Body)
+	}
+	return err
+}
+
+// refusal returns an answer with a status, and with the text of why if that is set.
+func refusal(status control.Status, why error) control.Message {
+	answer := control.Message{Status: status}
+	if why != nil {
+		const longest = 256 // since each session keeps a window of answers
+		text := why.Error()
+		answer.Body = []byte(text[:min(len(text), longest)])
+	}
+	return answer
+}

@@ -1,0 +1,151 @@
+// Package control encodes and decodes what a transfer client and its server say to each other
+// beside the data. docs/transfer.md has the formats.
+package control
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
+)
+
+const (
+	magic   = "rtfr"
+	version = 1
+
+	// Window is the most requests that a client may have unanswered. It is no more than a
+	// connection holds unread, so a slow server never holds up the data behind them.
+	Window = 64
+
+	// MaxName bounds a name and a token, and MaxBody a notice and the text of a refusal.
+	MaxName = 1024
+	MaxBody = 4096
+
+	headerLen = 40
+
+	// MaxLen is the length of the longest message.
+	MaxLen = headerLen + MaxName + MaxBody
+)
+
+// Reasons why bytes cannot be used.
+var (
+	ErrForeign   = errors.New("the peer does not speak the transfer protocol")
+	ErrVersion   = errors.New("the peer speaks another version of the transfer protocol")
+	ErrMalformed = errors.New("the peer has broken the transfer protocol")
+)
+
+// An ID is 16 random bytes that name a session, or one life of a server.
+type ID [16]byte
+
+// A Purpose is what a greeting asks for, or how it answers.
+type Purpose uint8
+
+// A client's two purposes, and a server's three.
+const (
+	Begin Purpose = 1 + iota
+	Resume
+	Welcome
+	UnknownSession
+	NotNow // the server is draining
+)
+
+// A Greeting is the private data of a connection request, of its reply, or of its rejection.
+type Greeting struct {
+	Purpose Purpose
+	ID      ID // from a client its session, and from a server its life
+}
+
+// Encode returns g as it travels.
+func (g Greeting) Encode() []byte {
+	return append(append([]byte(magic), version, byte(g.Purpose), 0, 0), g.ID[:]...)
+}
+
+// ParseGreeting decodes private data, which may be padded.
+func ParseGreeting(b []byte) (Greeting, error) {
+	switch {
+	case len(b) < 8+len(ID{}) || string(b[:len(magic)]) != magic:
+		return Greeting{}, ErrForeign
+	case b[4] != version:
+		return Greeting{}, ErrVersion
+	}
+	return Greeting{Purpose: Purpose(b[5]), ID: ID(b[8:])}, nil
+}
+
+// A Kind says what a message is.
+type Kind uint8
+
+// A client sends the first five, and a server the other two.
+const (
+	Skip Kind = 1 + iota // stands in for a request that has been given up
+	Open
+	Close
+	Notify
+	Goodbye
+	Answer
+	Draining
+)
+
+// A Status is how a request has ended.
+type Status uint8
+
+// The statuses.
+const (
+	Done Status = iota
+	NotFound
+	Denied
+	Revoked
+	Full
+	Failed // the server's program has refused a notice
+)
+
+// A Serial numbers a session's requests from 1. That of an Open also names the segment.
+type Serial uint64
+
+// A Message is one SEND. The fields that its kind has no use for are zero.
+type Message struct {
+	Kind     Kind
+	Status   Status
+	Writable bool
+	Serial   Serial
+	Segment  Serial    // of Close and Notify
+	Memory   mr.Remote // in the answer to an Open
+	Name     string
+	Body     []byte // the token of an Open, a notice, or the text of a refusal
+}
+
+// Encode returns m as it travels. Its name and body must be within their limits.
+func (m *Message) Encode() []byte {
+	var flags byte
+	if m.Writable {
+		flags = 1
+	}
+	b := append(make([]byte, 0, headerLen+len(m.Name)+len(m.Body)), byte(m.Kind), byte(m.Status), flags, 0)
+	b = binary.BigEndian.AppendUint32(b, m.Memory.Key.Uint32())
+	b = binary.BigEndian.AppendUint64(b, uint64(m.Serial))
+	b = binary.BigEndian.AppendUint64(b, uint64(m.Segment)|m.Memory.Addr) // no kind has both
+	b = binary.BigEndian.AppendUint64(b, m.Memory.Length)
+	b = binary.BigEndian.AppendUint32(b, uint32(len(m.Name)))
+	b = binary.BigEndian.AppendUint32(b, uint32(len(m.Body)))
+	return append(append(b, m.Name...), m.Body...)
+}
+
+// Parse decodes a message, and ignores bytes beyond it. The result does not point into b.
+func Parse(b []byte) (Message, error) {
+	if len(b) < headerLen {
+		return Message{}, ErrMalformed
+	}
+	m := Message{Kind: Kind(b[0]), Status: Status(b[1]), Writable: b[2]&1 != 0, Serial: Serial(binary.BigEndian.Uint64(b[8:]))}
+	if where := binary.BigEndian.Uint64(b[16:]); m.Kind == Answer {
+		m.Memory = mr.Remote{Addr: where, Key: packet.RKeyFromUint32(binary.BigEndian.Uint32(b[4:])), Length: binary.BigEndian.Uint64(b[24:])}
+	} else {
+		m.Segment = Serial(where)
+	}
+	name, body, rest := binary.BigEndian.Uint32(b[32:]), binary.BigEndian.Uint32(b[36:]), b[headerLen:]
+	if m.Kind < Skip || m.Kind > Draining || name > MaxName || body > MaxBody || int(name+body) > len(rest) || int64(m.Memory.Length) < 0 {
+		return Message{}, ErrMalformed
+	}
+	m.Name, m.Body = string(rest[:name]), bytes.Clone(rest[name:name+body])
+	return m, nil
+}

@@ -1,0 +1,180 @@
+package transfer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/transfer/internal/control"
+)
+
+// This file is a session's connections, one after another.
+
+const (
+	sendDepth = 1024
+
+	// redialPause spares a server that refuses while it is starting, or is full.
+	redialPause = 100 * time.Millisecond
+
+	// After so many connections in a row have broken without ending an operation, the operations fail.
+	maxFruitless = 8
+
+	goodbyePatience = time.Second
+)
+
+var (
+	errSegmentClosed = fmt.Errorf("the segment is closed: %w", net.ErrClosed)
+	errFruitless     = fmt.Errorf("%w: its connections keep breaking", transport.ErrUnreachable)
+)
+
+// An attempt is one connection, or the failure to make it.
+type attempt struct {
+	wanted  chan struct{} // holds a token once somebody needs it
+	settled chan struct{} // guards conn and err
+	retired chan struct{} // is closed when the next has taken its place
+	conn    *transport.Conn
+	err     error
+}
+
+func newAttempt() *attempt {
+	return &attempt{wanted: make(chan struct{}, 1), settled: make(chan struct{}), retired: make(chan struct{})}
+}
+
+// connection returns a connection that was in order a moment ago, and has one made if need be.
+func (s *session) connection(ctx context.Context) (*attempt, error) {
+	s.mu.Lock()
+	a := s.attempt
+	s.mu.Unlock()
+	select {
+	case a.wanted <- struct{}{}:
+	default:
+	}
+	select {
+	case <-a.settled:
+	case <-s.over.Done():
+	case <-ctx.Done():
+	}
+	switch {
+	case ctx.Err() != nil:
+		return nil, context.Cause(ctx)
+	case s.over.Err() != nil:
+		return nil, context.Cause(s.over)
+	}
+	return a, a.err
+}
+
+// run makes a connection whenever one is wanted, until the session is over.
+func (s *session) run() {
+	for a := s.attempt; s.over.Err() == nil; {
+		select {
+		case <-a.wanted:
+		case <-s.over.Done():
+			return
+		}
+		if a.conn, a.err = s.connect(); a.err == nil {
+			close(a.settled)
+			s.serve(a.conn)
+		}
+		next := newAttempt()
+		s.mu.Lock()
+		if s.fruitless++; s.progress || a.err != nil {
+			s.fruitless = 0
+		}
+		s.attempt, s.line, s.progress = next, nil, false
+		s.mu.Unlock()
+		if a.err != nil {
+			close(a.settled)
+		}
+		close(a.retired)
+		a = next
+	}
+}
+
+// serve returns once conn has ended and is closed.
+func (s *session) serve(conn *transport.Conn) {
+	l, left := newLine(conn), make(chan struct{})
+	s.mu.Lock()
+	s.moveTo(l)
+	s.mu.Unlock()
+	stop := context.AfterFunc(s.over, func() {
+		defer close(left)
+		ctx, cancel := context.WithTimeout(context.Background(), goodbyePatience)
+		defer cancel()
+		_ = conn.Send(ctx, (&control.Message{Kind: control.Goodbye}).Encode()) // or the server forgets us later
+		_ = conn.Close()
+	})
+	err := l.run(s.take)
+	if !stop() {
+		<-left
+	}
+	if errors.Is(err, control.ErrMalformed) {
+		s.end(err)
+	}
+}
+
+// connect dials once for a new session, and for as long as the client's patience lasts for one that
+// has had a connection.
+func (s *session) connect() (*transport.Conn, error) {
+	switch {
+	case s.fruitless >= maxFruitless:
+		return nil, errFruitless
+	case !s.hasLife:
+		return s.dial(s.over, control.Begin)
+	}
+	ctx, cancel := context.WithTimeout(s.over, s.client.cfg.Patience)
+	defer cancel()
+	for {
+		conn, err := s.dial(ctx, control.Resume)
+		if err == nil || errors.Is(err, net.ErrClosed) || s.over.Err() != nil {
+			return conn, err
+		}
+		select {
+		case <-time.After(redialPause):
+		case <-ctx.Done():
+			//nolint:errorlint // the deadline in it is not the caller's, and must not match
+			return nil, fmt.Errorf("%w: no new connection within %v: %v", transport.ErrUnreachable, s.client.cfg.Patience, err)
+		}
+	}
+}
+
+// dial ends the session if the server will never take it.
+func (s *session) dial(ctx context.Context, purpose control.Purpose) (*transport.Conn, error) {
+	conn, err := s.client.dev.DialWith(ctx, s.addr, transport.ConnConfig{
+		PrivateData: control.Greeting{Purpose: purpose, ID: s.id}.Encode(),
+		MaxMessage:  control.MaxLen, SendDepth: sendDepth, PeerTimeout: s.client.cfg.PeerTimeout,
+	})
+	if rejection, ok := errors.AsType[*transport.RejectError](err); ok {
+		if verdict := s.judge(rejection.PrivateData); !errors.Is(verdict, control.ErrForeign) && verdict != nil {
+			s.end(verdict)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	if verdict := s.judge(conn.Info().PrivateData); verdict != nil {
+		s.end(verdict)
+		_ = conn.Close() // nothing was sent
+		return nil, verdict
+	}
+	return conn, nil
+}
+
+// judge returns why a server's greeting is no welcome to this session.
+func (s *session) judge(privateData []byte) error {
+	g, err := control.ParseGreeting(privateData)
+	switch {
+	case err != nil:
+		return err
+	case s.hasLife && g.ID != s.life:
+		return ErrRestarted
+	case g.Purpose == control.NotNow:
+		return ErrDraining
+	case g.Purpose != control.Welcome:
+		return errForgotten
+	}
+	s.life, s.hasLife = g.ID, true
+	return nil
+}

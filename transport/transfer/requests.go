@@ -1,0 +1,99 @@
+package transfer
+
+import (
+	"context"
+	"slices"
+
+	"github.com/goroce/roce/transport/transfer/internal/control"
+)
+
+// requests are a session's questions to its server. Each keeps its serial number when it is sent
+// again on a new line, which is how the server knows that it has carried it out.
+type requests struct {
+	line    *line      // nil while there is none
+	asked   []*request // without an answer, oldest first
+	waiting []*request // for a place among those
+	last    control.Serial
+}
+
+type request struct {
+	message *control.Message
+	answer  chan *control.Message // nil if nobody waits
+}
+
+func (q *requests) enqueue(r *request) {
+	q.waiting = append(q.waiting, r)
+	q.advance()
+}
+
+func (q *requests) advance() {
+	for q.line != nil && len(q.waiting) > 0 && len(q.asked) < control.Window {
+		r := q.waiting[0]
+		q.waiting[0], q.waiting, q.asked = nil, q.waiting[1:], append(q.asked, r)
+		q.last++
+		r.message.Serial = q.last
+		q.line.send(r.message)
+	}
+}
+
+// moveTo carries on with a new line.
+func (q *requests) moveTo(l *line) {
+	q.line = l
+	for _, r := range q.asked {
+		l.send(r.message)
+	}
+	q.advance()
+}
+
+func (q *requests) takeAnswer(m *control.Message) error {
+	if m.Kind != control.Answer || len(q.asked) == 0 || q.asked[0].message.Serial != m.Serial {
+		return control.ErrMalformed
+	}
+	if answer := q.asked[0].answer; answer != nil {
+		answer <- m
+	}
+	q.asked[0], q.asked = nil, q.asked[1:]
+	q.advance()
+	return nil
+}
+
+// abandon sees to it that r is not carried out, unless it is on its way already.
+func (q *requests) abandon(r *request) {
+	serial := r.message.Serial
+	if serial == 0 {
+		q.waiting = slices.DeleteFunc(q.waiting, func(other *request) bool { return other == r })
+		return
+	}
+	if r.message.Kind == control.Open {
+		q.enqueue(&request{message: &control.Message{Kind: control.Close, Segment: serial}})
+	}
+	r.message = &control.Message{Kind: control.Skip, Serial: serial}
+}
+
+// call sends a request and waits for its answer, on as many connections as that takes.
+func (s *session) call(ctx context.Context, m *control.Message) (*control.Message, error) {
+	r := &request{message: m, answer: make(chan *control.Message, 1)}
+	s.mu.Lock()
+	s.enqueue(r)
+	s.mu.Unlock()
+	var err error
+	for err == nil && len(r.answer) == 0 {
+		var a *attempt
+		if a, err = s.connection(ctx); err == nil {
+			select {
+			case answer := <-r.answer:
+				return answer, errorIn(answer)
+			case <-a.retired:
+			case <-ctx.Done():
+			}
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(r.answer) > 0 {
+		answer := <-r.answer
+		return answer, errorIn(answer)
+	}
+	s.abandon(r)
+	return nil, err
+}

@@ -1,0 +1,103 @@
+package transfer
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"net"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/transport/transfer/internal/control"
+)
+
+// A Segment is published memory that a client has opened. Its methods Read, Write and Notice only
+// describe operations, for [Client.Submit].
+type Segment struct {
+	session  *session
+	name     string
+	serial   control.Serial
+	memory   mr.Remote
+	writable bool
+
+	gone error // why it can no longer be used; guarded by the session's lock
+}
+
+// Size returns the segment's length in bytes.
+func (s *Segment) Size() int64 { return int64(s.memory.Length) }
+
+// Writable reports whether the server lets this client write to the segment.
+func (s *Segment) Writable() bool { return s.writable }
+
+// Close gives the segment back, without waiting. Its operations that have not ended may fail with
+// [net.ErrClosed]. It always returns nil.
+func (s *Segment) Close() error {
+	s.session.closeSegment(s)
+	return nil
+}
+
+// Read is the operation that fills buf from an offset of the segment.
+func (s *Segment) Read(offset int64, buf []byte) Op { return Op{s, reading, offset, buf} }
+
+// Write is the operation that places data at an offset of the segment.
+func (s *Segment) Write(offset int64, data []byte) Op { return Op{s, writing, offset, data} }
+
+// Notice is the operation that hands a copy of data, up to 4,096 bytes, to the server's OnNotice.
+// That happens once all READs and WRITEs of its batch have succeeded, at whichever servers, and
+// never twice. If it fails with the context's error or for want of a connection, it may have happened.
+func (s *Segment) Notice(data []byte) Op { return Op{s, notifying, 0, bytes.Clone(data)} }
+
+type action uint8
+
+const (
+	reading action = iota
+	writing
+	notifying
+)
+
+// An Op is one operation of a batch, made by a method of a [Segment].
+type Op struct {
+	segment *Segment
+	action  action
+	offset  int64
+	data    []byte
+}
+
+// check returns why op cannot succeed, as far as the client knows.
+func (op *Op) check(c *Client) error {
+	switch s := op.segment; {
+	case s == nil || s.session.client != c:
+		return fmt.Errorf("its segment is none of this client's: %w", net.ErrClosed)
+	case op.action == notifying && len(op.data) > control.MaxBody:
+		return fmt.Errorf("a notice may have at most %d bytes", control.MaxBody)
+	case op.action == notifying:
+	case op.offset < 0 || op.offset > s.Size()-int64(len(op.data)):
+		return fmt.Errorf("it lies outside the segment's %d bytes", s.Size())
+	case op.action == writing && !s.writable:
+		return fmt.Errorf("%w: the segment is read-only", ErrDenied)
+	}
+	return op.segment.err()
+}
+
+// err returns why the segment can no longer be used, or nil.
+func (s *Segment) err() error {
+	s.session.mu.Lock()
+	defer s.session.mu.Unlock()
+	return s.gone
+}
+
+func (s *Segment) lose(why error) {
+	s.session.mu.Lock()
+	defer s.session.mu.Unlock()
+	s.gone = cmp.Or(s.gone, why)
+}
+
+func (op *Op) describe() string {
+	if op.segment == nil {
+		return "the zero Op"
+	}
+	what := "notice"
+	if op.action != notifying {
+		what = fmt.Sprintf("%s of %d bytes at %d", [...]string{reading: "READ", writing: "WRITE"}[op.action], len(op.data), op.offset)
+	}
+	return fmt.Sprintf("%s in %q at %s", what, op.segment.name, op.segment.session.addr)
+}

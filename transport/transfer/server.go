@@ -1,0 +1,204 @@
+package transfer
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/transfer/internal/control"
+)
+
+const defaultMaxClients = 1024
+
+// A ServerConfig holds the settings of a [Server]. Its functions are called for one request of a
+// client at a time, but for several clients at once. They may publish, withdraw and revoke.
+type ServerConfig struct {
+	_ [0]func() // keyed literals only, and no ==
+
+	// Authorize decides what a client may do with a name, up to what that was published with.
+	// The text of an error goes to the client. By default everybody has all of it.
+	Authorize func(client Peer, name string) (Access, error)
+
+	// OnNotice is called once for each notice, when all the data of its batch is in place.
+	// Its result is that operation's. By default notices succeed unread.
+	OnNotice func(Notice) error
+
+	// MaxClients bounds the sessions, of which a [Client] has one for each server; default 1,024.
+	// PerPeer bounds those of one IP address; by default it does not. Further clients get
+	// [transport.ErrFull].
+	MaxClients, PerPeer int
+
+	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
+	PeerTimeout *time.Duration
+}
+
+// A Peer is a client, as a server sees it.
+type Peer struct {
+	_ struct{} // keyed literals only
+
+	Addr  netip.Addr
+	Token string // from its [ClientConfig]
+}
+
+// A Notice tells a server that a batch is complete.
+type Notice struct {
+	_ struct{} // keyed literals only
+
+	From Peer
+	Name string // of the segment that it was sent through
+	Data []byte // which the server may keep
+}
+
+// A Server publishes memory under names.
+type Server struct {
+	dev      *transport.Device
+	cfg      ServerConfig
+	life     control.ID
+	listener *transport.Listener
+	workers  sync.WaitGroup
+
+	mu        sync.Mutex // guards what follows, and what visits and grants say that it does
+	published map[string]*publication
+	visits    map[control.ID]*visit
+	grants    map[*grant]struct{}
+	draining  bool
+	drained   chan struct{} // is closed once it is draining and has no visits
+}
+
+// Listen starts a server at addr, as [transport.Device.Listen] does. It has published nothing yet.
+func Listen(dev *transport.Device, addr string, cfg ServerConfig) (*Server, error) {
+	if cfg.MaxClients < 0 || cfg.PerPeer < 0 {
+		return nil, errors.New("transfer: neither MaxClients nor PerPeer can be negative")
+	}
+	cfg.MaxClients = cmp.Or(cfg.MaxClients, defaultMaxClients)
+	listener, err := dev.ListenWith(addr, transport.ListenConfig{Conn: transport.ConnConfig{PeerTimeout: cfg.PeerTimeout}})
+	if err != nil {
+		return nil, fmt.Errorf("transfer: %w", err)
+	}
+	s := &Server{
+		dev: dev, cfg: cfg, listener: listener,
+		published: make(map[string]*publication), visits: make(map[control.ID]*visit), grants: make(map[*grant]struct{}),
+		drained: make(chan struct{}),
+	}
+	_, _ = rand.Read(s.life[:]) // never fails
+	s.workers.Go(s.admitAll)
+	return s, nil
+}
+
+// Addr returns the address at which clients open the server's names.
+func (s *Server) Addr() transport.Addr { return s.listener.Addr() }
+
+// admitAll runs until the listener or its device is closed.
+func (s *Server) admitAll() {
+	for {
+		r, err := s.listener.Request(context.Background())
+		if err != nil {
+			return
+		}
+		s.admit(r)
+	}
+}
+
+// admit gives a request to its visit, or rejects it. That fails only if it has been withdrawn.
+func (s *Server) admit(r *transport.Request) {
+	asked, err := control.ParseGreeting(r.Info().PrivateData)
+	from := r.Info().Remote.Device.Addr()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch v := s.visits[asked.ID]; {
+	case err == nil && v != nil && v.addr == from:
+		v.attach(r)
+	case err != nil || v != nil || asked.Purpose != control.Begin:
+		_ = r.Reject(s.greeting(control.UnknownSession))
+	case s.draining:
+		_ = r.Reject(s.greeting(control.NotNow))
+	case !s.makeRoomFor(from):
+		_ = r.RejectAsFull()
+	default:
+		v = &visit{server: s, id: asked.ID, addr: from, pd: s.dev.NewPD(), grants: make(map[control.Serial]*grant)}
+		s.visits[v.id] = v
+		v.attach(r)
+	}
+}
+
+func (s *Server) greeting(purpose control.Purpose) []byte {
+	return control.Greeting{Purpose: purpose, ID: s.life}.Encode()
+}
+
+// makeRoomFor reports whether a peer may begin another visit. If it is at a limit, the visit that
+// has been without a connection for longest gives way.
+func (s *Server) makeRoomFor(peer netip.Addr) bool {
+	own := 0
+	for _, v := range s.visits {
+		if v.addr == peer {
+			own++
+		}
+	}
+	atOwnLimit := s.cfg.PerPeer > 0 && own >= s.cfg.PerPeer
+	if !atOwnLimit && len(s.visits) < s.cfg.MaxClients {
+		return true
+	}
+	var oldest *visit
+	for _, v := range s.visits {
+		if v.isAway() && (v.addr == peer || !atOwnLimit) && (oldest == nil || v.leftAt.Before(oldest.leftAt)) {
+			oldest = v
+		}
+	}
+	if oldest != nil {
+		oldest.end()
+	}
+	return oldest != nil
+}
+
+// Drain closes the server gracefully. Clients are told to submit no new batches, and it waits until
+// they have finished those that are running, or until ctx ends. A client without a connection gets
+// 10 s to come back. The server is closed in any case.
+func (s *Server) Drain(ctx context.Context) error {
+	s.mu.Lock()
+	s.beginDraining()
+	s.mu.Unlock()
+	defer s.Close()
+	select {
+	case <-s.drained:
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("transfer: drain: %w", ctx.Err())
+	}
+}
+
+func (s *Server) beginDraining() {
+	if s.draining {
+		return
+	}
+	s.draining = true
+	for _, v := range s.visits {
+		v.noteDraining()
+	}
+	s.checkDrained()
+}
+
+func (s *Server) checkDrained() {
+	if s.draining && len(s.visits) == 0 {
+		close(s.drained)
+	}
+}
+
+// Close ends all connections, and waits for calls of the config's functions, so they must not call
+// it. Once it returns, no published memory is touched again. It always returns nil.
+func (s *Server) Close() error {
+	_ = s.listener.Close()
+	s.mu.Lock()
+	for _, v := range s.visits {
+		v.end()
+	}
+	s.beginDraining()
+	s.mu.Unlock()
+	s.workers.Wait()
+	return nil
+}

@@ -1,0 +1,218 @@
+package transfer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/transfer/internal/control"
+)
+
+const (
+	// A visit is kept so long without a connection, and for less by a server that drains.
+	awayPatience     = 10 * time.Minute
+	drainingPatience = 10 * time.Second
+
+	maxSegments = 4096 // that one client has open
+)
+
+var errGoodbye = errors.New("the client has left")
+
+// A visit is a client's session at a server. It outlasts its connections, which all have its
+// protection domain, so the keys that the client holds stay good.
+type visit struct {
+	server *Server
+	id     control.ID
+	addr   netip.Addr
+	pd     *mr.PD
+
+	// The server's lock guards these.
+	next    *transport.Request // that waits for the present connection to be gone
+	hangUp  context.CancelFunc // ends that connection; nil while the client is away
+	line    *line
+	leftAt  time.Time
+	expiry  *time.Timer
+	isEnded bool
+
+	// These belong to the goroutine that serves, of which there is one at a time.
+	grants  map[control.Serial]*grant
+	last    control.Serial // of the requests that have been carried out
+	answers [control.Window]*control.Message
+}
+
+func (v *visit) isAway() bool { return v.hangUp == nil }
+
+// attach has r take the place of the visit's connection. It is accepted only after the old queue
+// pair has been destroyed, so no late WRITE can land on what the client writes again.
+func (v *visit) attach(r *transport.Request) {
+	if v.next != nil {
+		_ = v.next.Reject(nil) // its sender has given up
+	}
+	if v.next = r; v.isAway() {
+		v.serveNext()
+	} else {
+		v.hangUp()
+	}
+}
+
+func (v *visit) serveNext() {
+	s, r := v.server, v.next
+	var ctx context.Context
+	ctx, v.hangUp = context.WithCancel(context.Background())
+	if v.next = nil; v.expiry != nil {
+		v.expiry.Stop()
+	}
+	s.workers.Go(func() {
+		err := v.serve(ctx, r)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		v.hangUp()
+		v.hangUp, v.line, v.leftAt = nil, nil, time.Now()
+		switch {
+		case v.isEnded:
+			v.release()
+		case errors.Is(err, errGoodbye) || errors.Is(err, control.ErrMalformed):
+			v.end()
+		case v.next != nil:
+			v.serveNext()
+		default:
+			v.planExpiry()
+		}
+	})
+}
+
+func (v *visit) planExpiry() {
+	s, left, patience := v.server, v.leftAt, awayPatience
+	if s.draining {
+		patience = drainingPatience
+	}
+	v.expiry = time.AfterFunc(patience-time.Since(left), func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if v.isAway() && v.leftAt.Equal(left) {
+			v.end()
+		}
+	})
+}
+
+func (v *visit) noteDraining() {
+	if v.isAway() {
+		v.expiry.Stop()
+		v.planExpiry()
+	} else if v.line != nil {
+		v.line.send(&control.Message{Kind: control.Draining})
+	}
+}
+
+// end forgets the visit. If it has a connection, that releases it when it has ended.
+func (v *visit) end() {
+	if v.isEnded {
+		return
+	}
+	v.isEnded = true
+	delete(v.server.visits, v.id)
+	v.server.checkDrained()
+	if v.next != nil {
+		_ = v.next.Reject(v.server.greeting(control.UnknownSession))
+	}
+	if v.isAway() {
+		v.release()
+	} else {
+		v.hangUp()
+	}
+}
+
+// release waits for no store, since the domain has no queue pair any more.
+func (v *visit) release() {
+	if v.expiry != nil {
+		v.expiry.Stop()
+	}
+	for _, g := range v.grants {
+		_ = g.region.Deregister() // which fails only with windows
+		delete(v.server.grants, g)
+	}
+}
+
+// serve returns when the connection for r is gone.
+func (v *visit) serve(ctx context.Context, r *transport.Request) error {
+	s := v.server
+	conn, err := r.Accept(ctx, transport.ConnConfig{
+		PD: v.pd, MaxMessage: control.MaxLen, PeerTimeout: s.cfg.PeerTimeout, PrivateData: s.greeting(control.Welcome),
+	})
+	if errors.Is(err, transport.ErrLimit) {
+		_ = r.RejectAsFull()
+	}
+	if err != nil {
+		_ = r.Reject(nil) // unless it is decided already
+		return err
+	}
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	l := newLine(conn)
+	s.mu.Lock()
+	if v.line = l; s.draining {
+		v.noteDraining()
+	}
+	s.mu.Unlock()
+	return l.run(func(m *control.Message) error {
+		answer, err := v.answer(m)
+		if err == nil {
+			l.send(answer)
+		}
+		return err
+	})
+}
+
+// answer carries out a request once. One that comes again on a later connection gets the same answer.
+func (v *visit) answer(m *control.Message) (*control.Message, error) {
+	kept := &v.answers[m.Serial%control.Window]
+	switch {
+	case m.Kind == control.Goodbye:
+		return nil, errGoodbye
+	case *kept != nil && (*kept).Serial == m.Serial:
+		return *kept, nil
+	case m.Serial != v.last+1 || m.Kind > control.Goodbye:
+		return nil, control.ErrMalformed
+	}
+	answer := v.carryOut(m)
+	answer.Kind, answer.Serial = control.Answer, m.Serial
+	v.last, *kept = m.Serial, &answer
+	return &answer, nil
+}
+
+func (v *visit) carryOut(m *control.Message) (answer control.Message) {
+	s, g := v.server, v.grants[m.Segment]
+	switch {
+	case m.Kind == control.Open && len(v.grants) >= maxSegments:
+		return refusal(control.Full, fmt.Errorf("a client may have %d segments open", maxSegments))
+	case m.Kind == control.Open:
+		if g, answer = s.grant(Peer{Addr: v.addr, Token: string(m.Body)}, m.Name, v.pd); g != nil {
+			v.grants[m.Serial] = g
+		}
+	case m.Kind == control.Close && g != nil:
+		s.takeBack(g)
+		delete(v.grants, m.Segment)
+	case m.Kind == control.Notify:
+		return s.notify(g, m.Body)
+	}
+	return answer
+}
+
+// notify passes on a notice that has come through g, which may be nil.
+func (s *Server) notify(g *grant, data []byte) control.Message {
+	s.mu.Lock()
+	revoked := g == nil || g.revoked
+	s.mu.Unlock()
+	if revoked {
+		return refusal(control.Revoked, nil)
+	}
+	if s.cfg.OnNotice != nil {
+		if err := s.cfg.OnNotice(Notice{From: g.to, Name: g.name, Data: data}); err != nil {
+			return refusal(control.Failed, err)
+		}
+	}
+	return control.Message{}
+}
