@@ -165,3 +165,27 @@ func TestAFullServerSaysSo(t *testing.T) {
 		})
 	}
 }
+
+// A late ACK sets off a probe, whose echoes are no sign of trouble, even after the connection has ended.
+func TestAHealthyServiceCountsNoDrops(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := rocetest.NewNetwork(t, rocetest.Config{Link: rocetest.Link{Delay: 100 * time.Microsecond}})
+		client, server := n.NewHost().Open(transport.Config{}), n.NewHost().Open(transport.Config{})
+		for i := range 20 {
+			a, b := rocetest.ConnectDevices(t, client, server, transport.ConnConfig{})
+			must(0, a.Send(t.Context(), nil))
+			held := n.Hold(rocetest.Match{If: rocetest.ACK})
+			must(0, a.Send(t.Context(), nil))
+			if i%2 == 0 {
+				held.Release()
+				time.Sleep(3 * time.Second) // of roll calls
+			}
+			must(0, errors.Join(a.Close(), b.Close()))
+			held.Release()
+			time.Sleep(time.Millisecond)
+		}
+		if a, b := client.Stats(), server.Stats(); a.Probes == 0 || len(a.Drops)+len(b.Drops) > 0 {
+			t.Errorf("%d probes give the drops %v and %v", a.Probes, a.Drops, b.Drops)
+		}
+	})
+}

@@ -27,7 +27,9 @@ func (r *requester) receiveResponse(p *packet.Packet, datagram []byte) {
 		drop(r.common, packet.DropBadResponse, "ascending ranges", len(p.Payload))
 		return
 	case s >= r.high || s < r.unacked && (!hasRanges || through < r.unacked):
-		drop(r.common, packet.DropStaleResponse, r.psnOf(r.unacked), p.PSN)
+		if !r.set.isConnection || s < 0 || s >= r.high { // or else a probe has drawn a second answer
+			drop(r.common, packet.DropStaleResponse, r.psnOf(r.unacked), p.PSN)
+		}
 		r.noteEcho()
 		return
 	case hasRanges && through+seq(selective.Reach(p.Payload)) > r.high:

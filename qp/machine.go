@@ -104,6 +104,7 @@ func (m *machine) accept(p *packet.Packet, datagram []byte, fromPeer bool) bool 
 		drop(c, reason, packet.DefaultPKey, p.PKey)
 	case reason != "":
 		drop(c, reason, "a whole packet of version 0 with a known opcode", datagramSummary{p.Opcode, p.Version, len(datagram)})
+	case m.state == Err && m.set.isConnection && fromPeer: // which has yet to hear of the end
 	case m.state < RTR || m.state == Err || m.state == RTR && p.Opcode.IsResponse():
 		drop(c, packet.DropQPState, RTS, m.state)
 	case !fromPeer:

@@ -17,7 +17,10 @@ func (o *owner) MarkAsConnection() {
 	q := (*QP)(o)
 	q.borrow()
 	defer q.giveBack()
-	q.m.set.isConnection = true
+	if set := &q.m.set; q.ended == nil && q.m.state == RTS {
+		set.isConnection = true
+		q.slot.BecomeConnection(set.route.Dst, set.peer.QPN)
+	}
 }
 
 // suspectRestart follows the deadlines of a step. The answer comes to [owner.Forsake].

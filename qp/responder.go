@@ -147,7 +147,9 @@ func (r *responder) receiveRequest(p *packet.Packet, datagram []byte) {
 	case ahead > 0:
 		r.receiveEarly(p, datagram, r.expected+ahead)
 	case ahead < 0:
-		drop(r.common, packet.DropDuplicate, r.psn, p.PSN)
+		if !r.set.isConnection || !p.AckReq { // or else it is a probe, which is answered
+			drop(r.common, packet.DropDuplicate, r.psn, p.PSN)
+		}
 		r.rut.noteDuplicate(r.expected, r.now)
 		if !slotless || -ahead > r.expected {
 			r.receiveDuplicate(p, r.expected+ahead)

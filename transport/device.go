@@ -19,16 +19,15 @@ import (
 
 // A Device is an RDMA device with one port. It is safe for concurrent use.
 type Device struct {
-	log         *zap.Logger
-	network     link.Network
-	eng         *engine.Engine
-	sockets     *sockets
-	addresses   *addresses
-	events      *eventQueue
-	stopWatch   func()
-	qpConns     sync.WaitGroup
-	connections connections
-	shutdown    shutdownHooks
+	log       *zap.Logger
+	network   link.Network
+	eng       *engine.Engine
+	sockets   *sockets
+	addresses *addresses
+	events    *eventQueue
+	stopWatch func()
+	qpConns   sync.WaitGroup
+	shutdown  shutdownHooks
 
 	closing  atomic.Bool
 	closed   chan struct{}

@@ -122,7 +122,6 @@ func (c *QPConn) Disconnect(ctx context.Context) (err error) {
 // the connection manager's goroutine, returns nil.
 func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(*cm.Machine) error) (*QPConn, error) {
 	c, failed := &QPConn{info: info, qp: q, exchange: x, done: make(chan struct{}), ended: make(chan struct{})}, q.Failed()
-	unlist := d.watchPeer(q)
 	err := d.eng.Manager.Do(func(m *cm.Machine) error {
 		if err := settle(m); err != nil {
 			return err
@@ -130,27 +129,16 @@ func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(
 		// Starting it here orders it before the wait in Device.Close.
 		d.qpConns.Go(func() {
 			c.log(d, "connected")
-			c.follow(d, failed, unlist)
+			c.follow(d, failed)
 		})
 		return nil
 	})
 	if err != nil {
-		unlist()
 		err = publicError(err)
 		q.Fail(err)
 		return nil, err
 	}
 	return c, nil
-}
-
-// watchPeer has a connected queue pair fail as soon as its peer is known to have gone.
-func (d *Device) watchPeer(q *qp.QP) (stop func()) {
-	owner, info := d.eng.Owner(q.QPN()), q.Query()
-	if owner == nil || info.Config.Type != qp.RC {
-		return func() {}
-	}
-	owner.MarkAsConnection()
-	return d.connections.add(remoteQPAt(info.Attr.Peer.Addr, info.Attr.Peer.QPN), owner)
 }
 
 func (c *QPConn) log(d *Device, what string) {
@@ -170,7 +158,7 @@ func (c *QPConn) log(d *Device, what string) {
 
 // follow makes the queue pair and the exchange end together: the queue pair
 // first, so that its last ACK leaves ahead of the DREQ or DREP.
-func (c *QPConn) follow(d *Device, failed <-chan struct{}, unlist func()) {
+func (c *QPConn) follow(d *Device, failed <-chan struct{}) {
 	select {
 	case <-failed:
 	case <-c.exchange.Ended():
@@ -179,7 +167,6 @@ func (c *QPConn) follow(d *Device, failed <-chan struct{}, unlist func()) {
 		}
 		c.qp.Fail(c.exchange.Err())
 	}
-	unlist()
 	c.noteEnd(stopCause(c.qp))
 	c.log(d, "connection ended")
 	_ = d.eng.Manager.Do(func(m *cm.Machine) error { // once it has stopped, there is nobody to tell

@@ -125,9 +125,11 @@ func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info ConnInfo) error {
 		t.introduce(nil)
 		return err
 	}
-	if owner := t.eng.Owner(t.offer.QPN); owner != nil && t.typ == qp.RC &&
-		t.attr.InitiatorDepth == nil && info.InitiatorDepth >= *t.defaults.InitiatorDepth {
-		owner.UncapReads()
+	if owner := t.eng.Owner(t.offer.QPN); owner != nil && t.typ == qp.RC {
+		owner.MarkAsConnection()
+		if t.attr.InitiatorDepth == nil && info.InitiatorDepth >= *t.defaults.InitiatorDepth {
+			owner.UncapReads()
+		}
 	}
 	return nil
 }

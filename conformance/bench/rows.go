@@ -80,6 +80,12 @@ func allSections() []section {
 	return []section{
 		{"A service on the stream", serviceRows()},
 		{"Goodput", goodputRows()},
+		{"Batches of 256 scattered 64 KiB blocks", []row{
+			ratio("transfer-write", "Stored through transfer", "write-64k", atLeast(0.85)),
+			ratio("transfer-write", "Stored through transfer", "tcp-blocks-write", atLeast(1.2)),
+			ratio("transfer-read", "Fetched through transfer", "write-64k", atLeast(0.85)),
+			ratio("transfer-read", "Fetched through transfer", "tcp-blocks-read", atLeast(1.2)),
+		}},
 		{"Latency", latencyRows()},
 		{"Loss of our own making, in the worst round", cleanRows()},
 		{"Memory and idle cost", costRows()},

@@ -26,7 +26,7 @@ const patience = 30 * time.Second
 const serverVar = "ROCE_DEADPEER_SERVER"
 
 // The service ports of the server.
-const sinkPort, httpPort = 1, 2
+const sinkPort, httpPort, streamPort = 1, 2, 3
 
 func TestMain(m *testing.M) {
 	if addr := os.Getenv(serverVar); addr != "" {
@@ -54,6 +54,8 @@ func serve(addr string) {
 			go drain(must(sinks.Accept(context.Background())))
 		}
 	}()
+	streams := must(stream.Listen(dev, fmt.Sprint(":", streamPort)))
+	go func() { _, _ = io.Copy(io.Discard, must(streams.Accept())) }()
 	fmt.Println(dev.Addr())
 	_, _ = io.Copy(io.Discard, os.Stdin)
 	os.Exit(0)
@@ -136,6 +138,20 @@ func TestABusyConnectionNotices(t *testing.T) {
 			t.Errorf("%s: one peer's errors have failed sends: %v", name, dev.Stats().Drops)
 		}
 	}
+}
+
+func TestABusyStreamNotices(t *testing.T) {
+	dev, ctx := open(t, transport.Config{})
+	s := startServer(t, "127.0.0.1:0")
+	conn, chunk := must(stream.DialWith(ctx, dev, s.addr(streamPort), stream.Config{PeerTimeout: new(time.Duration(0))})), make([]byte, 1<<20)
+	defer conn.Close()
+	_, err := conn.Write(chunk)
+	start := time.Now()
+	for s.kill(); err == nil; {
+		_, err = conn.Write(chunk)
+	}
+	wantGone(t, err, "the peer is gone")
+	t.Logf("noticed after %v", time.Since(start))
 }
 
 // With Portable the client sees no ICMP, as behind a firewall, so only the new life can tell it.

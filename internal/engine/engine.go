@@ -89,6 +89,8 @@ type Engine struct {
 	randomMu sync.Mutex
 	random   *rand.ChaCha8
 
+	connections table[remoteQP, Slot]
+
 	groupsMu sync.Mutex // serialises joining and leaving
 	groups   table[netip.Addr, group]
 
@@ -96,6 +98,7 @@ type Engine struct {
 	closed    bool
 	slots     table[packet.QPN, Slot]
 	slotCount int
+	departed  departed
 	closers   map[*func()]struct{}
 }
 

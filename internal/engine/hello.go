@@ -43,6 +43,7 @@ func (e *Engine) receiveHello(envelope link.Envelope, datagram []byte) {
 	case err != nil:
 		drop.Reason, drop.Actual = reasonFor(err), err.Error()
 	case m.Answer && e.Keepalive.TakeAnswer(&m):
+		return
 	default:
 		m.Roll = e.present(envelope, &m)
 		drop.Reason, drop.Actual = e.Paths.ReceiveHello(envelope, &m), "a hello"

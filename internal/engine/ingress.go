@@ -150,6 +150,9 @@ func (in *Ingress) deliver(b *link.Batch, qpn packet.QPN, from, to int) (taken b
 			in.queue(s, b)
 			return taken
 		}
+		if e.departed.has(qpn, e.Clock.Now()) {
+			return false
+		}
 	}
 	for at := from; at < to; at += b.Size {
 		e.Drop(packet.Drop{Reason: packet.DropUnknownQP, Peer: b.Src, QPN: qpn})

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/internal/keepalive"
@@ -33,7 +34,7 @@ type Owner interface {
 
 	keepalive.Conn
 
-	// MarkAsConnection says that the connection manager has connected the queue pair, so that its
+	// MarkAsConnection says that a handshake has connected the RC queue pair, so that its
 	// peer was up. Bounced then tells it of a request that may have found the peer's port closed.
 	MarkAsConnection()
 	Bounced(packet.PSN)
@@ -92,6 +93,9 @@ type Slot struct {
 	Engine *Engine
 	QPN    packet.QPN
 
+	remote       remoteQP // of its latest connection, if any; guarded by the step lock
+	checksBounce atomic.Bool
+
 	owner Owner
 	task  *sched.Task
 	tally tally
@@ -131,6 +135,10 @@ func (e *Engine) OpenSlot(qpn packet.QPN, owner Owner, task *sched.Task) (*Slot,
 func (s *Slot) Close() {
 	s.LeaveAll()
 	s.Engine.mu.Lock()
+	if s.remote != (remoteQP{}) {
+		s.Engine.connections.removeIf(s.remote, s)
+		s.Engine.departed.add(s.QPN, s.Engine.Clock.Now())
+	}
 	s.Engine.slots.remove(s.QPN)
 	s.Engine.slotCount--
 	s.Engine.mu.Unlock()
@@ -154,6 +162,7 @@ func (e *Engine) canPin(b *link.Batch) bool {
 func (s *Slot) put(b *link.Batch) bool {
 	e, n := s.Engine, cost(b)
 	s.mu.Lock()
+	closed := s.closed
 	total := e.queued.Add(int64(n))
 	fits := total <= int64(e.Limits.ReceiveMemory) && s.queued+n <= e.Limits.ReceiveMemory/inboxShares && !s.closed
 	if fits {
@@ -164,7 +173,7 @@ func (s *Slot) put(b *link.Batch) bool {
 		return true
 	}
 	e.queued.Add(-int64(n))
-	for range b.Len() {
+	for i := 0; i < b.Len() && !closed; i++ {
 		s.Drop(packet.Drop{Reason: packet.DropInboxFull, Peer: b.Src})
 	}
 	b.Free()

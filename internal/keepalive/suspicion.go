@@ -17,7 +17,7 @@ var errRestarted = errors.New("the peer has restarted")
 
 const (
 	askingGap     = 10 * time.Millisecond // between the questions of one suspicion
-	suspicionSpan = 10 * time.Second      // after which one without an answer is dropped
+	suspicionSpan = 10 * time.Second      // after which it is dropped
 )
 
 // A suspicion has the connections to one life of a device whose requests go unanswered. The
@@ -73,7 +73,7 @@ func (t *Table) TakeAnswer(m *hello.Message) bool {
 	case r != nil && m.Life == r.Life:
 		r.takeAnswer(m)
 	case s != nil && m.Life == s.line.Life:
-		t.drop(s)
+		clear(s.conns) // it stays for the answers to its other questions
 	default:
 		return t.forsake(m.Token, errRestarted)
 	}

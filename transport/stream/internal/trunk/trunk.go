@@ -119,6 +119,7 @@ func (t *Trunk) Start(conn *transport.QPConn, ended func()) {
 	defer t.mu.Unlock()
 	if quick, bulk := t.eng.Owner(t.quick.ch.QP.QPN()), t.eng.Owner(t.bulk.ch.QP.QPN()); quick != nil && bulk != nil {
 		bulk.Introduce(quick.Introduced())
+		bulk.MarkAsConnection()
 		t.path = quick.Path()
 	}
 	t.conn, t.started = conn, true
