@@ -41,7 +41,7 @@ func (e *Engine) Bounced(peer netip.AddrPort, qpn packet.QPN, psn packet.PSN) {
 // for a while they are not counted as drops.
 const (
 	departedTime = 10 * time.Second
-	maxDeparted  = 1 << 14
+	maxDeparted  = 1024
 )
 
 // departed has the numbers of the connections that have ended lately.
