@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
@@ -18,16 +19,19 @@ const (
 	loadBytes  = qp.MaxCancelCopy
 	loadPieces = 256
 
-	// maxCarriers is how many loads of a flow are under way. It bounds both the rate on a long path,
-	// and how much of one batch a later one has to wait behind.
-	maxCarriers = 16
+	// A carrier has one load under way. A flow has enough of them for so many congestion windows,
+	// which covers the repair of a loss. More would only make later batches wait.
+	carriedWindows           = 2
+	minCarriers, maxCarriers = 4, 64
 )
 
 // A flow is a batch's READs, or its WRITEs, in one session. The two are kept apart because a
 // connection has each WRITE of a list wait for the READs before it.
 type flow struct {
-	batch   *Batch
-	session *session
+	batch    *Batch
+	session  *session
+	running  *sync.WaitGroup
+	carriers atomic.Int64
 
 	// The batch's lock guards these.
 	ops     []int // that have not been cut up to their ends
@@ -44,6 +48,7 @@ func (b *Batch) move(ctx context.Context) {
 		*session
 		action
 	}
+	var running sync.WaitGroup
 	flows := make(map[key]*flow)
 	for i, op := range b.ops {
 		if op.action == notifying || b.results[i] != nil || len(op.data) == 0 {
@@ -51,25 +56,30 @@ func (b *Batch) move(ctx context.Context) {
 		}
 		k := key{op.segment.session, op.action}
 		if flows[k] == nil {
-			flows[k] = &flow{batch: b, session: k.session}
+			flows[k] = &flow{batch: b, session: k.session, running: &running}
 		}
 		flows[k].ops = append(flows[k].ops, i)
 	}
-	var carriers sync.WaitGroup
 	for _, f := range flows {
-		for range maxCarriers {
-			load := f.next(nil)
-			if len(load) == 0 {
-				break
-			}
-			carriers.Go(func() {
-				for ; len(load) > 0; load = f.next(load[:0]) {
-					f.carry(ctx, load)
-				}
-			})
-		}
+		f.hire(ctx, minCarriers)
 	}
-	carriers.Wait()
+	running.Wait()
+}
+
+// hire starts carriers until there have been so many, or no load is left.
+func (f *flow) hire(ctx context.Context, wanted int) {
+	for f.carriers.Load() < int64(min(wanted, maxCarriers)) {
+		load := f.next(nil)
+		if len(load) == 0 {
+			return
+		}
+		f.carriers.Add(1)
+		f.running.Go(func() {
+			for ; len(load) > 0; load = f.next(load[:0]) {
+				f.carry(ctx, load)
+			}
+		})
+	}
 }
 
 // next appends the pieces of the next load, if there is one.
@@ -100,6 +110,7 @@ func (f *flow) carry(ctx context.Context, load []piece) {
 		}
 		err = a.conn.Do(ctx, f.requests(load)...)
 		if load = f.settle(load, err); len(load) == 0 {
+			f.hire(ctx, carriedWindows*a.conn.Stats().Window/loadBytes)
 			return
 		}
 		// The server has destroyed the old queue pair by the time it accepts the next.

@@ -268,3 +268,18 @@ func TestAnotherKindOfServer(t *testing.T) {
 		wantError(w.T, "an unused port", err, transport.ErrRefused)
 	})
 }
+
+func TestABatchFillsALongPath(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: rocetest.Link{Delay: 40 * time.Millisecond, Bandwidth: 1e9}}, func(w *world) {
+		s := w.newSite(1, transfer.ServerConfig{})
+		const size = 64 << 20
+		must(0, s.PublishStore("store", holedStore{-1}, size, transfer.ReadWrite))
+		write := w.open(s, "store").Write(0, make([]byte, size))
+		must(0, w.do(write)) // to grow the window
+		start := time.Now()
+		must(0, w.do(write))
+		if share := size * 8 / time.Since(start).Seconds() / 1e9; share < 0.6 { // 4 MiB a round trip would be 0.4
+			w.Errorf("it has %.2f of the link", share)
+		}
+	})
+}
