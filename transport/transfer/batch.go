@@ -1,12 +1,15 @@
 package transfer
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"slices"
 	"sync"
 
+	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
@@ -74,31 +77,51 @@ func (b *Batch) admit(c *Client) (sessions []*session) {
 	return sessions
 }
 
-// notify sends the notices together, if all the data is in place.
+// notify sends the notices, if all the data is in place.
 func (b *Batch) notify(ctx context.Context) {
-	complete := true
-	for i := range b.ops {
-		complete = complete && (b.results[i] == nil || b.ops[i].action == notifying)
-	}
-	var calls sync.WaitGroup
-	places := make(chan struct{}, control.Window)
+	complete, notices := true, make(map[*session][]int)
 	for i, op := range b.ops {
-		switch {
-		case op.action != notifying || b.results[i] != nil:
-		case ctx.Err() != nil:
-			b.fail(i, context.Cause(ctx))
-		case !complete:
-			b.fail(i, ErrIncomplete)
-		default:
-			places <- struct{}{}
-			calls.Go(func() {
-				_, err := op.segment.session.call(ctx, &control.Message{Kind: control.Notify, Segment: op.segment.serial, Body: op.data})
-				b.fail(i, err)
-				<-places
-			})
+		if op.action == notifying && b.results[i] == nil {
+			notices[op.segment.session] = append(notices[op.segment.session], i)
+		}
+		complete = complete && (b.results[i] == nil || op.action == notifying)
+	}
+	var sessions sync.WaitGroup
+	for _, own := range notices {
+		if complete {
+			sessions.Go(func() { b.notifyOne(ctx, own) })
+			continue
+		}
+		for _, i := range own {
+			b.fail(i, cmp.Or(context.Cause(ctx), ErrIncomplete))
 		}
 	}
-	calls.Wait()
+	sessions.Wait()
+}
+
+// notifyOne sends the notices for one server, a window at a time.
+func (b *Batch) notifyOne(ctx context.Context, notices []int) {
+	ctx, giveUp := context.WithCancelCause(ctx)
+	defer giveUp(nil)
+	for window := range slices.Chunk(notices, control.Window) {
+		var calls sync.WaitGroup
+		for _, i := range window {
+			calls.Go(func() {
+				op := &b.ops[i]
+				err := op.segment.err()
+				if err == nil {
+					_, err = op.segment.session.call(ctx, &control.Message{Kind: control.Notify, Segment: op.segment.serial, Body: op.data})
+				}
+				if errors.Is(err, ErrRevoked) {
+					err = cmp.Or(op.segment.err(), err) // it may have been closed meanwhile
+				}
+				if b.fail(i, err); errors.Is(err, transport.ErrUnreachable) {
+					giveUp(err)
+				}
+			})
+		}
+		calls.Wait()
+	}
 }
 
 // fail records the first error of an operation.

@@ -24,7 +24,7 @@ var (
 	// ErrRestarted means that the segment was one of the server's former life. Open it again.
 	ErrRestarted = errors.New("the server has restarted")
 
-	// ErrDraining means that the server takes no new batches.
+	// ErrDraining means that the server takes no new batches. Open the name again once it is back.
 	ErrDraining = errors.New("the server is draining")
 
 	// ErrIncomplete means that a notice was not sent, because another operation of its batch failed.

@@ -3,6 +3,7 @@ package transfer
 import (
 	"errors"
 	"fmt"
+	"net"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport/transfer/internal/control"
@@ -20,19 +21,19 @@ const (
 
 // A publication is memory with a name. It is registered anew for each client that opens it.
 type publication struct {
-	name     string
 	access   Access
 	register func(*mr.PD, mr.Config) (*mr.Region, error)
-
-	revocations int // guarded by the server's lock
 }
 
-// A grant is one client's opening of a publication.
+// A grant is one client's opening of a name, from when Authorize is asked. It keeps no hold of
+// memory that has been withdrawn.
 type grant struct {
-	*publication
-	to      Peer
-	region  *mr.Region
-	revoked bool // guarded by the server's lock
+	name string
+	to   Peer
+
+	// The server's lock guards these.
+	region  *mr.Region // nil before the decision, and after a revocation
+	revoked bool
 }
 
 // Publish offers buf under a name of up to 1,024 bytes, until [Server.Withdraw] or the server's
@@ -60,12 +61,14 @@ func (s *Server) publish(name string, access Access, register func(*mr.PD, mr.Co
 	switch {
 	case len(name) > control.MaxName:
 		return fmt.Errorf("transfer: publish: the name has %d bytes, but may have at most %d", len(name), control.MaxName)
+	case s.closed:
+		err = net.ErrClosed
 	case access != ReadOnly && access != ReadWrite:
 		err = errors.New("the access must be ReadOnly or ReadWrite")
 	case s.published[name] != nil:
 		err = errors.New("the name is taken")
 	default:
-		s.published[name] = &publication{name: name, access: access, register: register}
+		s.published[name] = &publication{access: access, register: register}
 		return nil
 	}
 	return fmt.Errorf("transfer: publish %q: %w", name, err)
@@ -75,96 +78,99 @@ func (s *Server) publish(name string, access Access, register func(*mr.PD, mr.Co
 // touched again. It does nothing if the name is not published.
 func (s *Server) Withdraw(name string) {
 	s.mu.Lock()
-	p := s.published[name]
+	var grants []*grant
+	if s.published[name] != nil {
+		grants = s.grantsOf(name)
+	}
+	for _, g := range grants {
+		g.revoked = true // before the name can be published again
+	}
 	delete(s.published, name)
 	s.mu.Unlock()
-	s.revoke(p, func(Peer) bool { return true })
+	for _, g := range grants {
+		s.takeBack(g)
+	}
 }
 
-// Revoke takes a name away from the clients that have it open and for which from returns true. Once
-// it returns, their operations on it fail with [ErrRevoked]. To keep them from opening it again, have
-// Authorize refuse them first.
+// Revoke takes a name away from the clients that have it open and for which from returns true, or
+// from all if that is nil. Once it returns, their operations on it fail with [ErrRevoked]. To keep
+// them from opening it again, have Authorize refuse them first.
 func (s *Server) Revoke(name string, from func(Peer) bool) {
 	s.mu.Lock()
-	p := s.published[name]
-	s.mu.Unlock()
-	s.revoke(p, from)
-}
-
-// revoke holds no lock while it calls the program, or waits for a store.
-func (s *Server) revoke(p *publication, from func(Peer) bool) {
-	var grants []*grant
-	s.mu.Lock()
-	if p != nil {
-		p.revocations++
-	}
-	for g := range s.grants {
-		if g.publication == p {
-			grants = append(grants, g)
-		}
-	}
+	grants := s.grantsOf(name)
 	s.mu.Unlock()
 	for _, g := range grants {
-		if from(g.to) {
+		if from == nil || from(g.to) {
 			s.takeBack(g)
 		}
 	}
 }
 
-// takeBack keeps g listed until its region is gone, so that whoever else revokes it waits for that too.
+func (s *Server) grantsOf(name string) (grants []*grant) {
+	for g := range s.grants {
+		if g.name == name {
+			grants = append(grants, g)
+		}
+	}
+	return grants
+}
+
+// takeBack holds no lock while it waits for a store. It keeps g listed until its region is gone, so
+// that whoever else revokes it waits for that too.
 func (s *Server) takeBack(g *grant) {
 	s.mu.Lock()
+	region := g.region
 	g.revoked = true
 	s.mu.Unlock()
-	_ = g.region.Deregister() // which fails only with windows
+	if region != nil {
+		_ = region.Deregister() // which fails only with windows
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	g.region = nil
 	delete(s.grants, g)
 }
 
-// grant registers a name in a client's domain, or returns the refusal. If the name is revoked while
-// Authorize is deciding, that decision may be out of date, so it is asked again.
-func (s *Server) grant(to Peer, name string, pd *mr.PD) (*grant, control.Message) {
+// open answers a request to open a name. If the name is taken from that client while Authorize is
+// deciding, the decision may be out of date, so it is asked again.
+func (v *visit) open(m *control.Message) control.Message {
 	const tries = 8
+	s := v.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if len(v.grants) >= maxSegments {
+		return refusal(control.Full, fmt.Errorf("a client may have %d segments open", maxSegments))
+	}
 	for range tries {
-		before := s.revocationsOf(name)
+		g := &grant{name: m.Name, to: Peer{Addr: v.addr, Token: string(m.Body)}}
+		s.grants[g] = struct{}{}
 		s.mu.Unlock()
-		access, err := ReadWrite, error(nil)
-		if s.cfg.Authorize != nil {
-			access, err = s.cfg.Authorize(to, name)
-		}
+		access, err := s.cfg.Authorize(g.to, g.name)
 		s.mu.Lock()
+		delete(s.grants, g)
 		switch {
-		case err != nil || access == NoAccess:
-			return nil, refusal(control.Denied, err)
-		case s.revocationsOf(name) == before:
-			return s.register(&grant{publication: s.published[name], to: to}, access, pd)
+		case err != nil || access == NoAccess || v.isEnded:
+			return refusal(control.Denied, err)
+		case !g.revoked:
+			return v.register(g, m.Serial, access)
 		}
 	}
-	return nil, refusal(control.Revoked, nil)
+	return refusal(control.Revoked, nil)
 }
 
-func (s *Server) revocationsOf(name string) int {
-	if p := s.published[name]; p != nil {
-		return p.revocations
+func (v *visit) register(g *grant, serial control.Serial, access Access) control.Message {
+	p := v.server.published[g.name]
+	if p == nil {
+		return refusal(control.NotFound, nil)
 	}
-	return 0
-}
-
-func (s *Server) register(g *grant, access Access, pd *mr.PD) (_ *grant, _ control.Message) {
-	if g.publication == nil {
-		return nil, refusal(control.NotFound, nil)
-	}
-	writable, rights := min(access, g.access) == ReadWrite, mr.RemoteRead
+	writable, rights := min(access, p.access) == ReadWrite, mr.RemoteRead
 	if writable {
 		rights |= mr.LocalWrite | mr.RemoteWrite
 	}
-	var err error
-	if g.region, err = g.register(pd, mr.Config{Access: rights}); err != nil {
-		return nil, refusal(control.Full, err)
+	region, err := p.register(v.pd, mr.Config{Access: rights})
+	if err != nil {
+		return refusal(control.Full, err)
 	}
-	s.grants[g] = struct{}{}
-	return g, control.Message{Writable: writable, Memory: g.region.Remote()}
+	g.region, v.grants[serial], v.server.grants[g] = region, g, struct{}{}
+	return control.Message{Writable: writable, Memory: region.Remote()}
 }

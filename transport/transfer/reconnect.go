@@ -68,6 +68,7 @@ func (s *session) connection(ctx context.Context) (*attempt, error) {
 
 // run makes a connection whenever one is wanted, until the session is over.
 func (s *session) run() {
+	defer s.returnToLeave()
 	for a := s.attempt; s.over.Err() == nil; {
 		select {
 		case <-a.wanted:
@@ -103,8 +104,7 @@ func (s *session) serve(conn *transport.Conn) {
 		defer close(left)
 		ctx, cancel := context.WithTimeout(context.Background(), goodbyePatience)
 		defer cancel()
-		_ = conn.Send(ctx, (&control.Message{Kind: control.Goodbye}).Encode()) // or the server forgets us later
-		_ = conn.Close()
+		s.sayGoodbye(ctx, conn)
 	})
 	err := l.run(s.take)
 	if !stop() {
@@ -112,6 +112,25 @@ func (s *session) serve(conn *transport.Conn) {
 	}
 	if errors.Is(err, control.ErrMalformed) {
 		s.end(err)
+	}
+}
+
+// sayGoodbye closes conn. If the server does not hear of that, it forgets the session later.
+func (s *session) sayGoodbye(ctx context.Context, conn *transport.Conn) {
+	s.hasLeft = true
+	_ = conn.Send(ctx, (&control.Message{Kind: control.Goodbye}).Encode())
+	_ = conn.Shutdown(ctx)
+}
+
+// returnToLeave says goodbye for a session that has ended between two connections.
+func (s *session) returnToLeave() {
+	if why := context.Cause(s.over); !s.hasLife || s.hasLeft || !errors.Is(why, net.ErrClosed) && !errors.Is(why, ErrDraining) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), goodbyePatience)
+	defer cancel()
+	if conn, err := s.dial(ctx, control.Resume); err == nil {
+		s.sayGoodbye(ctx, conn)
 	}
 }
 

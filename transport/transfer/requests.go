@@ -72,6 +72,9 @@ func (q *requests) abandon(r *request) {
 
 // call sends a request and waits for its answer, on as many connections as that takes.
 func (s *session) call(ctx context.Context, m *control.Message) (*control.Message, error) {
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
 	r := &request{message: m, answer: make(chan *control.Message, 1)}
 	s.mu.Lock()
 	s.enqueue(r)

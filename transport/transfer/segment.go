@@ -43,7 +43,8 @@ func (s *Segment) Write(offset int64, data []byte) Op { return Op{s, writing, of
 
 // Notice is the operation that hands a copy of data, up to 4,096 bytes, to the server's OnNotice.
 // That happens once all READs and WRITEs of its batch have succeeded, at whichever servers, and
-// never twice. If it fails with the context's error or for want of a connection, it may have happened.
+// never twice. If it has failed with any error but [ErrIncomplete] or [ErrRejected], it may have
+// happened all the same.
 func (s *Segment) Notice(data []byte) Op { return Op{s, notifying, 0, bytes.Clone(data)} }
 
 type action uint8

@@ -22,7 +22,8 @@ type ServerConfig struct {
 	_ [0]func() // keyed literals only, and no ==
 
 	// Authorize decides what a client may do with a name, up to what that was published with.
-	// The text of an error goes to the client. By default everybody has all of it.
+	// The text of an error goes to the client. It is asked again if the name is withdrawn, or
+	// revoked from that client, while it decides. By default everybody has all of it.
 	Authorize func(client Peer, name string) (Access, error)
 
 	// OnNotice is called once for each notice, when all the data of its batch is in place.
@@ -68,6 +69,7 @@ type Server struct {
 	visits    map[control.ID]*visit
 	grants    map[*grant]struct{}
 	draining  bool
+	closed    bool
 	drained   chan struct{} // is closed once it is draining and has no visits
 }
 
@@ -77,6 +79,9 @@ func Listen(dev *transport.Device, addr string, cfg ServerConfig) (*Server, erro
 		return nil, errors.New("transfer: neither MaxClients nor PerPeer can be negative")
 	}
 	cfg.MaxClients = cmp.Or(cfg.MaxClients, defaultMaxClients)
+	if cfg.Authorize == nil {
+		cfg.Authorize = func(Peer, string) (Access, error) { return ReadWrite, nil }
+	}
 	listener, err := dev.ListenWith(addr, transport.ListenConfig{Conn: transport.ConnConfig{PeerTimeout: cfg.PeerTimeout}})
 	if err != nil {
 		return nil, fmt.Errorf("transfer: %w", err)
@@ -121,7 +126,7 @@ func (s *Server) admit(r *transport.Request) {
 	case !s.makeRoomFor(from):
 		_ = r.RejectAsFull()
 	default:
-		v = &visit{server: s, id: asked.ID, addr: from, pd: s.dev.NewPD(), grants: make(map[control.Serial]*grant)}
+		v = &visit{server: s, id: asked.ID, addr: from, pd: s.dev.NewPD(), grants: make(map[control.Serial]*grant), turn: make(chan struct{}, 1)}
 		s.visits[v.id] = v
 		v.attach(r)
 	}
@@ -132,7 +137,7 @@ func (s *Server) greeting(purpose control.Purpose) []byte {
 }
 
 // makeRoomFor reports whether a peer may begin another visit. If it is at a limit, the visit that
-// has been without a connection for longest gives way.
+// has been without a connection for longest gives way, unless it may be just reconnecting.
 func (s *Server) makeRoomFor(peer netip.Addr) bool {
 	own := 0
 	for _, v := range s.visits {
@@ -146,7 +151,7 @@ func (s *Server) makeRoomFor(peer netip.Addr) bool {
 	}
 	var oldest *visit
 	for _, v := range s.visits {
-		if v.isAway() && (v.addr == peer || !atOwnLimit) && (oldest == nil || v.leftAt.Before(oldest.leftAt)) {
+		if v.isAway() && time.Since(v.leftAt) >= returnPatience && (v.addr == peer || !atOwnLimit) && (oldest == nil || v.leftAt.Before(oldest.leftAt)) {
 			oldest = v
 		}
 	}
@@ -194,6 +199,7 @@ func (s *Server) checkDrained() {
 func (s *Server) Close() error {
 	_ = s.listener.Close()
 	s.mu.Lock()
+	s.closed = true
 	for _, v := range s.visits {
 		v.end()
 	}

@@ -23,6 +23,7 @@ type session struct {
 	// These belong to the goroutine of run.
 	life      control.ID // of the server, once it has answered
 	hasLife   bool
+	hasLeft   bool
 	fruitless int // connections in a row that have ended without progress
 
 	mu       sync.Mutex // guards what follows

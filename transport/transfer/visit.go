@@ -3,7 +3,6 @@ package transfer
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"time"
 
@@ -13,9 +12,9 @@ import (
 )
 
 const (
-	// A visit is kept so long without a connection, and for less by a server that drains.
-	awayPatience     = 10 * time.Minute
-	drainingPatience = 10 * time.Second
+	// A visit is kept so long without a connection, and for less by a server that drains or is full.
+	awayPatience   = 10 * time.Minute
+	returnPatience = 10 * time.Second
 
 	maxSegments = 4096 // that one client has open
 )
@@ -37,9 +36,10 @@ type visit struct {
 	leftAt  time.Time
 	expiry  *time.Timer
 	isEnded bool
-
-	// These belong to the goroutine that serves, of which there is one at a time.
 	grants  map[control.Serial]*grant
+
+	// A request is carried out with the turn, which guards the rest. That may outlast its connection.
+	turn    chan struct{}
 	last    control.Serial // of the requests that have been carried out
 	answers [control.Window]*control.Message
 }
@@ -88,7 +88,7 @@ func (v *visit) serveNext() {
 func (v *visit) planExpiry() {
 	s, left, patience := v.server, v.leftAt, awayPatience
 	if s.draining {
-		patience = drainingPatience
+		patience = returnPatience
 	}
 	v.expiry = time.AfterFunc(patience-time.Since(left), func() {
 		s.mu.Lock()
@@ -132,7 +132,9 @@ func (v *visit) release() {
 		v.expiry.Stop()
 	}
 	for _, g := range v.grants {
-		_ = g.region.Deregister() // which fails only with windows
+		if g.revoked = true; g.region != nil {
+			_ = g.region.Deregister() // which fails only with windows
+		}
 		delete(v.server.grants, g)
 	}
 }
@@ -157,13 +159,31 @@ func (v *visit) serve(ctx context.Context, r *transport.Request) error {
 		v.noteDraining()
 	}
 	s.mu.Unlock()
-	return l.run(func(m *control.Message) error {
+	return l.run(func(m *control.Message) error { return v.take(ctx, l, m) })
+}
+
+// take answers a request on a line. If that is to be replaced, it does not wait for the program.
+func (v *visit) take(ctx context.Context, l *line, m *control.Message) error {
+	select {
+	case v.turn <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	result := make(chan error, 1)
+	v.server.workers.Go(func() {
 		answer, err := v.answer(m)
 		if err == nil {
 			l.send(answer)
 		}
-		return err
+		<-v.turn
+		result <- err
 	})
+	select {
+	case err := <-result:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 // answer carries out a request once. One that comes again on a later connection gets the same answer.
@@ -184,35 +204,25 @@ func (v *visit) answer(m *control.Message) (*control.Message, error) {
 }
 
 func (v *visit) carryOut(m *control.Message) (answer control.Message) {
-	s, g := v.server, v.grants[m.Segment]
+	s := v.server
+	s.mu.Lock()
+	g := v.grants[m.Segment]
+	revoked := g == nil || g.revoked
+	if m.Kind == control.Close {
+		delete(v.grants, m.Segment)
+	}
+	s.mu.Unlock()
 	switch {
-	case m.Kind == control.Open && len(v.grants) >= maxSegments:
-		return refusal(control.Full, fmt.Errorf("a client may have %d segments open", maxSegments))
 	case m.Kind == control.Open:
-		if g, answer = s.grant(Peer{Addr: v.addr, Token: string(m.Body)}, m.Name, v.pd); g != nil {
-			v.grants[m.Serial] = g
-		}
+		return v.open(m)
 	case m.Kind == control.Close && g != nil:
 		s.takeBack(g)
-		delete(v.grants, m.Segment)
-	case m.Kind == control.Notify:
-		return s.notify(g, m.Body)
-	}
-	return answer
-}
-
-// notify passes on a notice that has come through g, which may be nil.
-func (s *Server) notify(g *grant, data []byte) control.Message {
-	s.mu.Lock()
-	revoked := g == nil || g.revoked
-	s.mu.Unlock()
-	if revoked {
+	case m.Kind == control.Notify && revoked:
 		return refusal(control.Revoked, nil)
-	}
-	if s.cfg.OnNotice != nil {
-		if err := s.cfg.OnNotice(Notice{From: g.to, Name: g.name, Data: data}); err != nil {
+	case m.Kind == control.Notify && s.cfg.OnNotice != nil:
+		if err := s.cfg.OnNotice(Notice{From: g.to, Name: g.name, Data: m.Body}); err != nil {
 			return refusal(control.Failed, err)
 		}
 	}
-	return control.Message{}
+	return answer
 }
