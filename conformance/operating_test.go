@@ -15,6 +15,7 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
@@ -79,6 +80,8 @@ func TestDoNamesTheOperation(t *testing.T) {
 		a, b := rocetest.ConnectDevices(t, s.client, s.server, transport.ConnConfig{})
 		remote, buf := must(b.Expose(make([]byte, 8), mr.Config{Access: mr.RemoteRead})).Remote(), make([]byte, 8)
 		wantText(t, a.Do(t.Context(), transport.SendOp(nil), transport.SendOp(make([]byte, 2<<20))), "operation 2 of 2 (SEND)")
+		wantText(t, a.Do(t.Context(), transport.SendOp(nil), transport.WriteOp(remote, make([]byte, 9))), "operation 2 of 2 (RDMA_WRITE)")
+		wantText(t, a.Do(t.Context(), make([]transport.Op, 200)...), "transport: do: qp: do: 200 requests")
 		err := a.Do(t.Context(), transport.SendOp(nil), transport.ReadOp(remote, buf), transport.WriteOp(remote, buf), transport.SendOp(nil))
 		wantText(t, err, "operation 3 of 4 (RDMA_WRITE)")
 		if failed, _ := errors.AsType[*qp.Error](err); failed.Index != 2 || failed.Status != qp.RemoteAccessError {
@@ -186,6 +189,22 @@ func TestAHealthyServiceCountsNoDrops(t *testing.T) {
 		}
 		if a, b := client.Stats(), server.Stats(); a.Probes == 0 || len(a.Drops)+len(b.Drops) > 0 {
 			t.Errorf("%d probes give the drops %v and %v", a.Probes, a.Drops, b.Drops)
+		}
+	})
+}
+
+func TestTheAnswerToALastRollCallIsNoDrop(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := rocetest.NewNetwork(t, rocetest.Config{})
+		server := n.NewHost()
+		client := n.NewHost().Open(transport.Config{})
+		a, _ := rocetest.ConnectDevices(t, client, server.Open(transport.Config{}), transport.ConnConfig{})
+		held := n.Hold(rocetest.Match{From: server, Count: rocetest.All, If: func(p *packet.Packet) bool { return p.DestQP == 0 }})
+		time.Sleep(1100 * time.Millisecond)
+		must(0, a.Close())
+		held.Release()
+		if time.Sleep(time.Second); held.Hits() == 0 || len(client.Stats().Drops) > 0 {
+			t.Errorf("%d late hellos give the drops %v", held.Hits(), client.Stats().Drops)
 		}
 	})
 }

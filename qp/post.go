@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/packet"
 )
 
@@ -19,7 +20,7 @@ func postError(kind string, index int, err error) error {
 	if errors.Is(err, ErrQueueFull) {
 		return err
 	}
-	return fmt.Errorf("qp: post %s: request %d: %w", kind, index, err)
+	return &engine.PostError{Queue: kind, Index: index, Err: err}
 }
 
 // PostSend queues requests in order, without waiting for room or for the peer,

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 )
@@ -105,14 +106,14 @@ func (c *Conn) ReadRecord(ctx context.Context, record mr.Remote, buf []byte) (ve
 // with no other goroutine's operation in between, and none after one that fails.
 // Whatever follows a READ or an atomic waits for its result, except another READ.
 // The error names the first operation that has not succeeded, and its [qp.Error] has
-// that one's Index.
+// that one's Index. If an operation is invalid the error names it, and nothing is posted.
 func (c *Conn) Do(ctx context.Context, ops ...Op) error {
 	if len(ops) == 0 {
 		return nil
 	}
 	i, err := c.run(ctx, ops)
-	if err == nil {
-		return nil
+	if err == nil || i < 0 {
+		return c.opError("do", err)
 	}
 	return c.opError(fmt.Sprintf("do: operation %d of %d (%v)", i+1, len(ops), ops[i].code), err)
 }
@@ -122,7 +123,7 @@ func (c *Conn) do(ctx context.Context, ops ...Op) error {
 	return err
 }
 
-// run also returns which operation its error is about.
+// run also returns which operation its error is about, or -1 if it is about them all.
 func (c *Conn) run(ctx context.Context, ops []Op) (culprit int, _ error) {
 	pushes := false
 	for i := range ops {
@@ -133,18 +134,23 @@ func (c *Conn) run(ctx context.Context, ops []Op) (culprit int, _ error) {
 	}
 	err := c.begin()
 	if err != nil {
-		return 0, err
+		return -1, err
 	}
 	b := batches.Get().(*batch)
 	if err = c.ch.QP.Do(ctx, b.requests(ops)...); err == nil {
 		b.storeResults(ops)
 	}
 	b.free()
-	c.finish(pushes, err)
-	if failed, ok := errors.AsType[*qp.Error](err); ok {
-		culprit = failed.Index
+	if c.finish(pushes, err); err == nil {
+		return -1, nil
 	}
-	return culprit, err
+	if failed, ok := errors.AsType[*qp.Error](err); ok {
+		return failed.Index, err
+	}
+	if invalid, ok := errors.AsType[*engine.PostError](err); ok {
+		return invalid.Index, invalid.Err
+	}
+	return -1, err
 }
 
 // check refuses what would end the connection if it were posted.

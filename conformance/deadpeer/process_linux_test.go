@@ -15,8 +15,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/stream"
 )
 
@@ -26,7 +29,7 @@ const patience = 30 * time.Second
 const serverVar = "ROCE_DEADPEER_SERVER"
 
 // The service ports of the server.
-const sinkPort, httpPort, streamPort = 1, 2, 3
+const sinkPort, httpPort, streamPort, undecidedPort = 1, 2, 3, 4
 
 func TestMain(m *testing.M) {
 	if addr := os.Getenv(serverVar); addr != "" {
@@ -56,6 +59,7 @@ func serve(addr string) {
 	}()
 	streams := must(stream.Listen(dev, fmt.Sprint(":", streamPort)))
 	go func() { _, _ = io.Copy(io.Discard, must(streams.Accept())) }()
+	must(dev.Listen(fmt.Sprint(":", undecidedPort)))
 	fmt.Println(dev.Addr())
 	_, _ = io.Copy(io.Discard, os.Stdin)
 	os.Exit(0)
@@ -242,5 +246,25 @@ func TestAQueuePairConnectedByHandKeepsItsRetries(t *testing.T) {
 	must(0, q.Connect(qp.Endpoint{Addr: netip.MustParseAddrPort(s.device), QPN: 17}, qp.Attr{Timeout: new(10 * time.Millisecond)}))
 	if err := q.Do(ctx, qp.SendWR{Op: qp.Write}); !errors.Is(err, qp.RetryExceeded) || q.Stats().Timeouts != 8 {
 		t.Errorf("after %d time-outs: %v", q.Stats().Timeouts, err)
+	}
+}
+
+func TestAServerThatDiesBeforeItDecides(t *testing.T) {
+	s, acknowledged := startServer(t, "127.0.0.1:0"), make(chan struct{}, 100)
+	dev, ctx := open(t, transport.Config{FailFast: true, Tap: func(d packet.Datagram) {
+		var p packet.Packet
+		if !d.Outbound && p.DecodeFromBytes(d.Payload, nil) == nil && rocetest.CM[*mad.MRA](&p) {
+			acknowledged <- struct{}{}
+		}
+	}})
+	failed := make(chan error)
+	go func() {
+		_, err := dev.Dial(ctx, s.addr(undecidedPort))
+		failed <- err
+	}()
+	<-acknowledged
+	s.kill()
+	if err := <-failed; !errors.Is(err, transport.ErrUnreachable) || !strings.Contains(err.Error(), "its UDP port is closed") {
+		t.Errorf("got %v", err)
 	}
 }

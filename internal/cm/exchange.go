@@ -129,7 +129,7 @@ func (m *Machine) enter(x *Exchange, s state) {
 	if x.index >= 0 {
 		heap.Remove(&m.timers, x.index)
 	}
-	x.state, x.outgoing = s, nil
+	x.state, x.outgoing, x.obstacle = s, nil, nil
 }
 
 // finish ends x and moves it to timewait. There a repeat of the peer's request

@@ -85,10 +85,13 @@ func (m *Machine) wakeAfter(x *Exchange, d time.Duration) {
 func (m *Machine) receiveMRA(x *Exchange, mra *mad.MRA) {
 	ofRequest := x.state == requesting && mra.Subject == mad.SubjectREQ
 	ofReply := x.state == replied && mra.Subject == mad.SubjectREP && mra.Local == x.remoteID
+	if ofRequest {
+		x.obstacle = nil
+	}
 	if x.acknowledged || !ofRequest && !ofReply {
 		return
 	}
-	x.acknowledged, x.obstacle = true, nil
+	x.acknowledged = true
 	more := RequestPatience // a caller's shorter patience is only for silence
 	if ofReply {
 		more = min(mra.Timeout.Duration(), more)
@@ -113,10 +116,10 @@ func (m *Machine) timeOut(x *Exchange) {
 // Unanswered returns the error for giving up on x now.
 func (m *Machine) Unanswered(x *Exchange) error {
 	switch {
-	case x.acknowledged:
-		return ErrBusy
 	case x.obstacle != nil:
 		return fmt.Errorf("%w: %w", ErrSilent, x.obstacle)
+	case x.acknowledged:
+		return ErrBusy
 	}
 	return ErrSilent
 }

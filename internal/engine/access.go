@@ -7,7 +7,7 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// This file has the words in which packages qp and mr speak of access to memory.
+// This file has the words in which packages qp and mr speak of requests and memory.
 // They are here so that neither has to export them.
 
 // Waiting says whether an access may wait for the application's code, which is a
@@ -63,3 +63,15 @@ func Refuse[E, A any](reason packet.DropReason, summary string, expected E, actu
 func (r *Refusal) Error() string {
 	return fmt.Sprintf("%s (expected %s, got %s)", r.Summary, r.Expected, r.Actual)
 }
+
+// A PostError says which request of a list is invalid.
+type PostError struct {
+	Queue string
+	Index int
+	Err   error
+}
+
+func (e *PostError) Error() string {
+	return fmt.Sprintf("qp: post %s: request %d: %v", e.Queue, e.Index, e.Err)
+}
+func (e *PostError) Unwrap() error { return e.Err }

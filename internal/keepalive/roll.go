@@ -65,8 +65,23 @@ func (r *roll) remove(w *Watch) {
 	if delete(r.members, w.name); len(r.members) == 0 {
 		r.timer.Stop()
 		delete(r.table.rolls, r.rollKey)
-		delete(r.table.byToken, r.token)
+		r.retire()
 	}
+}
+
+// retire forgets the token of a roll that has ended, but only when no answer can be on its way,
+// since that would be counted as a drop.
+func (r *roll) retire() {
+	t := r.table
+	if r.unanswered == 0 {
+		delete(t.byToken, r.token)
+		return
+	}
+	time.AfterFunc(suspicionSpan, func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		delete(t.byToken, r.token)
+	})
 }
 
 func (r *roll) pause() time.Duration {

@@ -16,7 +16,7 @@ var (
 	ErrTooLarge  = errors.New("datagram exceeds the link's MTU")
 	ErrNoSource  = errors.New("source address is not on this host")
 	ErrSendFull  = errors.New("send buffer is full")
-	ErrBlocked   = errors.New("a local firewall refuses to send to it")
+	ErrBlocked   = errors.New("a local firewall or route refuses to send to it")
 	ErrNoGSO     = errors.New("the route refused a segmented send")
 )
 

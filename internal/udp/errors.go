@@ -2,6 +2,7 @@ package udp
 
 import (
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -31,7 +32,7 @@ func cause(err error) error {
 // address that has gone, so it looks which it is.
 func pathCause(err error, src netip.Addr) error {
 	if errors.Is(err, os.ErrPermission) {
-		return link.ErrBlocked
+		return fmt.Errorf("%w (%w)", link.ErrBlocked, err)
 	}
 	for _, unreachable := range errsUnreachable {
 		if !errors.Is(err, unreachable) {
