@@ -3,10 +3,10 @@ package qp
 import (
 	"context"
 	"errors"
-	"net/netip"
 
 	"github.com/goroce/roce/internal/hello"
 	"github.com/goroce/roce/internal/keepalive"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
 )
 
@@ -38,7 +38,7 @@ func (o *owner) Line() (keepalive.Line, hello.Name, bool) {
 	return line, hello.Name{Asker: o.slot.QPN, Asked: set.peer.QPN}, true
 }
 
-func (o *owner) IsConnectedTo(ip netip.Addr, qpn packet.QPN) bool {
+func (o *owner) IsConnectedTo(arrived link.Envelope, qpn packet.QPN) bool {
 	state, set := o.shown.getState(), o.shown.settings()
-	return state >= RTR && state != Err && set.peer.QPN == qpn && set.route.Dst.Addr().WithZone("") == ip.WithZone("")
+	return state >= RTR && state != Err && set.peer.QPN == qpn && set.isFromPeer(&arrived)
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 )
@@ -87,9 +88,14 @@ func (m *machine) end(cause error, discard bool) {
 }
 
 // fromPeer reports whether the batch being handled has this connection's addresses.
-// Ports do not count, since a peer may send from any.
 func (m *machine) fromPeer() bool {
-	return m.typ == UD || sameIP(m.arrival.Src, m.set.route.Dst) && sameIP(m.arrival.Dst, m.set.route.Src)
+	return m.typ == UD && !m.arrival.Translated || m.set.isFromPeer(&m.arrival.Envelope)
+}
+
+// isFromPeer heeds the port only behind NAT, where it tells peers apart. Others may send from any.
+func (s *settings) isFromPeer(e *link.Envelope) bool {
+	return sameIP(e.Src, s.route.Dst) && sameIP(e.Dst, s.route.Src) &&
+		e.Translated == s.route.Translated && (!e.Translated || e.Src.Port() == s.route.Dst.Port())
 }
 
 func sameIP(a, b netip.AddrPort) bool {

@@ -26,6 +26,14 @@ func (o *owner) Reading() engine.Reading {
 	return engine.Reading{Sent: s.PacketsSent, Resent: s.Retransmitted, MTU: o.shown.settings().mtu, Peer: o.Introduced()}
 }
 
+// A way is what only a handshake knows of a route.
+type way struct {
+	port       uint16
+	translated bool
+}
+
+func (o *owner) Follow(port uint16, translated bool) { o.nextWay.Store(&way{port, translated}) }
+
 func (o *owner) UncapReads() {
 	q := (*QP)(o)
 	q.borrow()

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"sync/atomic"
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
@@ -34,6 +35,8 @@ type QP struct {
 	sq    sendQueue
 	rq    *recvQueue
 	shown snapshot
+
+	nextWay atomic.Pointer[way] // for Connect
 
 	// The task's step lock guards the rest. It is held by whoever runs a step, and
 	// between steps by calls that must take effect before they return (borrow.go).

@@ -3,6 +3,7 @@ package qp
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 
 	"github.com/goroce/roce/internal/enum"
 )
@@ -96,6 +97,7 @@ func (q *QP) Modify(to State, attr Attr) (err error) {
 // UC and UD drop it.
 func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 	defer wrap(&err, "connect")
+	way := q.nextWay.Swap(nil)
 	q.borrow()
 	defer q.giveBack()
 	switch state := q.m.state; {
@@ -110,6 +112,9 @@ func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 	next, err := q.m.set.with(attr, initFields|rtrFields|rtsFields, q.cfg.Type, q.eng, true)
 	if err != nil {
 		return err
+	}
+	if way != nil {
+		next.route.Src, next.route.Translated = netip.AddrPortFrom(next.route.Src.Addr(), way.port), way.translated
 	}
 	q.enter(RTR, next)
 	q.enter(RTS, next)
@@ -138,7 +143,7 @@ func (q *QP) followSettings(to State, next *settings) {
 	if next.route.Dst.IsValid() {
 		q.flow.Aim(next.route.Envelope)
 	}
-	if q.cfg.Type == RC && q.m.state == Init && to == RTR {
+	if q.cfg.Type == RC && q.m.state == Init && to == RTR && !next.route.Translated {
 		q.flow.Spread() // only RC could tell that its port is blocked
 	}
 	if q.cfg.Type == RC && q.m.state == RTR && to == RTS {

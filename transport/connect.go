@@ -46,6 +46,7 @@ func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, cfg QPConnC
 		return nil, err
 	}
 	x, err := d.callEach(ctx, addr, cfg.Attr.Source, func(call cm.Call, mtu int) (*cm.Exchange, error) {
+		d.chooseDoor(&call.Path)
 		call.Data, call.Path.TrafficClass = cfg.PrivateData, *cmp.Or(cfg.Attr.TrafficClass, t.defaults.TrafficClass)&^link.ECNMask
 		req.MTU = min(mtu, cmp.Or(cfg.Attr.MTU, mtu))
 		return d.negotiate(ctx, q, call, req)

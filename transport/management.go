@@ -82,12 +82,24 @@ func (d *Device) receiveManagement(envelope link.Envelope, datagram []byte) {
 			drop.Reason, drop.Actual = packet.DropBadMAD, err.Error()
 			break
 		}
+		if isRequest(msg) && envelope.Dst.Port() != d.Addr().Port() {
+			drop.Reason, drop.Actual = packet.DropRefused, "a request at a port that is only for dialling"
+			break
+		}
 		if d.eng.Manager.Deliver(envelope, msg) {
 			return
 		}
 		drop.Reason = packet.DropInboxFull
 	}
 	d.eng.Drop(drop)
+}
+
+func isRequest(msg mad.Message) bool {
+	switch msg.(type) {
+	case *mad.REQ, *mad.SIDRREQ:
+		return true
+	}
+	return false
 }
 
 // sendManagement sends one message to a peer's QP 1. A failure is counted,

@@ -67,6 +67,10 @@ type ConnInfo struct {
 
 	MTU int // the path MTU; 0 for UD
 
+	// Translated means that NAT lies between the ends. Remote is then the address that the
+	// peer's packets come from here.
+	Translated bool
+
 	// How many READs and atomics this end may issue at once, and how many it
 	// serves. Of a request, the most that the peer would agree to.
 	InitiatorDepth, ResponderDepth int
@@ -204,5 +208,5 @@ func describeRequest(x *cm.Exchange, service mad.ServiceID, ours bool) ConnInfo 
 		}
 		return Addr{Device: device, Port: service.Port()}
 	}
-	return ConnInfo{Local: end(x.Path.Src, ours), Remote: end(x.Path.Dst, !ours)}
+	return ConnInfo{Local: end(x.Path.Src, ours), Remote: end(x.Path.Dst, !ours), Translated: x.Path.Translated}
 }

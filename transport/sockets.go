@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -16,6 +17,7 @@ const maxQueues, maxDefaultQueues = 64, 8
 // sockets are a device's, for each address family that it serves.
 type sockets struct {
 	addr   netip.AddrPort
+	opts   link.Options
 	v4, v6 *family
 }
 
@@ -25,6 +27,7 @@ type family struct {
 	receiving []link.Socket // all at the device's port
 	sending   []link.Socket // each at a port of its own
 	ports     []uint16      // of those
+	doors     doors
 }
 
 // listen opens a device's sockets. With 0 queues it chooses how many.
@@ -63,7 +66,7 @@ func listen(network link.Network, addr netip.AddrPort, opts link.Options, queues
 }
 
 func listenOnce(network link.Network, addr netip.AddrPort, opts link.Options) (*sockets, error) {
-	s, port := new(sockets), addr.Port()
+	s, port := &sockets{opts: opts}, addr.Port()
 	ips := []netip.Addr{addr.Addr()}
 	if addr.Addr() == netip.IPv6Unspecified() {
 		ips = []netip.Addr{netip.IPv4Unspecified(), addr.Addr()}
@@ -154,7 +157,7 @@ func (s *sockets) info() link.Info {
 
 func (s *sockets) close() (err error) {
 	for _, f := range s.families() {
-		for _, socket := range slices.Concat(f.receiving, f.sending[1:]) {
+		for _, socket := range slices.Concat(f.receiving, f.sending[1:], f.doors.close()) {
 			err = errors.Join(err, socket.Close())
 		}
 	}
@@ -183,5 +186,8 @@ func (s engineSockets) SourcePorts(local netip.Addr) []uint16 {
 
 func (s engineSockets) Socket(local netip.AddrPort) link.Socket {
 	f := s.sockets.forFamily(local.Addr())
-	return f.sending[max(slices.Index(f.ports, local.Port()), 0)]
+	if i := slices.Index(f.ports, local.Port()); i >= 0 {
+		return f.sending[i]
+	}
+	return cmp.Or(f.doors.at(local.Port()), f.sending[0])
 }

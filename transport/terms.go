@@ -120,6 +120,9 @@ func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info ConnInfo) error {
 	// A message names the first PSN that its sender expects to receive.
 	attr.SendPSN = &peer.PSN
 	t.introduce(t.peerNamed(x, peer.GUID))
+	if owner := t.eng.Owner(t.offer.QPN); owner != nil {
+		owner.Follow(x.Path.Src.Port(), x.Path.Translated)
+	}
 	err := t.qp.Connect(qp.Endpoint{Addr: x.Path.Dst, QPN: peer.QPN, PSN: t.offer.PSN}, attr)
 	if err != nil {
 		t.introduce(nil)

@@ -51,6 +51,8 @@ func describe(r *decode.Record) string {
 	switch r.ICRC {
 	case decode.Bad:
 		text += " [bad ICRC]"
+	case decode.Translated:
+		text += " [translated]"
 	case decode.Truncated:
 		text += " [truncated]"
 	}

@@ -26,7 +26,7 @@ const (
 // An Exchange is a connection or a lookup, from its first message to its last.
 // Its methods and exported fields may be used from any goroutine.
 type Exchange struct {
-	Path    link.Envelope // on which we send
+	Path    link.Envelope // on which we send; of our own request, final once that has been answered
 	Request mad.Message   // a *mad.REQ or *mad.SIDRREQ, ours or the peer's
 	IP      mad.IPHeader  // of Request
 
@@ -48,6 +48,7 @@ type Exchange struct {
 	acknowledged bool          // an MRA came
 	obstacle     error         // why a request has not arrived, if that is known
 	charged      *Listener     // against whose limit for one peer it counts
+	spare        int           // how many more replies a translated address may get before it has confirmed one
 	timer
 }
 

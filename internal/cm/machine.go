@@ -134,6 +134,10 @@ func (m *Machine) Next() (due time.Time, ok bool) {
 func (m *Machine) Receive(path link.Envelope, msg mad.Message) {
 	// A source port says nothing about where its sender listens.
 	back := link.Envelope{Src: path.Dst, Dst: netip.AddrPortFrom(path.Src.Addr(), packet.Port)}
+	if path.Translated { // but it is the only way back through NAT
+		back.Dst, back.Translated = path.Src, true
+		m.noteTranslation(back, msg)
+	}
 	switch msg := msg.(type) {
 	case *mad.REQ:
 		m.receiveREQ(back, msg)
@@ -147,6 +151,13 @@ func (m *Machine) Receive(path link.Envelope, msg mad.Message) {
 		} else if sameHost(x.Path.Dst, back.Dst) {
 			m.receiveFor(x, msg)
 		}
+	}
+}
+
+// noteTranslation has our request's exchange take the form in which the peer answers it.
+func (m *Machine) noteTranslation(back link.Envelope, msg mad.Message) {
+	if x := m.exchanges[msg.Head().Remote]; x != nil && x.state == requesting && sameHost(x.Path.Dst, back.Dst) {
+		x.Path.Translated = true
 	}
 }
 
@@ -214,6 +225,9 @@ func lid(addr netip.AddrPort) uint16 {
 
 // withLID returns path, aimed at the UDP port that a peer's LID stands for.
 func withLID(path link.Envelope, lid uint16) link.Envelope {
+	if path.Translated {
+		return path
+	}
 	path.Dst = netip.AddrPortFrom(path.Dst.Addr(), link.PortInLID(lid))
 	return path
 }

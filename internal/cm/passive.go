@@ -9,6 +9,10 @@ import (
 	"github.com/goroce/roce/packet/mad"
 )
 
+// A request may draw three messages of its own length, as in section 8 of RFC 9000. One is kept
+// for the immediate answer to a repeat, or for the rejection that ends an unconfirmed exchange.
+const sparePerRequest = 2
+
 // An arrival is a REQ or SIDR_REQ, in the terms that they share.
 type arrival struct {
 	msg     mad.Message
@@ -84,9 +88,10 @@ func (m *Machine) answerRepeat(a arrival) bool {
 		return true
 	}
 	x := m.requests[a.key]
-	switch {
-	case x == nil:
+	if x == nil {
 		return false
+	}
+	switch x.spare += sparePerRequest; {
 	case x.state == pending && !a.key.lookup:
 		m.cfg.Send(x.Path, &mad.MRA{Header: x.header(), Timeout: decisionTime})
 	case x.state == replied:
@@ -105,7 +110,7 @@ func (m *Machine) screenPath(a arrival, l *Listener, req *mad.REQ) bool {
 		m.turnAway(a, mad.ReasonTransport, "unknown transport")
 	case !validQPN(req.QPN):
 		m.turnAway(a, mad.ReasonNoQP, "reserved QP number")
-	case !isGID(req.LocalGID, peer) || !isGID(req.RemoteGID, local):
+	case !a.back.Translated && (!isGID(req.LocalGID, peer) || !isGID(req.RemoteGID, local)):
 		m.turnAway(a, mad.ReasonGID, "GIDs differ from the packet's addresses")
 	case err != nil:
 		m.turnAway(a, mad.ReasonGID, err.Error())
@@ -149,7 +154,7 @@ func refusal(request mad.Message, reason mad.Reason, data []byte) mad.Message {
 func (m *Machine) admit(a arrival, ip mad.IPHeader) *Exchange {
 	x := m.newExchange(pending, a.back, a.msg, ip)
 	x.key, x.service, x.remoteID, x.transaction = a.key, a.service, a.key.id, a.msg.Head().Transaction
-	m.requests[a.key] = x
+	m.requests[a.key], x.spare = x, sparePerRequest
 	return x
 }
 

@@ -66,7 +66,10 @@ func (m *Machine) prepare(x *Exchange, s state, msg mad.Message, patience time.D
 }
 
 func (m *Machine) transmit(x *Exchange) {
-	m.cfg.Send(x.Path, x.outgoing)
+	if limited := x.state == replied && x.Path.Translated; !limited || x.spare > 0 {
+		x.spare--
+		m.cfg.Send(x.Path, x.outgoing)
+	}
 	// Jitter spreads out the exchanges that lost their messages in one burst.
 	jitter := time.Duration(m.cfg.Rand() % uint64(x.interval/4))
 	m.wakeAfter(x, min(x.interval-jitter, x.deadline.Sub(m.now)))
@@ -120,6 +123,8 @@ func (m *Machine) Unanswered(x *Exchange) error {
 		return fmt.Errorf("%w: %w", ErrSilent, x.obstacle)
 	case x.acknowledged:
 		return ErrBusy
+	case x.state == requesting && !x.Path.Translated:
+		return fmt.Errorf("%w; if it is up, suspect a firewall, or NAT, which a standard peer cannot cross", ErrSilent)
 	}
 	return ErrSilent
 }

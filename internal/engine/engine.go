@@ -83,6 +83,7 @@ type Engine struct {
 	kept       atomic.Int64 // the part of that which waits behind a gap
 	unread     atomic.Int64 // bytes in all accounts
 	promised   atomic.Int64 // what streams may add to that without asking
+	seesNAT    atomic.Bool  // a translated packet has come
 	traffic    traffic
 	tally      tally
 
@@ -134,7 +135,7 @@ func New(cfg Config) *Engine {
 func (e *Engine) Start(sockets []link.Socket) {
 	e.goroutines.Go(e.Sched.Gather)
 	for _, s := range sockets {
-		e.startReader(s.Receiver())
+		e.StartReader(s.Receiver())
 	}
 }
 

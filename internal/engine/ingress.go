@@ -3,6 +3,7 @@ package engine
 import (
 	"encoding/binary"
 	"fmt"
+	"net/netip"
 
 	"github.com/goroce/roce/internal/hello"
 	"github.com/goroce/roce/internal/link"
@@ -16,6 +17,11 @@ type Ingress struct {
 	reader  *sched.Reader
 	batches link.Batches
 	flow    packet.Flow
+
+	// See translation.go.
+	otherFlow      packet.Flow
+	lastSender     netip.AddrPort
+	lastTranslated bool
 }
 
 // NewIngress returns an Ingress for the datagrams that come from a receiver.
@@ -23,8 +29,8 @@ func (e *Engine) NewIngress(from link.Receiver) *Ingress {
 	return &Ingress{engine: e, reader: e.Sched.NewReader(from, e.Poll)}
 }
 
-// startReader runs the read loop, the only one there is, until from is closed.
-func (e *Engine) startReader(from link.Receiver) {
+// StartReader runs the read loop, the only one there is, until from is closed.
+func (e *Engine) StartReader(from link.Receiver) {
 	in := e.NewIngress(from)
 	e.goroutines.Go(func() {
 		defer in.batches.Free()
@@ -66,7 +72,7 @@ func (in *Ingress) sort(b *link.Batch) (taken bool) {
 		e.Drop(packet.Drop{Reason: packet.DropTruncated, Peer: b.Src})
 		return false
 	}
-	in.flow.Reset(b.Src, b.Dst)
+	in.guessForm(b)
 
 	// A run is a stretch of intact datagrams for one queue pair.
 	var (
@@ -81,8 +87,20 @@ func (in *Ingress) sort(b *link.Batch) (taken bool) {
 		if e.Tap != nil {
 			e.Tap(b.Datagram(datagram, ident))
 		}
-		intact = intact || in.reject(b, datagram, ident)
-		if qpn, at := link.DestQP(datagram), i*b.Size; qpn != runQP || !intact {
+		at := i * b.Size
+		switch {
+		case intact && (ident == packet.Ident{} || link.DestQP(datagram) > packet.ManagementQPN):
+		case in.takeOpening(b, datagram):
+			intact = false
+		case intact:
+		case in.isIntactAs(b.Envelope, !b.Translated, datagram):
+			in.deliver(b, runQP, runStart, at)
+			runStart, intact, b.Translated = at, true, !b.Translated
+			in.useForm(b)
+		default:
+			intact = in.reject(b, datagram, ident)
+		}
+		if qpn := link.DestQP(datagram); qpn != runQP || !intact {
 			in.deliver(b, runQP, runStart, at)
 			runQP, runStart = qpn, at
 		}
@@ -106,6 +124,9 @@ func (in *Ingress) reject(b *link.Batch, datagram []byte, ident packet.Ident) (u
 	if e.wantsDetail(d.Reason) {
 		d.Actual = fmt.Sprintf("0x%08x", binary.LittleEndian.Uint32(datagram[len(datagram)-4:]))
 		d.Expected = fmt.Sprintf("0x%08x", in.flow.Seal(append([]byte(nil), datagram...), ident))
+		if c, differs := claimIn(datagram, b.Envelope); differs {
+			d.Actual += fmt.Sprintf("; it was sent from %v to %v, so NAT is the likely cause, which only devices with extensions can cross", c.src, c.dst)
+		}
 	}
 	if s := e.slots.get(d.QPN); s != nil {
 		s.Drop(d)

@@ -28,7 +28,7 @@ func (s *Slot) Join(addr, local netip.Addr) error {
 			return err
 		}
 		if receiver != nil {
-			e.startReader(receiver)
+			e.StartReader(receiver)
 		}
 		g.local = local
 	}

@@ -43,7 +43,10 @@ type Owner interface {
 	Reading() Reading
 
 	// IsConnectedTo reports whether the queue pair works, and has this peer. It does not wait.
-	IsConnectedTo(netip.Addr, packet.QPN) bool
+	IsConnectedTo(arrived link.Envelope, qpn packet.QPN) bool
+
+	// Follow has the next Connect take the way of a handshake, from its port and in its form.
+	Follow(port uint16, translated bool)
 
 	// Introduce is [path.Flow.Introduce], for the queue pair's flow.
 	Introduce(*path.Peer)

@@ -21,6 +21,9 @@ const (
 	scoutAfter = 2
 )
 
+// mappingRefresh stays under the 30 s for which Linux keeps the shortest of its NAT mappings.
+const mappingRefresh = 20 * time.Second
+
 type rollKey struct {
 	Line
 	timeout time.Duration
@@ -86,6 +89,9 @@ func (r *roll) retire() {
 
 func (r *roll) pause() time.Duration {
 	beat := r.timeout / beats
+	if r.Envelope.Translated {
+		beat = min(beat, mappingRefresh)
+	}
 	return r.table.between(beat*3/4, beat)
 }
 

@@ -13,17 +13,27 @@ import (
 // A question's token is drawn after its connections were made, and only those who see the traffic
 // can know it. So if it comes back from another life, or in an ICMP error, theirs has ended.
 
-var errRestarted = errors.New("the peer has restarted")
+var (
+	errRestarted = errors.New("the peer has restarted")
+	errRemapped  = errors.New("the peer no longer knows this address; a NAT mapping has likely changed")
+)
 
 const (
 	askingGap     = 10 * time.Millisecond // between the questions of one suspicion
 	suspicionSpan = 10 * time.Second      // after which it is dropped
 )
 
+// A suspect is a life of a device. Behind NAT it is also one connection, which the question names,
+// since the peer repeats that only if the question has come by the connection's own mapping.
+type suspect struct {
+	line Line
+	name hello.Roll
+}
+
 // A suspicion has the connections to one life of a device whose requests go unanswered. The
 // table's lock guards it.
 type suspicion struct {
-	line    Line
+	suspect
 	token   uint64
 	conns   map[Conn]struct{}
 	askedAt time.Time
@@ -32,20 +42,24 @@ type suspicion struct {
 
 // Suspect asks c's peer whether it has restarted, if it is one that can tell. It does not wait.
 func (t *Table) Suspect(c Conn) {
-	line, _, ok := c.Line()
+	line, name, ok := c.Line()
 	if !ok {
 		return
 	}
+	who := suspect{line: line}
+	if line.Envelope.Translated {
+		who.name = hello.RollOf([]hello.Name{name})
+	}
 	t.mu.Lock()
-	s := t.suspicions[line]
+	s := t.suspicions[who]
 	if s == nil {
-		s = &suspicion{line: line, token: t.random.Uint64(), conns: make(map[Conn]struct{})}
+		s = &suspicion{suspect: who, token: t.random.Uint64(), conns: make(map[Conn]struct{})}
 		s.expiry = time.AfterFunc(suspicionSpan, func() {
 			t.mu.Lock()
 			defer t.mu.Unlock()
 			t.drop(s)
 		})
-		t.suspicions[line], t.suspicionByToken[s.token] = s, s
+		t.suspicions[who], t.suspicionByToken[s.token] = s, s
 	}
 	s.conns[c] = struct{}{}
 	isDue := time.Since(s.askedAt) >= askingGap
@@ -54,13 +68,13 @@ func (t *Table) Suspect(c Conn) {
 	}
 	t.mu.Unlock()
 	if isDue {
-		t.send(line.Envelope, hello.Message{Token: s.token, Len: hello.MinLen})
+		t.send(line.Envelope, hello.Message{Token: s.token, Len: hello.MinLen, Roll: s.name})
 	}
 }
 
 func (t *Table) drop(s *suspicion) {
 	if s.expiry.Stop(); t.suspicionByToken[s.token] == s {
-		delete(t.suspicions, s.line)
+		delete(t.suspicions, s.suspect)
 		delete(t.suspicionByToken, s.token)
 	}
 }
@@ -72,6 +86,8 @@ func (t *Table) TakeAnswer(m *hello.Message) bool {
 	switch r, s := t.byToken[m.Token], t.suspicionByToken[m.Token]; {
 	case r != nil && m.Life == r.Life:
 		r.takeAnswer(m)
+	case s != nil && m.Life == s.line.Life && m.Roll != s.name:
+		t.forsake(m.Token, errRemapped)
 	case s != nil && m.Life == s.line.Life:
 		clear(s.conns) // it stays for the answers to its other questions
 	default:

@@ -62,7 +62,7 @@ type Table struct {
 	rolls   map[rollKey]*roll
 	byToken map[uint64]*roll
 
-	suspicions       map[Line]*suspicion
+	suspicions       map[suspect]*suspicion
 	suspicionByToken map[uint64]*suspicion
 }
 
@@ -71,7 +71,7 @@ type Table struct {
 func NewTable(send func(link.Envelope, hello.Message), source rand.Source) *Table {
 	return &Table{
 		send: send, random: rand.New(source), rolls: make(map[rollKey]*roll), byToken: make(map[uint64]*roll),
-		suspicions: make(map[Line]*suspicion), suspicionByToken: make(map[uint64]*suspicion),
+		suspicions: make(map[suspect]*suspicion), suspicionByToken: make(map[uint64]*suspicion),
 	}
 }
 

@@ -31,6 +31,21 @@ type Envelope struct {
 	Src, Dst     netip.AddrPort // never IPv4-mapped or wildcards
 	TrafficClass uint8          // DSCP and ECN
 	HopLimit     uint8          // 0 for the system's default, or if unknown
+
+	// Translated means that NAT rewrites the addresses on the way, so the ICRC leaves them out.
+	Translated bool
+}
+
+// nowhere stands for both addresses in a translated ICRC. As IPv6 it has no ID that could hide damage.
+var nowhere = netip.AddrPortFrom(netip.IPv6Unspecified(), 0)
+
+// Prepare sets a flow up for the ICRCs of datagrams in e.
+func (e *Envelope) Prepare(flow *packet.Flow) {
+	if e.Translated {
+		flow.Reset(nowhere, nowhere)
+	} else {
+		flow.Reset(e.Src, e.Dst)
+	}
 }
 
 // A Batch is a run of datagrams with one envelope, back to back in one buffer, as GSO
@@ -107,7 +122,7 @@ func (b *Batch) All() iter.Seq2[int, []byte] {
 // last, and the socket sends it in the way that it was sealed for.
 func (b *Batch) Seal(segmented bool) {
 	b.Counted = segmented
-	b.flow.Reset(b.Src, b.Dst)
+	b.Prepare(&b.flow)
 	for i, datagram := range b.All() {
 		if b.AsRxe {
 			SealRxe(&b.flow, datagram, b.Ident(i))
@@ -131,4 +146,12 @@ func (e Envelope) Datagram(payload []byte, ident packet.Ident) packet.Datagram {
 		Src: e.Src, Dst: e.Dst, TrafficClass: e.TrafficClass, HopLimit: e.HopLimit,
 		Ident: ident, Payload: payload,
 	}
+}
+
+// IsTranslated reports whether a datagram has the ICRC of a translated path.
+func IsTranslated(datagram []byte) bool {
+	var flow packet.Flow
+	flow.Reset(nowhere, nowhere)
+	_, intact := flow.Verify(datagram, packet.Ident{})
+	return intact
 }

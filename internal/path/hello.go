@@ -23,7 +23,7 @@ type Self struct {
 // it as dropped, if any. The roll of a question is repeated in its answer.
 func (t *Table) ReceiveHello(arrived link.Envelope, m *hello.Message) packet.DropReason {
 	// Unlike rxe, a device that sends hellos sends from the port at which it listens.
-	back := link.Envelope{Src: arrived.Dst, Dst: arrived.Src, TrafficClass: arrived.TrafficClass}
+	back := link.Envelope{Src: arrived.Dst, Dst: arrived.Src, TrafficClass: arrived.TrafficClass, Translated: arrived.Translated}
 	if ip := back.Dst.Addr(); ip.IsMulticast() || ip.IsUnspecified() || back.Dst.Port() == 0 {
 		return packet.DropWrongAddress
 	}
@@ -50,7 +50,7 @@ func (t *Table) ReceiveHello(arrived link.Envelope, m *hello.Message) packet.Dro
 // noteLife keeps the first that each life of the peer says, since a life never changes its mind.
 func (p *Path) noteLife(m *hello.Message) {
 	if said := p.said.Load(); said == nil || said.Life != m.Life {
-		p.said.Store(new(peerIn(m)))
+		p.said.Store(new(p.peerIn(m)))
 	}
 }
 

@@ -120,7 +120,7 @@ func (p *Path) takeAnswer(m *hello.Message) bool {
 		return false
 	}
 	if latest := q.latest.Load(); latest == nil || to > latest.to {
-		q.latest.Store(&answer{to: to, peer: peerIn(m)})
+		q.latest.Store(&answer{to: to, peer: p.peerIn(m)})
 	}
 	q.silent = false
 	switch {

@@ -17,7 +17,7 @@ const gsoPause = time.Minute
 // A Path is what a device knows about one remote device. It is safe for concurrent use.
 type Path struct {
 	table *Table
-	peer  netip.AddrPort
+	peer  key
 
 	// The table's lock guards these.
 	users int
@@ -40,7 +40,7 @@ type Path struct {
 	sharing
 }
 
-func newPath(t *Table, peer netip.AddrPort) *Path {
+func newPath(t *Table, peer key) *Path {
 	p := &Path{table: t, peer: peer}
 	p.idle.member = p
 	return p
@@ -69,7 +69,7 @@ type View struct {
 func (p *Path) View() View {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return View{Addr: p.peer, Rate: float64(p.bbr.rate()), RTT: p.rtt.Smoothed, LeastRTT: p.rtt.Least, Window: p.bbr.window, Charged: p.charged + p.express}
+	return View{Addr: p.peer.AddrPort, Rate: float64(p.bbr.rate()), RTT: p.rtt.Smoothed, LeastRTT: p.rtt.Least, Window: p.bbr.window, Charged: p.charged + p.express}
 }
 
 // send seals b and sends it, in one segmented send if the route allows.

@@ -219,7 +219,7 @@ func TestPathsAreBoundedAndFreed(t *testing.T) {
 		time.Sleep(2*idleTime + time.Second)
 		table.mu.Lock()
 		defer table.mu.Unlock()
-		if len(table.paths) != 1 || table.paths[towards(0).Dst] != inUse.Path() {
+		if len(table.paths) != 1 || table.paths[peerOf(towards(0))] != inUse.Path() {
 			t.Errorf("%d paths are left, want just the one in use", len(table.paths))
 		}
 	})

@@ -2,6 +2,7 @@ package path
 
 import (
 	"math"
+	"net/netip"
 	"sync/atomic"
 
 	"github.com/goroce/roce/internal/hello"
@@ -36,6 +37,7 @@ type Peer struct {
 	RollCall        bool
 	Room            int // bytes that it can take in a burst; 0 if unknown, and otherwise at least 16 KiB
 	Life            hello.Life
+	Forwarded       bool // the address by which we know it is not its own
 }
 
 // Extensions names those that the peer speaks.
@@ -49,8 +51,9 @@ func (p *Peer) Extensions() (names []string) {
 	return names
 }
 
-func peerIn(m *hello.Message) Peer {
+func (p *Path) peerIn(m *hello.Message) Peer {
 	peer := Peer{SelectiveRepeat: m.SelectiveRepeat.Has(selectiveRepeatVersion), RollCall: m.RollCall.Has(rollCallVersion), Life: m.Life}
+	peer.Forwarded = m.Src != netip.AddrPortFrom(p.peer.Addr().WithZone(""), p.peer.Port())
 	if m.Room != 0 {
 		peer.Room = int(min(max(m.Room, leastRoom), math.MaxInt32))
 	}

@@ -297,7 +297,7 @@ func TestLiesAreCountedOrBounded(t *testing.T) {
 	})
 	for room, want := range map[uint32]int{0: 0, 1: leastRoom, math.MaxUint32: math.MaxInt32} {
 		m := hello.Message{Room: room, SelectiveRepeat: hello.Versions{Lowest: 2, Highest: 3}}
-		if got := peerIn(&m); got != (Peer{Room: want}) {
+		if got := new(Path).peerIn(&m); got != (Peer{Room: want}) {
 			t.Errorf("%v gives %+v", &m, got)
 		}
 	}

@@ -28,6 +28,9 @@ const (
 
 	// maxIdle bounds such paths, however many addresses we answer.
 	maxIdle = 1024
+
+	// Doors is from how many further ports a device dials a forwarded address.
+	Doors = 32
 )
 
 // An Exit is the way from a device to the network.
@@ -57,15 +60,15 @@ type Config struct {
 // A Table holds the paths of one device. It is safe for concurrent use.
 //
 // A path is found by the address at which the peer listens, which a connection or a
-// destination names. It is never found from a packet that arrives: a peer may send
-// from any port, and one port of a NAT may hide different peers over time.
+// destination names. It is never found from a packet that arrives, since a peer may send
+// from any port.
 type Table struct {
 	cfg    Config
 	firing sync.WaitGroup // the timers of hellos
 	timers punctuality
 
 	mu      sync.Mutex // guards what follows, and each path's users, idle and swept
-	paths   map[netip.AddrPort]*Path
+	paths   map[key]*Path
 	idle    queue[Path] // those without users, the least valuable first
 	sweeper sched.Timer
 	closed  bool
@@ -73,22 +76,29 @@ type Table struct {
 
 // NewTable returns a table without paths.
 func NewTable(cfg Config) *Table {
-	t := &Table{cfg: cfg, paths: make(map[netip.AddrPort]*Path)}
+	t := &Table{cfg: cfg, paths: make(map[key]*Path)}
 	t.timers.try(cfg.Clock)
 	return t
 }
 
+// A key names a path. It has our own port, since a forwarded address may lead to another device
+// from each.
+type key struct {
+	netip.AddrPort
+	from uint16
+}
+
 // peerOf returns the key of the path that e leads along. A link-local address means
 // another device on each interface, and it is the source that names the interface.
-func peerOf(e link.Envelope) netip.AddrPort {
+func peerOf(e link.Envelope) key {
 	if ip := e.Dst.Addr(); ip.IsLinkLocalUnicast() {
-		return netip.AddrPortFrom(ip.WithZone(e.Src.Addr().Zone()), e.Dst.Port())
+		e.Dst = netip.AddrPortFrom(ip.WithZone(e.Src.Addr().Zone()), e.Dst.Port())
 	}
-	return e.Dst
+	return key{e.Dst, e.Src.Port()}
 }
 
 // open returns the path to peer, which lasts at least until the caller releases it.
-func (t *Table) open(peer netip.AddrPort) *Path {
+func (t *Table) open(peer key) *Path {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	p := t.paths[peer]

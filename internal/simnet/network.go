@@ -43,6 +43,7 @@ type Network struct {
 	wires    map[hop]*wire
 	severed  map[hop]bool
 	rules    []*Rule
+	nat      *nat // nil without one
 	agenda   agenda
 	timer    *time.Timer
 	inFlight int // bytes of buffer that flights hold
@@ -119,6 +120,7 @@ const (
 	wireStream = iota
 	inboundStream
 	hostStream
+	natStream
 )
 
 // stream returns the generator for one purpose, so that what happens on one
@@ -146,6 +148,7 @@ func (n *Network) send(from *Host, b *link.Batch, ident func(i int) packet.Ident
 			n.tap(b.Datagram(payload, ident(i)))
 		}
 	}
+	b = n.translate(from, b)
 	dst := b.Dst.Addr().WithZone("")
 	switch to := n.owners[dst]; {
 	case to != nil:

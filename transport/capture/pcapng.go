@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/pcap"
 	"github.com/goroce/roce/packet"
 )
@@ -96,7 +97,7 @@ func (e *encoder) appendPacket(b []byte, at time.Time, d packet.Datagram) []byte
 // redirect changes the ICRC in payload, a copy of d's, by just as much as
 // sending it to dst would. So a wrong ICRC stays wrong.
 func (e *encoder) redirect(payload []byte, d packet.Datagram, dst netip.AddrPort) {
-	if len(payload) < packet.MinLen {
+	if len(payload) < packet.MinLen || link.IsTranslated(payload) { // whose ICRC covers no port
 		return
 	}
 	field := payload[len(payload)-4:]

@@ -42,8 +42,8 @@ func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 	if err != nil || len(targets) == 0 || ctx.Err() != nil {
 		return nil, cmp.Or(ctx.Err(), err, fmt.Errorf("%w: %q has no address", transport.ErrUnreachable, addr))
 	}
-	for tried := []*trunk.Trunk(nil); ; {
-		t, pending, leads := trunks.next(dev, targets, cfg.trunkSettings(), tried)
+	for tried, spread := []*trunk.Trunk(nil), true; ; {
+		t, pending, leads := trunks.next(dev, targets, cfg.trunkSettings(), tried, spread)
 		if t != nil {
 			s, err := t.Open(ctx, targets[0].Port, cfg.options())
 			if !errors.Is(err, trunk.ErrElsewhere) {
@@ -56,6 +56,10 @@ func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 			e, err := connect(ctx, dev, addr, cfg)
 			_, shared := e.(*trunk.Stream)
 			trunks.finish(pending, shared || ctx.Err() != nil, err)
+			if spread && errors.Is(err, transport.ErrFull) { // a trunk that exists may still have room
+				spread = false
+				continue
+			}
 			return e, err
 		}
 		select {
@@ -65,6 +69,8 @@ func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 		}
 		switch {
 		case pending.tryAgain:
+		case spread && errors.Is(pending.err, transport.ErrFull):
+			spread = false
 		case errors.Is(pending.err, transport.ErrUnreachable):
 			return nil, pending.err
 		default: // the peer has no trunks, or its refusal may be older than this dial

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/stream/internal/trunk"
 )
@@ -45,15 +46,22 @@ type trunkDirectory struct {
 }
 
 // next returns a trunk to one of the targets that has not been tried. If there is none it
-// returns the attempt to make one, and whether that is the caller's to make and finish.
-func (d *trunkDirectory) next(dev *transport.Device, targets []transport.Addr, settings trunkSettings, tried []*trunk.Trunk) (_ *trunk.Trunk, _ *attempt, leads bool) {
+// returns the attempt to make one, and whether that is the caller's to make and finish. With
+// spread it also does so for a forwarded address, until that has a trunk for each door.
+func (d *trunkDirectory) next(dev *transport.Device, targets []transport.Addr, settings trunkSettings, tried []*trunk.Trunk, spread bool) (_ *trunk.Trunk, _ *attempt, leads bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, target := range targets {
-		for _, t := range d.open[trunkKey{dev, target.Device, settings}] {
-			if !slices.Contains(tried, t) {
-				return t, nil, false
-			}
+		open := d.open[trunkKey{dev, target.Device, settings}]
+		i := slices.IndexFunc(open, func(t *trunk.Trunk) bool { return !slices.Contains(tried, t) })
+		switch {
+		case i < 0:
+		case !open[i].IsForwarded():
+			return open[i], nil, false
+		case !spread || len(open) >= path.Doors:
+			t := open[i]
+			open[i+copy(open[i:], open[i+1:])] = t // so that they take turns
+			return t, nil, false
 		}
 	}
 	key := attemptKey{trunkKey{dev, targets[0].Device, settings}, targets[0].Port}

@@ -82,7 +82,7 @@ func (d *decoder) frame(f pcap.Frame) error {
 		return nil
 	}
 	verdict, size := udp.verdict(), 0
-	if verdict != Good {
+	if !verdict.isIntact() {
 		size = udp.segmentSize()
 	}
 	d.record = Record{Frame: f.Number, Time: f.Time, Src: udp.src, Dst: udp.dst, ICRC: verdict}
@@ -111,7 +111,7 @@ func (d *decoder) selects(udp *datagram) bool {
 		return false
 	case slices.Contains(d.ports, udp.src.Port()):
 		return true
-	case d.summary.OtherPort == 0 && (udp.verdict() == Good || udp.segmentSize() > 0):
+	case d.summary.OtherPort == 0 && (udp.verdict().isIntact() || udp.segmentSize() > 0):
 		d.summary.OtherPort = udp.dst.Port()
 	}
 	return false

@@ -3,6 +3,7 @@ package decode
 import (
 	"encoding/binary"
 
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
 )
 
@@ -19,10 +20,21 @@ type Verdict string
 
 // The verdicts.
 const (
-	Good      Verdict = "ok"
-	Bad       Verdict = "bad"
-	Truncated Verdict = "truncated" // the packet's end was not captured
+	Good       Verdict = "ok"
+	Translated Verdict = "translated" // right in the form for paths with NAT
+	Bad        Verdict = "bad"
+	Truncated  Verdict = "truncated" // the packet's end was not captured
 )
+
+func (v Verdict) isIntact() bool { return v == Good || v == Translated }
+
+// nonstandard judges a packet that lacks the standard ICRC.
+func nonstandard(datagram []byte) Verdict {
+	if link.IsTranslated(datagram) {
+		return Translated
+	}
+	return Bad
+}
 
 // verdict checks d as one packet, under its whole IP header.
 func (d *datagram) verdict() Verdict {
@@ -31,7 +43,7 @@ func (d *datagram) verdict() Verdict {
 	}
 	icrc, err := packet.ICRC(d.ip)
 	if err != nil || icrc != binary.LittleEndian.Uint32(d.payload[d.length-4:]) {
-		return Bad
+		return nonstandard(d.payload[:d.length])
 	}
 	return Good
 }
@@ -47,7 +59,7 @@ func (d *datagram) segmentVerdict(k, offset, length int) Verdict {
 	var flow packet.Flow
 	flow.Reset(d.src, d.dst)
 	if got, ok := flow.Verify(d.payload[offset:offset+length], want); !ok || got != want {
-		return Bad
+		return nonstandard(d.payload[offset : offset+length])
 	}
 	return Good
 }
@@ -58,7 +70,7 @@ func (d *datagram) segmentVerdict(k, offset, length int) Verdict {
 func (d *datagram) segmentSize() int {
 	for size := packet.MinLen; size <= min(maxPacket, len(d.payload), d.length-packet.MinLen); size += 4 {
 		next := d.payload[size:]
-		if (len(next) < bthLen || resemblesBTH(next)) && d.segmentVerdict(0, 0, size) == Good {
+		if (len(next) < bthLen || resemblesBTH(next)) && d.segmentVerdict(0, 0, size).isIntact() {
 			return size
 		}
 	}

@@ -110,6 +110,9 @@ func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Strea
 	first.meet(theirs.Terms())
 	first.open = true
 	t.mu.Unlock()
+	if bulk := t.eng.Owner(t.bulk.ch.QP.QPN()); bulk != nil {
+		bulk.Follow(info.Local.Device.Port(), info.Translated)
+	}
 	return t.bulk.ch.QP.Connect(qp.Endpoint{Addr: info.Remote.Device, QPN: theirs.Trunk.QPN, PSN: theirs.Trunk.PSN}, attr)
 }
 
@@ -135,6 +138,13 @@ func (t *Trunk) Start(conn *transport.QPConn, ended func()) {
 	}()
 	t.noteIdle()
 	t.advance()
+}
+
+// IsForwarded reports whether the address that was dialled is not the server's own, so that
+// another trunk to it may lead to another server.
+func (t *Trunk) IsForwarded() bool {
+	quick := t.eng.Owner(t.quick.ch.QP.QPN())
+	return quick != nil && quick.Introduced() != nil && quick.Introduced().Forwarded
 }
 
 // Withdraw frees a trunk that has not started, and leaves the first channel to the caller.
