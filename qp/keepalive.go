@@ -31,7 +31,7 @@ func (o *owner) Ended() bool { return o.shown.getState() == Err }
 func (o *owner) Line() (keepalive.Line, hello.Name, bool) {
 	peer, set := o.flow.Introduced(), o.shown.settings()
 	if peer == nil || !peer.RollCall {
-		return keepalive.Line{}, hello.Name{}, false
+		return keepalive.Line{Envelope: set.route.Envelope}, hello.Name{}, false
 	}
 	line := keepalive.Line{Envelope: set.route.Envelope, Life: peer.Life, MTU: set.mtu, RetryAfter: set.timeout, Retries: set.retries}
 	line.Envelope.TrafficClass, line.Envelope.HopLimit = set.trafficClass, set.hopLimit

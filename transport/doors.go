@@ -6,11 +6,12 @@ import (
 	"sync"
 
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/path"
 )
 
 // A service address leads all packets from one UDP port to the same server. So a device dials
 // such an address from further ports in turn, which are called its doors.
+
+const maxDoors = 32
 
 // doors are those of one IP version. They are opened as they are needed, and last as long as the
 // device. It is safe for concurrent use.
@@ -45,7 +46,7 @@ func (ds *doors) next(open func() (link.Socket, error)) (uint16, error) {
 		ds.byPort.Store(socket.Info().Addr.Port(), socket)
 	}
 	socket := ds.open[ds.turn]
-	ds.turn = (ds.turn + 1) % path.Doors
+	ds.turn = (ds.turn + 1) % maxDoors
 	return socket.Info().Addr.Port(), nil
 }
 

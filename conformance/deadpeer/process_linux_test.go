@@ -170,7 +170,8 @@ func TestAPostAfterARestart(t *testing.T) {
 			return &watchedConn{conn, closed}, err
 		}}}
 		post := func() {
-			response := must(client.Do(must(http.NewRequestWithContext(ctx, http.MethodPost, "http://server/", strings.NewReader("body")))))
+			response, err := client.Do(must(http.NewRequestWithContext(ctx, http.MethodPost, "http://server/", strings.NewReader("body"))))
+			must(0, err)
 			defer response.Body.Close()
 			if echo := string(must(io.ReadAll(response.Body))); echo != "body" {
 				t.Errorf("%s: the answer is %q", name, echo)

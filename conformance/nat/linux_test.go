@@ -179,7 +179,7 @@ func TestAMappingThatIsLost(t *testing.T) {
 	client.ask("open client", "")
 	client.ask("dial 10.1.0.2:7471", "<nil>")
 	netnstest.IP(t, "link set to1 down", "link set to1 up")
-	client.ask("echo", "a NAT mapping has likely changed")
+	client.ask("echo", "a NAT mapping has changed")
 	client.ask("dial 10.1.0.2:7471", "<nil>")
 	client.ask("echo", "<nil>")
 }

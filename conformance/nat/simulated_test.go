@@ -153,12 +153,11 @@ func TestDialsReachEveryServer(t *testing.T) {
 		streams := make(map[string]int)
 		for range 200 {
 			conn, server, _, err := greet(t.Context(), s.client, "10.9.9.9:7471")
-			must(0, errors.Join(err, echo(conn, 20000)))
+			must(0, errors.Join(err, echo(conn, 20000), conn.Close()))
 			streams[server]++
 		}
-		time.Sleep(time.Minute) // in which no server may be taken for another's later life
 		for i := range servers {
-			if n, qps := streams[fmt.Sprint(i)], s.client.Stats().QPs; n < 30 || qps != 64 {
+			if n, qps := streams[fmt.Sprint(i)], s.client.Stats().QPs; n < 30 || qps != 2*len(servers) {
 				t.Errorf("the servers have %v streams on %d queue pairs", streams, qps)
 			}
 		}
@@ -278,4 +277,84 @@ func TestACaptureShowsTranslatedPackets(t *testing.T) {
 	if verdicts[decode.Translated] < 10 || verdicts[decode.Bad] != 2 { // the probe and the request, as they have arrived
 		t.Errorf("got %v", verdicts)
 	}
+}
+
+func TestADeadServerBehindTheAddressFailsNoDial(t *testing.T) {
+	atSite(t, rocetest.Config{}, transport.Config{}, func(t *testing.T, s *site) {
+		s.Forward("10.9.9.9:4791", "10.0.0.1:4791", "10.0.0.99:4791")
+		serve(s.server, "a", stream.ListenConfig{})
+		took := make(chan time.Duration)
+		for range 20 {
+			go func() {
+				start := time.Now()
+				_, _, _, err := greet(t.Context(), s.client, "10.9.9.9:7471")
+				must(0, err)
+				took <- time.Since(start)
+			}()
+		}
+		for i := range 20 {
+			if d := <-took; d > 2*time.Second || i < 19 && d > 20*time.Millisecond { // one dial has looked for another server
+				t.Errorf("dial %d has taken %v", i, d)
+			}
+		}
+	})
+}
+
+func TestATroubledHandshake(t *testing.T) {
+	for name, trouble := range map[string]func(*site){
+		"two lost RTUs": func(s *site) { s.Drop(rocetest.Match{Count: 2, If: rocetest.CM[*mad.RTU]}) },
+		"a new mapping": func(s *site) {
+			s.Drop(rocetest.Match{If: rocetest.CM[*mad.REP]})
+			time.AfterFunc(20*time.Millisecond, s.ForgetMappings)
+		},
+	} {
+		atSite(t, rocetest.Config{}, transport.Config{}, func(t *testing.T, s *site) {
+			s.clientHost.Masquerade(public)
+			trouble(s)
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			defer cancel()
+			l, accepted := must(s.server.Listen(":1")), make(chan error)
+			go func() {
+				_, err := l.Accept(ctx)
+				accepted <- err
+			}()
+			if _, err := s.client.Dial(ctx, "10.0.0.1:1"); errors.Join(err, <-accepted) != nil {
+				t.Errorf("%s: the dial gives %v, or nothing is accepted", name, err)
+			}
+		})
+	}
+}
+
+func TestAnIdleConnectionMindsItsMapping(t *testing.T) {
+	for _, mtu := range []int{0, 256} { // without a probe the ends are not introduced, and so ping
+		var packets atomic.Int64
+		atSite(t, rocetest.Config{Tap: func(packet.Datagram) { packets.Add(1) }}, transport.Config{}, func(t *testing.T, s *site) {
+			s.clientHost.Masquerade(public)
+			cfg := transport.ConnConfig{PeerTimeout: new(10 * time.Minute)}
+			cfg.Attr.MTU = mtu
+			conn, _ := rocetest.ConnectDevices(t, s.client, s.server, cfg)
+			for range 10 {
+				packets.Store(0)
+				if time.Sleep(21 * time.Second); packets.Load() == 0 {
+					t.Fatalf("at MTU %d the wire is silent", mtu)
+				}
+			}
+			s.ForgetMappings()
+			if time.Sleep(12 * time.Second); !errors.Is(conn.Err(), transport.ErrUnreachable) {
+				t.Errorf("at MTU %d a new mapping gives %v", mtu, conn.Err())
+			}
+		})
+	}
+}
+
+func TestAServerIsReachedBothWays(t *testing.T) {
+	atSite(t, rocetest.Config{}, transport.Config{}, func(t *testing.T, s *site) {
+		s.Forward("10.9.9.9:4791", "10.0.0.1:4791")
+		serve(s.server, "a", stream.ListenConfig{})
+		direct, _, _, _ := greet(t.Context(), s.client, "10.0.0.1:7471")
+		forwarded, _, _, _ := greet(t.Context(), s.client, "10.9.9.9:7471")
+		if err := errors.Join(echo(direct, 1<<20), echo(forwarded, 1<<20)); err != nil {
+			t.Error(err)
+		}
+	})
 }

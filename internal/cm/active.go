@@ -97,8 +97,12 @@ func (m *Machine) Confirm(x *Exchange) error {
 	if x.state != answered {
 		return x.Err()
 	}
-	m.enter(x, established)
-	m.cfg.Send(x.Path, &mad.RTU{Header: x.header()})
+	if rtu := (&mad.RTU{Header: x.header()}); x.Path.Translated { // whose server may not keep asking
+		m.insist(x, established, rtu, confirmationTime)
+	} else {
+		m.enter(x, established)
+		m.cfg.Send(x.Path, rtu)
+	}
 	return nil
 }
 

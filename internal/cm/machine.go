@@ -80,8 +80,8 @@ type Machine struct {
 
 // A requestKey recognises a request that comes again.
 type requestKey struct {
-	from   netip.Addr
-	device uint64 // the GUID; a lookup has none, so there the UDP port
+	from   netip.AddrPort // with a port only behind NAT
+	device uint64         // the GUID; a lookup has none, so there the UDP port
 	id     mad.CommID
 	lookup bool
 }
@@ -148,7 +148,7 @@ func (m *Machine) Receive(path link.Envelope, msg mad.Message) {
 	default:
 		if x := m.exchanges[msg.Head().Remote]; x == nil {
 			m.receiveStray(back, msg)
-		} else if sameHost(x.Path.Dst, back.Dst) {
+		} else if x.hears(back) {
 			m.receiveFor(x, msg)
 		}
 	}
@@ -156,7 +156,7 @@ func (m *Machine) Receive(path link.Envelope, msg mad.Message) {
 
 // noteTranslation has our request's exchange take the form in which the peer answers it.
 func (m *Machine) noteTranslation(back link.Envelope, msg mad.Message) {
-	if x := m.exchanges[msg.Head().Remote]; x != nil && x.state == requesting && sameHost(x.Path.Dst, back.Dst) {
+	if x := m.exchanges[msg.Head().Remote]; x != nil && x.state == requesting && senderOf(back) == x.Path.Dst {
 		x.Path.Translated = true
 	}
 }
@@ -211,6 +211,19 @@ func (m *Machine) discard() {
 		x.unconfirmed = true
 		m.finish(x, net.ErrClosed, nil)
 	}
+}
+
+// senderOf returns what tells the peer that back leads to from others.
+func senderOf(back link.Envelope) netip.AddrPort {
+	if back.Translated {
+		return back.Dst
+	}
+	return netip.AddrPortFrom(back.Dst.Addr(), 0)
+}
+
+// hears reports whether a message has come from x's peer, and in the form of its path.
+func (x *Exchange) hears(back link.Envelope) bool {
+	return sameHost(x.Path.Dst, back.Dst) && back.Translated == x.Path.Translated && senderOf(back).Port() == senderOf(x.Path).Port()
 }
 
 func sameHost(a, b netip.AddrPort) bool { return a.Addr().WithZone("") == b.Addr().WithZone("") }

@@ -26,7 +26,7 @@ type arrival struct {
 func (m *Machine) receiveREQ(back link.Envelope, req *mad.REQ) {
 	a := arrival{
 		msg: req, back: withLID(back, req.LocalLID), service: req.Service, pkey: req.PKey, private: req.Private[:],
-		key: requestKey{from: back.Dst.Addr(), device: uint64(req.GUID), id: req.Local},
+		key: requestKey{from: senderOf(back), device: uint64(req.GUID), id: req.Local},
 	}
 	l, ip := m.screen(a, mad.SpaceTCP)
 	if l == nil || !m.screenPath(a, l, req) || !m.screenProbe(a, ip, req) {
@@ -48,7 +48,7 @@ func (m *Machine) receiveREQ(back link.Envelope, req *mad.REQ) {
 func (m *Machine) receiveSIDRREQ(back link.Envelope, req *mad.SIDRREQ) {
 	a := arrival{
 		msg: req, back: withLID(back, req.LocalLID), service: req.Service, pkey: req.PKey, private: req.Private[:],
-		key: requestKey{from: back.Dst.Addr(), device: uint64(req.LocalLID), id: req.Local, lookup: true},
+		key: requestKey{from: senderOf(back), device: uint64(req.LocalLID), id: req.Local, lookup: true},
 	}
 	if l, ip := m.screen(a, mad.SpaceUDP); l != nil && m.hasRoom(a, l) {
 		m.enqueue(m.admit(a, ip), l)

@@ -41,10 +41,10 @@ func (m *Machine) receiveREJ(back link.Envelope, rej *mad.REJ) {
 	x := m.exchanges[rej.Remote]
 	if x == nil && rej.Reason == mad.ReasonTimeout {
 		guid := binary.BigEndian.Uint64(rej.Info[:])
-		x = m.requests[requestKey{from: back.Dst.Addr(), device: guid, id: rej.Local}]
+		x = m.requests[requestKey{from: senderOf(back), device: guid, id: rej.Local}]
 	}
 	switch {
-	case x == nil || !sameHost(x.Path.Dst, back.Dst) || x.state == lookingUp:
+	case x == nil || !x.hears(back) || x.state == lookingUp:
 	case x.state == requesting:
 		m.finish(x, &RejectError{Reason: rej.Reason, MTU: rej.MTU(), Data: rej.Private[:]}, nil)
 	case rej.Local == x.remoteID:

@@ -29,6 +29,9 @@ const (
 	replyPatience      = 20 * time.Second
 	disconnectPatience = 10 * time.Second
 
+	// Through NAT an RTU is repeated for this long, which is five times.
+	confirmationTime = 2 * time.Second
+
 	// The timewait period covers three of Linux's resends. Past maxTimewait
 	// the oldest exchange is forgotten early. Its request may then reach the
 	// application again, but cannot connect, because the peer rejects the reply.
@@ -106,6 +109,8 @@ func (m *Machine) receiveMRA(x *Exchange, mra *mad.MRA) {
 
 func (m *Machine) timeOut(x *Exchange) {
 	switch x.state {
+	case established:
+		x.outgoing = nil
 	case disconnecting:
 		x.unconfirmed = true
 		m.finish(x, nil, nil)

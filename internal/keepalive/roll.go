@@ -21,9 +21,6 @@ const (
 	scoutAfter = 2
 )
 
-// mappingRefresh stays under the 30 s for which Linux keeps the shortest of its NAT mappings.
-const mappingRefresh = 20 * time.Second
-
 type rollKey struct {
 	Line
 	timeout time.Duration
@@ -58,6 +55,9 @@ func (t *Table) enrol(w *Watch, line Line, name hello.Name) bool {
 	}
 	r.aliveAt = time.Now() // a scout that left before this sign of life cannot speak for w
 	w.roll, w.name, w.age, w.timer = r, name, t.random.IntN(nameAt), nil
+	if line.Envelope.Translated {
+		w.age = 0
+	}
 	r.members[name] = w
 	return true
 }
@@ -88,10 +88,7 @@ func (r *roll) retire() {
 }
 
 func (r *roll) pause() time.Duration {
-	beat := r.timeout / beats
-	if r.Envelope.Translated {
-		beat = min(beat, mappingRefresh)
-	}
+	beat := r.beat(r.timeout)
 	return r.table.between(beat*3/4, beat)
 }
 
@@ -122,6 +119,12 @@ func (r *roll) call() {
 // at either end, is not followed by a ping from each.
 func (r *roll) takeStock(perPacket int) (names []hello.Name) {
 	silent := r.unanswered > 0 && !r.deaf
+	oldest := dismissAt
+	if r.Envelope.Translated { // where a name that is missed just once suggests a new mapping
+		if oldest = nameAt + 1; len(r.members) <= perPacket {
+			oldest = 2
+		}
+	}
 	var scout *Watch
 	for name, w := range r.members {
 		if !silent {
@@ -135,9 +138,9 @@ func (r *roll) takeStock(perPacket int) (names []hello.Name) {
 			if !w.scouting && (scout == nil || compareNames(name, scout.name) < 0) {
 				scout = w
 			}
-		case w.age >= dismissAt:
+		case w.age >= oldest:
 			r.remove(w)
-			w.pingAfter(r.table.between(1, r.timeout/beats/4))
+			w.pingAfter(r.table.between(1, r.beat(r.timeout)/4))
 		default:
 			names = append(names, name)
 		}

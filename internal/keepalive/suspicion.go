@@ -15,7 +15,7 @@ import (
 
 var (
 	errRestarted = errors.New("the peer has restarted")
-	errRemapped  = errors.New("the peer no longer knows this address; a NAT mapping has likely changed")
+	errRemapped  = errors.New("the peer has ended the connection unheard, or a NAT mapping has changed")
 )
 
 const (

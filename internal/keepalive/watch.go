@@ -38,6 +38,7 @@ type Conn interface {
 	Ended() bool
 
 	// Line returns how to ask the peer about the connection, if it is known to take roll calls.
+	// Otherwise only the envelope is set.
 	Line() (_ Line, _ hello.Name, ok bool)
 }
 
@@ -51,6 +52,16 @@ type Line struct {
 	// These decide how long a ping takes to fail.
 	RetryAfter time.Duration
 	Retries    int
+}
+
+// beat is shorter behind NAT, so that even pings come within the 30 s for which Linux keeps its
+// shortest mappings.
+func (l *Line) beat(timeout time.Duration) time.Duration {
+	const longestBehindNAT = 4 * time.Second
+	if l.Envelope.Translated {
+		return min(timeout/beats, longestBehindNAT)
+	}
+	return timeout / beats
 }
 
 // A Table watches the connections of one device. It is safe for concurrent use.
@@ -119,8 +130,8 @@ func (w *Watch) Stop() {
 
 // resume follows a sign of life from the peer.
 func (w *Watch) resume() {
-	t, beat := w.table, w.timeout/beats
 	line, name, shares := w.conn.Line()
+	t, beat := w.table, line.beat(w.timeout)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if !w.stopped && (!shares || !t.enrol(w, line, name)) {

@@ -28,9 +28,6 @@ const (
 
 	// maxIdle bounds such paths, however many addresses we answer.
 	maxIdle = 1024
-
-	// Doors is from how many further ports a device dials a forwarded address.
-	Doors = 32
 )
 
 // An Exit is the way from a device to the network.

@@ -78,12 +78,16 @@ func (t *nat) mapAnew(from *Host, sent tuple) tuple {
 	if s := t.services[sent.dst]; s != nil {
 		mapped.dst, s.turn = s.servers[s.turn], (s.turn+1)%len(s.servers)
 	}
+	source := sent.src.Addr()
 	public, masquerades := t.public[from]
-	for i := 0; masquerades && !from.has(mapped.dst.Addr()) && public.Is4() == mapped.dst.Addr().Is4() && i < tries; i++ {
-		mapped.src = netip.AddrPortFrom(public, uint16(firstPort+t.random.IntN(ports)))
-		if _, taken := t.mappings[mapped.reversed()]; !taken {
+	if masquerades = masquerades && !from.has(mapped.dst.Addr()) && public.Is4() == source.Is4(); masquerades {
+		source = public
+	}
+	for i := range tries {
+		if _, taken := t.mappings[mapped.reversed()]; !taken && (i > 0 || !masquerades) {
 			break
 		}
+		mapped.src = netip.AddrPortFrom(source, uint16(firstPort+t.random.IntN(ports)))
 	}
 	t.mappings[sent], t.mappings[mapped.reversed()] = mapped, sent.reversed()
 	return mapped

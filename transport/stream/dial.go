@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"time"
 
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/internal/channel"
@@ -42,8 +43,13 @@ func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 	if err != nil || len(targets) == 0 || ctx.Err() != nil {
 		return nil, cmp.Or(ctx.Err(), err, fmt.Errorf("%w: %q has no address", transport.ErrUnreachable, addr))
 	}
-	for tried, spread := []*trunk.Trunk(nil), true; ; {
-		t, pending, leads := trunks.next(dev, targets, cfg.trunkSettings(), tried, spread)
+	for tried := []*trunk.Trunk(nil); ; {
+		t, pending, leads := trunks.next(dev, targets, cfg.trunkSettings(), tried)
+		if t != nil && leads {
+			if e := explore(ctx, dev, addr, cfg, pending); e != nil {
+				return e, nil
+			}
+		}
 		if t != nil {
 			s, err := t.Open(ctx, targets[0].Port, cfg.options())
 			if !errors.Is(err, trunk.ErrElsewhere) {
@@ -56,10 +62,6 @@ func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 			e, err := connect(ctx, dev, addr, cfg)
 			_, shared := e.(*trunk.Stream)
 			trunks.finish(pending, shared || ctx.Err() != nil, err)
-			if spread && errors.Is(err, transport.ErrFull) { // a trunk that exists may still have room
-				spread = false
-				continue
-			}
 			return e, err
 		}
 		select {
@@ -69,14 +71,30 @@ func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 		}
 		switch {
 		case pending.tryAgain:
-		case spread && errors.Is(pending.err, transport.ErrFull):
-			spread = false
 		case errors.Is(pending.err, transport.ErrUnreachable):
 			return nil, pending.err
 		default: // the peer has no trunks, or its refusal may be older than this dial
 			return connect(ctx, dev, addr, cfg)
 		}
 	}
+}
+
+// explorePatience is how long a dial waits for a further server, when it could use one that it has.
+const explorePatience = time.Second
+
+// explore makes an attempt that is only to find another server, and returns nil if that fails.
+func explore(ctx context.Context, dev *transport.Device, addr string, cfg Config, a *attempt) end {
+	patience := explorePatience
+	if deadline, ok := ctx.Deadline(); ok {
+		patience = min(patience, time.Until(deadline)/2)
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	e, err := connect(ctx, dev, addr, cfg)
+	if trunks.finish(a, true, err); err != nil {
+		return nil
+	}
+	return e
 }
 
 // waitError is the error of a dial whose context ended while another's handshake was under way.

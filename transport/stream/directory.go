@@ -5,7 +5,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/stream/internal/trunk"
 )
@@ -14,7 +13,7 @@ import (
 // lasts only as long as what it names, so a closed device leaves nothing here.
 
 var (
-	trunks    = trunkDirectory{open: make(map[trunkKey][]*trunk.Trunk), pending: make(map[attemptKey]*attempt)}
+	trunks    = trunkDirectory{open: make(map[trunkKey][]*trunk.Trunk), pending: make(map[attemptKey]*attempt), fruitless: make(map[trunkKey]int)}
 	listeners = listenerDirectory{byPort: make(map[portKey][]*listener)}
 )
 
@@ -40,36 +39,45 @@ type attempt struct {
 }
 
 type trunkDirectory struct {
-	mu      sync.Mutex
-	open    map[trunkKey][]*trunk.Trunk // the latest first
-	pending map[attemptKey]*attempt
+	mu        sync.Mutex
+	open      map[trunkKey][]*trunk.Trunk // the latest first
+	pending   map[attemptKey]*attempt
+	fruitless map[trunkKey]int // tries since the last that found a server
 }
+
+// A forwarded address may lead to further servers, so dials to it make new trunks until so many
+// in a row have found none. A server among five that is chosen at random is missed 3 times in 100.
+const fruitlessTries = 16
 
 // next returns a trunk to one of the targets that has not been tried. If there is none it
 // returns the attempt to make one, and whether that is the caller's to make and finish. With
-// spread it also does so for a forwarded address, until that has a trunk for each door.
-func (d *trunkDirectory) next(dev *transport.Device, targets []transport.Addr, settings trunkSettings, tried []*trunk.Trunk, spread bool) (_ *trunk.Trunk, _ *attempt, leads bool) {
+// both a trunk and an attempt, the caller is to look for another server, and fall back on the trunk.
+func (d *trunkDirectory) next(dev *transport.Device, targets []transport.Addr, settings trunkSettings, tried []*trunk.Trunk) (t *trunk.Trunk, _ *attempt, leads bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	key := attemptKey{trunkKey{dev, targets[0].Device, settings}, targets[0].Port}
 	for _, target := range targets {
-		open := d.open[trunkKey{dev, target.Device, settings}]
+		own := trunkKey{dev, target.Device, settings}
+		open := d.open[own]
 		i := slices.IndexFunc(open, func(t *trunk.Trunk) bool { return !slices.Contains(tried, t) })
-		switch {
-		case i < 0:
-		case !open[i].IsForwarded():
-			return open[i], nil, false
-		case !spread || len(open) >= path.Doors:
-			t := open[i]
-			open[i+copy(open[i:], open[i+1:])] = t // so that they take turns
+		if i < 0 {
+			continue
+		}
+		if t = open[i]; !t.Peer().Forwarded {
 			return t, nil, false
 		}
+		open[i+copy(open[i:], open[i+1:])] = t // so that the servers take turns
+		if len(tried) > 0 || d.pending[key] != nil || d.fruitless[own] >= fruitlessTries {
+			return t, nil, false
+		}
+		d.fruitless[own]++
+		break
 	}
-	key := attemptKey{trunkKey{dev, targets[0].Device, settings}, targets[0].Port}
 	if a := d.pending[key]; a != nil {
 		return nil, a, false
 	}
 	d.pending[key] = &attempt{key: key, done: make(chan struct{})}
-	return nil, d.pending[key], true
+	return t, d.pending[key], true
 }
 
 func (d *trunkDirectory) finish(a *attempt, tryAgain bool, err error) {
@@ -88,10 +96,17 @@ func (d *trunkDirectory) start(key trunkKey, t *trunk.Trunk, conn *transport.QPC
 		<-listed
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		removeFrom(d.open, key, t)
+		if removeFrom(d.open, key, t); d.open[key] == nil {
+			delete(d.fruitless, key)
+		}
 	})
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	if peer := t.Peer(); peer.Forwarded && slices.ContainsFunc(d.open[key], func(other *trunk.Trunk) bool { return other.Serves(peer.Life) }) {
+		t.Retire()
+		return
+	}
+	delete(d.fruitless, key)
 	d.open[key] = slices.Insert(d.open[key], 0, t)
 }
 

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/hello"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
@@ -140,11 +141,27 @@ func (t *Trunk) Start(conn *transport.QPConn, ended func()) {
 	t.advance()
 }
 
-// IsForwarded reports whether the address that was dialled is not the server's own, so that
-// another trunk to it may lead to another server.
-func (t *Trunk) IsForwarded() bool {
-	quick := t.eng.Owner(t.quick.ch.QP.QPN())
-	return quick != nil && quick.Introduced() != nil && quick.Introduced().Forwarded
+// Peer returns what the server has said of itself, as far as that is known.
+func (t *Trunk) Peer() (peer path.Peer) {
+	if quick := t.eng.Owner(t.quick.ch.QP.QPN()); quick != nil {
+		return *cmp.Or(quick.Introduced(), &peer)
+	}
+	return peer
+}
+
+// Serves reports whether the trunk takes new streams to a life of a device.
+func (t *Trunk) Serves(life hello.Life) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return !t.retired && t.Peer().Life == life
+}
+
+// Retire has a client's trunk take no further streams, and end with its last.
+func (t *Trunk) Retire() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.retired = true
+	t.noteIdle()
 }
 
 // Withdraw frees a trunk that has not started, and leaves the first channel to the caller.
@@ -201,6 +218,8 @@ func (t *Trunk) forget(s *Stream) {
 func (t *Trunk) noteIdle() {
 	switch {
 	case len(t.streams) > 0 || !t.started || t.err != nil:
+	case t.door == nil && t.retired:
+		t.idler.reset(0)
 	case t.door == nil:
 		t.idler.reset(clientLinger)
 	default:

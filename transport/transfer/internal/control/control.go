@@ -19,8 +19,10 @@ const (
 	// connection holds unread, so a slow server never holds up the data behind them.
 	Window = 64
 
-	// MaxName bounds a name and a token, and MaxBody a notice and the text of a refusal.
+	// MaxName bounds a name and a token.
 	MaxName = 1024
+
+	// MaxBody bounds a notice and the text of a refusal.
 	MaxBody = 4096
 
 	headerLen = 40
