@@ -37,6 +37,12 @@ const (
 	DropMemoryFailed   DropReason = "memory_failed"   // a region's store or persistence hook failed
 	DropBadMAD         DropReason = "bad_mad"         // not a usable connection-management message
 	DropRefused        DropReason = "refused"         // a connection request that no listener would take
+	DropCleartext      DropReason = "cleartext"       // not encrypted, as this device demands
+	DropEncrypted      DropReason = "encrypted"       // from a device that encrypts, as this one does not
+	DropUnknownSession DropReason = "unknown_session" // belongs to no encrypted session of this device
+	DropForged         DropReason = "forged"          // fails its authentication, so is damaged or made up
+	DropReplayed       DropReason = "replayed"        // authentic, but has come before or is too old
+	DropHandshake      DropReason = "handshake"       // has ended an encrypted handshake that failed
 	DropSendFailed     DropReason = "send_failed"     // outbound: the socket did not take it
 )
 

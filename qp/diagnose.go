@@ -15,8 +15,9 @@ const surelyFits = 1024
 type evidence struct {
 	heard    bool          // an acceptable packet has come from the peer
 	stranger link.Envelope // of the latest packet with the wrong addresses
-	badICRCs uint64        // the count before this connection
-	largest  int           // payload that is known to have crossed the path
+	pin      link.Pin
+	badICRCs uint64 // the count before this connection
+	largest  int    // payload that is known to have crossed the path
 
 	answered    bool // a response has come while unacked was answeredAt
 	answeredAt  seq
@@ -82,7 +83,7 @@ func (r *requester) explainSilence() error {
 		return fmt.Errorf("%s: every packet from the peer (%d) failed its ICRC; NAT or a proxy is likely rewriting addresses or ports", what, badICRCs)
 	case !e.heard && e.stranger.Src.IsValid():
 		return fmt.Errorf("%s: packets came from an unexpected address, %v instead of %v; pin the peer's source address, or connect to that one",
-			what, direction{e.stranger.Src, e.stranger.Dst}, direction{r.set.route.Dst, r.set.route.Src})
+			what, origin(e.stranger), direction{r.set.route.Dst, r.set.route.Src})
 	case r.unacked == 0 && e.stray:
 		return fmt.Errorf("%s: the peer answered for PSN %v, which was never sent; the first PSN is wrong at one end", what, e.strayPSN)
 	case alive && e.laterResult && len(r.fetches) > 1 && (!r.selective || r.sq.at(r.head).op != Read): // an extended READ takes no slot
@@ -159,6 +160,20 @@ func (r *requester) explainBadResponse(p *packet.Packet, w *sendWQE, size int) *
 type direction struct{ from, to netip.AddrPort }
 
 func (d direction) String() string { return fmt.Sprintf("%v to %v", d.from.Addr(), d.to.Addr()) }
+
+// An origin prints where a packet has come from that is not the peer's.
+type origin link.Envelope
+
+func (o origin) String() string {
+	text := direction{o.Src, o.Dst}.String()
+	if o.Session == nil {
+		return text
+	}
+	if _, doubt := o.Session.Vouch(); doubt != nil {
+		return fmt.Sprintf("%s (unverified: %v)", text, doubt)
+	}
+	return fmt.Sprintf("%s (in another session, from UDP port %d)", text, o.Src.Port())
+}
 
 // datagramSummary prints a packet that could not be decoded.
 type datagramSummary struct {

@@ -40,5 +40,5 @@ func (o *owner) Line() (keepalive.Line, hello.Name, bool) {
 
 func (o *owner) IsConnectedTo(arrived link.Envelope, qpn packet.QPN) bool {
 	state, set := o.shown.getState(), o.shown.settings()
-	return state >= RTR && state != Err && set.peer.QPN == qpn && set.isFromPeer(&arrived)
+	return state >= RTR && state != Err && set.peer.QPN == qpn && set.route.Hears(&arrived)
 }

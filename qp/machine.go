@@ -2,11 +2,9 @@ package qp
 
 import (
 	"cmp"
-	"net/netip"
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 )
@@ -87,19 +85,13 @@ func (m *machine) end(cause error, discard bool) {
 	m.dma.UnbindAll()
 }
 
-// fromPeer reports whether the batch being handled has this connection's addresses.
+// fromPeer reports whether the batch being handled is from this connection's peer.
 func (m *machine) fromPeer() bool {
-	return m.typ == UD && !m.arrival.Translated || m.set.isFromPeer(&m.arrival.Envelope)
-}
-
-// isFromPeer heeds the port only behind NAT, where it tells peers apart. Others may send from any.
-func (s *settings) isFromPeer(e *link.Envelope) bool {
-	return sameIP(e.Src, s.route.Dst) && sameIP(e.Dst, s.route.Src) &&
-		e.Translated == s.route.Translated && (!e.Translated || e.Src.Port() == s.route.Dst.Port())
-}
-
-func sameIP(a, b netip.AddrPort) bool {
-	return a.Addr() == b.Addr() || a.Addr().WithZone("") == b.Addr().WithZone("")
+	arrived := &m.arrival.Envelope
+	if m.typ == UD {
+		return !arrived.Translated && arrived.IsFromClient()
+	}
+	return m.set.route.Hears(arrived) && m.req.seen.pin.Admits(arrived)
 }
 
 // accept decodes a datagram into p, and reports whether it is this queue pair's business.
@@ -115,7 +107,7 @@ func (m *machine) accept(p *packet.Packet, datagram []byte, fromPeer bool) bool 
 		drop(c, packet.DropQPState, RTS, m.state)
 	case !fromPeer:
 		m.req.seen.stranger = m.arrival.Envelope
-		drop(c, packet.DropWrongAddress, direction{m.set.route.Dst, m.set.route.Src}, direction{m.arrival.Src, m.arrival.Dst})
+		drop(c, packet.DropWrongAddress, direction{m.set.route.Dst, m.set.route.Src}, origin(m.arrival.Envelope))
 	case p.Opcode.Transport() != m.typ.transport() && (p.Opcode != packet.CongestionNotification || m.typ != RC):
 		drop(c, packet.DropWrongTransport, m.typ, p.Opcode)
 	default:

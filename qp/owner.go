@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 )
 
@@ -26,13 +27,9 @@ func (o *owner) Reading() engine.Reading {
 	return engine.Reading{Sent: s.PacketsSent, Resent: s.Retransmitted, MTU: o.shown.settings().mtu, Peer: o.Introduced()}
 }
 
-// A way is what only a handshake knows of a route.
-type way struct {
-	port       uint16
-	translated bool
-}
+func (o *owner) Follow(way link.Envelope) { o.nextWay.Store(&way) }
 
-func (o *owner) Follow(port uint16, translated bool) { o.nextWay.Store(&way{port, translated}) }
+func (o *owner) Route() link.Envelope { return o.shown.settings().route.Envelope }
 
 func (o *owner) UncapReads() {
 	q := (*QP)(o)

@@ -3,6 +3,7 @@ package qp
 import (
 	"time"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
 )
@@ -51,12 +52,31 @@ func (o *owner) Bounced(psn packet.PSN) {
 	}
 }
 
-// forsake fails the queue pair as if its retries had run out.
-func (q *QP) forsake(why error) {
-	if !q.m.set.isConnection || q.ended != nil {
+func (o *owner) Sever(isBroken func(engine.Bond) bool, why error) {
+	q := (*QP)(o)
+	q.borrow()
+	defer q.giveBack()
+	if q.ended != nil {
 		return
 	}
 	q.receiveNow()
+	r, set := &q.m.req, &q.m.set
+	bond := engine.Bond{Route: set.route.Envelope, QPN: set.peer.QPN, Holder: r.seen.pin.Holder, Unheard: r.high > 0 && !r.seen.heard}
+	if set.route.Dst.IsValid() && isBroken(bond) {
+		q.failAsUnanswered(why)
+	}
+}
+
+// forsake fails a connection.
+func (q *QP) forsake(why error) {
+	if q.m.set.isConnection && q.ended == nil {
+		q.receiveNow()
+		q.failAsUnanswered(why)
+	}
+}
+
+// failAsUnanswered fails the queue pair as if its retries had run out.
+func (q *QP) failAsUnanswered(why error) {
 	switch r, failure := &q.m.req, (&Error{Status: RetryExceeded, Cause: why}); {
 	case r.state == Err:
 	case r.head < r.started:

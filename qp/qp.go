@@ -36,7 +36,7 @@ type QP struct {
 	rq    *recvQueue
 	shown snapshot
 
-	nextWay atomic.Pointer[way] // for Connect
+	nextWay atomic.Pointer[link.Envelope] // for Connect
 
 	// The task's step lock guards the rest. It is held by whoever runs a step, and
 	// between steps by calls that must take effect before they return (borrow.go).

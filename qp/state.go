@@ -114,7 +114,8 @@ func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 		return err
 	}
 	if way != nil {
-		next.route.Src, next.route.Translated = netip.AddrPortFrom(next.route.Src.Addr(), way.port), way.translated
+		next.route.Src = netip.AddrPortFrom(next.route.Src.Addr(), way.Src.Port())
+		next.route.Translated, next.route.Session = way.Translated, way.Session
 	}
 	q.enter(RTR, next)
 	q.enter(RTS, next)

@@ -15,6 +15,10 @@ import (
 
 // receiveBounce is called by whoever uses a socket, and does not wait.
 func (d *Device) receiveBounce(b link.Bounce) {
+	if d.eng.Seal != nil {
+		d.eng.Seal.Bounced(b)
+		return
+	}
 	if len(b.Quote) < link.BTHLen {
 		return
 	}

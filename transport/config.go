@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"crypto/tls"
 	"fmt"
 	"net/netip"
 	"strconv"
@@ -26,6 +27,15 @@ type Config struct {
 	// No port means 4791, and ":0" picks a free one. No IP address, or "::", means
 	// every address, and "0.0.0.0" every IPv4 address.
 	Addr string
+
+	// TLS has the device authenticate its peers and encrypt every packet, and take nothing in the
+	// clear. It serves for both roles: the device verifies the servers that it dials, for ServerName
+	// or else the host that is dialled, and its clients as ClientAuth says. It must not be changed
+	// afterwards. See docs/security.md.
+	TLS *tls.Config
+
+	// Key, in place of TLS, is 32 random bytes that all peers share. Whoever has them is trusted.
+	Key []byte
 
 	// Logger is told of address changes, failed queue pairs and dropped packets,
 	// the last at most once a second for each reason. The default is silence.
@@ -54,7 +64,8 @@ type Config struct {
 	Limits Limits
 
 	// Tap is shown every packet that is received, and every one just before it is sent,
-	// so never an answer first. Package capture writes them to a file.
+	// so never an answer first. Package capture writes them to a file. With encryption, these
+	// are the packets inside.
 	// OnDrop is told of every packet that is dropped or refused. Both are
 	// called on the data path, from many goroutines at once. They must not block,
 	// call into the device or its queue pairs, or keep the payload.

@@ -45,8 +45,7 @@ func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, cfg QPConnC
 	if err := checkData(cfg.PrivateData, len(req.Private)-mad.IPHeaderLen); err != nil {
 		return nil, err
 	}
-	x, err := d.callEach(ctx, addr, cfg.Attr.Source, func(call cm.Call, mtu int) (*cm.Exchange, error) {
-		d.chooseDoor(&call.Path)
+	x, err := d.callEach(ctx, addr, cfg.Attr.Source, d.chooseDoor, func(call cm.Call, mtu int) (*cm.Exchange, error) {
 		call.Data, call.Path.TrafficClass = cfg.PrivateData, *cmp.Or(cfg.Attr.TrafficClass, t.defaults.TrafficClass)&^link.ECNMask
 		req.MTU = min(mtu, cmp.Or(cfg.Attr.MTU, mtu))
 		return d.negotiate(ctx, q, call, req)
@@ -63,7 +62,7 @@ func (d *Device) negotiate(ctx context.Context, q *qp.QP, call cm.Call, req mad.
 	defer gauge.Close()
 	for stale := 0; ; {
 		req.MTU, call.Probed = gauge.Offer(req.MTU)
-		x, err := d.call(ctx, q.Failed(), func(m *cm.Machine) *cm.Exchange { return m.Connect(call, req) })
+		x, err := d.call(ctx, &call.Path, q.Failed(), func(m *cm.Machine) *cm.Exchange { return m.Connect(call, req) })
 		rejection, rejected := errors.AsType[*cm.RejectError](err)
 		switch {
 		case err == nil:
@@ -118,9 +117,9 @@ func (d *Device) Lookup(ctx context.Context, addr string, data []byte) (to qp.De
 	if err := checkData(data, len(mad.SIDRREQ{}.Private)-mad.IPHeaderLen); err != nil {
 		return to, nil, err
 	}
-	x, err := d.callEach(ctx, addr, netip.Addr{}, func(call cm.Call, _ int) (*cm.Exchange, error) {
+	x, err := d.callEach(ctx, addr, netip.Addr{}, func(*link.Envelope) {}, func(call cm.Call, _ int) (*cm.Exchange, error) {
 		call.Data = data
-		x, err := d.call(ctx, nil, func(m *cm.Machine) *cm.Exchange { return m.Lookup(call) })
+		x, err := d.call(ctx, &call.Path, nil, func(m *cm.Machine) *cm.Exchange { return m.Lookup(call) })
 		return x, publicError(err)
 	})
 	if err != nil {
@@ -131,15 +130,19 @@ func (d *Device) Lookup(ctx context.Context, addr string, data []byte) (to qp.De
 }
 
 // callEach calls try for each address of addr, until one is neither refused nor
-// unreachable.
-func (d *Device) callEach(ctx context.Context, addr string, source netip.Addr, try func(call cm.Call, mtu int) (*cm.Exchange, error)) (*cm.Exchange, error) {
+// unreachable. Each route first goes through steer.
+func (d *Device) callEach(
+	ctx context.Context, addr string, source netip.Addr, steer func(*link.Envelope), try func(call cm.Call, mtu int) (*cm.Exchange, error),
+) (*cm.Exchange, error) {
 	t, err := parseTarget(addr)
 	if err != nil {
 		return nil, err
 	}
 	routes, err := d.routesTo(ctx, t, source)
 	for i, route := range routes {
-		x, failure := try(cm.Call{Path: route.Envelope, Port: t.port, Patience: patience(ctx, len(routes)-i)}, route.MTU)
+		call := cm.Call{Path: route.Envelope, Port: t.port, Patience: patience(ctx, len(routes)-i)}
+		steer(&call.Path)
+		x, failure := d.callInSession(ctx, t.name(), call, func(call cm.Call) (*cm.Exchange, error) { return try(call, route.MTU) })
 		if ctx.Err() != nil || !errors.Is(failure, ErrRefused) && !errors.Is(failure, ErrUnreachable) {
 			return x, failure
 		}
@@ -189,7 +192,7 @@ func patience(ctx context.Context, remaining int) time.Duration {
 }
 
 // call begins an exchange and waits for the peer's answer.
-func (d *Device) call(ctx context.Context, qpFailed <-chan struct{}, begin func(*cm.Machine) *cm.Exchange) (x *cm.Exchange, err error) {
+func (d *Device) call(ctx context.Context, path *link.Envelope, qpFailed <-chan struct{}, begin func(*cm.Machine) *cm.Exchange) (x *cm.Exchange, err error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
@@ -200,6 +203,7 @@ func (d *Device) call(ctx context.Context, qpFailed <-chan struct{}, begin func(
 	case <-x.Ready():
 	case <-x.Ended():
 	case <-qpFailed:
+	case <-sessionEnded(path):
 	case <-ctx.Done():
 	}
 	if x.IsReady() {
@@ -216,7 +220,7 @@ func giveUp(ctx context.Context, m *cm.Machine, x *cm.Exchange) error {
 	if x.IsReady() {
 		return nil
 	}
-	err := cmp.Or(ctx.Err(), errQPStopped)
+	err := cmp.Or(ctx.Err(), whyStopped(&x.Path))
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("%w (%w)", err, m.Unanswered(x))
 	}

@@ -58,6 +58,10 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	if err != nil {
 		return err
 	}
+	encryption, err := cfg.encryption()
+	if err != nil {
+		return err
+	}
 	opts := link.Options{Buffer: cmp.Or(cfg.SocketBuffer, defaultSocketBuffer), Portable: cfg.Portable, Bounced: d.receiveBounce}
 	poll := *cmp.Or(cfg.Poll, new(defaultPoll))
 	if opts.Buffer < 0 || poll < 0 {
@@ -67,7 +71,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 		return err
 	}
 	d.events = newEventQueue(d.log)
-	d.addresses = newAddresses(env.Network, d.sockets)
+	d.addresses = newAddresses(env.Network, d.sockets, engine.Overhead(encryption))
 	granted := d.sockets.info()
 	if !granted.Batched {
 		poll = 0 // only Linux's batched path polls; in virtual time a spell would never end
@@ -76,7 +80,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 		Env: env, Sockets: engineSockets{d.sockets, d.addresses}, Granted: granted, Poll: poll,
 		Limits: limits, UnreadLimitIsSet: cfg.Limits.UnreadMemory != 0,
 		Log: d.log, Tap: cfg.Tap, OnDrop: cfg.OnDrop, AcceptBadICRC: cfg.AcceptBadICRC, Management: d.receiveManagement,
-		NoExtensions: cfg.NoExtensions,
+		NoExtensions: cfg.NoExtensions, TLS: encryption, FailFast: cfg.FailFast,
 	})
 
 	// Watching starts first, so that no change falls between the two.
@@ -88,7 +92,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	if err != nil {
 		return errors.Join(err, d.sockets.close())
 	}
-	d.startCM(cfg.FailFast)
+	d.startCM()
 	d.eng.Start(d.sockets.receiving())
 	d.log.Info("device open", zap.Stringer("addr", d.Addr()))
 	return nil

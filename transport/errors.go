@@ -32,6 +32,10 @@ var (
 	// gone or restarted.
 	ErrUnreachable = channel.ErrUnreachable
 
+	// ErrEncryption means that only one end encrypts, or that one has refused the other's certificate
+	// or key. The error of package tls or x509 behind it is wrapped too.
+	ErrEncryption = link.ErrEncryption
+
 	// ErrClosedByPeer means that the peer ended the connection or the request.
 	ErrClosedByPeer = cm.ErrClosedByPeer
 )
@@ -65,6 +69,8 @@ func publicError(err error) error {
 	switch {
 	case rejected && rejection.Reason == mad.ReasonServiceID:
 		return ErrRefused
+	case rejected && engine.IsDemandForEncryption(rejection.Data):
+		return engine.ErrPeerEncrypts
 	case rejected:
 		return &RejectError{Reason: rejection.Reason, PrivateData: rejection.Data}
 	case errors.Is(err, cm.ErrSilent):

@@ -16,10 +16,11 @@ import (
 
 // addresses keeps a device's GID table in step with the host.
 type addresses struct {
-	network link.Network
-	sockets *sockets
-	bound   netip.Addr // invalid on a wildcard device
-	table   *gid.Table
+	network  link.Network
+	sockets  *sockets
+	bound    netip.Addr // invalid on a wildcard device
+	table    *gid.Table
+	overhead int // of encryption
 
 	linkMTU  atomic.Int64 // the largest among the entries
 	loopback atomic.Bool  // 127.0.0.0/8 is served; hosts list only one address of it
@@ -41,8 +42,8 @@ type change struct {
 	events []qp.EventType
 }
 
-func newAddresses(network link.Network, s *sockets) *addresses {
-	a := &addresses{network: network, sockets: s, table: gid.NewTable(0), entries: make(map[gid.Entry]slot)}
+func newAddresses(network link.Network, s *sockets, overhead int) *addresses {
+	a := &addresses{network: network, sockets: s, overhead: overhead, table: gid.NewTable(0), entries: make(map[gid.Entry]slot)}
 	if ip := s.addr.Addr(); !ip.IsUnspecified() {
 		a.bound = ip
 	}
@@ -173,7 +174,7 @@ func (a *addresses) addNew(current []link.Address) (added bool) {
 func (a *addresses) updatePort() {
 	linkMTU, pathMTU, loopback, state := 0, 0, false, gid.PortDown
 	for _, s := range a.entries {
-		linkMTU, pathMTU = max(linkMTU, s.addr.MTU), max(pathMTU, path.LargestMTU(s.addr.IP, s.addr.MTU))
+		linkMTU, pathMTU = max(linkMTU, s.addr.MTU), max(pathMTU, path.LargestMTU(s.addr.IP, s.addr.MTU-a.overhead))
 		loopback, state = loopback || s.addr.IP.Is4() && s.addr.IP.IsLoopback(), gid.PortActive
 	}
 	a.linkMTU.Store(int64(linkMTU))

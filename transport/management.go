@@ -16,7 +16,7 @@ import (
 
 // startCM starts the connection manager. It runs whether or not anything
 // listens, so that a request for an unused port is refused at once.
-func (d *Device) startCM(failFast bool) {
+func (d *Device) startCM() {
 	// A stream of its own keeps its timers from disturbing a seeded device's keys.
 	var seed []byte
 	for range 4 {
@@ -38,7 +38,7 @@ func (d *Device) startCM(failFast bool) {
 			d.eng.Drop(engine.Detail(d.eng, drop, "", refusedRequest{request, why}))
 		},
 		Rand:       rand.NewChaCha8([32]byte(seed)).Uint64,
-		MaxPending: d.eng.Limits.PendingConnections, FailFast: failFast,
+		MaxPending: d.eng.Limits.PendingConnections, FailFast: d.eng.FailFast,
 	})
 }
 
@@ -86,6 +86,10 @@ func (d *Device) receiveManagement(envelope link.Envelope, datagram []byte) {
 			drop.Reason, drop.Actual = packet.DropRefused, "a request at a port that is only for dialling"
 			break
 		}
+		if isRequest(msg) && !envelope.IsFromClient() {
+			drop.Reason, drop.Actual = packet.DropRefused, "a request from a peer that is verified only as a server"
+			break
+		}
 		if d.eng.Manager.Deliver(envelope, msg) {
 			return
 		}
@@ -105,14 +109,14 @@ func isRequest(msg mad.Message) bool {
 // sendManagement sends one message to a peer's QP 1. A failure is counted,
 // and repaired like any other loss.
 func (d *Device) sendManagement(envelope link.Envelope, msg mad.Message) {
-	p := packet.Packet{Payload: mad.Append(nil, msg)}
-	p.Opcode, p.PKey, p.DestQP = packet.UDSendOnly, packet.DefaultPKey, packet.ManagementQPN
-	p.DETH.QKey, p.DETH.SrcQP = mad.QKey, packet.ManagementQPN
-	b := link.NewBatch(p.Opcode.Len(mad.Len))
+	b := link.NewBatch(packet.UDSendOnly.Len(mad.Len))
 	defer b.Free()
-	b.Envelope, b.Buf = envelope, p.Append(b.Buf)
+	b.Envelope, b.Buf = envelope, cm.AppendPacket(b.Buf, msg)
 	b.Size = len(b.Buf)
-	if err := d.eng.Paths.Send(b); errors.Is(err, link.ErrBlocked) {
+	switch err := d.eng.Paths.Send(b); {
+	case errors.Is(err, link.ErrBlocked):
 		d.eng.Manager.Undelivered(envelope.Dst, msg, link.ErrBlocked)
+	case link.IsFinal(err):
+		d.eng.Manager.Undelivered(envelope.Dst, msg, err)
 	}
 }

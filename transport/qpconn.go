@@ -3,6 +3,7 @@ package transport
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"fmt"
 	"net"
 	"net/netip"
@@ -70,6 +71,10 @@ type ConnInfo struct {
 	// Translated means that NAT lies between the ends. Remote is then the address that the
 	// peer's packets come from here.
 	Translated bool
+
+	// TLS has the peer's verified identity, or is nil if the device does not encrypt. Connections
+	// share it, so it must not be changed.
+	TLS *tls.ConnectionState
 
 	// How many READs and atomics this end may issue at once, and how many it
 	// serves. Of a request, the most that the peer would agree to.
@@ -208,5 +213,5 @@ func describeRequest(x *cm.Exchange, service mad.ServiceID, ours bool) ConnInfo 
 		}
 		return Addr{Device: device, Port: service.Port()}
 	}
-	return ConnInfo{Local: end(x.Path.Src, ours), Remote: end(x.Path.Dst, !ours), Translated: x.Path.Translated}
+	return ConnInfo{Local: end(x.Path.Src, ours), Remote: end(x.Path.Dst, !ours), Translated: x.Path.Translated, TLS: tlsOf(&x.Path)}
 }

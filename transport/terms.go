@@ -121,7 +121,7 @@ func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info ConnInfo) error {
 	attr.SendPSN = &peer.PSN
 	t.introduce(t.peerNamed(x, peer.GUID))
 	if owner := t.eng.Owner(t.offer.QPN); owner != nil {
-		owner.Follow(x.Path.Src.Port(), x.Path.Translated)
+		owner.Follow(x.Path)
 	}
 	err := t.qp.Connect(qp.Endpoint{Addr: x.Path.Dst, QPN: peer.QPN, PSN: t.offer.PSN}, attr)
 	if err != nil {

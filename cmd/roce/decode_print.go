@@ -30,6 +30,9 @@ func packetLines(out io.Writer) func(*decode.Record) error {
 }
 
 func describe(r *decode.Record) string {
+	if r.Sealed != "" {
+		return "encrypted " + r.Sealed
+	}
 	p := &r.Packet
 	text := fmt.Sprintf("%v qp=%v psn=%v", p.Opcode, p.DestQP, p.PSN)
 	switch {
@@ -87,6 +90,9 @@ func packetObjects(out io.Writer) func(*decode.Record) error {
 			Opcode: p.Opcode, Name: p.Opcode.String(), DestQP: p.DestQP, PSN: p.PSN, PayloadLen: len(p.Payload),
 			ICRC: r.ICRC, Resent: r.Resent, Unsplit: r.Unsplit, Info: describe(r),
 		}
+		if r.Sealed != "" {
+			object.Name = "ENCRYPTED"
+		}
 		if !r.Time.IsZero() {
 			object.Time = r.Time.UTC().Format(time.RFC3339Nano)
 		}
@@ -134,6 +140,7 @@ func printCaveats(out io.Writer, s *decode.Summary) {
 		{s.Unsplit, "frames that seem to hold a GSO batch, but are cut short or damaged and cannot be split"},
 		{s.Truncated, "packets cut short by the snap length, so that their ICRC is unchecked"},
 		{s.Headless, "datagrams left out because they end, or were cut, before the end of a BTH"},
+		{s.Sealed, "encrypted frames; a capture made with --pcap shows the packets inside"},
 		{s.Malformed, "malformed packets"},
 		{s.Untracked, "packets left out of the summary because it has too many QPs"},
 		{s.UnknownLink, "frames left out because their link type is not supported"},

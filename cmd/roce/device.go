@@ -20,6 +20,7 @@ type deviceFlags struct {
 	pcap         string
 	log          bool
 	noExtensions bool
+	key          keyFile
 
 	logger *zap.Logger // one for all the command's devices, so that their lines do not mix
 }
@@ -28,6 +29,7 @@ func (f *deviceFlags) register(cmd *cobra.Command) {
 	f.registerSocket(cmd)
 	cmd.Flags().StringVar(&f.pcap, "pcap", "", "record every packet in `FILE`, as pcapng")
 	cmd.Flags().BoolVar(&f.log, "log", false, "log dropped packets and other events on standard error")
+	cmd.Flags().Var(&f.key, "key-file", "encrypt, and trust only peers that have the 32 random bytes in `FILE`")
 	cmd.Flags().BoolVar(&f.noExtensions, "no-extensions", false, "speak only standard RoCEv2, even to another roce")
 }
 
@@ -44,7 +46,7 @@ func (f *deviceFlags) config(cmd *cobra.Command) transport.Config {
 		encoder := zapcore.NewConsoleEncoder(zap.NewDevelopmentEncoderConfig())
 		f.logger = zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(cmd.ErrOrStderr())), zap.DebugLevel))
 	}
-	return transport.Config{Addr: f.bind, SocketBuffer: f.socketBuffer, Logger: f.logger, NoExtensions: f.noExtensions}
+	return transport.Config{Addr: f.bind, SocketBuffer: f.socketBuffer, Logger: f.logger, NoExtensions: f.noExtensions, Key: f.key}
 }
 
 // use opens a device, runs do with it, and closes it. A client names the host of

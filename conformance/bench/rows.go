@@ -86,6 +86,7 @@ func allSections() []section {
 			ratio("transfer-read", "Fetched through transfer", "write-64k", atLeast(0.85)),
 			ratio("transfer-read", "Fetched through transfer", "tcp-blocks-read", atLeast(1.2)),
 		}},
+		{"With encryption", sealedRows()},
 		{"Latency", latencyRows()},
 		{"Loss of our own making, in the worst round", cleanRows()},
 		{"Memory and idle cost", costRows()},

@@ -65,7 +65,7 @@ func (f figures) both(name string) float64 { return f[name] + f[serverSide+name]
 // allTrials lists the trials in the order of a round.
 func allTrials() []trial {
 	return slices.Concat(plain(udpBenches()...), verbsTrials(), plain(streamBenches()...),
-		connTrials(), transferTrials(), serviceTrials(), grpcTrials(), idleTrials(), crowdTrials(), pacedTrials(), lossTrials(), sweepTrials(), labTrials())
+		connTrials(), transferTrials(), sealedTrials(), serviceTrials(), grpcTrials(), idleTrials(), crowdTrials(), pacedTrials(), lossTrials(), sweepTrials(), labTrials())
 }
 
 func findTrial(name string) trial {

@@ -102,7 +102,7 @@ func (p perf) run(addr string) (r perftest.Result) {
 
 // openDevice opens a device with default settings, whose counters go into the figures.
 func openDevice(socketBuffer int) *transport.Device {
-	dev := must(transport.Open(transport.Config{Addr: ownAddr(), SocketBuffer: socketBuffer}))
+	dev := must(transport.Open(transport.Config{Addr: ownAddr(), SocketBuffer: socketBuffer, Key: deviceKey}))
 	noteLast(func() {
 		stats := dev.Stats()
 		note(sent, float64(stats.PacketsSent))

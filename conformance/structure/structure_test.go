@@ -25,7 +25,7 @@ const (
 var layers = [][]string{
 	{"packet", "internal/enum", "internal/backoff", "internal/memfault", "internal/pcap"},
 	{"packet/mad", "gid", "internal/hello", "internal/link", "internal/selective"},
-	{"internal/udp", "internal/keepalive", "internal/simnet", "internal/cm", "internal/sched"},
+	{"internal/udp", "internal/keepalive", "internal/simnet", "internal/cm", "internal/sched", "internal/seal"},
 	{"internal/path"},
 	{"internal/engine"},
 	{"mr"},

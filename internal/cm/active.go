@@ -27,15 +27,19 @@ const defaultHopLimit = 64
 // describe the queue pairs. Once the exchange is ready it connects its queue
 // pair and calls [Machine.Confirm].
 func (m *Machine) Connect(call Call, req mad.REQ) *Exchange {
-	path := call.Path
-	req.Service, req.GUID, req.PKey = mad.SpaceTCP+mad.ServiceID(call.Port), m.guid, packet.DefaultPKey
-	req.LocalTimeout, req.RemoteTimeout, req.MaxRetries = ourResponseTime, peerResponseTime, peerRetries
-	req.LocalLID, req.RemoteLID = lid(path.Src), lid(path.Dst)
-	req.LocalGID, req.RemoteGID = path.Src.Addr(), path.Dst.Addr()
-	req.TrafficClass, req.HopLimit = path.TrafficClass, defaultHopLimit
+	req.Service, req.GUID = mad.SpaceTCP+mad.ServiceID(call.Port), m.guid
+	Address(&req, call.Path)
 	x := m.call(requesting, call, &req, req.Private[:])
 	x.qpn = req.QPN
 	return x
+}
+
+// Address fills in the fields of req that describe its path.
+func Address(req *mad.REQ, path link.Envelope) {
+	req.LocalTimeout, req.RemoteTimeout, req.MaxRetries = ourResponseTime, peerResponseTime, peerRetries
+	req.LocalLID, req.RemoteLID = lid(path.Src), lid(path.Dst)
+	req.LocalGID, req.RemoteGID = path.Src.Addr(), path.Dst.Addr()
+	req.TrafficClass, req.HopLimit, req.PKey = path.TrafficClass, defaultHopLimit, packet.DefaultPKey
 }
 
 // Lookup asks for the queue pair of a datagram service.
@@ -97,7 +101,7 @@ func (m *Machine) Confirm(x *Exchange) error {
 	if x.state != answered {
 		return x.Err()
 	}
-	if rtu := (&mad.RTU{Header: x.header()}); x.Path.Translated { // whose server may not keep asking
+	if rtu := (&mad.RTU{Header: x.header()}); x.isRationed() { // whose server may not keep asking
 		m.insist(x, established, rtu, confirmationTime)
 	} else {
 		m.enter(x, established)

@@ -149,7 +149,7 @@ func (m *Machine) finish(x *Exchange, err error, verdict mad.Message) {
 // claimPeerQP records that x uses the peer's queue pair. If a connection has it
 // already, the peer has forgotten that one: it ends, and the claim fails.
 func (m *Machine) claimPeerQP(x *Exchange, offer *mad.Offer) bool {
-	qp := peerQP{x.Path.Dst.Addr(), offer.GUID, offer.QPN}
+	qp := peerQP{x.Path.Dst.Addr(), x.Path.Session, offer.GUID, offer.QPN}
 	if old := m.claims[qp]; old != nil {
 		connected := old.state != pending
 		m.Abandon(old, ErrStale)

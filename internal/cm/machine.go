@@ -80,17 +80,18 @@ type Machine struct {
 
 // A requestKey recognises a request that comes again.
 type requestKey struct {
-	from   netip.AddrPort // with a port only behind NAT
-	device uint64         // the GUID; a lookup has none, so there the UDP port
+	from   sender
+	device uint64 // the GUID; a lookup has none, so there the UDP port
 	id     mad.CommID
 	lookup bool
 }
 
 // A peerQP can be in only one connection at a time.
 type peerQP struct {
-	addr netip.Addr
-	guid mad.GUID
-	qpn  packet.QPN
+	addr    netip.Addr
+	session link.Session
+	guid    mad.GUID
+	qpn     packet.QPN
 }
 
 // NewMachine returns a machine with no listeners.
@@ -134,9 +135,9 @@ func (m *Machine) Next() (due time.Time, ok bool) {
 func (m *Machine) Receive(path link.Envelope, msg mad.Message) {
 	// A source port says nothing about where its sender listens.
 	back := link.Envelope{Src: path.Dst, Dst: netip.AddrPortFrom(path.Src.Addr(), packet.Port)}
-	if path.Translated { // but it is the only way back through NAT
-		back.Dst, back.Translated = path.Src, true
-		m.noteTranslation(back, msg)
+	if path.Translated || path.Session != nil { // but it is the only way back through NAT, and a session's is true
+		back.Dst, back.Translated, back.Session = path.Src, path.Translated, path.Session
+		m.adoptPath(&path, msg)
 	}
 	switch msg := msg.(type) {
 	case *mad.REQ:
@@ -154,9 +155,14 @@ func (m *Machine) Receive(path link.Envelope, msg mad.Message) {
 	}
 }
 
-// noteTranslation has our request's exchange take the form in which the peer answers it.
-func (m *Machine) noteTranslation(back link.Envelope, msg mad.Message) {
-	if x := m.exchanges[msg.Head().Remote]; x != nil && x.state == requesting && senderOf(back) == x.Path.Dst {
+// adoptPath has our request's exchange take the form and the session in which the peer answers it.
+func (m *Machine) adoptPath(arrived *link.Envelope, msg mad.Message) {
+	x := m.exchanges[msg.Head().Remote]
+	switch {
+	case x == nil || x.state != requesting && x.state != lookingUp || x.Path.Session != nil:
+	case arrived.Session != nil && x.Path.Hears(arrived):
+		x.Path.Translated, x.Path.Session = arrived.Translated, arrived.Session
+	case arrived.Session == nil && x.state == requesting && arrived.Src == x.Path.Dst:
 		x.Path.Translated = true
 	}
 }
@@ -213,17 +219,24 @@ func (m *Machine) discard() {
 	}
 }
 
-// senderOf returns what tells the peer that back leads to from others.
-func senderOf(back link.Envelope) netip.AddrPort {
+// A sender tells one peer from others.
+type sender struct {
+	addr    netip.AddrPort // with a port only behind NAT
+	session link.Session
+}
+
+// senderOf returns the peer that back leads to.
+func senderOf(back link.Envelope) sender {
 	if back.Translated {
-		return back.Dst
+		return sender{back.Dst, back.Session}
 	}
-	return netip.AddrPortFrom(back.Dst.Addr(), 0)
+	return sender{netip.AddrPortFrom(back.Dst.Addr(), 0), back.Session}
 }
 
 // hears reports whether a message has come from x's peer, and in the form of its path.
 func (x *Exchange) hears(back link.Envelope) bool {
-	return sameHost(x.Path.Dst, back.Dst) && back.Translated == x.Path.Translated && senderOf(back).Port() == senderOf(x.Path).Port()
+	return sameHost(x.Path.Dst, back.Dst) && back.Translated == x.Path.Translated && back.Session == x.Path.Session &&
+		senderOf(back).addr.Port() == senderOf(x.Path).addr.Port()
 }
 
 func sameHost(a, b netip.AddrPort) bool { return a.Addr().WithZone("") == b.Addr().WithZone("") }
@@ -238,7 +251,7 @@ func lid(addr netip.AddrPort) uint16 {
 
 // withLID returns path, aimed at the UDP port that a peer's LID stands for.
 func withLID(path link.Envelope, lid uint16) link.Envelope {
-	if path.Translated {
+	if path.Translated || path.Session != nil {
 		return path
 	}
 	path.Dst = netip.AddrPortFrom(path.Dst.Addr(), link.PortInLID(lid))

@@ -136,11 +136,12 @@ func (m *Machine) hasRoom(a arrival, l *Listener) bool {
 }
 
 func (m *Machine) turnAway(a arrival, reason mad.Reason, why string) {
-	m.cfg.Send(a.back, refusal(a.msg, reason, nil))
+	m.cfg.Send(a.back, Refusal(a.msg, reason, nil))
 	m.cfg.Refused(a.back.Dst, a.msg, why)
 }
 
-func refusal(request mad.Message, reason mad.Reason, data []byte) mad.Message {
+// Refusal returns the message that turns a request down.
+func Refusal(request mad.Message, reason mad.Reason, data []byte) mad.Message {
 	if lookup, ok := request.(*mad.SIDRREQ); ok {
 		rep := &mad.SIDRREP{Header: answering(request), Status: StatusFor(reason), Service: lookup.Service}
 		copy(rep.Private[:], data)
@@ -223,7 +224,7 @@ func (m *Machine) RejectFor(x *Exchange, reason mad.Reason, data []byte) error {
 }
 
 func (m *Machine) refuse(x *Exchange, reason mad.Reason, data []byte, err error) {
-	m.conclude(x, refusal(x.Request, reason, data), err)
+	m.conclude(x, Refusal(x.Request, reason, data), err)
 }
 
 func (m *Machine) conclude(x *Exchange, verdict mad.Message, err error) {

@@ -32,7 +32,7 @@ func (m *Machine) Abandon(x *Exchange, err error) {
 		}
 		// If the peer missed our REP it asks again, and gets the other refusal.
 		m.cfg.Send(x.Path, &mad.REJ{Header: x.header(), Subject: mad.SubjectOther, Reason: reason})
-		m.finish(x, err, refusal(x.Request, reason, nil))
+		m.finish(x, err, Refusal(x.Request, reason, nil))
 	default:
 	}
 }

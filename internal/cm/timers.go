@@ -68,8 +68,12 @@ func (m *Machine) prepare(x *Exchange, s state, msg mad.Message, patience time.D
 	x.outgoing, x.interval, x.deadline = msg, firstResend, m.now.Add(patience)
 }
 
+// isRationed reports whether the client's address has yet to show that it receives our packets, and
+// is one to which a standard peer would not answer.
+func (x *Exchange) isRationed() bool { return x.Path.Translated && x.Path.Session == nil }
+
 func (m *Machine) transmit(x *Exchange) {
-	if limited := x.state == replied && x.Path.Translated; !limited || x.spare > 0 {
+	if limited := x.state == replied && x.isRationed(); !limited || x.spare > 0 {
 		x.spare--
 		m.cfg.Send(x.Path, x.outgoing)
 	}
@@ -128,7 +132,7 @@ func (m *Machine) Unanswered(x *Exchange) error {
 		return fmt.Errorf("%w: %w", ErrSilent, x.obstacle)
 	case x.acknowledged:
 		return ErrBusy
-	case x.state == requesting && !x.Path.Translated:
+	case x.state == requesting && !x.Path.Translated && x.Path.Session == nil:
 		return fmt.Errorf("%w; if it is up, suspect a firewall, or NAT, which a standard peer cannot cross", ErrSilent)
 	}
 	return ErrSilent
@@ -140,10 +144,10 @@ func (m *Machine) Undelivered(to netip.AddrPort, msg mad.Message, why error) {
 	switch {
 	case x == nil || x.outgoing == nil || !sameHost(x.Path.Dst, to) || msg.Head().Transaction != x.outgoing.Head().Transaction:
 	case x.state == requesting || x.state == lookingUp:
-		if x.obstacle = why; m.cfg.FailFast {
+		if x.obstacle = why; m.cfg.FailFast || link.IsFinal(why) {
 			m.finish(x, m.Unanswered(x), nil)
 		}
-	case x.state == disconnecting && errors.Is(why, link.ErrPortClosed):
+	case x.state == disconnecting && (errors.Is(why, link.ErrPortClosed) || link.IsFinal(why)):
 		m.timeOut(x)
 	}
 }

@@ -175,7 +175,7 @@ func (e *Engine) wantsDetail(reason packet.DropReason) bool {
 func levelFor(reason packet.DropReason) zapcore.Level {
 	switch reason {
 	case packet.DropOutOfSequence, packet.DropDuplicate, packet.DropStaleResponse,
-		packet.DropNoReceive, packet.DropQPState, packet.DropUnknownQP:
+		packet.DropNoReceive, packet.DropQPState, packet.DropUnknownQP, packet.DropUnknownSession, packet.DropReplayed:
 		return zap.DebugLevel
 	default:
 		return zap.WarnLevel

@@ -23,7 +23,12 @@ func (e *exit) Leaving(b *link.Batch) {
 	}
 }
 
-func (e *exit) Send(b *link.Batch) error { return e.Sockets.Socket(b.Src).Send(b) }
+func (e *exit) Send(b *link.Batch) error {
+	if e.Seal != nil {
+		return e.Seal.Send(b)
+	}
+	return (*Engine)(e).sendAsItIs(b)
+}
 
 func (e *exit) SourcePorts(local netip.Addr) []uint16 { return e.Sockets.SourcePorts(local) }
 

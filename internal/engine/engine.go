@@ -5,6 +5,7 @@ package engine
 
 import (
 	crand "crypto/rand"
+	"crypto/tls"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -22,6 +23,7 @@ import (
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/sched"
+	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/packet"
 )
 
@@ -61,6 +63,8 @@ type Config struct {
 	OnDrop           func(packet.Drop)
 	AcceptBadICRC    bool
 	NoExtensions     bool
+	TLS              *tls.Config // nil for a device that does not encrypt
+	FailFast         bool
 
 	// Management is handed each intact packet for QP 1, by a socket's reader.
 	Management func(envelope link.Envelope, datagram []byte)
@@ -72,9 +76,10 @@ type Engine struct {
 	Sched       *sched.Scheduler
 	Paths       *path.Table
 	Keepalive   *keepalive.Table
-	Manager     *cm.Driver // the device sets it before Start
-	MaxInFlight int        // bytes that may be in flight to one peer
-	Extensions  bool       // the device speaks more than standard RoCEv2 to peers that do
+	Seal        *seal.Endpoint // nil without TLS
+	Manager     *cm.Driver     // the device sets it before Start
+	MaxInFlight int            // bytes that may be in flight to one peer
+	Extensions  bool           // the device speaks more than standard RoCEv2 to peers that do
 
 	goroutines sync.WaitGroup // the readers and the gatherer
 	done       chan struct{}
@@ -84,6 +89,7 @@ type Engine struct {
 	unread     atomic.Int64 // bytes in all accounts
 	promised   atomic.Int64 // what streams may add to that without asking
 	seesNAT    atomic.Bool  // a translated packet has come
+	notices    gate         // see mismatch.go
 	traffic    traffic
 	tally      tally
 
@@ -126,7 +132,13 @@ func New(cfg Config) *Engine {
 		random:      rand.NewChaCha8(seed),
 		closers:     make(map[*func()]struct{}),
 	}
-	e.Paths = path.NewTable(path.Config{Clock: cfg.Clock, Exit: (*exit)(e), GSO: cfg.Granted.GSO, MaxInFlight: e.MaxInFlight, Self: e.self(seed)})
+	if cfg.TLS != nil {
+		e.Seal = e.newSeal()
+	}
+	e.Paths = path.NewTable(path.Config{
+		Clock: cfg.Clock, Exit: (*exit)(e), GSO: cfg.Granted.GSO, MaxInFlight: e.MaxInFlight, Self: e.self(seed),
+		Overhead: Overhead(cfg.TLS), NoICRC: cfg.TLS != nil && cfg.Tap == nil,
+	})
 	e.Keepalive = keepalive.NewTable(e.Paths.Ask, streamFor("keepalive", seed))
 	return e
 }
@@ -180,6 +192,9 @@ func (e *Engine) Close() {
 	}
 	e.Sched.Close()
 	e.Paths.Close()
+	if e.Seal != nil {
+		e.Seal.Close()
+	}
 	close(e.done)
 }
 

@@ -8,6 +8,7 @@ import (
 	"github.com/goroce/roce/internal/hello"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/sched"
+	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/packet"
 )
 
@@ -17,6 +18,7 @@ type Ingress struct {
 	reader  *sched.Reader
 	batches link.Batches
 	flow    packet.Flow
+	opener  *seal.Opener // nil unless the device encrypts
 
 	// See translation.go.
 	otherFlow      packet.Flow
@@ -26,7 +28,11 @@ type Ingress struct {
 
 // NewIngress returns an Ingress for the datagrams that come from a receiver.
 func (e *Engine) NewIngress(from link.Receiver) *Ingress {
-	return &Ingress{engine: e, reader: e.Sched.NewReader(from, e.Poll)}
+	in := &Ingress{engine: e, reader: e.Sched.NewReader(from, e.Poll)}
+	if e.Seal != nil {
+		in.opener = e.Seal.NewOpener(in)
+	}
+	return in
 }
 
 // StartReader runs the read loop, the only one there is, until from is closed.
@@ -66,8 +72,11 @@ func (in *Ingress) sort(b *link.Batch) (taken bool) {
 		}
 		return false
 	}
-	e.traffic.packetsReceived.Add(uint64(max(b.Len(), 1)))
-	e.traffic.bytesReceived.Add(uint64(len(b.Buf)))
+	if in.opener != nil && len(b.Buf) > 0 {
+		in.opener.Open(b)
+		return false
+	}
+	e.countReceived(b)
 	if len(b.Buf) == 0 {
 		e.Drop(packet.Drop{Reason: packet.DropTruncated, Peer: b.Src})
 		return false
@@ -111,10 +120,18 @@ func (in *Ingress) sort(b *link.Batch) (taken bool) {
 	return in.deliver(b, runQP, runStart, len(b.Buf))
 }
 
+func (e *Engine) countReceived(b *link.Batch) {
+	e.traffic.packetsReceived.Add(uint64(max(b.Len(), 1)))
+	e.traffic.bytesReceived.Add(uint64(len(b.Buf)))
+}
+
 // reject counts a datagram that failed its check, and reports whether to use
 // it all the same.
 func (in *Ingress) reject(b *link.Batch, datagram []byte, ident packet.Ident) (use bool) {
 	e := in.engine
+	if e.takeSealed(b.Src, datagram) {
+		return false
+	}
 	d := packet.Drop{Reason: packet.DropBadICRC, Peer: b.Src, QPN: link.DestQP(datagram)}
 	if len(datagram) < packet.MinLen {
 		d.Reason = packet.DropTruncated

@@ -6,6 +6,7 @@ import (
 
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/packet"
 )
 
@@ -14,6 +15,8 @@ type Route struct {
 	link.Envelope
 	MTU     int // the largest path MTU
 	LinkMTU int
+
+	overhead int
 }
 
 // Route finds the way to dst, from the address from if that is valid. A port of
@@ -23,6 +26,9 @@ func (e *Engine) Route(from netip.Addr, dst netip.AddrPort) (Route, error) {
 	if !ip.IsValid() || ip.IsUnspecified() {
 		return Route{}, fmt.Errorf("%v is no peer's address; a wildcard device names its own with Route", ip)
 	}
+	if ip.IsMulticast() && e.Seal != nil {
+		return Route{}, seal.ErrMulticast
+	}
 	if port == 0 {
 		port = packet.Port
 	}
@@ -31,7 +37,8 @@ func (e *Engine) Route(from netip.Addr, dst netip.AddrPort) (Route, error) {
 		return Route{}, fmt.Errorf("route to %v: %w", ip, err)
 	}
 	own, _ := e.Sockets.Addr()
-	r := Route{MTU: path.LargestMTU(ip, linkMTU), LinkMTU: linkMTU}
+	r := Route{LinkMTU: linkMTU, overhead: Overhead(e.TLS)}
+	r.MTU = path.LargestMTU(ip, linkMTU-r.overhead)
 	r.Src, r.Dst = netip.AddrPortFrom(src, own.Port()), netip.AddrPortFrom(ip, port)
 	if r.MTU == 0 {
 		return Route{}, r.Fit(path.MinMTU)
@@ -45,5 +52,5 @@ func (r Route) Fit(mtu int) error {
 		return nil
 	}
 	dst := r.Dst.Addr()
-	return fmt.Errorf("path MTU %d needs IP packets of %d bytes, but the link to %v has MTU %d", mtu, path.IPLen(dst, mtu), dst, r.LinkMTU)
+	return fmt.Errorf("path MTU %d needs IP packets of %d bytes, but the link to %v has MTU %d", mtu, path.IPLen(dst, mtu)+r.overhead, dst, r.LinkMTU)
 }

@@ -45,8 +45,14 @@ type Owner interface {
 	// IsConnectedTo reports whether the queue pair works, and has this peer. It does not wait.
 	IsConnectedTo(arrived link.Envelope, qpn packet.QPN) bool
 
-	// Follow has the next Connect take the way of a handshake, from its port and in its form.
-	Follow(port uint16, translated bool)
+	// Follow has the next Connect take the way of a handshake: from its port, in its form and its session.
+	Follow(way link.Envelope)
+
+	// Route returns the way to the peer, or the zero value if there is none. It does not wait.
+	Route() link.Envelope
+
+	// Sever fails the queue pair as if its retries had run out, if its bond is broken.
+	Sever(isBroken func(Bond) bool, why error)
 
 	// Introduce is [path.Flow.Introduce], for the queue pair's flow.
 	Introduce(*path.Peer)

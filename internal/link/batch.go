@@ -34,6 +34,10 @@ type Envelope struct {
 
 	// Translated means that NAT rewrites the addresses on the way, so the ICRC leaves them out.
 	Translated bool
+
+	// Session is that of a packet which a device that encrypts has opened. On a route, nil leaves it
+	// to the device to find one.
+	Session Session
 }
 
 // nowhere stands for both addresses in a translated ICRC. As IPv6 it has no ID that could hide damage.

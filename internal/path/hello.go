@@ -23,7 +23,7 @@ type Self struct {
 // it as dropped, if any. The roll of a question is repeated in its answer.
 func (t *Table) ReceiveHello(arrived link.Envelope, m *hello.Message) packet.DropReason {
 	// Unlike rxe, a device that sends hellos sends from the port at which it listens.
-	back := link.Envelope{Src: arrived.Dst, Dst: arrived.Src, TrafficClass: arrived.TrafficClass, Translated: arrived.Translated}
+	back := link.Envelope{Src: arrived.Dst, Dst: arrived.Src, TrafficClass: arrived.TrafficClass, Translated: arrived.Translated, Session: arrived.Session}
 	if ip := back.Dst.Addr(); ip.IsMulticast() || ip.IsUnspecified() || back.Dst.Port() == 0 {
 		return packet.DropWrongAddress
 	}

@@ -32,16 +32,16 @@ func (p *Path) hold(f *Flow, b *link.Batch) {
 	filled := false
 	for _, datagram := range b.All() {
 		if f.held.Load() { // it must not get ahead of the flow's earlier packets
-			f.heldIn.last = o.batchFor(b.Envelope, len(datagram), f.heldIn.last)
+			f.heldIn.last = p.batchFor(b.Envelope, len(datagram), f.heldIn.last)
 		} else {
-			index := o.batchFor(b.Envelope, len(datagram), 0)
+			index := p.batchFor(b.Envelope, len(datagram), 0)
 			f.heldIn, o.senders = span{first: index, last: index}, append(o.senders, f)
 			f.held.Store(true)
 		}
 		f.heldIn.largest = max(f.heldIn.largest, len(datagram))
 		into := o.batches[f.heldIn.last]
 		into.Buf = append(into.Buf, datagram...)
-		filled = filled || !hasRoom(into)
+		filled = filled || !p.hasRoom(into)
 	}
 	if filled || len(o.batches) > maxHeld {
 		p.emptyOutbox()
@@ -49,9 +49,10 @@ func (p *Path) hold(f *Flow, b *link.Batch) {
 }
 
 // batchFor returns the index of a batch that can take a datagram, looking no earlier than from.
-func (o *outbox) batchFor(e link.Envelope, size, from int) int {
+func (p *Path) batchFor(e link.Envelope, size, from int) int {
+	o := &p.outbox
 	for i := from; i < len(o.batches); i++ {
-		if b := o.batches[i]; b.Size == size && b.Envelope == e && hasRoom(b) {
+		if b := o.batches[i]; b.Size == size && b.Envelope == e && p.hasRoom(b) {
 			return i
 		}
 	}
@@ -61,7 +62,7 @@ func (o *outbox) batchFor(e link.Envelope, size, from int) int {
 	return len(o.batches) - 1
 }
 
-func hasRoom(b *link.Batch) bool { return len(b.Buf) < b.Size*link.Segments(b.Size) }
+func (p *Path) hasRoom(b *link.Batch) bool { return len(b.Buf) < b.Size*p.table.segments(b.Size) }
 
 // Flush sends what waits in the outbox.
 func (p *Path) Flush() {
@@ -77,7 +78,7 @@ func (p *Path) emptyOutbox() {
 	}
 	for i := 0; i < len(o.batches); i++ {
 		b, first := o.batches[i], i
-		if i+1 < len(o.batches) && canEnd(b, o.batches[i+1]) {
+		if i+1 < len(o.batches) && p.canEnd(b, o.batches[i+1]) {
 			i++
 			b.Buf = append(b.Buf, o.batches[i].Buf...)
 		}
@@ -104,8 +105,8 @@ func (p *Path) emptyOutbox() {
 }
 
 // canEnd reports whether next is one datagram that can be the shorter last one of b.
-func canEnd(b, next *link.Batch) bool {
-	return next.Len() == 1 && next.Size < b.Size && next.Envelope == b.Envelope && hasRoom(b)
+func (p *Path) canEnd(b, next *link.Batch) bool {
+	return next.Len() == 1 && next.Size < b.Size && next.Envelope == b.Envelope && p.hasRoom(b)
 }
 
 // blame tells the flows with packets in the batch at an index that it could not be sent.

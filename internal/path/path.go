@@ -75,11 +75,11 @@ func (p *Path) View() View {
 // send seals b and sends it, in one segmented send if the route allows.
 func (p *Path) send(b *link.Batch) error {
 	exit := p.table.cfg.Exit
-	b.Seal(b.Len() > 1 && p.canSegment())
+	p.prepare(b, b.Len() > 1 && p.canSegment())
 	exit.Leaving(b)
 	err := exit.Send(b)
 	if errors.Is(err, link.ErrNoGSO) {
-		b.Seal(false)
+		p.prepare(b, false)
 		err = exit.Send(b)
 		if err == nil { // otherwise the fault was not in the segmenting
 			p.singlyUntil.Store(int64(p.now() + gsoPause))
@@ -87,6 +87,12 @@ func (p *Path) send(b *link.Batch) error {
 	}
 	exit.Left(b, err)
 	return err
+}
+
+func (p *Path) prepare(b *link.Batch, segmented bool) {
+	if b.Counted = segmented; !p.table.cfg.NoICRC {
+		b.Seal(segmented)
+	}
 }
 
 func (p *Path) canSegment() bool {

@@ -51,6 +51,8 @@ type Config struct {
 	Exit        Exit
 	GSO         bool // the sockets can make segmented sends
 	MaxInFlight int  // what this device can take in one burst
+	Overhead    int  // bytes that the exit adds to each datagram
+	NoICRC      bool // nobody would read it
 	Self
 }
 
@@ -77,6 +79,9 @@ func NewTable(cfg Config) *Table {
 	t.timers.try(cfg.Clock)
 	return t
 }
+
+// segments returns how many packets of a size one send can carry.
+func (t *Table) segments(size int) int { return link.Segments(size + t.cfg.Overhead) }
 
 // A key names a path. It has our own port, since a forwarded address may lead to another device
 // from each.

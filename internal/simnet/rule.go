@@ -21,8 +21,16 @@ const (
 type Match struct {
 	From, To *Host                     // nil for any
 	If       func(*packet.Packet) bool // nil for any; runs under the network's lock
+	Opaque   bool                      // it also picks datagrams that are no packets, as encrypted ones are
 	Skip     int                       // matching packets to let by first
 	Count    int                       // how many to pick; negative for no end
+}
+
+func (m *Match) fits(p *packet.Packet) bool {
+	if p == nil {
+		return m.Opaque
+	}
+	return m.If == nil || m.If(p)
 }
 
 // A Rule acts on the packets that its Match picks.
@@ -79,13 +87,13 @@ func (n *Network) applyRules(f *flight, now time.Duration) bool {
 	if len(n.rules) == 0 {
 		return true
 	}
-	var p packet.Packet
+	p := new(packet.Packet)
 	if p.DecodeFromBytes(f.batch.Buf, nil) != nil {
-		return true
+		p = nil
 	}
 	var first *Rule
 	for _, r := range n.rules {
-		if r.picks(f.hop, &p) && first == nil {
+		if r.picks(f.hop, p) && first == nil {
 			first = r
 		}
 	}
@@ -97,7 +105,7 @@ func (r *Rule) spent() bool { return r.hits == r.match.Count }
 
 func (r *Rule) picks(h hop, p *packet.Packet) bool {
 	m := &r.match
-	if r.spent() || m.From != nil && m.From != h.from || m.To != nil && m.To != h.to || m.If != nil && !m.If(p) {
+	if r.spent() || m.From != nil && m.From != h.from || m.To != nil && m.To != h.to || !m.fits(p) {
 		return false
 	}
 	if r.seen++; r.seen <= m.Skip {

@@ -24,7 +24,8 @@ type Match struct {
 
 	// If narrows the choice; see [ACK], [NAK], [Opcode] and [CM]. It is called
 	// as [Config.Tap] is, and must not change or keep the packet. Without it, a rule
-	// passes over the hellos that devices send to QP 0, unless its Count is [All].
+	// passes over the hellos that devices send to QP 0, unless its Count is [All]. It cannot see
+	// into encrypted packets, so pick those without it.
 	If func(*packet.Packet) bool
 
 	Nth   int // the first matching packet to pick, counting from 1; 0 for the next
@@ -81,11 +82,12 @@ func (n *Network) addRule(action simnet.Action, m Match) *Rule {
 	if m.Nth < 0 || m.Count < All {
 		n.t.Fatalf("rocetest: Match has Nth %d and Count %d", m.Nth, m.Count)
 	}
+	opaque := m.If == nil
 	if m.If == nil && m.Count != All {
 		m.If = func(p *packet.Packet) bool { return !hello.Is(p) }
 	}
 	return &Rule{n.sim.AddRule(action, simnet.Match{
-		From: n.own(m.From), To: n.own(m.To), If: m.If, Skip: max(m.Nth-1, 0), Count: cmp.Or(m.Count, 1),
+		From: n.own(m.From), To: n.own(m.To), If: m.If, Opaque: opaque, Skip: max(m.Nth-1, 0), Count: cmp.Or(m.Count, 1),
 	})}
 }
 

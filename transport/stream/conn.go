@@ -3,6 +3,7 @@ package stream
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"fmt"
 	"io"
 	"net"
@@ -29,6 +30,7 @@ type end interface {
 	Gates() (read, write *pipe.Gate)
 	Addrs() (local, remote transport.Addr)
 	Stats() qp.Stats
+	TLS() *tls.ConnectionState
 
 	// CloseWrite sends the end after what has been written.
 	CloseWrite() error
@@ -97,6 +99,10 @@ func (c *Conn) Write(p []byte) (int, error) {
 	n, err := c.end.Write(p)
 	return n, c.wrap("write", err)
 }
+
+// TLS returns the peer's verified identity, as [transport.ConnInfo] has it. It returns nil if the
+// device does not encrypt.
+func (c *Conn) TLS() *tls.ConnectionState { return c.end.TLS() }
 
 // CloseWrite ends this direction: the peer reads [io.EOF] after what was written.
 // It does not wait, and reading goes on.

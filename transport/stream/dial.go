@@ -44,7 +44,7 @@ func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 		return nil, cmp.Or(ctx.Err(), err, fmt.Errorf("%w: %q has no address", transport.ErrUnreachable, addr))
 	}
 	for tried := []*trunk.Trunk(nil); ; {
-		t, pending, leads := trunks.next(dev, targets, cfg.trunkSettings(), tried)
+		t, pending, leads := trunks.next(dev, targets, hostIn(addr), cfg.trunkSettings(), tried)
 		if t != nil && leads {
 			if e := explore(ctx, dev, addr, cfg, pending); e != nil {
 				return e, nil

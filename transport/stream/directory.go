@@ -3,6 +3,7 @@ package stream
 import (
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/goroce/roce/transport"
@@ -22,6 +23,7 @@ type trunkKey struct {
 	dev      *transport.Device
 	peer     netip.AddrPort
 	settings trunkSettings
+	verified string // the host as it was dialled, if the device encrypts
 }
 
 type attemptKey struct {
@@ -52,12 +54,15 @@ const fruitlessTries = 16
 // next returns a trunk to one of the targets that has not been tried. If there is none it
 // returns the attempt to make one, and whether that is the caller's to make and finish. With
 // both a trunk and an attempt, the caller is to look for another server, and fall back on the trunk.
-func (d *trunkDirectory) next(dev *transport.Device, targets []transport.Addr, settings trunkSettings, tried []*trunk.Trunk) (t *trunk.Trunk, _ *attempt, leads bool) {
+func (d *trunkDirectory) next(dev *transport.Device, targets []transport.Addr, host string, settings trunkSettings, tried []*trunk.Trunk) (t *trunk.Trunk, _ *attempt, leads bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	key := attemptKey{trunkKey{dev, targets[0].Device, settings}, targets[0].Port}
+	key := attemptKey{trunkKey{dev, targets[0].Device, settings, host}, targets[0].Port}
 	for _, target := range targets {
-		own := trunkKey{dev, target.Device, settings}
+		own := trunkKey{dev, target.Device, settings, host}
+		if d.open[own] == nil {
+			own.verified = ""
+		}
 		open := d.open[own]
 		i := slices.IndexFunc(open, func(t *trunk.Trunk) bool { return !slices.Contains(tried, t) })
 		if i < 0 {
@@ -87,6 +92,9 @@ func (d *trunkDirectory) finish(a *attempt, tryAgain bool, err error) {
 	a.tryAgain, a.err = tryAgain, err
 	close(a.done)
 }
+
+// hostIn returns the host of an address that has been dialled. It is never empty.
+func hostIn(addr string) string { return addr[:strings.LastIndexByte(addr, ':')+1] }
 
 // start starts a client's trunk, and lists it until it ends.
 func (d *trunkDirectory) start(key trunkKey, t *trunk.Trunk, conn *transport.QPConn) {

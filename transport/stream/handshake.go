@@ -109,7 +109,11 @@ func connect(ctx context.Context, dev *transport.Device, addr string, cfg Config
 		return nil, err
 	}
 	o.ring.Withdraw()
-	trunks.start(trunkKey{dev, info.Remote.Device, cfg.trunkSettings()}, o.trunk, conn)
+	key := trunkKey{dev: dev, peer: info.Remote.Device, settings: cfg.trunkSettings()}
+	if info.TLS != nil {
+		key.verified = hostIn(addr)
+	}
+	trunks.start(key, o.trunk, conn)
 	return o.first, nil
 }
 

@@ -19,7 +19,8 @@ const defaultPatience = 30 * time.Second
 type ClientConfig struct {
 	_ struct{} // keyed literals only
 
-	// Token is for the servers' Authorize, and up to 1,024 bytes long. It travels in the clear.
+	// Token is for the servers' Authorize, and up to 1,024 bytes long. Unless the device
+	// encrypts, it travels in the clear.
 	Token string
 
 	// Patience is how long to try to make a broken connection again, before the operations that

@@ -142,7 +142,7 @@ func (v *visit) open(m *control.Message) control.Message {
 		return refusal(control.Full, fmt.Errorf("a client may have %d segments open", maxSegments))
 	}
 	for range tries {
-		g := &grant{name: m.Name, to: Peer{Addr: v.addr, Token: string(m.Body)}}
+		g := &grant{name: m.Name, to: Peer{Addr: v.addr, Token: string(m.Body), TLS: v.tls}}
 		s.grants[g] = struct{}{}
 		s.mu.Unlock()
 		access, err := s.cfg.Authorize(g.to, g.name)

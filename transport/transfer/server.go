@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -45,6 +46,9 @@ type Peer struct {
 
 	Addr  netip.Addr
 	Token string // from its [ClientConfig]
+
+	// TLS has its verified identity, as in [transport.ConnInfo], or is nil without encryption.
+	TLS *tls.ConnectionState
 }
 
 // A Notice tells a server that a batch is complete.
@@ -126,7 +130,8 @@ func (s *Server) admit(r *transport.Request) {
 	case !s.makeRoomFor(from):
 		_ = r.RejectAsFull()
 	default:
-		v = &visit{server: s, id: asked.ID, addr: from, pd: s.dev.NewPD(), grants: make(map[control.Serial]*grant), turn: make(chan struct{}, 1)}
+		v = &visit{server: s, id: asked.ID, addr: from, tls: r.Info().TLS, pd: s.dev.NewPD()}
+		v.grants, v.turn = make(map[control.Serial]*grant), make(chan struct{}, 1)
 		s.visits[v.id] = v
 		v.attach(r)
 	}

@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"net/netip"
 	"time"
@@ -27,6 +28,7 @@ type visit struct {
 	server *Server
 	id     control.ID
 	addr   netip.Addr
+	tls    *tls.ConnectionState // of its first connection
 	pd     *mr.PD
 
 	// The server's lock guards these.

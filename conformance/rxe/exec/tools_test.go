@@ -92,7 +92,21 @@ func (e end) start(t *testing.T, tl tool, line string, server netip.Addr) *lab.P
 	return l.Nobody.Start(t, slices.Concat(exec, e.flags, []string{"--", "env"}, e.env, words)...)
 }
 
-func (tl tool) run(t *testing.T, server, client end) error {
+// run tries again if perftest's client has overtaken an emulated server. With -R that listens twice,
+// and nothing tells the client when.
+func (tl tool) run(t *testing.T, server, client end) (err error) {
+	for range 5 {
+		if err = tl.runOnce(t, server, client); !errors.Is(err, errRejected) || !server.rxe {
+			break
+		}
+		t.Log(err)
+	}
+	return err
+}
+
+var errRejected = errors.New("the client was rejected")
+
+func (tl tool) runOnce(t *testing.T, server, client end) error {
 	serving := server.start(t, tl, tl.server, server.addr)
 	defer serving.Kill()
 	switch {
@@ -105,6 +119,9 @@ func (tl tool) run(t *testing.T, server, client end) error {
 		serving.WaitOutput("an ID listens")
 	}
 	printed, err := tl.result(client.start(t, tl, tl.client, server.addr))
+	if err != nil && strings.Contains(printed, "RDMA_CM_EVENT_REJECTED") {
+		return errRejected
+	}
 	if err != nil || !strings.Contains(printed, tl.success) {
 		return errors.Join(fmt.Errorf("the client failed, or printed no %q", tl.success), err)
 	}

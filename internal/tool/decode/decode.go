@@ -11,6 +11,7 @@ import (
 
 	"github.com/goroce/roce/internal/hello"
 	"github.com/goroce/roce/internal/pcap"
+	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/internal/selective"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
@@ -27,6 +28,7 @@ type Record struct {
 	Unsplit  bool   // it is too long for one packet, and could not be split
 	CM       string // describes the management message in it, if any
 	Hello    string // likewise, the hello
+	Sealed   string // describes an encrypted datagram, of which the fields below say nothing
 
 	Flags selective.Flags // of selective repeat, on an ACK or a READ request
 	Kept  []Kept          // what an extended ACK names, if its list is valid and was captured
@@ -42,7 +44,7 @@ type Record struct {
 // 4791 or one of ports. A Record is valid only during the call. After an error
 // the summary covers what came before it.
 func Read(in io.Reader, ports []uint16, each func(*Record) error) (*Summary, error) {
-	d := decoder{ports: append([]uint16{packet.Port}, ports...), each: each, summary: newSummary()}
+	d := decoder{ports: append([]uint16{packet.Port}, ports...), each: each, summary: newSummary(), sessions: make(map[seal.ID]bool)}
 	frames, err := pcap.NewReader(in)
 	for err == nil {
 		var frame pcap.Frame
@@ -61,12 +63,13 @@ func Read(in io.Reader, ports []uint16, each func(*Record) error) (*Summary, err
 }
 
 type decoder struct {
-	ports   []uint16
-	each    func(*Record) error
-	summary *Summary
-	unknown pcap.LinkType
-	record  Record
-	padded  []byte
+	ports    []uint16
+	each     func(*Record) error
+	summary  *Summary
+	unknown  pcap.LinkType
+	record   Record
+	padded   []byte
+	sessions map[seal.ID]bool
 }
 
 func (d *decoder) frame(f pcap.Frame) error {
@@ -78,6 +81,10 @@ func (d *decoder) frame(f pcap.Frame) error {
 		return nil
 	}
 	udp, ok := parseUDP(ip)
+	if sealed := d.describeSealed(udp.payload); sealed != "" {
+		d.summary.Sealed++
+		return d.each(&Record{Frame: f.Number, Time: f.Time, Src: udp.src, Dst: udp.dst, ICRC: Encrypted, Sealed: sealed})
+	}
 	if !ok || !d.selects(&udp) {
 		return nil
 	}

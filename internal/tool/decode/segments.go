@@ -22,6 +22,7 @@ type Verdict string
 const (
 	Good       Verdict = "ok"
 	Translated Verdict = "translated" // right in the form for paths with NAT
+	Encrypted  Verdict = "encrypted"  // there is none, and the packet cannot be seen
 	Bad        Verdict = "bad"
 	Truncated  Verdict = "truncated" // the packet's end was not captured
 )

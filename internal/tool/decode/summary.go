@@ -20,6 +20,7 @@ type Summary struct {
 	Unsplit     int    // frames too long for one packet that could not be split
 	Truncated   int    // packets whose end was not captured
 	Headless    int    // datagrams that were too short, or cut too short, for a BTH
+	Sealed      int    // encrypted frames, which are not among the packets
 	Malformed   int    // packets that do not decode
 	Untracked   int    // packets in no Flow, because there were too many
 	UnknownLink int    // frames of a link type that is not understood

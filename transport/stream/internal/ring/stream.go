@@ -4,6 +4,7 @@ package ring
 
 import (
 	"context"
+	"crypto/tls"
 	"time"
 
 	"github.com/goroce/roce/mr"
@@ -174,6 +175,9 @@ func (s *Stream) Addrs() (local, remote transport.Addr) {
 	info := s.qpConn.Info()
 	return info.Local, info.Remote
 }
+
+// TLS returns the handshake of the connection, or nil.
+func (s *Stream) TLS() *tls.ConnectionState { return s.qpConn.Info().TLS }
 
 // Stats returns the queue pair's.
 func (s *Stream) Stats() qp.Stats { return s.ch.QP.Stats() }

@@ -2,6 +2,7 @@ package trunk
 
 import (
 	"context"
+	"crypto/tls"
 	"net"
 
 	"github.com/goroce/roce/internal/engine"
@@ -222,6 +223,9 @@ func (s *Stream) Gates() (read, write *pipe.Gate) { return &s.in.Gate, &s.out }
 
 // Addrs returns this end's address and the peer's.
 func (s *Stream) Addrs() (local, remote transport.Addr) { return s.local, s.remote }
+
+// TLS returns the handshake of the trunk, or nil.
+func (s *Stream) TLS() *tls.ConnectionState { return s.trunk.tls }
 
 // Stats returns the sum of the two lanes'.
 func (s *Stream) Stats() qp.Stats {

@@ -8,6 +8,7 @@ package trunk
 
 import (
 	"cmp"
+	"crypto/tls"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/hello"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
@@ -43,6 +45,7 @@ type Trunk struct {
 
 	// These are set by the time the trunk starts, and the addresses by the time it is a server.
 	local, remote transport.Addr
+	tls           *tls.ConnectionState
 	conn          *transport.QPConn
 	path          *path.Path
 
@@ -105,14 +108,22 @@ func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Strea
 		attr.TrafficClass = cmp.Or(attr.TrafficClass, &theirs.Trunk.TrafficClass)
 	}
 	t.mu.Lock()
-	t.local, t.remote, t.door = info.Local, info.Remote, door
+	t.local, t.remote, t.tls, t.door = info.Local, info.Remote, info.TLS, door
 	t.quick.remote, t.bulk.remote, t.mtu = theirs.Trunk.Quick, theirs.Trunk.Bulk, info.MTU
 	first.local, first.remote = info.Local, info.Remote
 	first.meet(theirs.Terms())
 	first.open = true
 	t.mu.Unlock()
+	way := link.Envelope{Src: info.Local.Device, Translated: info.Translated}
+	if info.TLS != nil {
+		session := t.eng.Seal.Find(info.TLS)
+		if session == nil {
+			return link.ErrSessionOver
+		}
+		way = session.Route()
+	}
 	if bulk := t.eng.Owner(t.bulk.ch.QP.QPN()); bulk != nil {
-		bulk.Follow(info.Local.Device.Port(), info.Translated)
+		bulk.Follow(way)
 	}
 	return t.bulk.ch.QP.Connect(qp.Endpoint{Addr: info.Remote.Device, QPN: theirs.Trunk.QPN, PSN: theirs.Trunk.PSN}, attr)
 }

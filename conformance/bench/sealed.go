@@ -1,0 +1,52 @@
+//go:build linux
+
+package main
+
+import (
+	"bytes"
+	"crypto/tls"
+	"net"
+
+	"github.com/goroce/roce/internal/seal"
+	"github.com/goroce/roce/internal/tool/perftest"
+)
+
+// These trials set encrypted devices beside TLS 1.3 over TCP. Both use AES-128-GCM.
+
+var benchKey = bytes.Repeat([]byte{1}, seal.KeyLen)
+
+// deviceKey is that of the devices which this process opens.
+var deviceKey []byte
+
+var tlsNetwork = network{"tls",
+	func() net.Listener { return must(tls.Listen("tcp", ownAddr(), must(seal.ConfigFor(benchKey)))) },
+	func(addr string) net.Conn { return must(tls.Dial("tcp", addr, must(seal.ConfigFor(benchKey)))) },
+}
+
+func sealed(b bench) bench {
+	server, client := b.server, b.client
+	b.name = "sealed-" + b.name
+	b.server = func() { deviceKey = benchKey; server() }
+	b.client = func(addr string) float64 { deviceKey = benchKey; return client(addr) }
+	return b
+}
+
+func sealedTrials() []trial {
+	calls64 := func(n network) bench {
+		b := calls(64, fixedReply)(n)
+		b.name = n.name + "-calls-64"
+		return b
+	}
+	return plain(
+		sealed(newPerf(perftest.WriteBW, mib).bench("write-1m", gbits)), tlsNetwork.carrier().bulk("tls-bulk", mib),
+		sealed(calls64(streamNetwork)), calls64(tlsNetwork),
+	)
+}
+
+func sealedRows() []row {
+	return []row{
+		ratio("sealed-write-1m", "1 MiB WRITE", "tls-bulk", atLeast(1.1)),
+		ratio("sealed-write-1m", "1 MiB WRITE", "quic-bulk", atLeast(4)),
+		ratio("sealed-stream-calls-64", "Calls on 64 streams", "tls-calls-64", atLeast(1.5)),
+	}
+}

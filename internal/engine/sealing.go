@@ -1,0 +1,98 @@
+package engine
+
+import (
+	"crypto/tls"
+	"net/netip"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/seal"
+	"github.com/goroce/roce/packet"
+)
+
+// This file joins package seal to the queue pairs of a device that encrypts.
+
+// newSeal returns the device's endpoint.
+func (e *Engine) newSeal() *seal.Endpoint {
+	own, _ := e.Sockets.Addr()
+	return seal.New(seal.Config{
+		TLS: e.TLS, Port: own.Port(), FailFast: e.FailFast,
+		Send: e.sendAsItIs, Drop: e.Drop, Routes: e.routes,
+		Unanswered: e.sendFeeler, Failed: e.failUnheard, Ended: e.failWithSession,
+	})
+}
+
+func (e *Engine) sendAsItIs(b *link.Batch) error { return e.Sockets.Socket(b.Src).Send(b) }
+
+// Overhead returns how much longer the packets of a device with these settings are than standard ones.
+func Overhead(settings *tls.Config) int {
+	if settings == nil {
+		return 0
+	}
+	return seal.Overhead
+}
+
+func (e *Engine) routes(yield func(link.Envelope) bool) {
+	for _, o := range e.Owners() {
+		if !o.Ended() && !yield(o.Route()) {
+			return
+		}
+	}
+}
+
+// A Bond is what a queue pair knows of its peer.
+type Bond struct {
+	Route   link.Envelope
+	QPN     packet.QPN
+	Holder  link.Holder
+	Unheard bool // it has sent requests, and had no packet ever
+}
+
+// sever fails the queue pairs that are connected to peer, and whose bond is broken. It does not wait.
+func (e *Engine) sever(peer netip.AddrPort, isBroken func(Bond) bool, why error) {
+	for _, o := range e.Owners() {
+		if remoteQPAt(o.Route().Dst, 0) == remoteQPAt(peer, 0) {
+			go o.Sever(isBroken, why) // which may wait for the application's code
+		}
+	}
+}
+
+// failUnheard ends the queue pairs that were connected by hand to a peer with which no session can be made.
+func (e *Engine) failUnheard(peer netip.AddrPort, why error) {
+	e.sever(peer, func(b Bond) bool { return b.Route.Session == nil && b.Unheard }, why)
+}
+
+// failWithSession ends the connections in s. Queue pairs that were connected by hand move on to its
+// successor, unless that leads to somebody else than they know.
+func (e *Engine) failWithSession(s, successor *seal.Session) {
+	var displaced link.Holder
+	if old, doubt := s.Vouch(); successor != nil && doubt == nil {
+		if next, _ := successor.Vouch(); next != old {
+			displaced = old
+		}
+	}
+	e.sever(s.Route().Dst, func(b Bond) bool {
+		return b.Route.Session == s || b.Route.Session == nil && displaced != link.Holder{} && b.Holder == displaced
+	}, s.Err())
+}
+
+// Opened sorts authentic packets into inboxes, for [seal.Receiver].
+func (in *Ingress) Opened(b *link.Batch) {
+	e := in.engine
+	e.countReceived(b)
+	if e.Tap != nil {
+		b.Seal(false) // so that a capture's tools find the packets intact
+		for _, datagram := range b.All() {
+			e.Tap(b.Datagram(datagram, packet.Ident{}))
+		}
+	}
+	runQP, runStart := link.DestQP(b.Buf), 0
+	for i, datagram := range b.All() {
+		if qpn := link.DestQP(datagram); qpn != runQP {
+			in.deliver(b, runQP, runStart, i*b.Size)
+			runQP, runStart = qpn, i*b.Size
+		}
+	}
+	if !in.deliver(b, runQP, runStart, len(b.Buf)) {
+		b.Free()
+	}
+}

@@ -1,0 +1,117 @@
+package seal
+
+import (
+	"context"
+	"crypto/hmac"
+	"crypto/sha256"
+	"errors"
+	"net/netip"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet"
+)
+
+// This file is the server's end of a handshake.
+//
+// A client first knocks, and is told the server's ID of the session in a shorter packet. That ID is
+// a MAC of the client's address. So the server keeps nothing, and sends nothing more, until the client
+// has shown that it receives there. Section 8.1 of RFC 9000 has this use of a Retry and of an ID.
+
+// How many handshakes peers may have under way.
+const maxAccepting, maxAcceptingPerHost = 256, 64
+
+// epoch counts the periods for which an ID is given out. It is taken during the next one too.
+func (e *Endpoint) epoch() ID { return ID(time.Since(e.opened)/handshakeTime) + 1 }
+
+func (e *Endpoint) idFor(arrived link.Envelope, client, epoch ID) ID {
+	mac := hmac.New(sha256.New, e.secret[:])
+	mac.Write(epoch.append(client.append(appendAddr(appendAddr(nil, arrived.Src), arrived.Dst))))
+	return max(idAt(mac.Sum(nil)), 1)
+}
+
+func (e *Endpoint) answerKnock(arrived link.Envelope, header Header, datagram []byte) {
+	fromClient, fromServer := initialKeys(header.Src)
+	frame := openLong(fromClient, datagram)
+	id := e.idFor(arrived, header.Src, e.epoch())
+	switch {
+	case len(frame) <= idLen || frame[0] != knockFrame || header.Src == 0:
+		e.drop(packet.DropForged, arrived.Src, "")
+	case !CanAnswer(arrived) || arrived.Dst.Port() != e.cfg.Port:
+		e.drop(packet.DropWrongAddress, arrived.Src, "a knock")
+	case e.session(id) != nil:
+		e.drop(packet.DropReplayed, arrived.Src, "a knock")
+	case e.stillHas(idAt(frame[1:])): // the client's pings will tell it so
+	default:
+		// The client knocks again if this fails.
+		_ = e.sendLong(arrived.Dst, arrived.Src, sealLong(fromServer, Header{Initial, header.Src, id}, 0, []byte{retryFrame}))
+	}
+}
+
+// CanAnswer reports whether a datagram has come from one host to one host.
+func CanAnswer(arrived link.Envelope) bool {
+	from := arrived.Src
+	return from.Port() != 0 && !from.Addr().IsMulticast() && !from.Addr().IsUnspecified() && !arrived.Dst.Addr().IsMulticast()
+}
+
+// handshakeFor returns the handshake that a packet belongs to, or begins. Otherwise it returns why not.
+func (e *Endpoint) handshakeFor(arrived link.Envelope, header Header) (*handshake, packet.DropReason) {
+	epoch, host := e.epoch(), arrived.Src.Addr()
+	proves := header.Kind == Initial && (header.Dst == e.idFor(arrived, header.Src, epoch) || header.Dst == e.idFor(arrived, header.Src, epoch-1))
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	switch h := e.handshakes[header.Dst]; {
+	case h != nil:
+		return h, ""
+	case e.sessions[header.Dst] != nil:
+		return nil, packet.DropReplayed
+	case !proves || e.ctx.Err() != nil:
+		return nil, packet.DropUnknownSession
+	case e.accepting >= maxAccepting || e.accepts[host] >= maxAcceptingPerHost:
+		return nil, packet.DropRefused
+	}
+	h := e.newHandshake(e.newSession(line{local: arrived.Dst, remote: arrived.Src}, header.Dst, header.Src))
+	e.accepting++
+	e.accepts[host]++
+	e.running.Go(func() { h.endAccept(h.accept()) })
+	return h, ""
+}
+
+func (h *handshake) accept() error {
+	defer h.closeTLS()
+	initial := &h.levels[Initial]
+	initial.read, initial.write = initialKeys(h.peerID)
+	initial.number = 1 // after the retry
+	err := h.startTLS()
+	for err == nil && !h.finished {
+		select {
+		case datagram := <-h.inbox:
+			if header, frame := h.receive(datagram); frame != nil {
+				err = h.take(header.Kind, frame)
+			}
+		case <-h.ctx.Done():
+			err = h.ctx.Err()
+		}
+	}
+	return err
+}
+
+func (h *handshake) endAccept(err error) {
+	e, host := h.endpoint, h.remote.Addr()
+	h.cancel()
+	e.mu.Lock()
+	delete(e.handshakes, h.id)
+	e.accepting--
+	if e.accepts[host]--; e.accepts[host] == 0 {
+		delete(e.accepts, host)
+	}
+	e.mu.Unlock()
+	switch {
+	case err == nil:
+		h.signal(pong, 0, netip.AddrPort{}) // which tells the client that it is accepted
+	case errors.Is(err, context.DeadlineExceeded):
+		e.drop(packet.DropHandshake, h.remote, "the client has not finished in time")
+	case e.ctx.Err() == nil:
+		e.drop(packet.DropHandshake, h.remote, err.Error())
+	}
+}

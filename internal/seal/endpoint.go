@@ -1,0 +1,234 @@
+// Package seal authenticates a device's peers and encrypts its packets.
+//
+// A handshake is TLS 1.3, carried much as QUIC carries it (handshake.go, with dial.go for the client
+// and accept.go for the server). It leaves a [Session], whose packets are protected as RFC 9001 says
+// (keys.go, send.go and receive.go). A session neither orders nor repeats them: that stays with the
+// queue pairs. docs/extensions.md has the wire format, and docs/security.md the threat model.
+package seal
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"errors"
+	"iter"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet"
+)
+
+const (
+	// A session that no queue pair has, and that carries nothing, ends within twice idleTime.
+	idleTime = time.Minute
+
+	// At maxSessions those that no queue pair has end at once, and then no more are made.
+	maxSessions = 16384
+	purgeGap    = time.Second
+)
+
+// A Config connects an Endpoint to its device. Its functions are called from any goroutine.
+type Config struct {
+	TLS      *tls.Config
+	Port     uint16 // at which the device listens
+	FailFast bool   // a handshake ends when the network reports that it cannot arrive
+
+	// Send is [link.Socket.Send], on the socket for the batch's source.
+	Send func(*link.Batch) error
+
+	// Drop counts a datagram.
+	Drop func(packet.Drop)
+
+	// Routes yields those of the device's queue pairs.
+	Routes iter.Seq[link.Envelope]
+
+	// Unanswered is told of each knock that has drawn nothing. It may find out why, and call
+	// [Endpoint.Explain].
+	Unanswered func(route link.Envelope, id ID)
+
+	// Failed is told of a handshake that no retry would mend, if packets without a session have
+	// waited for it.
+	Failed func(peer netip.AddrPort, why error)
+
+	// Ended is told of the end of a session. If the peer has forgotten it, another takes its place.
+	// It must not wait.
+	Ended func(s, successor *Session)
+}
+
+// An Endpoint has the sessions of one device. It is safe for concurrent use.
+type Endpoint struct {
+	cfg      Config
+	trust    trust
+	keyLimit uint64
+	secret   [32]byte // from which the IDs of the server's ends are derived
+	opened   time.Time
+
+	ctx     context.Context // of the handshakes
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+
+	mu         sync.RWMutex // guards what follows
+	sessions   map[ID]*Session
+	byState    map[*tls.ConnectionState]*Session
+	lines      map[line]*Session // those that this end has dialled, once they are confirmed
+	handshakes map[ID]*handshake
+	dialling   map[line]*handshake
+	failures   map[line]error     // of the last second
+	accepting  int                // how many handshakes peers have begun
+	accepts    map[netip.Addr]int // the same for each address
+	waiting    int                // bytes of packets that wait for handshakes
+	sweeper    *time.Timer        // nil while there are no sessions
+	purgedAt   time.Time
+}
+
+// Available returns an error if the program may not use AES-GCM as QUIC does, as in Go's strictest FIPS mode.
+func Available() error {
+	_, err := newGCM(make([]byte, KeyLen))
+	return err
+}
+
+// New returns an endpoint without sessions, provided that encryption is [Available].
+func New(cfg Config) *Endpoint {
+	e := &Endpoint{
+		cfg: cfg, trust: newTrust(cfg.TLS), keyLimit: keyLimit, opened: time.Now(),
+		sessions: make(map[ID]*Session), byState: make(map[*tls.ConnectionState]*Session), lines: make(map[line]*Session),
+		handshakes: make(map[ID]*handshake), dialling: make(map[line]*handshake), failures: make(map[line]error),
+		accepts: make(map[netip.Addr]int),
+	}
+	_, _ = rand.Read(e.secret[:]) // never fails
+	e.ctx, e.cancel = context.WithCancel(context.Background())
+	return e
+}
+
+// Close ends the handshakes and the sessions, and tells the peers.
+func (e *Endpoint) Close() {
+	e.mu.Lock()
+	e.cancel()
+	if e.sweeper != nil {
+		e.sweeper.Stop()
+	}
+	e.mu.Unlock()
+	e.running.Wait()
+	for _, s := range e.all() {
+		s.close()
+	}
+}
+
+func (s *Session) close() {
+	s.signal(farewell, 0, netip.AddrPort{})
+	s.end(errIdle, nil)
+}
+
+// Find returns the session whose State this is, or nil if it is long over.
+func (e *Endpoint) Find(state *tls.ConnectionState) *Session {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return e.byState[state]
+}
+
+func (e *Endpoint) session(id ID) *Session {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return e.sessions[id]
+}
+
+func (e *Endpoint) all() []*Session {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return slices.Collect(maps.Values(e.sessions))
+}
+
+func (e *Endpoint) drop(reason packet.DropReason, peer netip.AddrPort, detail string) {
+	e.cfg.Drop(packet.Drop{Reason: reason, Peer: peer, Actual: detail})
+}
+
+var errTooManySessions = errors.New("the device has too many encrypted sessions")
+
+// list has the packets of s opened from now on.
+func (e *Endpoint) list(s *Session) error {
+	if e.needsPurge() {
+		for _, other := range e.unheld() {
+			other.close()
+			e.forget(other)
+		}
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if len(e.sessions) >= maxSessions {
+		return errTooManySessions
+	}
+	s.noteActivity()
+	e.sessions[s.id], e.byState[s.State()] = s, s
+	if e.sweeper == nil && e.ctx.Err() == nil {
+		e.sweeper = time.AfterFunc(idleTime, e.sweep)
+	}
+	return nil
+}
+
+func (e *Endpoint) needsPurge() bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if len(e.sessions) < maxSessions || time.Since(e.purgedAt) < purgeGap {
+		return false
+	}
+	e.purgedAt = time.Now()
+	return true
+}
+
+// retire keeps dials and packets from a session that has ended.
+func (e *Endpoint) retire(s, successor *Session) {
+	e.mu.Lock()
+	if e.lines[s.line] == s {
+		delete(e.lines, s.line)
+	}
+	e.mu.Unlock()
+	if e.ctx.Err() == nil && !errors.Is(s.why, errIdle) { // otherwise no queue pair has it
+		e.cfg.Ended(s, successor)
+	}
+}
+
+func (e *Endpoint) forget(s *Session) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	delete(e.sessions, s.id)
+	delete(e.byState, s.State())
+}
+
+// unheld returns the sessions that have ended, or that no queue pair depends on.
+func (e *Endpoint) unheld() []*Session {
+	held, byHand := make(map[link.Session]bool), make(map[netip.AddrPort]bool)
+	for route := range e.cfg.Routes {
+		if route.Session != nil {
+			held[route.Session] = true
+		} else {
+			byHand[route.Dst] = true
+		}
+	}
+	return slices.DeleteFunc(e.all(), func(s *Session) bool {
+		return s.Err() == nil && (held[s] || byHand[s.remote] && s.doubt == nil)
+	})
+}
+
+// sweep ends the sessions that have been idle since the last sweep, and forgets those that had ended.
+func (e *Endpoint) sweep() {
+	for _, s := range e.unheld() {
+		switch {
+		case s.active.Swap(false):
+		case s.Err() == nil:
+			s.close()
+		default:
+			e.forget(s)
+		}
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if len(e.sessions) == 0 || e.ctx.Err() != nil {
+		e.sweeper = nil
+	} else {
+		e.sweeper.Reset(idleTime)
+	}
+}

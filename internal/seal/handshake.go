@@ -1,0 +1,271 @@
+package seal
+
+import (
+	"context"
+	"crypto/sha256"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet"
+)
+
+// This file is what both ends of a handshake do: it moves bytes and keys between TLS and the network.
+
+// handshakeTime is how long a handshake may take.
+const handshakeTime = 10 * time.Second
+
+// A handshake makes a session. It has a goroutine, which alone uses all but the channels and what
+// the endpoint's lock guards.
+type handshake struct {
+	*Session
+	ctx    context.Context
+	cancel context.CancelFunc
+	inbox  chan []byte
+
+	conn        *tls.QUICConn
+	levels      [2]level
+	finished    bool     // TLS is done, and the endpoint lists the session
+	answers     int      // how often a server has repeated its frames
+	predecessor *Session // that the peer seems to have forgotten, or nil
+
+	dial
+}
+
+// newHandshake registers one. The endpoint's lock is held.
+func (e *Endpoint) newHandshake(s *Session) *handshake {
+	h := &handshake{Session: s, inbox: make(chan []byte, mostFragments)}
+	h.ctx, h.cancel = context.WithTimeout(e.ctx, handshakeTime)
+	e.handshakes[s.id] = h
+	return h
+}
+
+// receiveLong takes a datagram with a long header, on a socket's reader.
+func (e *Endpoint) receiveLong(arrived link.Envelope, header Header, datagram []byte) {
+	if len(datagram) > maxLongLen {
+		e.drop(packet.DropForged, arrived.Src, "")
+		return
+	}
+	if header.Dst == 0 {
+		e.answerKnock(arrived, header, datagram)
+		return
+	}
+	h, reason := e.handshakeFor(arrived, header)
+	if h != nil {
+		select {
+		case h.inbox <- slices.Clone(datagram):
+			return
+		default:
+			reason = packet.DropInboxFull
+		}
+	}
+	e.drop(reason, arrived.Src, "part of a handshake")
+}
+
+// startTLS takes the end that the session's role calls for.
+func (h *handshake) startTLS() error {
+	if h.Dialled() {
+		h.conn = tls.QUICClient(&tls.QUICConfig{TLSConfig: h.endpoint.trust.forClient(h.name)})
+	} else {
+		h.conn = tls.QUICServer(&tls.QUICConfig{TLSConfig: h.endpoint.trust.server})
+	}
+	h.conn.SetTransportParameters(h.parameters())
+	if err := h.conn.Start(h.ctx); err != nil {
+		return h.refuse(err)
+	}
+	return h.followTLS()
+}
+
+// closeTLS ends the goroutine that TLS has.
+func (h *handshake) closeTLS() {
+	if h.conn != nil {
+		_ = h.conn.Close() // it repeats an error that has been dealt with
+	}
+}
+
+// receive opens a datagram, and returns its level and its frame. It returns nil if it drops it.
+func (h *handshake) receive(datagram []byte) (Header, []byte) {
+	header, _ := ParseHeader(datagram)
+	read := h.levels[header.Kind].read
+	if read == nil {
+		h.endpoint.drop(packet.DropOutOfSequence, h.remote, "part of a handshake")
+		return header, nil
+	}
+	frame := openLong(read, datagram)
+	if frame == nil {
+		h.endpoint.drop(packet.DropForged, h.remote, "")
+	}
+	return header, frame
+}
+
+// take acts on a frame of data or an alert.
+func (h *handshake) take(kind Kind, frame []byte) error {
+	switch {
+	case frame[0] == alertFrame && len(frame) == 2:
+		return peerAlert(frame[1])
+	case frame[0] != dataFrame || len(frame) <= dataHeaderLen || h.conn == nil:
+		h.endpoint.drop(packet.DropForged, h.remote, "a frame that does not belong in a handshake")
+		return nil
+	case h.finished, kind == Initial && h.levels[Handshake].read != nil && h.Dialled():
+		return nil
+	}
+	const mostAnswers = 16
+	data, startsAgain := h.levels[kind].take(frame)
+	if startsAgain && !h.Dialled() && h.answers < mostAnswers {
+		h.answers++
+		h.sendFrames(true)
+	}
+	if len(data) == 0 {
+		return nil
+	}
+	if err := h.conn.HandleData(tlsLevels[kind], data); err != nil {
+		return h.refuse(err)
+	}
+	return h.followTLS()
+}
+
+var tlsLevels = []tls.QUICEncryptionLevel{Initial: tls.QUICEncryptionLevelInitial, Handshake: tls.QUICEncryptionLevelHandshake}
+
+// followTLS does what TLS asks for. The session is listed before the last frames leave, since the
+// peer answers those in it.
+func (h *handshake) followTLS() error {
+	done := false
+	for event := h.conn.NextEvent(); event.Kind != tls.QUICNoEvent; event = h.conn.NextEvent() {
+		if err := h.follow(event); err != nil {
+			return h.refuse(err)
+		}
+		done = done || event.Kind == tls.QUICHandshakeDone
+	}
+	if done {
+		h.endpoint.trust.identify(h.Session, h.conn.ConnectionState())
+		if err := h.endpoint.list(h.Session); err != nil {
+			return h.refuse(err)
+		}
+		h.finished = true
+	}
+	h.sendFrames(false)
+	return nil
+}
+
+func (h *handshake) follow(event tls.QUICEvent) error {
+	switch i := slices.Index(tlsLevels, event.Level); event.Kind {
+	case tls.QUICSetReadSecret:
+		if k := newKeys(event.Suite, slices.Clone(event.Data)); i < 0 {
+			h.in.start(k)
+		} else {
+			h.levels[i].read = k
+		}
+	case tls.QUICSetWriteSecret:
+		if k := newKeys(event.Suite, slices.Clone(event.Data)); i < 0 {
+			h.out.keys = k
+		} else {
+			h.levels[i].write = k
+		}
+	case tls.QUICWriteData:
+		return h.levels[i].add(event.Data) // without tickets nothing follows the handshake
+	case tls.QUICTransportParameters:
+		return h.checkParameters(event.Data)
+	case tls.QUICErrorEvent:
+		return event.Err
+	default:
+	}
+	return nil
+}
+
+// sendFrames sends those that are new, or with again all that the peer may lack.
+func (h *handshake) sendFrames(again bool) {
+	for kind := range h.levels {
+		l := &h.levels[kind]
+		if again && (Kind(kind) != Initial || !h.finished) {
+			l.sent = 0
+		}
+		for ; l.sent < len(l.frames); l.sent++ {
+			_ = h.sendFrame(Kind(kind), l.frames[l.sent]) // a failure is like any other loss
+		}
+	}
+}
+
+func (h *handshake) sendFrame(kind Kind, frame []byte) error {
+	l := &h.levels[kind]
+	l.number++
+	return h.endpoint.sendLong(h.local, h.remote, sealLong(l.write, Header{kind, h.peerID, h.id}, l.number-1, frame))
+}
+
+func (e *Endpoint) sendLong(from, to netip.AddrPort, datagram []byte) error {
+	return e.cfg.Send(&link.Batch{Envelope: link.Envelope{Src: from, Dst: to}, Buf: datagram, Size: len(datagram)})
+}
+
+// refuse tells the peer that this end gives up, twice in case of loss, and returns the error.
+func (h *handshake) refuse(err error) error {
+	const internalError = 80
+	if h.ctx.Err() != nil || errors.Is(err, errStillKnown) {
+		return err
+	}
+	alert, ok := errors.AsType[tls.AlertError](err)
+	if !ok {
+		alert = internalError
+	}
+	kind := Initial
+	if l := &h.levels[Handshake]; l.write != nil && (h.Dialled() || l.sent > 0) { // so the peer has the keys
+		kind = Handshake
+	}
+	for range 2 {
+		_ = h.sendFrame(kind, []byte{alertFrame, byte(alert)}) // or else it waits in vain
+	}
+	return h.endpoint.trust.explain(err)
+}
+
+func peerAlert(code byte) error {
+	return fmt.Errorf("%w: the peer has refused the handshake: %w", link.ErrEncryption, tls.AlertError(code))
+}
+
+// The transport parameters have TLS vouch for what the headers say. They are the sender's ID, the
+// receiver's, the receiver's ID of a predecessor or 0, and a digest of the two addresses.
+const parametersLen = 4 * idLen
+
+var (
+	errParameters = errors.New("the handshake was made for other packets than it has come in")
+	errStillKnown = errors.New("the session that the handshake is to replace is in order")
+)
+
+func (h *handshake) parameters() []byte {
+	return append(h.predecessorID().append(h.peerID.append(h.id.append(nil))), digestOf(h.local, h.remote)...)
+}
+
+func (h *handshake) predecessorID() ID {
+	if h.predecessor == nil {
+		return 0
+	}
+	return h.predecessor.peerID
+}
+
+// checkParameters ignores what a later version may add.
+func (h *handshake) checkParameters(p []byte) error {
+	switch {
+	case len(p) < parametersLen || idAt(p) != h.peerID || idAt(p[idLen:]) != h.id:
+		return errParameters
+	case h.endpoint.stillHas(idAt(p[2*idLen:])):
+		return errStillKnown
+	}
+	h.translated = !slices.Equal(p[3*idLen:parametersLen], digestOf(h.remote, h.local))
+	return nil
+}
+
+func (e *Endpoint) stillHas(id ID) bool {
+	s := e.session(id)
+	return s != nil && s.Err() == nil
+}
+
+func digestOf(src, dst netip.AddrPort) []byte {
+	sum := sha256.Sum256(appendAddr(appendAddr(nil, src), dst))
+	return sum[:idLen]
+}
+
+func appendAddr(b []byte, addr netip.AddrPort) []byte {
+	ip := addr.Addr().As16()
+	return append(append(b, ip[:]...), byte(addr.Port()>>8), byte(addr.Port()))
+}

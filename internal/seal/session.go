@@ -1,0 +1,105 @@
+package seal
+
+import (
+	"crypto/tls"
+	"fmt"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+)
+
+// Why a session has ended.
+var (
+	errForgotten = fmt.Errorf("%w: the peer has restarted", link.ErrSessionOver)
+	errFarewell  = fmt.Errorf("%w: the peer has closed it", link.ErrSessionOver)
+	errIdle      = fmt.Errorf("%w: it was not in use", link.ErrSessionOver)
+	errWornOut   = fmt.Errorf("%w: its keys have reached their limit", link.ErrSessionOver)
+)
+
+// A line is what a dial asks for: a way between two addresses, to the owner of a name.
+type line struct {
+	local, remote netip.AddrPort
+	name          string // empty if the peer has dialled
+}
+
+// A Session is the result of one handshake, and a [link.Session]. It is safe for concurrent use.
+//
+// The rest of the device sees its packets as coming from the address at which the handshake was
+// made, wherever they come from later.
+type Session struct {
+	endpoint *Endpoint
+
+	// These are final once the endpoint lists the session.
+	line
+	id, peerID ID
+	translated bool
+	roundTrip  time.Duration // known only to the end that has dialled
+	state      tls.ConnectionState
+	holder     link.Holder
+	doubt      error // why the peer cannot be taken for the owner of its address
+
+	out   outbound
+	in    inbound
+	watch watch
+
+	active    atomic.Bool   // a packet has come or gone since the last sweep
+	confirmed chan struct{} // closed by the peer's first packet
+	ended     chan struct{}
+	endOnce   sync.Once
+	why       error // guarded by ended
+}
+
+func (e *Endpoint) newSession(l line, id, peerID ID) *Session {
+	s := &Session{endpoint: e, line: l, id: id, peerID: peerID, confirmed: make(chan struct{}), ended: make(chan struct{})}
+	s.out.to = l.remote
+	return s
+}
+
+// Dialled implements [link.Session].
+func (s *Session) Dialled() bool { return s.name != "" }
+
+// Vouch implements [link.Session].
+func (s *Session) Vouch() (link.Holder, error) { return s.holder, s.doubt }
+
+// State returns the result of the handshake, which the caller must not change.
+func (s *Session) State() *tls.ConnectionState { return &s.state }
+
+// Route returns the envelope of the packets that are to be sent in s.
+func (s *Session) Route() link.Envelope {
+	return link.Envelope{Src: s.local, Dst: s.remote, Translated: s.translated, Session: s}
+}
+
+// Ended is closed once nothing can be sent any more.
+func (s *Session) Ended() <-chan struct{} { return s.ended }
+
+// Err returns why Ended was closed, or nil until then.
+func (s *Session) Err() error {
+	select {
+	case <-s.ended:
+		return s.why
+	default:
+		return nil
+	}
+}
+
+// end stops the sending. Packets that are on their way are still taken, until the next sweep.
+func (s *Session) end(why error, successor *Session) {
+	isFirst := false
+	s.endOnce.Do(func() {
+		s.why, isFirst = why, true
+		close(s.ended)
+	})
+	if isFirst {
+		s.watch.stop()
+		s.endpoint.retire(s, successor)
+	}
+}
+
+func (s *Session) noteActivity() {
+	if !s.active.Load() { // a store would take the cache line from the other direction
+		s.active.Store(true)
+	}
+}

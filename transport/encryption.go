@@ -1,0 +1,99 @@
+package transport
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/seal"
+)
+
+// encryption returns the settings for TLS that cfg asks for, or nil for none.
+func (cfg *Config) encryption() (*tls.Config, error) {
+	switch {
+	case cfg.TLS == nil && cfg.Key == nil:
+		return nil, nil
+	case cfg.TLS != nil && cfg.Key != nil:
+		return nil, errors.New("TLS and Key exclude each other")
+	case cfg.NoExtensions:
+		return nil, errors.New("encryption is an extension, so it excludes NoExtensions")
+	case seal.Available() != nil:
+		return nil, seal.Available()
+	case cfg.Key != nil:
+		return seal.ConfigFor(cfg.Key)
+	case cfg.TLS.MaxVersion != 0 && cfg.TLS.MaxVersion < tls.VersionTLS13:
+		return nil, errors.New("the MaxVersion of TLS must allow 1.3")
+	}
+	return cfg.TLS, nil
+}
+
+// callInSession has try make a call, on a device that encrypts within a session whose peer has proved
+// to be host. If the peer turns out to have forgotten that session, it starts anew.
+func (d *Device) callInSession(ctx context.Context, host string, call cm.Call, try func(cm.Call) (*cm.Exchange, error)) (*cm.Exchange, error) {
+	if d.eng.Seal == nil {
+		return try(call)
+	}
+	patient, cancel := context.WithTimeout(ctx, call.Patience)
+	defer cancel()
+	for {
+		session, err := d.eng.Seal.Dial(patient, call.Path, host)
+		switch {
+		case errors.Is(ctx.Err(), context.Canceled):
+			return nil, ctx.Err()
+		case errors.Is(err, seal.ErrSilent) && !errors.Is(err, ErrEncryption):
+			if err = fmt.Errorf("%w: %w", ErrUnreachable, err); ctx.Err() != nil {
+				err = fmt.Errorf("%w (%w)", ctx.Err(), err)
+			}
+			return nil, err
+		case err != nil:
+			return nil, err
+		}
+		sealed := call
+		sealed.Path = session.Route()
+		if x, err := try(sealed); !errors.Is(err, link.ErrSessionOver) || patient.Err() != nil {
+			return x, err
+		}
+	}
+}
+
+// name returns what the peer's certificate must be valid for, or "" for the IP address that is dialled.
+func (t target) name() string {
+	if _, err := netip.ParseAddr(t.host); err == nil {
+		return ""
+	}
+	return t.host
+}
+
+func sessionOf(path *link.Envelope) *seal.Session {
+	s, _ := path.Session.(*seal.Session)
+	return s
+}
+
+// tlsOf returns the handshake behind a path, or nil if that is in the clear.
+func tlsOf(path *link.Envelope) *tls.ConnectionState {
+	if s := sessionOf(path); s != nil {
+		return s.State()
+	}
+	return nil
+}
+
+// sessionEnded returns a channel that is closed when nothing more can be sent along a path.
+func sessionEnded(path *link.Envelope) <-chan struct{} {
+	if s := sessionOf(path); s != nil {
+		return s.Ended()
+	}
+	return nil
+}
+
+// whyStopped returns why a handshake that ctx has not ended was given up.
+func whyStopped(path *link.Envelope) error {
+	if s := sessionOf(path); s != nil {
+		return cmp.Or(s.Err(), errQPStopped)
+	}
+	return errQPStopped
+}
