@@ -40,6 +40,6 @@
 // A failed operation holds a [*qp.Error], which tells whether it may have taken
 // effect.
 //
-// RoCE neither encrypts nor authenticates. To test code with no network, or with
-// a bad one, see package [github.com/goroce/roce/transport/rocetest].
+// A device encrypts and authenticates only if its [Config] has a Key or TLS. To test code
+// with no network, or with a bad one, see package [github.com/goroce/roce/transport/rocetest].
 package transport

@@ -69,7 +69,7 @@ func publicError(err error) error {
 	switch {
 	case rejected && rejection.Reason == mad.ReasonServiceID:
 		return ErrRefused
-	case rejected && engine.IsDemandForEncryption(rejection.Data):
+	case rejected && cm.DemandsEncryption(rejection.Data):
 		return engine.ErrPeerEncrypts
 	case rejected:
 		return &RejectError{Reason: rejection.Reason, PrivateData: rejection.Data}

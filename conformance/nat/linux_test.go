@@ -23,7 +23,7 @@ import (
 // The test's own namespace is a router. Each machine is a process in a namespace of its own,
 // which answers one line for each command on its standard input.
 
-const machineVar = "ROCE_NAT_MACHINE"
+const machineVar, encryptVar = "ROCE_NAT_MACHINE", "ROCE_NAT_ENCRYPT"
 
 func TestMain(m *testing.M) {
 	if os.Getenv(machineVar) != "" {
@@ -45,7 +45,11 @@ func obey() {
 			out, err := exec.Command("sh", "-c", rest).CombinedOutput()
 			fmt.Printf("%v %q\n", err, out)
 		case "open":
-			dev = must(transport.Open(transport.Config{Queues: 2}))
+			cfg := transport.Config{Queues: 2}
+			if os.Getenv(encryptVar) != "" {
+				cfg.Key = key
+			}
+			dev = must(transport.Open(cfg))
 			serve(dev, rest, stream.ListenConfig{})
 			fmt.Println()
 		case "dial":
@@ -109,6 +113,16 @@ func rules(before, after string) string {
 	return fmt.Sprintf("table ip nat { chain in { type nat hook prerouting priority -100; %s; }; chain out { type nat hook postrouting priority 100; %s; }; }", before, after)
 }
 
+// behindRouter runs a test with and without encryption, each time with a new router that has two rules.
+func behindRouter(t *testing.T, before, after string, test func(*testing.T)) {
+	withAndWithoutKey(t, func(t *testing.T, device transport.Config) {
+		if enterRouter(t, before, after) {
+			t.Setenv(encryptVar, strings.Repeat("1", len(device.Key)))
+			test(t)
+		}
+	})
+}
+
 func enterRouter(t *testing.T, before, after string) bool {
 	if !netnstest.Enter(t) {
 		return false
@@ -124,9 +138,10 @@ func enterRouter(t *testing.T, before, after string) bool {
 }
 
 func TestTwoClientsWithOnePrivateAddress(t *testing.T) {
-	if !enterRouter(t, "", "oifname to1 masquerade random") {
-		return
-	}
+	behindRouter(t, "", "oifname to1 masquerade random", testTwoClientsWithOnePrivateAddress)
+}
+
+func testTwoClientsWithOnePrivateAddress(t *testing.T) {
 	server, clients := newMachine(t, 1), []*machine{newHomeMachine(t, 2), newHomeMachine(t, 3)}
 	server.ask("open a", "")
 	for _, c := range clients {
@@ -139,9 +154,10 @@ func TestTwoClientsWithOnePrivateAddress(t *testing.T) {
 }
 
 func TestAPublishedPort(t *testing.T) {
-	if !enterRouter(t, "ip daddr 10.2.0.1 udp dport 5000 dnat to 10.1.0.2:4791", "oifname to1 masquerade random") {
-		return
-	}
+	behindRouter(t, "ip daddr 10.2.0.1 udp dport 5000 dnat to 10.1.0.2:4791", "oifname to1 masquerade random", testAPublishedPort)
+}
+
+func testAPublishedPort(t *testing.T) {
 	server, client := newMachine(t, 1), newMachine(t, 2)
 	server.ask("open a", "")
 	client.ask("open client", "")
@@ -152,9 +168,10 @@ func TestAPublishedPort(t *testing.T) {
 }
 
 func TestAServiceAddress(t *testing.T) {
-	if !enterRouter(t, "ip daddr 10.96.0.1 dnat to numgen inc mod 3 map { 0 : 10.1.0.2, 1 : 10.2.0.2, 2 : 10.3.0.2 }", "") {
-		return
-	}
+	behindRouter(t, "ip daddr 10.96.0.1 dnat to numgen inc mod 3 map { 0 : 10.1.0.2, 1 : 10.2.0.2, 2 : 10.3.0.2 }", "", testAServiceAddress)
+}
+
+func testAServiceAddress(t *testing.T) {
 	for n := 1; n <= 3; n++ {
 		newMachine(t, n).ask(fmt.Sprint("open ", n), "")
 	}
@@ -171,15 +188,20 @@ func TestAServiceAddress(t *testing.T) {
 
 // Linux forgets its masquerading when the outer interface goes down.
 func TestAMappingThatIsLost(t *testing.T) {
-	if !enterRouter(t, "", "oifname to1 masquerade random") {
-		return
-	}
+	behindRouter(t, "", "oifname to1 masquerade random", testAMappingThatIsLost)
+}
+
+func testAMappingThatIsLost(t *testing.T) {
 	server, client := newMachine(t, 1), newMachine(t, 2)
 	server.ask("open a", "")
 	client.ask("open client", "")
 	client.ask("dial 10.1.0.2:7471", "<nil>")
 	netnstest.IP(t, "link set to1 down", "link set to1 up")
-	client.ask("echo", "a NAT mapping has changed")
+	if os.Getenv(encryptVar) != "" {
+		client.ask("echo", "<nil>")
+	} else {
+		client.ask("echo", "a NAT mapping has changed")
+	}
 	client.ask("dial 10.1.0.2:7471", "<nil>")
 	client.ask("echo", "<nil>")
 }

@@ -90,7 +90,14 @@ func atSite(t *testing.T, cfg rocetest.Config, device transport.Config, f func(*
 	})
 }
 
-func TestEachKindOfNAT(t *testing.T) {
+func TestEachKindOfNAT(t *testing.T) { withAndWithoutKey(t, testEachKindOfNAT) }
+
+func testEachKindOfNAT(t *testing.T, device transport.Config) {
+	device.Queues = 4
+	patience := 10 * time.Millisecond
+	if device.Key != nil {
+		patience += 6 * time.Millisecond // three round trips
+	}
 	for name, c := range map[string]struct {
 		masquerade, forward bool
 		dial                string
@@ -110,7 +117,7 @@ func TestEachKindOfNAT(t *testing.T) {
 				}
 				all.Add(1)
 			}}
-			atSite(t, cfg, transport.Config{Queues: 4}, func(t *testing.T, s *site) {
+			atSite(t, cfg, device, func(t *testing.T, s *site) {
 				seen := s.clientHost.Addr()
 				if c.masquerade {
 					s.clientHost.Masquerade(public)
@@ -123,7 +130,7 @@ func TestEachKindOfNAT(t *testing.T) {
 				for range 3 {
 					start := time.Now()
 					conn, _, seenAs, err := greet(t.Context(), s.client, c.dial)
-					if err != nil || seenAs.Addr() != seen || loss == 0 && time.Since(start) > 10*time.Millisecond {
+					if err != nil || seenAs.Addr() != seen || loss == 0 && time.Since(start) > patience {
 						t.Fatalf("%s: the client is seen as %v after %v: %v", name, seenAs, time.Since(start), err)
 					}
 					must(0, echo(conn, 1<<20))
@@ -134,19 +141,29 @@ func TestEachKindOfNAT(t *testing.T) {
 					t.Errorf("%s: the drops are %v and %v", name, a, b)
 				}
 			})
-			if (standard.Load() == all.Load()) != (name == "none") || name != "none" && standard.Load() > 100 {
+			if (standard.Load() == all.Load()) != (name == "none" && device.Key == nil) || name != "none" && standard.Load() > 100 {
 				t.Errorf("%s: %d of %d packets have the standard ICRC", name, standard.Load(), all.Load())
 			}
 		}
 	}
 }
 
-func TestDialsReachEveryServer(t *testing.T) {
-	atSite(t, rocetest.Config{}, transport.Config{}, func(t *testing.T, s *site) {
+// withAndWithoutKey runs a test for devices in the clear, and for ones that encrypt.
+func withAndWithoutKey(t *testing.T, test func(*testing.T, transport.Config)) {
+	t.Run("plain", func(t *testing.T) { test(t, transport.Config{}) })
+	t.Run("encrypted", func(t *testing.T) { test(t, transport.Config{Key: key}) })
+}
+
+var key = bytes.Repeat([]byte{1}, 32)
+
+func TestDialsReachEveryServer(t *testing.T) { withAndWithoutKey(t, testDialsReachEveryServer) }
+
+func testDialsReachEveryServer(t *testing.T, device transport.Config) {
+	atSite(t, rocetest.Config{}, device, func(t *testing.T, s *site) {
 		var servers []string
 		for i := range 5 {
 			host := s.NewHost()
-			serve(host.Open(transport.Config{}), fmt.Sprint(i), stream.ListenConfig{})
+			serve(host.Open(device), fmt.Sprint(i), stream.ListenConfig{})
 			servers = append(servers, host.Addr().String()+":4791")
 		}
 		s.Forward("10.9.9.9:4791", servers...)
@@ -202,6 +219,24 @@ func TestAChangedMapping(t *testing.T) {
 		if err := client.Submit(t.Context(), seg.Write(0, data), seg.Notice(nil)).Wait(); err != nil || !bytes.Equal(memory, data) {
 			t.Errorf("a transfer does not carry on: %v", err)
 		}
+	})
+}
+
+func TestEncryptionCarriesOnWithANewMapping(t *testing.T) {
+	atSite(t, rocetest.Config{Link: rocetest.Link{Bandwidth: 1e9}}, transport.Config{Key: key}, func(t *testing.T, s *site) {
+		s.clientHost.Masquerade(public)
+		serve(s.server, "a", stream.ListenConfig{})
+		conn, _, _, _ := greet(t.Context(), s.client, "10.0.0.1:7471")
+		for _, after := range []int{20, 50, 51} {
+			time.AfterFunc(time.Duration(after)*time.Millisecond, s.ForgetMappings)
+		}
+		start := time.Now()
+		if err := echo(conn, 16<<20); err != nil || time.Since(start) > 500*time.Millisecond {
+			t.Errorf("after %v: %v", time.Since(start), err)
+		}
+		s.ForgetMappings()
+		time.Sleep(time.Minute)
+		must(0, echo(conn, 1))
 	})
 }
 

@@ -36,7 +36,12 @@ type RejectError struct {
 	Data   []byte
 }
 
-func (r *RejectError) Error() string { return fmt.Sprint("rejected: ", r.Reason) }
+func (r *RejectError) Error() string {
+	if DemandsEncryption(r.Data) {
+		return "rejected: the peer encrypts, and this device does not"
+	}
+	return fmt.Sprint("rejected: ", r.Reason)
+}
 
 // Config connects a Machine to its device.
 type Config struct {

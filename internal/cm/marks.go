@@ -22,6 +22,9 @@ const (
 
 	// probeMissing is the private data of the REJ for such a REQ whose probe has not come.
 	probeMissing = "roce: no probe"
+
+	// MustEncrypt is the private data with which a device that encrypts refuses a request in the clear.
+	MustEncrypt = "roce: encryption is required"
 )
 
 // MarkedGUID returns the GUID for a life of a device with extensions.
@@ -35,6 +38,9 @@ func IsMarked(guid mad.GUID) bool { return guid&^lifeMask == guidMark }
 func (r *RejectError) ProbeMissing() bool {
 	return r.Reason == mad.ReasonMTU && bytes.HasPrefix(r.Data, []byte(probeMissing))
 }
+
+// DemandsEncryption reports whether the private data of a rejection is MustEncrypt.
+func DemandsEncryption(data []byte) bool { return bytes.HasPrefix(data, []byte(MustEncrypt)) }
 
 // newTransaction returns the transaction ID of a request.
 func (m *Machine) newTransaction(probed bool) uint64 {

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"bytes"
 	"fmt"
 	"net/netip"
 	"sync/atomic"
@@ -25,17 +24,11 @@ var (
 )
 
 const (
-	// mustEncrypt is the private data with which a request in the clear is refused.
-	mustEncrypt = "roce: encryption is required"
-
 	// A feeler is a request for a service that nobody has, which every standard peer rejects.
 	feelerService mad.ServiceID = 0x02_72_6f_63_65_00_00_01
 
 	noticeGap = 10 * time.Millisecond
 )
-
-// IsDemandForEncryption reports whether a rejection's private data is that of a device that encrypts.
-func IsDemandForEncryption(data []byte) bool { return bytes.HasPrefix(data, []byte(mustEncrypt)) }
 
 // A gate lets something happen at most once in noticeGap.
 type gate struct{ next atomic.Int64 }
@@ -94,7 +87,7 @@ func (e *Engine) takeInTheClear(back link.Envelope, msg mad.Message) bool {
 	var lid uint16
 	switch msg := msg.(type) {
 	case *mad.REJ:
-		return !IsDemandForEncryption(msg.Private[:]) && e.Seal.Explain(seal.ID(msg.Transaction), errPeerIsPlain)
+		return !cm.DemandsEncryption(msg.Private[:]) && e.Seal.Explain(seal.ID(msg.Transaction), errPeerIsPlain)
 	case *mad.REQ:
 		if lid = msg.LocalLID; msg.Service == feelerService {
 			return true // its sender's knock was lost or slow
@@ -107,7 +100,7 @@ func (e *Engine) takeInTheClear(back link.Envelope, msg mad.Message) bool {
 	if !back.Translated {
 		back.Dst = netip.AddrPortFrom(back.Dst.Addr(), link.PortInLID(lid))
 	}
-	e.sendInTheClear(back, cm.AppendPacket(nil, cm.Refusal(msg, mad.ReasonConsumer, []byte(mustEncrypt))))
+	e.sendInTheClear(back, cm.AppendPacket(nil, cm.Refusal(msg, mad.ReasonConsumer, []byte(cm.MustEncrypt))))
 	return false
 }
 
