@@ -55,6 +55,15 @@ func TestCongestion(t *testing.T) {
 		s.Expect(packet.CongestionNotification, 0, BECN)
 	})
 
+	for own, want := range map[uint8]uint8{0: 26 << 2, 48 << 2: 48 << 2} {
+		play(t, "a CNP has the queue pair's class, or else the marked packet's", setup{attr: qp.Attr{TrafficClass: &own, ECN: new(true)}}, func(s *stage) {
+			s.Inject(packet.RCWriteOnly, 0, TrafficClass(26<<2|link.ECNCongestion))
+			s.Expect(packet.CongestionNotification, 0, BECN, TrafficClass(want))
+			s.post(qp.Send, 8)
+			s.Expect(packet.RCSendOnly, 0, TrafficClass(own|link.ECNCapable))
+		})
+	}
+
 	play(t, "a marked CNP draws none", setup{}, func(s *stage) {
 		s.Inject(packet.CongestionNotification, 0, BECN, congested)
 		s.Silence()

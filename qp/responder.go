@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
@@ -53,9 +54,10 @@ type responder struct {
 	firstAt time.Duration // when it carried out its first request
 	rut     rut
 
-	cnpOwed bool
-	nextCNP time.Duration
-	grh     []byte // scratch for the header area of a UD receive
+	cnpOwed  bool
+	cnpClass uint8
+	nextCNP  time.Duration
+	grh      []byte // scratch for the header area of a UD receive
 }
 
 func (r *responder) reset() {
@@ -265,16 +267,22 @@ func (r *responder) putAcknowledge(t *turn, syndrome packet.Syndrome, psn packet
 }
 
 // oweCNP has the peer told that its packets met congestion, unless it just was.
+// Without a traffic class of its own, the CNP takes that of the marked packet.
 func (r *responder) oweCNP() {
 	if r.now >= r.nextCNP {
 		r.nextCNP, r.cnpOwed = r.now+cnpSpacing, true
+		r.cnpClass = cmp.Or(r.set.trafficClass&^link.ECNMask, r.arrival.TrafficClass&^link.ECNMask)
 	}
 }
 
 func (r *responder) putCNP(t *turn) {
+	route := r.set.route.Envelope
+	route.TrafficClass = r.cnpClass
+	t.Aim(route)
 	p := t.compose(r.set.peer.QPN, packet.CongestionNotification, 0)
 	p.BECN = true
 	t.add(0)
+	t.Aim(r.set.route.Envelope)
 	r.cnpOwed = false
 	r.slot.Count(engine.CNPsSent, 1)
 }

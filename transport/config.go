@@ -60,6 +60,10 @@ type Config struct {
 	// systems other than Linux.
 	Portable bool
 
+	// NoGSO has each datagram built singly, for a driver that splits large sends wrongly. Calls
+	// are still batched, and arrivals joined.
+	NoGSO bool
+
 	// Limits are the device's; each zero field has its default.
 	Limits Limits
 

@@ -62,7 +62,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	opts := link.Options{Buffer: cmp.Or(cfg.SocketBuffer, defaultSocketBuffer), Portable: cfg.Portable, Bounced: d.receiveBounce}
+	opts := link.Options{Buffer: cmp.Or(cfg.SocketBuffer, defaultSocketBuffer), Portable: cfg.Portable, NoGSO: cfg.NoGSO, Bounced: d.receiveBounce}
 	poll := *cmp.Or(cfg.Poll, new(defaultPoll))
 	if opts.Buffer < 0 || poll < 0 {
 		return errors.New("neither SocketBuffer nor Poll can be negative")
@@ -146,8 +146,11 @@ type Route struct {
 }
 
 // Route finds the way to peer. It sends nothing.
-func (d *Device) Route(peer netip.Addr) (Route, error) {
-	r, err := d.eng.Route(netip.Addr{}, netip.AddrPortFrom(peer, 0))
+func (d *Device) Route(peer netip.Addr) (Route, error) { return d.RouteFrom(netip.Addr{}, peer) }
+
+// RouteFrom is [Device.Route] from one of the device's addresses, or from any if source is zero.
+func (d *Device) RouteFrom(source, peer netip.Addr) (Route, error) {
+	r, err := d.eng.Route(source, netip.AddrPortFrom(peer, 0))
 	if err != nil {
 		return Route{}, fmt.Errorf("transport: %w", err)
 	}

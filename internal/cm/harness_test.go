@@ -26,9 +26,10 @@ const (
 )
 
 type sent struct {
-	to  netip.AddrPort
-	msg mad.Message
-	at  time.Duration
+	to    netip.AddrPort
+	msg   mad.Message
+	at    time.Duration
+	class uint8
 }
 
 // A bench is a machine whose peer and clock are the test.
@@ -41,7 +42,9 @@ type bench struct {
 func newBench(t testing.TB) *bench {
 	b, start := &bench{t: t}, time.Unix(0, 0)
 	b.Machine = NewMachine(Config{
-		Send:    func(p link.Envelope, msg mad.Message) { b.sent = append(b.sent, sent{p.Dst, msg, b.now.Sub(start)}) },
+		Send: func(p link.Envelope, msg mad.Message) {
+			b.sent = append(b.sent, sent{p.Dst, msg, b.now.Sub(start), p.TrafficClass})
+		},
 		MTU:     func(_, _ netip.Addr) (int, error) { return 2048, nil },
 		Refused: func(netip.AddrPort, mad.Message, string) {},
 		Rand:    rand.New(rand.NewPCG(1, 2)).Uint64, MaxPending: 6,

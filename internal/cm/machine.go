@@ -139,16 +139,17 @@ func (m *Machine) Next() (due time.Time, ok bool) {
 // Receive handles a message that arrived on path.
 func (m *Machine) Receive(path link.Envelope, msg mad.Message) {
 	// A source port says nothing about where its sender listens.
-	back := link.Envelope{Src: path.Dst, Dst: netip.AddrPortFrom(path.Src.Addr(), packet.Port)}
+	back := link.Envelope{Src: path.Dst, Dst: netip.AddrPortFrom(path.Src.Addr(), packet.Port), TrafficClass: path.TrafficClass &^ link.ECNMask}
 	if path.Translated || path.Session != nil { // but it is the only way back through NAT, and a session's is true
 		back.Dst, back.Translated, back.Session = path.Src, path.Translated, path.Session
 		m.adoptPath(&path, msg)
 	}
 	switch msg := msg.(type) {
 	case *mad.REQ:
-		m.receiveREQ(back, msg)
+		back.TrafficClass = cmp.Or(msg.TrafficClass&^link.ECNMask, back.TrafficClass)
+		m.receiveREQ(withLID(back, msg.LocalLID, path.Src), msg)
 	case *mad.SIDRREQ:
-		m.receiveSIDRREQ(back, msg)
+		m.receiveSIDRREQ(withLID(back, msg.LocalLID, path.Src), msg)
 	case *mad.REJ:
 		m.receiveREJ(back, msg)
 	default:
@@ -255,10 +256,10 @@ func lid(addr netip.AddrPort) uint16 {
 }
 
 // withLID returns path, aimed at the UDP port that a peer's LID stands for.
-func withLID(path link.Envelope, lid uint16) link.Envelope {
+func withLID(path link.Envelope, lid uint16, source netip.AddrPort) link.Envelope {
 	if path.Translated || path.Session != nil {
 		return path
 	}
-	path.Dst = netip.AddrPortFrom(path.Dst.Addr(), link.PortInLID(lid))
+	path.Dst = netip.AddrPortFrom(path.Dst.Addr(), link.PortOfSender(lid, source.Port()))
 	return path
 }

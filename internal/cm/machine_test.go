@@ -245,6 +245,48 @@ func TestFloodIsHeldInBoundedMemory(t *testing.T) {
 	b.expectEmpty()
 }
 
+func TestOnlyALIDThatCanBeOursIsAPort(t *testing.T) {
+	for _, c := range []struct{ lid, source, port uint16 }{
+		{0, 55555, 4791}, {1, 55555, 4791}, {443, 55555, 4791}, {0xFFFF, 55555, 4791}, {5000, 5000, 5000}, {443, 443, 443}, {1, 1, 1},
+	} {
+		b, req := newBench(t), request(peerID)
+		req.LocalLID = c.lid
+		b.Receive(link.Envelope{Src: netip.AddrPortFrom(there.Addr(), c.source), Dst: here}, req)
+		if to := b.expect("REJ")[0].to; to.Port() != c.port {
+			t.Errorf("%+v: the answer goes to %v", c, to)
+		}
+	}
+}
+
+func TestRepliesKeepTheTrafficClass(t *testing.T) {
+	b := newBench(t)
+	l, req, arrived := b.listen(ListenConfig{}), request(peerID), link.Envelope{Src: there, Dst: here, TrafficClass: 104 | link.ECNCongestion}
+	req.TrafficClass = 106
+	b.from(there, req)
+	expectErr(t, b.Accept(b.Take(l), mad.REP{Offer: mad.Offer{QPN: ourQPN}}), nil)
+	b.Receive(arrived, &mad.DREQ{})
+	b.Receive(arrived, &mad.SIDRREQ{})
+	for _, s := range b.expect("REP DREP SIDRREP") {
+		if s.class != 104 {
+			t.Errorf("%v has class %d", s.msg, s.class)
+		}
+	}
+}
+
+// Linux takes an MRA's time-out for each of its retries, in place of its own, which is code 20.
+func TestAFullBacklogDoesNotShortenThePeersPatience(t *testing.T) {
+	b := newBench(t)
+	b.listen(ListenConfig{})
+	for i := range 5 {
+		req := request(mad.CommID(i + 1))
+		req.QPN += packet.QPN(i)
+		b.from(there, req)
+	}
+	if mra := b.expect("MRA")[0].msg.(*mad.MRA); mra.Timeout < 20 {
+		t.Errorf("got %v", mra)
+	}
+}
+
 func TestListenPorts(t *testing.T) {
 	b := newBench(t)
 	l := b.listen(ListenConfig{IP: here.Addr()})

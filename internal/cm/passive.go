@@ -25,7 +25,7 @@ type arrival struct {
 
 func (m *Machine) receiveREQ(back link.Envelope, req *mad.REQ) {
 	a := arrival{
-		msg: req, back: withLID(back, req.LocalLID), service: req.Service, pkey: req.PKey, private: req.Private[:],
+		msg: req, back: back, service: req.Service, pkey: req.PKey, private: req.Private[:],
 		key: requestKey{from: senderOf(back), device: uint64(req.GUID), id: req.Local},
 	}
 	l, ip := m.screen(a, mad.SpaceTCP)
@@ -34,7 +34,7 @@ func (m *Machine) receiveREQ(back link.Envelope, req *mad.REQ) {
 	}
 	if !m.hasRoom(a, l) {
 		// Not a refusal: the peer asks again, so a burst only has to wait.
-		m.cfg.Send(a.back, &mad.MRA{Header: answering(req), Timeout: ourResponseTime})
+		m.cfg.Send(a.back, &mad.MRA{Header: answering(req), Timeout: backlogTime})
 		return
 	}
 	x := m.admit(a, ip)
@@ -47,7 +47,7 @@ func (m *Machine) receiveREQ(back link.Envelope, req *mad.REQ) {
 
 func (m *Machine) receiveSIDRREQ(back link.Envelope, req *mad.SIDRREQ) {
 	a := arrival{
-		msg: req, back: withLID(back, req.LocalLID), service: req.Service, pkey: req.PKey, private: req.Private[:],
+		msg: req, back: back, service: req.Service, pkey: req.PKey, private: req.Private[:],
 		key: requestKey{from: senderOf(back), device: uint64(req.LocalLID), id: req.Local, lookup: true},
 	}
 	if l, ip := m.screen(a, mad.SpaceUDP); l != nil && m.hasRoom(a, l) {

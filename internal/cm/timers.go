@@ -43,6 +43,7 @@ const (
 const (
 	ourResponseTime  mad.Timeout = 18 // 1.07 s: Linux resends its REP and DREQ at this pace
 	peerResponseTime mad.Timeout = 20 // 4.3 s
+	backlogTime      mad.Timeout = 20 // Linux waits this long for each of its 15 retries, and so gives up no sooner
 	decisionTime     mad.Timeout = 24 // 69 s
 	peerRetries                  = 15
 )

@@ -55,7 +55,7 @@ func (e *Engine) sendInTheClear(route link.Envelope, datagram []byte) {
 // Unsealed counts what a device that encrypts cannot open, for [seal.Receiver].
 func (in *Ingress) Unsealed(arrived link.Envelope, datagram []byte) {
 	e, drop := in.engine, packet.Drop{Reason: packet.DropCleartext, Peer: arrived.Src}
-	back := link.Envelope{Src: arrived.Dst, Dst: arrived.Src}
+	back := link.Envelope{Src: arrived.Dst, Dst: arrived.Src, TrafficClass: arrived.TrafficClass &^ link.ECNMask}
 	c, translated := claimIn(datagram, arrived)
 	var p packet.Packet
 	switch {
@@ -98,7 +98,7 @@ func (e *Engine) takeInTheClear(back link.Envelope, msg mad.Message) bool {
 		return false
 	}
 	if !back.Translated {
-		back.Dst = netip.AddrPortFrom(back.Dst.Addr(), link.PortInLID(lid))
+		back.Dst = netip.AddrPortFrom(back.Dst.Addr(), link.PortOfSender(lid, back.Dst.Port()))
 	}
 	e.sendInTheClear(back, cm.AppendPacket(nil, cm.Refusal(msg, mad.ReasonConsumer, []byte(cm.MustEncrypt))))
 	return false

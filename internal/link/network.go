@@ -52,7 +52,8 @@ type Address struct {
 type Options struct {
 	Buffer   int  // bytes to ask for in each direction
 	Portable bool // one datagram per call, through the standard library
-	NoGSO    bool // batched calls, but no segmentation or coalescing
+	NoGSO    bool // batched calls, but no segmentation
+	NoGRO    bool // nor coalescing
 
 	// Bounced is told of ICMP errors, where the socket can see them. It is called within a send or
 	// a receive, and must neither wait nor keep the quote.

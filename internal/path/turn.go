@@ -74,7 +74,7 @@ func (t *Turn) HasSmallSocket() bool {
 // Now returns the time, for timing a packet. A step's own idea of it may be old.
 func (t *Turn) Now() time.Duration { return t.flow.table.cfg.Clock.Now() }
 
-// Aim addresses the packets that follow. It is for UD, where each has its own peer.
+// Aim addresses the packets that follow. It is for UD, where each has its own peer, and for a CNP.
 func (t *Turn) Aim(e link.Envelope) { t.flow.Aim(e) }
 
 // Add returns n bytes for the next packet, of which payload are its data. They are

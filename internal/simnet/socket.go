@@ -40,10 +40,10 @@ func (h *Host) Listen(addr netip.AddrPort, opts link.Options) (link.Socket, erro
 	if err != nil {
 		return nil, fmt.Errorf("listen on %v: %w", addr, err)
 	}
-	buffer, offload := cmp.Or(opts.Buffer, defaultBuffer), !opts.Portable && !opts.NoGSO
+	buffer, offload := cmp.Or(opts.Buffer, defaultBuffer), !opts.Portable
 	s := &socket{
 		host: h, wake: make(chan struct{}, 1),
-		info: link.Info{Addr: bound, ReceiveBuffer: buffer, SendBuffer: buffer, GSO: offload, GRO: offload},
+		info: link.Info{Addr: bound, ReceiveBuffer: buffer, SendBuffer: buffer, GSO: offload && !opts.NoGSO, GRO: offload && !opts.NoGRO},
 	}
 	h.sockets = append(h.sockets, s)
 	return s, nil

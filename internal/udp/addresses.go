@@ -13,7 +13,7 @@ import (
 )
 
 // An iface is an interface and its VLAN ID, or 0. Of its flags only Up is sure
-// to be set.
+// to be set on Linux.
 type iface struct {
 	net.Interface
 	vlan uint16
@@ -57,11 +57,23 @@ func describe(addr net.Addr, ifi net.Interface) (a link.Address, unicast bool) {
 	if ip.IsLinkLocalUnicast() {
 		ip = ip.WithZone(ifi.Name)
 	}
-	a = link.Address{IP: ip, Interface: ifi.Name, Index: ifi.Index, MTU: ifi.MTU}
+	a = link.Address{IP: ip, Interface: ifi.Name, Index: ifi.Index, MTU: usableMTU(ifi)}
 	if len(ifi.HardwareAddr) == len(a.MAC) {
 		a.MAC = [6]byte(ifi.HardwareAddr)
 	}
 	return a, true
+}
+
+// usableMTU makes up for an interface that tells none. Windows gives -1 for its loopback.
+func usableMTU(ifi net.Interface) int {
+	const largest, leastOfIPv6 = 65535, 1280
+	switch {
+	case ifi.MTU > 0:
+		return ifi.MTU
+	case ifi.Flags&net.FlagLoopback != 0:
+		return largest
+	}
+	return leastOfIPv6
 }
 
 // How long a listing may answer that an address exists, and that it does not.

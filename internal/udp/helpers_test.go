@@ -23,7 +23,7 @@ var ip = netip.MustParseAddr
 func eachMode(t *testing.T, test func(*testing.T, link.Options)) {
 	const buffer = 1 << 20
 	t.Run("GSO", func(t *testing.T) { test(t, link.Options{Buffer: buffer}) })
-	t.Run("NoGSO", func(t *testing.T) { test(t, link.Options{Buffer: buffer, NoGSO: true}) })
+	t.Run("NoGSO", func(t *testing.T) { test(t, link.Options{Buffer: buffer, NoGSO: true, NoGRO: true}) })
 	t.Run("Portable", func(t *testing.T) { test(t, link.Options{Buffer: buffer, Portable: true}) })
 }
 

@@ -66,6 +66,8 @@ func (s *socket) enableBatching(opts link.Options) (err error) {
 	if !opts.NoGSO {
 		_, err := s.get(unix.SOL_UDP, unix.UDP_SEGMENT)
 		s.granted.GSO = err == nil
+	}
+	if !opts.NoGRO {
 		s.granted.GRO = s.set(unix.SOL_UDP, unix.UDP_GRO, 1) == nil
 	}
 	return nil

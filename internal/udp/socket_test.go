@@ -41,7 +41,7 @@ func TestInfo(t *testing.T) {
 		batched := runtime.GOOS == "linux" && !opts.Portable
 		want := link.Info{
 			Addr: netip.AddrPortFrom(ip("127.0.0.1"), got.Addr.Port()), ReceiveBuffer: opts.Buffer, SendBuffer: opts.Buffer,
-			Batched: batched, GSO: batched && !opts.NoGSO, GRO: batched && !opts.NoGSO,
+			Batched: batched, GSO: batched && !opts.NoGSO, GRO: batched && !opts.NoGRO,
 		}
 		if got != want || got.Addr.Port() == 0 {
 			t.Errorf("got %+v, want %+v", got, want)

@@ -30,7 +30,7 @@ type network struct {
 
 // Listen opens a socket without offloads, so that each datagram is sealed to travel alone.
 func (n network) Listen(addr netip.AddrPort, opts link.Options) (link.Socket, error) {
-	opts.NoGSO = true
+	opts.NoGSO, opts.NoGRO = true, true
 	inner, err := n.Network.Listen(addr, opts)
 	if err != nil {
 		return nil, err
