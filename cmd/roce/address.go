@@ -10,14 +10,18 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/udp"
 	"github.com/goroce/roce/transport"
 )
 
 // openClient fills in what cfg.Addr leaves out. It reports whether it had to give
 // up the standard port, which a server on another host may insist on.
-func openClient(ctx context.Context, cfg transport.Config, server string) (dev *transport.Device, displaced bool, err error) {
-	source, peer, err := routeTo(ctx, server)
+func (f *deviceFlags) openClient(ctx context.Context, cfg transport.Config, server string) (dev *transport.Device, displaced bool, err error) {
+	source, peer, err := routeTo(ctx, boundIP(cfg.Addr), server)
+	if err == nil && cfg.Addr == "" {
+		source, err = f.chooseSource(source, peer)
+	}
 	if err != nil {
 		return nil, false, err
 	}
@@ -27,6 +31,55 @@ func openClient(ctx context.Context, cfg transport.Config, server string) (dev *
 	}
 	dev, displaced, err = openPreferringStandardPort(cfg)
 	return dev, displaced && source != peer && !peer.IsLoopback(), err
+}
+
+// chooseSource returns the address that a stock tool's flags ask for, among those of the interface that has
+// source. GID index 0 of a Linux device is its link-local address, which serves only a peer on that link.
+func (f *deviceFlags) chooseSource(source, peer netip.Addr) (netip.Addr, error) {
+	if !f.ipv6GID && !f.linkLocalGID {
+		return source, nil
+	}
+	addrs, err := udp.Network{}.Addresses()
+	own := slices.IndexFunc(addrs, func(a link.Address) bool { return a.IP == source })
+	if err != nil || own < 0 {
+		return source, err
+	}
+	addrs = slices.DeleteFunc(slices.Clone(addrs), func(a link.Address) bool { return a.Index != addrs[own].Index || a.IP.Is4() })
+	global := slices.IndexFunc(addrs, func(a link.Address) bool { return !a.IP.IsLinkLocalUnicast() })
+	local := slices.IndexFunc(addrs, func(a link.Address) bool { return a.IP.IsLinkLocalUnicast() })
+	switch {
+	case f.linkLocalGID && local >= 0 && isNeighbour(peer):
+		return addrs[local].IP, nil
+	case f.linkLocalGID || source.Is6():
+		return source, nil
+	case global >= 0:
+		return addrs[global].IP, nil
+	case local >= 0:
+		return addrs[local].IP, nil
+	}
+	return source, fmt.Errorf("--ipv6: the interface that has %v has no IPv6 address", source)
+}
+
+// isNeighbour reports whether peer is another host in one of this host's subnets.
+func isNeighbour(peer netip.Addr) (near bool) {
+	addrs, _ := net.InterfaceAddrs() // without any, nobody is
+	for _, addr := range addrs {
+		if subnet, ok := addr.(*net.IPNet); ok && subnet.Contains(peer.AsSlice()) {
+			if near = true; subnet.IP.Equal(peer.AsSlice()) {
+				return false
+			}
+		}
+	}
+	return near
+}
+
+// boundIP returns the address in a value of --bind, or zero if that names none.
+func boundIP(bind string) netip.Addr {
+	if host, _, err := net.SplitHostPort(bind); err == nil {
+		bind = host
+	}
+	ip, _ := netip.ParseAddr(unbracket(bind)) // opening the device tells what is wrong with it
+	return ip.Unmap()
 }
 
 // openPreferringStandardPort falls back to a free port, unless cfg names one.
@@ -61,15 +114,31 @@ func resolve(ctx context.Context, host string) ([]netip.Addr, error) {
 	return ips, err
 }
 
-// routeTo returns the first address of host that has a route, and the local
-// address on that route.
-func routeTo(ctx context.Context, host string) (source, peer netip.Addr, err error) {
+// resolveIPv6 returns a host's first IPv6 address, and keeps the UDP port that may follow the host.
+func resolveIPv6(ctx context.Context, server string) (string, error) {
+	host, _, _ := strings.Cut(server, "+")
 	ips, err := resolve(ctx, host)
-	for _, peer = range ips {
-		var probe *net.UDPConn // connecting it sends nothing
-		if probe, err = net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(peer, packet.Port))); err == nil {
-			return probe.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap(), peer, probe.Close()
+	if i := slices.IndexFunc(ips, netip.Addr.Is6); i >= 0 {
+		return ips[i].String() + server[len(host):], nil
+	}
+	return "", cmp.Or(err, fmt.Errorf("--ipv6-addr: %s has no IPv6 address", host))
+}
+
+// routeTo returns the first address of host that has a route, and the local address on that route. It
+// prefers a route from the bound address, since the handshake alone may take another.
+func routeTo(ctx context.Context, bound netip.Addr, host string) (source, peer netip.Addr, err error) {
+	ips, err := resolve(ctx, host)
+	for _, from := range []netip.Addr{bound, {}} {
+		for _, peer = range ips {
+			if source, _, err = (udp.Network{}).Route(from, cmp.Or(loopbackFor(peer), peer)); err == nil {
+				return source, cmp.Or(loopbackFor(peer), peer), nil
+			}
 		}
 	}
 	return source, peer, fmt.Errorf("cannot reach %s: %w", host, err)
+}
+
+// loopbackFor returns what a wildcard means when it is dialled, and zero for any other address.
+func loopbackFor(ip netip.Addr) netip.Addr {
+	return map[netip.Addr]netip.Addr{netip.IPv4Unspecified(): netip.MustParseAddr("127.0.0.1"), netip.IPv6Unspecified(): netip.IPv6Loopback()}[ip]
 }

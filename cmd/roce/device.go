@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/spf13/cobra"
 	"go.uber.org/zap"
@@ -21,6 +22,11 @@ type deviceFlags struct {
 	log          bool
 	noExtensions bool
 	key          keyFile
+	noGSO        bool
+
+	// The stock tools' flags set these.
+	sleeps                bool // the device never polls
+	ipv6GID, linkLocalGID bool // see [deviceFlags.chooseSource]
 
 	logger *zap.Logger // one for all the command's devices, so that their lines do not mix
 }
@@ -37,6 +43,7 @@ func (f *deviceFlags) register(cmd *cobra.Command) {
 func (f *deviceFlags) registerSocket(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&f.bind, "bind", "",
 		"local `IP[:UDPPORT]` (default: every address for a server, the one that reaches it for a client)")
+	cmd.Flags().BoolVar(&f.noGSO, "no-gso", false, "build each datagram singly, for a driver that splits large sends wrongly")
 	cmd.Flags().IntVar(&f.socketBuffer, "socket-buffer", 0, "ask for socket buffers of this many `BYTES` (default 4 MiB)")
 }
 
@@ -46,7 +53,11 @@ func (f *deviceFlags) config(cmd *cobra.Command) transport.Config {
 		encoder := zapcore.NewConsoleEncoder(zap.NewDevelopmentEncoderConfig())
 		f.logger = zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(cmd.ErrOrStderr())), zap.DebugLevel))
 	}
-	return transport.Config{Addr: f.bind, SocketBuffer: f.socketBuffer, Logger: f.logger, NoExtensions: f.noExtensions, Key: f.key}
+	cfg := transport.Config{Addr: f.bind, SocketBuffer: f.socketBuffer, Logger: f.logger, NoExtensions: f.noExtensions, Key: f.key, NoGSO: f.noGSO}
+	if f.sleeps {
+		cfg.Poll = new(time.Duration)
+	}
+	return cfg
 }
 
 // use opens a device, runs do with it, and closes it. A client names the host of
@@ -69,7 +80,7 @@ func (f *deviceFlags) use(cmd *cobra.Command, server string, do func(*transport.
 	if server == "" {
 		dev, err = transport.Open(cfg)
 	} else {
-		dev, displaced, err = openClient(cmd.Context(), cfg, server)
+		dev, displaced, err = f.openClient(cmd.Context(), cfg, server)
 	}
 	if err != nil {
 		return err

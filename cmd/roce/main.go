@@ -38,9 +38,14 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	root := newRootCommand()
 	root.SetArgs(append([]string{}, args...)) // cobra takes nil to mean os.Args
 	root.SetIn(stdin)
-	root.SetOut(stdout)
+	ctx, abort := context.WithCancelCause(ctx)
+	defer abort(nil)
+	root.SetOut(vitalWriter{stdout, abort})
 	root.SetErr(stderr)
 	cmd, err := root.ExecuteContextC(ctx)
+	if cause := context.Cause(ctx); errors.Is(cause, errOutput) {
+		err = cause
+	}
 	status := exitFailure
 	switch exit, isProgram := errors.AsType[programExit](err); {
 	case err == nil:
@@ -56,6 +61,22 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		fmt.Fprintf(stderr, "%s: %s\n", cmd.CommandPath(), oneLine(err))
 	}
 	return status
+}
+
+var errOutput = errors.New("cannot print")
+
+// A vitalWriter makes the command fail if its output is lost, so that no print needs a check of its own.
+type vitalWriter struct {
+	io.Writer
+	abort context.CancelCauseFunc
+}
+
+func (w vitalWriter) Write(p []byte) (int, error) {
+	n, err := w.Writer.Write(p)
+	if err != nil {
+		w.abort(fmt.Errorf("%w: %w", errOutput, err))
+	}
+	return n, err
 }
 
 func newRootCommand() *cobra.Command {

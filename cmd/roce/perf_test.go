@@ -56,7 +56,7 @@ func TestPerfHalvesOnlyPingPongs(t *testing.T) {
 	for test, want := range map[perftest.Test]float64{perftest.SendLat: 15, perftest.WriteLat: 15, perftest.ReadLat: 30, perftest.AtomicLat: 30} {
 		var table, object strings.Builder
 		(&perfPrinter{out: &table, cfg: perftest.Defaults(test)}).result(r)
-		(&perfPrinter{out: &object, json: true}).result(r)
+		(&perfPrinter{out: &object, perfOutput: perfOutput{json: true}}).result(r)
 		if strings.Fields(table.String())[4] != fmt.Sprintf("%.2f", want) || !strings.Contains(object.String(), `"rtt_p50_us":30,`) {
 			t.Errorf("%s printed %q and %q", test, table.String(), object.String())
 		}
@@ -65,9 +65,9 @@ func TestPerfHalvesOnlyPingPongs(t *testing.T) {
 
 func TestPerfProgressIsErased(t *testing.T) {
 	var status strings.Builder
-	p := perfPrinter{status: &status, json: true}
+	p := perfPrinter{status: &status, perfOutput: perfOutput{json: true}}
 	p.progress(perftest.Progress{Size: 1000, Iters: 250000, Elapsed: 2 * time.Second})
-	p.end(true)
+	_ = p.end(true)
 	const line = " 1000 bytes: 250000 messages in 2.0 s, 1.00 Gb/sec, 0.1250 Mpps"
 	if want := "\r" + line + "\r\r" + strings.Repeat(" ", len(line)) + "\r"; status.String() != want {
 		t.Errorf("the terminal got %q, want %q", status.String(), want)
@@ -82,36 +82,42 @@ func TestPerfMismatch(t *testing.T) {
 
 func TestPerfBadInput(t *testing.T) {
 	for options, cause := range map[string]string{
-		"":                                    "name a test: send_bw write_bw",
-		"wirte_bw -s 4":                       `no test is called "wirte_bw"`,
-		"write_bw -z":                         "-z is not supported",
-		"write_bw -Fl 16":                     "-l is not supported",
-		"write_bw --use_cuda=0":               "--use_cuda is not supported",
-		"write_bw --run_infinitely":           "--run_infinitely is not supported",
-		"write_bw -s":                         "needs an argument",
-		"write_bw -s 0":                       "-s 0 is not from 1",
-		"write_bw -s 4Q":                      "invalid syntax",
-		"write_bw -n 0":                       "-n 0",
-		"write_bw -D 0":                       "-D 0",
-		"write_bw -D NaN":                     "-D NaN",
-		"write_bw -D 1 -a":                    "-a cannot be combined with -D",
-		"write_bw -m 1500":                    "-m 1500 is not 256",
-		"write_bw -q 0":                       "-q 0",
-		"write_bw -q 9999 -a":                 "too much memory",
-		"write_bw -t 0":                       "-t 0",
-		"write_bw -c XRC":                     "-c XRC is not supported",
-		"write_bw -c UD":                      "write_bw cannot run over -c UD",
-		"write_bw -c UC -R":                   "-R with -c UC is not supported",
-		"write_bw -c UC --verify":             "--verify needs -c RC",
-		"read_lat -c UC":                      "read_lat cannot run over -c UC",
-		"read_lat -b":                         "-b is only for bandwidth tests",
-		"send_lat -q 2":                       "-q is only for bandwidth tests",
-		"send_lat -n 1":                       "needs -n 2 or more",
-		"atomic_bw -s 16":                     "always 8 bytes",
-		"atomic_bw -A XOR":                    "-A XOR",
-		"write_bw a b":                        "at most 1",
-		"read_bw -o 129 --bind 127.0.0.1:0":   "-o 129 is above the limit of 128",
-		"read_bw -t 99999 --bind 127.0.0.1:0": "-t 99999 is above the limit",
+		"":                                     "name a test: send_bw write_bw",
+		"wirte_bw -s 4":                        `no test is called "wirte_bw"`,
+		"write_bw -FO":                         "-O is not supported",
+		"write_bw --use_cuda=0":                "--use_cuda is not supported",
+		"write_bw --rate 1":                    "--rate is ambiguous: it may mean --rate_limit or",
+		"write_bw -l 16 -t 8":                  "-l 16 is not from 0 to 8",
+		"write_bw -D 2 -f 1":                   "-f 1 is not less than half",
+		"write_bw --rate_limit 0":              "not a positive number",
+		"write_bw --output latency":            "does not measure",
+		"write_bw --payload_file_path main.go": "no 32-bit number",
+		"write_lat --run_infinitely":           "only for bandwidth tests",
+		"send_bw -g -M 10.0.0.1":               "no multicast group",
+		"write_bw -s":                          "needs an argument",
+		"write_bw -s 0":                        "-s 0 is not from 1",
+		"write_bw -s 4Q":                       "invalid syntax",
+		"write_bw -n 0":                        "-n 0",
+		"write_bw -D 0":                        "-D 0",
+		"write_bw -D NaN":                      "want a number of seconds",
+		"write_bw -D 1 -a":                     "-a cannot be combined with -D",
+		"write_bw -m 1500":                     "-m 1500 is not 256",
+		"write_bw -q 0":                        "-q 0",
+		"write_bw -q 9999 -a":                  "too much memory",
+		"write_bw -t 0":                        "-t 0",
+		"write_bw -c XRC":                      "-c XRC is not supported",
+		"write_bw -c UD":                       "write_bw cannot run over -c UD",
+		"write_bw -c UC -R":                    "-R with -c UC is not supported",
+		"write_bw -c UC --verify":              "--verify needs -c RC",
+		"read_lat -c UC":                       "read_lat cannot run over -c UC",
+		"read_lat -b":                          "-b is only for bandwidth tests",
+		"send_lat -q 2":                        "-q is only for bandwidth tests",
+		"send_lat -n 1":                        "needs -n 2 or more",
+		"atomic_bw -s 16":                      "always 8 bytes",
+		"atomic_bw -A XOR":                     "-A XOR",
+		"write_bw a b":                         "at most 1",
+		"read_bw -o 129 --bind 127.0.0.1:0":    "-o 129 is above the limit of 128",
+		"read_bw -t 99999 --bind 127.0.0.1:0":  "-t 99999 is above the limit",
 	} {
 		roce(t, strings.Fields("perf "+options)...).fails(t, cause)
 	}

@@ -14,9 +14,10 @@ import (
 )
 
 type pingpongCommand struct {
-	device deviceFlags
-	cfg    pingpong.Config
-	port   uint16
+	device   deviceFlags
+	cfg      pingpong.Config
+	port     uint16
+	gidIndex int
 }
 
 func newPingpongCommand() *cobra.Command {
@@ -39,7 +40,21 @@ The other end is this command or the stock ibv_TYPE_pingpong, with the same opti
 	flags.IntVarP(&p.cfg.MTU, "mtu", "m", 1024, "path `MTU`")
 	flags.IntVarP(&p.cfg.Iters, "iters", "n", 1000, "number of round trips, `ITERS`")
 	flags.BoolVarP(&p.cfg.Check, "chk", "c", false, "check the data received")
+	flags.IntVarP(&p.cfg.QueuePairs, "num-qp", "q", pingpong.DefaultQueuePairs, "`NUMBER` of queue pairs of an srq client")
+	flags.IntVarP(&p.gidIndex, "gid-idx", "g", 1, "as on Linux, GID `INDEX` 0 is a client's link-local address; any other is ignored")
+	flags.BoolVarP(&p.device.sleeps, "events", "e", false, "sleep between packets, instead of polling")
 	p.device.register(cmd)
+	takeStockFlags(cmd, []ignoredFlag{
+		{"ib-dev", "d", true, becauseOneDevice},
+		{"ib-port", "i", true, becauseOneDevice},
+		{"sl", "l", true, becauseNoVLAN},
+		{"rx-depth", "r", true, "only one message is under way at a time"},
+		{"odp", "o", false, becauseNoPinning},
+		{"iodp", "O", false, becauseNoPinning},
+		{"prefetch", "P", false, becauseNoPinning},
+		{"new_send", "N", false, becauseOnePost},
+		{"allow-cc-unprotected", "U", false, "no device reads the memory"},
+	}...)
 	_ = cmd.RegisterFlagCompletionFunc("type", cobra.FixedCompletions([]string{"rc", "uc", "ud", "srq"}, cobra.ShellCompDirectiveNoFileComp))
 	return cmd
 }
@@ -57,7 +72,11 @@ func (p *pingpongCommand) run(cmd *cobra.Command, args []string) error {
 	if len(args) > 0 {
 		server = unbracket(args[0])
 	}
+	p.device.linkLocalGID = p.gidIndex == 0
 	return p.device.use(cmd, server, func(dev *transport.Device) error {
+		if err := p.cfg.Fit(dev.Port().MTU); err != nil {
+			return err
+		}
 		session, err := p.meet(cmd, dev, server)
 		if err != nil {
 			return err
@@ -88,7 +107,7 @@ func (p *pingpongCommand) meet(cmd *cobra.Command, dev *transport.Device, server
 // meetPeer connects to server over TCP or, if that is "", waits for a client.
 func meetPeer(cmd *cobra.Command, dev *transport.Device, server string, port uint16) (*handshake.Conn, error) {
 	if server != "" {
-		return handshake.Dial(cmd.Context(), server, port)
+		return handshake.Dial(cmd.Context(), dev.Addr().Addr(), server, port)
 	}
 	l, err := handshake.Listen(dev.Addr().Addr(), port)
 	if err != nil {

@@ -82,11 +82,23 @@ func TestPingpongServerMeetsJunk(t *testing.T) {
 }
 
 func TestPingpongMismatches(t *testing.T) {
-	s := pingpongServer(t, "-t ud -s 5000")
-	pingpongClient(t, s.lastWord(), "-t ud -s 5000").fails(t, "the peer hung up")
-	s.wait().fails(t, "-s 5000 does not fit in a datagram: the path MTU is 4096")
+	for _, role := range []string{"--bind=127.0.0.1:0", "127.0.0.1"} { // neither has a peer
+		roce(t, "pingpong", "-t", "ud", "-s", "5000", role).fails(t, "-s 5000 does not fit in a datagram: the path MTU is 4096")
+	}
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	go func() {
+		if conn, err := l.Accept(); err == nil {
+			conn.Close()
+		}
+	}()
+	_, port, _ := net.SplitHostPort(l.Addr().String())
+	pingpongClient(t, port, "").fails(t, "A stock server needs -g")
 
-	s = pingpongServer(t, "-s 100")
+	s := pingpongServer(t, "-s 100")
 	pingpongClient(t, s.lastWord(), "-s 200").fails(t, "after 0 of 1000 iterations")
 	s.wait().fails(t, "200")
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"go.uber.org/zap/zapcore"
 
 	"github.com/goroce/roce/internal/tool/rping"
 	"github.com/goroce/roce/transport"
@@ -18,6 +19,7 @@ type rpingCommand struct {
 	device                  deviceFlags
 	cfg                     rping.Config
 	server, client, verbose bool
+	persistent              bool
 	addr                    string
 	port                    uint16
 }
@@ -28,7 +30,7 @@ func newRpingCommand() *cobra.Command {
 		Use:   "rping {-s|-c} -a ADDR [-p PORT] [-C COUNT] [-S SIZE] [-V] [-v]",
 		Short: "Be either end of rping, which connects through the RDMA CM",
 		Long: `Connect by address, and have the server READ a text and WRITE it back.
-The other end is this command or the stock rping. A server serves one client.`,
+The other end is this command or the stock rping. Without -P a server serves one client.`,
 		Example: `  roce rping -s -a 127.0.0.1 &
   roce rping -c -a 127.0.0.1 -C 3 -V -v`,
 		Args: cobra.NoArgs,
@@ -43,7 +45,11 @@ The other end is this command or the stock rping. A server serves one client.`,
 	flags.IntVarP(&r.cfg.Size, "size", "S", 64, "`SIZE` of the client's text in bytes")
 	flags.BoolVarP(&r.cfg.Validate, "validate", "V", false, "check the data")
 	flags.BoolVarP(&r.verbose, "verbose", "v", false, "print the data")
+	flags.BoolVarP(&r.persistent, "persistent", "P", false, "serve any number of clients, until Ctrl-C")
+	flags.StringVarP(&r.device.bind, "source", "I", "", "the same `IP` as --bind")
+	flags.BoolVarP(&r.device.log, "debug", "d", false, "the same as --log")
 	r.device.register(cmd)
+	takeStockFlags(cmd, ignoredFlag{"own-qp", "q", false, "the tool makes its own queue pair in any case"})
 	return cmd
 }
 
@@ -87,10 +93,27 @@ func (r *rpingCommand) serve(cmd *cobra.Command) error {
 		}
 		out := cmd.OutOrStdout()
 		fmt.Fprintf(out, "waiting for a client at %v\n", l.Addr())
+		if r.persistent {
+			return r.serveAll(cmd, dev, l)
+		}
 		result, err := rping.Serve(cmd.Context(), dev, l, r.config(out, "server ping data"))
 		printPings(out, result)
 		return err
 	})
+}
+
+// serveAll tells of each client's failure, and carries on.
+func (r *rpingCommand) serveAll(cmd *cobra.Command, dev *transport.Device, l *transport.Listener) error {
+	out, status := zapcore.Lock(zapcore.AddSync(cmd.OutOrStdout())), zapcore.Lock(zapcore.AddSync(cmd.ErrOrStderr()))
+	err := rping.ServeAll(cmd.Context(), dev, l, r.config(out, "server ping data"), func(result rping.Result, err error) {
+		if printPings(out, result); err != nil && cmd.Context().Err() == nil {
+			fmt.Fprintf(status, "%s: %s\n", cmd.CommandPath(), oneLine(err))
+		}
+	})
+	if errors.Is(err, context.Canceled) {
+		return nil // the only way for it to end
+	}
+	return err
 }
 
 func (r *rpingCommand) ping(cmd *cobra.Command) error {

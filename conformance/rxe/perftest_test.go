@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -13,6 +15,9 @@ import (
 
 	"github.com/goroce/roce/conformance/rxe/lab"
 )
+
+// otherPerftest is a folder with the tools of another release, or "" for those on the PATH.
+var otherPerftest = os.Getenv("ROCE_PERFTEST")
 
 // A perfCase is one run of roce perf against the stock tool.
 type perfCase struct {
@@ -41,6 +46,18 @@ func perfCases() []perfCase {
 		{"write_bw", "-n 20 -s 10002 -m 1024", false, []int{10002}, 20},
 		{"write_bw", "-n 20 -s 10003 -m 1024", true, []int{10003}, 20},
 		{"write_bw", "-n 20 -s 70001 -m 4096", true, []int{70001}, 20},
+		{"write_bw", "-n 20 -z -l 5 -I 64 -s 64 --tclass 106", false, []int{64}, 20},
+		{"read_bw", "-n 20 -R -T 104 -Q 4 --perform_warm_up --report_gbits -s 999", false, []int{999}, 20},
+		{"send_bw", "-n 20 -e --use-srq -q 2 -r 32 --recv_post_list 4 -s 999", false, []int{999}, 40},
+		{"write_bw", "-n 20 --reversed -s 999", false, []int{999}, 20},
+	}
+	if otherPerftest != "" { // Debian 12's lacks these
+		cases = append(cases,
+			perfCase{"write_bw", "-n 20 --write_with_imm -s 999", false, []int{999}, 20},
+			perfCase{"write_bw", "-n 5 --write_with_imm -a", false, all, 5},
+			perfCase{"write_bw", "-n 20 --write_with_imm -b -s 999", false, []int{999}, 20},
+			perfCase{"write_lat", "-n 20 --write_with_imm", false, []int{2}, 20},
+		)
 	}
 	for _, test := range []string{"send_bw", "write_bw", "read_bw", "atomic_bw", "send_lat", "write_lat", "read_lat", "atomic_lat"} {
 		flags, size := "-n 20 -s 5001 -m 4096", 5001
@@ -108,13 +125,13 @@ func (p perfLane) run(t *testing.T, c perfCase, asClient bool) {
 		bind = p.ipv6
 	}
 	flags := append(strings.Fields(c.flags), "-F", "-d", "rxe0", "-x", lab.GIDIndex(bind), "-p", strconv.Itoa(port))
-	stock := slices.Concat([]string{"ib_" + c.test}, flags)
+	stock := slices.Concat([]string{filepath.Join(otherPerftest, "ib_"+c.test)}, flags)
 	ours := slices.Concat([]string{p.roce, "perf", c.test, "--json", "--bind", bind.String()}, flags)
 	var objects, table string
 	ourSizes, stockSizes := c.sizes, c.serverSizes()
 	if asClient {
 		server := p.lab.Guest.Start(t, stock...)
-		if slices.Contains(flags, "-R") {
+		if slices.Contains(flags, "-R") || slices.Contains(flags, "-z") {
 			server.WaitCM(port)
 		} else {
 			server.WaitTCP(port)
@@ -134,9 +151,9 @@ func (p perfLane) run(t *testing.T, c perfCase, asClient bool) {
 	}
 	// In these tests both ends print the client's report. A stock client in a busy
 	// guest may report a rate of zero.
-	if strings.HasSuffix(c.test, "_bw") && c.test != "send_bw" && !slices.Contains(flags, "-b") {
+	if strings.HasSuffix(c.test, "_bw") && c.test != "send_bw" && !slices.Contains(flags, "-b") && !slices.Contains(flags, "--write_with_imm") {
 		ourRate, stockRate := ourRows[len(ourRows)-1].Mmsgs, stockRows[len(stockRows)-1].Mmsgs
-		if math.Abs(ourRate-stockRate) > 1e-6 || asClient && ourRate <= 0 {
+		if math.Abs(ourRate-stockRate) > 1e-6 || asClient && ourRate <= 0 && !slices.Contains(flags, "--reversed") {
 			t.Errorf("the ends disagree on the message rate:\n%s%s", objects, table)
 		}
 	}
@@ -147,7 +164,7 @@ func (c perfCase) serverSizes() []int {
 	switch {
 	case c.test == "read_lat" || c.test == "atomic_lat":
 		return nil
-	case strings.HasPrefix(c.test, "send") || c.test == "write_lat" || strings.Contains(c.flags, "-b"):
+	case strings.HasPrefix(c.test, "send") || c.test == "write_lat" || strings.Contains(c.flags, "-b") || strings.Contains(c.flags, "_imm"):
 		return c.sizes
 	}
 	return c.sizes[len(c.sizes)-1:]
@@ -183,4 +200,21 @@ func (c perfCase) matches(rows []perfRow, sizes []int) bool {
 	return slices.EqualFunc(rows, sizes, func(row perfRow, size int) bool {
 		return row.Bytes == size && (row.Iterations == c.iters || c.iters == 0 && row.Iterations > 0)
 	})
+}
+
+// TestPerftestUntilStopped has a stock client run until it gets a signal, as people end it.
+func TestPerftestUntilStopped(t *testing.T) {
+	l := lab.Shared(t)
+	roce := l.Build(t, "github.com/goroce/roce/cmd/roce")
+	for _, test := range []string{"write_bw", "read_bw", "send_bw"} {
+		flags := strings.Fields("--run_infinitely -D 1 -s 4096 -F -x " + lab.GIDIndex(l.Host.IPv4))
+		server := l.Nobody.Start(t, slices.Concat([]string{roce, "perf", test, "--json", "--bind", l.Host.IPv4.String()}, flags)...)
+		server.WaitOutput("waiting for a client")
+		stock := slices.Concat([]string{"timeout", "-s", "INT", "7", filepath.Join(otherPerftest, "ib_"+test)}, flags, []string{l.Host.IPv4.String()})
+		table, _ := l.Guest.Start(t, stock...).Result() // which is that of timeout
+		objects := server.Wait()
+		if rows := parsePerfJSON(objects); len(rows) == 0 || rows[0].Bytes != 4096 || rows[0].Iterations < 10 || rows[0].Mmsgs <= 0 {
+			t.Errorf("%s: our server has printed\n%s%s", test, objects, table)
+		}
+	}
 }

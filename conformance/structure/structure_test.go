@@ -43,7 +43,7 @@ var layers = [][]string{
 }
 
 // networks lists the importers of each network. All the rest knows only package link.
-var networks = map[string][]string{"internal/udp": {"transport", "internal/tool/exec"}, "internal/simnet": {"transport/rocetest"}}
+var networks = map[string][]string{"internal/udp": {"transport", "internal/tool/exec", "cmd/roce"}, "internal/simnet": {"transport/rocetest"}}
 
 func layerOf(folder string) int {
 	return slices.IndexFunc(layers, func(row []string) bool { return slices.Contains(row, folder) })

@@ -8,6 +8,7 @@ import (
 	"github.com/goroce/roce/gid"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/transport"
 )
 
 // LID returns the LID field of a record for a device on a UDP port. RoCE has no
@@ -20,16 +21,25 @@ func LID(udpPort uint16) uint16 {
 }
 
 // PeerAddr returns the UDP address that the GID and LID of a record stand for.
-// A link-local peer is taken to be on the link that c arrived by.
-func (c *Conn) PeerAddr(g gid.GID, lid uint16) (netip.AddrPort, error) {
+// A link-local peer is taken to be on the link of local, by which the record has come.
+func PeerAddr(local netip.Addr, g gid.GID, lid uint16) (netip.AddrPort, error) {
 	ip := g.Addr()
 	if !ip.IsValid() || ip.IsUnspecified() || ip.IsMulticast() {
 		return netip.AddrPort{}, errors.New("the peer sent no usable GID: give it a RoCEv2 GID index (-g, or -x for perftest)")
 	}
 	if ip.Is6() && ip.IsLinkLocalUnicast() {
-		ip = ip.WithZone(interfaceOf(c.LocalIP()))
+		ip = ip.WithZone(interfaceOf(local))
 	}
 	return netip.AddrPortFrom(ip, link.PortInLID(lid)), nil
+}
+
+// Route returns the way to a peer's address. If that is the far end of the handshake's connection, a
+// device with several addresses answers from the near end, which is the address that was dialled.
+func Route(dev *transport.Device, near, far, peer netip.Addr) (transport.Route, error) {
+	if dev.Addr().Addr().IsUnspecified() && peer == far {
+		return dev.RouteFrom(near, peer)
+	}
+	return dev.Route(peer)
 }
 
 // interfaceOf returns the name of the interface that has ip, or "".

@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"os"
 	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/goroce/roce/internal/tool/stall"
@@ -22,6 +23,9 @@ const DefaultPort = 18515
 // Patience is how long a peer may take over a step that should be immediate.
 const Patience = 10 * time.Second
 
+// ErrHungUp means that the peer has closed its end.
+var ErrHungUp = errors.New("the peer hung up")
+
 // A Conn carries records of known length. One goroutine may read while another
 // writes.
 type Conn struct{ tcp net.Conn }
@@ -29,18 +33,21 @@ type Conn struct{ tcp net.Conn }
 // NewConn takes over an established connection.
 func NewConn(tcp net.Conn) *Conn { return &Conn{tcp} }
 
-// Dial connects to a server. A server that was started a moment ago, as scripts
-// do, is given a second to begin listening.
-func Dial(ctx context.Context, host string, port uint16) (*Conn, error) {
-	const tries, pause = 20, 50 * time.Millisecond
-	dialer := net.Dialer{Timeout: Patience}
+// Dial connects to a server from a device's address. If that leads nowhere it lets the system choose, as
+// the stock tools do, since the server may be named on another network than the one for RDMA. A server
+// that was started a moment ago, as scripts do, is given a second to begin listening.
+func Dial(ctx context.Context, device netip.Addr, host string, port uint16) (*Conn, error) {
+	const tries, pause, boundPatience = 20, 50 * time.Millisecond, 3 * time.Second
+	dialer := net.Dialer{Timeout: boundPatience, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(device, 0))}
 	for try := 1; ; try++ {
 		tcp, err := dialer.DialContext(ctx, "tcp", net.JoinHostPort(host, strconv.Itoa(int(port))))
-		if err == nil {
+		switch refused := isRefusal(err); {
+		case err == nil:
 			return NewConn(tcp), nil
-		}
-		var refusal *os.SyscallError
-		if try == tries || !errors.As(err, &refusal) || refusal.Timeout() {
+		case !refused && dialer.LocalAddr != nil:
+			dialer = net.Dialer{Timeout: Patience}
+			continue
+		case !refused || try >= tries:
 			return nil, fmt.Errorf("no server: %w", err)
 		}
 		select {
@@ -49,6 +56,11 @@ func Dial(ctx context.Context, host string, port uint16) (*Conn, error) {
 			return nil, ctx.Err()
 		}
 	}
+}
+
+func isRefusal(err error) bool {
+	const onWindows = syscall.Errno(10061) // WSAECONNREFUSED, which its ECONNREFUSED is not
+	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, onWindows)
 }
 
 // A Listener waits for one client.
@@ -164,6 +176,6 @@ func transfer(ctx context.Context, setDeadline func(time.Time) error, patience t
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return stall.Cause(ctx, fmt.Errorf("the peer was silent on TCP for %v", patience))
 	default:
-		return stall.Cause(ctx, fmt.Errorf("the peer hung up: %w", err))
+		return stall.Cause(ctx, fmt.Errorf("%w: %w", ErrHungUp, err))
 	}
 }

@@ -46,13 +46,12 @@ func TestAcceptEndsWithItsContext(t *testing.T) {
 }
 
 func TestPortTravelsInTheLID(t *testing.T) {
-	var c Conn
-	for lid, port := range map[uint16]uint16{0: 4791, 0xFFFF: 4791, LID(5000): 5000} {
-		if got, err := c.PeerAddr(gid.FromAddr(loopback), lid); err != nil || got != netip.AddrPortFrom(loopback, port) {
+	for lid, port := range map[uint16]uint16{0: 4791, 1: 4791, LID(443): 443, 0xFFFF: 4791, LID(5000): 5000} {
+		if got, err := PeerAddr(loopback, gid.FromAddr(loopback), lid); err != nil || got != netip.AddrPortFrom(loopback, port) {
 			t.Errorf("LID %d: got %v, %v", lid, got, err)
 		}
 	}
-	if _, err := c.PeerAddr(gid.GID{}, 0); err == nil {
+	if _, err := PeerAddr(loopback, gid.GID{}, 0); err == nil {
 		t.Error("the zero GID was accepted")
 	}
 }

@@ -20,69 +20,76 @@ const (
 
 // count returns how many requests each queue pair is to make at one size.
 func (c Config) count() uint64 {
-	if c.Duration > 0 {
+	if c.Duration > 0 || c.Infinite {
 		return endless
 	}
 	return uint64(c.Iters)
 }
 
-// A meter turns completions into rates.
-type meter struct {
-	start           time.Time
-	total, atMark   int64
-	elapsed, marked time.Duration
-	peak            float64
-}
-
-func (m *meter) add(n int64) {
-	m.total += n
-	m.elapsed = time.Since(m.start)
-	if stretch := m.elapsed - m.marked; stretch >= peakStretch {
-		m.peak = max(m.peak, float64(m.total-m.atMark)/stretch.Seconds())
-		m.atMark, m.marked = m.total, m.elapsed
+// signalEvery returns how many requests of a size share a completion.
+func (s *Session) signalEvery(size int) uint64 {
+	switch c := &s.Config; {
+	case c.Limit.Rate > 0: // or the requests after the last one would wait unseen for the next burst
+		return 1
+	case c.SignalEvery > 0:
+		return uint64(c.SignalEvery)
+	case size <= smallMessage:
+		return s.lanes[0].depth / signalsPerQueue
 	}
+	return 1
 }
 
-func (m *meter) result(size int) Result {
-	r := newResult(size, m.total, m.elapsed)
-	r.PeakRate = max(r.PeakRate, m.peak)
-	return r
+// stream measures one size, after a warm-up if that is wanted. A stock peer would count the receives of one.
+func (s *Session) stream(ctx context.Context, size int) (Result, error) {
+	if c := s.Config; c.WarmUp && !c.consumes() {
+		if _, err := s.flood(ctx, size, uint64(c.Depth), &meter{start: time.Now()}); err != nil {
+			return Result{}, err
+		}
+	}
+	m := s.newMeter(size)
+	s.lanes[0].pacer = s.Config.Limit.newPacer(size)
+	slowest, err := s.flood(ctx, size, s.Config.count(), &m)
+	r := m.result(size)
+	r.Slowest = slowest
+	return r, err
 }
 
-// stream keeps every send queue full, and counts what completes. When a Duration
+// flood keeps every send queue full, and counts what completes. When the time
 // is up it lets the queues drain, so every message sent is also one counted.
-func (s *Session) stream(ctx context.Context, size int) (r Result, err error) {
-	var slowest float64
-	completions, m := make([]qp.Completion, completionBatch), meter{start: time.Now()}
-	defer func() { r = m.result(size); r.Slowest = slowest }()
+func (s *Session) flood(ctx context.Context, size int, count uint64, m *meter) (slowest float64, err error) {
+	completions := make([]qp.Completion, cmp.Or(s.Config.PollBatch, completionBatch))
 	for _, l := range s.lanes {
-		signalEvery := uint64(1)
-		if size <= smallMessage {
-			signalEvery = l.depth / signalsPerQueue
-		}
-		l.begin(size, s.Config.count(), signalEvery)
+		l.begin(size, count, s.signalEvery(size))
 		if err := l.fill(); err != nil {
-			return r, err
+			return 0, err
 		}
 	}
-	timed := s.Config.Duration > 0
+	timed := count == endless
 	for busy := len(s.lanes); busy > 0; {
-		n, err := s.sendCQ.Wait(ctx, completions)
+		n, err := s.awaitCompletions(ctx, completions)
 		if err = cmp.Or(err, ctx.Err()); err != nil { // a queue that is never empty never waits
-			return r, err
+			return slowest, err
 		}
 		retired, finished, err := s.refill(completions[:n])
 		m.add(retired)
+		if err == nil && timed && s.isTimeUp(m) {
+			timed = false
+			slowest, err = s.windDown(m.total)
+		}
 		if err != nil {
-			return r, err
+			return slowest, err
 		}
 		s.done.Store(m.total)
 		busy -= finished
-		if timed && m.elapsed >= s.Config.Duration {
-			timed, slowest = false, s.windDown(m.total)
-		}
 	}
-	return r, nil
+	return slowest, nil
+}
+
+func (s *Session) isTimeUp(m *meter) bool {
+	if s.Config.Infinite {
+		return s.interrupted.Err() != nil
+	}
+	return m.elapsed >= s.Config.Duration
 }
 
 // refill replaces the requests that have completed. It counts them, and the
@@ -111,12 +118,15 @@ func (s *Session) refill(completions []qp.Completion) (retired int64, finished i
 
 // windDown gives each lane one last request, whose completion covers the others.
 // It returns the slowest lane's share of the mean.
-func (s *Session) windDown(total int64) float64 {
+func (s *Session) windDown(total int64) (float64, error) {
 	fewest := uint64(total)
 	for _, l := range s.lanes {
-		l.limit, fewest = l.posted+1, min(fewest, l.done)
+		l.limit, l.pacer, fewest = l.posted+1, nil, min(fewest, l.done)
+		if err := l.fill(); err != nil {
+			return 0, err
+		}
 	}
-	return float64(fewest) * float64(len(s.lanes)) / float64(total)
+	return float64(fewest) * float64(len(s.lanes)) / float64(max(total, 1)), nil
 }
 
 // A receiver keeps receives posted for a whole session, whatever else goes on.
@@ -129,7 +139,7 @@ type receiver struct {
 
 // receive runs until ctx ends or a receive fails.
 func (s *Session) receive(ctx context.Context) error {
-	completions := make([]qp.Completion, completionBatch)
+	completions := make([]qp.Completion, cmp.Or(s.Config.PollBatch, completionBatch))
 	for r := s.receiver; ; {
 		n, err := s.recvCQ.Wait(ctx, completions)
 		if err != nil {
@@ -155,10 +165,10 @@ func (s *Session) receive(ctx context.Context) error {
 }
 
 // restart forgets what has arrived.
-func (r *receiver) restart() {
+func (r *receiver) restart(m meter) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.meter = meter{start: time.Now()}
+	r.meter = m
 }
 
 func (r *receiver) result(size int) Result {
@@ -171,7 +181,9 @@ func (r *receiver) result(size int) Result {
 // returns how many have.
 func (r *receiver) await(ctx context.Context, want int64, while time.Duration) int64 {
 	for {
-		got := r.result(0).Iters
+		r.mu.Lock()
+		got := r.meter.total
+		r.mu.Unlock()
 		if got >= want {
 			return got
 		}

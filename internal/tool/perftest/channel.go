@@ -13,11 +13,11 @@ type channel interface {
 	read(ctx context.Context, record []byte) error
 	// peek waits until the next record begins, and leaves it to be read.
 	peek(ctx context.Context) error
-	remoteIP() netip.Addr
+	ends() (local, remote netip.Addr)
 	close()
 }
 
-// A tcpChannel is the channel of a run without -R.
+// A tcpChannel is the channel of a run without -R or -z.
 type tcpChannel struct {
 	*handshake.Conn
 	peeked []byte
@@ -43,6 +43,6 @@ func (c *tcpChannel) peek(ctx context.Context) error {
 	return err
 }
 
-func (c *tcpChannel) remoteIP() netip.Addr { return c.RemoteIP() }
+func (c *tcpChannel) ends() (local, remote netip.Addr) { return c.LocalIP(), c.RemoteIP() }
 
 func (c *tcpChannel) close() { c.Close() }

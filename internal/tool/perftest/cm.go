@@ -9,20 +9,21 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/goroce/roce/internal/tool/handshake"
 	"github.com/goroce/roce/internal/tool/stall"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 )
 
-// A cmChannel is the channel of a run with -R: a connection of its own, on
+// A cmChannel is the channel of a run with -R or -z: a connection of its own, on
 // which each record is one SEND.
 type cmChannel struct {
 	qp     *qp.QP
 	cq     *qp.CQ
 	qpConn *transport.QPConn
-	buffer [56]byte // the longest record
-	peeked []byte   // the part of it that a record has filled
+	buffer [1024]byte // longer than any record
+	peeked []byte     // the part of it that a record has filled
 }
 
 func newCMChannel(dev *transport.Device) (c *cmChannel, err error) {
@@ -74,13 +75,16 @@ func (c *cmChannel) peek(ctx context.Context) error {
 	}
 	if err := received[0].Err; err != nil {
 		_ = c.postReceive() // so that the next call fails alike
-		return fmt.Errorf("the peer hung up: %w", c.qp.Err())
+		return fmt.Errorf("%w: %w", handshake.ErrHungUp, c.qp.Err())
 	}
 	c.peeked = c.buffer[:received[0].Len]
 	return nil
 }
 
-func (c *cmChannel) remoteIP() netip.Addr { return c.qpConn.Info().Remote.Device.Addr() }
+func (c *cmChannel) ends() (local, remote netip.Addr) {
+	info := c.qpConn.Info()
+	return info.Local.Device.Addr(), info.Remote.Device.Addr()
+}
 
 func (c *cmChannel) close() { c.qpConn.Close() }
 
@@ -137,9 +141,14 @@ func (s *Session) openCM(ctx context.Context, join joiner) (*Session, error) {
 	if ch.qpConn, err = join(ctx, ch.qp, qp.Attr{InitiatorDepth: new(0), ResponderDepth: new(0)}); err != nil {
 		return nil, err
 	}
+	if !s.Config.CM {
+		return s.open(ctx, ch, s.connectByHand)
+	}
 	joinAll := func(ctx context.Context) error {
 		for i, l := range s.lanes {
-			qpConn, err := join(ctx, l.qp, qp.Attr{InitiatorDepth: &s.Config.Outstanding, ResponderDepth: &s.Config.Outstanding})
+			attr := s.Config.Attr
+			attr.InitiatorDepth, attr.ResponderDepth = &s.Config.Outstanding, &s.Config.Outstanding
+			qpConn, err := join(ctx, l.qp, attr)
 			if err != nil {
 				return err
 			}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -42,10 +43,13 @@ func (t Test) writes() bool  { return t == WriteBW || t == WriteLat }
 func (t Test) fetches() bool { return !t.sends() && !t.writes() }
 
 const (
-	wordSize     = 8
-	largestOfAll = 1 << 23
-	maxLanes     = 16384
-	maxBuffers   = 8 << 30 // bytes, over all queue pairs
+	wordSize      = 8
+	largestOfAll  = 1 << 23
+	maxLanes      = 16384
+	maxInline     = 1024
+	maxSamples    = 1 << 24
+	stockDuration = 5 * time.Second
+	maxBuffers    = 8 << 30 // bytes, over all queue pairs
 )
 
 // A Config holds the options, which the stock tools do not exchange: both ends
@@ -57,14 +61,37 @@ type Config struct {
 	AllSizes      bool          // -a: every power of two from 2 bytes to 8 MiB, instead of Size
 	Iters         int           // -n, for each queue pair
 	Duration      time.Duration // -D; unless 0, it replaces Iters
+	Margin        time.Duration // -f: what is left out of the figures at each end of the Duration
+	Infinite      bool          // --run_infinitely: report after each Duration, until the context ends
 	Bidirectional bool          // -b
 	QueuePairs    int           // -q
 	Depth         int           // -t
-	Outstanding   int           // -o; 0 is the device's limit
+	Outstanding   int           // -o; 0 is what the peer can serve
 	MTU           int           // -m; 0 is the route's
 	CompareSwap   bool          // -A CMP_AND_SWAP
 	CM            bool          // -R
 	Gbits         bool          // --report_gbits: the unit of the report that a stock peer prints
+
+	CMRecords bool       // -z: the records go through the connection manager, as with CM they do anyway
+	Reversed  bool       // --reversed: the end that accepts plays the client
+	WithImm   bool       // --write_with_imm, --send_with_imm
+	Group     netip.Addr // -M; with Multicast the default is a fixed one
+	Multicast bool       // -g
+	SRQ       bool       // --use-srq
+	Attr      qp.Attr    // its TrafficClass, HopLimit, Timeout and Retries
+	NoReorder bool       // --no_enhanced_reorder, which is only told to the peer
+
+	// These say how requests are posted and reaped. Each 0 is a default.
+	Inline                 int    // -I
+	PostList, RecvPostList int    // -l, --recv_post_list
+	RecvDepth              int    // -r
+	SignalEvery            int    // -Q
+	PollBatch              int    // --cqe_poll
+	WarmUp                 bool   // --perform_warm_up
+	Payload                []byte // --payload_file_path: repeated to fill each message
+	Limit                  RateLimit
+	Gap                    time.Duration // --latency_gap: between one round and the next
+	KeepSamples            bool          // -H, -U
 
 	// The stock tools lack these two.
 	Verify     bool // check every message; it is enough that one end asks
@@ -92,7 +119,7 @@ func Defaults(t Test) Config {
 
 // Validate says what is wrong with c, in terms of the command's flags.
 func (c Config) Validate() error {
-	return cmp.Or(c.validateRanges(), c.validateCombination())
+	return cmp.Or(c.validateRanges(), c.validatePosting(), c.validateCombination(), c.validateModes())
 }
 
 func (c Config) validateRanges() error {
@@ -141,6 +168,54 @@ func (c Config) validateCombination() error {
 	}
 	return nil
 }
+
+func (c Config) validatePosting() error {
+	const most = 1 << 15
+	for _, option := range []struct {
+		name        string
+		value, most int
+	}{
+		{"-I", c.Inline, maxInline}, {"-l", c.PostList, c.Depth}, {"-Q", c.SignalEvery, most}, {"-r", c.RecvDepth, most},
+		{"--recv_post_list", c.RecvPostList, most}, {"--cqe_poll", c.PollBatch, most}, {"--burst_size", c.Limit.Burst, math.MaxInt32},
+	} {
+		if option.value < 0 || option.value > option.most {
+			return fmt.Errorf("%s %d is not from 0 to %d", option.name, option.value, option.most)
+		}
+	}
+	return nil
+}
+
+func (c Config) validateModes() error {
+	bulkOnly := c.Infinite || c.PostList > 1 || c.RecvPostList > 1 || c.WarmUp || c.Limit != RateLimit{}
+	switch {
+	case c.Test.Latency() && bulkOnly:
+		return errors.New("--run_infinitely, -l, --recv_post_list, --perform_warm_up and --rate_limit are only for bandwidth tests")
+	case !c.Test.Latency() && (c.Gap != 0 || c.KeepSamples):
+		return errors.New("--latency_gap, -H and -U are only for latency tests")
+	case c.KeepSamples && (c.Duration > 0 || c.Iters > maxSamples):
+		return fmt.Errorf("-H and -U need -n, of at most %d", maxSamples)
+	case c.Margin < 0 || c.Duration > 0 && !c.Infinite && 2*c.Margin >= c.Duration:
+		return fmt.Errorf("-f %v is not less than half of -D", c.Margin.Seconds())
+	case c.Infinite && (c.AllSizes || c.Bidirectional && c.consumes()):
+		return errors.New("--run_infinitely cannot be combined with -a, nor with -b where messages take receives")
+	case c.Verify && (c.Infinite || c.SRQ || c.WarmUp || c.Margin > 0 || c.Payload != nil):
+		return errors.New("--verify cannot be combined with --run_infinitely, --use-srq, --perform_warm_up, -f or --payload_file_path")
+	case c.Reversed && c.overCM():
+		return errors.New("--reversed cannot be combined with -R or -z")
+	case c.Multicast && (c.Test != SendBW || c.Type != qp.UD || c.Bidirectional || c.QueuePairs > 1):
+		return errors.New("-g is only for send_bw, in one direction and on one queue pair")
+	}
+	return nil
+}
+
+// overCM reports whether the records go through the connection manager.
+func (c Config) overCM() bool { return c.CM || c.CMRecords }
+
+// consumes reports whether each request takes one of the peer's receives.
+func (c Config) consumes() bool { return c.Test.sends() || c.WithImm }
+
+// period returns the time between the reports of an Infinite run.
+func (c Config) period() time.Duration { return cmp.Or(c.Duration, stockDuration) }
 
 // pingPong reports whether each request is answered by one from the other end.
 func (c Config) pingPong() bool { return c.Test.Latency() && !c.Test.fetches() && !c.Unanswered }

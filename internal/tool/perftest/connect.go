@@ -1,11 +1,14 @@
 package perftest
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
+	"net/netip"
 
 	"github.com/goroce/roce/gid"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/tool/handshake"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
@@ -24,8 +27,12 @@ func (s *Session) swapKeys(ctx context.Context, index int) (keys, error) {
 		QPN: uint32(local.QPN), PSN: uint32(local.PSN), GID: gid.FromAddr(local.Addr.Addr()),
 		RKey: buffer.Key.Uint32(), Addr: buffer.Addr,
 	}
-	if s.Config.CM {
-		return swapValue(ctx, s, ours)
+	if s.group.IsValid() {
+		ours.QPN, ours.GID = uint32(packet.MulticastQPN), gid.FromAddr(s.group)
+	}
+	if s.Config.overCM() {
+		theirs, err := s.swap(ctx, ours.binary(s.version))
+		return parseKeysBinary(theirs, s.version), err
 	}
 	theirs, err := s.swap(ctx, ours.text())
 	if err != nil {
@@ -73,7 +80,7 @@ func (s *Session) introduce(ctx context.Context, use func(index int, theirs keys
 // connectByHand connects the queue pairs from their keys, without the connection manager.
 func (s *Session) connectByHand(ctx context.Context) error {
 	return s.introduce(ctx, func(index int, k keys) error {
-		addr, err := s.channel.(*tcpChannel).PeerAddr(k.GID, uint16(k.LID))
+		addr, err := s.peerIn(k)
 		if err != nil {
 			return err
 		}
@@ -83,17 +90,51 @@ func (s *Session) connectByHand(ctx context.Context) error {
 		}
 		peer := qp.Endpoint{Addr: addr, QPN: packet.QPN(k.QPN), PSN: packet.PSN(k.PSN)}
 		s.Remote = append(s.Remote, peer)
-		attr := qp.Attr{Source: source, MTU: s.Config.MTU}
+		attr := s.Config.Attr
+		attr.Source, attr.MTU = source, s.Config.MTU
 		switch s.Config.Type {
 		case qp.UD:
-			if err = l.qp.Connect(qp.Endpoint{}, qp.Attr{QKey: new(qkey)}); err == nil {
-				l.to, err = l.qp.NewAddressHandle(qp.Destination{Addr: addr, QPN: peer.QPN, Source: source})
-			}
-			return err
-		case qp.RC:
+			return s.connectDatagrams(l, source, peer)
+		case qp.UC:
+			attr.Timeout, attr.Retries = nil, nil
+		default:
+			// A stock tool serves as many READs as it states, and issues as many as we do.
 			attr.ResponderDepth = new(s.Config.Outstanding)
-			attr.InitiatorDepth = new(int(min(uint32(s.Config.Outstanding), k.Outstanding)))
+			attr.InitiatorDepth = new(int(min(uint32(s.mostOutstanding), k.Outstanding)))
 		}
 		return l.qp.Connect(peer, attr)
 	})
+}
+
+// peerIn returns the address in a peer's keys. Only our own ends mean a port by their LID.
+func (s *Session) peerIn(k keys) (netip.AddrPort, error) {
+	if !s.ownPeer {
+		k.LID = 0
+	}
+	if group := k.GID.Addr(); group.IsMulticast() && s.Config.Multicast {
+		return netip.AddrPortFrom(group, link.PortInLID(uint16(k.LID))), nil
+	}
+	local, _ := s.channel.ends()
+	return handshake.PeerAddr(local, k.GID, uint16(k.LID))
+}
+
+func (s *Session) connectDatagrams(l *lane, source netip.Addr, peer qp.Endpoint) error {
+	err := l.qp.Connect(qp.Endpoint{}, qp.Attr{QKey: new(qkey), Source: source})
+	if err == nil && s.group.IsValid() {
+		err = l.qp.Attach(s.group)
+	}
+	if attr := s.Config.Attr; err == nil {
+		l.to, err = l.qp.NewAddressHandle(qp.Destination{
+			Addr: peer.Addr, QPN: peer.QPN, Source: source, TrafficClass: *cmp.Or(attr.TrafficClass, new(uint8)), HopLimit: attr.HopLimit,
+		})
+	}
+	return err
+}
+
+// defaultGroup returns the multicast group for a receiver at an address. The stock tools' own would not leave the host.
+func defaultGroup(source netip.Addr) netip.Addr {
+	if source.Is4() {
+		return netip.MustParseAddr("239.192.201.133")
+	}
+	return netip.MustParseAddr("ff05::c985")
 }

@@ -1,8 +1,10 @@
 package perftest
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
@@ -21,12 +23,15 @@ type lane struct {
 
 	// The requests of the current size.
 	size                int
-	signalMask          uint64
+	signalEvery         uint64
 	posted, done, limit uint64
 	wr                  [1]qp.SendWR
 	sgl                 [2]mr.Span
+	list                []qp.SendWR // copies of wr, if several are posted at once
+	spans               []mr.Span   // of those
 
 	// Only the goroutine that receives touches these.
+	recvList []qp.RecvWR
 	received uint64
 	answered uint64 // messages that a ping-pong has dealt with
 	writes   uint64 // the count that WaitWrite last gave
@@ -44,6 +49,11 @@ type layout struct {
 	slots    uint64 // messages that a buffer keeps apart; 1 unless they are checked
 	depth    uint64 // of the send queue
 	receives int    // that are kept posted
+
+	inline                 int
+	postList, recvPostList uint64
+	srq                    *qp.SRQ // or nil
+	pacer                  *pacer  // or nil
 }
 
 // A completion's ID is its lane's index above the number of requests posted.
@@ -56,16 +66,22 @@ func (s *Session) newLayout() *layout {
 	const receiveDepth, verifyMemory = 512, 64 << 20
 	c, largest := s.Config, s.sizes[len(s.sizes)-1]
 	y := &layout{
-		op: c.opcode(), verify: c.Verify, reliable: c.Type == qp.RC, marked: c.Test == WriteLat && c.pingPong(),
-		pattern: make([]byte, max(largest+shifts, s.pageSize)), slots: 1, depth: uint64(c.Depth),
+		op: c.opcode(), verify: c.Verify, reliable: c.Type == qp.RC, marked: c.Test == WriteLat && c.pingPong() && !c.WithImm,
+		pattern: make([]byte, max(largest+shifts, s.pageSize)), slots: 1, depth: uint64(c.Depth), inline: c.Inline,
 	}
 	_, _ = rand.NewChaCha8([32]byte{}).Read(y.pattern) // never fails
+	for at := 0; len(c.Payload) > 0 && at < len(y.pattern); {
+		at += copy(y.pattern[at:], c.Payload)
+	}
 	if c.Type == qp.UD {
 		y.header = qp.GRHLen
 	}
 	y.slotSize = y.header + largest
 	if (c.Test.sends() || y.op == qp.WriteImm) && (!s.isClient || c.symmetric()) {
-		y.receives = min(max(receiveDepth, c.Depth), s.dev.Info().Limits.CQSize/c.QueuePairs)
+		limits := s.dev.Info().Limits
+		if y.receives = min(cmp.Or(c.RecvDepth, max(receiveDepth, c.Depth)), limits.CQSize/c.QueuePairs); c.SRQ {
+			y.receives = min(y.receives, limits.QueueDepth/c.QueuePairs)
+		}
 	}
 	if c.Verify && !y.marked {
 		y.slots = uint64(min(max(verifyMemory/c.QueuePairs/y.slotSize, 2), receiveDepth))
@@ -75,6 +91,7 @@ func (s *Session) newLayout() *layout {
 			y.depth = min(y.depth, y.slots)
 		}
 	}
+	y.postList, y.recvPostList = min(uint64(max(c.PostList, 1)), y.depth), uint64(max(min(c.RecvPostList, y.receives), 1))
 	return y
 }
 
@@ -82,11 +99,11 @@ func (s *Session) newLayout() *layout {
 // carries its number as an immediate.
 func (c Config) opcode() qp.Opcode {
 	switch {
-	case c.Test.sends() && c.Verify:
+	case c.Test.sends() && (c.Verify || c.WithImm):
 		return qp.SendImm
 	case c.Test.sends():
 		return qp.Send
-	case c.Test.writes() && c.Verify && !c.pingPong():
+	case c.Test.writes() && (c.Verify && !c.pingPong() || c.WithImm):
 		return qp.WriteImm
 	case c.Test.writes():
 		return qp.Write
@@ -108,8 +125,16 @@ func (s *Session) build(ctx context.Context) error {
 	if err := s.makeCQs(n*int(y.depth), n*y.receives); err != nil {
 		return err
 	}
+	if s.Config.SRQ && y.receives > 0 {
+		if y.srq, err = s.dev.NewSRQ(pd, qp.SRQConfig{Depth: n * y.receives}); err != nil {
+			return err
+		}
+	}
+	if s.Config.Multicast && !s.isClient {
+		s.group = cmp.Or(s.Config.Group, defaultGroup(source.Addr()))
+	}
 	for index := range uint64(n) {
-		l := &lane{layout: y, index: index}
+		l := &lane{layout: y, index: index, recvList: make([]qp.RecvWR, y.recvPostList)}
 		if err := s.equip(l, pd); err != nil {
 			return err
 		}
@@ -147,13 +172,13 @@ func (s *Session) equip(l *lane, pd *mr.PD) (err error) {
 		return err
 	}
 	l.qp, err = s.dev.NewQP(pd, qp.Config{
-		Type: s.Config.Type, SendCQ: s.sendCQ, RecvCQ: s.recvCQ, SendDepth: int(l.depth), RecvDepth: max(l.receives, 1),
+		Type: s.Config.Type, SendCQ: s.sendCQ, RecvCQ: s.recvCQ, SRQ: l.srq, SendDepth: int(l.depth), RecvDepth: max(l.receives, 1),
 	})
 	if err == nil {
 		err = l.qp.Modify(qp.Init, qp.Attr{})
 	}
 	for n := 0; n < l.receives && err == nil; n++ {
-		err = l.postReceive(uint64(n))
+		err = l.postReceives(l.receive(uint64(n), nil))
 	}
 	return err
 }
@@ -169,34 +194,44 @@ func (y *layout) slotOffset(n uint64) int {
 // slot returns the part of the inbox that takes message n.
 func (l *lane) slot(n uint64) []byte { return l.inbox[l.slotOffset(n):][:l.slotSize] }
 
-// postReceive posts the nth receive.
-func (l *lane) postReceive(n uint64) error {
+// receive returns the nth receive.
+func (l *lane) receive(n uint64, span []mr.Span) qp.RecvWR {
 	wr := qp.RecvWR{ID: l.index << laneShift}
 	if l.inbox != nil {
-		wr.SGL = []mr.Span{mr.Bytes(l.slot(n))}
+		wr.SGL = append(span, mr.Bytes(l.slot(n)))
 	}
-	_, err := l.qp.PostRecv(wr)
+	return wr
+}
+
+func (l *lane) postReceives(wrs ...qp.RecvWR) (err error) {
+	if l.srq != nil {
+		_, err = l.srq.PostRecv(wrs...)
+	} else {
+		_, err = l.qp.PostRecv(wrs...)
+	}
 	return err
 }
 
-// accept takes a receive's completion, and posts another in its place.
+// accept takes a receive's completion. After each list of those, it posts another in its place.
 func (l *lane) accept(c *qp.Completion) error {
 	if l.verify {
 		if err := l.checkReceived(c); err != nil {
 			return err
 		}
 	}
-	l.received++
-	return l.postReceive(l.received + uint64(l.receives) - 1)
+	if l.received++; l.received%l.recvPostList != 0 {
+		return nil
+	}
+	for i := range l.recvList {
+		l.recvList[i] = l.receive(l.received+uint64(l.receives+i)-l.recvPostList, l.recvList[i].SGL[:0])
+	}
+	return l.postReceives(l.recvList...)
 }
 
-// begin readies l for count requests of size bytes, of which every so many ask
-// for a completion: at most signalEvery, and a power of two.
+// begin readies l for count requests of size bytes, of which every so many ask for a completion.
+// That is lowered if need be, so that room for the next list always comes.
 func (l *lane) begin(size int, count, signalEvery uint64) {
-	l.size, l.limit, l.signalMask = size, l.posted+count, 0
-	for 2*(l.signalMask+1) <= signalEvery {
-		l.signalMask = l.signalMask<<1 | 1
-	}
+	l.size, l.limit, l.signalEvery = size, l.posted+count, max(min(signalEvery, l.depth-l.postList+1), 1)
 	l.wr[0] = qp.SendWR{Op: l.op, SGL: l.sgl[:1], Remote: l.remote, To: l.to, Add: 1}
 	l.aim(l.posted)
 }
@@ -216,8 +251,8 @@ func (l *lane) aim(n uint64) {
 	}
 }
 
-// post posts the next request. The last one always asks for a completion.
-func (l *lane) post() error {
+// compose makes wr the next request. The last one always asks for a completion.
+func (l *lane) compose() {
 	wr := &l.wr[0]
 	if l.verify && !l.marked {
 		l.aim(l.posted)
@@ -225,21 +260,43 @@ func (l *lane) post() error {
 	wr.Compare, wr.Swap = l.posted, l.posted+1
 	l.posted++
 	wr.ID, wr.Flags = l.index<<laneShift|l.posted, 0
-	if l.posted&l.signalMask == 0 || l.posted == l.limit {
+	if l.posted%l.signalEvery == 0 || l.posted == l.limit {
 		wr.Flags = qp.Signaled
 	}
-	_, err := l.qp.PostSend(l.wr[:]...)
+	if l.size <= l.inline && l.op != qp.Read && l.op != qp.FetchAdd && l.op != qp.CompareSwap {
+		wr.Flags |= qp.Inline
+	}
+}
+
+// post posts the next n requests in one call.
+func (l *lane) post(n uint64) error {
+	list := l.wr[:]
+	if l.compose(); n > 1 {
+		l.list, l.spans = slices.Grow(l.list[:0], int(n))[:n], slices.Grow(l.spans[:0], int(n))[:n]
+		for i := range l.list {
+			if i > 0 {
+				l.compose()
+			}
+			l.list[i], l.spans[i] = l.wr[0], l.sgl[0]
+			l.list[i].SGL = l.spans[i : i+1]
+		}
+		list = l.list
+	}
+	_, err := l.qp.PostSend(list...)
 	return err
 }
 
-// fill posts requests, one in each call, until the queue is full.
+// fill posts requests until the queue is full, or the rate's limit is reached.
 func (l *lane) fill() error {
-	for end := min(l.limit, l.done+l.depth); l.posted < end; {
-		if err := l.post(); err != nil {
+	for {
+		n := min(l.postList, l.limit-l.posted)
+		if n == 0 || l.posted+n > l.done+l.depth || l.pacer != nil && !l.pacer.take(n) {
+			return nil
+		}
+		if err := l.post(n); err != nil {
 			return err
 		}
 	}
-	return nil
 }
 
 // retire takes a request's completion, and returns how many it stands for.

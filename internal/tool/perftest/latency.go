@@ -51,7 +51,21 @@ func (r *rally) pace() time.Duration {
 	if interval := r.session.Config.Interval; interval > 0 && r.session.isClient {
 		time.Sleep(time.Duration(r.rounds)*interval - time.Since(r.start))
 	}
+	if gap := r.session.Config.Gap; gap > 0 && r.session.isClient {
+		time.Sleep(gap)
+	}
 	return time.Since(r.start)
+}
+
+// note takes the time of the round that has just ended, unless that lies in a margin.
+func (r *rally) note(began time.Duration) {
+	c := &r.session.Config
+	if c.Duration > 0 && c.Margin > 0 && (began < c.Margin || r.ended > c.Duration-c.Margin) {
+		return
+	}
+	if r.rtt.add(r.ended - began); c.KeepSamples {
+		r.rtt.Samples = append(r.rtt.Samples, r.ended-began)
+	}
 }
 
 // endRound counts a round, and reports whether another is due.
@@ -70,14 +84,14 @@ func (r *rally) solo(ctx context.Context, size int) error {
 	r.begin(size, r.session.Config.count(), 1)
 	for more := true; more; {
 		began := r.pace()
-		if err := r.post(); err != nil {
+		if err := r.post(1); err != nil {
 			return err
 		}
 		if err := r.drainTo(ctx, 0); err != nil {
 			return err
 		}
 		more = r.endRound()
-		r.rtt.add(r.ended - began)
+		r.note(began)
 	}
 	return nil
 }
@@ -93,7 +107,7 @@ func (r *rally) pingPong(ctx context.Context, size int) error {
 		defer cancel()
 	}
 	play := r.answer
-	if opens := r.session.isClient != r.marked; opens { // write_lat's server writes first
+	if opens := r.session.isClient != (c.Test == WriteLat); opens { // write_lat's server writes first
 		play = r.open
 	}
 	err := play(ctx)
@@ -120,7 +134,7 @@ func (r *rally) open(ctx context.Context) error {
 			return err
 		}
 		if more = r.endRound(); r.rounds > 1 {
-			r.rtt.add(r.ended - began)
+			r.note(began)
 		}
 	}
 	return nil
@@ -137,7 +151,7 @@ func (r *rally) answer(ctx context.Context) error {
 			return err
 		}
 		if more = r.endRound(); r.rounds > 1 {
-			r.rtt.add(r.ended - began)
+			r.note(began)
 		}
 	}
 	return nil
@@ -152,7 +166,7 @@ func (r *rally) send(ctx context.Context) error {
 		r.sgl = [2]mr.Span{mr.Bytes(r.message(r.posted, r.size-1)), mr.Bytes(marks[r.mark():][:1])}
 		r.wr[0].SGL = r.sgl[:]
 	}
-	return r.post()
+	return r.post(1)
 }
 
 // mark returns the last byte of this round's two messages.

@@ -13,11 +13,15 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// The version that we claim is the last kind with no negotiation after it. A stock
+// We claim a version that no later one negotiates with, but for 6.28, which always does. A stock
 // tool stops reading at the NUL, and our own end finds its mark behind that.
+const ourVersion = "6.06\x00roce 1\x00\x00\x00\x00\x00"
+
+// The stock tools tell each other apart by these numbers.
 const (
-	ourVersion    = "6.06\x00roce 1\x00\x00\x00\x00\x00"
-	oldestVersion = 5.70
+	oldestVersion      = 5.70
+	negotiatingVersion = 6.28 // release 26.01
+	longerKeysVersion  = 6.29 // release 26.04
 )
 
 // What the stock tools assume of a host, unless the peer names more.
@@ -41,6 +45,23 @@ type keys struct {
 }
 
 const keysTextSize = 108
+
+// From longerKeysVersion on, the binary form has a second address between Addr and GID.
+const secondAddrAt, secondAddrLen = 32, 8
+
+func (k keys) binary(version float64) []byte {
+	if version < longerKeysVersion {
+		return encode(k)
+	}
+	return slices.Insert(encode(k), secondAddrAt, make([]byte, secondAddrLen)...)
+}
+
+func parseKeysBinary(b []byte, version float64) keys {
+	if version >= longerKeysVersion {
+		b = slices.Delete(b, secondAddrAt, secondAddrAt+secondAddrLen)
+	}
+	return decode[keys](b)
+}
 
 func (k keys) text() []byte {
 	b := fmt.Appendf(nil, "%04x:%04x:%06x:%06x:%08x:%016x:", k.LID, k.Outstanding, k.QPN, k.PSN, k.RKey, k.Addr)

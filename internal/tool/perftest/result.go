@@ -18,6 +18,9 @@ type Result struct {
 	// the time was up, as a share of the mean. It is set only with a Duration.
 	Slowest float64
 
+	// Own and Other are the message rates that make up Rate in a bidirectional test.
+	Own, Other float64
+
 	RTT *Latencies // whole round trips; nil in a bandwidth test
 }
 
@@ -51,6 +54,7 @@ type Progress struct {
 // within 0.05%; the rest is exact.
 type Latencies struct {
 	Min, Max time.Duration
+	Samples  []time.Duration // all of them in order, only with Config.KeepSamples
 
 	count        uint64
 	sum, squares float64

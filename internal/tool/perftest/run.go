@@ -8,19 +8,31 @@ import (
 	"sync"
 	"time"
 
+	"github.com/goroce/roce/internal/tool/handshake"
 	"github.com/goroce/roce/internal/tool/stall"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
 )
 
 // grace is how long packets may trail the record that says they were sent.
 const grace = 200 * time.Millisecond
 
 // Run runs the test and ends the session. It calls report for each size of which
-// this end learns the figures, and with what it had measured if ctx ends early.
+// this end learns the figures, and with what it had measured if ctx ends early. An
+// Infinite run ends without an error when ctx does, or when the peer leaves.
 func (s *Session) Run(ctx context.Context, report func(Result)) error {
 	defer s.channel.close()
 	var helpers sync.WaitGroup
 	defer helpers.Wait()
+	var reporting sync.Mutex
+	s.interrupted, s.report = ctx, func(r Result) {
+		reporting.Lock()
+		defer reporting.Unlock()
+		report(r)
+	}
+	if s.Config.Infinite && (s.isClient || s.Config.Bidirectional) {
+		ctx = context.WithoutCancel(ctx) // so that it can part from its peer in good order
+	}
 	running, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	if s.recvCQ != nil {
@@ -32,12 +44,16 @@ func (s *Session) Run(ctx context.Context, report func(Result)) error {
 			}
 		})
 	}
-	unreported, err := s.runSizes(running, report)
+	unreported, err := s.runSizes(running)
 	if err == nil {
 		err = s.finish(running)
 	}
-	if ctx.Err() != nil && unreported.Iters > 0 {
-		report(unreported)
+	isOver := s.Config.Infinite && (ctx.Err() != nil || errors.Is(err, handshake.ErrHungUp) || errors.Is(err, transport.ErrClosedByPeer))
+	if (ctx.Err() != nil || !s.isClient && !s.Config.Test.Latency()) && unreported.Iters > 0 {
+		s.report(unreported)
+	}
+	if isOver {
+		return nil
 	}
 	return s.explain(running, err)
 }
@@ -63,39 +79,44 @@ func misfit(err error) bool {
 
 // runSizes follows the stock tools' order of exchanges. With an error it returns
 // what had been measured and not reported.
-func (s *Session) runSizes(ctx context.Context, report func(Result)) (r Result, err error) {
+func (s *Session) runSizes(ctx context.Context) (r Result, err error) {
 	c := s.Config
-	// Here the server hears nothing between sizes, and is told only of the last.
-	oneSided := !c.Test.sends() && !c.symmetric() && !c.Verify
-	for _, size := range s.sizes {
-		if oneSided && !s.isClient {
-			break
+	if !s.isClient && !c.consumes() && !c.symmetric() && !c.Verify {
+		if c.Test.Latency() {
+			return Result{}, nil
 		}
+		return s.lend(ctx)
+	}
+	for _, size := range s.sizes {
 		if r, err = s.runSize(ctx, size); err != nil {
 			return r, err
 		}
-		if s.isClient || c.symmetric() || c.Test == SendBW {
-			report(r)
+		if (s.isClient || c.symmetric() || c.consumes() && !c.Test.Latency()) && !c.Infinite {
+			s.report(r)
 		}
 	}
-	if c.Test.Latency() || c.Test.sends() || c.Bidirectional {
+	if c.Test.Latency() || c.consumes() || c.Bidirectional {
 		return Result{}, nil
 	}
-	if err = s.barrier(ctx); err == nil {
-		r, err = s.swapReports(ctx, r)
-	}
-	if err == nil && !s.isClient {
-		report(r)
+	if r, err = s.tradeLastReport(ctx, r); err == nil && !s.isClient {
+		s.report(r)
 	}
 	return Result{}, err
+}
+
+func (s *Session) tradeLastReport(ctx context.Context, ours Result) (Result, error) {
+	if err := s.barrier(ctx); err != nil {
+		return Result{}, err
+	}
+	return s.swapReports(ctx, ours)
 }
 
 func (s *Session) runSize(ctx context.Context, size int) (r Result, err error) {
 	c := s.Config
 	if s.receiver != nil {
-		s.receiver.restart()
+		s.receiver.restart(s.newMeter(size))
 	}
-	if c.Test.sends() || c.Bidirectional || c.Verify {
+	if c.consumes() || c.Bidirectional && !c.Infinite || c.Verify {
 		if err := s.barrier(ctx); err != nil {
 			return r, err
 		}
@@ -108,7 +129,12 @@ func (s *Session) runSize(ctx context.Context, size int) (r Result, err error) {
 			return r, err
 		}
 	}
-	if c.Bidirectional {
+	if c.Test == WriteBW && c.AllSizes && c.WithImm || c.Bidirectional && c.AllSizes && c.Test != SendBW {
+		if err := s.barrier(ctx); err != nil {
+			return r, err
+		}
+	}
+	if c.Bidirectional && !c.Infinite {
 		if r, err = s.addOtherDirection(ctx, r); err != nil {
 			return r, err
 		}
@@ -221,20 +247,18 @@ func (s *Session) confirm(ctx context.Context, sent int64) error {
 // addOtherDirection adds the peer's rates to ours.
 func (s *Session) addOtherDirection(ctx context.Context, ours Result) (_ Result, err error) {
 	c := s.Config
-	if c.AllSizes && c.Test != SendBW {
-		if err := s.barrier(ctx); err != nil {
-			return ours, err
-		}
-	}
 	var theirs Result
-	if c.Test == SendBW && c.Duration > 0 { // no reports are swapped
+	if c.consumes() && c.Duration > 0 { // no reports are swapped
 		theirs = s.receiver.result(ours.Size)
 	} else if theirs, err = s.swapReports(ctx, ours); err != nil {
 		return ours, err
 	}
+	ours.Own, ours.Other = ours.Rate, theirs.Rate
 	ours.Rate, ours.PeakRate = ours.Rate+theirs.Rate, ours.PeakRate+theirs.PeakRate
 	return ours, nil
 }
+
+var errNonsense = errors.New("the peer's report makes no sense; " + sameOptions)
 
 // swapReports trades results. The bandwidths are in whichever unit their sender
 // prints, so ours go by the message rate.
@@ -259,7 +283,7 @@ func (s *Session) swapReports(ctx context.Context, ours Result) (theirs Result, 
 		theirs.PeakRate *= peak / mean
 	}
 	if fields[0] > qp.MaxMessage || theirs.Iters < 0 || !(rate >= 0 && theirs.PeakRate < 1e12) {
-		return theirs, fmt.Errorf("the peer's report makes no sense; %s", sameOptions)
+		return theirs, errNonsense
 	}
 	return theirs, nil
 }
@@ -267,14 +291,22 @@ func (s *Session) swapReports(ctx context.Context, ours Result) (theirs Result, 
 // finish parts from the peer, so that neither end leaves while the other may
 // still need an acknowledgement.
 func (s *Session) finish(ctx context.Context) error {
-	if s.Config.Test == WriteLat && !s.ownPeer {
+	switch c := s.Config; {
+	case c.Infinite && (c.consumes() || c.Bidirectional): // the stock tools have no end for these
+		return nil
+	case c.Test == WriteLat && !s.ownPeer:
+		if c.CM && !s.dialled { // from release 24.04 on, its client waits for the server to disconnect
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithTimeout(ctx, grace)
+			defer cancel()
+		}
 		_ = s.awaitPeer(ctx) // it says nothing, and hangs up
 		return nil
 	}
 	if err := s.barrier(ctx); err != nil {
 		return err
 	}
-	if !s.Config.CM {
+	if !s.Config.overCM() {
 		_ = s.channel.write(ctx, []byte("done\x00")) // nobody reads it
 	}
 	return nil

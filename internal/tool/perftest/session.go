@@ -25,11 +25,18 @@ type Session struct {
 
 	dev      *transport.Device
 	channel  channel
-	isClient bool
-	ownPeer  bool // the other end is this package, not a stock tool
+	dialled  bool    // this end speaks first
+	isClient bool    // and makes the requests, unless the run is reversed
+	version  float64 // of the peer
+	ownPeer  bool    // the other end is this package, not a stock tool
 	patience time.Duration
 	pageSize int // the least that a stock peer expects of a buffer
 	sizes    []int
+	group    netip.Addr // that this end receives, if any
+
+	mostOutstanding int             // READs that this end would issue
+	interrupted     context.Context // ends an Infinite run
+	report          func(Result)
 
 	lanes          []*lane
 	sendCQ, recvCQ *qp.CQ
@@ -43,10 +50,10 @@ func Dial(ctx context.Context, dev *transport.Device, host string, port uint16, 
 	if err != nil {
 		return nil, err
 	}
-	if cfg.CM {
+	if cfg.overCM() {
 		return s.dialCM(ctx, host, port)
 	}
-	conn, err := handshake.Dial(ctx, host, port)
+	conn, err := handshake.Dial(ctx, dev.Addr().Addr(), host, port)
 	if err != nil {
 		return nil, err
 	}
@@ -60,7 +67,7 @@ func Accept(ctx context.Context, dev *transport.Device, port uint16, cfg Config,
 	if err != nil {
 		return nil, err
 	}
-	if cfg.CM {
+	if cfg.overCM() {
 		return s.acceptCM(ctx, port, listening)
 	}
 	l, err := handshake.Listen(dev.Addr().Addr(), port)
@@ -75,7 +82,7 @@ func Accept(ctx context.Context, dev *transport.Device, port uint16, cfg Config,
 	return s.open(ctx, &tcpChannel{Conn: conn}, s.connectByHand)
 }
 
-func newSession(dev *transport.Device, cfg Config, isClient bool) (*Session, error) {
+func newSession(dev *transport.Device, cfg Config, dialled bool) (*Session, error) {
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
@@ -85,12 +92,13 @@ func newSession(dev *transport.Device, cfg Config, isClient bool) (*Session, err
 		return nil, fmt.Errorf("-t %d is above the limit of %d", cfg.Depth, limits.QueueDepth)
 	case cfg.Outstanding > limits.ReadDepth:
 		return nil, fmt.Errorf("-o %d is above the limit of %d", cfg.Outstanding, limits.ReadDepth)
-	case cfg.Test.fetches():
-		cfg.Outstanding = cmp.Or(cfg.Outstanding, limits.ReadDepth)
-	default:
+	case !cfg.Test.fetches():
 		cfg.Outstanding = 1
 	}
-	return &Session{Config: cfg, dev: dev, isClient: isClient, patience: handshake.Patience}, nil
+	return &Session{
+		Config: cfg, dev: dev, dialled: dialled, isClient: dialled != cfg.Reversed, patience: handshake.Patience,
+		mostOutstanding: cmp.Or(cfg.Outstanding, limits.ReadDepth),
+	}, nil
 }
 
 // open takes s from a new channel to connected queue pairs.
@@ -119,14 +127,14 @@ func (s *Session) watch(ctx context.Context) (context.Context, context.CancelFun
 	return stall.Watch(ctx, s.patience, func() qp.Counters { return s.dev.Stats().Counters })
 }
 
-// swap trades records of one size. The client writes first.
+// swap trades records of one size. The end that has dialled writes first.
 func (s *Session) swap(ctx context.Context, ours []byte) ([]byte, error) {
 	ctx, cancel := s.watch(ctx)
 	defer cancel()
 	theirs := make([]byte, len(ours))
 	write := func(ctx context.Context) error { return s.channel.write(ctx, ours) }
 	read := func(ctx context.Context) error { return s.channel.read(ctx, theirs) }
-	if s.isClient {
+	if s.dialled {
 		return theirs, inOrder(ctx, write, read)
 	}
 	return theirs, inOrder(ctx, read, write)
@@ -145,17 +153,22 @@ func (s *Session) awaitPeer(ctx context.Context) error {
 	return s.channel.peek(ctx)
 }
 
+// safeOutstanding is how many READs every NIC allows. A stock tool takes on what we state without a check.
+const safeOutstanding = 16
+
 func (s *Session) greet(ctx context.Context) error {
 	theirs, err := s.swap(ctx, []byte(ourVersion))
 	if err != nil {
 		return err
 	}
-	if version, err := strconv.ParseFloat(cString(theirs), 64); err != nil || version < oldestVersion {
+	if s.version, err = strconv.ParseFloat(cString(theirs), 64); err != nil || s.version < oldestVersion {
 		return fmt.Errorf("the peer is not perftest %.2f or later: it began with %q", oldestVersion, cString(theirs))
 	}
 	if s.ownPeer = string(theirs) == ourVersion; !s.ownPeer {
 		s.patience *= 3 // a stock tool falls silent while it times its clock and works out its peak
+		s.Config.Outstanding = cmp.Or(s.Config.Outstanding, min(safeOutstanding, s.mostOutstanding))
 	}
+	s.Config.Outstanding = cmp.Or(s.Config.Outstanding, s.mostOutstanding)
 	return nil
 }
 
@@ -174,8 +187,10 @@ func (s *Session) agreeOnBuffers(ctx context.Context) error {
 
 func (s *Session) agreeOnMTU(ctx context.Context) error {
 	limit := s.dev.Port().MTU
-	if route, err := s.dev.Route(s.channel.remoteIP()); err == nil { // TCP may run over the other family
-		limit = route.MTU
+	if local, remote := s.channel.ends(); s.dev.Addr().Addr().IsUnspecified() || s.dev.Addr().Addr() == local { // or TCP runs on another network
+		if route, err := s.dev.RouteFrom(local, remote); err == nil {
+			limit = route.MTU
+		}
 	}
 	ours := cmp.Or(s.Config.MTU, limit)
 	if ours > limit {
@@ -199,6 +214,9 @@ func (s *Session) agreeOnOptions(ctx context.Context) error {
 		if s.Config.Verify || s.Config.Unanswered {
 			return fmt.Errorf("--verify needs roce perf at both ends, and the peer is ib_%s", s.Config.Test)
 		}
+		if s.version == negotiatingVersion {
+			return s.negotiate(ctx)
+		}
 		return nil
 	}
 	client := s.Config.options()
@@ -219,15 +237,16 @@ func (s *Session) source(ctx context.Context) (netip.AddrPort, error) {
 	if !addr.Addr().IsUnspecified() {
 		return addr, nil
 	}
-	peer := s.channel.remoteIP()
-	if tcp, ok := s.channel.(*tcpChannel); ok && !s.isClient {
+	local, remote := s.channel.ends()
+	peer := remote
+	if tcp, ok := s.channel.(*tcpChannel); ok && !s.dialled {
 		// The client's GID may be of another family than its TCP connection.
 		var err error
 		if peer, err = s.previewPeer(ctx, tcp); err != nil {
 			return addr, err
 		}
 	}
-	route, err := s.dev.Route(peer)
+	route, err := handshake.Route(s.dev, local, remote, peer)
 	return route.Source, err
 }
 
@@ -241,6 +260,6 @@ func (s *Session) previewPeer(ctx context.Context, tcp *tcpChannel) (netip.Addr,
 	if err != nil {
 		return netip.Addr{}, err
 	}
-	peer, err := tcp.PeerAddr(k.GID, uint16(k.LID))
+	peer, err := s.peerIn(k)
 	return peer.Addr(), err
 }

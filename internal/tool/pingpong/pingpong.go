@@ -5,6 +5,7 @@ package pingpong
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -32,8 +33,8 @@ var transports = map[Type]qp.Type{RC: qp.RC, UC: qp.UC, UD: qp.UD, SRQ: qp.RC}
 // qkey is ibv_ud_pingpong's.
 const qkey packet.QKey = 0x11111111
 
-// srqLanes is how many queue pairs ibv_srq_pingpong has by default.
-const srqLanes = 16
+// DefaultQueuePairs is how many ibv_srq_pingpong has.
+const DefaultQueuePairs = 16
 
 // A Config holds the options. They are not exchanged, so both ends need the same.
 type Config struct {
@@ -42,6 +43,8 @@ type Config struct {
 	MTU   int // unused by UD
 	Iters int // with SRQ, over all queue pairs together
 	Check bool
+
+	QueuePairs int // of an SRQ client; default [DefaultQueuePairs]
 
 	Patience time.Duration // with a silent peer; default [handshake.Patience]
 }
@@ -55,8 +58,21 @@ func (c Config) Validate() error {
 		return fmt.Errorf("-s %d is not from 0 to 2 GiB", c.Size)
 	case !slices.Contains([]int{256, 512, 1024, 2048, 4096}, c.MTU):
 		return fmt.Errorf("-m %d is not 256, 512, 1024, 2048 or 4096", c.MTU)
+	case c.QueuePairs < 0 || c.QueuePairs > srqRecords:
+		return fmt.Errorf("-q %d is not from 1 to %d", c.QueuePairs, srqRecords)
 	case c.Iters < 1:
 		return fmt.Errorf("-n %d is less than 1", c.Iters)
+	}
+	return nil
+}
+
+// Fit says why c cannot run on a link with a largest path MTU, so that it need not make a peer hang up.
+func (c Config) Fit(mtu int) error {
+	switch {
+	case c.Type == UD && c.Size > mtu:
+		return fmt.Errorf("-s %d does not fit in a datagram: the path MTU is %d; lower it, or use -t rc", c.Size, mtu)
+	case c.Type != UD && c.MTU > mtu:
+		return fmt.Errorf("-m %d does not fit the link, whose largest path MTU is %d", c.MTU, mtu)
 	}
 	return nil
 }
@@ -105,12 +121,16 @@ func Client(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cf
 	if source.Addr().IsUnspecified() {
 		source = netip.AddrPortFrom(conn.LocalIP(), source.Port())
 	}
-	err := s.build(source, min(records, srqLanes))
+	err := s.build(source, min(records, cmp.Or(cfg.QueuePairs, DefaultQueuePairs)))
 	if err != nil {
 		return nil, err
 	}
 	if err = writeEndpoints(ctx, conn, s.Local, records); err == nil {
 		s.Remote, err = readEndpoints(ctx, conn, records, s.cfg.Patience)
+	}
+	if errors.Is(err, handshake.ErrHungUp) {
+		err = fmt.Errorf("%w; it could not connect to %v, and its own output may say why. A stock server needs -g with the index "+
+			"of its RoCE v2 GID of that IP version, which ibv_devinfo -v shows; on rxe that is 1 for IPv4", err, source.Addr())
 	}
 	if err != nil {
 		return nil, fmt.Errorf("handshake: %w", err)
@@ -129,7 +149,7 @@ func Server(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cf
 	if s.Remote, err = readEndpoints(ctx, conn, records, s.cfg.Patience); err != nil {
 		return nil, fmt.Errorf("handshake: %w", err)
 	}
-	route, err := dev.Route(s.Remote[0].Addr.Addr())
+	route, err := handshake.Route(dev, conn.LocalIP(), conn.RemoteIP(), s.Remote[0].Addr.Addr())
 	if err != nil {
 		return nil, err
 	}
@@ -144,6 +164,8 @@ func Server(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cf
 		err = conn.Read(ctx, last, s.cfg.Patience)
 	}
 	switch {
+	case errors.Is(err, handshake.ErrHungUp):
+		return nil, fmt.Errorf("handshake: %w; its own output may say why, and both ends need the same -t, -s and -m", err)
 	case err != nil:
 		return nil, fmt.Errorf("handshake: %w", err)
 	case string(last) != done:
@@ -210,8 +232,5 @@ func (s *Session) connectUD(l *lane, source netip.Addr, peer qp.Endpoint) (err e
 	if l.to, err = l.qp.NewAddressHandle(qp.Destination{Addr: peer.Addr, QPN: peer.QPN, Source: source}); err != nil {
 		return err
 	}
-	if s.cfg.Size > l.to.MTU() {
-		return fmt.Errorf("-s %d does not fit in a datagram: the path MTU is %d", s.cfg.Size, l.to.MTU())
-	}
-	return nil
+	return s.cfg.Fit(l.to.MTU())
 }

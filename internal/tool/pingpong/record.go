@@ -75,7 +75,7 @@ func readEndpoints(ctx context.Context, conn *handshake.Conn, records int, patie
 		if i > 0 && r.qpn == 0 {
 			continue
 		}
-		addr, err := conn.PeerAddr(r.gid, r.lid)
+		addr, err := handshake.PeerAddr(conn.LocalIP(), r.gid, r.lid)
 		if err != nil {
 			return nil, err
 		}

@@ -79,6 +79,10 @@ func newEnd(dev *transport.Device, cfg Config) (e *end, err error) {
 	return e, e.postReceive()
 }
 
+func (e *end) destroy() {
+	_, _ = e.qp.Destroy(), e.cq.Destroy() // which fail only if they are gone already
+}
+
 func (e *end) postReceive() error {
 	_, err := e.qp.PostRecv(qp.RecvWR{SGL: []mr.Span{mr.Bytes(e.inbox[:])}})
 	return err

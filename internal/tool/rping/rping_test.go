@@ -81,7 +81,7 @@ func TestClientNoticesAMissingWrite(t *testing.T) {
 	ended := background(func() (Result, error) {
 		return Ping(t.Context(), near, l.Addr().String(), Config{Size: 64, Count: 1, Validate: true})
 	})
-	e, _, err := accept(t.Context(), far, l, Config{})
+	e, _, err := accept(t.Context(), far, must(l.Request(t.Context())), Config{})
 	for err == nil {
 		if _, err = e.receive(t.Context()); err == nil {
 			err = e.send(t.Context(), mr.Remote{})

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
@@ -15,8 +16,32 @@ type server struct{ *end }
 
 // Serve answers the first client of l until that disconnects, and closes l.
 func Serve(ctx context.Context, dev *transport.Device, l *transport.Listener, cfg Config) (Result, error) {
-	e, qpConn, err := accept(ctx, dev, l, cfg)
+	request, err := l.Request(ctx)
 	if err != nil {
+		return Result{}, err
+	}
+	return serve(ctx, dev, request, cfg, l.Close)
+}
+
+// ServeAll answers any number of clients at once, until ctx ends. It calls ended for each, from any goroutine.
+func ServeAll(ctx context.Context, dev *transport.Device, l *transport.Listener, cfg Config, ended func(Result, error)) error {
+	var clients sync.WaitGroup
+	defer clients.Wait()
+	for {
+		request, err := l.Request(ctx)
+		if err != nil {
+			return err
+		}
+		clients.Go(func() { ended(serve(ctx, dev, request, cfg, func() error { return nil })) })
+	}
+}
+
+func serve(ctx context.Context, dev *transport.Device, request *transport.Request, cfg Config, accepted func() error) (Result, error) {
+	e, qpConn, err := accept(ctx, dev, request, cfg)
+	if e != nil {
+		defer e.destroy()
+	}
+	if err := errors.Join(err, accepted()); err != nil {
 		return Result{}, err
 	}
 	r, err := e.repeat(ctx, qpConn, 0, server{e}.ping)
@@ -26,13 +51,8 @@ func Serve(ctx context.Context, dev *transport.Device, l *transport.Listener, cf
 	return r, err
 }
 
-func accept(ctx context.Context, dev *transport.Device, l *transport.Listener, cfg Config) (*end, *transport.QPConn, error) {
-	defer l.Close()
+func accept(ctx context.Context, dev *transport.Device, request *transport.Request, cfg Config) (*end, *transport.QPConn, error) {
 	e, err := newEnd(dev, cfg)
-	if err != nil {
-		return nil, nil, err
-	}
-	request, err := l.Request(ctx)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -1,0 +1,63 @@
+package perftest
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+)
+
+// lend is the server of a one-sided bandwidth test. It hears nothing between sizes, and is told only
+// of the last. A client that runs until it is stopped tells nothing of use, so the server then goes
+// by the packets that it has counted itself.
+func (s *Session) lend(ctx context.Context) (unreported Result, _ error) {
+	var (
+		observer sync.WaitGroup
+		seen     Result
+	)
+	observing, stop := context.WithCancel(ctx)
+	if !s.ownPeer || s.Config.Infinite {
+		observer.Go(func() { seen = s.observe(observing) })
+	}
+	told, err := s.tradeLastReport(ctx, Result{})
+	stop()
+	observer.Wait()
+	switch {
+	case seen.Iters > 0 && (errors.Is(err, errNonsense) || err == nil && !s.ownPeer && (s.Config.Infinite || told.Iters == 0 || told.Size == 0)):
+		told = seen
+	case err != nil:
+		return seen, err
+	}
+	s.report(told)
+	return Result{}, nil
+}
+
+// observe works out the messages that the device has served until ctx ends, from its first packet to its last.
+func (s *Session) observe(ctx context.Context) Result {
+	const step = 10 * time.Millisecond
+	packets := func() int64 {
+		stats := s.dev.Stats()
+		if s.Config.Test == ReadBW {
+			return int64(stats.PacketsSent)
+		}
+		return int64(stats.PacketsReceived)
+	}
+	size, start, before := s.sizes[len(s.sizes)-1], time.Now(), packets()
+	perMessage := int64((size + s.Config.MTU - 1) / s.Config.MTU)
+	var first, last tally
+	ticker := time.NewTicker(step)
+	defer ticker.Stop()
+	for ctx.Err() == nil {
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+		}
+		switch now := (tally{(packets() - before) / perMessage, time.Since(start)}); {
+		case now.total == 0:
+			first, last = now, now
+		case now.total > last.total:
+			last = now
+		}
+	}
+	return last.since(first, size)
+}

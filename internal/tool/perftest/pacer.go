@@ -1,0 +1,80 @@
+package perftest
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/goroce/roce/qp"
+)
+
+// A RateLimit bounds what all queue pairs post together. The zero RateLimit does not.
+type RateLimit struct {
+	Rate     float64 // bytes a second
+	Messages bool    // Rate counts messages instead
+	Burst    int     // messages that leave together; default 1
+}
+
+// A pacer lets a burst go whenever the rate has paid for the one before.
+type pacer struct {
+	start        time.Time
+	burst, spent uint64
+	burstTime    float64 // in seconds
+	turn         int     // the lane that is offered the next
+}
+
+func (l RateLimit) newPacer(size int) *pacer {
+	if l.Rate == 0 {
+		return nil
+	}
+	if !l.Messages {
+		l.Rate /= float64(size)
+	}
+	burst := max(l.Burst, 1)
+	return &pacer{start: time.Now(), burst: uint64(burst), burstTime: float64(burst) / l.Rate}
+}
+
+// wait returns the time until the next message is due, or a second if that is less.
+func (p *pacer) wait() time.Duration {
+	due := float64(p.spent/p.burst) * p.burstTime
+	return time.Duration(min(due-time.Since(p.start).Seconds(), 1) * float64(time.Second))
+}
+
+func (p *pacer) take(n uint64) bool {
+	if p.wait() > 0 {
+		return false
+	}
+	p.spent += n
+	return true
+}
+
+// awaitCompletions returns none if it has only posted what has fallen due.
+func (s *Session) awaitCompletions(ctx context.Context, completions []qp.Completion) (int, error) {
+	p := s.lanes[0].pacer
+	if p == nil || p.wait() <= 0 && !s.hasIdleLane() {
+		return s.sendCQ.Wait(ctx, completions)
+	}
+	due, cancel := context.WithTimeout(ctx, p.wait())
+	defer cancel()
+	n, err := s.sendCQ.Wait(due, completions)
+	if !errors.Is(err, context.DeadlineExceeded) {
+		return n, err
+	}
+	for i := 0; i < len(s.lanes) && p.wait() <= 0; i++ {
+		p.turn++
+		if err := s.lanes[p.turn%len(s.lanes)].fill(); err != nil {
+			return 0, err
+		}
+	}
+	return 0, nil
+}
+
+// hasIdleLane reports whether one has requests left, and none whose completion would post them.
+func (s *Session) hasIdleLane() bool {
+	for _, l := range s.lanes {
+		if l.done == l.posted && l.posted < l.limit {
+			return true
+		}
+	}
+	return false
+}
