@@ -1,7 +1,6 @@
 package transport
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -82,18 +81,20 @@ func tlsOf(path *link.Envelope) *tls.ConnectionState {
 	return nil
 }
 
-// sessionEnded returns a channel that is closed when nothing more can be sent along a path.
+// sessionEnded returns a channel that is closed when a path's session is of no more use to a dial.
 func sessionEnded(path *link.Envelope) <-chan struct{} {
 	if s := sessionOf(path); s != nil {
-		return s.Ended()
+		return s.Unlisted()
 	}
 	return nil
 }
 
 // whyStopped returns why a handshake that ctx has not ended was given up.
 func whyStopped(path *link.Envelope) error {
-	if s := sessionOf(path); s != nil {
-		return cmp.Or(s.Err(), errQPStopped)
+	select {
+	case <-sessionEnded(path):
+		return link.ErrSessionOver
+	default:
+		return errQPStopped
 	}
-	return errQPStopped
 }

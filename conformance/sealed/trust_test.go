@@ -231,3 +231,70 @@ func TestAPeerByHandMustOwnItsAddress(t *testing.T) {
 		}
 	})
 }
+
+func TestACallbackSeesTheNameThatAPeerByHandMustOwn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n, ca := rocetest.NewNetwork(t, rocetest.Config{}), newAuthority()
+		cfg, theirs := ca.device("node", "other"), ca.device("other")
+		cfg.TLS.ServerName, cfg.TLS.InsecureSkipVerify, theirs.TLS.ServerName = "node", true, "other"
+		cfg.TLS.VerifyConnection = func(s tls.ConnectionState) error { return s.PeerCertificates[0].VerifyHostname(s.ServerName) }
+		victim, peer := n.NewHost().NewEnd(rocetest.EndConfig{Device: cfg}), n.NewHost().NewEnd(rocetest.EndConfig{Device: theirs})
+		rocetest.Connect(victim, peer)
+		peer.Buf[0] = 1
+		if err := peer.QP.Do(t.Context(), qp.SendWR{Op: qp.Write, SGL: []mr.Span{peer.Region.Span(0, 4)}, Remote: victim.Region.Remote()}); err == nil || victim.Buf[0] != 0 {
+			t.Errorf("the WRITE has landed: %v", err)
+		}
+	})
+}
+
+func TestSettingsThatAreChosenForEachClient(t *testing.T) {
+	for auth, certificates := range map[tls.ClientAuthType]int{tls.RequireAnyClientCert: 1, tls.NoClientCert: 0} {
+		inWorld(t, func(t *testing.T, w *world) {
+			ca, from := newAuthority(), make(chan string, 1)
+			cfg := ca.device("10.0.0.1")
+			chosen := cfg.TLS.Clone()
+			chosen.ClientAuth, cfg.TLS.ClientAuth = auth, tls.RequireAnyClientCert-auth
+			cfg.TLS.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+				from <- hello.Conn.RemoteAddr().String()
+				return chosen, nil
+			}
+			accepted := acceptAll(w.open(cfg))
+			must(w.open(ca.device("c")).Dial(t.Context(), "10.0.0.1:1"))
+			if got, addr := (<-accepted).Info().TLS.PeerCertificates, <-from; len(got) != certificates || addr != "10.0.0.2:4791" {
+				t.Errorf("with %v the client at %s shows %d certificates", auth, addr, len(got))
+			}
+		})
+	}
+}
+
+func TestAServerThatRestartsWithOtherSettings(t *testing.T) {
+	for _, next := range []transport.Config{keyed(2), {}} {
+		inWorld(t, func(t *testing.T, w *world) {
+			server, client := w.open(keyed(1)), w.open(keyed(1))
+			acceptAll(server)
+			must(client.Dial(t.Context(), "10.0.0.1:1"))
+			w.hosts[0].Crash()
+			_ = server.Close()
+			w.hosts[0].Restart()
+			w.openAt(w.hosts[0], next)
+			ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+			defer cancel()
+			if _, err := client.Dial(ctx, "10.0.0.1:1"); !errors.Is(err, transport.ErrEncryption) || ctx.Err() != nil {
+				t.Errorf("got %v", err)
+			}
+		})
+	}
+}
+
+func TestAQueuePairTellsItsPeersHeirNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a, b := rocetest.NewNetwork(t, rocetest.Config{}).Pair(rocetest.EndConfig{Device: keyed(1)})
+		must(0, a.QP.Do(t.Context(), qp.SendWR{Op: qp.Write}))
+		must(0, b.Device.Close())
+		time.Sleep(time.Second)
+		heir := b.Host.Open(keyed(1))
+		if err := a.QP.Do(t.Context(), qp.SendWR{Op: qp.Write}); err == nil || !strings.Contains(err.Error(), "another certificate") || heir.Stats().PacketsReceived > 0 {
+			t.Errorf("the heir has had %d packets: %v", heir.Stats().PacketsReceived, err)
+		}
+	})
+}

@@ -2,7 +2,9 @@ package engine
 
 import (
 	"crypto/tls"
+	"errors"
 	"net/netip"
+	"slices"
 
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/seal"
@@ -17,7 +19,7 @@ func (e *Engine) newSeal() *seal.Endpoint {
 	return seal.New(seal.Config{
 		TLS: e.TLS, Port: own.Port(), FailFast: e.FailFast,
 		Send: e.sendAsItIs, Drop: e.Drop, Routes: e.routes,
-		Unanswered: e.sendFeeler, Failed: e.failUnheard, Ended: e.failWithSession,
+		Unanswered: e.sendFeeler, Failed: e.failUnheard, Ended: e.failWithSession, Introduce: e.failDisplaced,
 	})
 }
 
@@ -47,12 +49,15 @@ type Bond struct {
 	Unheard bool // it has sent requests, and had no packet ever
 }
 
+// connectedTo returns the queue pairs whose route leads to peer.
+func (e *Engine) connectedTo(peer netip.AddrPort) []Owner {
+	return slices.DeleteFunc(e.Owners(), func(o Owner) bool { return remoteQPAt(o.Route().Dst, 0) != remoteQPAt(peer, 0) })
+}
+
 // sever fails the queue pairs that are connected to peer, and whose bond is broken. It does not wait.
 func (e *Engine) sever(peer netip.AddrPort, isBroken func(Bond) bool, why error) {
-	for _, o := range e.Owners() {
-		if remoteQPAt(o.Route().Dst, 0) == remoteQPAt(peer, 0) {
-			go o.Sever(isBroken, why) // which may wait for the application's code
-		}
+	for _, o := range e.connectedTo(peer) {
+		go o.Sever(isBroken, why) // which may wait for the application's code
 	}
 }
 
@@ -61,18 +66,25 @@ func (e *Engine) failUnheard(peer netip.AddrPort, why error) {
 	e.sever(peer, func(b Bond) bool { return b.Route.Session == nil && b.Unheard }, why)
 }
 
-// failWithSession ends the connections in s. Queue pairs that were connected by hand move on to its
-// successor, unless that leads to somebody else than they know.
-func (e *Engine) failWithSession(s, successor *seal.Session) {
-	var displaced link.Holder
-	if old, doubt := s.Vouch(); successor != nil && doubt == nil {
-		if next, _ := successor.Vouch(); next != old {
-			displaced = old
+// failWithSession ends the connections in s. Queue pairs that were connected by hand get another.
+func (e *Engine) failWithSession(s *seal.Session) {
+	e.sever(s.Route().Dst, func(b Bond) bool { return b.Route.Session == s }, s.Err())
+}
+
+var errDisplaced = errors.New("another certificate answers at the peer's address; it has probably restarted")
+
+// failDisplaced ends the queue pairs that were connected by hand, and know the peer as another holder.
+func (e *Engine) failDisplaced(peer netip.AddrPort, holder link.Holder) (found bool) {
+	for _, o := range e.connectedTo(peer) {
+		if o.Route().Session == nil && !o.Ended() {
+			o.Sever(func(b Bond) bool {
+				displaced := b.Route.Session == nil && b.Holder != link.Holder{} && b.Holder != holder
+				found = found || displaced
+				return displaced
+			}, errDisplaced)
 		}
 	}
-	e.sever(s.Route().Dst, func(b Bond) bool {
-		return b.Route.Session == s || b.Route.Session == nil && displaced != link.Holder{} && b.Holder == displaced
-	}, s.Err())
+	return found
 }
 
 // Opened sorts authentic packets into inboxes, for [seal.Receiver].

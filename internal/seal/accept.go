@@ -1,6 +1,7 @@
 package seal
 
 import (
+	"bytes"
 	"context"
 	"crypto/hmac"
 	"crypto/sha256"
@@ -20,6 +21,11 @@ import (
 
 // How many handshakes peers may have under way.
 const maxAccepting, maxAcceptingPerHost = 256, 64
+
+// hostOf returns the addresses that one host may be taken to have.
+func hostOf(addr netip.AddrPort) netip.Prefix {
+	return netip.PrefixFrom(addr.Addr(), min(addr.Addr().BitLen(), 64)).Masked()
+}
 
 // epoch counts the periods for which an ID is given out. It is taken during the next one too.
 func (e *Endpoint) epoch() ID { return ID(time.Since(e.opened)/handshakeTime) + 1 }
@@ -56,11 +62,13 @@ func CanAnswer(arrived link.Envelope) bool {
 
 // handshakeFor returns the handshake that a packet belongs to, or begins. Otherwise it returns why not.
 func (e *Endpoint) handshakeFor(arrived link.Envelope, header Header) (*handshake, packet.DropReason) {
-	epoch, host := e.epoch(), arrived.Src.Addr()
+	epoch, host := e.epoch(), hostOf(arrived.Src)
 	proves := header.Kind == Initial && (header.Dst == e.idFor(arrived, header.Src, epoch) || header.Dst == e.idFor(arrived, header.Src, epoch-1))
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	switch h := e.handshakes[header.Dst]; {
+	case h != nil && !h.Dialled() && (arrived.Src != h.remote || header.Src != h.peerID):
+		return nil, packet.DropWrongAddress
 	case h != nil:
 		return h, ""
 	case e.sessions[header.Dst] != nil:
@@ -86,7 +94,9 @@ func (h *handshake) accept() error {
 	for err == nil && !h.finished {
 		select {
 		case datagram := <-h.inbox:
-			if header, frame := h.receive(datagram); frame != nil {
+			// Anybody can forge the initial level, so it ends nothing once the next has keys.
+			header, frame := h.receive(datagram)
+			if frame != nil && (header.Kind != Initial || h.levels[Handshake].read == nil || isRepeat(frame)) {
 				err = h.take(header.Kind, frame)
 			}
 		case <-h.ctx.Done():
@@ -96,8 +106,11 @@ func (h *handshake) accept() error {
 	return err
 }
 
+// isRepeat reports whether a frame is the client's first, by which it asks for the server's again.
+func isRepeat(frame []byte) bool { return bytes.HasPrefix(frame, []byte{dataFrame, 0, 0}) }
+
 func (h *handshake) endAccept(err error) {
-	e, host := h.endpoint, h.remote.Addr()
+	e, host := h.endpoint, hostOf(h.remote)
 	h.cancel()
 	e.mu.Lock()
 	delete(e.handshakes, h.id)

@@ -44,7 +44,9 @@ type dial struct {
 	resend    *time.Timer
 	giveUp    <-chan time.Time // after a notice
 
-	queue []*link.Batch // guarded by the endpoint's lock
+	// The endpoint's lock guards these.
+	queue  []*link.Batch
+	queued int // bytes
 }
 
 // Dial returns a session along a route, whose peer has proved that it owns host or the configured
@@ -143,9 +145,8 @@ func (h *handshake) sendAgain() {
 	}
 	h.resend.Reset(h.interval)
 	if h.conn == nil {
-		if h.knock(); h.predecessor == nil {
-			h.endpoint.cfg.Unanswered(link.Envelope{Src: h.local, Dst: h.remote}, h.id)
-		}
+		h.knock()
+		h.endpoint.cfg.Unanswered(link.Envelope{Src: h.local, Dst: h.remote}, h.id)
 		h.knockedAt = time.Now()
 		return
 	}
@@ -244,8 +245,12 @@ func (h *handshake) endDial(err error) {
 		h.close()
 		e.forget(h.Session)
 	}
-	if err == nil && h.predecessor != nil {
-		h.predecessor.end(errForgotten, h.Session)
+	switch {
+	case h.predecessor == nil:
+	case err == nil:
+		h.predecessor.end(errForgotten)
+	case errors.Is(err, link.ErrEncryption): // which a stranger may have caused, so the connections stay
+		e.unlist(h.predecessor)
 	}
 	h.err = cmp.Or(err, h.Err())
 	hadQueue := h.settle()

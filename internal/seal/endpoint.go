@@ -54,9 +54,12 @@ type Config struct {
 	// waited for it.
 	Failed func(peer netip.AddrPort, why error)
 
-	// Ended is told of the end of a session. If the peer has forgotten it, another takes its place.
-	// It must not wait.
-	Ended func(s, successor *Session)
+	// Ended is told of the end of a session. It must not wait.
+	Ended func(*Session)
+
+	// Introduce is told who answers at an address from now on, before packets without a session go
+	// there. It reports whether some queue pair has known another holder, and so has been failed.
+	Introduce func(peer netip.AddrPort, holder link.Holder) bool
 }
 
 // An Endpoint has the sessions of one device. It is safe for concurrent use.
@@ -77,11 +80,11 @@ type Endpoint struct {
 	lines      map[line]*Session // those that this end has dialled, once they are confirmed
 	handshakes map[ID]*handshake
 	dialling   map[line]*handshake
-	failures   map[line]error     // of the last second
-	accepting  int                // how many handshakes peers have begun
-	accepts    map[netip.Addr]int // the same for each address
-	waiting    int                // bytes of packets that wait for handshakes
-	sweeper    *time.Timer        // nil while there are no sessions
+	failures   map[line]error       // of the last second
+	accepting  int                  // how many handshakes peers have begun
+	accepts    map[netip.Prefix]int // the same for each host
+	waiting    int                  // bytes of packets that wait for handshakes
+	sweeper    *time.Timer          // nil while there are no sessions
 	purgedAt   time.Time
 }
 
@@ -97,7 +100,7 @@ func New(cfg Config) *Endpoint {
 		cfg: cfg, trust: newTrust(cfg.TLS), keyLimit: keyLimit, opened: time.Now(),
 		sessions: make(map[ID]*Session), byState: make(map[*tls.ConnectionState]*Session), lines: make(map[line]*Session),
 		handshakes: make(map[ID]*handshake), dialling: make(map[line]*handshake), failures: make(map[line]error),
-		accepts: make(map[netip.Addr]int),
+		accepts: make(map[netip.Prefix]int),
 	}
 	_, _ = rand.Read(e.secret[:]) // never fails
 	e.ctx, e.cancel = context.WithCancel(context.Background())
@@ -120,7 +123,7 @@ func (e *Endpoint) Close() {
 
 func (s *Session) close() {
 	s.signal(farewell, 0, netip.AddrPort{})
-	s.end(errIdle, nil)
+	s.end(errIdle)
 }
 
 // Find returns the session whose State this is, or nil if it is long over.
@@ -151,7 +154,7 @@ var errTooManySessions = errors.New("the device has too many encrypted sessions"
 // list has the packets of s opened from now on.
 func (e *Endpoint) list(s *Session) error {
 	if e.needsPurge() {
-		for _, other := range e.unheld() {
+		for _, other := range e.unheld(false) {
 			other.close()
 			e.forget(other)
 		}
@@ -180,14 +183,19 @@ func (e *Endpoint) needsPurge() bool {
 }
 
 // retire keeps dials and packets from a session that has ended.
-func (e *Endpoint) retire(s, successor *Session) {
+func (e *Endpoint) retire(s *Session) {
+	e.unlist(s)
+	if e.ctx.Err() == nil && !errors.Is(s.why, errIdle) { // otherwise no queue pair has it
+		e.cfg.Ended(s)
+	}
+}
+
+func (e *Endpoint) unlist(s *Session) {
 	e.mu.Lock()
+	defer e.mu.Unlock()
 	if e.lines[s.line] == s {
 		delete(e.lines, s.line)
-	}
-	e.mu.Unlock()
-	if e.ctx.Err() == nil && !errors.Is(s.why, errIdle) { // otherwise no queue pair has it
-		e.cfg.Ended(s, successor)
+		close(s.unlisted)
 	}
 }
 
@@ -198,14 +206,15 @@ func (e *Endpoint) forget(s *Session) {
 	delete(e.byState, s.State())
 }
 
-// unheld returns the sessions that have ended, or that no queue pair depends on.
-func (e *Endpoint) unheld() []*Session {
+// unheld returns the sessions that have ended, or that no queue pair depends on. One that is
+// connected by hand can make another, so it counts only with spareByHand.
+func (e *Endpoint) unheld(spareByHand bool) []*Session {
 	held, byHand := make(map[link.Session]bool), make(map[netip.AddrPort]bool)
 	for route := range e.cfg.Routes {
 		if route.Session != nil {
 			held[route.Session] = true
 		} else {
-			byHand[route.Dst] = true
+			byHand[route.Dst] = spareByHand
 		}
 	}
 	return slices.DeleteFunc(e.all(), func(s *Session) bool {
@@ -215,7 +224,7 @@ func (e *Endpoint) unheld() []*Session {
 
 // sweep ends the sessions that have been idle since the last sweep, and forgets those that had ended.
 func (e *Endpoint) sweep() {
-	for _, s := range e.unheld() {
+	for _, s := range e.unheld(true) {
 		switch {
 		case s.active.Swap(false):
 		case s.Err() == nil:

@@ -71,7 +71,7 @@ func (h *handshake) startTLS() error {
 	if h.Dialled() {
 		h.conn = tls.QUICClient(&tls.QUICConfig{TLSConfig: h.endpoint.trust.forClient(h.name)})
 	} else {
-		h.conn = tls.QUICServer(&tls.QUICConfig{TLSConfig: h.endpoint.trust.server})
+		h.conn = tls.QUICServer(&tls.QUICConfig{TLSConfig: h.endpoint.trust.forServer(h.Session)})
 	}
 	h.conn.SetTransportParameters(h.parameters())
 	if err := h.conn.Start(h.ctx); err != nil {

@@ -93,7 +93,8 @@ func onWire(t *testing.T, f func(*testing.T, *wire)) {
 			n.Endpoint = New(Config{
 				TLS: certainly(ConfigFor(bytes.Repeat([]byte{1}, KeyLen))), Port: packet.Port, Send: w.send, Drop: n.count,
 				Routes: func(func(link.Envelope) bool) {}, Unanswered: func(link.Envelope, ID) {},
-				Failed: func(netip.AddrPort, error) {}, Ended: func(_, _ *Session) {},
+				Failed: func(netip.AddrPort, error) {}, Ended: func(*Session) {},
+				Introduce: func(netip.AddrPort, link.Holder) bool { return false },
 			})
 			return n
 		}
@@ -189,6 +190,19 @@ func TestACopyFromAnotherAddressDrawsOnlyAChallenge(t *testing.T) {
 	})
 }
 
+func TestARelayDoesNotKeepThePath(t *testing.T) {
+	onWire(t, func(t *testing.T, w *wire) {
+		a, b := w.connect(t)
+		b.translated = true
+		relay, request := netip.MustParseAddrPort("10.0.0.3:53"), w.capture(func() { _ = say(a, 1) })[0].Buf
+		challenge := w.capture(func() { w.server.hear(relay, request) })[0].Buf
+		w.server.hear(relay, w.capture(func() { w.client.hear(w.server.addr, challenge) })[0].Buf)
+		if _ = say(b, 2); len(w.client.opened) != 1 {
+			t.Errorf("the server sends to %v", b.out.to)
+		}
+	})
+}
+
 func knockFrom(id ID) []byte {
 	k, _ := initialKeys(id)
 	return sealLong(k, Header{Src: id}, 0, ID(0).append([]byte{knockFrame}))
@@ -244,6 +258,19 @@ func TestStalledHandshakesAreBounded(t *testing.T) {
 		}
 		if time.Sleep(handshakeTime + time.Second); w.server.underWay() != 0 {
 			t.Error("some have outlasted their time")
+		}
+	})
+}
+
+func TestADeadPeerLeavesRoomForOthers(t *testing.T) {
+	onWire(t, func(t *testing.T, w *wire) {
+		b := link.Batch{Envelope: link.Envelope{Src: w.client.addr, Dst: netip.MustParseAddrPort("10.0.0.3:1")}, Buf: make([]byte, 1000), Size: 1000}
+		for w.client.Send(&b) == nil {
+		}
+		b.Dst = w.server.addr
+		err := w.client.Send(&b)
+		if synctest.Wait(); err != nil || len(w.server.opened) != 1 {
+			t.Errorf("%d packets have come: %v", len(w.server.opened), err)
 		}
 	})
 }

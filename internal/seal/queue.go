@@ -12,7 +12,8 @@ import (
 // starts a handshake, and waits for it.
 
 const (
-	maxWaiting = 16 << 20 // bytes, for all peers
+	// Bytes may wait for all peers, and for one.
+	maxWaiting, maxWaitingForOne = 32 << 20, 2 << 20
 
 	// failurePause keeps a stream of datagrams from starting one doomed handshake after another.
 	failurePause = time.Second
@@ -31,6 +32,7 @@ func (e *Endpoint) Send(b *link.Batch) (err error) {
 		if s, err = e.sessionOrQueue(b); s == nil {
 			return err
 		}
+		s.awaitFlush()
 	}
 	return s.send(b)
 }
@@ -56,11 +58,11 @@ func (e *Endpoint) sessionOrQueue(b *link.Batch) (*Session, error) {
 		return nil, err
 	}
 	waits := b.Clone(0, len(b.Buf))
-	if e.waiting+cost(waits) > maxWaiting {
+	if e.waiting+cost(waits) > maxWaiting || h.queued+cost(waits) > maxWaitingForOne {
 		waits.Free()
 		return nil, errQueueFull
 	}
-	h.queue, e.waiting = append(h.queue, waits), e.waiting+cost(waits)
+	h.queue, h.queued, e.waiting = append(h.queue, waits), h.queued+cost(waits), e.waiting+cost(waits)
 	return nil, nil
 }
 
@@ -69,26 +71,54 @@ func cost(b *link.Batch) int {
 	return cap(b.Buf) + bookkeeping
 }
 
-// settle sends or drops what has waited for a handshake that is over, and reports whether there was
-// any. Only then can others find the session, so that nothing overtakes those packets.
+var errOtherHolder = errors.New("the peer has another certificate than before")
+
+// settle sends or drops what has waited for a handshake that is over, and reports whether there was any.
 func (h *handshake) settle() (hadQueue bool) {
+	e, err := h.endpoint, h.err
+	if err == nil && h.doubt == nil && e.cfg.Introduce(h.remote, h.holder) {
+		err = errOtherHolder // some of the packets may have been meant for the former one
+	} else if err != nil && !errors.Is(err, link.ErrEncryption) {
+		err = h.unanswered()
+	}
+	h.flush.Lock()
+	defer h.flush.Unlock()
+	h.flushing.Store(true)
+	defer h.flushing.Store(false)
+	queue := h.conclude()
+	for _, b := range queue {
+		failure := err
+		if failure == nil {
+			failure = h.send(b)
+		}
+		for i := 0; failure != nil && i < b.Len(); i++ {
+			e.drop(packet.DropSendFailed, h.remote, failure.Error())
+		}
+		b.Free()
+	}
+	return len(queue) > 0
+}
+
+// awaitFlush keeps a sender from overtaking the packets that have waited.
+func (s *Session) awaitFlush() {
+	if s.flushing.Load() {
+		s.flush.Lock()
+		defer s.flush.Unlock()
+	}
+}
+
+// conclude puts the session in the place of the handshake, and returns the packets that have waited.
+func (h *handshake) conclude() (queue []*link.Batch) {
 	e := h.endpoint
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for len(h.queue) > 0 {
-		queue := h.queue
-		h.queue, hadQueue = nil, true
-		e.mu.Unlock()
-		freed := h.flush(queue)
-		e.mu.Lock()
-		e.waiting -= freed
-	}
 	delete(e.handshakes, h.id)
 	delete(e.dialling, h.line)
+	queue, h.queue, e.waiting = h.queue, nil, e.waiting-h.queued
 	switch {
 	case h.err == nil && h.Err() == nil:
 		e.lines[h.line] = h.Session
-	case hadQueue && errors.Is(h.err, link.ErrEncryption):
+	case len(queue) > 0 && errors.Is(h.err, link.ErrEncryption):
 		e.failures[h.line] = h.err
 		time.AfterFunc(failurePause, func() {
 			e.mu.Lock()
@@ -96,22 +126,5 @@ func (h *handshake) settle() (hadQueue bool) {
 			delete(e.failures, h.line)
 		})
 	}
-	return hadQueue
-}
-
-func (h *handshake) flush(queue []*link.Batch) (freed int) {
-	for _, b := range queue {
-		err := h.err
-		if err == nil {
-			err = h.send(b)
-		} else if !errors.Is(err, link.ErrEncryption) {
-			err = h.unanswered()
-		}
-		for i := 0; err != nil && i < b.Len(); i++ {
-			h.endpoint.drop(packet.DropSendFailed, h.remote, err.Error())
-		}
-		freed += cost(b)
-		b.Free()
-	}
-	return freed
+	return queue
 }

@@ -142,7 +142,7 @@ func (s *Session) open(spare *scratch, dst, datagram []byte, from netip.AddrPort
 	switch {
 	case !authentic:
 		if in.forgeries.Add(1) >= forgeryLimit {
-			s.end(errWornOut, nil)
+			s.end(errWornOut)
 			s.endpoint.forget(s)
 		}
 		return dst, packet.DropForged
@@ -199,11 +199,13 @@ func (in *inbound) advance(first uint64) {
 func (s *Session) obey(what signal, value uint64) {
 	switch what {
 	case ping:
-		s.signal(pong, value, netip.AddrPort{})
+		if s.signal(pong, value, netip.AddrPort{}); s.Dialled() {
+			s.expectAnswer() // the mapping that was being checked may be gone again
+		}
 	case pong:
 		s.out.notePong(value)
 		s.migrateIfProven(value)
 	case farewell:
-		s.end(errFarewell, nil)
+		s.end(errFarewell)
 	}
 }

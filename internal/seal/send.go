@@ -93,7 +93,7 @@ func (s *Session) transmit(b *link.Batch, trim int, to netip.AddrPort) error {
 	}
 	p, ask, err := s.out.reserve(b.Len(), s.endpoint.keyLimit)
 	if err != nil {
-		s.end(err, nil)
+		s.end(err)
 		return err
 	}
 	sealed := link.NewBatch(len(b.Buf) + b.Len()*(shortWrapping-trim))

@@ -38,6 +38,7 @@ type Session struct {
 	translated bool
 	roundTrip  time.Duration // known only to the end that has dialled
 	state      tls.ConnectionState
+	anonymous  bool // the peer is a client whom the settings do not ask for a certificate
 	holder     link.Holder
 	doubt      error // why the peer cannot be taken for the owner of its address
 
@@ -47,6 +48,9 @@ type Session struct {
 
 	active    atomic.Bool   // a packet has come or gone since the last sweep
 	confirmed chan struct{} // closed by the peer's first packet
+	unlisted  chan struct{} // closed under the endpoint's lock
+	flushing  atomic.Bool   // see queue.go
+	flush     sync.Mutex
 	ended     chan struct{}
 	endOnce   sync.Once
 	why       error // guarded by ended
@@ -54,6 +58,7 @@ type Session struct {
 
 func (e *Endpoint) newSession(l line, id, peerID ID) *Session {
 	s := &Session{endpoint: e, line: l, id: id, peerID: peerID, confirmed: make(chan struct{}), ended: make(chan struct{})}
+	s.unlisted = make(chan struct{})
 	s.out.to = l.remote
 	return s
 }
@@ -72,10 +77,11 @@ func (s *Session) Route() link.Envelope {
 	return link.Envelope{Src: s.local, Dst: s.remote, Translated: s.translated, Session: s}
 }
 
-// Ended is closed once nothing can be sent any more.
-func (s *Session) Ended() <-chan struct{} { return s.ended }
+// Unlisted is closed once a dial would no longer find s, because it has ended or the peer has refused
+// its successor.
+func (s *Session) Unlisted() <-chan struct{} { return s.unlisted }
 
-// Err returns why Ended was closed, or nil until then.
+// Err returns why nothing can be sent any more, or nil until then.
 func (s *Session) Err() error {
 	select {
 	case <-s.ended:
@@ -86,7 +92,7 @@ func (s *Session) Err() error {
 }
 
 // end stops the sending. Packets that are on their way are still taken, until the next sweep.
-func (s *Session) end(why error, successor *Session) {
+func (s *Session) end(why error) {
 	isFirst := false
 	s.endOnce.Do(func() {
 		s.why, isFirst = why, true
@@ -94,7 +100,7 @@ func (s *Session) end(why error, successor *Session) {
 	})
 	if isFirst {
 		s.watch.stop()
-		s.endpoint.retire(s, successor)
+		s.endpoint.retire(s)
 	}
 }
 

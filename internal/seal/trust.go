@@ -7,6 +7,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"strconv"
 	"strings"
@@ -16,25 +17,35 @@ import (
 
 // This file decides who a peer is.
 
-// A trust is the user's settings for TLS, in the forms that the two roles need.
-type trust struct {
-	given, server *tls.Config
-}
+// A trust is the user's settings for TLS.
+type trust struct{ given *tls.Config }
 
-func newTrust(given *tls.Config) trust {
-	t := trust{given: adapt(given), server: adapt(given)}
-	if choose := given.GetConfigForClient; choose != nil {
-		t.server.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+func newTrust(given *tls.Config) trust { return trust{adapt(given)} }
+
+// forServer returns the settings for accepting s, and notes there whether they ask who the client is.
+func (t trust) forServer(s *Session) *tls.Config {
+	c := serve(t.given.Clone(), s)
+	if choose := c.GetConfigForClient; choose != nil {
+		c.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+			hello.Conn = addresses{line: s.line}
 			chosen, err := choose(hello)
 			if chosen != nil {
-				chosen = askForCertificate(adapt(chosen))
+				chosen = serve(adapt(chosen), s)
 			}
 			return chosen, err
 		}
 	}
-	askForCertificate(t.server)
-	return t
+	return c
 }
+
+// addresses stands in for the connection that callbacks expect. It has nothing else.
+type addresses struct {
+	net.Conn
+	line
+}
+
+func (a addresses) LocalAddr() net.Addr  { return net.UDPAddrFromAddrPort(a.local) }
+func (a addresses) RemoteAddr() net.Addr { return net.UDPAddrFromAddrPort(a.remote) }
 
 // adapt returns a copy that has one full handshake of TLS 1.3, and no protocols of the application.
 func adapt(given *tls.Config) *tls.Config {
@@ -43,10 +54,16 @@ func adapt(given *tls.Config) *tls.Config {
 	return c
 }
 
-// askForCertificate has even a server that verifies no clients ask for their certificates, since a queue
-// pair that is connected by hand needs one. They play no part in the handshake's outcome.
-func askForCertificate(c *tls.Config) *tls.Config {
-	if c.ClientAuth != tls.NoClientCert {
+// serve changes c for the server's role. Even if that verifies no clients it asks for their certificates,
+// since a queue pair that is connected by hand needs one. They play no part in the handshake's outcome.
+func serve(c *tls.Config, s *Session) *tls.Config {
+	if get := c.GetCertificate; get != nil {
+		c.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+			hello.Conn = addresses{line: s.line}
+			return get(hello)
+		}
+	}
+	if s.anonymous = c.ClientAuth == tls.NoClientCert; !s.anonymous {
 		return c
 	}
 	c.ClientAuth, c.VerifyPeerCertificate = tls.RequestClientCert, nil
@@ -89,13 +106,14 @@ func (t trust) identify(s *Session, state tls.ConnectionState) {
 			s.doubt = printable{err}
 		}
 	}
-	if !s.Dialled() && len(state.VerifiedChains) == 0 && t.given.ClientAuth == tls.NoClientCert {
+	if s.anonymous {
 		state.PeerCertificates = nil // which nobody has asked for, or verified
 	}
 	s.state = state
 }
 
-// verifyAsServer checks a client's certificate as a dial to name would.
+// verifyAsServer checks a client's certificate as a dial to name would. The user's callbacks run
+// again for that, since in the handshake they saw a name of the client's choosing.
 func (t trust) verifyAsServer(state tls.ConnectionState, name string) (err error) {
 	c, certs := t.given, state.PeerCertificates
 	if state.VerifiedChains = nil; !c.InsecureSkipVerify {
@@ -107,9 +125,6 @@ func (t trust) verifyAsServer(state tls.ConnectionState, name string) (err error
 			opts.Intermediates.AddCert(cert)
 		}
 		state.VerifiedChains, err = certs[0].Verify(opts)
-	}
-	if c.ClientAuth != tls.NoClientCert && c.GetConfigForClient == nil { // so the user's checks have passed
-		return err
 	}
 	if err == nil && c.VerifyPeerCertificate != nil {
 		var raw [][]byte

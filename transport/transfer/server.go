@@ -121,7 +121,7 @@ func (s *Server) admit(r *transport.Request) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch v := s.visits[asked.ID]; {
-	case err == nil && v != nil && v.addr == from:
+	case err == nil && v != nil && v.addr == from && isSamePeer(v.tls, r.Info().TLS):
 		v.attach(r)
 	case err != nil || v != nil || asked.Purpose != control.Begin:
 		_ = r.Reject(s.greeting(control.UnknownSession))

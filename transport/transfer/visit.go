@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"net/netip"
 	"time"
 
@@ -227,4 +228,15 @@ func (v *visit) carryOut(m *control.Message) (answer control.Message) {
 		}
 	}
 	return answer
+}
+
+// isSamePeer reports whether two handshakes show the same names, as a certificate and its renewal do.
+func isSamePeer(a, b *tls.ConnectionState) bool { return namesIn(a) == namesIn(b) }
+
+func namesIn(state *tls.ConnectionState) string {
+	if state == nil || len(state.PeerCertificates) == 0 {
+		return ""
+	}
+	c := state.PeerCertificates[0]
+	return fmt.Sprintf("%q %q %q %q %q", c.RawSubject, c.DNSNames, c.IPAddresses, c.URIs, c.EmailAddresses)
 }
