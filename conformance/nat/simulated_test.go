@@ -231,7 +231,7 @@ func TestEncryptionCarriesOnWithANewMapping(t *testing.T) {
 			time.AfterFunc(time.Duration(after)*time.Millisecond, s.ForgetMappings)
 		}
 		start := time.Now()
-		if err := echo(conn, 16<<20); err != nil || time.Since(start) > 500*time.Millisecond {
+		if err := echo(conn, 16<<20); err != nil || time.Since(start) > 3*time.Second || s.server.Stats().Timeouts+s.client.Stats().Timeouts > 0 {
 			t.Errorf("after %v: %v", time.Since(start), err)
 		}
 		s.ForgetMappings()

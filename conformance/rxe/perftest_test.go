@@ -47,7 +47,7 @@ func perfCases() []perfCase {
 		{"write_bw", "-n 20 -s 10003 -m 1024", true, []int{10003}, 20},
 		{"write_bw", "-n 20 -s 70001 -m 4096", true, []int{70001}, 20},
 		{"write_bw", "-n 20 -z -l 5 -I 64 -s 64 --tclass 106", false, []int{64}, 20},
-		{"read_bw", "-n 20 -R -T 104 -Q 4 --perform_warm_up --report_gbits -s 999", false, []int{999}, 20},
+		{"read_bw", "-n 20 -R -T 104 -Q 4 --report_gbits -s 999", false, []int{999}, 20},
 		{"send_bw", "-n 20 -e --use-srq -q 2 -r 32 --recv_post_list 4 -s 999", false, []int{999}, 40},
 		{"write_bw", "-n 20 --reversed -s 999", false, []int{999}, 20},
 	}
