@@ -8,8 +8,8 @@ import (
 
 const maxVLAN = 1<<12 - 1
 
-// An Entry is a GID and the interface that has it. GID, Type and Interface
-// together identify it within a table.
+// An Entry is a GID and the network interface that has it. The fields GID, Type and Interface
+// together identify an entry within a table.
 type Entry struct {
 	_ struct{} // keyed literals only
 

@@ -1,5 +1,9 @@
-// Package gid holds the addresses of a RoCE port: the [GID] type, and a [Table]
-// of them that the packet path reads without taking a lock.
+// Package gid holds the addresses of an RDMA port. RDMA calls an address a global identifier
+// ([GID]), and a port is a device's attachment to the network, not a UDP port. In RoCEv2, which
+// carries RDMA over UDP, a GID is an IP address. A [Table] lists the GIDs of one port, and the
+// packet path reads it without taking a lock.
+//
+// Numbers and names follow libibverbs, which is the standard C library for RDMA.
 package gid
 
 import (
@@ -51,7 +55,7 @@ func (g *GID) UnmarshalText(text []byte) error {
 // A Type is the protocol that a GID is used with, numbered as in libibverbs.
 type Type uint8
 
-// The types of GID. Only RoCEv2 carries traffic.
+// These are the types of GID. Only RoCEv2 carries traffic here; RoCEv1 runs directly on Ethernet.
 const (
 	RoCEv1 Type = 1
 	RoCEv2 Type = 2

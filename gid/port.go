@@ -5,7 +5,8 @@ import "github.com/goroce/roce/internal/enum"
 // A PortState says whether a port can carry traffic, numbered as in libibverbs.
 type PortState uint8
 
-// The states of a RoCE port. Those between need a subnet manager.
+// These are the states of a RoCE port. The states with the numbers in between occur only on
+// InfiniBand, where a subnet manager configures each port.
 const (
 	PortDown   PortState = 1
 	PortActive PortState = 4
@@ -16,12 +17,12 @@ var portStateNames = map[PortState]string{PortDown: "PORT_DOWN", PortActive: "PO
 // String returns the name that libibverbs gives s.
 func (s PortState) String() string { return enum.Name(s, portStateNames, "PortState") }
 
-// A Port is the attributes of the port that a table belongs to.
+// A Port holds the attributes of the port that a table belongs to.
 type Port struct {
 	_ struct{} // keyed literals only
 
-	// SubnetPrefix is that of the entry with the lowest index, which need not
-	// be index 0. It is zero while the table is empty.
+	// SubnetPrefix is the prefix of the entry with the lowest index, which need not be index 0. It
+	// is zero while the table is empty.
 	SubnetPrefix uint64
 	MTU          int // in bytes
 	State        PortState
@@ -45,7 +46,8 @@ func (t *Table) storePort(p Port) {
 	t.port.store(record{a: p.SubnetPrefix, b: uint64(p.MTU), c: uint64(p.State)})
 }
 
-// cacheSubnetPrefix runs after each change of an entry, under the writer's lock.
+// cacheSubnetPrefix brings the port's SubnetPrefix up to date. It runs after each change of an
+// entry, under the writer's lock.
 func (t *Table) cacheSubnetPrefix() {
 	p := t.Port()
 	p.SubnetPrefix = 0

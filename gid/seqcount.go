@@ -5,8 +5,8 @@ import (
 	"sync/atomic"
 )
 
-// triesBeforeYield is how often a reader retries at once. A write is a few
-// stores, so one that outlasts these tries has lost its processor.
+// triesBeforeYield is how often a reader tries before it yields its processor. A write takes only a
+// few stores, so a writer that outlasts these tries has been descheduled.
 const triesBeforeYield = 4
 
 // A record is the words that one sequence counter guards.

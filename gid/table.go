@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 )
 
-// Errors from a [Table], for [errors.Is].
+// A [Table] returns these errors. Test for them with [errors.Is].
 var (
 	ErrFull      = errors.New("gid: table is full")
 	ErrDuplicate = errors.New("gid: entry is already in the table")
@@ -16,7 +16,7 @@ var (
 	ErrIndex     = errors.New("gid: index is outside the table")
 )
 
-// defaultSize is the size of rxe's table.
+// defaultSize is the size of the table in rxe, which is Linux's software RoCE driver.
 const defaultSize = 1024
 
 // A Table is a port's GIDs, in numbered slots. An entry keeps its index until it
@@ -29,7 +29,7 @@ type Table struct {
 	slots []seqcount
 	used  atomic.Int64 // every slot from this index up is empty
 
-	// Keeps writers off the cache line that every lookup reads.
+	// This padding keeps writers off the cache line that every lookup reads.
 	_ [64]byte
 
 	writer sync.Mutex
@@ -130,8 +130,8 @@ func (t *Table) Query(index int) (e Entry, err error) {
 	return e, nil
 }
 
-// All yields the entries in order of index. The table may change meanwhile, from
-// the loop's body too: each entry is whole, but together they are no snapshot.
+// All yields the entries in order of index. The table may be changed meanwhile, even by the loop's
+// body. Each entry is consistent in itself, but the entries may come from different moments.
 func (t *Table) All() iter.Seq2[int, Entry] {
 	return func(yield func(int, Entry) bool) {
 		for i := range int(t.used.Load()) {

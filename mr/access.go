@@ -10,7 +10,7 @@ import (
 // always allowed.
 type Access uint32
 
-// The rights.
+// These are the rights, which may be combined.
 const (
 	LocalWrite      Access = 1 << 0 // receives and READ results may land here
 	RemoteWrite     Access = 1 << 1 // on a region, needs LocalWrite
@@ -37,8 +37,8 @@ func (a Access) String() string { return enum.Flags(a, accessNames) }
 
 func (a Access) has(rights Access) bool { return a&rights == rights }
 
-// checkBacked returns an error if m, whose own rights are own, cannot honour the
-// remote rights in a at the address base for its byte at offset.
+// checkBacked returns an error if m cannot support the remote rights in a. The region's own rights
+// are own, and base is the address that peers would use for the byte at offset.
 func (a Access) checkBacked(m *memory, own Access, base uint64, offset int) error {
 	switch {
 	case a&^allRights != 0:

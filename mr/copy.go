@@ -7,8 +7,9 @@ import (
 	"github.com/goroce/roce/internal/memfault"
 )
 
-// This file has every access to the application's memory and callbacks, apart from a
-// Record's. Each turns a fault into an error. The methods need their region locked.
+// This file has every access to the application's memory and every call of its callbacks, apart
+// from those of a Record. Each function turns a memory fault into an error. The methods need their
+// region locked.
 
 // read fills p from the region at offset.
 func (m *memory) read(p []byte, offset int) error {
@@ -26,11 +27,13 @@ func (m *memory) write(p []byte, offset int) error {
 	return writeSlice(m.buf, offset, p, m.shared)
 }
 
-// reread is read for a repeated READ. If the peer still needs the answer, the
-// owner cannot have been told that it may reuse the bytes. If it has been told,
-// the request is a late duplicate, whose answer the peer discards. The responder
-// cannot tell which, and the owner cannot prevent it, so this copy is kept from
-// the race detector.
+// reread is like read, but serves a READ that the peer has repeated. The copy is hidden from the
+// race detector, because the memory's owner may rightly be reusing the bytes.
+//
+// If the peer still needs the answer, the owner cannot have been told that the bytes are free, so
+// there is no race. If the owner has been told, the request is a late duplicate, and the peer
+// discards the answer. The engine cannot tell these cases apart, and the owner cannot prevent the
+// second.
 //
 //go:norace
 func (m *memory) reread(p []byte, offset int) (err error) {
@@ -67,7 +70,7 @@ func (m *memory) makeDurable(offset, length int) (err error) {
 	return m.persist(offset, length)
 }
 
-// changeWord replaces the word at offset as a change says, atomically.
+// changeWord applies change to the word at offset, atomically, and returns the word's old value.
 func (m *memory) changeWord(offset int, change engine.Change) (old uint64, err error) {
 	if store, ok := m.store.(AtomicStore); ok {
 		m.lend()
@@ -110,8 +113,8 @@ func writeSlice(buf []byte, offset int, p []byte, shared bool) (err error) {
 	return nil
 }
 
-// copyPayload fills dst from src. Without AVX the runtime moves a long unaligned
-// run a byte at a time, so such a run goes in pieces.
+// copyPayload fills dst from src. Without AVX the runtime copies a long unaligned run a byte at a
+// time, so copyPayload splits such a run into pieces that stay on the fast path.
 func copyPayload(dst, src []byte) {
 	const longestFast = 2048
 	for len(dst) > longestFast && misalignment(dst)|misalignment(src) != 0 {

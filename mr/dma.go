@@ -11,14 +11,15 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// A DMA is one queue pair's way into a domain's memory. It is for package qp:
-// programs cannot make one, and its methods are no part of the stable API.
-// Admits, Batches, Check, Gather, Inline, Scatter, Span, Window and WindowKey are safe for
-// concurrent use; the other methods are not.
+// A DMA makes one queue pair's accesses to the memory of a protection domain, as a NIC's direct
+// memory access would. It is for package qp: programs cannot make one, and its methods are no part
+// of the stable API. Admits, Batches, Check, Gather, Inline, Scatter, Span, Window and WindowKey
+// are safe for concurrent use; the other methods are not.
 type DMA struct {
 	pd *PD
 
-	// The latest key and what it stood for, since packets come in runs.
+	// These fields cache the latest key and what it stood for, since packets come in runs with one
+	// key.
 	key    packet.RKey
 	region *memory
 	window *Window
@@ -27,7 +28,8 @@ type DMA struct {
 	hasBound bool
 }
 
-// NewDMA is for package qp. The domain is busy until Close.
+// NewDMA returns a DMA for pd, which cannot be destroyed until the DMA is closed. It is for package
+// qp.
 func NewDMA(eng *engine.Engine, pd *PD) (*DMA, error) {
 	if pd == nil || pd.eng != eng {
 		return nil, errors.New("the protection domain is not this device's")
@@ -41,7 +43,7 @@ func NewDMA(eng *engine.Engine, pd *PD) (*DMA, error) {
 	return &DMA{pd: pd}, nil
 }
 
-// Close unbinds the queue pair's type 2 windows and lets go of the domain.
+// Close unbinds the queue pair's type 2 windows, and ends its use of the domain.
 func (d *DMA) Close() {
 	d.UnbindAll()
 	d.pd.mu.Lock()
@@ -66,7 +68,7 @@ func (d *DMA) UnbindAll() {
 	}
 }
 
-// Check returns an error if any of list cannot be read now.
+// Check returns an error if any span in list cannot be read now.
 func (d *DMA) Check(list []Span, waiting engine.Waiting) error {
 	for i := range list {
 		if s := &list[i]; s.length > 0 {
@@ -96,19 +98,21 @@ func (d *DMA) Scatter(list []Span, offset int, p []byte) error {
 	return moveList(transfer{pd: d.pd, need: LocalWrite}, p, list, offset)
 }
 
-// Admits reports whether a message may begin to arrive in list now.
+// Admits reports whether a message may begin to arrive in list now. The answer is no while the
+// device's limit on unread data holds the connection back.
 func (d *DMA) Admits(list []Span) bool { return len(list) == 0 || list[0].mem.admits() }
 
-// Batches reports whether list begins in a region that takes batches.
+// Batches reports whether list begins in a region that was registered with [Config.Batch].
 func (d *DMA) Batches(list []Span) bool {
 	return len(list) > 0 && list[0].mem != nil && list[0].mem.batch
 }
 
-// LatestBatches reports the same of the region of a Read or Write that has just succeeded.
+// LatestBatches reports whether the region of the latest Read or Write, which must have succeeded,
+// was registered with [Config.Batch].
 func (d *DMA) LatestBatches() bool { return d.view.mem.batch }
 
-// Span names memory as libibverbs does, by a region's key and an address in it. If the domain has
-// no such region, the span fails where it is used.
+// Span names memory as libibverbs does, by a region's key and an address in the region. If the
+// domain has no such region, the request that uses the span fails.
 func (d *DMA) Span(key packet.RKey, addr uint64, length int) Span {
 	m, _ := d.pd.find(key)
 	if m == nil {
@@ -117,7 +121,7 @@ func (d *DMA) Span(key packet.RKey, addr uint64, length int) Span {
 	return Span{mem: m, offset: int(min(addr-m.base, math.MaxInt)), length: length}
 }
 
-// Window returns the window that has a key, whatever its tag, or nil.
+// Window returns the window that owns key, whatever the key's tag is, or nil if there is none.
 func (d *DMA) Window(key packet.RKey) *Window {
 	_, w := d.pd.find(key)
 	return w
@@ -130,7 +134,7 @@ func (d *DMA) WindowKey(w *Window) packet.RKey {
 	return w.key
 }
 
-// Bind carries out b.
+// Bind binds a window as b says.
 func (d *DMA) Bind(b *Binding) error {
 	d.hasBound = true
 	return b.Window.bind(b, d)
@@ -149,8 +153,8 @@ func (d *DMA) Invalidate(key packet.RKey) error {
 	return fmt.Errorf("rkey %v is no type 2 window that this QP has bound", key)
 }
 
-// Write places p at the start of at, all of which the key must cover. If p is the first
-// packet of its message, the refusal may be [engine.NotReady].
+// Write places p at the start of the range at. The key must cover the whole range. If p is the
+// first packet of its message, the refusal may be [engine.NotReady].
 func (d *DMA) Write(at Remote, p []byte, first bool) *engine.Refusal {
 	g, refusal := d.open(at, RemoteWrite)
 	if refusal != nil {
@@ -165,7 +169,8 @@ func (d *DMA) Write(at Remote, p []byte, first bool) *engine.Refusal {
 	return g.close(err)
 }
 
-// Read fills p from the start of at, all of which the key must cover.
+// Read fills p from the start of the range at. The key must cover the whole range. Set repeated if
+// the peer has asked for these bytes before.
 func (d *DMA) Read(at Remote, p []byte, repeated bool) *engine.Refusal {
 	g, refusal := d.open(at, RemoteRead)
 	switch {
@@ -179,7 +184,7 @@ func (d *DMA) Read(at Remote, p []byte, repeated bool) *engine.Refusal {
 	return g.close(g.mem.read(p, g.offset))
 }
 
-// Atomic changes the word at at, which is aligned.
+// Atomic applies change to the aligned word that at names, and returns the word's old value.
 func (d *DMA) Atomic(at Remote, need Access, change engine.Change) (old uint64, _ *engine.Refusal) {
 	g, refusal := d.open(at, need)
 	if refusal != nil {
@@ -192,7 +197,7 @@ func (d *DMA) Atomic(at Remote, need Access, change engine.Change) (old uint64, 
 	return old, g.close(err)
 }
 
-// Flush carries out a FLUSH of at, or of all that its key covers.
+// Flush carries out a FLUSH of the range at or, if whole is set, of all that its key covers.
 func (d *DMA) Flush(at Remote, need Access, whole bool) *engine.Refusal {
 	if whole {
 		if v := d.lock(at.Key); v != nil {

@@ -8,13 +8,13 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// A grant is a range of a region that a key opens.
+// A grant is a range of a region that a key gives access to.
 type grant struct {
 	mem            *memory
 	offset, length int
 }
 
-// A view is all that a key opens, and how.
+// A view is the whole range that a key gives access to, with its base address and its rights.
 type view struct {
 	grant
 	base   uint64
@@ -45,7 +45,8 @@ func (v *view) explain(at Remote, need Access) *engine.Refusal {
 		fmt.Sprintf("within "+extent, v.length, v.base), fmt.Sprintf(extent, at.Length, at.Addr))
 }
 
-// close unlocks g, and turns an error of its memory into a refusal.
+// close unlocks g's region. If err, the result of accessing the memory, is set, it returns a
+// refusal.
 func (g grant) close(err error) *engine.Refusal {
 	g.mem.unlock()
 	if err != nil {
@@ -54,7 +55,7 @@ func (g grant) close(err error) *engine.Refusal {
 	return nil
 }
 
-// unknown explains a key that opens nothing.
+// unknown returns the refusal for a key that stands for no region or window.
 func (d *DMA) unknown(key packet.RKey) *engine.Refusal {
 	swapped := packet.RKeyFromUint32(bits.ReverseBytes32(key.Uint32()))
 	if v := d.lock(swapped); v != nil {
@@ -66,8 +67,8 @@ func (d *DMA) unknown(key packet.RKey) *engine.Refusal {
 		"a live rkey", key)
 }
 
-// lock locks what key opens, or returns nil if that is nothing. The view is valid until
-// the next call.
+// lock locks the region that key gives access to, or returns nil if there is none. The view is
+// valid until the next call.
 func (d *DMA) lock(key packet.RKey) *view {
 	if key == d.key && d.lockLatest() {
 		return &d.view
@@ -80,7 +81,8 @@ func (d *DMA) lock(key packet.RKey) *view {
 	return nil
 }
 
-// lockLatest locks what the latest key opens, if anything, and describes it in d.view.
+// lockLatest locks the region that d.key gives access to, describes it in d.view, and reports
+// whether there is such a region.
 func (d *DMA) lockLatest() bool {
 	v := &d.view
 	if m := d.region; m != nil {

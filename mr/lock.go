@@ -4,16 +4,17 @@ import "sync"
 
 // A regionLock orders all access to one region. For a plain copy it is just a mutex.
 //
-// The application's code (Region.Do, a Store, a Persist hook) can hold a region for
-// any length of time, so the region is lent to it and the mutex is released. That
-// lets a poster see that it would have to wait, and lets getters in. It also keeps
-// virtual time going, which testing/synctest stops while anybody waits for a mutex.
+// The application's code (Region.Do, a Store, a Persist hook) can hold a region for any length of
+// time. While that code runs, the region is marked as lent and the mutex is released. A goroutine
+// that posts a request can then see that it would have to wait, and getters such as Region.Access
+// need not wait. Releasing the mutex also keeps virtual time going, which testing/synctest stops
+// while any goroutine waits for a mutex.
 type regionLock struct {
 	mu   sync.Mutex
 	lent bool
 
-	// Those who find the region lent draw tickets. Otherwise a long transfer would
-	// take it again for each packet, ahead of a Deregister that is waiting.
+	// Goroutines that find the region lent draw tickets, and are served in order. Otherwise a long
+	// transfer would take the region again for each packet, ahead of a Deregister that is waiting.
 	drawn, served uint64
 	changed       sync.Cond
 }
@@ -37,7 +38,7 @@ func (l *regionLock) lock() {
 
 func (l *regionLock) unlock() { l.mu.Unlock() }
 
-// tryLock is lock, unless that would wait for the application's code.
+// tryLock is like lock, but returns false if it would have to wait for the application's code.
 func (l *regionLock) tryLock() bool {
 	l.mu.Lock()
 	if l.isFree() {
@@ -49,7 +50,7 @@ func (l *regionLock) tryLock() bool {
 
 func (l *regionLock) isFree() bool { return !l.lent && l.served == l.drawn }
 
-// lend keeps a locked region locked until reclaim, but without its mutex.
+// lend releases the mutex of a locked region, but keeps others out of the region until reclaim.
 func (l *regionLock) lend() {
 	l.lent = true
 	l.mu.Unlock()

@@ -8,8 +8,9 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// memory is the engine's side of a Region. The engine locks it for each copy, of one
-// packet or batch at most, which is what makes every change here a barrier.
+// memory is the engine's side of a Region. The engine locks it for each copy, of one packet or
+// batch at most. So a change that is made under the lock takes effect at once, even for a transfer
+// under way.
 type memory struct {
 	pd      *PD
 	key     packet.RKey
@@ -17,13 +18,14 @@ type memory struct {
 	size    int
 	shared  bool
 	batch   bool
-	account *engine.Account // of a connection's own store, or nil
+	account *engine.Account // counts unread data if the store is a connection's; otherwise nil
 
-	// The lock guards what follows, and is taken after a window's. Whoever only reads
-	// access or waits for writes takes just its mutex, and so waits for no callback.
+	// The lock guards what follows, and is taken after a window's. Code that only reads the field
+	// access, or waits for writes, takes just the lock's mutex, and so never waits for a callback.
 	regionLock
 
-	// These three are emptied when the region is gone, so that stale pointers pin nothing.
+	// These three are emptied on deregistration, so that a stale pointer to m keeps none of them
+	// alive.
 	buf     []byte
 	store   Store
 	persist func(offset, length int) error
@@ -33,7 +35,7 @@ type memory struct {
 	windows int
 	writes  uint64
 	waiting []chan struct{} // each gets one token from the next write
-	spare   chan struct{}   // from the last wait, so that the next need not allocate
+	spare   chan struct{}   // left from the last wait, so that the next need not allocate
 }
 
 // within reports whether length bytes at offset lie inside size bytes.
@@ -70,8 +72,8 @@ func (m *memory) wakeWaiters() {
 	m.waiting = m.waiting[:0]
 }
 
-// watch returns the count of writes, and a channel to wait on unless that has
-// passed seen or never will.
+// watch returns the count of writes. It also returns a channel that the next write signals, unless
+// the count is already above seen or the region is deregistered.
 func (m *memory) watch(seen uint64) (count uint64, changed chan struct{}, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

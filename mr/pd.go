@@ -10,14 +10,14 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// ErrBusy is the error for destroying something that is still in use. The thing
-// keeps working.
+// ErrBusy is the error for destroying an object that is still in use. The object keeps working.
 var ErrBusy = errors.New("still in use")
 
 var errDestroyed = fmt.Errorf("protection domain is destroyed: %w", net.ErrClosed)
 
-// A PD is a protection domain. A key works only through the queue pairs of the
-// domain that it was made in.
+// A PD is a protection domain: a group of regions, windows and queue pairs. A key works only
+// through the queue pairs of the domain that it was made in, so separate domains keep peers out of
+// each other's memory.
 type PD struct {
 	eng *engine.Engine
 
@@ -28,7 +28,8 @@ type PD struct {
 	windows   map[keyIndex]*Window
 }
 
-// A keyIndex is a key without its tag. A window owns all 256 keys of one.
+// A keyIndex is a key without its tag, which is the low 8 bits. A window owns all 256 keys of one
+// index.
 type keyIndex uint32
 
 func indexOf(key packet.RKey) keyIndex { return keyIndex(key.Uint32() >> 8) }
@@ -37,13 +38,13 @@ func (i keyIndex) key(tag uint8) packet.RKey {
 	return packet.RKeyFromUint32(uint32(i)<<8 | uint32(tag))
 }
 
-// NewPD is for package transport. Programs call Device.NewPD.
+// NewPD returns an empty domain. It is for package transport; programs call Device.NewPD.
 func NewPD(eng *engine.Engine) *PD {
 	return &PD{eng: eng, regions: make(map[packet.RKey]*memory), windows: make(map[keyIndex]*Window)}
 }
 
-// Destroy ends the domain. It fails with [ErrBusy] while that has regions,
-// windows, queue pairs or shared receive queues.
+// Destroy ends the domain. It fails with [ErrBusy] while the domain has regions, windows, queue
+// pairs or shared receive queues.
 func (pd *PD) Destroy() error {
 	pd.mu.Lock()
 	defer pd.mu.Unlock()
@@ -55,7 +56,7 @@ func (pd *PD) Destroy() error {
 	return nil
 }
 
-// addRegion files m under m.key, which it first draws if that is zero.
+// addRegion lists m under m.key. If the key is zero, it first chooses a random one.
 func (pd *PD) addRegion(m *memory) error {
 	pd.mu.Lock()
 	defer pd.mu.Unlock()
@@ -121,8 +122,8 @@ func (pd *PD) forget(key packet.RKey) {
 	pd.eng.RemoveRegion()
 }
 
-// find returns what key may stand for. Whether it does now is decided under
-// that one's own lock.
+// find returns the region or window that key may stand for. The caller must check, under the lock
+// of that region or window, whether the key is valid now.
 func (pd *PD) find(key packet.RKey) (*memory, *Window) {
 	pd.mu.RLock()
 	defer pd.mu.RUnlock()

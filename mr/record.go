@@ -14,14 +14,13 @@ import (
 // RecordHeaderLen is the length of the counter that precedes a [Record]'s data.
 const RecordHeaderLen = 8
 
-// A Record is a value that peers can READ whole while it is being replaced: a
-// seqlock. Its layout is a 64-bit counter, 8-byte aligned and little-endian on
-// every host, followed at once by the data. The counter is odd during a write. A
-// reader takes the counter, the data and the counter again, each only after the
-// last has arrived, and trusts the data if it saw one even value twice. Half that
-// value is the version: the number of writes so far.
+// A Record is a value that peers can READ consistently even while it is being replaced. It is a
+// seqlock. Its layout is a 64-bit counter, 8-byte aligned and little-endian on every host, followed
+// at once by the data. The counter is odd during a write. A reader takes the counter, the data and
+// the counter again, each only after the previous one has arrived, and trusts the data if it saw
+// the same even value twice. Half that value is the version: the number of writes so far.
 //
-// Peers read it with QP.ReadRecord or Conn.ReadRecord.
+// Peers read a record with QP.ReadRecord or Conn.ReadRecord.
 type Record struct {
 	region       *Region
 	offset, size int
@@ -55,7 +54,7 @@ func (r *Record) Write(p []byte) (version uint64, err error) {
 	r.writing.Lock()
 	defer r.writing.Unlock()
 	defer memfault.Catch(&err, memfault.Arm())
-	memfault.Touch(p) // or a fault would leave the counter odd, and readers waiting
+	memfault.Touch(p) // a later fault would leave the counter odd, and readers waiting
 	odd := r.counter() | 1
 	r.setCounter(odd)
 	storeWords(r.region.buf, r.offset+RecordHeaderLen, p)

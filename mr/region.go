@@ -21,11 +21,11 @@ type Config struct {
 	// Access is what peers and receives may do. Zero allows only local reading.
 	Access Access
 
-	// Base is the address that peers use for the first byte; nil draws a random
-	// one. With RemoteAtomic it must equal the slice's own address modulo 8.
+	// Base is the address that peers use for the first byte; nil chooses a random one. With
+	// RemoteAtomic it must equal the slice's own address modulo 8.
 	Base *uint64
 
-	// Key is the rkey, unique in the domain; zero draws a random one.
+	// Key is the rkey, which must be unique in the domain; zero chooses a random one.
 	Key packet.RKey
 
 	// Shared marks memory that the application and its peers touch at the same
@@ -34,24 +34,25 @@ type Config struct {
 	// boundary and hold whole words.
 	Shared bool
 
-	// Batch is for a [Store] whose calls are dear. Each then moves up to 60 KiB of one
-	// message, instead of one packet. Data is still stored before it is acknowledged, but
-	// may be read a moment before it is sent.
+	// Batch is for a [Store] whose calls are expensive. Each call then moves up to 60 KiB of one
+	// message, instead of one packet. Data is still stored before it is acknowledged, but may be
+	// read a moment before it is sent.
 	Batch bool
 
-	// Persist makes a range durable, for a FLUSH that asks for persistence. It
-	// runs while the engine is held off the region, and has the limits of a
-	// [Store]'s methods. An error fails the FLUSH.
+	// Persist makes a range durable, for a FLUSH that asks for persistence. The engine does not
+	// touch the region while Persist runs. The restrictions on a [Store]'s methods apply to it. An
+	// error fails the FLUSH.
 	Persist func(offset, length int) error
 }
 
-// A Store is memory that need not exist until it is used, such as buffers from
-// a pool. The engine makes one call at a time for each region, within its
-// bounds. A call should be brief, and must keep no hold of its argument. It may post,
-// and call getters such as a queue pair's Stats and Err. It must not call what waits
-// for the engine or the region: the region's and its windows' other methods, a queue
-// pair's Do, Modify, Fail and Destroy, or an Inline post from the region. An error or a
-// panic fails the operation. Store will gain no methods.
+// A Store stands in for a region's slice, so that the memory need not exist until it is used, as
+// with buffers from a pool. The engine makes one call at a time for each region, within the
+// region's bounds. An error or a panic fails the operation. Store will gain no methods.
+//
+// A call should be brief, and must not keep the slice that it is given. It may post requests, and
+// call getters such as a queue pair's Stats and Err. It must not do anything that waits for the
+// engine or the region: it must not call the other methods of the region or its windows, call a
+// queue pair's Do, Modify, Fail or Destroy, or post an Inline request from the region.
 type Store interface {
 	io.ReaderAt
 	io.WriterAt
@@ -61,13 +62,13 @@ type Store interface {
 type AtomicStore interface {
 	Store
 
-	// UpdateWord replaces the 8 bytes at offset, as a number in host byte order, with
-	// update(old), and returns old. The offset plus the region's base is a multiple of 8.
-	// Only the store can make this atomic with its other users.
+	// UpdateWord replaces the 8 bytes at offset, as a number in host byte order, with update(old),
+	// and returns old. The offset plus the region's base is a multiple of 8. If other code uses the
+	// same memory, the store itself must make the update atomic with respect to that code.
 	UpdateWord(offset int64, update func(old uint64) uint64) (old uint64, err error)
 }
 
-// A Region is registered memory.
+// A Region is memory that has been registered, so that peers and work requests can use it.
 type Region struct {
 	mem *memory
 	buf []byte // the owner's view, which outlives the registration
@@ -104,7 +105,8 @@ func (pd *PD) register(m *memory, cfg Config) (*Region, error) {
 	case cfg.Base != nil:
 		m.base = *cfg.Base
 	case !cfg.Access.has(ZeroBased):
-		// Like a user-space address: 47 bits, which any peer's record can carry.
+		// The base looks like a user-space address of 47 bits, so that any peer's format can carry
+		// it.
 		m.base = 1<<46 | pd.eng.Random()>>19&^0xFFF | uint64(misalignment(m.buf))
 	}
 	err := m.checkAccess(cfg.Access)
@@ -128,8 +130,8 @@ func (r *Region) Remote() Remote {
 	return Remote{Addr: r.mem.base, Key: r.mem.key, Length: uint64(r.mem.size)}
 }
 
-// Span names part of the region for a work request. Its bounds are checked when
-// it is used, where a fault is a local protection error.
+// Span names part of the region for a work request. The bounds are checked when the span is used.
+// If they are wrong, the request fails with a local protection error.
 func (r *Region) Span(offset, length int) Span {
 	return Span{mem: r.mem, offset: offset, length: length}
 }
@@ -180,10 +182,10 @@ func (r *Region) Deregister() error {
 	return nil
 }
 
-// Do calls f with the region's slice while the engine is held off it. That
-// makes it the race-free way to see what a plain WRITE placed, or to change what
-// peers may READ. Traffic on the region waits, so f should be brief. It has the
-// limits of a [Store]'s methods. The slice is nil for a Store.
+// Do calls f with the region's slice, and keeps the engine from touching the region meanwhile. It
+// is the race-free way to see what a plain WRITE placed, or to change what peers may READ. Traffic
+// on the region waits, so f should be brief. The restrictions on a [Store]'s methods apply to f.
+// The slice is nil if the region is backed by a Store.
 func (r *Region) Do(f func(buf []byte)) {
 	r.mem.lock()
 	defer r.mem.unlock()
@@ -233,8 +235,8 @@ func (r *Region) write(p []byte, offset int) error {
 		func() error { return r.mem.write(p, offset) })
 }
 
-// access calls onSlice if the region has its owner's slice, since that outlives the
-// registration, and otherwise onMemory. Shared memory needs no lock.
+// access calls onSlice if the region has its owner's slice, since the slice stays usable after
+// deregistration. Otherwise it calls onMemory. Shared memory needs no lock.
 func (r *Region) access(onSlice, onMemory func() error) error {
 	m := r.mem
 	if !m.shared {
@@ -250,10 +252,10 @@ func (r *Region) access(onSlice, onMemory func() error) error {
 	return onMemory()
 }
 
-// WaitWrite waits until peers have changed the region more than seen times, and
-// returns the count, which is the next call's seen. Start with 0. Each packet of
-// a WRITE counts, as does each atomic operation. What was counted is visible to
-// the caller. It ends with ctx, on Deregister, or when the device closes.
+// WaitWrite waits until peers have changed the region more than seen times, and returns the number
+// of changes. Pass 0 at first, and then the previous result. Each packet of a WRITE counts, as does
+// each atomic operation. The changes that were counted are visible to the caller. The wait fails
+// when ctx ends, the region is deregistered, or the device closes.
 func (r *Region) WaitWrite(ctx context.Context, seen uint64) (uint64, error) {
 	for {
 		count, changed, err := r.mem.watch(seen)

@@ -13,7 +13,8 @@ import (
 // RemoteLen is the length of a [Remote] in its binary form.
 const RemoteLen = 16
 
-// A Remote describes a buffer in a peer's memory.
+// A Remote is a descriptor: it holds what a peer needs in order to READ or WRITE a buffer. The
+// buffer's owner gets it from [Region.Remote], and sends it to the peer by any means.
 type Remote struct {
 	Addr   uint64
 	Key    packet.RKey
@@ -29,9 +30,8 @@ func (r Remote) Slice(offset, length uint64) Remote {
 	return Remote{Addr: r.Addr + offset, Key: r.Key, Length: length}
 }
 
-// AppendBinary appends the address (8 bytes), the key (4) and the length (4),
-// each big-endian, which is also rping's layout. It fails if the length needs
-// more than 32 bits.
+// AppendBinary appends the address (8 bytes), the key (4) and the length (4), each big-endian.
+// Linux's test tool rping uses the same layout. It fails if the length needs more than 32 bits.
 func (r Remote) AppendBinary(b []byte) ([]byte, error) {
 	if r.Length > math.MaxUint32 {
 		return b, fmt.Errorf("mr: length %d does not fit a descriptor's 32 bits; slice it or use the text form", r.Length)

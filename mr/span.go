@@ -7,9 +7,9 @@ import (
 	"github.com/goroce/roce/internal/engine"
 )
 
-// A Span is one entry of a scatter/gather list: local memory for a work request.
-// From the post to the completion, that memory belongs to the engine. The zero
-// Span is empty.
+// A Span names local memory for a work request. A request takes a list of spans (a scatter/gather
+// list), and treats them as one buffer. From the post to the completion, that memory belongs to the
+// engine. The zero Span is empty.
 type Span struct {
 	mem            *memory // nil for a plain slice
 	buf            []byte
@@ -24,8 +24,8 @@ func Bytes(buf []byte) Span { return Span{buf: buf, length: len(buf)} }
 // Len returns the length of the span in bytes.
 func (s Span) Len() int { return s.length }
 
-// check returns why s, whose region is locked, cannot be used with the rights
-// need through pd. A nil pd matches any.
+// check returns an error if s cannot be used through pd with the rights in need. A nil pd matches
+// any domain. The span's region must be locked.
 func (s *Span) check(pd *PD, need Access) error {
 	switch m := s.mem; {
 	case m.pd == nil:
@@ -44,7 +44,7 @@ func (s *Span) check(pd *PD, need Access) error {
 
 // A transfer says how spans are to be used.
 type transfer struct {
-	pd      *PD    // that their regions must be in, or nil for any
+	pd      *PD    // the domain that their regions must be in, or nil for any
 	need    Access // LocalWrite to copy into them, and otherwise nothing
 	waiting engine.Waiting
 }
@@ -74,7 +74,7 @@ func (s *Span) move(t transfer, p []byte, offset int) error {
 	return m.read(p, s.offset+offset)
 }
 
-// moveList is move for a list of spans that is long enough.
+// moveList is like move, for a list of spans. The list must have len(p) bytes from offset on.
 func moveList(t transfer, p []byte, list []Span, offset int) error {
 	for i := 0; len(p) > 0; i++ {
 		s := &list[i]
@@ -101,7 +101,7 @@ func spanError(index int, err error) error {
 
 func nameEntry(index int, err error) error {
 	if errors.Is(err, engine.ErrWouldWait) {
-		return err // routine, so it must not allocate
+		return err // this error is routine, so it must not allocate
 	}
 	return fmt.Errorf("local buffer %d: %w", index, err)
 }

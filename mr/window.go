@@ -11,7 +11,7 @@ import (
 // A WindowType says who may use a window, and how it is revoked.
 type WindowType uint8
 
-// The window types, with libibverbs' numbers.
+// These are the window types, with libibverbs' numbers.
 const (
 	// Type1 works through any queue pair of its domain. It may be bound again at
 	// will, and binding an empty span unbinds it.
@@ -22,8 +22,9 @@ const (
 	Type2 WindowType = 2
 )
 
-// A Window grants peers rights to part of a region, under a key of its own that
-// is cheap to revoke. Unbinding it in any way is a barrier, as deregistering is.
+// A Window grants peers rights to part of a region, under a key of its own that is cheap to revoke.
+// To bind a window is to attach it to such a part; see [Window.Binding]. Once a window has been
+// unbound in any way, its old key is never honoured again, even for a transfer under way.
 type Window struct {
 	pd    *PD
 	typ   WindowType
@@ -31,12 +32,12 @@ type Window struct {
 
 	mu        sync.Mutex
 	key       packet.RKey
-	offered   uint8 // bindings made, so that each gets another tag
+	offered   uint8 // counts the bindings made, so that each gets another tag
 	destroyed bool
 	span      Span // span.mem is nil while unbound
 	base      uint64
 	access    Access
-	owner     *DMA // of a bound type 2 window
+	owner     *DMA // the queue pair that bound a type 2 window
 }
 
 // NewWindow returns an unbound window.
@@ -64,7 +65,7 @@ func (w *Window) Destroy() error {
 	return nil
 }
 
-// A Binding is what a bind request is to make of a window.
+// A Binding holds the arguments of a request to bind a window.
 type Binding struct {
 	_ struct{} // keyed literals only
 
@@ -74,8 +75,8 @@ type Binding struct {
 	Tag    uint8  // the low 8 bits of the new key
 }
 
-// Binding returns a binding of w with the next tag, so that a key comes back only
-// after 256 bindings. It takes effect when a queue pair carries it out.
+// Binding returns a binding of w with the next tag, so that a key is reused only after 256
+// bindings. The binding takes effect when a queue pair carries it out, as a BindWindow request.
 func (w *Window) Binding(span Span, access Access) Binding {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -83,8 +84,8 @@ func (w *Window) Binding(span Span, access Access) Binding {
 	return Binding{Window: w, Span: span, Access: access, Tag: w.offered}
 }
 
-// Remote returns the descriptor that is valid once b is carried out. A SEND
-// posted right behind the bind may already carry it.
+// Remote returns the descriptor that is valid once b is carried out. A SEND that is posted right
+// after the bind request may already carry the descriptor to the peer.
 func (b Binding) Remote() Remote {
 	if b.Window == nil || b.Span.mem == nil {
 		return Remote{}
@@ -144,14 +145,14 @@ func (m *memory) addWindow(b *Binding, pd *PD, base uint64) error {
 
 func (w *Window) unbind() {
 	if m := w.span.mem; m != nil {
-		m.lock() // which waits for an access through the window that is under way
+		m.lock() // waits for any access through the window that is under way
 		m.windows--
 		m.unlock()
 	}
 	w.span, w.owner = Span{}, nil
 }
 
-// admits reports whether key, arriving through d, opens w, which is locked.
+// admits reports whether key, arriving through d, gives access to w. The caller holds w's lock.
 func (w *Window) admits(key packet.RKey, d *DMA) bool {
 	return w.span.mem != nil && w.key == key && (w.typ == Type1 || w.owner == d)
 }

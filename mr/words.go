@@ -19,9 +19,9 @@ func wordAt(buf []byte, offset int) *atomic.Uint64 {
 	return (*atomic.Uint64)(unsafe.Pointer((*[wordSize]byte)(buf[offset:])))
 }
 
-// Word returns the 8 bytes at offset, in host byte order, for use beside peers'
-// atomic operations. In a Shared region they are atomic with READs and WRITEs as
-// well. The word must be aligned in memory.
+// Word returns the 8 bytes at offset, in host byte order, so that the program can use them while
+// peers apply atomic operations to them. In a Shared region its operations are atomic with respect
+// to READs and WRITEs as well. The word must be aligned in memory.
 func (r *Region) Word(offset int) (*atomic.Uint64, error) {
 	if offset < 0 || !within(uint64(offset), wordSize, len(r.buf)) || (misalignment(r.buf)+offset)%wordSize != 0 {
 		return nil, fmt.Errorf("mr: offset %d is no aligned word of a slice of %d bytes", offset, len(r.buf))
@@ -59,8 +59,8 @@ func storeWords(buf []byte, offset int, p []byte) {
 	}
 }
 
-// merge replaces a word's bytes from skip onwards with those of p, and leaves
-// the others as whoever else is writing has them.
+// merge replaces a word's bytes from skip onwards with those of p, and returns how many it
+// replaced. It does not undo concurrent writes to the word's other bytes.
 func merge(word *atomic.Uint64, skip int, p []byte) (n int) {
 	for {
 		var b [wordSize]byte

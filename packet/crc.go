@@ -2,9 +2,9 @@ package packet
 
 import "hash/crc32"
 
-// This file is arithmetic on the CRC-32 register: a polynomial over GF(2),
-// modulo the CRC's own, with the constant term in the top bit. Running over a
-// zero byte multiplies the register by x^8.
+// This file does arithmetic on the CRC-32 register, so that a CRC can be adjusted without being
+// computed again. The register is a polynomial over GF(2), modulo the CRC's own polynomial, with
+// the constant term in the top bit. Running over a zero byte multiplies the register by x^8.
 
 const one = 1 << 31
 
@@ -56,8 +56,9 @@ var (
 	wordShift  = newShift(4)
 	identShift = newShift(afterIdent)
 
-	// Inverse factors for a count of bytes, split into its low 8 bits and the
-	// rest. An IP packet is at most 64 KiB long.
+	// These tables hold the factors that undo a count of zero bytes: one is indexed by the low 8
+	// bits of the count, and the other by the rest. That is enough, since an IP packet is at most
+	// 64 KiB long.
 	backBytes  = powers(repeat(overX, 8))
 	backBlocks = powers(repeat(overX, 8*256))
 )

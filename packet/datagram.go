@@ -13,12 +13,12 @@ type Datagram struct {
 	TrafficClass uint8 // DSCP and ECN
 	HopLimit     uint8 // zero stands for 64
 	Ident        Ident
-	Outbound     bool   // the device that reports it is the sender
-	Payload      []byte // the UDP payload: BTH to ICRC
+	Outbound     bool   // whether the device that reports the datagram is its sender
+	Payload      []byte // the UDP payload, from the BTH to the ICRC
 }
 
-// AppendHeaders appends d's IP and UDP headers to b. The UDP checksum is zero,
-// as rxe's is.
+// AppendHeaders appends d's IP and UDP headers to b. The UDP checksum is zero, as it is in the
+// packets that rxe sends.
 func (d *Datagram) AppendHeaders(b []byte) []byte {
 	src, dst := d.Src.Addr().As16(), d.Dst.Addr().As16()
 	length, hopLimit := uint16(udpLen+len(d.Payload)), d.HopLimit

@@ -5,11 +5,11 @@ import (
 	"net/netip"
 )
 
-// A DropReason says why a device dropped or refused a packet. Its value is the
-// name of the counter.
+// A DropReason says why a device dropped or refused a packet. Its value is the name of the counter
+// for such drops.
 type DropReason string
 
-// The reasons. More may be added.
+// These are the reasons for a drop. More may be added.
 const (
 	DropTruncated      DropReason = "truncated"       // shorter than its headers
 	DropBadICRC        DropReason = "bad_icrc"        // damaged, or rewritten by NAT
@@ -20,7 +20,7 @@ const (
 	DropUnknownGID     DropReason = "unknown_gid"     // sent to an address that the device lacks
 	DropUnknownQP      DropReason = "unknown_qp"      // no such queue pair or group
 	DropWrongAddress   DropReason = "wrong_address"   // not between the queue pair's two addresses
-	DropWrongTransport DropReason = "wrong_transport" // RC, UC or UD, and the queue pair is another
+	DropWrongTransport DropReason = "wrong_transport" // for another transport than the queue pair's
 	DropQPState        DropReason = "qp_state"        // the queue pair is not ready, or has failed
 	DropInboxFull      DropReason = "inbox_full"      // the receive memory is used up
 	DropOutOfSequence  DropReason = "out_of_sequence" // an earlier packet is missing
@@ -37,12 +37,12 @@ const (
 	DropMemoryFailed   DropReason = "memory_failed"   // a region's store or persistence hook failed
 	DropBadMAD         DropReason = "bad_mad"         // not a usable connection-management message
 	DropRefused        DropReason = "refused"         // a connection request that no listener would take
-	DropCleartext      DropReason = "cleartext"       // not encrypted, as this device demands
-	DropEncrypted      DropReason = "encrypted"       // from a device that encrypts, as this one does not
+	DropCleartext      DropReason = "cleartext"       // not encrypted, but this device demands encryption
+	DropEncrypted      DropReason = "encrypted"       // encrypted, but this device does not encrypt
 	DropUnknownSession DropReason = "unknown_session" // belongs to no encrypted session of this device
 	DropForged         DropReason = "forged"          // fails its authentication, so is damaged or made up
-	DropReplayed       DropReason = "replayed"        // authentic, but has come before or is too old
-	DropHandshake      DropReason = "handshake"       // has ended an encrypted handshake that failed
+	DropReplayed       DropReason = "replayed"        // authentic, but seen before or too old
+	DropHandshake      DropReason = "handshake"       // made an encryption handshake fail
 	DropSendFailed     DropReason = "send_failed"     // outbound: the socket did not take it
 )
 
@@ -51,9 +51,9 @@ type Drop struct {
 	_ struct{} // keyed literals only
 
 	Reason   DropReason
-	Peer     netip.AddrPort // where it came from, or was going
+	Peer     netip.AddrPort // where the packet came from, or was going
 	QPN      QPN            // the local queue pair, or 0 if that is unknown
-	Expected string         // what would have been accepted, if one thing would
+	Expected string         // the value that would have been accepted, if there is just one
 	Actual   string         // what the packet had instead
 }
 

@@ -12,7 +12,7 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// Decode a captured IP packet with gopacket, and check its ICRC.
+// This example decodes a captured IP packet with gopacket, and checks its ICRC.
 func Example() {
 	layers.RegisterUDPPortLayerType(packet.Port, packet.LayerTypeRoCE)
 
@@ -36,8 +36,8 @@ func Example() {
 	// ACK of message 1
 }
 
-// Seal a packet for a UDP socket, and check it as the receiving socket would,
-// without seeing the IPv4 ID.
+// This example sets the ICRC of a packet for a UDP socket. It then checks the ICRC as the receiving
+// socket would, without seeing the IPv4 ID.
 func ExampleFlow() {
 	var flow packet.Flow
 	flow.Reset(netip.MustParseAddrPort("192.0.2.1:4791"), netip.MustParseAddrPort("192.0.2.2:4791"))

@@ -8,10 +8,10 @@ import (
 	"golang.org/x/sys/cpu"
 )
 
-// Without a carry-less multiply, which the default processor of many virtual
-// machines lacks, hash/crc32 looks up each byte in a table. There fold pays twice over. On a
-// real processor it is 1.7 times as fast (see BenchmarkFold). And it doubles the goodput in
-// an emulated guest, which without it is below rxe's. Everywhere else it is not used.
+// slowTables is true on a processor without a carry-less multiply, such as the default processor of
+// many virtual machines. There hash/crc32 looks up each byte in a table, so fold is used instead.
+// On a real processor fold is 1.7 times as fast as the tables (see BenchmarkFold). In an emulated
+// guest it doubles the goodput, which is otherwise below rxe's.
 var slowTables = runtime.GOARCH == "amd64" && !cpu.X86.HasPCLMULQDQ
 
 // update is [crc32.Update] for the IEEE polynomial.
@@ -22,16 +22,16 @@ func update(crc uint32, p []byte) uint32 {
 	return crc32.Update(crc, crc32.IEEETable, p)
 }
 
-// fold is update by shifts alone, but for the last few words. The CRC's polynomial
-// divides x^300 + x^155 + x^117 + x^89 + 1, so the CRC stays the same when a bit is
-// cleared and those 145, 183, 211 and 300 places later are flipped.
+// fold computes the same as update, but uses only shifts and XORs until the last few words. The
+// CRC's polynomial divides x^300 + x^155 + x^117 + x^89 + 1, so the CRC stays the same when a set
+// bit is cleared and the bits 145, 183, 211 and 300 places later are flipped.
 func fold(crc uint32, p []byte) uint32 {
-	const reach = 5 * 8 // bytes that a word flips bits in
+	const reach = 5 * 8 // how many bytes after a word its flips can reach
 	if len(p) < 2*reach {
 		return crc32.Update(crc, crc32.IEEETable, p)
 	}
 	le := binary.LittleEndian
-	var a, b, c, d, e uint64 = uint64(^crc), 0, 0, 0, 0 // flips owed to the next five words
+	var a, b, c, d, e uint64 = uint64(^crc), 0, 0, 0, 0 // the flips to apply to the next five words
 
 	// An emulator runs this a third faster than the plain loop below.
 	for ; len(p) >= 64+reach; p = p[64:] {
@@ -55,7 +55,8 @@ func fold(crc uint32, p []byte) uint32 {
 	return crc32.Update(^register, crc32.IEEETable, p)
 }
 
-// clearWord adds what clearing w costs to the flips owed to the words after it.
+// clearWord takes the pending flips of the four words after w, and adds the flips that make up for
+// clearing w. It returns the pending flips of the five words after w.
 func clearWord(w, b, c, d, e uint64) (_, _, _, _, _ uint64) {
 	return b, c ^ w<<17 ^ w<<55, d ^ w>>47 ^ w>>9 ^ w<<19, e ^ w>>45 ^ w<<44, w >> 20
 }

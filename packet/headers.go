@@ -68,7 +68,8 @@ func bit(set bool, mask uint32) uint32 {
 	return 0
 }
 
-// DETH is the datagram extended transport header of UD packets.
+// DETH is the datagram extended transport header of UD packets. It names the sending queue pair,
+// since the receiver has no connection that would tell it.
 type DETH struct {
 	layer
 	QKey  QKey
@@ -89,7 +90,7 @@ func (h *DETH) put(b []byte) {
 // A Placement says how far a FLUSH must push earlier writes.
 type Placement uint8
 
-// The placements, which may be combined.
+// These are the placements, which may be combined.
 const (
 	PlacementGlobal     Placement = 1 // visible to every reader of the memory
 	PlacementPersistent Placement = 2 // safe from a loss of power
@@ -98,7 +99,7 @@ const (
 // A Selectivity says what a FLUSH covers.
 type Selectivity uint8
 
-// The selectivities.
+// A FLUSH covers one of these.
 const (
 	SelectRange  Selectivity = 0 // the range in the RETH
 	SelectRegion Selectivity = 1 // all that the key covers
@@ -121,8 +122,8 @@ func (h *FETH) put(b []byte) {
 	be.PutUint32(b, uint32(h.Selectivity&3)<<4|uint32(h.Placement&0xF))
 }
 
-// RETH is the RDMA extended transport header: the remote memory of a whole
-// WRITE, READ or FLUSH.
+// RETH is the RDMA extended transport header. It names the remote memory of a whole WRITE, READ or
+// FLUSH, however many packets the operation takes.
 type RETH struct {
 	layer
 	Addr   uint64
@@ -142,7 +143,8 @@ func (h *RETH) put(b []byte) {
 	be.PutUint64(b, h.Addr)
 }
 
-// AtomicETH is the atomic extended transport header.
+// AtomicETH is the atomic extended transport header. It holds the address and the operands of a
+// compare-and-swap or a fetch-and-add.
 type AtomicETH struct {
 	layer
 	Addr    uint64
@@ -165,7 +167,7 @@ func (h *AtomicETH) put(b []byte) {
 	be.PutUint64(b[20:], h.Compare)
 }
 
-// AETH is the ACK extended transport header.
+// AETH is the ACK extended transport header, in which a responder accepts or refuses a request.
 type AETH struct {
 	layer
 	Syndrome Syndrome
@@ -186,7 +188,8 @@ func (h *AtomicAckETH) size() int    { return atomicAckETHLen }
 func (h *AtomicAckETH) get(b []byte) { h.Original = be.Uint64(b) }
 func (h *AtomicAckETH) put(b []byte) { be.PutUint64(b, h.Original) }
 
-// ImmDt carries immediate data.
+// ImmDt carries immediate data: a 32-bit value that comes with a SEND or WRITE, and that is handed
+// to the receiving program instead of being placed in its memory.
 type ImmDt struct {
 	layer
 	Value uint32 // big-endian on the wire: ntohl(imm_data) in libibverbs
@@ -196,7 +199,8 @@ func (h *ImmDt) size() int    { return immDtLen }
 func (h *ImmDt) get(b []byte) { h.Value = be.Uint32(b) }
 func (h *ImmDt) put(b []byte) { be.PutUint32(b, h.Value) }
 
-// IETH is the invalidate extended transport header.
+// IETH is the invalidate extended transport header. It names a key that the receiver of a SEND is
+// to revoke.
 type IETH struct {
 	layer
 	RKey RKey
@@ -206,7 +210,8 @@ func (h *IETH) size() int    { return iethLen }
 func (h *IETH) get(b []byte) { h.RKey = RKey{be.Uint32(b)} }
 func (h *IETH) put(b []byte) { be.PutUint32(b, h.RKey.n) }
 
-// CNP is the body of a congestion notification packet: 16 reserved bytes.
+// CNP is the body of a congestion notification packet, by which a receiver tells a sender of ECN
+// marks. The body is 16 reserved bytes.
 type CNP struct{ layer }
 
 func (h *CNP) size() int    { return cnpLen }

@@ -81,9 +81,9 @@ func startICRC(h []byte) uint32 {
 	return register
 }
 
-// finish runs the register over a packet up to its ICRC. Taking the BTH apart
-// masks its congestion byte without writing to it, and leaves hash/crc32 a
-// multiple of 16 bytes, which is all that its vector code handles.
+// finish runs the register over a packet up to its ICRC. It handles the BTH word by word for two
+// reasons. That masks the congestion byte without writing to the packet. It also leaves hash/crc32
+// a multiple of 16 bytes, which is all that its vector code handles.
 func finish(register uint32, datagram []byte) uint32 {
 	le := binary.LittleEndian
 	register = shiftWord(register ^ le.Uint32(datagram))
@@ -92,10 +92,10 @@ func finish(register uint32, datagram []byte) uint32 {
 	return update(^register, datagram[bthLen:len(datagram)-icrcLen])
 }
 
-// An Ident is the part of an IPv4 header that the ICRC covers but a socket
-// neither sets nor shows. IPv6 has none. The zero Ident is what Linux sends from
-// an unconnected socket that forbids fragmentation; segment k of a GSO send
-// gets ID k.
+// An Ident is the part of an IPv4 header that the ICRC covers but a socket neither sets nor shows.
+// IPv6 has none. The zero Ident is what Linux sends from an unconnected socket that forbids
+// fragmentation. When the kernel splits one send into several datagrams (GSO), datagram k gets ID
+// k.
 type Ident struct {
 	ID          uint16
 	MayFragment bool // the DF flag is clear
@@ -112,8 +112,9 @@ type Flow struct {
 	src, dst netip.AddrPort
 	isIPv4   bool
 
-	// The register after the IP and UDP headers depends only on the length. Packets come
-	// in runs of one length, or alternate with their ACKs, so the latest two are kept.
+	// The register after the IP and UDP headers depends only on the packet's length. Packets come
+	// in runs of one length, or alternate with their ACKs, so the registers for the latest two
+	// lengths are kept.
 	starts [2]start
 }
 
@@ -123,7 +124,7 @@ type start struct {
 	register uint32
 }
 
-// Reset aims f at packets from src to dst, which must be of one family.
+// Reset makes f compute the ICRCs of packets from src to dst, which must have the same IP version.
 func (f *Flow) Reset(src, dst netip.AddrPort) {
 	if f.src != src || f.dst != dst {
 		*f = Flow{src: src, dst: dst, isIPv4: dst.Addr().Unmap().Is4()}
@@ -151,8 +152,8 @@ func (f *Flow) switchLength(datagram []byte) {
 	}
 }
 
-// Seal writes the ICRC into the last four bytes of datagram, and returns it. It
-// leaves a datagram shorter than [MinLen] alone.
+// Seal writes the ICRC into the last four bytes of datagram, and returns the ICRC. It leaves a
+// datagram shorter than [MinLen] alone.
 func (f *Flow) Seal(datagram []byte, ident Ident) uint32 {
 	if len(datagram) < MinLen {
 		return 0
@@ -166,10 +167,10 @@ func isFlush(datagram []byte) bool {
 	return len(datagram) == RCFlush.Len(0) && Opcode(datagram[0]) == RCFlush
 }
 
-// Verify reports whether datagram is intact, and under which Ident. Over IPv4
-// any Ident is accepted, which leaves 15 of the ICRC's 32 bits as a check. The
-// guess is tried first and only saves time. A FLUSH may have either its standard
-// ICRC or that of Linux's rdma_rxe, which runs the CRC over its headers twice.
+// Verify reports whether datagram is intact, and returns the Ident with which it was sent. A socket
+// does not show the Ident, so over IPv4 any Ident is accepted, which leaves 15 of the ICRC's 32
+// bits as a check. The guess is tried first and only saves time. A FLUSH may have either its
+// standard ICRC or that of rxe, which runs the CRC over the headers twice.
 func (f *Flow) Verify(datagram []byte, guess Ident) (Ident, bool) {
 	if len(datagram) < MinLen {
 		return guess, false
@@ -192,8 +193,8 @@ func (f *Flow) correct(guess Ident, diff uint32, n int) (Ident, bool) {
 	if diff == 0 || !f.isIPv4 {
 		return guess, diff == 0
 	}
-	// A CRC is linear, so running the difference backwards to the guessed word
-	// gives the only correction of it that makes the packet whole.
+	// A CRC is linear, so running the difference backwards to the guessed word gives the only
+	// change to that word that makes the ICRC right.
 	word := bits.ReverseBytes32(guess.word() ^ unshift(diff, afterIdent+n))
 	if uint16(word)&^flagDF != 0 {
 		return guess, false

@@ -6,8 +6,8 @@ import (
 	"github.com/google/gopacket"
 )
 
-// The gopacket layer types. Decoding as LayerTypeRoCE or LayerTypeBTH yields a
-// layer for each header, then the payload; [Packet] decodes LayerTypeRoCE whole.
+// These are the gopacket layer types. Decoding as LayerTypeRoCE or LayerTypeBTH yields a layer for
+// each header, then the payload. [Packet] decodes LayerTypeRoCE as a single layer.
 var (
 	LayerTypeRoCE         = register(0, "RoCE")
 	LayerTypeBTH          = register(1, "BTH")
@@ -22,7 +22,8 @@ var (
 	LayerTypeCNP          = register(10, "CNP")
 )
 
-// register takes numbers from the range that gopacket leaves to applications.
+// register registers a layer type, with a number from the range that gopacket leaves to
+// applications.
 func register(n int, name string) gopacket.LayerType {
 	const firstLayerType = 1791
 	meta := gopacket.LayerTypeMetadata{Name: name}
@@ -57,8 +58,8 @@ type extension interface {
 	view(data []byte, size int) (rest []byte)
 }
 
-// layer is what gopacket asks of a header beyond its fields. It is a pointer
-// so that headers stay small and comparable on the data path, where it is nil.
+// layer holds what gopacket asks of a header beyond its fields. The state is behind a pointer,
+// which is nil on the data path, so that headers stay small and comparable there.
 type layer struct{ state *layerState }
 
 type layerState struct {

@@ -8,7 +8,8 @@ import (
 // Port is the UDP port assigned to RoCEv2.
 const Port = 4791
 
-// DefaultPKey is the only partition that RoCE devices use.
+// DefaultPKey is the only partition key that RoCE devices use. A partition is InfiniBand's
+// counterpart of a VLAN.
 const DefaultPKey = 0xFFFF
 
 const mask24 = 1<<24 - 1
@@ -29,10 +30,11 @@ func (p PSN) Sub(q PSN) int { return int(int32(p-q) << 8 >> 8) }
 // String returns p as six hexadecimal digits after "0x".
 func (p PSN) String() string { return fmt.Sprintf("0x%06x", uint32(p)) }
 
-// A QPN is a 24-bit queue pair number.
+// A QPN is a 24-bit queue pair number. It identifies a queue pair within its device, as a port does
+// a socket.
 type QPN uint32
 
-// Queue pair numbers with a fixed meaning.
+// These queue pair numbers have a fixed meaning.
 const (
 	ManagementQPN QPN = 1      // receives connection-management messages
 	MulticastQPN  QPN = mask24 // addresses every member of a group
@@ -41,16 +43,15 @@ const (
 // String returns n as six hexadecimal digits after "0x".
 func (n QPN) String() string { return fmt.Sprintf("0x%06x", uint32(n)) }
 
-// A QKey admits a datagram to a UD queue pair.
+// A QKey (Q_Key) is a number that a datagram must carry for a UD queue pair to accept it.
 type QKey uint32
 
 // String returns k as eight hexadecimal digits after "0x".
 func (k QKey) String() string { return fmt.Sprintf("0x%08x", uint32(k)) }
 
-// An RKey lets a peer use a memory region or window. It is opaque so that it
-// has no byte order to get wrong: it is big-endian on the wire, and converts
-// only to and from the number that libibverbs shows. RKeys are comparable, and
-// the zero RKey is never handed out.
+// An RKey (remote key) lets a peer use a memory region or window. It is opaque so that it has no
+// byte order to get wrong: it is big-endian on the wire, and converts only to and from the number
+// that libibverbs shows. RKeys are comparable, and the zero RKey is never handed out.
 type RKey struct{ n uint32 }
 
 // RKeyFromUint32 returns the key that libibverbs shows as n, in ibv_mr.rkey.

@@ -2,11 +2,13 @@ package packet
 
 import "fmt"
 
-// An Opcode is the first byte of a packet. It names the transport, the
-// operation and the packet's place in its message, and so its headers.
+// An Opcode is the first byte of a packet. It names the transport, the operation and the packet's
+// place in its message, and so determines which headers follow. A message is either one Only
+// packet, or a First, any number of Middle packets and a Last. The suffix Imm means that the packet
+// has an [ImmDt], and Inv that it has an [IETH].
 type Opcode uint8
 
-// The opcodes of the reliable connection transport.
+// These are the opcodes of the reliable connection transport.
 const (
 	RCSendFirst          Opcode = 0x00
 	RCSendMiddle         Opcode = 0x01
@@ -35,7 +37,7 @@ const (
 	RCAtomicWrite        Opcode = 0x1D
 )
 
-// The opcodes of the unreliable transports, and the congestion notification.
+// These are the opcodes of the unreliable transports, and of the congestion notification.
 const (
 	UCSendFirst            Opcode = 0x20
 	UCSendMiddle           Opcode = 0x21
@@ -57,7 +59,7 @@ const (
 // A Transport is the top three bits of an opcode.
 type Transport uint8
 
-// The transports of queue pairs.
+// These are the transports: reliable connection, unreliable connection and unreliable datagram.
 const (
 	RC Transport = 0x00
 	UC Transport = 0x20
@@ -67,7 +69,7 @@ const (
 // An Operation is what an opcode does, whatever its transport and place.
 type Operation uint8
 
-// The operations. An unknown opcode has the zero Operation.
+// These are the operations. An unknown opcode has the zero Operation.
 const (
 	OpSend Operation = iota + 1
 	OpWrite
@@ -85,7 +87,7 @@ const (
 // Parts is a set of the things that may follow a BTH.
 type Parts uint16
 
-// The parts, in their order on the wire.
+// These are the parts, in their order on the wire.
 const (
 	PartDETH Parts = 1 << iota
 	PartFETH
@@ -116,7 +118,7 @@ type opcodeInfo struct {
 	parts     Parts
 }
 
-// opcodes is the one table that the decoder, the encoder and the engine read.
+// opcodes describes every opcode. The decoder, the encoder and the queue pairs all read this table.
 var opcodes = withUC([256]opcodeInfo{
 	RCSendFirst:            {"SEND_FIRST", OpSend, first, PartPayload},
 	RCSendMiddle:           {"SEND_MIDDLE", OpSend, middle, PartPayload},

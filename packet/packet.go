@@ -10,8 +10,8 @@ import (
 	"github.com/google/gopacket"
 )
 
-// Reasons why bytes are not a packet. Decoding returns them as they are, so
-// that junk from the network costs no allocation.
+// These errors say why bytes are not a packet. Decoding returns them unwrapped, so that junk from
+// the network costs no allocation.
 var (
 	ErrTruncated = errors.New("packet: shorter than its headers, padding and ICRC")
 	ErrOpcode    = errors.New("packet: unknown opcode")
@@ -114,8 +114,8 @@ func (x *Extensions) put(op Opcode, b []byte) {
 	}
 }
 
-// DecodeFromBytes decodes a UDP payload, without checking its ICRC. It keeps
-// pointing into data. If data holds a BTH, p.BTH is set even after an error.
+// DecodeFromBytes decodes a UDP payload, without checking its ICRC. Afterwards p points into data,
+// so data must not change while p is in use. If data holds a BTH, p.BTH is set even after an error.
 // The feedback may be nil.
 func (p *Packet) DecodeFromBytes(data []byte, df gopacket.DecodeFeedback) error {
 	if len(data) < bthLen {
@@ -149,9 +149,9 @@ func (o Opcode) Len(n int) int { return o.HeaderLen() + n + padFor(n) + icrcLen 
 
 func padFor(n int) int { return -n & 3 }
 
-// Frame encodes everything but the payload into b, for a payload of n bytes,
-// and returns the part of b where those belong. It is [Packet.Append] without
-// the copy. Unless b has the length p.Opcode.Len(n), it does nothing and returns nil.
+// Frame encodes everything but the payload into b, for a payload of n bytes, and returns the part
+// of b where the payload belongs. It is like [Packet.Append], but saves copying the payload. Unless
+// b has the length p.Opcode.Len(n), it does nothing and returns nil.
 func (p *Packet) Frame(b []byte, n int) (payload []byte) {
 	if n < 0 || len(b) != p.Opcode.Len(n) {
 		return nil
@@ -171,8 +171,8 @@ func (h *BTH) putTail(b []byte) {
 	binary.LittleEndian.PutUint32(b[pad:], h.ICRC)
 }
 
-// Append appends the encoded packet to b. It sets p.PadCount, and writes p.ICRC
-// as it stands; [Flow.Seal] computes the right one.
+// Append appends the encoded packet to b. It sets p.PadCount, and writes p.ICRC as it stands. Call
+// [Flow.Seal] on the result to fill in the right ICRC.
 func (p *Packet) Append(b []byte) []byte {
 	start, n := len(b), p.Opcode.Len(len(p.Payload))
 	b = slices.Grow(b, n)[:start+n]

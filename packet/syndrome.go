@@ -5,10 +5,13 @@ import (
 	"time"
 )
 
-// A Syndrome is the verdict in an [AETH]: an ACK, an RNR NAK or another NAK.
+// A Syndrome is the responder's answer in an [AETH]. It is an ACK, or a negative acknowledgement
+// (NAK). A "receiver not ready" (RNR) NAK means that no receive was posted, and asks the requester
+// to try again after a delay. An ACK may carry a credit count, which tells how many receives are
+// posted.
 type Syndrome uint8
 
-// The ACK without a credit count, and the NAKs other than [RNRNAK].
+// These are the ACK without a credit count, and the NAKs other than [RNRNAK].
 const (
 	ACK                Syndrome = 0x1F
 	NAKSequence        Syndrome = 0x60
@@ -56,7 +59,7 @@ func (s Syndrome) RNRDelay() time.Duration {
 	}
 }
 
-// String names the verdict.
+// String describes s in a few words.
 func (s Syndrome) String() string {
 	switch {
 	case s.IsACK():

@@ -8,8 +8,9 @@ import (
 	"sync/atomic"
 )
 
-// MaxCancelCopy is the longest SEND or WRITE that [QP.Do] can leave behind when
-// it is cancelled: 1 MiB.
+// MaxCancelCopy is 1 MiB, the length of the longest SEND or WRITE that [QP.Do] can cancel after it
+// has started without failing the queue pair. Do copies the data, so that the request can finish in
+// the background.
 const MaxCancelCopy = 1 << 20
 
 // A call is a list of requests that a caller of Do waits for.
@@ -41,17 +42,17 @@ func (c *call) completeOldest(w *sendWQE, err *Error) (last bool) {
 	return c.pending == 0 && !c.abandoned.Load()
 }
 
-// Do posts requests together and waits until all have completed. It waits for
-// room in the send queue, and reports to its caller instead of the CQ. The error
-// is an [*Error] for the first request that failed, whose Sent covers them all,
-// unless the list was invalid; then nothing was posted.
+// Do posts requests together and waits until all have completed. It waits for room in the send
+// queue, and reports to its caller instead of the CQ. If the list is invalid, nothing is posted.
+// Otherwise the error is an [*Error] for the first request that failed, and its Sent field covers
+// all the requests.
 //
-// When Do returns, for any reason, the engine is done with the caller's memory.
-// If ctx ends first, requests that have not started are withdrawn, and those
-// that have go on from a copy, or with their result discarded; the status is
-// [Flushed]. Only a started SEND or WRITE above [MaxCancelCopy] cannot be left
-// behind, and moves the queue pair to ERR. Cancelling waits for no [mr.Store], Persist
-// hook or [mr.Region.Do], except one that holds the memory of these requests.
+// When Do returns, for any reason, the engine is done with the caller's memory. If ctx ends first,
+// the status is [Flushed]. Requests that have not started are then withdrawn. Those that have
+// started finish in the background, from a copy of their data or with their result discarded. The
+// exception is a started SEND or WRITE longer than [MaxCancelCopy], whose cancellation moves the
+// queue pair to ERR. Cancelling does not wait for an [mr.Store], a Persist hook or [mr.Region.Do],
+// unless it holds the memory of these requests.
 func (q *QP) Do(ctx context.Context, wrs ...SendWR) error {
 	switch err := ctx.Err(); {
 	case err != nil:

@@ -18,9 +18,9 @@ type Completion struct {
 	// written, and for a UD receive [GRHLen] more than the payload.
 	Len int
 
-	Imm         uint32      // with WithImm
-	Invalidated packet.RKey // with WithInvalidate
-	SrcQP       packet.QPN  // of a receive: the sender
+	Imm         uint32      // set if Flags has WithImm
+	Invalidated packet.RKey // set if Flags has WithInvalidate
+	SrcQP       packet.QPN  // for a receive, the sending queue pair
 
 	Err error // nil on success, and otherwise an [*Error]
 }
@@ -28,8 +28,8 @@ type Completion struct {
 // A CompletionOp says what kind of work a completion is for.
 type CompletionOp uint8
 
-// The kinds of work, with libibverbs' numbers. The CompletedRecv bit is set in
-// exactly those that consumed a receive.
+// These are the kinds of work, with libibverbs' numbers. The CompletedRecv bit is set in exactly
+// those that consumed a receive.
 const (
 	CompletedSend         CompletionOp = 0
 	CompletedWrite        CompletionOp = 1
@@ -61,10 +61,10 @@ var completionOpNames = map[CompletionOp]string{
 // String returns libibverbs' name for o, without its prefix.
 func (o CompletionOp) String() string { return enum.Name(o, completionOpNames, "CompletionOp") }
 
-// CompletionFlags say which parts of a completion count.
+// CompletionFlags say which optional parts of a completion are valid.
 type CompletionFlags uint8
 
-// The completion flags, with libibverbs' numbers.
+// These are the completion flags, with libibverbs' numbers.
 const (
 	WithGRH        CompletionFlags = 1 // the buffer starts with a header of [GRHLen] bytes
 	WithImm        CompletionFlags = 2

@@ -14,7 +14,7 @@ const defaultDepth = 128
 // A Type is a queue pair's transport.
 type Type uint8
 
-// The transports, with libibverbs' numbers.
+// These are the transports, with libibverbs' numbers.
 const (
 	RC Type = 2 // reliable connection
 	UC Type = 3 // unreliable connection
@@ -43,7 +43,7 @@ type Config struct {
 
 	SendDepth int // requests that the send queue holds; default 128
 	RecvDepth int // default 128
-	MaxSGE    int // entries in one SGL; default the device's limit
+	MaxSGE    int // spans in one request's SGL; default the device's limit
 	MaxInline int // bytes in an Inline request; default the device's limit
 
 	SignalAll bool // treat every send request as Signaled

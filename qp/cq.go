@@ -12,11 +12,11 @@ import (
 	"github.com/goroce/roce/mr"
 )
 
-// A CQ is a completion queue. Any number of queue pairs may report to one, and
-// any number of goroutines may take from it; each completion goes to just one.
+// A CQ is a completion queue. Any number of queue pairs may report to one CQ, and any number of
+// goroutines may take from it; each completion goes to just one goroutine.
 //
-// A CQ must have room for all that can be outstanding. If it overflows it keeps
-// what it holds, raises [EventCQError], and fails its queue pairs.
+// A CQ must have room for the completions of all requests that can be outstanding. If it overflows
+// it keeps what it holds, raises [EventCQError], and fails its queue pairs.
 type CQ struct {
 	eng        *engine.Engine
 	emit       func(Event)
@@ -43,7 +43,7 @@ const (
 	armedAll
 )
 
-// NewCQ is for package transport. Programs call Device.NewCQ.
+// NewCQ returns a completion queue. It is for package transport; programs call Device.NewCQ.
 func NewCQ(eng *engine.Engine, emit func(Event), size int) (*CQ, error) {
 	cq := &CQ{
 		eng: eng, emit: emit, users: make(map[*QP]struct{}),
@@ -92,16 +92,16 @@ func (cq *CQ) Wait(ctx context.Context, buf []Completion) (int, error) {
 	return n, err
 }
 
-// Arm asks for one signal on [CQ.Notify] when the next completion is added.
-// Those already there do not count, so poll after arming.
+// Arm asks for one signal on [CQ.Notify] when the next completion is added. Completions that are
+// already there do not count, so poll after arming.
 func (cq *CQ) Arm() {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	cq.armed = armedAll
 }
 
-// ArmSolicited is [CQ.Arm] for only a failure or a solicited receive, unless the
-// CQ is already armed for everything.
+// ArmSolicited is like [CQ.Arm], but asks for a signal only for a failure, or for a message that
+// was sent with [Solicited]. It has no effect if the CQ is already armed for everything.
 func (cq *CQ) ArmSolicited() {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()

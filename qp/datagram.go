@@ -5,14 +5,15 @@ import (
 	"net/netip"
 )
 
-// GRHLen is the length of the header area that starts every UD receive buffer.
-// It holds the packet's IPv6 header, or 20 zero bytes and its IPv4 header.
+// GRHLen is the length of the header area that starts every UD receive buffer. The area is named
+// after InfiniBand's global route header (GRH). It holds the packet's IPv6 header, or 20 zero bytes
+// and its IPv4 header.
 const GRHLen = 40
 
 const ipv4HeaderLen = 20
 
-// Attach has a UD queue pair receive what is sent to a multicast group, at the
-// device's UDP port. Attaching twice is attaching once.
+// Attach makes a UD queue pair receive what is sent to a multicast group, at the device's UDP port.
+// Attaching to the same group again has no effect.
 func (q *QP) Attach(group netip.Addr) (err error) {
 	defer wrap(&err, "attach")
 	q.task.Borrow()

@@ -14,8 +14,8 @@ import (
 // ownQKey, set in a request's Q_Key, stands for the queue pair's own.
 const ownQKey packet.QKey = 1 << 31
 
-// A Destination is where datagrams are sent. As in libibverbs, a QKey whose top bit
-// is set also stands for the sending queue pair's own.
+// A Destination is where datagrams are sent. As in libibverbs, a QKey whose top bit is set stands
+// for the sending queue pair's own QKey, as nil does.
 type Destination struct {
 	_ struct{} // keyed literals only
 
@@ -28,8 +28,8 @@ type Destination struct {
 	HopLimit     uint8 // the default is the system's
 }
 
-// An AddressHandle is a resolved [Destination], for [SendWR.To]. Any UD queue
-// pair of its device may use it, and it needs no destroying.
+// An AddressHandle is a resolved [Destination], for [SendWR.To]. Any UD queue pair of its device
+// may use it, and it need not be destroyed.
 type AddressHandle struct {
 	eng   *engine.Engine
 	route engine.Route
@@ -60,9 +60,9 @@ func (q *QP) NewAddressHandle(d Destination) (_ *AddressHandle, err error) {
 	return h, nil
 }
 
-// Sender returns the way back to whoever sent a datagram, from its completion and
-// its receive buffer. A packet does not tell at which UDP port its sender
-// listens, so if that is not 4791, change the port in Addr.
+// Sender returns the destination for an answer to a datagram, given the datagram's completion and
+// its receive buffer. A packet does not tell at which UDP port its sender listens, so if that port
+// is not 4791, change the port in Addr.
 func Sender(c Completion, buf []byte) (Destination, error) {
 	if c.Flags&WithGRH == 0 || len(buf) < GRHLen {
 		return Destination{}, errors.New("qp: not the completion and the buffer of a UD receive")

@@ -17,7 +17,7 @@ type Event struct {
 // An EventType says what happened.
 type EventType uint8
 
-// The event types, with libibverbs' numbers.
+// These are the event types, with libibverbs' numbers.
 const (
 	EventCQError        EventType = 0  // the CQ overflowed
 	EventQPFatal        EventType = 1  // the QP failed for a local reason

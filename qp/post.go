@@ -23,16 +23,15 @@ func postError(kind string, index int, err error) error {
 	return &engine.PostError{Queue: kind, Index: index, Err: err}
 }
 
-// PostSend queues requests in order, without waiting for room or for the peer,
-// and returns how many it took. If that is not all, the error is about the next
-// one; it matches [ErrQueueFull] if there was no room. A slot is free again by the
-// time its completion can be seen.
+// PostSend queues requests in order, without waiting for room or for the peer, and returns how many
+// it took. If it did not take them all, the error is about the first that it refused, and matches
+// [ErrQueueFull] if there was no room. A request's slot in the queue is free again by the time its
+// completion can be seen.
 //
-// A short request with none ahead of it may be sent within the call. Only the copy of an
-// Inline request ever waits for a region, or calls an [mr.Store].
+// A short request with none ahead of it may be sent within the call. PostSend waits for a region,
+// or calls an [mr.Store], only to copy the data of an Inline request.
 //
-// Posting is refused before RTS. In ERR and SQE it succeeds, and the requests
-// are flushed.
+// Posting is refused before RTS. In ERR and SQE it succeeds, and the requests are flushed.
 func (q *QP) PostSend(wrs ...SendWR) (int, error) {
 	n, err := q.postSend(wrs, nil)
 	if !needsReadInline(err) {

@@ -17,11 +17,12 @@ import (
 
 var errDestroyed = fmt.Errorf("queue pair is destroyed: %w", net.ErrClosed)
 
-// A QP is a queue pair. It has a goroutine of its own until [QP.Destroy], or
-// until its device closes.
+// A QP is a queue pair. It has a goroutine of its own until [QP.Destroy], or until its device
+// closes.
 //
-// Its getters (QPN, State, Err, Failed, Endpoint, Query and Stats) never wait for the
-// engine, so the functions that the engine calls may use them. They may also post.
+// Its getters (QPN, State, Err, Failed, Endpoint, Query and Stats) never wait for the engine, so
+// code that the engine calls, such as an [mr.Store], may use them. Such code may also post
+// requests.
 type QP struct {
 	eng   *engine.Engine
 	slot  *engine.Slot
@@ -48,7 +49,7 @@ type QP struct {
 	destroyed bool
 }
 
-// New is for package transport. Programs call Device.NewQP.
+// New returns a queue pair in RESET. It is for package transport; programs call Device.NewQP.
 func New(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config) (*QP, error) {
 	q, err := build(eng, emit, pd, cfg, nil)
 	if err != nil {
@@ -128,11 +129,10 @@ func (q *QP) release() {
 	q.dma.Close()
 }
 
-// Destroy sends any acknowledgement that is owed, and ends the queue pair. Its
-// outstanding requests vanish without completions, except that [QP.Do] returns
-// an error. Once Destroy returns, the engine is done with all their memory. It
-// leaves the queue pair's groups and unbinds its type 2 windows. A second call
-// does nothing.
+// Destroy sends any acknowledgement that is owed, and ends the queue pair. Its outstanding requests
+// vanish without completions, except that [QP.Do] returns an error. Once Destroy returns, the
+// engine is done with all their memory. The queue pair leaves its multicast groups, and its type 2
+// memory windows are unbound. A second call does nothing.
 func (q *QP) Destroy() error {
 	q.stop(errDestroyed, true)
 	q.task.Borrow()
@@ -176,13 +176,13 @@ type Endpoint struct {
 
 	Addr netip.AddrPort `json:"addr"` // a port of 0 means 4791
 	QPN  packet.QPN     `json:"qpn"`
-	PSN  packet.PSN     `json:"psn"` // the first that its owner will send
+	PSN  packet.PSN     `json:"psn"` // the first packet sequence number that its owner will send
 	MTU  int            `json:"mtu"` // the largest path MTU that its owner can use; 0 if unknown
 }
 
-// Endpoint returns this end of the connection. On a device that serves every
-// address, Addr is a wildcard until the queue pair is connected: replace its IP
-// address and the MTU with those from Device.Route. A reset draws a new PSN.
+// Endpoint returns this end of the connection. On a device that serves every address, Addr is a
+// wildcard until the queue pair is connected: replace its IP address and the MTU with those from
+// Device.Route. A reset chooses a new PSN.
 func (q *QP) Endpoint() Endpoint {
 	s := q.shown.settings()
 	if s.route.Src.IsValid() {
@@ -198,8 +198,8 @@ func (q *QP) QPN() packet.QPN { return q.slot.QPN }
 // State returns the queue pair's state.
 func (q *QP) State() State { return q.shown.getState() }
 
-// Failed returns a channel that is closed when the queue pair enters ERR or
-// ends. After a reset there is a new one.
+// Failed returns a channel that is closed when the queue pair enters ERR or ends. After a reset,
+// Failed returns a new channel.
 func (q *QP) Failed() <-chan struct{} {
 	q.shown.mu.Lock()
 	defer q.shown.mu.Unlock()

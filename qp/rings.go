@@ -11,16 +11,19 @@ import (
 // This file is for roce exec, whose programs keep their queues in rings of their own. Nothing in
 // it is part of the stable API.
 
-// Rings stand in for a queue pair's receive queue and completion queues. The methods are called
-// within steps, one at a time, and have the limits of an [mr.Store]'s.
+// Rings stand in for a queue pair's receive queue and completion queues, when those are kept
+// outside this package. The engine calls the methods one at a time, and the restrictions on an
+// [mr.Store]'s methods apply to them.
 type Rings interface {
 	// TakeRecv removes the oldest receive. Its SGL need only last until the next call.
 	TakeRecv() (_ RecvWR, ok bool)
 
-	// Retire says that n more send requests have ended. It comes before their completions.
+	// Retire says that n more send requests have ended. It is called before their completions are
+	// delivered.
 	Retire(n int)
 
-	// Complete takes completions of one kind. They are urgent if any is solicited or a failure.
+	// Complete takes completions that are either all of receives or all of send requests. They are
+	// urgent if any is solicited or a failure.
 	Complete(done []Completion, receives, urgent bool)
 }
 
@@ -31,8 +34,8 @@ type RingQP struct {
 	*QP
 }
 
-// NewRingQP is [New] with rings in place of the CQs of cfg. An SRQ there only lends its protection
-// domain, and keeps receives from being flushed.
+// NewRingQP is like [New], with rings in place of the CQs of cfg. An SRQ in cfg only supplies its
+// protection domain, and keeps receives from being flushed.
 func NewRingQP(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, rings Rings) (RingQP, error) {
 	q, err := build(eng, emit, pd, cfg, rings)
 	if err != nil {
@@ -42,9 +45,10 @@ func NewRingQP(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, ring
 	return RingQP{QP: q}, nil
 }
 
-// Add queues a request for the next call of Ring. The poster has long since returned, so a request
-// that is invalid, or that comes with a reason to refuse it, fails in its turn instead. The error
-// is about the queue.
+// Add queues a request for the next call of Ring. The program's own call to post the request has
+// already returned, and cannot be told of an error. So a request that is invalid, or for which
+// refusal is set, is queued and fails when its turn comes. Add returns an error only if the queue
+// cannot take the request.
 func (q RingQP) Add(wr *SendWR, refusal error) error {
 	sq := &q.sq
 	sq.mu.Lock()
@@ -67,8 +71,8 @@ func (q RingQP) Add(wr *SendWR, refusal error) error {
 	return nil
 }
 
-// Ring takes a step for the requests that were added, or for receives that are to be flushed. It
-// may wait for their memory.
+// Ring makes the engine work on the requests that were added, or on receives that are to be
+// flushed. It may wait for their memory.
 func (q RingQP) Ring() { q.task.StepOrWake() }
 
 // Address returns the handle for a queue pair at the end of a route.

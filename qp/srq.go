@@ -15,12 +15,12 @@ type SRQConfig struct {
 	_ struct{} // keyed literals only
 
 	Depth  int // receives that it holds; default 128
-	MaxSGE int // entries in one SGL; default the device's limit
+	MaxSGE int // spans in one receive's SGL; default the device's limit
 }
 
-// An SRQ is a receive queue that several queue pairs take from. Its buffers are
-// checked against its own protection domain. A failing queue pair flushes only a
-// receive that it has begun to fill.
+// An SRQ is a shared receive queue, from which several queue pairs take their receives. Its buffers
+// are checked against its own protection domain. A failing queue pair flushes only a receive that
+// it has begun to fill.
 type SRQ struct {
 	eng     *engine.Engine
 	dma     *mr.DMA // shared by the queue pairs, which only scatter through it
@@ -29,7 +29,7 @@ type SRQ struct {
 	users   int // guarded by queue.mu
 }
 
-// NewSRQ is for package transport. Programs call Device.NewSRQ.
+// NewSRQ returns a shared receive queue. It is for package transport; programs call Device.NewSRQ.
 func NewSRQ(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg SRQConfig) (_ *SRQ, err error) {
 	defer wrap(&err, "new SRQ")
 	limits := eng.Limits
@@ -54,8 +54,8 @@ func NewSRQ(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg SRQConfig) (_ *
 // PostRecv is like [QP.PostRecv].
 func (s *SRQ) PostRecv(wrs ...RecvWR) (int, error) { return s.queue.post(wrs) }
 
-// Arm asks for one [EventSRQLimit] when a receive is taken and fewer than limit
-// are left. A limit of 0 disarms.
+// Arm asks for one [EventSRQLimit] when a receive is taken and fewer than limit are left. A limit
+// of 0 cancels the request.
 func (s *SRQ) Arm(limit int) error {
 	if err := checkRange("limit", limit, 0, len(s.queue.ring)); err != nil {
 		return fmt.Errorf("qp: arm SRQ: %w", err)

@@ -8,10 +8,10 @@ import (
 	"github.com/goroce/roce/internal/enum"
 )
 
-// A State is a queue pair's stage of life.
+// A State says what a queue pair can do at present.
 type State uint8
 
-// The states, with libibverbs' numbers.
+// These are the states, with libibverbs' numbers.
 const (
 	Reset State = 0 // new, or emptied
 	Init  State = 1 // takes receives, but no packets
@@ -88,13 +88,13 @@ func (q *QP) Modify(to State, attr Attr) (err error) {
 	return nil
 }
 
-// Connect takes a queue pair in RESET or INIT to RTS, towards peer. The attr may
-// hold any attribute but Peer, and its zero value is a good choice. If Connect
-// fails, nothing changes. For UD, which has no peer, pass the zero Endpoint.
+// Connect connects a queue pair to peer, which takes it from RESET or INIT to RTS. The attr may
+// hold any attribute but Peer, and its zero value is a good choice. If Connect fails, nothing
+// changes. For UD, which has no peer, pass the zero Endpoint.
 //
-// A connection is two Connect calls, one at each end. Receives may be posted
-// before, in INIT, or after: RC retries an early message until one is there, while
-// UC and UD drop it.
+// A connection takes two Connect calls, one at each end. Receives may be posted before the call, in
+// INIT, or after it. RC retries a message until a receive is posted for it, while UC and UD drop
+// such a message.
 func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 	defer wrap(&err, "connect")
 	way := q.nextWay.Swap(nil)

@@ -6,8 +6,9 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// Counters are totals since a queue pair or a device was made. Bytes are those
-// of whole RoCE packets, from the BTH to the ICRC.
+// Counters are totals since a queue pair or a device was made. Bytes are those of whole RoCE
+// packets, without their IP and UDP headers. A NAK is a negative acknowledgement, an RNR NAK means
+// "receiver not ready", and a CNP is a congestion notification packet.
 type Counters struct {
 	PacketsSent     uint64
 	BytesSent       uint64
@@ -36,8 +37,8 @@ type Stats struct {
 	InFlight int           // bytes sent or asked for, and not yet acknowledged
 }
 
-// Stats returns the queue pair's counters and its view of the path. RTT and Window are
-// those of the peer's device, and so the same for all RC queue pairs that go there.
+// Stats returns the queue pair's counters and its view of the path. RTT and Window describe the
+// path to the peer's device, and so are the same for all RC queue pairs that go there.
 func (q *QP) Stats() Stats {
 	// Packets are counted as received after any of them are counted as dropped, and are
 	// read here in the other order. So the difference never includes a dropped one.

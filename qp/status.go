@@ -7,13 +7,13 @@ import (
 	"github.com/goroce/roce/internal/enum"
 )
 
-// A Status says how a work request ended. A failure is an error, so that
+// A Status says how a work request ended. It implements error, so that
 // errors.Is(err, qp.RetryExceeded) works at every level of the API.
 //
 //nolint:errname // the names follow libibverbs, and Success is no error
 type Status uint8
 
-// The statuses that the engine produces, with libibverbs' numbers.
+// These are the statuses that the engine produces, with libibverbs' numbers.
 //
 //nolint:errname // the names follow libibverbs, and Success is no error
 const (
@@ -54,8 +54,8 @@ func (s Status) String() string { return enum.Name(s, statusNames, "Status") }
 // Error returns the same as String.
 func (s Status) Error() string { return s.String() }
 
-// Errors of posting and polling, for [errors.Is]. On what is destroyed, or belongs
-// to a closed device, both fail with an error that matches [net.ErrClosed].
+// These are errors of posting and polling, for [errors.Is]. On an object that is destroyed, or that
+// belongs to a closed device, posting and polling fail with an error that matches [net.ErrClosed].
 var (
 	ErrQueueFull = errors.New("queue is full")               // post again after a completion
 	ErrOverflow  = errors.New("completion queue overflowed") // see [CQ]

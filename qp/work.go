@@ -18,8 +18,8 @@ const longestMessage = min(MaxMessage, math.MaxInt)
 // An Opcode says what a send request does.
 type Opcode uint8
 
-// The opcodes, with libibverbs' numbers. UD has only Send and SendImm. UC adds
-// Write, WriteImm, LocalInvalidate and BindWindow.
+// These are the opcodes, with libibverbs' numbers. RC has them all. UD has only Send and SendImm.
+// UC has those two, Write, WriteImm, LocalInvalidate and BindWindow.
 const (
 	Write           Opcode = 0
 	WriteImm        Opcode = 1
@@ -84,7 +84,7 @@ func (o Opcode) isAtomic() bool { return o == CompareSwap || o == FetchAdd || o 
 // SendFlags modify a send request.
 type SendFlags uint8
 
-// The send flags, with libibverbs' numbers.
+// These are the send flags, with libibverbs' numbers.
 const (
 	Fence     SendFlags = 1 // start only when earlier READs and atomics have completed
 	Signaled  SendFlags = 2 // report success too; a failure is always reported
@@ -111,21 +111,21 @@ type SendWR struct {
 	// operation it is 8 bytes long, and holds a number in host byte order.
 	SGL []mr.Span
 
-	// Remote is the peer's memory. The SGL sets the length, which must fit in it;
-	// only a Flush covers all of it.
+	// Remote is the peer's memory. The SGL sets the length of the operation, which must fit in
+	// Remote. Only a Flush takes its length from Remote.
 	Remote mr.Remote
 
-	Imm        uint32      // WriteImm and SendImm: ntohl(imm_data) at a C peer
-	Invalidate packet.RKey // SendInvalidate and LocalInvalidate
+	Imm        uint32      // for WriteImm and SendImm; ntohl(imm_data) at a C peer
+	Invalidate packet.RKey // the key that SendInvalidate or LocalInvalidate revokes
 
-	Compare, Swap uint64 // CompareSwap
-	Add           uint64 // FetchAdd
+	Compare, Swap uint64 // for CompareSwap
+	Add           uint64 // for FetchAdd
 
-	Placement   packet.Placement   // Flush; zero means PlacementGlobal
-	Selectivity packet.Selectivity // Flush
+	Placement   packet.Placement   // for Flush; zero means PlacementGlobal
+	Selectivity packet.Selectivity // for Flush
 
-	Bind *mr.Binding    // BindWindow
-	To   *AddressHandle // on a UD queue pair
+	Bind *mr.Binding    // for BindWindow
+	To   *AddressHandle // the destination, on a UD queue pair
 }
 
 // A RecvWR is a work request for a receive queue, with the same rules of

@@ -54,7 +54,7 @@ func (c codec) bytes(offset int, v []byte) {
 	}
 }
 
-// gid moves an IP address in the form of a GID, where IPv4 is mapped.
+// gid moves an IP address in the form of a GID, which is 16 bytes with IPv4 mapped into IPv6.
 func (c codec) gid(offset int, v *netip.Addr) {
 	gid := v.As16()
 	c.bytes(offset, gid[:])

@@ -42,7 +42,7 @@ func ParseIPHeader(private []byte) (IPHeader, error) {
 func (h IPHeader) Append(b []byte) []byte {
 	src, dst, version := h.Src.Addr().As16(), h.Dst.As16(), byte(6)
 	if h.Dst.Is4() {
-		// Unlike a GID, an IPv4 address has only zeros before it.
+		// Here an IPv4 address has only zeros before it, whereas in a GID it has ::ffff.
 		clear(src[:12])
 		clear(dst[:12])
 		version = 4

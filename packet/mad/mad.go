@@ -1,10 +1,16 @@
-// Package mad encodes and decodes the management datagrams (MADs) of the RDMA
-// connection manager. Each is the payload of a UD SEND from QP 1 to QP 1.
+// Package mad encodes and decodes the management datagrams (MADs) of the RDMA connection manager,
+// which is the protocol that connects two queue pairs (QPs) given an IP address and a port. Package
+// [packet] explains the terms of RDMA. Each MAD is the payload of an unreliable datagram (UD) from
+// QP 1 of one device to QP 1 of another.
 //
-// In every message "local" means its sender. Fields that RoCE does not use
-// (end-to-end contexts, the alternate path, vendor options) are skipped by
-// [Parse] and written as zero by [Append]. Private data has no length on the
-// wire, so a receiver sees it padded with zeros.
+// A connection is set up by [REQ], [REP] and [RTU], refused by [REJ], and ended by [DREQ] and
+// [DREP]. A [SIDRREQ] and its [SIDRREP] look up a datagram service.
+//
+// In every message "local" means its sender. Fields that RoCE does not use (end-to-end contexts,
+// the alternate path, vendor options) are skipped by [Parse] and written as zero by [Append].
+//
+// Private data is the room that a message has for the application's own bytes. It has no length on
+// the wire, so a receiver sees it padded with zeros.
 package mad
 
 import (
@@ -17,18 +23,18 @@ import (
 // Len is the length of every MAD.
 const Len = 256
 
-// QKey is the Q_Key of QP 1.
+// QKey is the Q_Key of QP 1, which every packet with a MAD must carry.
 const QKey packet.QKey = 0x80010000
 
 const (
 	headerLen = 24
 
-	// Base version 1, the communication management class, class version 2 and
-	// the Send method, which answers use too.
+	// preamble starts every MAD. Its bytes stand for base version 1, the communication management
+	// class, class version 2 and the Send method, which answers use too.
 	preamble = "\x01\x07\x02\x03"
 )
 
-// Reasons why bytes are not a message. [Parse] returns them as they are.
+// These errors say why bytes are not a message. [Parse] returns them unwrapped.
 var (
 	ErrLength      = errors.New("mad: not 256 bytes long")
 	ErrUnsupported = errors.New("mad: unsupported version, class, method or attribute")

@@ -14,14 +14,16 @@ type Offer struct {
 	QPN  packet.QPN
 	QKey packet.QKey
 
-	// PSN is the first one that the sender expects to receive.
+	// PSN is the first packet sequence number that the sender expects to receive.
 	PSN packet.PSN
 
 	// ResponderDepth is how many READs and atomics the sender serves at once,
 	// and InitiatorDepth how many it issues.
 	ResponderDepth, InitiatorDepth uint8
 
-	RNRRetries  uint8 // for the receiver's queue pair; 7 means for ever
+	// RNRRetries is how often the receiver's queue pair is to retry after a "receiver not ready"
+	// NAK. The value 7 means for ever.
+	RNRRetries  uint8
 	FlowControl bool
 	SRQ         bool
 }
@@ -39,18 +41,18 @@ type REQ struct {
 	Transport Transport
 	PKey      uint16
 
-	// For both queue pairs.
+	// These settings are for both queue pairs.
 	MTU        int // in bytes; 0 if the message has no valid one
 	Retries    uint8
 	AckTimeout Timeout
 
-	// How long each side may take to answer a message, and how often either
-	// sends one again.
+	// These say how long each side may take to answer a message, and how often either side sends a
+	// message again.
 	LocalTimeout, RemoteTimeout Timeout
 	MaxRetries                  uint8
 
-	// LIDs mean nothing on RoCE, and Linux sends 0xFFFF. This module sends a
-	// device's UDP port in them when that is not 4791.
+	// A local identifier (LID) is an InfiniBand link address. It means nothing on RoCE, and Linux
+	// sends 0xFFFF. This module sends a device's UDP port in its LID when that port is not 4791.
 	LocalLID, RemoteLID uint16
 	LocalGID, RemoteGID netip.Addr
 	FlowLabel           uint32
@@ -101,7 +103,8 @@ func (m *REQ) String() string {
 		m.Transport, m.describe(), m.MTU, m.Retries, m.AckTimeout.Duration(), describeRequest(m.Service, m.Private[:]))
 }
 
-// An MRA says that a message arrived and that its answer will take a while.
+// An MRA (message receipt acknowledgement) says that a message arrived and that its answer will
+// take a while.
 type MRA struct {
 	Header
 	Subject Subject
@@ -170,7 +173,7 @@ func (m *REJ) String() string {
 	return s + describePrivate(m.Private[:])
 }
 
-// A REP accepts a [REQ].
+// A REP (reply) accepts a [REQ].
 type REP struct {
 	Header
 	Offer
@@ -216,10 +219,10 @@ func (m *RTU) layout(c codec) {
 // String describes the message in one line.
 func (m *RTU) String() string { return "RTU " + m.ids() + describePrivate(m.Private[:]) }
 
-// A DREQ ends a connection.
+// A DREQ (disconnect request) ends a connection.
 type DREQ struct {
 	Header
-	RemoteQPN packet.QPN // the receiver's
+	RemoteQPN packet.QPN // the queue pair of the message's receiver
 	Private   [220]byte
 }
 
@@ -252,7 +255,7 @@ func (m *DREP) layout(c codec) {
 // String describes the message in one line.
 func (m *DREP) String() string { return "DREP " + m.ids() + describePrivate(m.Private[:]) }
 
-// A SIDRREQ asks which UD queue pair provides a service.
+// A SIDRREQ (service ID resolution request) asks which UD queue pair provides a service.
 type SIDRREQ struct {
 	Header
 	PKey uint16

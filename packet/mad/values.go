@@ -11,14 +11,14 @@ type CommID uint32
 // String returns id as eight hexadecimal digits after "0x".
 func (id CommID) String() string { return fmt.Sprintf("0x%08x", uint32(id)) }
 
-// A GUID identifies a device.
+// A GUID (globally unique identifier) identifies a device.
 type GUID uint64
 
 // A ServiceID says what a request wants to reach. For the services that are
 // addressed by IP it is [SpaceTCP] or [SpaceUDP] plus a port.
 type ServiceID uint64
 
-// The port spaces, which are unrelated to the host's TCP and UDP sockets.
+// These are the port spaces. Their ports are unrelated to those of the host's TCP and UDP sockets.
 const (
 	SpaceTCP ServiceID = 0x0106 << 16 // connections
 	SpaceUDP ServiceID = 0x0111 << 16 // datagram services
@@ -50,7 +50,7 @@ func (t Timeout) Duration() time.Duration { return 4096 << (t & 31) }
 // A Transport is the kind of queue pair that a REQ asks for.
 type Transport uint8
 
-// The transports that this module implements.
+// This module implements the reliable connection (RC) and the unreliable connection (UC).
 const (
 	RC Transport = 0
 	UC Transport = 1
@@ -62,7 +62,7 @@ func (t Transport) String() string { return name(t, map[Transport]string{RC: "RC
 // A Subject says which message an MRA or REJ answers.
 type Subject uint8
 
-// The subjects.
+// An MRA or REJ has one of these subjects.
 const (
 	SubjectREQ Subject = iota
 	SubjectREP
@@ -77,7 +77,7 @@ func (s Subject) String() string {
 // A Reason says why a connection was rejected.
 type Reason uint16
 
-// The reasons that occur on RoCE.
+// These are the reasons that occur on RoCE.
 const (
 	ReasonNoQP         Reason = 1
 	ReasonNoResources  Reason = 3
@@ -116,7 +116,7 @@ func (r Reason) String() string { return name(r, reasonNames) }
 // A Status is the outcome of a datagram service lookup.
 type Status uint8
 
-// The statuses.
+// A [SIDRREP] has one of these statuses.
 const (
 	StatusOK          Status = iota
 	StatusUnsupported        // nothing listens
