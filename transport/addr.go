@@ -20,7 +20,7 @@ import (
 // may also be a name, a wildcard or empty.
 type Addr struct {
 	Device netip.AddrPort // the IP address and UDP port
-	Port   uint16         // the service port, which is no socket's
+	Port   uint16         // the service port, which is unrelated to TCP and UDP ports
 }
 
 // Network returns "roce".
@@ -38,7 +38,7 @@ func (a Addr) String() string {
 	return net.JoinHostPort(host, strconv.Itoa(int(a.Port)))
 }
 
-// A target is an address string, taken apart.
+// A target is a parsed address string.
 type target struct {
 	host    string
 	udpPort uint16 // 0 if not given
@@ -60,7 +60,7 @@ func parseTarget(s string) (target, error) {
 		if udpPort, err = strconv.ParseUint(udp, 10, 16); err != nil || udpPort == 0 {
 			return target{}, fmt.Errorf("%q is not a UDP port", udp)
 		}
-		// A URL allows nothing but a zone after an IPv6 address.
+		// A URL allows nothing but a zone after an IPv6 address, so "%" may precede the UDP port.
 		host = strings.TrimSuffix(host, "%")
 	}
 	return target{host: host, udpPort: uint16(udpPort), port: uint16(port)}, nil

@@ -10,10 +10,11 @@ import (
 	"github.com/goroce/roce/packet/mad"
 )
 
-// This file takes an ICMP error to whoever sent the packet that it quotes. Each of them checks
-// a number that only somebody who has seen that packet can know.
+// This file takes an ICMP error (a bounce) to the part of the device that sent the quoted packet.
+// To guard against forged errors, each part checks a number in the quote that only somebody who has
+// seen the packet can know.
 
-// receiveBounce is called by whoever uses a socket, and does not wait.
+// receiveBounce is called by any goroutine that uses a socket, and does not wait.
 func (d *Device) receiveBounce(b link.Bounce) {
 	if d.eng.Seal != nil {
 		d.eng.Seal.Bounced(b)
@@ -31,7 +32,9 @@ func (d *Device) receiveBounce(b link.Bounce) {
 		if msg, err := mad.Parse(p.Payload); err == nil {
 			d.eng.Manager.Undelivered(b.Dst, msg, b.Cause)
 		}
-	case !errors.Is(b.Cause, link.ErrPortClosed): // a route may come back before the retries have run out
+
+	// Other errors are ignored, since a route may come back before the retries have run out.
+	case !errors.Is(b.Cause, link.ErrPortClosed):
 	case qpn == hello.QPN:
 		if token, ok := hello.QuotedToken(b.Quote); ok {
 			d.eng.Keepalive.TakeBounce(token)

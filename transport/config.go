@@ -28,60 +28,66 @@ type Config struct {
 	// every address, and "0.0.0.0" every IPv4 address.
 	Addr string
 
-	// TLS has the device authenticate its peers and encrypt every packet, and take nothing in the
-	// clear. It serves for both roles: the device verifies the servers that it dials, for ServerName
-	// or else the host that is dialled, and its clients as ClientAuth says. It must not be changed
-	// afterwards. See docs/security.md.
+	// TLS makes the device authenticate its peers, encrypt every packet, and accept no unencrypted
+	// ones. The one config serves for both roles. The device verifies a server that it dials
+	// against ServerName, or else against the host that is dialled, and verifies its clients as
+	// ClientAuth says. The config must not be changed afterwards. See docs/security.md.
 	TLS *tls.Config
 
-	// Key, in place of TLS, is 32 random bytes that all peers share. Whoever has them is trusted.
+	// Key turns on encryption without certificates, in place of TLS. It is 32 random bytes that all
+	// peers share. Any peer that has the key is trusted.
 	Key []byte
 
-	// Logger is told of address changes, failed queue pairs and dropped packets,
-	// the last at most once a second for each reason. The default is silence.
+	// Logger is told of address changes, failed queue pairs and dropped packets. Drops are logged
+	// at most once a second for each reason. By default nothing is logged.
 	Logger *zap.Logger
 
-	// SocketBuffer is the size to ask for, in each direction; default 4 MiB. What
-	// the system grants also bounds the bytes in flight to each peer.
+	// SocketBuffer is the socket buffer size to ask for, in each direction; default 4 MiB. The size
+	// that the system grants also bounds the bytes in flight to each peer.
 	SocketBuffer int
 
-	// Poll is how long after traffic a socket is polled before its goroutine parks,
-	// which trades processor time for latency; default 50 µs, and 0 never polls.
-	// After a batch that took long to handle it lasts longer, up to 20 times, and
-	// polling that keeps catching nothing becomes rare by itself.
+	// Poll is how long after traffic a socket is polled before its goroutine parks, which trades
+	// processor time for latency; default 50 µs, and 0 never polls. After a batch of packets that
+	// took long to handle, polling lasts up to 20 times as long. If polling keeps finding nothing,
+	// the device polls less often.
 	Poll *time.Duration
 
-	// Queues is how many sockets the device reads at its port, each with a goroutine, and how
-	// many UDP source ports its RC queue pairs are spread over; at most 64. The default is
-	// half of GOMAXPROCS, from 1 to 8, and 1 with Portable. Only Linux reads several.
+	// Queues is how many sockets the device reads at its UDP port, each with a goroutine, and how
+	// many UDP source ports its RC queue pairs are spread over; at most 64. The default is half of
+	// GOMAXPROCS, from 1 to 8, and 1 with Portable. Only on Linux does a device read several
+	// sockets.
 	Queues int
 
-	// Portable moves one datagram per call, through the standard library, as on
-	// systems other than Linux.
+	// Portable makes the device move one datagram per system call, through the standard library, as
+	// it does on systems other than Linux.
 	Portable bool
 
-	// NoGSO has each datagram built singly, for a driver that splits large sends wrongly. Calls
-	// are still batched, and arrivals joined.
+	// NoGSO turns off segmentation offload, so that each datagram is built singly. It is for a
+	// network driver that splits large sends wrongly. System calls are still batched, and the
+	// kernel still joins arriving datagrams (GRO).
 	NoGSO bool
 
-	// Limits are the device's; each zero field has its default.
+	// Limits bound the device's resources; each zero field has its default.
 	Limits Limits
 
-	// Tap is shown every packet that is received, and every one just before it is sent,
-	// so never an answer first. Package capture writes them to a file. With encryption, these
-	// are the packets inside.
-	// OnDrop is told of every packet that is dropped or refused. Both are
-	// called on the data path, from many goroutines at once. They must not block,
-	// call into the device or its queue pairs, or keep the payload.
+	// Tap is shown every packet that is received, and every packet just before it is sent, so it
+	// never sees an answer before the request. Package capture writes the packets to a file. With
+	// encryption, Tap sees the plaintext packets. OnDrop is told of every packet that is dropped or
+	// refused.
+	//
+	// Both are called on the data path, from many goroutines at once. They must not block, call
+	// into the device or its queue pairs, or keep the payload.
 	Tap    func(packet.Datagram)
 	OnDrop func(packet.Drop)
 
-	// AcceptBadICRC counts packets with a wrong ICRC as dropped, but uses them. It
-	// is for bringing up hardware, and lets damaged data into memory.
+	// AcceptBadICRC makes the device use packets whose checksum (the ICRC) is wrong, though it
+	// still counts them as dropped. It is for bringing up hardware, and lets damaged data into
+	// memory.
 	AcceptBadICRC bool
 
-	// NoExtensions keeps the device to standard RoCEv2, even with peers that speak more.
-	// It then neither asks what a peer speaks, nor answers. See docs/extensions.md.
+	// NoExtensions keeps the device to standard RoCEv2, even with peers that have this module's
+	// extensions. The device then neither asks a peer which extensions it has, nor answers such
+	// questions. See docs/extensions.md.
 	NoExtensions bool
 
 	// FailFast has a dial fail at once, as TCP's does, if the network reports that the peer's UDP
@@ -105,15 +111,16 @@ type Limits struct {
 	ReadDepth          int // READs and atomics outstanding each way on one QP; default 128
 	PendingConnections int // requests not yet accepted; default 1,024
 
-	// ReceiveMemory is the bytes of packets that may wait for their queue pairs, an
-	// eighth of it for any one; default 64 MiB. More are dropped and counted.
+	// ReceiveMemory is how many bytes of packets may wait for their queue pairs to handle them;
+	// default 64 MiB. One queue pair may use an eighth of it. Further packets are dropped and
+	// counted.
 	ReceiveMemory int
 
-	// UnreadMemory is the bytes that all Conns and streams together may hold for Recv and
-	// Read; default 512 MiB. Beyond it their senders wait, and nothing is lost. Each
-	// Conn may always hold one message, and each stream 512 KiB, so none that is being read
-	// stalls. A stream of framing version 1 whose Write waits for its peer may hold its Window.
-	// The default does not apply to a connection whose own settings say how much it may
+	// UnreadMemory is how many received bytes all Conns and streams together may hold for Recv and
+	// Read; default 512 MiB. Beyond this limit their senders wait, and nothing is lost. Each Conn
+	// may always hold one message, and each stream 512 KiB, so a connection that is being read
+	// never stalls. A stream of framing version 1 whose Write waits for its peer may hold its
+	// Window. The default does not apply to a connection whose own settings say how much it may
 	// hold: a RecvDepth, a MaxMessage above 1 MiB, or a stream's Window.
 	UnreadMemory int
 }

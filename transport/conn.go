@@ -21,15 +21,15 @@ const (
 	defaultMaxMessage    = qp.MaxCancelCopy
 	defaultConnSendDepth = 128
 	defaultConnRecvDepth = 64
-	minConnSendDepth     = 3 // for ReadRecord
+	minConnSendDepth     = 3 // ReadRecord posts three READs at once
 
 	// connLinger is how long Conn.Close waits for operations under way.
 	connLinger = time.Second
 )
 
-// ErrUndelivered means that a connection was closed before the peer had
-// acknowledged all that was sent, or before an operation of the peer was over. Either may
-// have taken effect in any part.
+// ErrUndelivered means that a connection was closed before the peer had acknowledged all that was
+// sent, or before an operation of the peer was over. Any part of the unfinished operations may have
+// taken effect.
 var ErrUndelivered = errors.New("data may not have been delivered")
 
 var errConnClosed = &qp.Error{Status: qp.Flushed, Cause: net.ErrClosed}
@@ -38,22 +38,22 @@ var errConnClosed = &qp.Error{Status: qp.Flushed, Cause: net.ErrClosed}
 type ConnConfig struct {
 	_ struct{} // keyed literals only
 
-	// MaxMessage is the length of the longest message to send or receive; default
-	// 1 MiB. Give both ends the same, since a message that is too long for its
-	// receiver ends the connection. One-sided operations are not limited by it.
+	// MaxMessage is the length of the longest message to send or receive; default 1 MiB. Give both
+	// ends the same value, since a message that is too long for its receiver ends the connection.
+	// It does not limit READs and WRITEs.
 	MaxMessage int
 
-	// RecvDepth is how many messages and immediates may wait for [Conn.Recv] before
-	// the sender has to; default 64. Only those that do wait take memory. Left at its
-	// default, it is also subject to the device's [Limits].UnreadMemory.
+	// RecvDepth is how many messages and immediates (see [Conn.WriteImm]) may wait for [Conn.Recv]
+	// before the sender is held up; default 64. Only the messages that do wait take memory. If
+	// RecvDepth is left at its default, the device's [Limits].UnreadMemory also applies.
 	RecvDepth int
 
 	// SendDepth is how many operations may be under way, and so the most in one
 	// [Conn.Do]; default 128, and at least 3.
 	SendDepth int
 
-	// PeerTimeout is the longest that a dead peer goes unnoticed, even on an idle
-	// connection; default 15 s. A pause of under half of it is survived. With 0 no
+	// PeerTimeout is the longest that a dead peer goes unnoticed, even on an idle connection;
+	// default 15 s. The connection survives a silence of less than half that time. With 0 no
 	// keepalives are sent, so only an operation can find the peer dead.
 	PeerTimeout *time.Duration
 
@@ -64,8 +64,8 @@ type ConnConfig struct {
 	// PrivateData is for the peer, as in [QPConnConfig].
 	PrivateData []byte
 
-	// Attr is for the queue pair, as in [QPConnConfig]. A Timeout there outranks the
-	// one that follows from PeerTimeout.
+	// Attr is for the queue pair, as in [QPConnConfig]. A Timeout there overrides the one that is
+	// derived from PeerTimeout.
 	Attr qp.Attr
 }
 
@@ -84,22 +84,22 @@ func (cfg ConnConfig) withDefaults() (ConnConfig, error) {
 	return cfg, channel.CheckPeerTimeout(cfg.PeerTimeout)
 }
 
-// A Conn is a reliable connection for messages and one-sided operations on plain
-// slices. It adds no framing, so its peer can be any verbs program.
+// A Conn is a reliable connection for messages and one-sided operations on plain slices. It adds no
+// framing, so its peer can be any RDMA program.
 //
-// It is safe for concurrent use, and the operations of several goroutines are
-// pipelined. An operation returns when the peer has acknowledged it, and however
-// it returns, the engine is done with its slice.
+// It is safe for concurrent use, and the operations of several goroutines are pipelined. An
+// operation returns when the peer has acknowledged it. Once it has returned, with or without an
+// error, the engine no longer touches its slice.
 //
-// If its context ends, an operation returns at once and the connection stays
-// usable: what has not started is withdrawn, and the rest finishes unseen. The
-// exception is a SEND or WRITE of more than [qp.MaxCancelCopy] bytes that has
-// started, whose cancellation ends the connection.
+// If its context ends, an operation returns at once and the connection stays usable. A request that
+// has not started is withdrawn, and a request that has started finishes in the background. The
+// exception is a SEND or WRITE of more than [qp.MaxCancelCopy] bytes that has started, whose
+// cancellation ends the connection.
 //
-// An operation's error may have taken effect at the peer only if it holds a
-// [*qp.Error] with Sent set. With [errors.Is] it matches its cause:
-// [ErrClosedByPeer], [ErrUnreachable], [net.ErrClosed], the context's error, or a
-// status such as [qp.RemoteAccessError], which also ends the connection.
+// An operation that fails may have taken effect at the peer only if its error holds a [*qp.Error]
+// with Sent set. With [errors.Is] the error matches its cause: [ErrClosedByPeer], [ErrUnreachable],
+// [net.ErrClosed], the context's error, or a status such as [qp.RemoteAccessError], which also ends
+// the connection.
 //
 // A Conn must be closed even after it has ended.
 type Conn struct {
@@ -119,12 +119,12 @@ type Conn struct {
 
 	mu      sync.Mutex
 	drained chan struct{} // made when closing begins, and closed once calls is 0
-	calls   int           // under way, counting the cancelled ones that are finishing unseen
-	lost    bool          // a call has failed unseen, or while closing waited for it
+	calls   int           // under way, including cancelled ones that are still finishing
+	lost    bool          // a call has failed in the background, or while closing waited for it
 	exposed map[*Exposure]struct{}
 }
 
-// newConn builds a Conn, and has connect bring up its queue pair.
+// newConn builds a Conn, and calls connect to connect its queue pair.
 func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QPConn, error)) (*Conn, error) {
 	in := &inbox{account: engine.Account{Configured: cfg.RecvDepth != 0 || cfg.MaxMessage > defaultMaxMessage}}
 	cfg, err := cfg.withDefaults()
@@ -171,8 +171,8 @@ func (c *Conn) Stats() qp.Stats { return c.ch.QP.Stats() }
 // reason. Messages may still be waiting for [Conn.Recv].
 func (c *Conn) Done() <-chan struct{} { return c.qpConn.ended }
 
-// Err returns nil until Done is closed, and then the reason. That is so by the time
-// any call returns an error that has ended the connection.
+// Err returns nil until Done is closed, and then the reason why the connection ended. By the time
+// any call returns an error that has ended the connection, Done is closed.
 func (c *Conn) Err() error {
 	select {
 	case <-c.qpConn.ended:
@@ -182,8 +182,8 @@ func (c *Conn) Err() error {
 	}
 }
 
-// opError returns the error of an operation. If the queue pair has failed, it first
-// makes Err and Done tell of that, which they otherwise would a moment later.
+// opError returns the error of an operation. If the queue pair has failed, it first makes Err and
+// Done report the failure, which they would otherwise do only a moment later.
 func (c *Conn) opError(operation string, err error) error {
 	if err == nil {
 		return nil
@@ -194,7 +194,7 @@ func (c *Conn) opError(operation string, err error) error {
 	return fmt.Errorf("transport: %s: %w", operation, channel.Explain(err))
 }
 
-// begin admits a call.
+// begin counts a call as under way, or fails if the connection is closing.
 func (c *Conn) begin() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -205,12 +205,14 @@ func (c *Conn) begin() error {
 	return nil
 }
 
-// finish ends a call. Only one that pushes data can leave any undelivered.
+// finish ends a call that begin has counted. Only a call that pushes data to the peer can leave any
+// undelivered.
 func (c *Conn) finish(pushes bool, err error) {
 	failed, posted := errors.AsType[*qp.Error](err)
 	cancelled := errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
 	if posted && pushes && cancelled && failed.Sent {
-		// What it left behind has been delivered once a later request has.
+		// The cancelled request goes on in the background. Requests complete in order, so it has
+		// been delivered once a later ping has.
 		go func() { c.leave(c.ch.Ping(context.Background()) != nil, true) }()
 		return
 	}
@@ -241,9 +243,9 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 	return err
 }
 
-// Close is [Conn.Shutdown] with one second's patience, except that it discards unread
-// messages, and waits neither for the peer's operations nor for the peer to confirm.
-// Later calls return the same result.
+// Close is like [Conn.Shutdown] with a time limit of one second, except that it discards unread
+// messages, and waits neither for the peer's operations nor for the peer to confirm. Later calls
+// return the same result.
 func (c *Conn) Close() error {
 	ctx, cancel := context.WithTimeout(context.Background(), connLinger)
 	defer cancel()

@@ -25,8 +25,8 @@ func (d *Device) DialWith(ctx context.Context, addr string, cfg ConnConfig) (*Co
 	return d.newConn(cfg, func(q *qp.QP, own QPConnConfig) (*QPConn, error) { return d.Connect(ctx, addr, q, own) })
 }
 
-// Accept accepts an RC request as a [Conn], which brings its own queue pair. It
-// waits and fails as [Request.AcceptQP] does.
+// Accept accepts a request for a reliable connection (RC), and returns a [Conn] with a new queue
+// pair. It waits and fails as [Request.AcceptQP] does.
 func (r *Request) Accept(ctx context.Context, cfg ConnConfig) (*Conn, error) {
 	return r.dev.newConn(cfg, func(q *qp.QP, own QPConnConfig) (*QPConn, error) { return r.AcceptQP(ctx, q, own) })
 }
@@ -55,10 +55,9 @@ func (d *Device) tryOut(cfg ConnConfig) error {
 	return err
 }
 
-// Accept waits for the next connection, which has the settings in
-// [ListenConfig.Conn]. While it waits it answers every request, up to the
-// backlog, so a peer that stalls its handshake holds up no other; connections
-// that it does not return go to the next calls. To choose among requests, use
+// Accept waits for the next connection, which has the settings in [ListenConfig.Conn]. While it
+// waits it answers every request, up to the backlog, so a peer that stalls its handshake holds up
+// no other. Further connections that result are kept for later calls. To choose among requests, use
 // [Listener.Request] and [Request.Accept] instead.
 func (l *Listener) Accept(ctx context.Context) (_ *Conn, err error) {
 	defer wrapCM(&err, "accept on", l.addr)

@@ -12,10 +12,10 @@ type Exposure struct {
 	conn *Conn
 }
 
-// Expose lets the peer use buf as cfg allows, until [Exposure.Deregister] or
-// until the connection is closed. Set Access, since the zero value grants the peer
-// nothing; [mr.LocalWrite] is implied by the rights that need it. If the
-// protection domain is shared, so is the exposure.
+// Expose lets the peer use buf as cfg allows, until [Exposure.Deregister] or until the connection
+// is closed. Set cfg.Access, since the zero value grants the peer nothing; [mr.LocalWrite] is
+// implied by the rights that need it. If other connections share the protection domain, their peers
+// can use buf too.
 func (c *Conn) Expose(buf []byte, cfg mr.Config) (*Exposure, error) {
 	if cfg.Access&(mr.RemoteWrite|mr.RemoteAtomic) != 0 {
 		cfg.Access |= mr.LocalWrite
@@ -56,6 +56,6 @@ func (c *Conn) revokeAll() {
 	c.exposed = nil
 	c.mu.Unlock()
 	for e := range exposed {
-		_ = e.Region.Deregister() // a region with windows is left to whoever bound them
+		_ = e.Region.Deregister() // fails if windows are bound, and their owner then cleans up
 	}
 }

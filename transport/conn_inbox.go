@@ -10,8 +10,9 @@ import (
 	"github.com/goroce/roce/transport/internal/pages"
 )
 
-// An inbox is the [mr.Store] behind a Conn's receives. A slot belongs to the engine while it is
-// posted, and then to whoever takes its completion. Slots complete in a circle.
+// An inbox is the [mr.Store] behind a Conn's receives. It has one slot for each receive, which
+// holds one message. A slot belongs to the engine while its receive is posted, and then to the
+// goroutine that takes its completion. The slots complete in order, starting again after the last.
 type inbox struct {
 	slotSize int
 	account  engine.Account
@@ -21,8 +22,8 @@ type inbox struct {
 	loan  loan
 }
 
-// A loan is the buffer of the Recv that waits for a slot. What arrives goes straight there,
-// behind the place for what the slot already holds.
+// A loan is the buffer of a Recv that waits for a slot. Arriving data goes straight into the
+// buffer, which saves a copy. Room is left at the start for the bytes that the slot already holds.
 type loan struct {
 	slot     int
 	buf      []byte // nil without a loan
@@ -32,13 +33,13 @@ type loan struct {
 // UnreadAccount implements [engine.AccountHolder].
 func (in *inbox) UnreadAccount() *engine.Account { return &in.account }
 
-// WriteAt relies on the packets of a message being placed in order.
+// WriteAt stores a part of a message. It relies on the packets of a message being placed in order.
 func (in *inbox) WriteAt(p []byte, offset int64) (int, error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	slot := int(offset) / in.slotSize
 	if l := &in.loan; l.buf != nil && l.slot == slot {
-		// If the buffer has a fault, Recv will meet that again and report it.
+		// If the buffer has a memory fault, Recv will meet the fault again and report it.
 		if n, err := memfault.Copy(l.buf[l.to:], p); n == len(p) && err == nil {
 			l.to += n
 			return n, nil
@@ -55,7 +56,7 @@ func (in *inbox) WriteAt(p []byte, offset int64) (int, error) {
 
 func (*inbox) ReadAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
 
-// lend has the rest of a slot's message placed in buf, as long as it fits, until take or recall.
+// lend makes the rest of a slot's message go into buf, as long as it fits, until take or recall.
 func (in *inbox) lend(slot int, buf []byte) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
@@ -71,7 +72,7 @@ func (in *inbox) recall() error {
 	return in.spill()
 }
 
-// spill ends the loan, and moves what it has received to the slot.
+// spill ends the loan, and moves the bytes that the lent buffer has received to the slot.
 func (in *inbox) spill() error {
 	l := in.loan
 	if in.loan = (loan{}); l.to == l.from {
@@ -122,7 +123,7 @@ func (in *inbox) take(done *qp.Completion, buf []byte) (Message, error) {
 		// The message must not be lost, so it is returned in memory of its own.
 		m.Data = make([]byte, done.Len)
 		n, _ := slot.Take(m.Data)
-		_, _ = memfault.Copy(m.Data[n:], buf[n:done.Len]) // which has just been written
+		_, _ = memfault.Copy(m.Data[n:], buf[n:done.Len]) // this part was just written, so it is readable
 		err = &qp.Error{Status: qp.LocalProtectionError, Cause: err}
 	}
 	return m, err

@@ -28,27 +28,27 @@ type Op struct {
 	old              *uint64
 }
 
-// SendOp sends a message.
+// SendOp returns an operation that sends a message.
 func SendOp(data []byte) Op { return Op{code: qp.Send, data: data} }
 
-// WriteOp writes to the peer's memory.
+// WriteOp returns an operation that writes to the peer's memory.
 func WriteOp(to mr.Remote, data []byte) Op { return Op{code: qp.Write, remote: to, data: data} }
 
-// WriteImmOp writes to the peer's memory, and tells the peer.
+// WriteImmOp returns an operation that writes to the peer's memory, and then hands the peer imm.
 func WriteImmOp(to mr.Remote, data []byte, imm uint32) Op {
 	return Op{code: qp.WriteImm, remote: to, data: data, imm: imm}
 }
 
-// ReadOp reads the peer's memory.
+// ReadOp returns an operation that reads the peer's memory.
 func ReadOp(from mr.Remote, buf []byte) Op { return Op{code: qp.Read, remote: from, data: buf} }
 
-// CompareSwapOp replaces a word if it equals compare. If the whole batch
-// succeeds, *old is what it held; old may be nil.
+// CompareSwapOp returns an operation that replaces a word if it equals compare. If the whole batch
+// succeeds, *old is set to the word's earlier value; old may be nil.
 func CompareSwapOp(word mr.Remote, compare, swap uint64, old *uint64) Op {
 	return Op{code: qp.CompareSwap, remote: word, compare: compare, operand: swap, old: old}
 }
 
-// FetchAddOp adds to a word, and treats old as [CompareSwapOp] does.
+// FetchAddOp returns an operation that adds to a word. It treats old as [CompareSwapOp] does.
 func FetchAddOp(word mr.Remote, add uint64, old *uint64) Op {
 	return Op{code: qp.FetchAdd, remote: word, operand: add, old: old}
 }
@@ -60,17 +60,18 @@ func (c *Conn) Send(ctx context.Context, data []byte) error {
 	return c.opError("send", c.do(ctx, SendOp(data)))
 }
 
-// Write places data at the start of to, without the peer's program taking part.
+// Write places data at the start of the peer's buffer to, without the peer's program taking part.
 func (c *Conn) Write(ctx context.Context, to mr.Remote, data []byte) error {
 	return c.opError("write", c.do(ctx, WriteOp(to, data)))
 }
 
-// WriteImm is [Conn.Write], after which the peer receives imm as it would a message.
+// WriteImm is like [Conn.Write], but also tells the peer's program: once the data is in place, its
+// [Conn.Recv] returns imm. Such a value is called an immediate.
 func (c *Conn) WriteImm(ctx context.Context, to mr.Remote, data []byte, imm uint32) error {
 	return c.opError("write", c.do(ctx, WriteImmOp(to, data, imm)))
 }
 
-// Read fills buf from the start of from. After an error buf holds nothing of use.
+// Read fills buf from the start of the peer's buffer from. After an error buf holds nothing of use.
 func (c *Conn) Read(ctx context.Context, from mr.Remote, buf []byte) error {
 	return c.opError("read", c.do(ctx, ReadOp(from, buf)))
 }
@@ -102,11 +103,13 @@ func (c *Conn) ReadRecord(ctx context.Context, record mr.Remote, buf []byte) (ve
 	return version, c.opError("read record", err)
 }
 
-// Do posts ops together and waits once for them all. They take effect in order,
-// with no other goroutine's operation in between, and none after one that fails.
-// Whatever follows a READ or an atomic waits for its result, except another READ.
-// The error names the first operation that has not succeeded, and its [qp.Error] has
-// that one's Index. If an operation is invalid the error names it, and nothing is posted.
+// Do posts ops together and waits once for them all. They take effect in order, with no other
+// goroutine's operation in between, and none takes effect after one that fails. An operation that
+// follows a READ or an atomic waits for that result, except that a READ does not wait for a READ.
+//
+// The error names the first operation that has not succeeded, and the Index of its [qp.Error] is
+// that operation's place in ops. If an operation is invalid the error names it, and nothing is
+// posted.
 func (c *Conn) Do(ctx context.Context, ops ...Op) error {
 	if len(ops) == 0 {
 		return nil
@@ -123,7 +126,8 @@ func (c *Conn) do(ctx context.Context, ops ...Op) error {
 	return err
 }
 
-// run also returns which operation its error is about, or -1 if it is about them all.
+// run carries out ops. It returns the index of the operation that its error is about, or -1 if the
+// error is about them all.
 func (c *Conn) run(ctx context.Context, ops []Op) (culprit int, _ error) {
 	pushes := false
 	for i := range ops {
@@ -153,7 +157,7 @@ func (c *Conn) run(ctx context.Context, ops []Op) (culprit int, _ error) {
 	return -1, err
 }
 
-// check refuses what would end the connection if it were posted.
+// check returns an error for an operation that would end the connection if it were posted.
 func (c *Conn) check(op *Op) error {
 	switch {
 	case op.code == qp.Send && len(op.data) > c.cfg.MaxMessage:
@@ -192,7 +196,8 @@ func (b *batch) requests(ops []Op) []qp.SendWR {
 			Op: op.code, SGL: buf.sgl[:], Remote: op.remote, Imm: op.imm,
 			Compare: op.compare, Swap: op.operand, Add: op.operand,
 		}
-		// Without a fence, a READ that is retried would see what later requests did.
+		// A fence makes a request wait for earlier READs and atomics. Without it, a READ that is
+		// retried would see what later requests did.
 		if afterAtomic || afterRead && op.code != qp.Read {
 			wr.Flags, afterRead = qp.Fence, false
 		}

@@ -8,8 +8,7 @@ import (
 	"github.com/goroce/roce/transport/internal/pages"
 )
 
-// A Message is what [Conn.Recv] returns: a message, or the news of a WRITE with
-// immediate.
+// A Message is what [Conn.Recv] returns. It is either a message or the notice of a [Conn.WriteImm].
 type Message struct {
 	_ struct{} // keyed literals only
 
@@ -17,25 +16,25 @@ type Message struct {
 	Data []byte    // of a Send or SendImm
 	Imm  uint32    // of a SendImm or WriteImm
 
-	// Written is how many bytes a WriteImm placed in exposed memory. They, and all
-	// that the peer wrote before any message, are visible once Recv has returned.
+	// Written is how many bytes a WriteImm placed in exposed memory. Once Recv has returned a
+	// Message of any kind, all that the peer wrote up to that Message is visible.
 	Written int
 }
 
-// Recv waits for the next message or immediate. A message is placed at the start
-// of buf if it fits in len(buf), and otherwise in a new slice, so buf may be nil.
-// A message that comes while Recv waits is received straight into buf, so any of buf may
-// have changed, whatever Recv returns. Nothing touches it afterwards.
+// Recv waits for the next message or immediate. A message is placed at the start of buf if it fits
+// in len(buf), and otherwise in a new slice, so buf may be nil. A message that comes while Recv
+// waits is received straight into buf, so any part of buf may have changed, whatever Recv returns.
+// Nothing touches buf after Recv has returned.
 //
-// If ctx ends first, no message is lost. What arrived before the connection ended
-// is still returned, and after that an error with the reason. If buf has a memory
-// fault, the message comes in a new slice, beside a [qp.LocalProtectionError].
+// If ctx ends first, no message is lost. Once the connection has ended, Recv still returns the
+// messages that had arrived, and then an error with the reason. If buf has a memory fault, Recv
+// returns the message in a new slice, together with a [qp.LocalProtectionError].
 func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
 	if c.discarding.Load() {
 		return Message{}, c.opError("receive", errConnClosed)
 	}
 	select {
-	case c.recvTurn <- struct{}{}: // a message that is there counts even if ctx has ended
+	case c.recvTurn <- struct{}{}: // a waiting message is returned even if ctx has ended
 	default:
 		select {
 		case c.recvTurn <- struct{}{}:
@@ -56,7 +55,7 @@ func (c *Conn) receiveNext(ctx context.Context, buf []byte) (Message, error) {
 		if fault := c.inbox.recall(); fault != nil {
 			return Message{}, &qp.Error{Status: qp.LocalProtectionError, Cause: fault}
 		}
-		if ctx.Err() == nil { // the queue is gone, which says less than why
+		if ctx.Err() == nil { // the CQ is destroyed, and the connection's error tells why
 			<-c.qpConn.Done()
 			err = c.qpConn.Err()
 		}
@@ -65,7 +64,7 @@ func (c *Conn) receiveNext(ctx context.Context, buf []byte) (Message, error) {
 	done := &completions[0]
 	m, err := c.inbox.take(done, buf)
 	c.nextSlot = (int(done.ID) + 1) % c.cfg.RecvDepth
-	c.postRecv(int(done.ID)) // after a failure too, so that every later call finds one
+	c.postRecv(int(done.ID)) // even after a failure, so that every later call gets a completion
 	return m, err
 }
 

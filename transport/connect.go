@@ -17,24 +17,26 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// DatagramQKey is the Q_Key that librdmacm's datagram services have and expect.
+// DatagramQKey is the Q_Key that datagram services have and expect in librdmacm, the C library for
+// the connection manager. A Q_Key is a number that a datagram must carry to be accepted.
 const DatagramQKey packet.QKey = 0x01234567
 
 const (
-	// fallbackPatience is how long a silent address delays the name's next one.
+	// fallbackPatience is how long to wait for a silent address before trying the host's next one.
 	fallbackPatience = 2 * time.Second
 
-	// staleRetries covers Linux, which needs a moment to end the old connection.
+	// staleRetries is how often a request is repeated after a "stale connection" rejection. Linux
+	// needs a moment to end the old connection.
 	staleRetries = 3
 )
 
-// Connect connects q, an RC or UC queue pair in RESET or INIT, to the listener
-// at addr (see [Addr]). Post receives first, since the peer may send at once.
+// Connect connects q, an RC or UC queue pair in RESET or INIT, to the listener at addr (see
+// [Addr]). Post receives first, since the peer may send at once.
 //
-// It tries each address of a name in turn. It offers the route's MTU, and a
-// lower one if the peer asks for that or, between devices with extensions, if probes
-// of that size do not pass. It waits until ctx ends, or about 70 s.
-// If it fails, q is as it was, or else in ERR.
+// It tries each address of a host name in turn. It offers the route's MTU. It offers a lower MTU if
+// the peer asks for one or, between devices with extensions, if probe packets of the offered size
+// do not get through. It waits until ctx ends, or about 70 s. If it fails, q is either unchanged or
+// in ERR.
 func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, cfg QPConnConfig) (c *QPConn, err error) {
 	defer wrapCM(&err, "connect to", addr)
 	t, err := d.newTerms(q, cfg.Attr)
@@ -88,7 +90,7 @@ func (d *Device) negotiate(ctx context.Context, q *qp.QP, call cm.Call, req mad.
 	}
 }
 
-// confirm connects the queue pair as the peer's REP says, and tells the peer.
+// confirm connects the queue pair as the peer's reply (REP) says, and tells the peer.
 func (d *Device) confirm(x *cm.Exchange, t *terms) (*QPConn, error) {
 	req, rep := x.Request.(*mad.REQ), x.Reply().(*mad.REP)
 	info := describeRequest(x, req.Service, true)
@@ -129,8 +131,8 @@ func (d *Device) Lookup(ctx context.Context, addr string, data []byte) (to qp.De
 	return qp.Destination{Addr: x.Path.Dst, QPN: rep.QPN, QKey: &rep.QKey, Source: x.Path.Src.Addr()}, rep.Private[:], nil
 }
 
-// callEach calls try for each address of addr, until one is neither refused nor
-// unreachable. Each route first goes through steer.
+// callEach calls try for each address of addr, until one is neither refused nor unreachable. Before
+// each try, steer may change the route.
 func (d *Device) callEach(
 	ctx context.Context, addr string, source netip.Addr, steer func(*link.Envelope), try func(call cm.Call, mtu int) (*cm.Exchange, error),
 ) (*cm.Exchange, error) {
@@ -180,7 +182,7 @@ func (d *Device) routesTo(ctx context.Context, t target, source netip.Addr) (rou
 	return routes, nil
 }
 
-// patience returns how long to wait for the first of the addresses that remain.
+// patience returns how long to wait for the next address, when so many addresses remain.
 func patience(ctx context.Context, remaining int) time.Duration {
 	if remaining == 1 {
 		return cm.RequestPatience

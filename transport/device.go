@@ -17,7 +17,8 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// A Device is an RDMA device with one port. It is safe for concurrent use.
+// A Device is an RDMA device: it does in software what an RDMA NIC with one network port does. It
+// is safe for concurrent use.
 type Device struct {
 	log       *zap.Logger
 	network   link.Network
@@ -31,7 +32,7 @@ type Device struct {
 
 	closing  atomic.Bool
 	closed   chan struct{}
-	closeErr error // guarded by closed
+	closeErr error // may be read once closed is closed
 }
 
 // Open opens a device on the host's network.
@@ -40,7 +41,7 @@ func Open(cfg Config) (*Device, error) {
 	return d, err
 }
 
-// OpenOn is for package rocetest. Programs call [Open].
+// OpenOn opens a device on the network in env. It is for package rocetest; programs call [Open].
 func OpenOn(env engine.Env, cfg Config) (*Device, *engine.Engine, error) {
 	d := &Device{log: cmp.Or(cfg.Logger, zap.NewNop()), network: env.Network, closed: make(chan struct{})}
 	if err := d.open(env, cfg); err != nil {
@@ -74,7 +75,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	d.addresses = newAddresses(env.Network, d.sockets, engine.Overhead(encryption))
 	granted := d.sockets.info()
 	if !granted.Batched {
-		poll = 0 // only Linux's batched path polls; in virtual time a spell would never end
+		poll = 0 // only Linux's batched path polls; in virtual time polling would never end
 	}
 	d.eng = engine.New(engine.Config{
 		Env: env, Sockets: engineSockets{d.sockets, d.addresses}, Granted: granted, Poll: poll,
@@ -83,7 +84,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 		NoExtensions: cfg.NoExtensions, TLS: encryption, FailFast: cfg.FailFast,
 	})
 
-	// Watching starts first, so that no change falls between the two.
+	// Watching starts before the addresses are listed, so that no change is missed.
 	if d.stopWatch, err = env.Network.Watch(d.followAddresses); err == nil {
 		if _, err = d.addresses.refresh(); err != nil {
 			d.stopWatch()
@@ -113,13 +114,14 @@ func (d *Device) followAddresses() {
 	}
 }
 
-// Close ends the device at once. It sends the acknowledgements that are owed,
-// flushes all outstanding requests, wakes every waiter, and returns when the
-// device's goroutines have ended. Later calls return the same result.
+// Close ends the device at once. It sends the acknowledgements that are owed, fails all outstanding
+// requests with [qp.Flushed], wakes every waiter, and returns when the device's goroutines have
+// ended. Later calls return the same result.
 //
 // Connected peers are told, and get up to half a second to confirm.
 func (d *Device) Close() error {
-	// With a sync.Once, a second caller would stop virtual time while the first waits.
+	// A sync.Once will not do: a second caller would wait on its mutex, which stops the virtual
+	// time of testing/synctest while the first caller waits for time to pass.
 	if !d.closing.Swap(true) {
 		d.stopWatch()
 		d.stopCM()
@@ -141,8 +143,8 @@ func (d *Device) Addr() netip.AddrPort { return d.sockets.addr }
 type Route struct {
 	_ struct{} // keyed literals only
 
-	Source netip.AddrPort // the device's own address on it
-	MTU    int            // the largest path MTU that fits
+	Source netip.AddrPort // the device's own address on the route
+	MTU    int            // the largest path MTU (data bytes in one packet) that fits
 }
 
 // Route finds the way to peer. It sends nothing.
@@ -160,16 +162,16 @@ func (d *Device) RouteFrom(source, peer netip.Addr) (Route, error) {
 // NewPD returns a new protection domain.
 func (d *Device) NewPD() *mr.PD { return mr.NewPD(d.eng) }
 
-// NewCQ returns a completion queue that holds size completions, at least 1. Make
-// it as large as the send and receive depths of all its queue pairs together.
+// NewCQ returns a completion queue that holds size completions, at least 1. Make it as large as the
+// send and receive depths of all its queue pairs together, so that it cannot overflow.
 func (d *Device) NewCQ(size int) (*qp.CQ, error) { return qp.NewCQ(d.eng, d.events.emit, size) }
 
-// NewSRQ returns a shared receive queue for buffers of pd.
+// NewSRQ returns a shared receive queue, from which several queue pairs can take buffers of pd.
 func (d *Device) NewSRQ(pd *mr.PD, cfg qp.SRQConfig) (*qp.SRQ, error) {
 	return qp.NewSRQ(d.eng, d.events.emit, pd, cfg)
 }
 
-// NewQP returns a queue pair of pd, in RESET.
+// NewQP returns a queue pair of pd, in the state RESET.
 func (d *Device) NewQP(pd *mr.PD, cfg qp.Config) (*qp.QP, error) {
 	return qp.New(d.eng, d.events.emit, pd, cfg)
 }

@@ -8,15 +8,16 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// A service address leads all packets from one UDP port to the same server. So a device dials
-// such an address from further ports in turn, which are called its doors.
+// maxDoors is how many doors a device opens for each IP version. A door is a further UDP port from
+// which the device dials. A forwarded address, such as a load balancer's, leads all packets from
+// one UDP port to the same server, so the device dials such an address from each door in turn.
 
 const maxDoors = 32
 
-// doors are those of one IP version. They are opened as they are needed, and last as long as the
-// device. It is safe for concurrent use.
+// doors holds the doors of one IP version. They are opened as they are needed, and last as long as
+// the device. It is safe for concurrent use.
 type doors struct {
-	byPort sync.Map // of link.Socket, which senders read without a lock
+	byPort sync.Map // maps a port to its link.Socket; senders read it without a lock
 
 	mu     sync.Mutex
 	open   []link.Socket
@@ -30,7 +31,7 @@ func (ds *doors) at(port uint16) link.Socket {
 	return socket
 }
 
-// next returns the port of the next door, and calls open if that is a new one.
+// next returns the port of the next door, and calls open if that door has no socket yet.
 func (ds *doors) next(open func() (link.Socket, error)) (uint16, error) {
 	ds.mu.Lock()
 	defer ds.mu.Unlock()
@@ -58,7 +59,7 @@ func (ds *doors) close() []link.Socket {
 	return ds.open
 }
 
-// chooseDoor moves a route to the next door, if its destination is known to be forwarded.
+// chooseDoor makes a route start at the next door, if its destination is known to be forwarded.
 func (d *Device) chooseDoor(route *link.Envelope) {
 	if said := d.eng.Paths.LastSaid(*route); said == nil || !said.Forwarded {
 		return
@@ -71,7 +72,7 @@ func (d *Device) chooseDoor(route *link.Envelope) {
 		}
 		return socket, err
 	})
-	if err == nil { // or else the device's own port still reaches one of the servers
+	if err == nil { // without a door, the device's own port still reaches one of the servers
 		route.Src = netip.AddrPortFrom(route.Src.Addr(), port)
 	}
 }

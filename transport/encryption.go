@@ -31,8 +31,9 @@ func (cfg *Config) encryption() (*tls.Config, error) {
 	return cfg.TLS, nil
 }
 
-// callInSession has try make a call, on a device that encrypts within a session whose peer has proved
-// to be host. If the peer turns out to have forgotten that session, it starts anew.
+// callInSession calls try to make a call. On a device that encrypts, it first gets an encrypted
+// session whose peer has proved to be host, and routes the call through that session. If the peer
+// turns out to have forgotten the session, it starts again with a new one.
 func (d *Device) callInSession(ctx context.Context, host string, call cm.Call, try func(cm.Call) (*cm.Exchange, error)) (*cm.Exchange, error) {
 	if d.eng.Seal == nil {
 		return try(call)
@@ -73,7 +74,7 @@ func sessionOf(path *link.Envelope) *seal.Session {
 	return s
 }
 
-// tlsOf returns the handshake behind a path, or nil if that is in the clear.
+// tlsOf returns the state of the TLS handshake behind a path, or nil if the path is not encrypted.
 func tlsOf(path *link.Envelope) *tls.ConnectionState {
 	if s := sessionOf(path); s != nil {
 		return s.State()
@@ -89,7 +90,7 @@ func sessionEnded(path *link.Envelope) <-chan struct{} {
 	return nil
 }
 
-// whyStopped returns why a handshake that ctx has not ended was given up.
+// whyStopped returns why a handshake was given up, when the reason is not its context.
 func whyStopped(path *link.Envelope) error {
 	select {
 	case <-sessionEnded(path):

@@ -11,20 +11,24 @@ import (
 	"github.com/goroce/roce/transport/internal/channel"
 )
 
-// Errors of a device, for [errors.Is]. Once it is closed, whatever would make an
-// object, post work or wait fails with an error that matches [net.ErrClosed].
+// These are the errors of a device, for [errors.Is]. Once a device is closed, every call that would
+// make an object, post work or wait fails with an error that matches [net.ErrClosed].
 var (
-	ErrLimit     = engine.ErrLimit   // see [Limits]
-	ErrPortTaken = link.ErrAddrInUse // another socket has the UDP port, or another listener the service port
+	// ErrLimit means that one of the device's [Limits] would be exceeded.
+	ErrLimit = engine.ErrLimit
+
+	// ErrPortTaken means that another socket has the UDP port, or another listener the service
+	// port.
+	ErrPortTaken = link.ErrAddrInUse
 )
 
-// Errors of connections, for [errors.Is]. See also [RejectError].
+// These are the errors of connections, for [errors.Is]. See also [RejectError].
 var (
-	// ErrRefused means that the peer's device is alive, but nothing there
-	// listens on the port, or takes requests from this address.
+	// ErrRefused means that the peer's device is alive, but that nothing there listens on the port,
+	// or that the listener does not allow this address.
 	ErrRefused = errors.New("connection refused")
 
-	// ErrFull means that the peer's listener, or this host's share of it, is at a limit. It
+	// ErrFull means that the peer's listener is at a limit, either in all or for this host. It
 	// comes as a [RejectError].
 	ErrFull = errors.New("the server is full")
 
@@ -32,8 +36,8 @@ var (
 	// gone or restarted.
 	ErrUnreachable = channel.ErrUnreachable
 
-	// ErrEncryption means that only one end encrypts, or that one has refused the other's certificate
-	// or key. The error of package tls or x509 behind it is wrapped too.
+	// ErrEncryption means that only one end encrypts, or that one end has refused the other's
+	// certificate or key. The underlying error of package tls or x509 is wrapped too.
 	ErrEncryption = link.ErrEncryption
 
 	// ErrClosedByPeer means that the peer ended the connection or the request.
@@ -63,7 +67,7 @@ func (e *RejectError) Is(target error) bool {
 	return target == ErrFull && (e.Reason == mad.ReasonNoResources || e.Reason == mad.ReasonNoQP)
 }
 
-// publicError puts the end of an exchange in this package's terms.
+// publicError translates an error of the connection manager into one of this package's.
 func publicError(err error) error {
 	rejection, rejected := errors.AsType[*cm.RejectError](err)
 	switch {

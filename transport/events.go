@@ -10,7 +10,8 @@ import (
 
 const eventBacklog = 256
 
-// An eventQueue never makes the engine wait: when full, it loses its oldest.
+// An eventQueue holds a device's events. It never makes the engine wait: when it is full, it drops
+// its oldest event.
 type eventQueue struct {
 	log *zap.Logger
 	ch  chan qp.Event

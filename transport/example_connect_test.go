@@ -9,7 +9,7 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// Queue pairs of your own, connected by address. One device plays both hosts.
+// This example connects queue pairs of its own by address. One device acts as both hosts.
 func ExampleDevice_Connect() {
 	ctx := context.Background()
 	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0"})

@@ -7,7 +7,8 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// A device that encrypts, and admits only clients with a certificate from its own authority.
+// This example opens a device that encrypts, and that admits only clients with a certificate from
+// its own authority.
 func ExampleConfig_encryption() {
 	cert, err := tls.LoadX509KeyPair("device.crt", "device.key")
 	fatalIf(err)

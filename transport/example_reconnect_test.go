@@ -10,8 +10,8 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// stayConnected calls use with one connection after another, until that returns nil or an
-// error of its own.
+// stayConnected calls use with one connection after another, until use returns nil or an error of
+// its own.
 func stayConnected(ctx context.Context, dev *transport.Device, addr string, use func(*transport.Conn) error) error {
 	for {
 		conn, err := dev.Dial(ctx, addr)

@@ -17,7 +17,8 @@ func fatalIf(err error) {
 	}
 }
 
-// Messages and one-sided operations on plain slices. One device plays both hosts.
+// This example uses messages and one-sided operations on plain slices. One device acts as both
+// hosts.
 func Example_conn() {
 	ctx := context.Background()
 	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0"})
@@ -57,7 +58,7 @@ func Example_conn() {
 	// Output: hello, with immediate 42
 }
 
-// The verbs level: two queue pairs, connected by hand. One device plays both hosts.
+// This example connects two queue pairs by hand, at the verbs level. One device acts as both hosts.
 func Example_verbs() {
 	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0"})
 	fatalIf(err)

@@ -17,18 +17,18 @@ const (
 	// retries of a peer with default settings.
 	finishPatience = 10 * time.Second
 
-	// A requester may ask for a long READ in pieces, and asks again for responses that were
-	// lost. Nothing tells the responder that it has done so for the last time, so that waits
-	// for at least this much silence.
+	// readQuiet is the least silence after which a peer's READ counts as over. The peer may ask for
+	// a long READ in pieces, and asks again for responses that were lost. Nothing in the protocol
+	// tells this end that the peer has asked for the last time.
 	readQuiet = 250 * time.Millisecond
 )
 
-// A finisher waits for the peer of one queue pair.
+// A finisher waits for the operations that the peer of one queue pair has begun.
 type finisher struct {
 	owner engine.Owner
 
-	// ping, if set, returns once the peer has received all that was sent before. It shows
-	// that a READ is over where otherwise only time could, however long the path is.
+	// ping, if set, returns once the peer has received all that was sent before. It shows that a
+	// READ is over however long the path is, which a fixed wait cannot.
 	ping func(context.Context) error
 }
 
@@ -62,11 +62,11 @@ func (f finisher) awaitPause(ctx context.Context) (engine.Service, error) {
 	return s, fmt.Errorf("an operation of the peer made no progress for %v", finishPatience)
 }
 
-// confirmReadIsOver waits for signs that no piece follows the last READ. It reports false
-// if one does.
+// confirmReadIsOver waits for signs that the peer will ask for no further piece of its last READ.
+// It reports false if the peer does ask for one.
 func (f finisher) confirmReadIsOver(ctx context.Context, last engine.Service) (bool, error) {
-	// Another piece is likely until the peer has answered, or has been silent for clearly
-	// longer than it was between the earlier ones.
+	// Another piece is likely until the peer has answered a ping, or has been silent for clearly
+	// longer than it was between the earlier pieces.
 	likelyFor := 2 * last.ReadGap
 	if f.ping != nil && last.Silence < finishPatience {
 		likelyFor = 0
@@ -94,7 +94,7 @@ func underWay(cause error) error {
 func (d *Device) finishAll(ctx context.Context) (failure error) {
 	owners := d.eng.Owners()
 	for _, o := range owners {
-		o.WindDown() // so that their waits run side by side
+		o.WindDown() // all begin now, so that their waits overlap
 	}
 	for _, o := range owners {
 		failure = cmp.Or(failure, finisher{owner: o}.wait(ctx))

@@ -14,13 +14,13 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// addresses keeps a device's GID table in step with the host.
+// addresses keeps a device's GID table, which lists its IP addresses, in step with the host.
 type addresses struct {
 	network  link.Network
 	sockets  *sockets
 	bound    netip.Addr // invalid on a wildcard device
 	table    *gid.Table
-	overhead int // of encryption
+	overhead int // bytes that encryption adds to a packet
 
 	linkMTU  atomic.Int64 // the largest among the entries
 	loopback atomic.Bool  // 127.0.0.0/8 is served; hosts list only one address of it
@@ -28,7 +28,7 @@ type addresses struct {
 	mu      sync.Mutex
 	filled  bool
 	entries map[gid.Entry]slot
-	pending change // made by a refresh that had nobody to tell
+	pending change // what has changed since the last refresh
 }
 
 type slot struct {
@@ -73,12 +73,13 @@ func (a *addresses) route(from, dst netip.Addr) (src netip.Addr, linkMTU int, er
 			err = fmt.Errorf("%v: %w", src, link.ErrNoSource)
 		}
 	}
-	// A peer on this host is reached by loopback, but has been told the port's MTU.
+	// A peer on this host is reached by loopback, whose MTU may be larger than the one that the
+	// peer was told, so the port's MTU bounds the result.
 	return src, min(linkMTU, int(a.linkMTU.Load())), err
 }
 
-// zoned gives a link-local address of the device the zone that a GID or a
-// packet's header does not tell. It returns any other address as it is.
+// zoned adds the zone to a link-local address of the device, since neither a GID nor a packet's
+// header has one. It returns any other address as it is.
 func (a *addresses) zoned(ip netip.Addr) netip.Addr {
 	if !ip.IsLinkLocalUnicast() || ip.Zone() != "" {
 		return ip
@@ -86,7 +87,7 @@ func (a *addresses) zoned(ip netip.Addr) netip.Addr {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if index, ok := a.table.Find(gid.FromAddr(ip), gid.RoCEv2, 0); ok {
-		entry, _ := a.table.Query(index) // the lock keeps it there
+		entry, _ := a.table.Query(index) // cannot fail while the lock is held
 		return a.entries[entry].addr.IP
 	}
 	return ip
@@ -158,7 +159,7 @@ func (a *addresses) removeStale(current []link.Address) (gone []netip.Addr) {
 	return gone
 }
 
-// addNew adds what fits of current. The rest is not served.
+// addNew adds the addresses in current that the table has room for. The rest are not served.
 func (a *addresses) addNew(current []link.Address) (added bool) {
 	for _, addr := range current {
 		entry := entryFor(addr)

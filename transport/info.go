@@ -7,28 +7,30 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// GIDs yields the entries of the device's GID table, with their indexes.
+// GIDs yields the entries of the device's GID table, with their indexes. A GID (global identifier)
+// is RDMA's form of an IP address.
 func (d *Device) GIDs() iter.Seq2[int, gid.Entry] { return d.addresses.table.All() }
 
 // Port returns the port's cached attributes, without a system call. On a device
 // with several interfaces, the MTU is the largest that any allows.
 func (d *Device) Port() gid.Port { return d.addresses.table.Port() }
 
-// Info is what a device has to work with.
+// Info describes the resources that a device has.
 type Info struct {
 	_ [0]func() // keyed literals only, and no ==
 
 	Limits Limits // with the defaults filled in
 
-	// The socket buffers that the system granted, in bytes.
+	// These are the sizes of the socket buffers that the system granted, in bytes.
 	ReceiveBuffer, SendBuffer int
 
 	Queues int // as in [Config], with the default filled in
 
 	Window int // the most bytes that may be in flight to one peer
 
-	// Whether the kernel splits sends, joins arrivals, and takes several messages
-	// in one call. A peer whose route refuses GSO is sent to without it.
+	// These say whether the kernel splits large sends (GSO), joins arriving datagrams (GRO), and
+	// takes several messages in one system call. If the route to a peer refuses GSO, the device
+	// sends to that peer without it.
 	GSO, GRO, Batched bool
 }
 
@@ -47,13 +49,14 @@ func (d *Device) Info() Info {
 type Stats struct {
 	_ struct{} // keyed literals only
 
-	qp.Counters // of all its queue pairs, past and present, and of what reached none
+	// The counters cover all queue pairs, past and present, and the packets that reached none.
+	qp.Counters
 
 	SocketOverflows uint64 // datagrams that the kernel dropped for want of buffer
-	QueueDrops      uint64 // datagrams that it dropped on their way out, as a full queue does; Linux only
+	QueueDrops      uint64 // datagrams that the kernel dropped on their way out; Linux only
 	EventsLost      uint64 // pushed out of [Device.Events] unread
 
-	QPs     int // that exist now
+	QPs     int // queue pairs that exist now
 	Regions int // regions and windows that exist now
 }
 

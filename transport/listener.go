@@ -22,16 +22,16 @@ const defaultExpiry = 30 * time.Second
 type ListenConfig struct {
 	_ struct{} // keyed literals only
 
-	// Datagram makes it a datagram service, which peers find with
-	// [Device.Lookup]. Those have ports of their own.
+	// Datagram makes the listener a datagram service, which peers find with [Device.Lookup].
+	// Datagram services have a space of ports apart from that of connections.
 	Datagram bool
 
-	// Allow, unless empty, lists the peers that may ask. To others the port looks
-	// unused. Source addresses can be forged, so this is not authentication.
+	// Allow, unless empty, lists the peers that may connect. To others the port looks unused.
+	// Source addresses can be forged, so this is not authentication.
 	Allow []netip.Prefix
 
-	// Backlog is how many requests may await a decision, within the device's
-	// [Limits]; default 128. The peers of further ones keep asking.
+	// Backlog is how many requests may await a decision, within the device's [Limits]; default 128.
+	// Further requests are not refused: their senders keep repeating them.
 	Backlog int
 
 	// PerPeer is how many connections and requests one IP address may have at once; by default
@@ -133,9 +133,9 @@ func (d *Device) listenIP(t target) (netip.Addr, error) {
 	return netip.Addr{}, fmt.Errorf("%s is not an address of the device", t.host)
 }
 
-// Addr returns the listener's address, whose string a peer can connect to. If
-// the device and the listener both serve every address, it has a wildcard,
-// which means the peer's own host.
+// Addr returns the listener's address, whose string a peer can connect to. If the device and the
+// listener both serve every address, the result has a wildcard IP address, which a dialler takes to
+// mean its own host.
 func (l *Listener) Addr() Addr { return l.addr }
 
 // Done returns a channel that is closed once the listener or its device is.

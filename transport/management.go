@@ -17,7 +17,8 @@ import (
 // startCM starts the connection manager. It runs whether or not anything
 // listens, so that a request for an unused port is refused at once.
 func (d *Device) startCM() {
-	// A stream of its own keeps its timers from disturbing a seeded device's keys.
+	// The manager gets a random generator of its own, so that the numbers that its timers draw do
+	// not change the keys of a seeded device.
 	var seed []byte
 	for range 4 {
 		seed = binary.LittleEndian.AppendUint64(seed, d.eng.Random())
@@ -42,7 +43,7 @@ func (d *Device) startCM() {
 	})
 }
 
-// A refusedRequest is put into words only if somebody reads them.
+// A refusedRequest describes a refusal. It is formatted only if the description is wanted.
 type refusedRequest struct {
 	request mad.Message
 	why     string
@@ -64,7 +65,8 @@ func (d *Device) stopCM() {
 	d.qpConns.Wait()
 }
 
-// receiveManagement takes an intact packet for QP 1, on a socket's reader.
+// receiveManagement handles an intact packet for QP 1, which is the connection manager's queue
+// pair. It runs on the goroutine that reads a socket.
 func (d *Device) receiveManagement(envelope link.Envelope, datagram []byte) {
 	var p packet.Packet
 	drop := packet.Drop{Reason: engine.Decode(&p, datagram), Peer: envelope.Src, QPN: packet.ManagementQPN}

@@ -12,8 +12,8 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// settleMTU returns the path MTU, up to most, that passes to a peer with extensions and back.
-// It waits only if no probe of that size has been answered.
+// settleMTU returns the largest path MTU, no greater than most, at which packets get to a peer with
+// extensions and back. It waits only if no probe of the size most has been answered.
 func (d *Device) settleMTU(ctx context.Context, q *qp.QP, g *path.Gauge, call cm.Call, most int) (int, error) {
 	for {
 		mtu, retry := g.Settle(most)
@@ -34,8 +34,8 @@ func (d *Device) settleMTU(ctx context.Context, q *qp.QP, g *path.Gauge, call cm
 	}
 }
 
-// checkReply returns the path MTU that a request which has been answered should have had.
-// If that is lower, or if it fails, it turns the reply down.
+// checkReply returns the path MTU that an answered request should have asked for. If that MTU is
+// lower than the request's, or cannot be found, checkReply rejects the peer's reply.
 func (d *Device) checkReply(ctx context.Context, q *qp.QP, g *path.Gauge, call cm.Call, x *cm.Exchange) (int, error) {
 	asked := x.Request.(*mad.REQ).MTU
 	if !cm.IsMarked(x.Reply().(*mad.REP).GUID) {

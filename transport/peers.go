@@ -10,7 +10,7 @@ import (
 	"github.com/goroce/roce/internal/path"
 )
 
-// PeerStats is a snapshot of the way to one remote device.
+// PeerStats is a snapshot of the network path to one remote device.
 //
 //nolint:revive // QPs is the plural of QP
 type PeerStats struct {
@@ -25,12 +25,13 @@ type PeerStats struct {
 	Loss   float64       // the share of those queue pairs' packets that were sent again
 	MTU    int           // the lowest of their path MTUs
 
-	// Extensions names those in use, as docs/extensions.md does: "selective repeat" and "roll call".
+	// Extensions names the protocol extensions in use, as docs/extensions.md does: "selective
+	// repeat" and "roll call".
 	Extensions []string
 }
 
 // Peers returns a snapshot for each device to which an RC queue pair is connected, in the order of
-// their addresses. It does not hold up traffic, but takes time for each queue pair.
+// their addresses. It does not hold up traffic, but its cost grows with the number of queue pairs.
 func (d *Device) Peers() []PeerStats {
 	byPath := make(map[*path.Path][]engine.Reading)
 	for _, owner := range d.eng.Owners() {

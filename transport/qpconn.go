@@ -21,11 +21,10 @@ import (
 
 var errDisconnected = fmt.Errorf("disconnected: %w", net.ErrClosed)
 
-// A QPConn is a connection on a queue pair of the caller's own, made by
-// [Device.Connect] or [Request.AcceptQP]. Unlike a [Conn], it posts and consumes
-// nothing. It ends when either side disconnects, or the queue pair fails or is
-// destroyed. The queue pair is then in ERR, and still its owner's to destroy. A
-// QPConn is safe for concurrent use.
+// A QPConn is a connection on a queue pair of the caller's own, made by [Device.Connect] or
+// [Request.AcceptQP]. Unlike a [Conn], it posts no requests and takes no completions. It ends when
+// either side disconnects, or the queue pair fails or is destroyed. The queue pair is then in ERR,
+// and its owner must still destroy it. A QPConn is safe for concurrent use.
 type QPConn struct {
 	info     ConnInfo
 	qp       *qp.QP
@@ -33,8 +32,8 @@ type QPConn struct {
 	done     chan struct{}
 	err      error // may be read once done or ended is closed
 
-	// ended is closed no later than done, and as soon as a call of a Conn has found the
-	// queue pair failed. Its requests may then still be flushing.
+	// ended is closed no later than done, and as soon as a call of a Conn has found the queue pair
+	// failed. The queue pair may then still be flushing (failing) its outstanding requests.
 	ended   chan struct{}
 	endOnce sync.Once
 }
@@ -47,11 +46,10 @@ type QPConnConfig struct {
 	// 196 from [Request.AcceptQP].
 	PrivateData []byte
 
-	// Attr is for this end's queue pair, as in [qp.QP.Connect]. Peer and SendPSN
-	// must be unset. MTU and the two depths are upper bounds, which the peer may
-	// lower. Only Connect takes a Source. Timeout, Retries and RNRRetries also go
-	// to the peer where the protocol carries them, and Linux applies them to its
-	// own queue pair.
+	// Attr is for this end's queue pair, as in [qp.QP.Connect]. Peer and SendPSN must be unset.
+	// MTU, InitiatorDepth and ResponderDepth are upper bounds, which the peer may lower. Only
+	// Connect takes a Source. Timeout, Retries and RNRRetries also go to the peer where the
+	// protocol carries them, and Linux applies them to its own queue pair.
 	Attr qp.Attr
 }
 
@@ -62,30 +60,31 @@ type ConnInfo struct {
 	Local, Remote Addr
 	Type          qp.Type
 
-	// PrivateData is the peer's. No length travels, so it is padded with zeros. It
-	// must not be changed.
+	// PrivateData is what the peer sent in the handshake. The protocol carries no length, so it is
+	// padded with zeros. It must not be changed.
 	PrivateData []byte
 
 	MTU int // the path MTU; 0 for UD
 
-	// Translated means that NAT lies between the ends. Remote is then the address that the
-	// peer's packets come from here.
+	// Translated means that NAT lies between the ends. Remote is then the peer's address after
+	// translation.
 	Translated bool
 
 	// TLS has the peer's verified identity, or is nil if the device does not encrypt. Connections
 	// share it, so it must not be changed.
 	TLS *tls.ConnectionState
 
-	// How many READs and atomics this end may issue at once, and how many it
-	// serves. Of a request, the most that the peer would agree to.
+	// InitiatorDepth is how many READs and atomics this end may issue at once, and ResponderDepth
+	// how many it serves. For a [Request], they are the most that the peer would agree to.
 	InitiatorDepth, ResponderDepth int
 }
 
 // Info returns what the two ends agreed on.
 func (c *QPConn) Info() ConnInfo { return c.info }
 
-// Done returns a channel that is closed once the connection has ended and the queue
-// pair has flushed its requests. Earlier completions stay in their queues.
+// Done returns a channel that is closed once the connection has ended and the queue pair has
+// flushed its requests, which fails them with [qp.Flushed]. Earlier completions stay in their
+// queues.
 func (c *QPConn) Done() <-chan struct{} { return c.done }
 
 // Err returns nil until Done is closed, and then the reason: [ErrClosedByPeer],
@@ -100,11 +99,11 @@ func (c *QPConn) Err() error {
 	}
 }
 
-// Close ends the connection without waiting for the peer. It sends the
-// acknowledgement that the queue pair owes, flushes all its requests, even sends
-// under way, and tells the peer, again if that is lost. Close always returns nil.
+// Close ends the connection without waiting for the peer. It sends any acknowledgement that the
+// queue pair owes, flushes all its requests, even sends under way, and tells the peer. The message
+// to the peer is repeated if it is lost. Close always returns nil.
 func (c *QPConn) Close() error {
-	if c.Err() == nil { // after the end, the queue pair may be in new use
+	if c.Err() == nil { // after the end, the queue pair may have been reused
 		c.qp.Fail(errDisconnected)
 	}
 	<-c.done
@@ -135,7 +134,7 @@ func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(
 		if err := settle(m); err != nil {
 			return err
 		}
-		// Starting it here orders it before the wait in Device.Close.
+		// Starting the goroutine here orders it before the wait in Device.Close.
 		d.qpConns.Go(func() {
 			c.log(d, "connected")
 			c.follow(d, failed)
@@ -165,8 +164,8 @@ func (c *QPConn) log(d *Device, what string) {
 		zap.Int("mtu", c.info.MTU), zap.Error(why))
 }
 
-// follow makes the queue pair and the exchange end together: the queue pair
-// first, so that its last ACK leaves ahead of the DREQ or DREP.
+// follow makes the queue pair and the connection manager's exchange end together. The queue pair
+// ends first, so that its last ACK leaves ahead of the disconnect request (DREQ) or reply (DREP).
 func (c *QPConn) follow(d *Device, failed <-chan struct{}) {
 	select {
 	case <-failed:
@@ -178,7 +177,7 @@ func (c *QPConn) follow(d *Device, failed <-chan struct{}) {
 	}
 	c.noteEnd(stopCause(c.qp))
 	c.log(d, "connection ended")
-	_ = d.eng.Manager.Do(func(m *cm.Machine) error { // once it has stopped, there is nobody to tell
+	_ = d.eng.Manager.Do(func(m *cm.Machine) error { // fails only if the manager has stopped
 		m.Disconnect(c.exchange, c.err)
 		return nil
 	})
@@ -186,12 +185,13 @@ func (c *QPConn) follow(d *Device, failed <-chan struct{}) {
 }
 
 // awaitLastAnswer gives the peer's last ACK or NAK a moment to catch up with its DREQ, since the
-// two may have come to different queues.
+// two may have arrived at different sockets.
 func awaitLastAnswer(owner engine.Owner) {
 	const patience = 50 * time.Millisecond
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	_ = backoff.Until(ctx, func() (bool, error) { return !owner.Sending(), nil }) // then there is none
+	// If the time runs out, no answer is coming.
+	_ = backoff.Until(ctx, func() (bool, error) { return !owner.Sending(), nil })
 }
 
 func (c *QPConn) noteEnd(cause error) {
@@ -201,11 +201,12 @@ func (c *QPConn) noteEnd(cause error) {
 	})
 }
 
-// stopCause returns why q.Failed was closed, which a reset makes q forget.
+// stopCause returns why q.Failed was closed. A reset makes q forget the cause, so there is a
+// default.
 func stopCause(q *qp.QP) error { return cmp.Or(q.Err(), errDisconnected) }
 
-// describeRequest returns a request's addresses, as the end that sent it or the
-// other one sees them.
+// describeRequest returns a request's addresses as this end sees them. This end sent the request if
+// ours is set.
 func describeRequest(x *cm.Exchange, service mad.ServiceID, ours bool) ConnInfo {
 	end := func(device netip.AddrPort, calling bool) Addr {
 		if calling {

@@ -12,14 +12,15 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// dataCheckInterval is how often AcceptQP looks for data that overtook the RTU.
+// dataCheckInterval is how often AcceptQP looks for data that has overtaken the peer's
+// confirmation, the "ready to use" message (RTU).
 const dataCheckInterval = 50 * time.Millisecond
 
 var errSourceIsFixed = errors.New("the request fixes Attr.Source")
 
-// A Request is a peer's wish to connect, or to find a datagram service. It owns
-// no queue pair or buffer. It is safe for concurrent use, and the first decision
-// stands. Deciding fails once it has expired or the peer has withdrawn it.
+// A Request is a peer's request to connect, or to find a datagram service. It owns no queue pair or
+// buffer. It is safe for concurrent use, and only the first call that accepts, answers or rejects
+// it counts. Those calls fail once the request has expired or the peer has withdrawn it.
 type Request struct {
 	dev      *Device
 	exchange *cm.Exchange
@@ -45,15 +46,15 @@ func newRequest(d *Device, x *cm.Exchange) *Request {
 // Info returns who asks, and for what.
 func (r *Request) Info() ConnInfo { return r.info }
 
-// AcceptQP connects q, which is of the type asked for and in RESET or INIT. Post
-// receives first, since the peer may send at once.
+// AcceptQP accepts the request and connects q, which must be of the type asked for and in RESET or
+// INIT. Post receives first, since the peer may send at once.
 //
-// It returns when the peer has confirmed or sent data, and waits up to 20 s for
-// that, so a server accepts each request on a goroutine of its own. The connection
-// may have ended by then; what it received is still in the queue pair's CQ.
+// It returns when the peer has confirmed or sent data. That can take up to 20 s, so a server should
+// accept each request on a goroutine of its own. The connection may have ended by the time AcceptQP
+// returns; what it received is still in the queue pair's CQ.
 //
-// After an error in the arguments q is as it was, and the request still awaits
-// a decision. After other errors q may be in ERR.
+// After an error in the arguments q is unchanged, and the request still awaits a decision. After
+// other errors q may be in ERR.
 func (r *Request) AcceptQP(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *QPConn, err error) {
 	defer wrapCM(&err, "accept", r.info.Remote)
 	t, err := r.dev.newTerms(q, cfg.Attr)
@@ -107,8 +108,8 @@ func (r *Request) agree(t *terms) (ConnInfo, error) {
 	if t.attr.TrafficClass == nil && req.TrafficClass != 0 {
 		t.attr.TrafficClass = &req.TrafficClass
 	}
-	// The peer may ask us to be more patient, but not less: many programs leave
-	// their retry counts at zero.
+	// The peer may lengthen our time-out, but not shorten it, since many programs leave their retry
+	// counts at zero.
 	if asked := min(req.AckTimeout, longestAckTimeout).Duration(); t.typ == qp.RC && t.attr.Timeout == nil && asked > *t.defaults.Timeout {
 		t.attr.Timeout = &asked
 	}
@@ -134,7 +135,7 @@ func (r *Request) awaitPeer(ctx context.Context, q *qp.QP, before int64) {
 	}
 }
 
-// usefulPackets grows only when q takes a packet from its peer.
+// usefulPackets returns a count that grows only when q accepts a packet from its peer.
 func usefulPackets(q *qp.QP) int64 {
 	stats := q.Stats()
 	n := int64(stats.PacketsReceived)

@@ -20,10 +20,10 @@ type shutdownHooks struct {
 	hooks map[*func(context.Context) error]struct{}
 }
 
-// OnShutdown has [Device.Shutdown] call f on a goroutine of its own and wait for
-// it, unless cancel is called first. It is for protocols built on the verbs
-// level; f must return soon after its context ends. [Device.Close] does not call
-// f. OnShutdown fails with [net.ErrClosed] once a shutdown or a close has begun.
+// OnShutdown makes [Device.Shutdown] call f on a goroutine of its own and wait for it, unless
+// cancel is called first. It is for protocols built on the verbs level; f must return soon after
+// its context ends. [Device.Close] does not call f. OnShutdown fails with [net.ErrClosed] once a
+// shutdown or a close has begun.
 func (d *Device) OnShutdown(f func(context.Context) error) (cancel func(), err error) {
 	if f == nil {
 		return nil, errors.New("transport: the shutdown hook is nil")
@@ -67,8 +67,9 @@ func (d *Device) Shutdown(ctx context.Context) error {
 	return errors.Join(errors.Join(errs...), d.drain(ctx), d.Close())
 }
 
-// drain waits for what the queue pairs have under way. Their own requests come first:
-// if two devices each stopped serving the other before that, both would wait for ever.
+// drain waits for the operations that the queue pairs have under way. It waits for their own
+// requests before it stops serving the peers' requests. In the other order, two devices that shut
+// down together would wait for each other for ever.
 func (d *Device) drain(ctx context.Context) error {
 	err := backoff.Until(ctx, func() (bool, error) { return !d.eng.Sending(), nil })
 	if err == nil || !d.eng.Sending() {

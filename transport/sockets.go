@@ -14,7 +14,7 @@ import (
 
 const maxQueues, maxDefaultQueues = 64, 8
 
-// sockets are a device's, for each address family that it serves.
+// sockets holds a device's sockets, for each address family that it serves.
 type sockets struct {
 	addr   netip.AddrPort
 	opts   link.Options
@@ -26,7 +26,7 @@ type sockets struct {
 type family struct {
 	receiving []link.Socket // all at the device's port
 	sending   []link.Socket // each at a port of its own
-	ports     []uint16      // of those
+	ports     []uint16      // the ports of the sending sockets
 	doors     doors
 }
 
@@ -35,7 +35,8 @@ func listen(network link.Network, addr netip.AddrPort, opts link.Options, queues
 	if queues < 0 || queues > maxQueues {
 		return nil, fmt.Errorf("the number of Queues is %d, outside 1 to %d", queues, maxQueues)
 	}
-	// A free IPv4 port may be taken on IPv6.
+	// A port that is free on IPv4 may be taken on IPv6, so choosing a free one can take several
+	// tries.
 	const tries = 16
 	for range tries {
 		s, err = listenOnce(network, addr, opts)
@@ -96,7 +97,8 @@ func listenOnce(network link.Network, addr netip.AddrPort, opts link.Options) (*
 	return s, nil
 }
 
-// grow adds queues. Where a port cannot be shared, they only send.
+// grow adds sockets until f has so many queues. On a system where sockets cannot share a port, the
+// added queues only send.
 func (f *family) grow(network link.Network, opts link.Options, queues int) error {
 	first := f.receiving[0]
 	for len(f.sending) < queues {
@@ -137,7 +139,7 @@ func (s *sockets) receiving() (all []link.Socket) {
 
 func (s *sockets) queues() int { return len(s.families()[0].sending) }
 
-// info returns what all the sockets have, and their drops together.
+// info returns the offloads that all the sockets have, and the totals of their drops.
 func (s *sockets) info() link.Info {
 	all := s.receiving()
 	info := all[0].Info()

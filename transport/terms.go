@@ -14,20 +14,20 @@ import (
 )
 
 const (
-	// peerAckTimeout is what a REQ asks the peer to use: 0.54 s. rxe waits that
-	// long to repair a lost last packet, and eight tries outlast a 4 s pause.
+	// peerAckTimeout is the ACK time-out that our connection request asks the peer to use: 0.54 s.
+	// rxe waits that long to repair a lost last packet, and eight tries outlast a 4 s pause.
 	peerAckTimeout mad.Timeout = 17
 
 	// A request may lengthen our own time-out up to 17 s.
 	longestAckTimeout mad.Timeout = 22
 
-	// ackDelay is what a REP promises: 134 ms, as rxe's does.
+	// ackDelay is the longest delay of an ACK that our reply promises: 134 ms, as in rxe's replies.
 	ackDelay mad.Timeout = 15
 
 	mostRetries = 7
 )
 
-// terms are what one end brings to a handshake.
+// terms are the settings that one end offers in a handshake.
 type terms struct {
 	eng      *engine.Engine
 	qp       *qp.QP
@@ -102,7 +102,8 @@ func (t *terms) request() mad.REQ {
 	return req
 }
 
-// timeoutCode rounds an ACK time-out up to a code. Zero is none, in both.
+// timeoutCode rounds an ACK time-out up to a code. Zero means no time-out, both as a duration and
+// as a code.
 func timeoutCode(d time.Duration) (code mad.Timeout) {
 	for d > 0 && code < 31 && (code == 0 || code.Duration() < d) {
 		code++
@@ -110,14 +111,15 @@ func timeoutCode(d time.Duration) (code mad.Timeout) {
 	return code
 }
 
-// connect takes the queue pair to RTS, with the MTU and depths in info.
+// connect takes the queue pair to the state RTS (ready to send), with the MTU and depths in info.
 func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info ConnInfo) error {
 	attr := t.attr
 	attr.Source, attr.MTU = x.Path.Src.Addr(), info.MTU
 	if t.typ == qp.RC {
 		attr.InitiatorDepth, attr.ResponderDepth = &info.InitiatorDepth, &info.ResponderDepth
 	}
-	// A message names the first PSN that its sender expects to receive.
+	// A handshake message names the first packet sequence number (PSN) that its sender expects to
+	// receive, so we start sending at the peer's.
 	attr.SendPSN = &peer.PSN
 	t.introduce(t.peerNamed(x, peer.GUID))
 	if owner := t.eng.Owner(t.offer.QPN); owner != nil {
@@ -140,8 +142,8 @@ func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info ConnInfo) error {
 // standardPeer is shared by all connections to devices without extensions.
 var standardPeer path.Peer
 
-// peerNamed returns what is known of the life of the peer that a GUID names, or nil if the
-// queue pair will have to ask.
+// peerNamed returns what is known about the peer that has a GUID (a device's identifier), or nil if
+// the queue pair will have to ask the peer. What the peer said before a restart does not count.
 func (t *terms) peerNamed(x *cm.Exchange, guid mad.GUID) *path.Peer {
 	if !cm.IsMarked(guid) {
 		return &standardPeer

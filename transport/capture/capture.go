@@ -1,10 +1,10 @@
-// Package capture records the packets of a device or a test network in a pcapng
-// file, for Wireshark and "roce decode". It needs no privilege.
+// Package capture records the packets of a device or a test network in a pcapng file, for Wireshark
+// and "roce decode". It needs no privilege.
 //
-// A socket does not show IP and UDP headers, so each record has them rebuilt.
-// Wireshark knows RoCE only by its port: a packet with port 4791 at neither end
-// is recorded as sent to 4791, with its ICRC adjusted to match and the true port
-// in the record's comment.
+// A socket does not show IP and UDP headers, so the package rebuilds them for each record.
+// Wireshark recognises RoCE (RDMA over UDP) only by its port, 4791. A packet with that port at
+// neither end is therefore recorded as sent to 4791, with the true port in the record's comment.
+// The packet's own checksum, the ICRC, covers the ports, so it is adjusted to match.
 package capture
 
 import (
@@ -18,8 +18,8 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// queueLimit bounds the bytes that wait for the disk. As many again may be on
-// their way to it.
+// queueLimit bounds the bytes that wait to be written. The write that is under way may hold as many
+// again.
 const queueLimit = 16 << 20
 
 // A Writer writes a capture in the background. It is safe for concurrent use.
@@ -47,8 +47,8 @@ type Stats struct {
 	Dropped uint64 // because the output was too slow, had failed or was closed
 }
 
-// Create starts a capture in the named file, replacing its contents. Packets
-// hold keys and data, so only the user can read the file.
+// Create starts a capture in the named file, replacing its contents. Packets hold memory keys and
+// data, so the file is made readable only by its owner.
 func Create(name string) (*Writer, error) {
 	file, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
@@ -60,8 +60,8 @@ func Create(name string) (*Writer, error) {
 	return start(file, file), nil
 }
 
-// claim makes a file that may have existed private, and only then empties it.
-// It leaves pipes and devices alone.
+// claim makes a file private, and only then empties it, since the file may have existed with wider
+// permissions. It leaves pipes and devices alone.
 func claim(file *os.File) error {
 	info, err := file.Stat()
 	if err != nil || !info.Mode().IsRegular() {

@@ -18,7 +18,8 @@ var le = binary.LittleEndian
 
 func beginBlock(b []byte, kind uint32) []byte { return le.AppendUint32(le.AppendUint32(b, kind), 0) }
 
-// endBlock ends the options of the block that begins at b[start], and the block.
+// endBlock ends the list of options of the block that begins at b[start], and then the block
+// itself.
 func endBlock(b []byte, start int) []byte {
 	b = appendOption(b, pcap.OptionEnd, nil)
 	length := uint32(len(b) - start + 4)
@@ -94,10 +95,10 @@ func (e *encoder) appendPacket(b []byte, at time.Time, d packet.Datagram) []byte
 	return endBlock(b, start)
 }
 
-// redirect changes the ICRC in payload, a copy of d's, by just as much as
-// sending it to dst would. So a wrong ICRC stays wrong.
+// redirect changes the ICRC in payload, which is a copy of d's payload, by just as much as sending
+// the packet to dst would. A wrong ICRC therefore stays wrong.
 func (e *encoder) redirect(payload []byte, d packet.Datagram, dst netip.AddrPort) {
-	if len(payload) < packet.MinLen || link.IsTranslated(payload) { // whose ICRC covers no port
+	if len(payload) < packet.MinLen || link.IsTranslated(payload) { // the ICRC for NAT covers no port
 		return
 	}
 	field := payload[len(payload)-4:]

@@ -22,24 +22,25 @@ const (
 	allRights = mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead | mr.RemoteAtomic | mr.WindowBind | mr.FlushGlobal
 )
 
-// An EndConfig says how to make an [End]. The zero EndConfig gives an RC queue
-// pair with the engine's defaults.
+// An EndConfig says how to make an [End]. The zero EndConfig gives a reliable connection (RC) queue
+// pair with default settings.
 type EndConfig struct {
 	_ struct{} // keyed literals only
 
-	// Device is used if the host has no open device yet; otherwise the end
-	// shares the oldest. An empty Addr means the host's first address. With
-	// NoExtensions the end stands in for a standard peer.
+	// Device is used if the host has no open device yet; otherwise the end shares the host's oldest
+	// device. An empty Addr means the host's first address. With NoExtensions the end stands in for
+	// a standard peer.
 	Device transport.Config
 
-	QP   qp.Config // without CQs, it gets two new ones with room for all its work
+	QP   qp.Config // if it names no CQs, the end gets two with room for all its work
 	Attr qp.Attr   // for [Connect]
 
 	Size   int       // of the buffer; default 64 KiB
 	Region mr.Config // of the buffer; a zero Access grants all but FlushPersistent
 }
 
-// An End is a queue pair with all that it needs.
+// An End is a queue pair with all that it needs: a device, a protection domain, completion queues
+// (CQs), and a buffer that is registered as a region.
 type End struct {
 	Network *Network
 	Host    *Host
@@ -49,8 +50,8 @@ type End struct {
 	SendCQ, RecvCQ *qp.CQ
 	QP             *qp.QP
 
-	// Buf is the memory of Region. As with any region, touch it only where a
-	// completion or [mr.Region.Do] orders that against the engine.
+	// Buf is the memory of Region. As with any region, touch it only when a completion has shown
+	// that the device is done with it, or within [mr.Region.Do].
 	Buf    []byte
 	Region *mr.Region
 
@@ -71,7 +72,7 @@ func (n *Network) Pair(cfg EndConfig) (a, b *End) {
 	return a, b
 }
 
-// NewEnd returns an end whose queue pair is in RESET.
+// NewEnd returns an end that is not connected: its queue pair is in the state RESET.
 func (h *Host) NewEnd(cfg EndConfig) *End {
 	n := h.net
 	n.t.Helper()
@@ -90,7 +91,7 @@ func (h *Host) NewEnd(cfg EndConfig) *End {
 	n.check("NewEnd", err)
 
 	size := cmp.Or(cfg.Size, defaultSize)
-	e.Buf = make([]byte, size, (size+15)&^15) // whole words, so that it starts on one
+	e.Buf = make([]byte, size, (size+15)&^15) // this capacity makes the buffer 8-byte aligned
 	cfg.Region.Access = cmp.Or(cfg.Region.Access, allRights)
 	e.Region, err = e.PD.Register(e.Buf, cfg.Region)
 	n.check("NewEnd", err)
@@ -113,8 +114,9 @@ func (e *End) newCQ(depth int) *qp.CQ {
 	return cq
 }
 
-// Connect takes two ends from RESET or INIT to RTS, towards each other, each
-// with its own [EndConfig.Attr]. UD ends just become ready.
+// Connect connects two ends to each other, each with its own [EndConfig.Attr]. That takes their
+// queue pairs from RESET or INIT to RTS (ready to send). Datagram (UD) ends have no peer, and just
+// become ready.
 func Connect(a, b *End) {
 	n := a.Network
 	n.t.Helper()

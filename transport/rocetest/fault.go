@@ -15,13 +15,13 @@ type Fault struct {
 
 	Status qp.Status // any of package qp's but Success
 
-	// After lets the request take effect at the peer first, as when only the
-	// acknowledgement is lost; so may requests behind it. Otherwise none of it
-	// is sent.
+	// After lets the request take effect at the peer before it fails, as when only the
+	// acknowledgement is lost. Later requests may then take effect too. Without After, none of the
+	// request is sent.
 	After bool
 
-	// If picks the request; nil takes the next. It runs within the engine, perhaps
-	// within the post, and must not block or call the host or its devices.
+	// If picks the request; nil takes the next one. It runs within the device, perhaps during the
+	// call that posts the request, and must not block or call the host or its devices.
 	If func(WorkRequest) bool
 }
 
@@ -34,13 +34,12 @@ type WorkRequest struct {
 	Op  qp.Opcode
 }
 
-// FailNext makes the next matching request of any queue pair on the host fail.
-// The rest is real: the queue pair enters ERR (SQE for UC and UD) and flushes.
-// For RemoteInvalidRequest, RemoteAccessError and RemoteOperationError, the
-// peer's RC queue pair follows a moment later, with the event that belongs to
-// the status.
+// FailNext makes the next matching request of any queue pair on the host fail. The consequences are
+// those of a real failure: the queue pair enters ERR (SQE for UC and UD) and flushes its other
+// requests. For RemoteInvalidRequest, RemoteAccessError and RemoteOperationError, the peer's RC
+// queue pair fails a moment later, with the event that belongs to the status.
 //
-// Several faults may be pending, and each strikes once.
+// Several faults may be pending, and each applies to one request.
 func (h *Host) FailNext(f Fault) {
 	if f.Status == qp.Success || f.Status > qp.RNRRetryExceeded || f.Status == unusedStatus {
 		h.net.t.Helper()
@@ -51,7 +50,7 @@ func (h *Host) FailNext(f Fault) {
 	h.faults = append(h.faults, f)
 }
 
-// unusedStatus is LOC_EEC_OP_ERR, of a transport that RoCE lacks.
+// unusedStatus is LOC_EEC_OP_ERR, which belongs to a transport that RoCE lacks.
 const unusedStatus = 3
 
 func (h *Host) intercept(r engine.Request) engine.Fault {

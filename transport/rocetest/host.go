@@ -78,9 +78,8 @@ func (h *Host) SetAddrs(addrs ...string) {
 	h.net.check("SetAddrs", h.sim.SetAddresses(h.net.parse(addrs)...))
 }
 
-// SetInbound describes the last stretch to the host, which every packet for it
-// crosses after its own link. With a Bandwidth it is a bottleneck that all
-// senders share.
+// SetInbound describes the host's inbound link, which every packet for the host crosses after the
+// link from its sender. With a Bandwidth it is a bottleneck that all senders share.
 func (h *Host) SetInbound(l Link) {
 	h.net.t.Helper()
 	h.sim.SetInbound(h.net.faults(l))
@@ -101,8 +100,8 @@ func (h *Host) Open(cfg transport.Config) *transport.Device {
 	return dev
 }
 
-// Crash cuts the host's power: its devices close without a word to their peers,
-// and what is sent to it vanishes. Its pending faults are forgotten.
+// Crash simulates a loss of power: the host's devices close without telling their peers, and
+// packets that are sent to the host are lost. Its pending faults are forgotten.
 func (h *Host) Crash() {
 	h.sim.Crash()
 	h.mu.Lock()
@@ -114,8 +113,8 @@ func (h *Host) Crash() {
 	}
 }
 
-// Restart brings a crashed host back, with its addresses and links and no
-// devices. New ones draw new keys and numbers.
+// Restart brings a crashed host back, with its addresses and links and no devices. Devices that are
+// opened afterwards choose new keys and numbers.
 func (h *Host) Restart() { h.sim.Restart() }
 
 // open returns the devices that have not been closed, oldest first.

@@ -4,15 +4,17 @@ import (
 	"net/netip"
 )
 
-// Masquerade puts the host behind NAT. What it sends to other hosts, except in answer to them,
-// then comes from a random port of public, an IP address that no host has. Several may share it.
+// Masquerade puts the host behind NAT. The packets that it sends to other hosts, except in answer
+// to them, then come from a random port of public, which must be an IP address that no host has.
+// Several hosts may share one public address.
 func (h *Host) Masquerade(public string) {
 	h.net.t.Helper()
 	h.sim.Masquerade(h.net.parse([]string{public})[0])
 }
 
-// Forward makes addr, which is IP:UDPPORT, a published port or a service address. The packets from
-// each new address and port go to the next of servers, which have the same form.
+// Forward makes addr, which is IP:UDPPORT, lead to servers, which have the same form. It models a
+// container's published port or a load balancer. Each new source address and port is assigned to
+// the next server in turn.
 func (n *Network) Forward(addr string, servers ...string) {
 	n.t.Helper()
 	var all []netip.AddrPort
@@ -27,5 +29,5 @@ func (n *Network) Forward(addr string, servers ...string) {
 	n.sim.Forward(all[0], all[1:])
 }
 
-// ForgetMappings has every NAT lose its state, as one does that restarts.
+// ForgetMappings makes every NAT lose its mappings, as if it had restarted.
 func (n *Network) ForgetMappings() { n.sim.ForgetMappings() }

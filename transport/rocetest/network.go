@@ -17,24 +17,24 @@ import (
 	"github.com/goroce/roce/packet/mad"
 )
 
-// seedVariable names the environment variable that outranks Config.Seed.
+// seedVariable names the environment variable that overrides Config.Seed.
 const seedVariable = "ROCETEST_SEED"
 
 // Config configures a Network. The zero Config is a perfect network.
 type Config struct {
 	_ struct{} // keyed literals only
 
-	// Seed decides faults, keys, addresses of regions, QP numbers and first
-	// PSNs. Zero picks a new one for each run. The environment variable
-	// ROCETEST_SEED outranks it.
+	// Seed decides faults, keys, addresses of regions, queue pair numbers and first packet sequence
+	// numbers. Zero picks a new seed for each run. The environment variable ROCETEST_SEED overrides
+	// it.
 	Seed uint64
 
 	// Link describes each direction between two hosts, until [Network.SetLink]
 	// says otherwise.
 	Link Link
 
-	// Tap sees every datagram as it is sent, whatever befalls it later, one
-	// call at a time. It must not keep the payload, block or call the network.
+	// Tap sees every datagram as it is sent, even one that is lost later, one call at a time. It
+	// must not keep the payload, block or call the network.
 	Tap func(packet.Datagram)
 }
 
@@ -55,16 +55,17 @@ type Link struct {
 
 	MTU int // the largest IP packet; 0 for 9000
 
-	// HiddenMTU is the largest IP packet that a hop on the way passes. Larger ones vanish,
-	// and unlike MTU nothing tells the hosts of it. It is 0 for no such hop.
+	// HiddenMTU is the largest IP packet that a hop on the way passes. Larger packets vanish. The
+	// hosts know of MTU, but nothing tells them of this limit. It is 0 for no such hop.
 	HiddenMTU int
 
-	// LossBurst is the mean length of a run of lost packets. Loss stays the share of all
-	// that are lost. With 0 or 1, each packet has its own luck.
+	// LossBurst is the mean length of a run of lost packets. Loss is still the share of all packets
+	// that are lost. With 0 or 1, packets are lost independently.
 	LossBurst int
 
-	// A packet that Reorder picks is overtaken by ReorderBy others, if they follow closely;
-	// 0 for one. Or it arrives ReorderDelay late, however many pass it meanwhile.
+	// A packet that Reorder picks is overtaken by ReorderBy others, if they follow closely; 0 means
+	// one. If ReorderDelay is set instead, the packet arrives that much later, however many pass it
+	// meanwhile.
 	ReorderBy    int
 	ReorderDelay time.Duration
 }
@@ -81,7 +82,7 @@ type Stats struct {
 
 	Duplicated uint64
 	Reordered  uint64
-	Marked     uint64 // with CE
+	Marked     uint64 // with ECN's "congestion experienced" (CE)
 }
 
 // A Network is a set of hosts that can all reach each other.
@@ -114,8 +115,8 @@ func NewNetwork(t testing.TB, cfg Config) *Network {
 	return n
 }
 
-// cleanup runs f when the test ends. The report comes before the first f, so
-// that farewells do not crowd out the packets that matter.
+// cleanup runs f when the test ends. A failed test's report is logged before the first f runs, so
+// that the packets of closing do not push the interesting ones out of the history.
 func (n *Network) cleanup(f func()) {
 	n.t.Cleanup(func() {
 		if n.t.Failed() && !n.reported.Swap(true) {
@@ -166,9 +167,9 @@ func (n *Network) Seed() uint64 { return n.seed }
 // Stats returns the counts so far.
 func (n *Network) Stats() Stats { return Stats(n.sim.Stats()) }
 
-// SetLink describes the direction from one host to another, for the packets
-// sent from now on. A nil host stands for each other host; the setting that
-// names more hosts wins, and then the one that names the sender.
+// SetLink describes the direction from one host to another, for the packets sent from now on. A nil
+// host stands for every other host. If several settings apply, the one that names more hosts wins,
+// and then the one that names the sender.
 func (n *Network) SetLink(from, to *Host, l Link) {
 	n.t.Helper()
 	n.sim.SetFaults(n.own(from), n.own(to), n.faults(l))

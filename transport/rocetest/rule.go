@@ -22,10 +22,12 @@ type Match struct {
 
 	From, To *Host // nil for any
 
-	// If narrows the choice; see [ACK], [NAK], [Opcode] and [CM]. It is called
-	// as [Config.Tap] is, and must not change or keep the packet. Without it, a rule
-	// passes over the hellos that devices send to QP 0, unless its Count is [All]. It cannot see
-	// into encrypted packets, so pick those without it.
+	// If narrows the choice; see [ACK], [NAK], [Opcode] and [CM]. It is called as [Config.Tap] is,
+	// and must not change or keep the packet. It cannot see into encrypted packets, so leave it nil
+	// to pick those.
+	//
+	// If it is nil and Count is not [All], the rule skips hellos, which are the packets to QP 0 by
+	// which devices learn of each other's extensions.
 	If func(*packet.Packet) bool
 
 	Nth   int // the first matching packet to pick, counting from 1; 0 for the next
@@ -37,7 +39,7 @@ func ACK(p *packet.Packet) bool {
 	return p.Opcode == packet.RCAcknowledge && p.AETH.Syndrome.IsACK()
 }
 
-// NAK reports whether p is a negative acknowledgement, RNR included.
+// NAK reports whether p is a negative acknowledgement, including "receiver not ready" (RNR).
 func NAK(p *packet.Packet) bool {
 	return p.Opcode == packet.RCAcknowledge && !p.AETH.Syndrome.IsACK()
 }
@@ -54,8 +56,8 @@ func CM[M mad.Message](p *packet.Packet) bool {
 	return ok
 }
 
-// A Rule acts on the packets that its [Match] picks, before they meet the link.
-// Each rule counts for itself; if several pick one packet, the oldest acts.
+// A Rule acts on the packets that its [Match] picks, before they enter the link. Each rule keeps
+// its own count; if several pick one packet, the oldest rule acts.
 type Rule struct{ sim *simnet.Rule }
 
 // Drop makes the packets that m picks vanish.
@@ -70,8 +72,8 @@ func (n *Network) Duplicate(m Match) *Rule {
 	return n.addRule(simnet.Duplicate, m)
 }
 
-// Hold keeps the packets that m picks until [Rule.Release]. Others pass them,
-// and that includes retransmissions unless m picks those too.
+// Hold keeps the packets that m picks until [Rule.Release]. Other packets overtake them, and that
+// includes retransmissions unless m picks those too.
 func (n *Network) Hold(m Match) *Rule {
 	n.t.Helper()
 	return n.addRule(simnet.Hold, m)

@@ -8,25 +8,26 @@ import (
 )
 
 // maxWaiting is how many streams on trunks may wait for a place in one backlog. The clients of
-// further ones are sent to the connection manager, where they keep asking.
+// further streams are told to dial through the connection manager, where they keep repeating their
+// requests.
 const maxWaiting = 1 << 14
 
 // A backlog holds the streams that a listener has opened and its owner has not yet accepted,
 // and the line of those that wait for a place among them. It is safe for concurrent use.
 type backlog struct {
-	arrived chan struct{} // a baton that callers of take pass on
+	arrived chan struct{} // wakes one caller of take, which wakes the next if more is ready
 
 	mu        sync.Mutex
-	free      int // places
+	free      int // how many places are free
 	ready     []*Conn
 	waiting   []applicant
 	admitting bool // a goroutine is serving that line
 	closed    bool
 }
 
-// An applicant is a dial that needs a place.
+// An applicant is a dial that needs a place in the backlog.
 type applicant struct {
-	admit  func()        // is called when it has one, which fill must then end
+	admit  func()        // is called when there is a place; a call of fill must follow
 	stream *trunk.Stream // nil for the connection manager's next request
 }
 
@@ -53,7 +54,8 @@ func (b *backlog) pop() applicant {
 	return a
 }
 
-// admit gives the free places to those that wait. It releases the lock for each.
+// admit gives the free places to the applicants that wait. It releases the lock while it calls
+// each.
 func (b *backlog) admit() {
 	if b.admitting {
 		return
@@ -95,7 +97,7 @@ func (b *backlog) signal() {
 	}
 }
 
-// take waits for the next stream. It returns nil once closed is.
+// take waits for the next stream. It returns nil once the channel closed has been closed.
 func (b *backlog) take(closed <-chan struct{}) *Conn {
 	for {
 		select {
@@ -128,7 +130,8 @@ func (b *backlog) tryTake() *Conn {
 	return c
 }
 
-// close aborts the streams that were not accepted, and sends those in line away.
+// close aborts the streams that were not accepted, and refers the waiting ones to the connection
+// manager.
 func (b *backlog) close() {
 	b.mu.Lock()
 	ready, waiting := b.ready, b.waiting

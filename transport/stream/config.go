@@ -19,22 +19,22 @@ const defaultWindow = 2 << 20
 type Config struct {
 	_ struct{} // keyed literals only
 
-	// Window is how many bytes may wait for Read, and how many written ones may wait
-	// to be acknowledged, from 4 KiB to 1 GiB. Only those that do wait take memory. The
-	// default is 2 MiB, and grows up to 64 MiB where a long path needs that. It is also
-	// subject to the device's [transport.Limits].UnreadMemory.
+	// Window is how many received bytes may wait for Read, and how many written bytes may wait to
+	// be acknowledged, from 4 KiB to 1 GiB. Only the bytes that do wait take memory. The default
+	// window is 2 MiB, and grows up to 64 MiB where a long path needs that. The default window is
+	// also subject to the device's [transport.Limits].UnreadMemory.
 	Window int
 
 	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
 	PeerTimeout *time.Duration
 
-	// BackgroundClose has Close return at once, as TCP's does, while the device
-	// delivers what was written. Closing the device cuts that off, so end the
-	// program with [transport.Device.Shutdown].
+	// BackgroundClose makes Close return at once, as TCP's does, while the device delivers what was
+	// written. Closing the device cuts that delivery off, so end the program with
+	// [transport.Device.Shutdown].
 	BackgroundClose bool
 
-	// Attr is for the queue pairs, as in [transport.QPConnConfig]. Streams share those
-	// only if they have the same Attr and PeerTimeout.
+	// Attr is for the queue pairs, as in [transport.QPConnConfig]. Streams share queue pairs only
+	// if they have the same Attr and PeerTimeout.
 	Attr qp.Attr
 }
 
@@ -51,8 +51,8 @@ func (cfg Config) options() trunk.Options {
 	return trunk.Options{Window: cfg.window(), Fixed: cfg.Window != 0}
 }
 
-// trunkSettings is the part of a Config that all streams on a trunk have in common, in a form
-// that can be compared, and that does not change with what the Config points to.
+// trunkSettings is the part of a Config that all streams on a trunk have in common. It is a string
+// so that it can be compared, and does not change with what the Config points to.
 type trunkSettings string
 
 func (cfg Config) trunkSettings() trunkSettings {

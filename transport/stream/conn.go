@@ -16,7 +16,7 @@ import (
 	"github.com/goroce/roce/transport/stream/internal/pipe"
 )
 
-// ErrProtocol means that the peer is no stream, or has broken the framing.
+// ErrProtocol means that the peer does not speak the stream protocol, or has violated it.
 var ErrProtocol = framing.ErrProtocol
 
 // linger is how often Close checks that the peer is still acknowledging data.
@@ -32,13 +32,13 @@ type end interface {
 	Stats() qp.Stats
 	TLS() *tls.ConnectionState
 
-	// CloseWrite sends the end after what has been written.
+	// CloseWrite sends an end-of-stream mark after what has been written.
 	CloseWrite() error
 
 	// Flush begins to close. Its channel is closed once all is acknowledged, or never will be.
 	Flush() <-chan struct{}
 
-	// Progress returns a number that changes for as long as that gets on.
+	// Progress returns a number that keeps changing while written data is being acknowledged.
 	Progress() uint64
 
 	// Undelivered returns how many written bytes the peer is not known to have, and why the
@@ -48,7 +48,7 @@ type end interface {
 	// Release ends the stream at once, and frees everything. It may be called again.
 	Release()
 
-	// Confirm waits until the peer has heard of Release.
+	// Confirm waits until the peer has confirmed the end that Release began.
 	Confirm(context.Context)
 }
 
@@ -68,7 +68,7 @@ type Conn struct {
 	unregister func()
 }
 
-// newConn takes over e, and calls released when that has been, perhaps more than once. It
+// newConn takes over e. It calls released, perhaps more than once, when e has been released. It
 // fails if the device is shutting down.
 func newConn(dev *transport.Device, cfg Config, e end, released func()) (_ *Conn, err error) {
 	c := &Conn{end: e, released: released, backgroundClose: cfg.BackgroundClose}
@@ -113,13 +113,13 @@ func (c *Conn) CloseWrite() error {
 	return c.wrap("close", c.end.CloseWrite())
 }
 
-// Close ends waiting calls at once, waits for the peer to acknowledge what was
-// written, and disconnects. The peer's program need not be reading, unless its
-// device is at its limit of unread data. Close gives up after 5 s without progress. If
-// data is left, the error matches [transport.ErrUndelivered], and the peer reads an error
-// instead of [io.EOF].
+// Close ends waiting calls at once, waits for the peer to acknowledge what was written, and
+// disconnects. The peer's program need not be reading, unless its device is at its limit of unread
+// data. Close gives up after 5 s without progress. If data is left, the error matches
+// [transport.ErrUndelivered], and the peer reads an error instead of [io.EOF].
 //
-// With [Config.BackgroundClose] it returns at once, and the rest goes on unseen.
+// With [Config.BackgroundClose] it returns at once, and does the rest in the background without
+// reporting errors.
 func (c *Conn) Close() error {
 	flushed, first := c.refuseCalls()
 	switch {
@@ -150,7 +150,7 @@ func (c *Conn) linger(flushed <-chan struct{}) error {
 	}
 }
 
-// Shutdown is [Conn.Close] with the patience of ctx. It also waits for the peer to
+// Shutdown is like [Conn.Close], but waits for as long as ctx allows. It also waits for the peer to
 // confirm the disconnection.
 func (c *Conn) Shutdown(ctx context.Context) error {
 	flushed, first := c.refuseCalls()
@@ -166,18 +166,18 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 }
 
 func (c *Conn) shutDownWithDevice(ctx context.Context) error {
-	_ = c.Shutdown(ctx) // which says nothing of the data if the owner is closing it too
+	_ = c.Shutdown(ctx) // its error misses lost data if the owner is closing c too
 	return c.undelivered(ctx.Err())
 }
 
-// refuseCalls begins to close, and reports whether it is the first to.
+// refuseCalls begins to close the stream, and reports whether this is the first call to do so.
 func (c *Conn) refuseCalls() (flushed <-chan struct{}, first bool) {
 	c.reads.Close()
 	first = c.writes.Close()
 	return c.end.Flush(), first
 }
 
-// finish completes a close, which has run out of patience if there is a cause.
+// finish completes a close. If the close gave up waiting, cause says why.
 func (c *Conn) finish(first bool, cause error) error {
 	c.abort()
 	if !first {
@@ -186,8 +186,8 @@ func (c *Conn) finish(first bool, cause error) error {
 	return c.undelivered(cause)
 }
 
-// undelivered reports the data that a closed stream has left, because of cause or
-// else of whatever ended the connection.
+// undelivered returns an error if the closed stream has left data undelivered. The error wraps
+// cause or, if cause is nil, the reason why the connection ended.
 func (c *Conn) undelivered(cause error) error {
 	if n, ended := c.end.Undelivered(); n > 0 {
 		return c.wrap("close", fmt.Errorf("%w (the last %d bytes): %w", transport.ErrUndelivered, n, cmp.Or(cause, ended)))

@@ -36,8 +36,8 @@ func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Confi
 	return c, nil
 }
 
-// dial opens a stream on a trunk that exists, or else has the connection manager make one.
-// Of dials that come together only one does that, and the others wait for its trunk.
+// dial opens a stream on an existing trunk, or else makes a trunk through the connection manager.
+// Of several concurrent dials only one makes the trunk, and the others wait for it.
 func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (end, error) {
 	targets, err := dev.Resolve(ctx, addr)
 	if err != nil || len(targets) == 0 || ctx.Err() != nil {
@@ -79,10 +79,12 @@ func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 	}
 }
 
-// explorePatience is how long a dial waits for a further server, when it could use one that it has.
+// explorePatience is how long a dial waits for a further server behind a forwarded address, when it
+// could use a trunk that it has already.
 const explorePatience = time.Second
 
-// explore makes an attempt that is only to find another server, and returns nil if that fails.
+// explore dials a forwarded address again, in the hope of reaching another server. It returns nil
+// if the dial fails.
 func explore(ctx context.Context, dev *transport.Device, addr string, cfg Config, a *attempt) end {
 	patience := explorePatience
 	if deadline, ok := ctx.Deadline(); ok {
@@ -113,7 +115,7 @@ func opError(op string, source, addr net.Addr, err error) error {
 	return &net.OpError{Op: op, Net: transport.Addr{}.Network(), Source: source, Addr: addr, Err: err}
 }
 
-// A timeoutError is for [net.OpError.Timeout], which does not unwrap.
+// A timeoutError makes [net.OpError.Timeout] report true, since that method does not unwrap errors.
 type timeoutError struct{ error }
 
 func (timeoutError) Timeout() bool   { return true }

@@ -10,8 +10,9 @@ import (
 	"github.com/goroce/roce/transport/stream/internal/trunk"
 )
 
-// This file is how dials find the trunks of their device, and trunks its listeners. An entry
-// lasts only as long as what it names, so a closed device leaves nothing here.
+// This file lets dials find the trunks of their device, and lets trunks find the device's
+// listeners. An entry lasts only as long as its trunk or listener, so a closed device leaves
+// nothing here.
 
 var (
 	trunks    = trunkDirectory{open: make(map[trunkKey][]*trunk.Trunk), pending: make(map[attemptKey]*attempt), fruitless: make(map[trunkKey]int)}
@@ -28,15 +29,15 @@ type trunkKey struct {
 
 type attemptKey struct {
 	trunkKey
-	port uint16 // since a listener that is slow to answer must not hold up dials to another
+	port uint16 // a listener that is slow to answer must not hold up dials to another
 }
 
 // An attempt is a handshake that other dials may wait for.
 type attempt struct {
 	key  attemptKey
-	done chan struct{} // guards the rest
+	done chan struct{} // is closed once the fields below may be read
 
-	tryAgain bool // it has made a trunk, or was given up for reasons of its own
+	tryAgain bool // it has made a trunk, or its failure says nothing about the peer
 	err      error
 }
 
@@ -47,13 +48,17 @@ type trunkDirectory struct {
 	fruitless map[trunkKey]int // tries since the last that found a server
 }
 
-// A forwarded address may lead to further servers, so dials to it make new trunks until so many
-// in a row have found none. A server among five that is chosen at random is missed 3 times in 100.
+// A forwarded address, such as a load balancer's, may lead to several servers. Dials to it
+// therefore make new trunks until fruitlessTries in a row have found no new server. If each try
+// reaches one of five servers at random, a given server is missed 3 times in 100.
 const fruitlessTries = 16
 
-// next returns a trunk to one of the targets that has not been tried. If there is none it
-// returns the attempt to make one, and whether that is the caller's to make and finish. With
-// both a trunk and an attempt, the caller is to look for another server, and fall back on the trunk.
+// next tells a dial how to reach one of the targets. There are three cases:
+//
+//   - With only a trunk, which is not among those tried, the caller is to use that trunk.
+//   - With only an attempt, the caller is to make and finish the attempt if leads is set, and
+//     otherwise to wait for it.
+//   - With both, the caller is to look for another server, and to fall back on the trunk.
 func (d *trunkDirectory) next(dev *transport.Device, targets []transport.Addr, host string, settings trunkSettings, tried []*trunk.Trunk) (t *trunk.Trunk, _ *attempt, leads bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -93,7 +98,8 @@ func (d *trunkDirectory) finish(a *attempt, tryAgain bool, err error) {
 	close(a.done)
 }
 
-// hostIn returns the host of an address that has been dialled. It is never empty.
+// hostIn returns the host of an address that has been dialled. The result includes the colon, so it
+// is never empty.
 func hostIn(addr string) string { return addr[:strings.LastIndexByte(addr, ':')+1] }
 
 // start starts a client's trunk, and lists it until it ends.
@@ -141,7 +147,8 @@ func (d *listenerDirectory) remove(l *listener) {
 	removeFrom(d.byPort, portKey{l.dev, l.requests.Addr().Port}, l)
 }
 
-// door returns what a server's trunk with some settings calls for each stream that is opened.
+// door returns the function that a server's trunk with these settings calls for each new stream.
+// That function hands the stream to its listener.
 func (d *listenerDirectory) door(dev *transport.Device, settings trunkSettings) func(*trunk.Stream) {
 	return func(s *trunk.Stream) {
 		if l := d.find(dev, s, settings); l != nil {

@@ -16,7 +16,7 @@ func fatalIf(err error) {
 	}
 }
 
-// A byte stream. One device plays both hosts.
+// This example sends bytes over a stream. One device acts as both hosts.
 func Example() {
 	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0"})
 	fatalIf(err)

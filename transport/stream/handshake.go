@@ -12,8 +12,9 @@ import (
 	"github.com/goroce/roce/transport/stream/internal/trunk"
 )
 
-// This file is the handshake through the connection manager, in which the two ends choose a
-// version of the framing. Either way it opens one stream.
+// This file has the handshake through the connection manager, in which the two ends choose a
+// version of the framing. In version 1 a stream has a queue pair and a ring buffer of its own, and
+// in version 2 streams share a trunk. Either way the handshake opens one stream.
 
 // An offer is a queue pair that is not connected yet, and what is prepared on it: a ring for
 // version 1, a trunk for version 2, or both until the client knows the server's choice.
@@ -121,14 +122,18 @@ func connect(ctx context.Context, dev *transport.Device, addr string, cfg Config
 func (l *listener) handshake(ctx context.Context, r *transport.Request, later *porch) end {
 	theirs, err := framing.ParseHello(r.Info().PrivateData)
 	if err != nil {
-		_ = r.Reject(framing.Hello{Version: framing.Shared}.Encode()) // unless it has been withdrawn
+		// The rejection tells the peer which framing this end speaks. It fails only if the request
+		// has been withdrawn.
+		_ = r.Reject(framing.Hello{Version: framing.Shared}.Encode())
 		return nil
 	}
 	e, err := l.accept(ctx, r, theirs, later)
 	if errors.Is(err, transport.ErrLimit) {
-		_ = r.RejectAsFull() // unless it has been withdrawn
+		_ = r.RejectAsFull() // fails only if the request has been withdrawn
 	} else if err != nil {
-		_ = r.Reject(nil) // unless it is decided already; a hello would blame the peer's
+		// This does nothing if the request is decided already. The rejection carries no hello,
+		// since one would suggest that the peer's hello was at fault.
+		_ = r.Reject(nil)
 	}
 	return e
 }

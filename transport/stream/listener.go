@@ -20,13 +20,13 @@ type ListenConfig struct {
 	// Allow is as in [transport.ListenConfig].
 	Allow []netip.Prefix
 
-	// Backlog is how many connections may wait for Accept; default 128. The peers of
-	// further ones keep asking.
+	// Backlog is how many connections may wait for Accept; default 128. Further dials are not
+	// refused, but wait.
 	Backlog int
 
-	// PerPeer is how many streams one IP address may have until this end closes them, and how
-	// many of its devices may be connected; by default any number. Further dials fail with
-	// [transport.ErrFull].
+	// PerPeer is how many streams one IP address may have, and how many of its devices may be
+	// connected; by default any number. A stream counts until this end closes it. Further dials
+	// fail with [transport.ErrFull].
 	PerPeer int
 
 	// Conn holds the settings of the connections that Accept returns.
@@ -59,7 +59,7 @@ func Listen(dev *transport.Device, addr string) (net.Listener, error) {
 func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Listener, err error) {
 	l := &listener{dev: dev, cfg: cfg.Conn, settings: cfg.Conn.trunkSettings(), allow: slices.Clone(cfg.Allow)}
 	if err = cfg.Conn.check(); err == nil {
-		// Conn has the attributes checked now, and their MTU negotiated.
+		// Passing the attributes in Conn makes the device check them now, and negotiate their MTU.
 		l.requests, err = dev.ListenWith(addr, transport.ListenConfig{
 			Allow: cfg.Allow, Backlog: cfg.Backlog, PerPeer: cfg.PerPeer, Conn: transport.ConnConfig{Attr: cfg.Conn.Attr},
 		})
@@ -90,7 +90,7 @@ func (l *listener) answerRequests(ctx context.Context) {
 		}
 		giveBack := l.quota.take(r.Info().Remote.Device.Addr())
 		if giveBack == nil {
-			_ = r.RejectAsFull() // unless it has been withdrawn
+			_ = r.RejectAsFull() // fails only if the request has been withdrawn
 			continue
 		}
 		placed := make(chan struct{})
@@ -108,8 +108,8 @@ func (l *listener) answerRequests(ctx context.Context) {
 	}
 }
 
-// takes reports whether a stream on a trunk with these settings is one for this listener. What
-// is not goes to the connection manager, so all refusals come from there.
+// takes reports whether this listener accepts a stream on a trunk with these settings. Any other
+// stream is referred to the connection manager, so that all refusals come from there.
 func (l *listener) takes(s *trunk.Stream, settings trunkSettings) bool {
 	select {
 	case <-l.requests.Done():
@@ -122,7 +122,8 @@ func (l *listener) takes(s *trunk.Stream, settings trunkSettings) bool {
 		(len(l.allow) == 0 || slices.ContainsFunc(l.allow, func(p netip.Prefix) bool { return p.Contains(peer) }))
 }
 
-// offer takes a stream from a trunk. It runs within a step of the trunk, and never waits.
+// offer takes a stream from a trunk. The trunk calls it while handling its traffic, so it never
+// waits.
 func (l *listener) offer(s *trunk.Stream) {
 	l.backlog.join(applicant{stream: s, admit: func() {
 		_, remote := s.Addrs()
@@ -142,7 +143,7 @@ func (l *listener) offer(s *trunk.Stream) {
 func (l *listener) settle(e end, giveBack func()) {
 	var c *Conn
 	if e != nil {
-		c, _ = newConn(l.dev, l.cfg, e, giveBack) // a device that is shutting down has released it
+		c, _ = newConn(l.dev, l.cfg, e, giveBack) // fails, and releases e, if the device is shutting down
 	} else {
 		giveBack()
 	}
@@ -163,7 +164,7 @@ func (l *listener) Accept() (net.Conn, error) {
 }
 
 func (l *listener) Close() error {
-	err := l.requests.Close() // first, so that the peers of the handshakes are told of a refusal
+	err := l.requests.Close() // first, so that peers in mid-handshake are told of a refusal
 	l.cancel()
 	l.workers.Wait()
 	return err

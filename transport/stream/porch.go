@@ -6,8 +6,8 @@ import (
 	"github.com/goroce/roce/transport/stream/internal/trunk"
 )
 
-// A porch holds the streams that come over a new trunk until the one whose handshake made the
-// trunk is in its backlog. Dials that follow one another are so accepted in their order, as
+// A porch holds the streams that come over a new trunk, until the stream whose handshake made the
+// trunk is in the backlog. Dials that follow one another are therefore accepted in their order, as
 // with TCP. It is safe for concurrent use.
 type porch struct {
 	door func(*trunk.Stream)
@@ -17,7 +17,8 @@ type porch struct {
 	opened  bool
 }
 
-// enter runs within a step of the trunk, and never waits.
+// enter holds s back, or passes it on if the porch is open. The trunk calls it while handling its
+// traffic, so it never waits.
 func (p *porch) enter(s *trunk.Stream) {
 	p.mu.Lock()
 	opened, full := p.opened, len(p.waiting) >= maxWaiting

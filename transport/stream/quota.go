@@ -13,8 +13,8 @@ type quota struct {
 	held map[netip.Addr]int
 }
 
-// take returns nil if the peer has its share, and otherwise a function that gives the place back.
-// That may be called again.
+// take counts one more stream for the peer, and returns a function that undoes that, and that may
+// be called more than once. It returns nil if the peer is at its limit.
 func (q *quota) take(peer netip.Addr) (giveBack func()) {
 	if q.most == 0 {
 		return func() {}

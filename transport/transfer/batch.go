@@ -13,7 +13,7 @@ import (
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
-// A Batch is operations that have been submitted together.
+// A Batch is a list of operations that have been submitted together.
 type Batch struct {
 	ops  []Op
 	done chan struct{}
@@ -24,12 +24,13 @@ type Batch struct {
 }
 
 // Submit starts operations, and returns without waiting for any. They take effect in no particular
-// order, except that notices come last. A WRITE may be repeated after a broken connection, so until
-// the batch is done nobody else should write to its range.
+// order, except that notices come last. A WRITE may be repeated after a broken connection, so
+// nobody else should write to its range until the batch is done.
 //
-// Their buffers belong to the batch until it is done, and are never touched after that. If ctx ends,
-// it is done at once, and what has not succeeded fails with the cause. A WRITE that fails may have
-// taken effect in any part, or may yet, but never after a later WRITE to the same [Segment].
+// The operations' buffers belong to the batch until it is done, and are never touched after that.
+// If ctx ends, the batch is done at once, and the operations that have not succeeded fail with the
+// context's cause. Any part of a failed WRITE may have taken effect, or may still do so, but never
+// after a later WRITE to the same [Segment].
 func (c *Client) Submit(ctx context.Context, ops ...Op) *Batch {
 	b := &Batch{ops: slices.Clone(ops), done: make(chan struct{}), results: make([]error, len(ops))}
 	sessions := b.admit(c)
@@ -99,7 +100,7 @@ func (b *Batch) notify(ctx context.Context) {
 	sessions.Wait()
 }
 
-// notifyOne sends the notices for one server, a window at a time.
+// notifyOne sends the notices for one server, at most control.Window at a time.
 func (b *Batch) notifyOne(ctx context.Context, notices []int) {
 	ctx, giveUp := context.WithCancelCause(ctx)
 	defer giveUp(nil)
@@ -136,7 +137,8 @@ func (b *Batch) fail(i int, err error) {
 // Done returns a channel that is closed once every operation has ended.
 func (b *Batch) Done() <-chan struct{} { return b.done }
 
-// Progress returns how many bytes are in place, and how many the READs and WRITEs have in all.
+// Progress returns how many bytes have been transferred, and how many the READs and WRITEs have in
+// all.
 func (b *Batch) Progress() (moved, total int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()

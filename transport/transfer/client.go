@@ -19,12 +19,12 @@ const defaultPatience = 30 * time.Second
 type ClientConfig struct {
 	_ struct{} // keyed literals only
 
-	// Token is for the servers' Authorize, and up to 1,024 bytes long. Unless the device
-	// encrypts, it travels in the clear.
+	// Token is a credential of up to 1,024 bytes, which each server passes to its
+	// [ServerConfig.Authorize]. Unless the device encrypts, it travels in the clear.
 	Token string
 
-	// Patience is how long to try to make a broken connection again, before the operations that
-	// wait for it fail; default 30 s. Later ones try anew.
+	// Patience is how long to try to replace a broken connection before the operations that wait
+	// for it fail; default 30 s. Later operations start a new attempt.
 	Patience time.Duration
 
 	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
@@ -70,7 +70,8 @@ func (c *Client) Open(ctx context.Context, addr, name string) (*Segment, error) 
 			}
 			s.leave()
 		}
-		// An earlier session may have been one with the server's former life.
+		// A session that existed already may date from before a restart of the server, so a new one
+		// is tried.
 		if isNew || !errors.Is(err, ErrRestarted) && !errors.Is(err, errForgotten) {
 			return nil, fmt.Errorf("transfer: open %q at %s: %w", name, addr, err)
 		}
@@ -87,7 +88,7 @@ func (c *Client) bound(ctx context.Context) (context.Context, func()) {
 	}
 }
 
-// join returns the session for an address, which the caller must leave.
+// join returns the session for an address. The caller must call its leave method when done.
 func (c *Client) join(addr string) (s *session, isNew bool, _ error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -121,8 +122,8 @@ func (c *Client) start(f func()) bool {
 	return true
 }
 
-// Close ends all batches with [net.ErrClosed] and closes all segments. It gives each server a
-// second to hear of that, and always returns nil.
+// Close ends all batches with [net.ErrClosed] and closes all segments. It spends up to a second on
+// telling each server, and always returns nil.
 func (c *Client) Close() error {
 	c.mu.Lock()
 	c.close(net.ErrClosed)

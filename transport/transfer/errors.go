@@ -8,9 +8,9 @@ import (
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
-// Errors of opening and of operations, for [errors.Is]. Others are those of a [transport.Conn]: the
-// context's, [net.ErrClosed], [transport.ErrUnreachable], [transport.ErrFull], or a status such as
-// that for a store which has failed.
+// These are errors of opening and of operations, for [errors.Is]. The other possible errors are
+// those of a [transport.Conn]: the context's, [net.ErrClosed], [transport.ErrUnreachable],
+// [transport.ErrFull], or a status such as the one for a store that has failed.
 var (
 	// ErrNotFound means that nothing is published under the name.
 	ErrNotFound = errors.New("nothing is published under that name")
@@ -21,10 +21,11 @@ var (
 	// ErrRevoked means that the server has taken the segment away.
 	ErrRevoked = errors.New("the server has revoked the segment")
 
-	// ErrRestarted means that the segment was one of the server's former life. Open it again.
+	// ErrRestarted means that the server has restarted since the segment was opened. Open it again.
 	ErrRestarted = errors.New("the server has restarted")
 
-	// ErrDraining means that the server takes no new batches. Open the name again once it is back.
+	// ErrDraining means that the server is shutting down, and takes no new batches. Open the name
+	// again once the server is back.
 	ErrDraining = errors.New("the server is draining")
 
 	// ErrIncomplete means that a notice was not sent, because another operation of its batch failed.
@@ -41,7 +42,8 @@ var statusErrors = map[control.Status]error{
 	control.Full: transport.ErrFull, control.Failed: ErrRejected,
 }
 
-// errorIn returns what an answer reports. The server's own words are quoted, so they stay text.
+// errorIn returns the error that an answer reports, or nil. Any text from the server is quoted, so
+// that it cannot inject control characters.
 func errorIn(answer *control.Message) error {
 	err, known := statusErrors[answer.Status]
 	switch {
@@ -60,7 +62,7 @@ func errorIn(answer *control.Message) error {
 func refusal(status control.Status, why error) control.Message {
 	answer := control.Message{Status: status}
 	if why != nil {
-		const longest = 256 // since each session keeps a window of answers
+		const longest = 256 // short, since each session keeps its latest answers
 		text := why.Error()
 		answer.Body = []byte(text[:min(len(text), longest)])
 	}

@@ -12,21 +12,24 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// This file moves a batch's data. Operations are cut into pieces, and pieces are posted in loads.
+// This file moves a batch's data. Operations are cut into pieces. A load is a list of pieces that
+// is posted in one call of Conn.Do, and a carrier is a goroutine that posts one load after another.
 
 const (
-	// A load is no longer than what a connection can leave behind, so cancelling never breaks that.
+	// A load is no longer than the longest request that can be cancelled without ending its
+	// connection.
 	loadBytes  = qp.MaxCancelCopy
 	loadPieces = 256
 
-	// A carrier has one load under way. A flow has enough of them for so many congestion windows,
-	// which covers the repair of a loss. More would only make later batches wait.
+	// Each carrier has one load under way. A flow has enough carriers to fill carriedWindows
+	// congestion windows, which keeps data moving while a loss is repaired. More would only make
+	// later batches wait.
 	carriedWindows           = 2
 	minCarriers, maxCarriers = 4, 64
 )
 
-// A flow is a batch's READs, or its WRITEs, in one session. The two are kept apart because a
-// connection has each WRITE of a list wait for the READs before it.
+// A flow is a batch's READs, or its WRITEs, in one session. The two are kept apart because Conn.Do
+// makes each WRITE of a list wait for the READs before it.
 type flow struct {
 	batch    *Batch
 	session  *session
@@ -34,9 +37,9 @@ type flow struct {
 	carriers atomic.Int64
 
 	// The batch's lock guards these.
-	ops     []int // that have not been cut up to their ends
-	cut     int   // bytes of the first that have
-	failure error // of all that is left
+	ops     []int // the operations that are not yet wholly cut into pieces
+	cut     int   // how many bytes of ops[0] are in pieces already
+	failure error // if set, all remaining operations fail with it
 }
 
 // A piece is a part of an operation.
@@ -66,7 +69,7 @@ func (b *Batch) move(ctx context.Context) {
 	running.Wait()
 }
 
-// hire starts carriers until there have been so many, or no load is left.
+// hire starts carriers until the flow has started the wanted number in all, or no load is left.
 func (f *flow) hire(ctx context.Context, wanted int) {
 	for f.carriers.Load() < int64(min(wanted, maxCarriers)) {
 		load := f.next(nil)
@@ -113,7 +116,8 @@ func (f *flow) carry(ctx context.Context, load []piece) {
 			f.hire(ctx, carriedWindows*a.conn.Stats().Window/loadBytes)
 			return
 		}
-		// The server has destroyed the old queue pair by the time it accepts the next.
+		// Wait for the next connection. The server destroys the old queue pair before it accepts a
+		// new one, so no request of the old connection can take effect late.
 		select {
 		case <-a.retired:
 		case <-ctx.Done():
@@ -156,7 +160,7 @@ func (f *flow) settle(load []piece, err error) (again []piece) {
 	case err == nil:
 		f.credit(load)
 		return nil
-	case !posted: // the server has agreed to terms that will not do
+	case !posted: // nothing was posted, as when the server allows no READs
 		f.giveUp(load, err)
 		return nil
 	}

@@ -14,12 +14,13 @@ type line struct {
 }
 
 func newLine(conn *transport.Conn) *line {
-	// Beside a window of requests or answers there is a last word, and answers may be repeated.
+	// The outbox has room for a window of requests or answers, as many repeated answers, and a
+	// final Goodbye or Draining.
 	return &line{conn: conn, outbox: make(chan []byte, 2*control.Window+2)}
 }
 
-// send queues a message without waiting. Only a peer that has broken the protocol can make the queue
-// overflow, and it then misses a message.
+// send queues a message without waiting. Only a peer that has broken the protocol can make the
+// queue overflow, and the message is then dropped.
 func (l *line) send(m *control.Message) {
 	select {
 	case l.outbox <- m.Encode():

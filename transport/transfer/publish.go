@@ -12,7 +12,7 @@ import (
 // Access is what clients may do with a segment.
 type Access uint8
 
-// Each of these allows all that the one before does.
+// Each of these levels allows all that the one before it does.
 const (
 	NoAccess Access = iota
 	ReadOnly
@@ -25,8 +25,8 @@ type publication struct {
 	register func(*mr.PD, mr.Config) (*mr.Region, error)
 }
 
-// A grant is one client's opening of a name, from when Authorize is asked. It keeps no hold of
-// memory that has been withdrawn.
+// A grant is one client's opening of a name. It exists from the moment that Authorize is called. It
+// keeps no reference to memory that has been withdrawn.
 type grant struct {
 	name string
 	to   Peer
@@ -36,15 +36,15 @@ type grant struct {
 	revoked bool
 }
 
-// Publish offers buf under a name of up to 1,024 bytes, until [Server.Withdraw] or the server's
-// end. It may be a mapped file. Clients read and write it at any time, and only a [Notice] orders
-// what they have done before what the server's program does next.
+// Publish offers buf under a name of up to 1,024 bytes, until [Server.Withdraw] or until the server
+// is closed. The slice may be a mapped file. Clients read and write it at any time. Only a [Notice]
+// orders their accesses before what the server's program does next.
 func (s *Server) Publish(name string, buf []byte, access Access) error {
 	return s.publish(name, access, func(pd *mr.PD, cfg mr.Config) (*mr.Region, error) { return pd.Register(buf, cfg) })
 }
 
-// PublishStore is [Server.Publish] for the first size bytes of a store, such as an [os.File].
-// Several clients may call that at once.
+// PublishStore is like [Server.Publish], for the first size bytes of a store, such as an [os.File].
+// The store's methods may be called for several clients at once.
 func (s *Server) PublishStore(name string, store mr.Store, size int64, access Access) error {
 	if store == nil || size < 0 || int64(int(size)) != size {
 		return fmt.Errorf("transfer: publish %q: it needs a store, and a size that is no negative number and fits an int", name)
@@ -83,7 +83,7 @@ func (s *Server) Withdraw(name string) {
 		grants = s.grantsOf(name)
 	}
 	for _, g := range grants {
-		g.revoked = true // before the name can be published again
+		g.revoked = true // marked before the name can be published again
 	}
 	delete(s.published, name)
 	s.mu.Unlock()
@@ -93,8 +93,8 @@ func (s *Server) Withdraw(name string) {
 }
 
 // Revoke takes a name away from the clients that have it open and for which from returns true, or
-// from all if that is nil. Once it returns, their operations on it fail with [ErrRevoked]. To keep
-// them from opening it again, have Authorize refuse them first.
+// from all clients if from is nil. Once it returns, their operations on the segment fail with
+// [ErrRevoked]. To keep them from opening it again, have Authorize refuse them first.
 func (s *Server) Revoke(name string, from func(Peer) bool) {
 	s.mu.Lock()
 	grants := s.grantsOf(name)
@@ -115,15 +115,15 @@ func (s *Server) grantsOf(name string) (grants []*grant) {
 	return grants
 }
 
-// takeBack holds no lock while it waits for a store. It keeps g listed until its region is gone, so
-// that whoever else revokes it waits for that too.
+// takeBack revokes g. Deregistering its region may wait for a store, so no lock is held meanwhile.
+// The grant stays listed until its region is gone, so that a concurrent revocation waits too.
 func (s *Server) takeBack(g *grant) {
 	s.mu.Lock()
 	region := g.region
 	g.revoked = true
 	s.mu.Unlock()
 	if region != nil {
-		_ = region.Deregister() // which fails only with windows
+		_ = region.Deregister() // fails only if memory windows are bound, and none are
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -131,8 +131,8 @@ func (s *Server) takeBack(g *grant) {
 	delete(s.grants, g)
 }
 
-// open answers a request to open a name. If the name is taken from that client while Authorize is
-// deciding, the decision may be out of date, so it is asked again.
+// open answers a request to open a name. If the name is revoked from that client while Authorize is
+// deciding, the decision may be out of date, so Authorize is called again.
 func (v *visit) open(m *control.Message) control.Message {
 	const tries = 8
 	s := v.server

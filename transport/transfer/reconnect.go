@@ -11,15 +11,16 @@ import (
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
-// This file is a session's connections, one after another.
+// This file makes a session's connections, one after another.
 
 const (
 	sendDepth = 1024
 
-	// redialPause spares a server that refuses while it is starting, or is full.
+	// redialPause is the wait between dials, which spares a server that is starting or full.
 	redialPause = 100 * time.Millisecond
 
-	// After so many connections in a row have broken without ending an operation, the operations fail.
+	// After maxFruitless connections in a row have broken without ending an operation, the
+	// operations fail.
 	maxFruitless = 8
 
 	goodbyePatience = time.Second
@@ -33,8 +34,8 @@ var (
 // An attempt is one connection, or the failure to make it.
 type attempt struct {
 	wanted  chan struct{} // holds a token once somebody needs it
-	settled chan struct{} // guards conn and err
-	retired chan struct{} // is closed when the next has taken its place
+	settled chan struct{} // is closed once conn and err may be read
+	retired chan struct{} // is closed when the next attempt has taken its place
 	conn    *transport.Conn
 	err     error
 }
@@ -43,7 +44,8 @@ func newAttempt() *attempt {
 	return &attempt{wanted: make(chan struct{}, 1), settled: make(chan struct{}), retired: make(chan struct{})}
 }
 
-// connection returns a connection that was in order a moment ago, and has one made if need be.
+// connection returns the current attempt, whose connection was working a moment ago. If there is no
+// connection, it asks for one and waits.
 func (s *session) connection(ctx context.Context) (*attempt, error) {
 	s.mu.Lock()
 	a := s.attempt
@@ -115,14 +117,16 @@ func (s *session) serve(conn *transport.Conn) {
 	}
 }
 
-// sayGoodbye closes conn. If the server does not hear of that, it forgets the session later.
+// sayGoodbye tells the server that the session is over, and closes conn. If the message is lost,
+// the server forgets the session after a time-out.
 func (s *session) sayGoodbye(ctx context.Context, conn *transport.Conn) {
 	s.hasLeft = true
 	_ = conn.Send(ctx, (&control.Message{Kind: control.Goodbye}).Encode())
 	_ = conn.Shutdown(ctx)
 }
 
-// returnToLeave says goodbye for a session that has ended between two connections.
+// returnToLeave reconnects just to say goodbye, if the session has ended while it had no
+// connection.
 func (s *session) returnToLeave() {
 	if why := context.Cause(s.over); !s.hasLife || s.hasLeft || !errors.Is(why, net.ErrClosed) && !errors.Is(why, ErrDraining) {
 		return
@@ -159,7 +163,8 @@ func (s *session) connect() (*transport.Conn, error) {
 	}
 }
 
-// dial ends the session if the server will never take it.
+// dial makes one connection. It ends the session if the server's answer shows that it will never
+// accept the session.
 func (s *session) dial(ctx context.Context, purpose control.Purpose) (*transport.Conn, error) {
 	conn, err := s.client.dev.DialWith(ctx, s.addr, transport.ConnConfig{
 		PrivateData: control.Greeting{Purpose: purpose, ID: s.id}.Encode(),
@@ -181,7 +186,7 @@ func (s *session) dial(ctx context.Context, purpose control.Purpose) (*transport
 	return conn, nil
 }
 
-// judge returns why a server's greeting is no welcome to this session.
+// judge returns nil if a server's greeting welcomes this session, and otherwise the reason.
 func (s *session) judge(privateData []byte) error {
 	g, err := control.ParseGreeting(privateData)
 	switch {

@@ -7,12 +7,13 @@ import (
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
-// requests are a session's questions to its server. Each keeps its serial number when it is sent
-// again on a new line, which is how the server knows that it has carried it out.
+// requests holds a session's control requests to its server. Each keeps its serial number when it
+// is sent again on a new line, so that the server can tell whether it has carried the request out
+// already.
 type requests struct {
 	line    *line      // nil while there is none
-	asked   []*request // without an answer, oldest first
-	waiting []*request // for a place among those
+	asked   []*request // sent and not yet answered, oldest first
+	waiting []*request // not yet sent
 	last    control.Serial
 }
 
@@ -36,7 +37,7 @@ func (q *requests) advance() {
 	}
 }
 
-// moveTo carries on with a new line.
+// moveTo switches to a new line, and sends the unanswered requests again.
 func (q *requests) moveTo(l *line) {
 	q.line = l
 	for _, r := range q.asked {
@@ -57,7 +58,8 @@ func (q *requests) takeAnswer(m *control.Message) error {
 	return nil
 }
 
-// abandon sees to it that r is not carried out, unless it is on its way already.
+// abandon keeps r from being carried out, unless it is on its way already. An Open that may have
+// been carried out is followed by a Close.
 func (q *requests) abandon(r *request) {
 	serial := r.message.Serial
 	if serial == 0 {

@@ -35,16 +35,16 @@ func (s *Segment) Close() error {
 	return nil
 }
 
-// Read is the operation that fills buf from an offset of the segment.
+// Read returns an operation that fills buf from an offset of the segment.
 func (s *Segment) Read(offset int64, buf []byte) Op { return Op{s, reading, offset, buf} }
 
-// Write is the operation that places data at an offset of the segment.
+// Write returns an operation that places data at an offset of the segment.
 func (s *Segment) Write(offset int64, data []byte) Op { return Op{s, writing, offset, data} }
 
-// Notice is the operation that hands a copy of data, up to 4,096 bytes, to the server's OnNotice.
-// That happens once all READs and WRITEs of its batch have succeeded, at whichever servers, and
-// never twice. If it has failed with any error but [ErrIncomplete] or [ErrRejected], it may have
-// happened all the same.
+// Notice returns an operation that hands a copy of data, up to 4,096 bytes, to the server's
+// OnNotice. The notice is delivered after all READs and WRITEs of its batch have succeeded, at all
+// servers, and never twice. If the operation fails with any error but [ErrIncomplete] or
+// [ErrRejected], the notice may have been delivered all the same.
 func (s *Segment) Notice(data []byte) Op { return Op{s, notifying, 0, bytes.Clone(data)} }
 
 type action uint8

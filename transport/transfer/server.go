@@ -22,18 +22,20 @@ const defaultMaxClients = 1024
 type ServerConfig struct {
 	_ [0]func() // keyed literals only, and no ==
 
-	// Authorize decides what a client may do with a name, up to what that was published with.
-	// The text of an error goes to the client. It is asked again if the name is withdrawn, or
-	// revoked from that client, while it decides. By default everybody has all of it.
+	// Authorize decides what a client may do with a name. The client never gets more than the name
+	// was published with. The text of an error goes to the client. Authorize is called again if the
+	// name is withdrawn, or revoked from that client, during the call. By default every client gets
+	// the published access.
 	Authorize func(client Peer, name string) (Access, error)
 
-	// OnNotice is called once for each notice, when all the data of its batch is in place.
-	// Its result is that operation's. By default notices succeed unread.
+	// OnNotice is called once for each notice, when all the data of its batch is in place. If it
+	// returns an error, the client's operation fails with [ErrRejected]. By default notices succeed
+	// unread.
 	OnNotice func(Notice) error
 
-	// MaxClients bounds the sessions, of which a [Client] has one for each server; default 1,024.
-	// PerPeer bounds those of one IP address; by default it does not. Further clients get
-	// [transport.ErrFull].
+	// MaxClients bounds the number of sessions; default 1,024. A [Client] has one session with each
+	// server, which lasts across broken connections. PerPeer bounds the sessions of one IP address;
+	// by default there is no such limit. Further clients get [transport.ErrFull].
 	MaxClients, PerPeer int
 
 	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
@@ -47,7 +49,8 @@ type Peer struct {
 	Addr  netip.Addr
 	Token string // from its [ClientConfig]
 
-	// TLS has its verified identity, as in [transport.ConnInfo], or is nil without encryption.
+	// TLS has the client's verified identity, as in [transport.ConnInfo], or is nil without
+	// encryption.
 	TLS *tls.ConnectionState
 }
 
@@ -57,7 +60,7 @@ type Notice struct {
 
 	From Peer
 	Name string // of the segment that it was sent through
-	Data []byte // which the server may keep
+	Data []byte // the server's program may keep it
 }
 
 // A Server publishes memory under names.
@@ -68,7 +71,7 @@ type Server struct {
 	listener *transport.Listener
 	workers  sync.WaitGroup
 
-	mu        sync.Mutex // guards what follows, and what visits and grants say that it does
+	mu        sync.Mutex // guards what follows, and the marked fields of visits and grants
 	published map[string]*publication
 	visits    map[control.ID]*visit
 	grants    map[*grant]struct{}
@@ -114,7 +117,8 @@ func (s *Server) admitAll() {
 	}
 }
 
-// admit gives a request to its visit, or rejects it. That fails only if it has been withdrawn.
+// admit gives a connection request to its visit, or rejects it. A rejection fails only if the
+// client has withdrawn the request, so such errors are ignored.
 func (s *Server) admit(r *transport.Request) {
 	asked, err := control.ParseGreeting(r.Info().PrivateData)
 	from := r.Info().Remote.Device.Addr()
@@ -141,8 +145,9 @@ func (s *Server) greeting(purpose control.Purpose) []byte {
 	return control.Greeting{Purpose: purpose, ID: s.life}.Encode()
 }
 
-// makeRoomFor reports whether a peer may begin another visit. If it is at a limit, the visit that
-// has been without a connection for longest gives way, unless it may be just reconnecting.
+// makeRoomFor reports whether a peer may begin another visit. At a limit, it ends the visit that
+// has been without a connection for longest, unless that time is so short that the client may be
+// reconnecting.
 func (s *Server) makeRoomFor(peer netip.Addr) bool {
 	own := 0
 	for _, v := range s.visits {
@@ -199,8 +204,9 @@ func (s *Server) checkDrained() {
 	}
 }
 
-// Close ends all connections, and waits for calls of the config's functions, so they must not call
-// it. Once it returns, no published memory is touched again. It always returns nil.
+// Close ends all connections. It waits for running calls of Authorize and OnNotice, so those
+// functions must not call Close. Once it returns, no published memory is touched again. It always
+// returns nil.
 func (s *Server) Close() error {
 	_ = s.listener.Close()
 	s.mu.Lock()

@@ -10,14 +10,15 @@ import (
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
-// A session is all that a client has with one life of one server. It outlasts its connections
-// (reconnect.go), and its requests take effect once on whichever of them (requests.go).
+// A session is a client's state for one life of one server. A life lasts from a server's start to
+// its end, and has a random ID. A session outlasts its connections (reconnect.go), and each of its
+// requests takes effect once, on whichever connection (requests.go).
 type session struct {
 	client *Client
 	addr   string
 	id     control.ID
 
-	over context.Context // its cause is why no operation can succeed any more
+	over context.Context // ends with the session, and its cause says why
 	end  context.CancelCauseFunc
 
 	// These belong to the goroutine of run.
@@ -31,7 +32,7 @@ type session struct {
 	batches  int
 	draining bool
 	attempt  *attempt // the next or the present connection
-	progress bool     // an operation has ended on that
+	progress bool     // an operation has ended on the present connection
 	requests
 }
 
@@ -43,7 +44,7 @@ func newSession(c *Client, addr string) *session {
 	return s
 }
 
-// join adds a user, and reports whether the session is fit for one.
+// join adds a user and returns true, unless the session is draining or over.
 func (s *session) join() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -70,7 +71,8 @@ func (s *session) endIfIdle() {
 	}
 }
 
-// beginBatch returns why the session takes no batch, or else must be followed by endBatch.
+// beginBatch counts a new batch, or returns why the session takes none. After a nil result the
+// caller must call endBatch.
 func (s *session) beginBatch() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -96,7 +98,7 @@ func (s *session) noteProgress() {
 	s.progress = true
 }
 
-// open returns a segment, which takes over the caller's place among the users.
+// open opens a name. The segment takes over the caller's place among the session's users.
 func (s *session) open(ctx context.Context, name string) (*Segment, error) {
 	request := &control.Message{Kind: control.Open, Name: name, Body: []byte(s.client.cfg.Token)}
 	answer, err := s.call(ctx, request)

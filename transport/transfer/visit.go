@@ -14,17 +14,18 @@ import (
 )
 
 const (
-	// A visit is kept so long without a connection, and for less by a server that drains or is full.
+	// A visit without a connection is kept for awayPatience, or only for returnPatience if the
+	// server is draining or full.
 	awayPatience   = 10 * time.Minute
 	returnPatience = 10 * time.Second
 
-	maxSegments = 4096 // that one client has open
+	maxSegments = 4096 // the most that one client may have open
 )
 
 var errGoodbye = errors.New("the client has left")
 
-// A visit is a client's session at a server. It outlasts its connections, which all have its
-// protection domain, so the keys that the client holds stay good.
+// A visit is the server's side of a client's session. It outlasts its connections. They all share
+// the visit's protection domain, so the memory keys that the client holds stay valid.
 type visit struct {
 	server *Server
 	id     control.ID
@@ -33,24 +34,26 @@ type visit struct {
 	pd     *mr.PD
 
 	// The server's lock guards these.
-	next    *transport.Request // that waits for the present connection to be gone
-	hangUp  context.CancelFunc // ends that connection; nil while the client is away
+	next    *transport.Request // waits for the present connection to be gone
+	hangUp  context.CancelFunc // ends the present connection; nil while there is none
 	line    *line
 	leftAt  time.Time
 	expiry  *time.Timer
 	isEnded bool
 	grants  map[control.Serial]*grant
 
-	// A request is carried out with the turn, which guards the rest. That may outlast its connection.
+	// A goroutine holds turn while it carries out a request, which may go on after the request's
+	// connection has ended. The turn guards the fields below.
 	turn    chan struct{}
-	last    control.Serial // of the requests that have been carried out
+	last    control.Serial // the latest request that has been carried out
 	answers [control.Window]*control.Message
 }
 
 func (v *visit) isAway() bool { return v.hangUp == nil }
 
-// attach has r take the place of the visit's connection. It is accepted only after the old queue
-// pair has been destroyed, so no late WRITE can land on what the client writes again.
+// attach makes r replace the visit's connection. The request is accepted only after the old queue
+// pair has been destroyed, so no late WRITE can overwrite what the client writes on the new
+// connection.
 func (v *visit) attach(r *transport.Request) {
 	if v.next != nil {
 		_ = v.next.Reject(nil) // its sender has given up
@@ -111,7 +114,8 @@ func (v *visit) noteDraining() {
 	}
 }
 
-// end forgets the visit. If it has a connection, that releases it when it has ended.
+// end forgets the visit. If it has a connection, its regions are released once the connection has
+// ended.
 func (v *visit) end() {
 	if v.isEnded {
 		return
@@ -129,20 +133,21 @@ func (v *visit) end() {
 	}
 }
 
-// release waits for no store, since the domain has no queue pair any more.
+// release deregisters the visit's regions. It never waits for a store, since the domain has no
+// queue pair any more.
 func (v *visit) release() {
 	if v.expiry != nil {
 		v.expiry.Stop()
 	}
 	for _, g := range v.grants {
 		if g.revoked = true; g.region != nil {
-			_ = g.region.Deregister() // which fails only with windows
+			_ = g.region.Deregister() // fails only if memory windows are bound, and none are
 		}
 		delete(v.server.grants, g)
 	}
 }
 
-// serve returns when the connection for r is gone.
+// serve accepts r and answers its requests until the connection is gone.
 func (v *visit) serve(ctx context.Context, r *transport.Request) error {
 	s := v.server
 	conn, err := r.Accept(ctx, transport.ConnConfig{
@@ -165,7 +170,8 @@ func (v *visit) serve(ctx context.Context, r *transport.Request) error {
 	return l.run(func(m *control.Message) error { return v.take(ctx, l, m) })
 }
 
-// take answers a request on a line. If that is to be replaced, it does not wait for the program.
+// take answers a request on a line. If ctx ends because the line is being replaced, take does not
+// wait for Authorize or OnNotice to return.
 func (v *visit) take(ctx context.Context, l *line, m *control.Message) error {
 	select {
 	case v.turn <- struct{}{}:
@@ -189,7 +195,8 @@ func (v *visit) take(ctx context.Context, l *line, m *control.Message) error {
 	}
 }
 
-// answer carries out a request once. One that comes again on a later connection gets the same answer.
+// answer carries out a request once. A request that is repeated on a later connection gets the same
+// answer.
 func (v *visit) answer(m *control.Message) (*control.Message, error) {
 	kept := &v.answers[m.Serial%control.Window]
 	switch {

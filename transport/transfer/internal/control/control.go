@@ -1,5 +1,6 @@
-// Package control encodes and decodes what a transfer client and its server say to each other
-// beside the data. docs/transfer.md has the formats.
+// Package control encodes and decodes the messages that a transfer client and its server exchange
+// apart from the data. A session is one client's state at a server, and lasts across connections.
+// docs/transfer.md has the formats.
 package control
 
 import (
@@ -15,8 +16,8 @@ const (
 	magic   = "rtfr"
 	version = 1
 
-	// Window is the most requests that a client may have unanswered. It is no more than a
-	// connection holds unread, so a slow server never holds up the data behind them.
+	// Window is the most requests that a client may have unanswered. A connection can hold that
+	// many unread messages, so a slow server never holds up the data that follows them.
 	Window = 64
 
 	// MaxName bounds a name and a token.
@@ -31,20 +32,20 @@ const (
 	MaxLen = headerLen + MaxName + MaxBody
 )
 
-// Reasons why bytes cannot be used.
+// These errors say why bytes cannot be used.
 var (
 	ErrForeign   = errors.New("the peer does not speak the transfer protocol")
 	ErrVersion   = errors.New("the peer speaks another version of the transfer protocol")
 	ErrMalformed = errors.New("the peer has broken the transfer protocol")
 )
 
-// An ID is 16 random bytes that name a session, or one life of a server.
+// An ID is 16 random bytes that name a session, or one life of a server, from its start to its end.
 type ID [16]byte
 
 // A Purpose is what a greeting asks for, or how it answers.
 type Purpose uint8
 
-// A client's two purposes, and a server's three.
+// A client sends the first two purposes, and a server the other three.
 const (
 	Begin Purpose = 1 + iota
 	Resume
@@ -53,13 +54,14 @@ const (
 	NotNow // the server is draining
 )
 
-// A Greeting is the private data of a connection request, of its reply, or of its rejection.
+// A Greeting is the private data (the application's own bytes) of a connection request, of its
+// reply, or of its rejection.
 type Greeting struct {
 	Purpose Purpose
-	ID      ID // from a client its session, and from a server its life
+	ID      ID // a client sends its session's ID, and a server its life's
 }
 
-// Encode returns g as it travels.
+// Encode returns the wire form of g.
 func (g Greeting) Encode() []byte {
 	return append(append([]byte(magic), version, byte(g.Purpose), 0, 0), g.ID[:]...)
 }
@@ -92,7 +94,7 @@ const (
 // A Status is how a request has ended.
 type Status uint8
 
-// The statuses.
+// An answer has one of these statuses.
 const (
 	Done Status = iota
 	NotFound
@@ -102,10 +104,12 @@ const (
 	Failed // the server's program has refused a notice
 )
 
-// A Serial numbers a session's requests from 1. That of an Open also names the segment.
+// A Serial numbers a session's requests from 1. The serial of an Open also names the segment that
+// it opens.
 type Serial uint64
 
-// A Message is one SEND. The fields that its kind has no use for are zero.
+// A Message is a request, an answer or an announcement, and travels as one message of a connection.
+// The fields that its kind has no use for are zero.
 type Message struct {
 	Kind     Kind
 	Status   Status
@@ -117,7 +121,7 @@ type Message struct {
 	Body     []byte // the token of an Open, a notice, or the text of a refusal
 }
 
-// Encode returns m as it travels. Its name and body must be within their limits.
+// Encode returns the wire form of m. Its name and body must be within their limits.
 func (m *Message) Encode() []byte {
 	var flags byte
 	if m.Writable {
