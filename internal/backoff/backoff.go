@@ -1,4 +1,5 @@
-// Package backoff retries optimistic reads that a writer got in the way of.
+// Package backoff repeats an attempt with growing pauses. It serves optimistic reads that a writer
+// got in the way of, and waits for conditions that nothing signals.
 package backoff
 
 import (

@@ -15,17 +15,17 @@ type Call struct {
 	Path     link.Envelope
 	Port     uint16 // of the service
 	From     uint16 // our own port; 0 for a random one
-	Data     []byte // must fit behind the IP header
+	Data     []byte // private data, which must fit behind the IP header
 	Patience time.Duration
-	Probed   bool // the path MTU is a guess, and a probe has gone ahead
+	Probed   bool // the path MTU is a guess, and a probe packet of that size was sent first
 }
 
-// Linux takes a hop limit of 1 or less for a path within an InfiniBand subnet.
+// defaultHopLimit must be above 1, since Linux takes a hop limit of 1 or less to mean a path within
+// an InfiniBand subnet.
 const defaultHopLimit = 64
 
-// Connect asks for a connection. The caller sets the fields of req that
-// describe the queue pairs. Once the exchange is ready it connects its queue
-// pair and calls [Machine.Confirm].
+// Connect asks for a connection. The caller sets the fields of req that describe the queue pairs.
+// Once the exchange is ready, the caller connects its queue pair and calls [Machine.Confirm].
 func (m *Machine) Connect(call Call, req mad.REQ) *Exchange {
 	req.Service, req.GUID = mad.SpaceTCP+mad.ServiceID(call.Port), m.guid
 	Address(&req, call.Path)
@@ -101,7 +101,10 @@ func (m *Machine) Confirm(x *Exchange) error {
 	if x.state != answered {
 		return x.Err()
 	}
-	if rtu := (&mad.RTU{Header: x.header()}); x.isRationed() { // whose server may not keep asking
+
+	// Through NAT the server sends only a few copies of its REP, so a lost RTU might go unnoticed.
+	// The RTU is therefore repeated.
+	if rtu := (&mad.RTU{Header: x.header()}); x.isRationed() {
 		m.insist(x, established, rtu, confirmationTime)
 	} else {
 		m.enter(x, established)

@@ -13,7 +13,7 @@ import (
 const (
 	inboxDepth = 1024
 
-	// ClosePatience is the usual wait of Close: time to send a DREQ three times.
+	// ClosePatience is the usual wait of Close, which is long enough to send a DREQ three times.
 	ClosePatience = 500 * time.Millisecond
 )
 
@@ -23,7 +23,7 @@ type Driver struct {
 	calls         chan func(*Machine)
 	stop, stopped chan struct{}
 	stopOnce      sync.Once
-	patience      time.Duration // guarded by stop
+	patience      time.Duration // may be read once stop is closed
 }
 
 type delivery struct {

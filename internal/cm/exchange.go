@@ -23,17 +23,19 @@ const (
 	finished
 )
 
-// An Exchange is a connection or a lookup, from its first message to its last.
-// Its methods and exported fields may be used from any goroutine.
+// An Exchange is a connection or a lookup, from its first message to its last. Its methods and
+// exported fields may be used from any goroutine.
 type Exchange struct {
-	Path    link.Envelope // on which we send; of our own request, final once that has been answered
-	Request mad.Message   // a *mad.REQ or *mad.SIDRREQ, ours or the peer's
-	IP      mad.IPHeader  // of Request
+	// Path is the path on which we send. If the request is ours, it may change until the answer has
+	// come.
+	Path    link.Envelope
+	Request mad.Message  // a *mad.REQ or *mad.SIDRREQ, ours or the peer's
+	IP      mad.IPHeader // of Request
 
 	ready, ended, gone chan struct{}
-	reply              mad.Message // guarded by ready
-	err                error       // guarded by ended
-	unconfirmed        bool        // guarded by gone
+	reply              mad.Message // may be read once ready is closed
+	err                error       // may be read once ended is closed
+	unconfirmed        bool        // may be read once gone is closed
 
 	// The rest belongs to the machine.
 	state        state
@@ -44,11 +46,11 @@ type Exchange struct {
 	key          requestKey    // zero if we began the exchange
 	service      mad.ServiceID // likewise
 	listener     *Listener     // while pending
-	placeIn      *line         // while its request is fresh
+	placeIn      *line         // while its request holds a place in a line
 	acknowledged bool          // an MRA came
 	obstacle     error         // why a request has not arrived, if that is known
-	charged      *Listener     // against whose limit for one peer it counts
-	spare        int           // how many more replies a translated address may get before it has confirmed one
+	charged      *Listener     // the listener whose PerPeer limit it counts against
+	spare        int           // how many more REPs a client behind NAT may get before it confirms one
 	timer
 }
 
@@ -110,7 +112,8 @@ func (m *Machine) newExchange(s state, path link.Envelope, request mad.Message, 
 		Path: path, Request: request, IP: ip, state: s, timer: timer{index: -1},
 		ready: make(chan struct{}), ended: make(chan struct{}), gone: make(chan struct{}),
 	}
-	// Random IDs keep a sender who cannot see the traffic from ending it.
+	// Random IDs keep an attacker who cannot see the traffic from forging a message that ends the
+	// exchange.
 	for x.id == 0 || m.exchanges[x.id] != nil || m.timewait.byID[x.id] != nil {
 		x.id = mad.CommID(m.cfg.Rand())
 	}
@@ -118,7 +121,7 @@ func (m *Machine) newExchange(s state, path link.Envelope, request mad.Message, 
 	return x
 }
 
-// enter moves x to a state in which, so far, it waits for nothing.
+// enter moves x to the state s, and stops its timer and its resending.
 func (m *Machine) enter(x *Exchange, s state) {
 	m.leaveLine(x)
 	if l := x.listener; l != nil {
@@ -133,8 +136,8 @@ func (m *Machine) enter(x *Exchange, s state) {
 	x.state, x.outgoing, x.obstacle = s, nil, nil
 }
 
-// finish ends x and moves it to timewait. There a repeat of the peer's request
-// gets verdict, or silence if that is nil.
+// finish ends x and moves it to timewait. While it is there, a repeat of the peer's request is
+// answered with verdict, or ignored if verdict is nil.
 func (m *Machine) finish(x *Exchange, err error, verdict mad.Message) {
 	m.enter(x, finished)
 	m.releasePeerQP(x)
@@ -146,8 +149,9 @@ func (m *Machine) finish(x *Exchange, err error, verdict mad.Message) {
 	close(x.gone)
 }
 
-// claimPeerQP records that x uses the peer's queue pair. If a connection has it
-// already, the peer has forgotten that one: it ends, and the claim fails.
+// claimPeerQP records that x uses the peer's queue pair. If an older exchange has that queue pair,
+// the peer has forgotten the older exchange, which therefore ends. The claim then fails, unless the
+// older exchange was a request that was still undecided.
 func (m *Machine) claimPeerQP(x *Exchange, offer *mad.Offer) bool {
 	qp := peerQP{x.Path.Dst.Addr(), x.Path.Session, offer.GUID, offer.QPN}
 	if old := m.claims[qp]; old != nil {

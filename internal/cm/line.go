@@ -5,16 +5,17 @@ import (
 	"net/netip"
 )
 
-// mostAsking is how many fresh requests one service gets from us at a time. A larger crowd would
-// overflow its backlog, and then spend seconds waiting for its timers.
+// mostAsking is how many of our requests may hold a place in the line for one service. More would
+// overflow the service's backlog, and then spend seconds waiting to be sent again.
 const mostAsking = 64
 
-// A line is the requests for one service. Each holds a place from when it is sent until it is
-// answered or repeated, so a listener that is slow to decide delays the others only a little.
+// A line holds our requests for one remote service. Each has a place from when it is sent until it
+// is answered or first repeated, so a listener that is slow to decide delays the others only a
+// little.
 type line struct {
 	service remoteService
 	asking  int
-	waiting []*Exchange // some of which may have ended
+	waiting []*Exchange // some of them may have ended
 }
 
 type remoteService struct {

@@ -21,7 +21,7 @@ type ListenConfig struct {
 	PerPeer int // the most requests and connections from one address; 0 for no limit
 	Expiry  time.Duration
 
-	// SparesTaken leaves the requests that were taken to their owner when the listener closes.
+	// SparesTaken keeps Unlisten from refusing the requests that Take has already returned.
 	SparesTaken bool
 }
 
@@ -32,17 +32,17 @@ type Listener struct {
 
 	// The rest belongs to the machine.
 	queue   []*Exchange        // not yet taken
-	pending int                // taken or not
-	held    map[netip.Addr]int // by each peer, if there is a limit
+	pending int                // undecided requests, taken or not
+	held    map[netip.Addr]int // requests and connections of each peer, if there is a limit
 }
 
 // Port returns the service's port.
 func (l *Listener) Port() uint16 { return l.cfg.Service.Port() }
 
-// Arrived yields a value when [Machine.Take] is worth calling.
+// Arrived returns a channel that yields a value when [Machine.Take] may have a request.
 func (l *Listener) Arrived() <-chan struct{} { return l.arrived }
 
-// Closed is closed when the listener is.
+// Closed returns a channel that is closed when the listener closes.
 func (l *Listener) Closed() <-chan struct{} { return l.closed }
 
 func (l *Listener) signal() {
@@ -81,7 +81,7 @@ func (x *Exchange) uncharge() {
 	}
 }
 
-// The dynamic ports of RFC 6335.
+// Free ports are chosen from the dynamic ports of RFC 6335.
 const firstEphemeral, ephemeralPorts = 49152, 16384
 
 func (m *Machine) ephemeralPort() uint16 { return firstEphemeral + uint16(m.cfg.Rand()%ephemeralPorts) }

@@ -1,8 +1,16 @@
-// Package cm is the RDMA connection manager: the exchange on QP 1 that sets up
-// and ends connections and looks up datagram services.
+// Package cm is the RDMA connection manager: the protocol that sets up and ends connections, and
+// looks up datagram services. A connection joins two queue pairs (QPs), which are RDMA's endpoints.
+// The manager's own messages travel between the QP 1 of each device, and package [mad] defines
+// them.
 //
-// A [Machine] holds the protocol. It is handed messages and the time, and knows
-// nothing of sockets or queue pairs. A [Driver] runs one on a goroutine.
+// A client sends a request (REQ), the server a reply (REP) or a rejection (REJ), and the client
+// confirms with "ready to use" (RTU). An MRA asks the other side to wait longer. Either side ends a
+// connection with a DREQ, which a DREP confirms. A lookup is a SIDR_REQ and its SIDR_REP. An
+// [Exchange] is the state of one connection or lookup, and its owner is the caller that manages its
+// queue pair. As in TCP, a finished exchange stays in timewait for a while.
+//
+// A [Machine] holds the protocol. It is handed messages and the time, and knows nothing of sockets
+// or queue pairs. A [Driver] runs a machine on a goroutine.
 package cm
 
 import (
@@ -19,7 +27,8 @@ import (
 	"github.com/goroce/roce/packet/mad"
 )
 
-// Why an exchange ended, besides a [*RejectError] and [net.ErrClosed].
+// These errors say why an exchange ended. The other possible reasons are a [*RejectError] and
+// [net.ErrClosed].
 var (
 	ErrSilent       = errors.New("peer does not answer")
 	ErrBusy         = errors.New("peer did not accept in time")
@@ -32,10 +41,11 @@ var (
 // A RejectError is a peer's refusal of a connection or a lookup.
 type RejectError struct {
 	Reason mad.Reason
-	MTU    int // that the peer would accept, or 0
+	MTU    int // the path MTU that the peer would accept, or 0
 	Data   []byte
 }
 
+// Error names the reason.
 func (r *RejectError) Error() string {
 	if DemandsEncryption(r.Data) {
 		return "rejected: the peer encrypts, and this device does not"
@@ -45,7 +55,7 @@ func (r *RejectError) Error() string {
 
 // Config connects a Machine to its device.
 type Config struct {
-	// Send transmits a message, or loses it.
+	// Send transmits a message. It reports no failure, since the protocol repairs losses.
 	Send func(link.Envelope, mad.Message)
 
 	// MTU returns the largest RoCE MTU between two addresses.
@@ -54,8 +64,8 @@ type Config struct {
 	// Refused is told of each request that no application got to see.
 	Refused func(peer netip.AddrPort, request mad.Message, why string)
 
-	// GUID, if set, is from [MarkedGUID]. ProbeCame then reports whether a probe for a
-	// path MTU has lately come from the peer that an envelope leads to.
+	// GUID identifies the device. If set, it is from [MarkedGUID]. ProbeCame then reports whether a
+	// probe for a path MTU has lately come from the peer that an envelope leads to.
 	GUID      mad.GUID
 	ProbeCame func(back link.Envelope, mtu int) bool
 
@@ -86,12 +96,12 @@ type Machine struct {
 // A requestKey recognises a request that comes again.
 type requestKey struct {
 	from   sender
-	device uint64 // the GUID; a lookup has none, so there the UDP port
+	device uint64 // the GUID, or the UDP port for a lookup, which has no GUID
 	id     mad.CommID
 	lookup bool
 }
 
-// A peerQP can be in only one connection at a time.
+// A peerQP identifies a queue pair of a peer. It can be in only one connection at a time.
 type peerQP struct {
 	addr    netip.Addr
 	session link.Session
@@ -138,9 +148,12 @@ func (m *Machine) Next() (due time.Time, ok bool) {
 
 // Receive handles a message that arrived on path.
 func (m *Machine) Receive(path link.Envelope, msg mad.Message) {
-	// A source port says nothing about where its sender listens.
+	// A standard peer's UDP source port says nothing about where that peer listens.
 	back := link.Envelope{Src: path.Dst, Dst: netip.AddrPortFrom(path.Src.Addr(), packet.Port), TrafficClass: path.TrafficClass &^ link.ECNMask}
-	if path.Translated || path.Session != nil { // but it is the only way back through NAT, and a session's is true
+
+	// Through NAT, however, the source port is the only way back, and in an encrypted session it is
+	// the peer's true port.
+	if path.Translated || path.Session != nil {
 		back.Dst, back.Translated, back.Session = path.Src, path.Translated, path.Session
 		m.adoptPath(&path, msg)
 	}
@@ -161,7 +174,8 @@ func (m *Machine) Receive(path link.Envelope, msg mad.Message) {
 	}
 }
 
-// adoptPath has our request's exchange take the form and the session in which the peer answers it.
+// adoptPath updates the path of one of our requests from the peer's answer, which shows whether NAT
+// lies between the ends and which encrypted session they use.
 func (m *Machine) adoptPath(arrived *link.Envelope, msg mad.Message) {
 	x := m.exchanges[msg.Head().Remote]
 	switch {
@@ -225,7 +239,7 @@ func (m *Machine) discard() {
 	}
 }
 
-// A sender tells one peer from others.
+// A sender identifies the peer that a request came from.
 type sender struct {
 	addr    netip.AddrPort // with a port only behind NAT
 	session link.Session
@@ -239,7 +253,8 @@ func senderOf(back link.Envelope) sender {
 	return sender{netip.AddrPortFrom(back.Dst.Addr(), 0), back.Session}
 }
 
-// hears reports whether a message has come from x's peer, and in the form of its path.
+// hears reports whether a message has come from x's peer, with the same NAT setting and the same
+// encrypted session as x's path.
 func (x *Exchange) hears(back link.Envelope) bool {
 	return sameHost(x.Path.Dst, back.Dst) && back.Translated == x.Path.Translated && back.Session == x.Path.Session &&
 		senderOf(back).addr.Port() == senderOf(x.Path).addr.Port()
@@ -247,7 +262,8 @@ func (x *Exchange) hears(back link.Envelope) bool {
 
 func sameHost(a, b netip.AddrPort) bool { return a.Addr().WithZone("") == b.Addr().WithZone("") }
 
-// lid returns the LID that stands for addr's UDP port.
+// lid returns the LID that stands for addr's UDP port. A LID is an InfiniBand link address, which
+// RoCE does not need, so its field is free to carry the port.
 func lid(addr netip.AddrPort) uint16 {
 	if addr.Port() == packet.Port {
 		return link.PermissiveLID

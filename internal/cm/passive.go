@@ -9,11 +9,12 @@ import (
 	"github.com/goroce/roce/packet/mad"
 )
 
-// A request may draw three messages of its own length, as in section 8 of RFC 9000. One is kept
-// for the immediate answer to a repeat, or for the rejection that ends an unconfirmed exchange.
+// sparePerRequest limits amplification towards an address that may be forged. As in section 8 of
+// RFC 9000, a request may cause three messages of its own length. One of the three is reserved for
+// the immediate answer to a repeat, or for the rejection that ends an unconfirmed exchange.
 const sparePerRequest = 2
 
-// An arrival is a REQ or SIDR_REQ, in the terms that they share.
+// An arrival holds the fields that a REQ and a SIDR_REQ have in common.
 type arrival struct {
 	msg     mad.Message
 	back    link.Envelope
@@ -33,7 +34,7 @@ func (m *Machine) receiveREQ(back link.Envelope, req *mad.REQ) {
 		return
 	}
 	if !m.hasRoom(a, l) {
-		// Not a refusal: the peer asks again, so a burst only has to wait.
+		// An MRA is not a refusal: the peer asks again, so a burst of requests only has to wait.
 		m.cfg.Send(a.back, &mad.MRA{Header: answering(req), Timeout: backlogTime})
 		return
 	}
@@ -190,8 +191,8 @@ func (m *Machine) Accept(x *Exchange, rep mad.REP) error {
 	return nil
 }
 
-// Establish completes a connection that we accepted. An RTU does that, and so
-// should the owner when data shows that the peer has our reply.
+// Establish completes a connection that we accepted. The machine calls it when the RTU comes. The
+// owner should call it too when arriving data shows that the peer has our reply.
 func (m *Machine) Establish(x *Exchange) {
 	if x.state == replied {
 		m.enter(x, established)

@@ -23,14 +23,16 @@ func (m *Machine) Abandon(x *Exchange, err error) {
 	case answered:
 		m.rejectReply(x, mad.ReasonConsumer, err)
 	case pending:
-		// Not ReasonTimeout: Linux would look for a GUID that it has yet to learn.
+		// ReasonTimeout will not do: Linux would look the request up by our GUID, which it has yet
+		// to learn.
 		m.refuse(x, mad.ReasonNoResources, nil, err)
 	case replied:
 		reason := mad.ReasonNoResources
 		if m.listenerFor(x.service, x.Path.Src.Addr()) == nil {
 			reason = mad.ReasonServiceID // as for the requests that the listener had yet to accept
 		}
-		// If the peer missed our REP it asks again, and gets the other refusal.
+		// If the peer missed our REP, it repeats its REQ, and timewait then answers with a refusal
+		// of the REQ.
 		m.cfg.Send(x.Path, &mad.REJ{Header: x.header(), Subject: mad.SubjectOther, Reason: reason})
 		m.finish(x, err, Refusal(x.Request, reason, nil))
 	default:
@@ -87,8 +89,8 @@ func (m *Machine) receiveDREQ(x *Exchange, dreq *mad.DREQ) {
 	}
 }
 
-// receiveStray answers a message for an exchange that we no longer have, so
-// that its sender need not wait. Only timewait can tell its UDP port.
+// receiveStray answers a message for an exchange that we no longer have, so that its sender need
+// not wait. The sender's UDP port is known only if the exchange is still in timewait.
 func (m *Machine) receiveStray(back link.Envelope, msg mad.Message) {
 	if r := m.timewait.byID[msg.Head().Remote]; r != nil && sameHost(r.peer, back.Dst) {
 		back.Dst = r.peer

@@ -17,15 +17,16 @@ const (
 	firstResend = 100 * time.Millisecond
 	lastResend  = 3200 * time.Millisecond
 
-	// A peer whose port is closed is probably starting, and would be kept waiting by that.
+	// A peer whose port is closed is probably starting. Long intervals would delay the connection
+	// to it, so they are replaced by closedPortResend.
 	closedPortResend = 250 * time.Millisecond
 
 	// RequestPatience is the usual wait for the answer to a request. It is
 	// Linux's, and also the most that an MRA can add to any wait.
 	RequestPatience = 70 * time.Second
 
-	// A reply ties up a queue pair, and both it and a DREQ are answered without
-	// a decision, so they wait less.
+	// A REP ties up a queue pair, and the peer answers both a REP and a DREQ without asking its
+	// application, so their waits are shorter.
 	replyPatience      = 20 * time.Second
 	disconnectPatience = 10 * time.Second
 
@@ -39,13 +40,16 @@ const (
 	maxTimewait    = 1024
 )
 
-// What our messages tell the peer about time.
+// These are the time-outs and the retry count that our messages tell the peer.
 const (
 	ourResponseTime  mad.Timeout = 18 // 1.07 s: Linux resends its REP and DREQ at this pace
 	peerResponseTime mad.Timeout = 20 // 4.3 s
-	backlogTime      mad.Timeout = 20 // Linux waits this long for each of its 15 retries, and so gives up no sooner
-	decisionTime     mad.Timeout = 24 // 69 s
-	peerRetries                  = 15
+
+	// Linux waits backlogTime for each of its 15 retries, so an MRA with this value does not make
+	// it give up sooner.
+	backlogTime  mad.Timeout = 20
+	decisionTime mad.Timeout = 24 // 69 s
+	peerRetries              = 15
 )
 
 // A timer is what an exchange is waiting for.
@@ -69,8 +73,9 @@ func (m *Machine) prepare(x *Exchange, s state, msg mad.Message, patience time.D
 	x.outgoing, x.interval, x.deadline = msg, firstResend, m.now.Add(patience)
 }
 
-// isRationed reports whether the client's address has yet to show that it receives our packets, and
-// is one to which a standard peer would not answer.
+// isRationed reports whether the REPs of x are limited by sparePerRequest. That is so through NAT
+// without an encrypted session: the client's address has yet to show that it receives our packets,
+// and is one that a standard peer would not answer.
 func (x *Exchange) isRationed() bool { return x.Path.Translated && x.Path.Session == nil }
 
 func (m *Machine) transmit(x *Exchange) {
@@ -103,7 +108,7 @@ func (m *Machine) receiveMRA(x *Exchange, mra *mad.MRA) {
 		return
 	}
 	x.acknowledged = true
-	more := RequestPatience // a caller's shorter patience is only for silence
+	more := RequestPatience // a caller's shorter patience applies only to a silent peer
 	if ofReply {
 		more = min(mra.Timeout.Duration(), more)
 	}
@@ -139,7 +144,8 @@ func (m *Machine) Unanswered(x *Exchange) error {
 	return ErrSilent
 }
 
-// Undelivered takes the news that a message of ours has not arrived. Its random ID vouches for that.
+// Undelivered handles the news that a message of ours has not arrived. The random ID in the message
+// shows that the news is not forged.
 func (m *Machine) Undelivered(to netip.AddrPort, msg mad.Message, why error) {
 	x := m.exchanges[msg.Head().Local]
 	switch {

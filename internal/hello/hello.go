@@ -1,9 +1,12 @@
-// Package hello encodes and decodes the message by which two devices learn what each
-// other speaks. docs/extensions.md has the format.
+// Package hello encodes and decodes the hello, the message by which two devices learn which of this
+// module's extensions to RoCE the other has. Selective repeat resends only lost packets, and the
+// roll call lets idle connections share a keepalive. A padded hello also serves as a probe of the
+// path's MTU. docs/extensions.md has the format.
 //
-// A hello is a UD SEND to QP 0. RoCE has no such queue pair, and a standard port must drop the
-// packet silently (CA17-33 in Annex A17). That makes even a padded hello safe to send to
-// anybody, which a long datagram for QP 1 is not: it would overrun a receive there.
+// A hello is an unreliable datagram (a UD SEND) to queue pair 0, or QP 0. RoCE has no such queue
+// pair, and a standard port must drop the packet silently (CA17-33 in Annex A17). That makes even a
+// padded hello safe to send to any device. A long datagram for the connection manager's QP 1 would
+// not be safe, since it would overrun a receive buffer there.
 package hello
 
 import (
@@ -36,13 +39,13 @@ const (
 	offersLen = 2 * (entryHeaderLen + 2)
 )
 
-// The kinds of hello.
+// A hello is of one of these kinds.
 const (
 	kindQuestion = 1
 	kindAnswer   = 2
 )
 
-// The types of the entries in the list.
+// These are the types of the entries in the list of extensions.
 const (
 	endOfList       = 0
 	selectiveRepeat = 1
@@ -50,17 +53,18 @@ const (
 	names           = 3
 )
 
-// Reasons why bytes are not a usable hello. [Parse] returns them as they are.
+// These errors say why bytes are not a usable hello. [Parse] returns them unwrapped.
 var (
 	ErrShort     = errors.New("hello: shorter than 128 bytes")
 	ErrVersion   = errors.New("hello: unknown version")
 	ErrMalformed = errors.New("hello: unknown kind, or a broken list of extensions")
 )
 
-// A Life tells one life of a device from all others. It is drawn when the device opens.
+// A Life identifies one life of a device, from its opening to its closing. It is chosen at random
+// when the device opens, so a new Life shows that the peer has restarted.
 type Life uint64
 
-// Versions are those of an extension that a device speaks. The zero value has none.
+// Versions is the range of an extension's versions that a device speaks. The zero value has none.
 type Versions struct{ Lowest, Highest uint8 }
 
 // Has reports whether a version, counted from 1, is among v.
@@ -86,14 +90,16 @@ type Message struct {
 
 	SelectiveRepeat, RollCall Versions
 
-	// Roll has the connections that a question asks about, or those of them that still exist.
+	// Roll lists the connections that a question asks about. In an answer it lists those that still
+	// exist.
 	Roll Roll
 }
 
-// ProbeLen returns the length of a hello whose packet is as long as any at a path MTU.
+// ProbeLen returns the length of a hello whose packet is as long as the longest at a path MTU.
 func ProbeLen(mtu int) int { return packet.RCWriteOnlyImm.Len(mtu) - packet.UDSendOnly.Len(0) }
 
-// MTU returns the largest path MTU that m shows to pass, or 0 if it is too short for any.
+// MTU returns the largest path MTU that the arrival of m proves to work, or 0 if m is too short for
+// any.
 func (m *Message) MTU() int {
 	const least, most = 256, 4096
 	for mtu := most; mtu >= least; mtu /= 2 {
@@ -140,7 +146,7 @@ func Is(p *packet.Packet) bool {
 	return p.Opcode == packet.UDSendOnly && p.DestQP == QPN && len(p.Payload) >= len(magic) && string(p.Payload[:len(magic)]) == magic
 }
 
-// AppendPacket appends the packet that carries m to b, with a place for the ICRC.
+// AppendPacket appends the packet that carries m to b, with room for its checksum, the ICRC.
 func AppendPacket(b []byte, m *Message) []byte {
 	p := packet.Packet{Payload: m.payload()}
 	p.Opcode, p.PKey, p.DestQP = packet.UDSendOnly, packet.DefaultPKey, QPN
@@ -208,7 +214,8 @@ func Parse(b []byte) (Message, error) {
 	return m, nil
 }
 
-// parseList skips the entries that it does not know, and the ends of those that have grown.
+// parseList parses the list of extensions. So that later versions can add to it, it skips unknown
+// entries, and any extra bytes at the end of an entry of versions.
 func (m *Message) parseList(list []byte) (ok bool) {
 	var roll []byte
 	for ok = true; ok && len(list) > 0 && list[0] != endOfList; {
@@ -230,7 +237,8 @@ func (m *Message) parseList(list []byte) (ok bool) {
 	return ok
 }
 
-// QuotedToken returns the token of a question from the start of its packet, as ICMP quotes that.
+// QuotedToken returns the token of a question, given the start of its packet as an ICMP error
+// quotes it.
 func QuotedToken(datagram []byte) (token uint64, ok bool) {
 	const headers, tokenEnd = 20, 16 // the BTH and the DETH
 	if len(datagram) < headers+tokenEnd || datagram[headers+5] != kindQuestion {

@@ -14,11 +14,11 @@ const (
 	namesPerEntry = 255 / nameLen
 )
 
-// A Name stands for a connection in a roll call. Both a question and its answer name it as the
-// asker sees it.
+// A Name stands for a connection in a roll call, by the numbers of its two queue pairs. Both a
+// question and its answer name the connection as the asker sees it.
 type Name struct{ Asker, Asked packet.QPN }
 
-// A Roll is a list of names, as they travel.
+// A Roll is a list of names in their wire form.
 type Roll string
 
 // RollOf returns the roll that has these names.

@@ -9,15 +9,18 @@ import (
 	"github.com/goroce/roce/internal/hello"
 )
 
-// These count a roll's calls, of which there is about one a beat.
+// These constants count a roll's calls, of which there is about one in each beat. A connection's
+// age is the number of answered calls since the peer last named it.
 const (
-	// A connection is named from this age on, or always if one packet holds the whole roll.
+	// Calls name a connection from the age nameAt on, or always if one packet holds the whole roll.
 	nameAt = 3
 
-	// If the peer answers but has not named it by this age, it pings for itself.
+	// If the peer answers but has not named a connection by the age dismissAt, that connection
+	// leaves the roll and pings for itself.
 	dismissAt = 6
 
-	// After so many calls without any answer, each further one has a connection ping as a scout.
+	// After scoutAfter calls without any answer, each further call makes one connection ping on
+	// behalf of the whole roll. That connection is called a scout.
 	scoutAfter = 2
 )
 
@@ -35,13 +38,15 @@ type roll struct {
 	members map[hello.Name]*Watch
 
 	unanswered int       // calls since the latest answer
-	aliveAt    time.Time // of that answer, or of a later enrolment
+	aliveAt    time.Time // when that answer came, or a later member was enrolled
 
-	// deaf says that a scout has got through since then, so that only the calls are being lost.
+	// deaf says that a scout's ping has succeeded since aliveAt, so that only the calls are being
+	// lost.
 	deaf bool
 }
 
-// enrol puts w on the roll for a line, and reports whether that is of any use.
+// enrol puts w on the roll for a line. It returns false, and leaves w off, if the roll is deaf or
+// already has a member of that name.
 func (t *Table) enrol(w *Watch, line Line, name hello.Name) bool {
 	key := rollKey{line, w.timeout}
 	r := t.rolls[key]
@@ -53,7 +58,7 @@ func (t *Table) enrol(w *Watch, line Line, name hello.Name) bool {
 	if r.deaf || r.members[name] != nil {
 		return false
 	}
-	r.aliveAt = time.Now() // a scout that left before this sign of life cannot speak for w
+	r.aliveAt = time.Now() // a scout that began before this sign of life must not fail w
 	w.roll, w.name, w.age, w.timer = r, name, t.random.IntN(nameAt), nil
 	if line.Envelope.Translated {
 		w.age = 0
@@ -72,8 +77,8 @@ func (r *roll) remove(w *Watch) {
 	}
 }
 
-// retire forgets the token of a roll that has ended, but only when no answer can be on its way,
-// since that would be counted as a drop.
+// retire forgets the token of a roll that has ended. It waits until no answer can be on its way,
+// since an answer with an unknown token would be counted as a drop.
 func (r *roll) retire() {
 	t := r.table
 	if r.unanswered == 0 {
@@ -92,7 +97,7 @@ func (r *roll) pause() time.Duration {
 	return r.table.between(beat*3/4, beat)
 }
 
-// call runs on the timer.
+// call sends one roll call, in as many packets as it takes. It runs on the roll's timer.
 func (r *roll) call() {
 	t, perPacket := r.table, hello.MostNames(r.MTU)
 	t.mu.Lock()
@@ -113,14 +118,14 @@ func (r *roll) call() {
 	}
 }
 
-// takeStock acts on what the earlier calls have shown, and returns the names for the next.
+// takeStock acts on what the earlier calls have shown, and returns the names for the next call.
 //
-// While the whole device is silent its connections do not age, and nobody is named. So a pause,
-// at either end, is not followed by a ping from each.
+// While the whole device is silent, its connections do not age and are not named. A pause at either
+// end is therefore not followed by a ping from every connection.
 func (r *roll) takeStock(perPacket int) (names []hello.Name) {
 	silent := r.unanswered > 0 && !r.deaf
 	oldest := dismissAt
-	if r.Envelope.Translated { // where a name that is missed just once suggests a new mapping
+	if r.Envelope.Translated { // behind NAT, even one missed name suggests a new mapping
 		if oldest = nameAt + 1; len(r.members) <= perPacket {
 			oldest = 2
 		}
@@ -171,11 +176,11 @@ func (r *roll) scout(w *Watch) {
 	}
 	r.table.mu.Unlock()
 	for _, other := range lost {
-		go other.conn.Fail(silence) // which may wait for the application's code
+		go other.conn.Fail(silence) // Fail may wait for the application's code
 	}
 }
 
-// takeAnswer takes an answer from the life that has the roll's connections.
+// takeAnswer handles an answer from the same life of the peer that the roll's connections go to.
 func (r *roll) takeAnswer(m *hello.Message) {
 	r.unanswered, r.aliveAt, r.deaf = 0, time.Now(), false
 	for name := range m.Roll.All() {

@@ -8,10 +8,11 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// This file finds out that a peer's life is over.
+// This file finds out that a peer has restarted or gone.
 //
-// A question's token is drawn after its connections were made, and only those who see the traffic
-// can know it. So if it comes back from another life, or in an ICMP error, theirs has ended.
+// A question's token is chosen after the connections that it is about were made, and only those who
+// see the traffic can know it. If the token comes back from another life of the peer, or in an ICMP
+// error, the life that had those connections has therefore ended.
 
 var (
 	errRestarted = errors.New("the peer has restarted")
@@ -20,18 +21,19 @@ var (
 
 const (
 	askingGap     = 10 * time.Millisecond // between the questions of one suspicion
-	suspicionSpan = 10 * time.Second      // after which it is dropped
+	suspicionSpan = 10 * time.Second      // a suspicion is dropped after this time
 )
 
-// A suspect is a life of a device. Behind NAT it is also one connection, which the question names,
-// since the peer repeats that only if the question has come by the connection's own mapping.
+// A suspect is a life of a device that may have ended. Behind NAT it also has the name of one
+// connection, which the question includes. The peer repeats that name only if the question has come
+// through the connection's own NAT mapping.
 type suspect struct {
 	line Line
 	name hello.Roll
 }
 
-// A suspicion has the connections to one life of a device whose requests go unanswered. The
-// table's lock guards it.
+// A suspicion holds the connections to one suspect whose requests go unanswered. The table's lock
+// guards it.
 type suspicion struct {
 	suspect
 	token   uint64
@@ -40,7 +42,7 @@ type suspicion struct {
 	expiry  *time.Timer
 }
 
-// Suspect asks c's peer whether it has restarted, if it is one that can tell. It does not wait.
+// Suspect asks c's peer whether it has restarted, if the peer takes roll calls. It does not wait.
 func (t *Table) Suspect(c Conn) {
 	line, name, ok := c.Line()
 	if !ok {
@@ -79,7 +81,7 @@ func (t *Table) drop(s *suspicion) {
 	}
 }
 
-// TakeAnswer reports whether m answers a question of the table.
+// TakeAnswer handles m if it answers a question of the table, and reports whether it does.
 func (t *Table) TakeAnswer(m *hello.Message) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -89,27 +91,29 @@ func (t *Table) TakeAnswer(m *hello.Message) bool {
 	case s != nil && m.Life == s.line.Life && m.Roll != s.name:
 		t.forsake(m.Token, errRemapped)
 	case s != nil && m.Life == s.line.Life:
-		clear(s.conns) // it stays for the answers to its other questions
+		clear(s.conns) // s stays, to match the answers to its other questions
 	default:
 		return t.forsake(m.Token, errRestarted)
 	}
 	return true
 }
 
-// TakeBounce takes the token of a question that has found the peer's port closed.
+// TakeBounce ends the connections that a question was about, after an ICMP error has reported that
+// the question with this token found the peer's port closed.
 func (t *Table) TakeBounce(token uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.forsake(token, link.ErrPeerGone)
 }
 
-// forsake ends the connections that a question was about, and reports whether there was one.
+// forsake ends the connections that the question with this token was about, and reports whether
+// there was such a question.
 func (t *Table) forsake(token uint64, why error) bool {
 	r, s := t.byToken[token], t.suspicionByToken[token]
 	if r != nil {
 		for _, w := range r.members {
 			r.remove(w)
-			go w.conn.Forsake(why) // which may wait for the application's code
+			go w.conn.Forsake(why) // Forsake may wait for the application's code
 		}
 	}
 	if s != nil {
@@ -121,7 +125,8 @@ func (t *Table) forsake(token uint64, why error) bool {
 	return r != nil || s != nil
 }
 
-// forsakeIfOn spares a queue pair that has been reset and connected anew.
+// forsakeIfOn ends c only if it is still on the suspected line, since its queue pair may have been
+// reset and connected anew.
 func forsakeIfOn(c Conn, suspected Line, why error) {
 	if line, _, ok := c.Line(); ok && line == suspected {
 		c.Forsake(why)

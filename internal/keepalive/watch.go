@@ -1,9 +1,13 @@
 // Package keepalive makes an idle connection fail when its peer is gone.
 //
-// With a standard peer each connection pings by itself (watch.go). The connections to one of our
-// own devices instead share a roll call, whose cost hardly grows with their number (roll.go).
-// Either way it is a ping that finds a silent peer dead, so the error is that of any other request.
-// A peer that has restarted, or whose port is closed, is found sooner (suspicion.go).
+// With a standard peer, each connection sends its own pings, which are empty requests that the peer
+// must acknowledge (watch.go). The connections to a device with this module's extensions instead
+// share a roll call: one periodic question that asks the peer which of them it still has. Its cost
+// hardly grows with their number (roll.go). Either way it is a ping that finds a silent peer dead,
+// so the error is that of any other request.
+//
+// A peer that has restarted, or whose port is closed, is found sooner (suspicion.go). Each life of
+// a device, from its opening to its closing, has a random ID that shows a restart.
 package keepalive
 
 import (
@@ -15,23 +19,24 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// A connection's time-out is divided into beats, which by default last a second. A ping takes
-// a little over half the time-out to fail, so it must begin within six.
+// A connection's time-out is divided into beats, which by default last a second. A ping takes a
+// little over half the time-out to fail, so it must begin within six beats.
 const beats = 15
 
-// A connection that is on no roll pings after between so many beats.
+// A connection that is on no roll pings after soonestPing to latestPing beats.
 const soonestPing, latestPing = 3, 5
 
 // A Conn is a connection to watch. Its methods are called from any goroutine.
 type Conn interface {
-	// Ping returns once the peer has answered, or the connection has ended. If that was for
-	// want of an answer, it returns the cause as silence.
+	// Ping returns once the peer has answered, or the connection has ended. If the connection ended
+	// for want of an answer, the result silence holds the cause.
 	Ping() (ok bool, silence error)
 
 	// Fail ends the connection.
 	Fail(cause error)
 
-	// Forsake ends it as if a request had gone unanswered, because the peer is known to have gone.
+	// Forsake ends the connection as if a request had gone unanswered, because the peer is known to
+	// have gone.
 	Forsake(why error)
 
 	// Ended reports whether the connection has ended. It does not wait.
@@ -54,8 +59,8 @@ type Line struct {
 	Retries    int
 }
 
-// beat is shorter behind NAT, so that even pings come within the 30 s for which Linux keeps its
-// shortest mappings.
+// beat returns the length of a beat for a time-out. It is capped behind NAT, so that even pings
+// come within the 30 s for which Linux keeps its shortest mappings.
 func (l *Line) beat(timeout time.Duration) time.Duration {
 	const longestBehindNAT = 4 * time.Second
 	if l.Envelope.Translated {
@@ -77,8 +82,8 @@ type Table struct {
 	suspicionByToken map[uint64]*suspicion
 }
 
-// NewTable returns a table that has its questions sent by send. Nobody else may use the source,
-// whose numbers a peer must not be able to guess.
+// NewTable returns a table that sends its questions through send. The table takes over the random
+// source, whose numbers a peer must not be able to guess.
 func NewTable(send func(link.Envelope, hello.Message), source rand.Source) *Table {
 	return &Table{
 		send: send, random: rand.New(source), rolls: make(map[rollKey]*roll), byToken: make(map[uint64]*roll),
@@ -108,7 +113,7 @@ type Watch struct {
 	scouting bool
 }
 
-// Watch sees to it that c fails within timeout of its peer's end, until Stop.
+// Watch makes c fail within timeout of its peer's end, until [Watch.Stop] is called.
 func (t *Table) Watch(c Conn, timeout time.Duration) *Watch {
 	w := &Watch{table: t, conn: c, timeout: timeout}
 	w.resume()
@@ -128,7 +133,7 @@ func (w *Watch) Stop() {
 	}
 }
 
-// resume follows a sign of life from the peer.
+// resume starts the next wait, on a roll or on a timer, after a sign of life from the peer.
 func (w *Watch) resume() {
 	line, name, shares := w.conn.Line()
 	t, beat := w.table, line.beat(w.timeout)
@@ -147,7 +152,8 @@ func (w *Watch) pingAfter(d time.Duration) {
 func (w *Watch) onTimer() {
 	t, beat := w.table, w.timeout/beats
 	t.mu.Lock()
-	// A timer is this late when the process has been stopped. Then all of them are.
+	// A timer is this late only when the process has been stopped. All the timers are then due
+	// together, so their pings are spread out.
 	crowded := time.Since(w.due) > beat/4 && !w.due.IsZero() && !w.stopped
 	if crowded {
 		w.pingAfter(t.between(1, beat))

@@ -1,6 +1,6 @@
-// Package memfault turns a fault on the application's memory into an error. A slice
-// may be a mapping that is read-only, unmapped, or longer than its file, and a peer
-// can make the engine touch it. Without this the runtime would end the process.
+// Package memfault turns a fault on the application's memory into an error. A slice may be a
+// mapping that is read-only, unmapped, or longer than its file, and a peer's request can make the
+// device touch it. Without this package the runtime would end the process.
 package memfault
 
 import (

@@ -35,7 +35,8 @@ func recogniseClassic(magic []byte) format {
 func (c *classic) next(r *Reader) (Frame, bool, error) {
 	if !c.begun {
 		header, err := r.read(24)
-		// The high half of the link type tells of an FCS, which IP's length hides.
+		// The high half of the link type says whether frames end with a checksum (FCS). It is
+		// ignored, since the length in the IP header excludes the FCS.
 		c.link, c.begun = LinkType(c.order.Uint32(header[20:])), true
 		return Frame{}, false, err
 	}

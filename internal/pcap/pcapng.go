@@ -7,7 +7,7 @@ import (
 	"time"
 )
 
-// The numbers of pcapng: block types, and the options that each may have.
+// These are pcapng's numbers for block types, and for the options that blocks may have.
 const (
 	BlockSection      = 0x0A0D0D0A
 	BlockInterface    = 1
@@ -72,7 +72,7 @@ func (s *section) next(r *Reader) (Frame, bool, error) {
 	return Frame{}, false, nil
 }
 
-// readBlock returns no body for a block that it skips.
+// readBlock reads the next block. It returns no body for a block that it skips.
 func (s *section) readBlock(r *Reader) (kind uint32, body []byte, err error) {
 	head, err := r.in.Peek(blockOverhead)
 	if err != nil {

@@ -1,7 +1,7 @@
 // Package pcap reads pcap and pcapng files in bounded memory.
 //
-// gopacket's readers will not do for files from anywhere: they cut link types to
-// 8 bits, which loses SLL2, and allocate whatever length a record claims.
+// gopacket's readers will not do for files from any source: they cut link types to 8 bits, which
+// loses Linux's SLL2, and they allocate whatever length a record claims.
 package pcap
 
 import (
@@ -18,7 +18,7 @@ import (
 // maxFrame is above the largest frame that Linux builds, even with BIG TCP.
 const maxFrame = 1 << 20
 
-// The ways in which a file can be wrong.
+// These errors say what is wrong with a file.
 var (
 	ErrNotCapture = errors.New("not a pcap or pcapng capture")
 	ErrCutShort   = errors.New("the capture is cut short")
@@ -28,7 +28,7 @@ var (
 // A LinkType says what header a frame begins with.
 type LinkType uint16
 
-// The link types that carry RoCE in practice.
+// These are the link types that carry RoCE (RDMA over UDP) in practice.
 const (
 	LinkNull      LinkType = 0 // loopback on BSD, macOS and Windows
 	LinkEthernet  LinkType = 1

@@ -10,7 +10,7 @@ import (
 // maxInFlight bounds the bytes that delays and holds can pile up.
 const maxInFlight = 128 << 20
 
-// A flight is a batch on its way to one host.
+// A flight is a batch of datagrams on its way to one host.
 type flight struct {
 	hop
 	batch   *link.Batch
@@ -49,7 +49,7 @@ func (n *Network) discard(f *flight, why fate) {
 	f.batch.Free()
 }
 
-// advance lands every flight that is due, and sets the timer for the next.
+// advance moves on every flight that is due, and sets the timer for the next.
 func (n *Network) advance(now time.Duration) {
 	for len(n.agenda.flights) > 0 && n.agenda.flights[0].due <= now {
 		n.arrive(heap.Pop(&n.agenda).(*flight))
@@ -77,7 +77,7 @@ type agenda struct {
 	scheduled uint64
 }
 
-// schedule adds f or moves it, behind everything else that is due by then.
+// schedule adds f to the agenda or moves it, so that it comes after all else that is due by then.
 func (a *agenda) schedule(f *flight, due time.Duration) {
 	a.scheduled++
 	f.due, f.order = due, a.scheduled

@@ -24,7 +24,7 @@ func (n *Network) Stats() Stats {
 	return n.stats
 }
 
-// A fate is something that befell a datagram.
+// A fate is something that happened to a datagram.
 type fate uint8
 
 const (
@@ -69,7 +69,7 @@ func (s *Stats) add(what fate, count uint64) {
 	}
 }
 
-// note records what befell count datagrams, from serial on.
+// note records the fate of count datagrams, from serial on.
 func (n *Network) note(serial uint64, count int, what fate) {
 	n.stats.add(what, uint64(count))
 	for end := serial + uint64(count); serial < end; serial++ {
@@ -84,7 +84,7 @@ const (
 	keptBytes  = 280 // a whole connection-management packet
 )
 
-// A history remembers how the last datagrams began.
+// A history remembers the first bytes of the latest datagrams.
 type history struct {
 	ring [historyLen]record
 	next uint64 // the serial number of the next datagram
@@ -105,8 +105,8 @@ func (h *history) add(at time.Duration, path link.Envelope, payload []byte) {
 	h.next++
 }
 
-// History lists the last datagrams sent and what befell them, one to a line.
-// Payloads reach describe cut short and filled up with zeros.
+// History lists the last datagrams sent and what happened to them, one to a line. The packets that
+// describe gets have only the start of their payload, and zeros in place of the rest.
 func (n *Network) History(describe func(*packet.Packet) string) string {
 	n.mu.Lock()
 	h := n.history

@@ -133,7 +133,8 @@ func (h *Host) Restart() {
 	h.down = false
 }
 
-// Inject sends d from h exactly as it is: unsealed, and from any source address.
+// Inject sends d from h exactly as it is, without computing its checksum (the ICRC), and from any
+// source address.
 func (h *Host) Inject(d packet.Datagram) {
 	b := &link.Batch{
 		Envelope: link.Envelope{Src: d.Src, Dst: d.Dst, TrafficClass: d.TrafficClass, HopLimit: d.HopLimit},
@@ -177,8 +178,8 @@ func (h *Host) Watch(changed func()) (stop func(), err error) {
 	}, nil
 }
 
-// withWatchers takes turns by a channel: a watcher may block, and waiting on a
-// mutex would stop a synctest bubble's clock.
+// withWatchers runs f with exclusive use of the watchers. It uses a channel because a watcher may
+// block, and waiting on a mutex would stop a synctest bubble's clock.
 func (h *Host) withWatchers(f func()) {
 	h.watchTurn <- struct{}{}
 	defer func() { <-h.watchTurn }()
@@ -215,7 +216,7 @@ func (h *Host) sourceFor(dst netip.Addr) netip.Addr {
 	return netip.Addr{}
 }
 
-// mtuTo returns the MTU on the way to a host, or to nobody in particular.
+// mtuTo returns the MTU on the way to a host, or the MTU of h's default link if to is nil.
 func (h *Host) mtuTo(to *Host) int {
 	mtu := cmp.Or(h.net.faults(hop{h, to}).MTU, defaultMTU)
 	if to != nil && to.inbound.MTU > 0 {

@@ -36,21 +36,22 @@ func (n *Network) ownNAT() *nat {
 	return n.nat
 }
 
-// Masquerade has the flows that h begins with other hosts come from a random port of an address.
+// Masquerade puts h behind NAT: the flows that it begins with other hosts come from a random port
+// of public.
 func (h *Host) Masquerade(public netip.Addr) {
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()
 	h.net.ownNAT().public[h] = public
 }
 
-// Forward leads each new flow for an address to the next of some servers.
+// Forward sends each new flow for addr to the next of the servers in turn.
 func (n *Network) Forward(addr netip.AddrPort, servers []netip.AddrPort) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.ownNAT().services[addr] = &service{servers: servers}
 }
 
-// ForgetMappings makes every flow a new one.
+// ForgetMappings drops all NAT mappings, so that every flow counts as new.
 func (n *Network) ForgetMappings() {
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -1,10 +1,10 @@
-// Package simnet is an in-memory IP network with seeded faults, behind the
-// interfaces of package link. It has no goroutine of its own and one timer, so
-// it runs alike in real time and in a testing/synctest bubble.
+// Package simnet is an in-memory IP network with seeded faults, behind the interfaces of package
+// link. It has no goroutine of its own and one timer, so it runs alike in real time and in a
+// testing/synctest bubble.
 //
-// A datagram meets the rules, then the wire from its sender's host to its
-// receiver's, then the receiver's inbound wire, which all senders share, and
-// last the socket's buffer.
+// A wire is one direction of a link, with its own faults. A datagram first meets the rules, which
+// act on single packets. It then crosses the wire from its sender's host to its receiver's, and the
+// receiver's inbound wire, which all senders share. Last it enters the socket's buffer.
 //
 // Everything is safe for concurrent use.
 package simnet
@@ -76,8 +76,8 @@ func (n *Network) Close() {
 	}
 }
 
-// SetFaults sets the faults of one direction. A nil host stands for every other
-// host. The setting that names the most applies, and a sender outranks a receiver.
+// SetFaults sets the faults of one direction. A nil host stands for every other host. If several
+// settings apply, the one that names more hosts wins, and then the one that names the sender.
 func (n *Network) SetFaults(from, to *Host, f Faults) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -115,7 +115,7 @@ func (n *Network) wire(h hop) *wire {
 	return w
 }
 
-// The kinds of random stream.
+// Each kind of user has random streams of its own.
 const (
 	wireStream = iota
 	inboundStream
@@ -123,8 +123,8 @@ const (
 	natStream
 )
 
-// stream returns the generator for one purpose, so that what happens on one
-// wire never shifts the luck of another.
+// stream returns the generator for one purpose, so that traffic on one wire never changes the
+// random numbers of another.
 func (n *Network) stream(kind, a, b int) *rand.ChaCha8 {
 	var key [32]byte
 	for i, word := range [...]uint64{n.seed, uint64(kind), uint64(a), uint64(b)} {
@@ -135,7 +135,7 @@ func (n *Network) stream(kind, a, b int) *rand.ChaCha8 {
 
 func (n *Network) now() time.Duration { return time.Since(n.start) }
 
-// send launches a copy of b, which is sealed, towards each host it is for.
+// send launches a copy of b, whose ICRCs are filled in, towards each host that it is for.
 func (n *Network) send(from *Host, b *link.Batch, ident func(i int) packet.Ident) {
 	if n.closed {
 		return
@@ -165,8 +165,8 @@ func (n *Network) send(from *Host, b *link.Batch, ident func(i int) packet.Ident
 	n.advance(now)
 }
 
-// launch keeps the batch whole, as GRO would, unless its datagrams may meet
-// different fates.
+// launch sends b over one hop. It keeps the batch whole, as the kernel's receive offload (GRO)
+// would, unless its datagrams may meet different fates.
 func (n *Network) launch(h hop, b *link.Batch, serial uint64, now time.Duration) {
 	step := len(b.Buf)
 	if len(n.rules) > 0 || !n.wire(h).uniform() || !h.to.inbound.uniform() {

@@ -10,7 +10,7 @@ import (
 // An Action is what a rule does to the packets it picks.
 type Action int
 
-// The actions.
+// A rule has one of these actions.
 const (
 	Drop Action = iota
 	Duplicate
@@ -21,7 +21,7 @@ const (
 type Match struct {
 	From, To *Host                     // nil for any
 	If       func(*packet.Packet) bool // nil for any; runs under the network's lock
-	Opaque   bool                      // it also picks datagrams that are no packets, as encrypted ones are
+	Opaque   bool                      // also pick datagrams that do not decode, such as encrypted ones
 	Skip     int                       // matching packets to let by first
 	Count    int                       // how many to pick; negative for no end
 }
@@ -82,7 +82,7 @@ func (r *Rule) Release() {
 	n.advance(now)
 }
 
-// applyRules reports whether f travels on.
+// applyRules lets the rules act on f, and reports whether f travels on.
 func (n *Network) applyRules(f *flight, now time.Duration) bool {
 	if len(n.rules) == 0 {
 		return true

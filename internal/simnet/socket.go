@@ -86,8 +86,8 @@ func (h *Host) socketFor(dst netip.AddrPort) *socket {
 	return nil
 }
 
-// fits charges a batch for its whole buffer against twice the size asked for,
-// much as Linux does.
+// fits reports whether the socket has room for b. Much as Linux does, it charges a batch for its
+// whole buffer, against twice the size that was asked for.
 func (s *socket) fits(b *link.Batch) bool {
 	return s.queued == 0 || (s.queued+cap(b.Buf))/2 <= s.info.ReceiveBuffer
 }

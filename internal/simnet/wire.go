@@ -55,7 +55,7 @@ func (f Faults) Check() error {
 // uniform reports whether all the datagrams of a batch fare alike.
 func (f Faults) uniform() bool { return f == Faults{Delay: f.Delay, MTU: f.MTU} }
 
-// A wire is a queue, a transmitter and a distance.
+// A wire is one direction of a link. It models a queue, a limited bandwidth and a delay.
 type wire struct {
 	Faults
 	rand *rand.Rand
@@ -78,8 +78,9 @@ func (l lateFlight) hasLeft() bool { return l.index < 0 || l.order != l.since }
 
 func (w *wire) chance(p float64) bool { return p > 0 && w.rand.Float64() < p }
 
-// loses decides whether the next datagram is lost. Bursts follow Gilbert's model: each loss
-// ends its burst with one chance, and each arrival begins one with another.
+// loses decides whether the next datagram is lost. Bursts follow Gilbert's model: a burst ends with
+// one fixed probability after each loss, and begins with another after each datagram that is not
+// lost.
 func (w *wire) loses() bool {
 	p := w.Loss
 	if w.LossBurst > 1 && w.Loss > 0 && w.Loss < 1 {
@@ -95,7 +96,8 @@ func (w *wire) loses() bool {
 
 // cross puts f on w at the given time.
 func (n *Network) cross(w *wire, f *flight, now time.Duration) {
-	// Drawn together, so that each datagram uses up the same amount of luck.
+	// All the random choices are made first, so that what happens to one datagram does not change
+	// the numbers that later ones get.
 	lose, corrupt, twice, late := w.loses(), w.chance(w.Corrupt), w.chance(w.Duplicate), w.chance(w.Reorder)
 	var jitter time.Duration
 	if w.Jitter > 0 {
@@ -146,8 +148,8 @@ func (n *Network) schedule(w *wire, f *flight, late bool) {
 	n.note(f.serial, 1, reordered)
 }
 
-// overtake counts the flight that was just scheduled against those that wait, and lets
-// those follow it that have been passed often enough.
+// overtake counts the flight that was just scheduled as having passed each flight that waits. A
+// flight that has been passed often enough is scheduled right behind it.
 func (n *Network) overtake(w *wire) {
 	for i := range w.late {
 		l := &w.late[i]
