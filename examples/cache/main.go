@@ -1,5 +1,9 @@
-// Command cache stores scattered blocks at two cache servers, and fetches them again. Each way
-// takes one batch. To be short, it runs the servers in its own process.
+// Command cache stores scattered blocks at two cache servers with package transfer, and fetches them again.
+// Each server publishes a named piece of memory, which the client writes and reads directly with RDMA. One
+// batch of operations stores all the blocks, and another fetches them. The first batch also holds a notice
+// for each server: a short message that the server receives once the batch's data is in place.
+//
+// To keep the example short, the servers run in the client's process.
 package main
 
 import (

@@ -1,10 +1,12 @@
-// Command filecopy sends a file with package transfer, and checks it with SHA-256.
+// Command filecopy sends a file with package transfer, and checks it with SHA-256. The receiver publishes an
+// empty file, and the sender writes into it with RDMA. The sender then sends the checksum in a notice, which
+// is a short message that the receiver gets once the data is in place.
 //
 //	filecopy receive FILE
 //	filecopy send ADDR FILE
 //
-// The receiver prints its ADDR, takes one file from whoever dials first, and
-// never overwrites. Across hosts, give each end -bind with its own IP address.
+// The receiver prints its ADDR, takes one file from whoever dials first, and never overwrites an existing
+// file. Across hosts, give each end -bind with its own IP address.
 package main
 
 import (

@@ -17,7 +17,7 @@ import (
 
 const chunkSize = 8 << 20
 
-// send writes a file, which may be a pipe, and then sends its checksum as a notice.
+// send copies a local file, which may be a pipe, to the receiver, and then sends its checksum as a notice.
 func send(ctx context.Context, dev *transport.Device, addr, name string, progress io.Writer) (sum []byte, err error) {
 	file, err := os.Open(name)
 	if err != nil {
@@ -31,7 +31,7 @@ func send(ctx context.Context, dev *transport.Device, addr, name string, progres
 		return nil, err
 	}
 
-	size := int64(-1) // unknown, as a pipe's is
+	size := int64(-1) // unknown, as it is for a pipe
 	if info, err := file.Stat(); err == nil && info.Size() > 0 {
 		size = info.Size()
 	}

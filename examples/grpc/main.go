@@ -26,7 +26,8 @@ func main() {
 }
 
 func run(ctx context.Context, out io.Writer) error {
-	// A device can dial itself. Across hosts, each opens its own.
+	// A device is the software counterpart of an RDMA network card. It can dial itself, so this example needs
+	// only one. Across hosts, each host opens its own.
 	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0", FailFast: true})
 	if err != nil {
 		return err
@@ -88,7 +89,7 @@ func chat(ctx context.Context, client pb.TestServiceClient, bodies ...[]byte) (a
 	go func() {
 		for _, body := range bodies {
 			if call.Send(&pb.StreamingOutputCallRequest{Payload: &pb.Payload{Body: body}}) != nil {
-				return // Recv tells why
+				return // call.Recv below reports the error
 			}
 		}
 		_ = call.CloseSend()

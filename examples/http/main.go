@@ -23,14 +23,15 @@ func main() {
 }
 
 func run(out io.Writer) error {
-	// A device can dial itself. Across hosts, each opens its own.
+	// A device is the software counterpart of an RDMA network card. It can dial itself, so this example needs
+	// only one. Across hosts, each host opens its own.
 	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0", FailFast: true})
 	if err != nil {
 		return err
 	}
 	defer dev.Close()
 
-	ln, err := stream.Listen(dev, ":80") // a service port needs no privilege
+	ln, err := stream.Listen(dev, ":80") // an RDMA service port, not a UDP port, so it needs no privilege
 	if err != nil {
 		return err
 	}

@@ -10,7 +10,7 @@ import (
 
 var errNotFound = errors.New("no such key")
 
-// A client may run any number of gets at once, beside one put.
+// A client is a connection to the server. Any number of gets may run at once, but only one put.
 type client struct {
 	conn  *transport.Conn
 	table mr.Remote

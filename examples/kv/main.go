@@ -1,6 +1,7 @@
-// Command kv is a key-value store whose GETs never reach the server's program:
-// clients read its table directly, and a seqlock tells them if a write was in
-// the way. PUTs are messages.
+// Command kv is a key-value store whose GETs never reach the server's program. Clients fetch slots of the
+// server's table with RDMA READs, which the server's device answers by itself. Each slot has a seqlock: a
+// version number that shows the reader whether a write overlapped its read. PUTs are ordinary messages, which
+// the server's program handles.
 //
 //	kv serve
 //	kv put ADDR KEY VALUE

@@ -18,8 +18,9 @@ type server struct {
 }
 
 func listen(dev *transport.Device, addr string) (*server, error) {
-	// All connections share one protection domain, so one key opens the table to
-	// them all. Shared makes it safe to write while they read.
+	// A peer reaches registered memory with a key, which is valid only on connections in the same protection
+	// domain (PD) as the memory. All connections share one PD, so that one key opens the table to them all.
+	// Shared makes it safe for the server to write to the table while clients read it.
 	pd := dev.NewPD()
 	table, err := pd.Register(make([]byte, slots*slotSize), mr.Config{Access: mr.RemoteRead, Shared: true})
 	if err != nil {
@@ -32,7 +33,8 @@ func listen(dev *transport.Device, addr string) (*server, error) {
 		}
 	}
 
-	// Each client learns where the table is from the handshake.
+	// Each client learns the table's address and key from the private data: application bytes that the
+	// connection handshake carries.
 	descriptor, err := table.Remote().MarshalBinary()
 	if err != nil {
 		return nil, err

@@ -16,8 +16,8 @@ const (
 	slotSize  = mr.RecordHeaderLen + entrySize
 )
 
-// An entry is the length of a key, the length of its value, the key and the value.
-// The zero entry is an empty slot.
+// An entry holds, in this order, the length of a key, the length of its value, the key and the value. The
+// zero entry is an empty slot.
 type entry [entrySize]byte
 
 func newEntry(key, value string) (e entry, err error) {

@@ -2,8 +2,8 @@ package main
 
 import "context"
 
-// The parameters that Connect can find fault with, as its result names them: the
-// offset in the command, or with bit 16 in the data.
+// A failed Connect command names the invalid parameter with one of these values. Each is the parameter's
+// offset in the command or, if bit 16 is set, in the command's data.
 const (
 	badQueueID      = 42
 	badQueueSize    = 44
@@ -12,7 +12,7 @@ const (
 	badHost         = 1<<16 | 512
 )
 
-// anyController asks for a new controller.
+// anyController is the controller ID with which a host asks for a new controller.
 const anyController = 0xffff
 
 // connect carries out a queue's first command. On the admin queue it makes a
@@ -72,7 +72,7 @@ func (q *queue) connectIO(r *request, data *connectData) error {
 	if err := c.join(q); err != nil {
 		return err
 	}
-	q.watchdog.Stop() // the admin queue's serves for all
+	q.watchdog.Stop() // the admin queue's watchdog covers the whole controller
 	q.controller.Store(c)
 	r.result = uint64(c.id)
 	return nil

@@ -6,14 +6,16 @@ import (
 	"time"
 )
 
-// The properties, which stand in for a PCIe controller's registers, and their bits.
+// Properties take the place of a PCIe controller's registers. These are their offsets and bits: CAP holds the
+// capabilities, VS the version, CC the host's configuration and CSTS the controller's status.
 const (
 	propertyCAP  = 0x00
 	propertyVS   = 0x08
 	propertyCC   = 0x14
 	propertyCSTS = 0x1c
 
-	// The NVM command set, 7.5 s to get ready, contiguous queues, and their size.
+	// capabilities offers the NVM command set, allows 7.5 s to get ready, requires contiguous queues, and
+	// gives the largest queue size.
 	capabilities = 1<<37 | 15<<24 | 1<<16 | (maxQueueSize - 1)
 
 	ccEnable   = 1 << 0
@@ -36,7 +38,7 @@ var (
 	errDetached = errors.New("the admin queue ended")
 )
 
-// errNoAnswer leaves a command outstanding.
+// errNoAnswer makes the queue send no completion, so that the command stays outstanding.
 var errNoAnswer = errors.New("no answer yet")
 
 // A controller is one host's association with the target: an admin queue and the
@@ -55,7 +57,7 @@ type controller struct {
 	eventAsked  bool
 }
 
-// heard gives the host another keep-alive period.
+// heard restarts the keep-alive timer, because the host has shown that it is alive.
 func (c *controller) heard() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -83,7 +85,7 @@ func (c *controller) join(q *queue) error {
 	return nil
 }
 
-// leave takes note that a queue has ended.
+// leave removes a queue that has ended. If that is the admin queue, the controller ends too.
 func (c *controller) leave(q *queue) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -165,7 +167,7 @@ func (c *controller) execute(r *request) error {
 		r.result = 1 // not aborted, which is always allowed
 		return nil
 	case opKeepAlive:
-		return nil // every command counts as one
+		return nil // every command restarts the keep-alive timer
 	default:
 		return invalidOpcode
 	}
@@ -192,7 +194,7 @@ func (c *controller) feature(r *request) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch uint8(r.CDW10) {
-	case featureQueues: // the same grant, whatever is asked for
+	case featureQueues: // the host gets maxIOQueues, however many it asks for
 		r.result = (maxIOQueues-1)<<16 | (maxIOQueues - 1)
 	case featureEvents:
 		if set {
@@ -215,7 +217,8 @@ func keepAlivePeriod(ms uint32) time.Duration {
 	return (time.Duration(ms) + 999) / 1000 * time.Second
 }
 
-// awaitEvent holds the one event request that a host may have. No event ever comes.
+// awaitEvent leaves an Asynchronous Event Request outstanding. A host may have only one at a time, and this
+// target never has an event to report.
 func (c *controller) awaitEvent() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -10,7 +10,7 @@ const (
 	identifySize = 4096
 )
 
-// What Identify can be asked for (CNS).
+// These are the values of the Identify command's CNS field, which selects the data to return.
 const (
 	identifyNamespace     = 0
 	identifyController    = 1
@@ -74,8 +74,8 @@ func (ns *namespace) describe(page []byte) {
 	page[130] = blockShift             // LBAF0.LBADS
 }
 
-// uuid names the namespace. It follows from the NQN because it must outlast the
-// process: a host that reconnects and finds another UUID drops the disk.
+// uuid returns the namespace's UUID. It is derived from the NQN so that it stays the same across restarts: a
+// host that reconnects and finds another UUID drops the disk.
 func (t *target) uuid() []byte {
 	sum := sha256.Sum256([]byte(t.nqn))
 	sum[6] = sum[6]&0x0f | 0x80 // version 8

@@ -1,6 +1,17 @@
-// Nvmeof serves a file as an NVMe over Fabrics disk that Linux can attach over RDMA.
+// Command nvmeof serves a file as an NVMe over Fabrics disk that Linux can attach over RDMA.
 //
 //	nvmeof --listen IP:4420 --nqn NAME FILE
+//
+// In NVMe's terms, this program is the target, the machine that attaches the disk is the host, and the disk
+// is a namespace. An NQN (NVMe qualified name) identifies a target or a host. A host opens one admin queue
+// for control commands and several I/O queues. Each command travels in a message called a capsule, which may
+// also hold the command's data. The target answers each command with a completion.
+//
+// Each queue is an RDMA connection, whose local end is called a queue pair. The target uses three RDMA
+// operations. A SEND delivers a message into a receive, which is a buffer that the other side has posted
+// (queued) in advance. A READ or a WRITE accesses the host's memory directly, with an address and a key that
+// the host puts in the command. The device reports each filled receive on a completion queue (CQ), which is
+// not the same thing as NVMe's queue of that name.
 package main
 
 import (

@@ -14,7 +14,7 @@ const (
 	blockShift = 12
 	blockSize  = 1 << blockShift
 
-	maxTransferShift = 8 // in pages of 4 KiB
+	maxTransferShift = 8 // log2 of the largest transfer, in pages of 4 KiB
 	maxTransfer      = 4096 << maxTransferShift
 )
 
@@ -59,7 +59,7 @@ func (ns *namespace) execute(ctx context.Context, r *request) error {
 	}
 }
 
-// forcesUnitAccess reports whether a read or write must go past the cache.
+// forcesUnitAccess reports whether a read or write must bypass the volatile write cache.
 func (c *command) forcesUnitAccess() bool { return c.CDW12&(1<<30) != 0 }
 
 func (ns *namespace) read(r *request, offset int64, n int) error {

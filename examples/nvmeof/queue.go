@@ -19,8 +19,8 @@ const (
 	connectTimeout = time.Minute
 )
 
-// A queue is a submission queue and its completion queue, on one queue pair.
-// Commands arrive as SENDs, and wait in the CQ until a worker is free.
+// A queue is an NVMe submission queue and its completion queue, carried by one RDMA queue pair. Commands
+// arrive as SENDs, and wait in the RDMA completion queue (cq) until a worker is free.
 type queue struct {
 	target *target
 	id     uint16 // 0 is the admin queue
@@ -38,9 +38,11 @@ type queue struct {
 	controller atomic.Pointer[controller] // set by Connect
 }
 
-// serve accepts req, carries out commands, and returns why that ended.
+// serve accepts req and carries out commands until the queue ends. It returns the reason for the end.
 func (q *queue) serve(ctx context.Context, dev *transport.Device, req *transport.Request) (err error) {
-	pd := dev.NewPD() // stays empty: the host has no access to our memory
+	// A protection domain holds the memory that a queue pair's peer may access. This one stays empty, because
+	// the host needs no access to our memory.
+	pd := dev.NewPD()
 	defer func() { err = errors.Join(err, pd.Destroy()) }()
 	if q.cq, err = dev.NewCQ(q.size); err != nil {
 		q.target.reject(req, rejectNoResources)
@@ -79,8 +81,8 @@ func (q *queue) postCapsule(i uint64) error {
 	return err
 }
 
-// run has the workers work until one fails. A disconnect flushes the receives,
-// so they hear of that too.
+// run runs the workers until one fails. A disconnection completes all posted receives with an error, so the
+// workers notice that too.
 func (q *queue) run(ctx context.Context) error {
 	ctx, q.end = context.WithCancelCause(ctx)
 	q.watchdog = time.AfterFunc(connectTimeout, func() { q.end(errSilent) })
@@ -125,7 +127,8 @@ func (q *queue) handle(ctx context.Context, r *request, arrival qp.Completion) e
 	q.consumed.Add(1)
 
 	outcome := q.execute(ctx, r)
-	// The host may send its next command the moment that this one completes.
+	// Post the buffer again before completing the command, because the host may send its next command as soon
+	// as it sees the completion.
 	if err := q.postCapsule(arrival.ID); err != nil {
 		return err
 	}
@@ -143,7 +146,7 @@ func (q *queue) handle(ctx context.Context, r *request, arrival qp.Completion) e
 func (q *queue) execute(ctx context.Context, r *request) error {
 	c, fabrics, kind := q.controller.Load(), r.Opcode == opFabrics, uint8(r.NSID)
 	if c != nil {
-		defer c.heard() // afterwards, since the command may change the period
+		defer c.heard() // deferred, since the command may change the keep-alive period
 	}
 	switch {
 	case r.Flags != flagsSGL:

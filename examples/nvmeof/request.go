@@ -9,9 +9,9 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// A request is a command on its way through the target. This file is where
-// NVMe's data movement becomes RDMA: a READ fetches what the host writes, a WRITE
-// delivers what it reads, and a SEND carries the completion.
+// A request is a command that the target is carrying out. Its methods turn NVMe's data movement into RDMA: an
+// RDMA READ fetches the data of a disk write, an RDMA WRITE delivers the data of a disk read, and a SEND
+// carries the completion.
 type request struct {
 	command
 	qp        *qp.QP
@@ -41,7 +41,7 @@ func (r *request) fetch(ctx context.Context, n int) ([]byte, error) {
 	return buf, r.qp.Do(ctx, qp.SendWR{Op: qp.Read, SGL: sgl(buf), Remote: r.remote()})
 }
 
-// deliver has data go to the host ahead of the completion.
+// deliver sets the data that complete will write to the host ahead of the completion.
 func (r *request) deliver(data []byte) error {
 	r.reply = data
 	return r.checkKeyed(len(data))
@@ -83,5 +83,6 @@ func (r *request) remote() mr.Remote {
 	return mr.Remote{Addr: r.Data.Addr, Key: packet.RKeyFromUint32(r.Data.Key), Length: r.Data.length()}
 }
 
-// sgl names a plain slice. Local memory needs no registration.
+// sgl returns a scatter/gather list that consists of b. Unlike an RDMA card, this library can use local
+// memory that has not been registered with the device.
 func sgl(b []byte) []mr.Span { return []mr.Span{mr.Bytes(b)} }

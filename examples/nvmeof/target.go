@@ -85,7 +85,7 @@ func (t *target) newQueue(req transport.ConnInfo) (*queue, rejectReason) {
 		return nil, rejectQueueID
 	case want.SendSize == 0 || want.SendSize >= maxQueueSize:
 		return nil, rejectSendSize
-	case req.InitiatorDepth == 0: // we could not fetch its data
+	case req.InitiatorDepth == 0: // the host allows no READs, so we could not fetch its data
 		return nil, rejectReadDepth
 	}
 	return &queue{target: t, id: want.QueueID, size: int(want.SendSize) + 1}, 0
@@ -96,7 +96,7 @@ func (t *target) reject(req *transport.Request, reason rejectReason) {
 	t.log.Warn("queue rejected", "peer", req.Info().Remote, "reason", reason, "err", err)
 }
 
-// add gives c an ID that is free, and was not in use just now.
+// add registers c under a free ID. IDs are given out in rotation, so that a freed one is not reused at once.
 func (t *target) add(c *controller) {
 	const maxID = 0xffef
 	t.mu.Lock()

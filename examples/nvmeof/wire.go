@@ -9,13 +9,13 @@ import (
 // NVMe is little-endian throughout.
 var le = binary.LittleEndian
 
-// decode fills a struct of this file from the start of b, if b is long enough.
+// decode fills one of this file's structs from the start of b, and reports whether b was long enough.
 func decode[T any](b []byte) (v T, ok bool) {
 	_, err := binary.Decode(b, le, &v)
 	return v, err == nil
 }
 
-// encode lays out a struct of this file.
+// encode returns the wire form of one of this file's structs.
 func encode[T any](v T) []byte {
 	b, err := binary.Append(nil, le, v)
 	if err != nil {
@@ -24,13 +24,14 @@ func encode[T any](v T) []byte {
 	return b
 }
 
-// The private data of the connection manager's request, reply and reject.
+// These structs are the private data of a connection request, of its acceptance and of its rejection. Private
+// data is application bytes that the RDMA connection handshake carries.
 type (
 	queueRequest struct {
 		Format   uint16
 		QueueID  uint16
 		RecvSize uint16
-		SendSize uint16 // less one
+		SendSize uint16 // the queue's size minus one
 	}
 	queueReply struct {
 		Format   uint16
@@ -67,7 +68,8 @@ type command struct {
 	CDW10, CDW11, CDW12, CDW13, CDW14, CDW15 uint32
 }
 
-// flagsSGL is the only value of command.Flags here: not fused, data by SGL.
+// flagsSGL is the only value of command.Flags that the target accepts. It means that the command is not fused
+// with another, and that a scatter/gather list (SGL) describes its data.
 const flagsSGL = 0x40
 
 type opcode uint8
@@ -102,14 +104,14 @@ const (
 type descriptor struct {
 	Addr   uint64
 	Length [3]byte
-	Key    uint32 // in the capsule form, its low byte is the length's fourth
+	Key    uint32 // with sglInCapsule, its low byte is the length's fourth byte
 	Type   uint8
 }
 
 const (
 	sglInCapsule       = 0x01 // Addr is an offset into the capsule's data
 	sglKeyed           = 0x40 // the data is in the host's memory
-	sglKeyedInvalidate = 0x4f // and the completion is to revoke the key
+	sglKeyedInvalidate = 0x4f // as sglKeyed, and the completion must revoke the key
 )
 
 func (d descriptor) length() uint64 {
@@ -176,7 +178,8 @@ const (
 
 func (s status) Error() string { return fmt.Sprintf("NVMe status %#03x", uint16(s)) }
 
-// field returns s as a completion has it. Retrying mends none of our failures.
+// field returns s in the form of a completion's Status. It marks every failure "do not retry", because none
+// of this target's failures is temporary.
 func (s status) field() uint16 {
 	const doNotRetry = 1 << 15
 	if s == 0 {

@@ -8,13 +8,20 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// A collector exports a device's counters. It takes one snapshot for each scrape,
-// which does not hold up traffic. Conn.Stats would serve single connections.
+// A collector exports a device's counters. It takes one snapshot for each scrape, which does not hold up
+// traffic. To export the counters of single connections, use Conn.Stats.
 type collector struct{ dev *transport.Device }
 
-// Describe promises nothing, because the metric for drops appears with the first.
+// Describe sends no descriptions, which makes the collector unchecked. The set of metrics is not fixed: the
+// metric for drops appears only with the first drop.
 func (collector) Describe(chan<- *prometheus.Desc) {}
 
+// Collect sends the metrics of the device and of each of its peers. It is safe for concurrent use.
+//
+// In the help texts, the BTH is a RoCE packet's first header, and the ICRC is its closing checksum. A NAK is
+// a negative acknowledgement, and an RNR (receiver not ready) NAK means that a message found no receive
+// buffer. A queue pair is one end of an RDMA connection. Regions and windows are memory registered with the
+// device.
 func (c collector) Collect(ch chan<- prometheus.Metric) {
 	device := prometheus.Labels{"device": c.dev.Addr().String()}
 	counter := func(name, help string, value uint64) {
