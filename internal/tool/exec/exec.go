@@ -1,5 +1,10 @@
-// Package exec runs unmodified libibverbs programs on a device of ours. It joins the supervisor,
-// which stands between a program and the kernel, to the two device files and to a sysfs tree.
+// Package exec runs unmodified RDMA programs on this library's software device.
+//
+// Such programs use two C libraries: libibverbs for the RDMA operations ("verbs"), and librdmacm to set up
+// connections. The libraries find a device in sysfs, and send commands to the kernel through two device
+// files. This package writes a substitute sysfs tree, and runs the program under package supervisor, which
+// intercepts its system calls. Packages uverbs and rdmacm implement the two device files. To the program, the
+// device looks like rxe, the software RoCE driver of Linux.
 package exec
 
 import (
@@ -11,7 +16,8 @@ import (
 type Config struct {
 	Args []string // the program and its arguments
 
-	// Device is for the device. Its Addr is one IP address, or empty for a free one of loopback.
+	// Device configures the RDMA device. Its Addr is one IP address without a port, or is empty to choose a
+	// free loopback address.
 	Device transport.Config
 	Faults faults.Config
 
@@ -23,11 +29,11 @@ type Config struct {
 type Exit struct {
 	Status int // as a shell would report it
 
-	// Repeat is set if that was by a signal, and ends this process by the same.
+	// Repeat is set only if a signal ended the program. It ends this process with the same signal.
 	Repeat func()
 }
 
-// The statuses for a program that has not run, as env has them.
+// These exit statuses mean that the program has not run. They are the same as those of env(1).
 const (
 	StatusOwnFailure = 125
 	statusCannotRun  = 126

@@ -32,7 +32,7 @@ func Check() error { return supervisor.Check() }
 func Run(cfg Config) (exit Exit, err error) {
 	exit.Status = StatusOwnFailure
 	path, err := osexec.LookPath(cfg.Args[0])
-	if err != nil && !errors.Is(err, osexec.ErrDot) { // a shell would run that
+	if err != nil && !errors.Is(err, osexec.ErrDot) { // like a shell, accept a program that PATH finds in "."
 		return Exit{Status: statusFor(err)}, err
 	}
 	dev, eng, err := open(cfg)
@@ -72,8 +72,8 @@ func statusFor(cannotRun error) int {
 	return statusCannotRun
 }
 
-// environment returns ours, with the device's name and address, and without what would lead
-// libibverbs to another sysfs.
+// environment returns this process's environment for the program. It adds the device's name and address, and
+// removes SYSFS_PATH, which would lead libibverbs to another sysfs.
 func environment(addr netip.Addr) []string {
 	env := slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		name, _, _ := strings.Cut(entry, "=")
@@ -82,13 +82,13 @@ func environment(addr netip.Addr) []string {
 	return append(env, "ROCE_DEVICE="+uverbs.Name, "ROCE_ADDR="+addr.String())
 }
 
-// open opens the device at the standard UDP port, since verbs can name no other.
+// open opens the device at the standard UDP port, since libibverbs has no way to name another port.
 func open(cfg Config) (dev *transport.Device, eng *engine.Engine, err error) {
 	var network link.Network = udp.Network{}
 	if !cfg.Faults.IsClean() {
 		network = faults.Wrap(network, cfg.Faults)
 	}
-	// The programs do the polling, and need the processors for it.
+	// The programs poll for completions and need the processors for that, so the device does not poll too.
 	cfg.Device.Poll, cfg.Device.Queues = new(time.Duration(0)), 1
 	at := func(ip netip.Addr) {
 		device := cfg.Device
@@ -118,8 +118,9 @@ func open(cfg Config) (dev *transport.Device, eng *engine.Engine, err error) {
 		"serves them all; end that, or run this in a network namespace of its own", packet.Port)
 }
 
-// onceEach keeps a tap, which may be nil, from seeing a packet to the device itself a second time
-// as it arrives. A reader of the capture would take that for a resend.
+// onceEach wraps a tap, the callback that captures packets, which may be nil. The tap then sees a packet that
+// the device sends to itself only as it leaves. A reader of the capture would take a second copy for a
+// resend.
 func onceEach(tap func(packet.Datagram), own netip.Addr) func(packet.Datagram) {
 	if tap == nil {
 		return nil

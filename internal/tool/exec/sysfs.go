@@ -19,7 +19,8 @@ const (
 	cmPath, cmMajor, cmMinor          = "/dev/infiniband/rdma_cm", 10, 58
 )
 
-// prefixes are the paths that programs see in the tree. That hides those of real devices.
+// prefixes lists the paths that are looked up in the tree instead of the real file system. This also hides
+// any real RDMA devices.
 var prefixes = []string{"/dev/infiniband", "/sys/class/infiniband", "/sys/class/misc/rdma_cm"}
 
 // A tree is a temporary folder with the files by which programs find the device.
@@ -46,7 +47,7 @@ func newTree(dev *transport.Device, guid [8]byte) (tree, error) {
 
 func (t tree) remove() { _ = errors.Join(t.Close(), os.RemoveAll(t.Name())) } // the system cleans up what is left
 
-// describe returns the files and their texts.
+// describe returns the contents of the tree's files, by path. The guid is the device's 64-bit identifier.
 func describe(dev *transport.Device, guid [8]byte) map[string]string {
 	const (
 		verbs = "/sys/class/infiniband_verbs/"
@@ -80,7 +81,8 @@ func describe(dev *transport.Device, guid [8]byte) map[string]string {
 		if index < uverbs.UsedGIDs {
 			gid = dev.Addr().Addr().As16()
 		}
-		// Linux cannot read these two of an empty entry, and libibverbs minds only if they are missing.
+		// A GID is an address of the device, in IPv6 form. On Linux, reading these two files fails for an
+		// empty entry of the GID table. Here they are readable, since libibverbs only needs them to exist.
 		files[fmt.Sprint(port, "gid_attrs/types/", index)] = "RoCE v2"
 		files[fmt.Sprint(port, "gid_attrs/ndevs/", index)] = interfaceName
 		files[fmt.Sprint(port, "gids/", index)] = inGroups(gid[:])

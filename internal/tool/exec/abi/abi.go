@@ -1,6 +1,22 @@
-// Package abi declares the structures that libibverbs, its rxe provider and librdmacm exchange with
-// Linux. They have the kernel's layout on 64-bit little-endian machines, with all padding written
-// out. Fields that nothing here reads or sets are blank.
+// Package abi declares the structures that the RDMA libraries of a C program exchange with Linux. The
+// libraries are libibverbs, its provider (user-space driver) for the software device rxe, and librdmacm,
+// which sets up connections. The structures have the kernel's layout on 64-bit little-endian machines, with
+// all padding written out. Fields that nothing here reads or sets are blank.
+//
+// The names use RDMA's abbreviations:
+//   - QP: a queue pair, which is an endpoint with a send queue and a receive queue. A QPN is its number.
+//   - WR: a work request, which is an entry of such a queue. Its SGEs each name a range of local memory.
+//   - CQ: a completion queue, which reports finished work requests.
+//   - SRQ: a receive queue that several queue pairs share.
+//   - MR: a memory region, which is memory registered with the device. Local requests name it by its LKey,
+//     and the peer's requests by its RKey.
+//   - MW: a memory window, which opens a part of a region to the peer under a key of its own.
+//   - PD: a protection domain, which groups the objects that may be used together.
+//   - UD: the unreliable datagram transport. An AH (address handle) is a datagram's destination, and the QKey
+//     is a number that the datagram must carry to be accepted.
+//   - PSN: a packet sequence number.
+//   - RNR: receiver not ready, the answer to a message that finds no receive buffer.
+//   - CM: the connection manager. An ID is its counterpart of a socket.
 package abi
 
 import (
@@ -27,10 +43,10 @@ type Address uint64
 // A Handle names an object within one open device file.
 type Handle uint32
 
-// A Tag is the program's own word for an object, which comes back in its events.
+// A Tag is a value that the program attaches to an object. The object's events carry it back to the program.
 type Tag uint64
 
-// A GID is an IP address, with IPv4 mapped into IPv6.
+// A GID (global identifier) is a device's address. In RoCEv2 it is an IP address, with IPv4 mapped into IPv6.
 type GID [16]byte
 
 // Addr returns the IP address.
@@ -39,7 +55,7 @@ func (g GID) Addr() netip.Addr { return netip.AddrFrom16(g).Unmap() }
 // An MTU is a code for a path MTU, from 1 for 256 bytes to 5 for 4096.
 type MTU uint8
 
-// MTUOf returns the code for so many bytes.
+// MTUOf returns the code for an MTU that is given in bytes.
 func MTUOf(bytes int) (code MTU) {
 	for ; bytes >= 256; bytes /= 2 {
 		code++
@@ -47,7 +63,7 @@ func MTUOf(bytes int) (code MTU) {
 	return code
 }
 
-// Bytes returns the MTU, or 0 if the code is none.
+// Bytes returns the MTU in bytes, or 0 if m is not a valid code.
 func (m MTU) Bytes() int {
 	if m < 1 || m > 5 {
 		return 0
@@ -64,7 +80,7 @@ const (
 // A Sockaddr is a sockaddr_in6, or a sockaddr_in with room to spare.
 type Sockaddr [28]byte
 
-// SockaddrOf returns the structure for an address, which is empty if that is invalid.
+// SockaddrOf returns the structure for addr. If addr is invalid, the result has no address family.
 func SockaddrOf(addr netip.AddrPort) (s Sockaddr) {
 	switch ip := addr.Addr(); {
 	case ip.Is4():
@@ -78,7 +94,7 @@ func SockaddrOf(addr netip.AddrPort) (s Sockaddr) {
 	return s
 }
 
-// AddrPort returns the address, which is invalid for any other family.
+// AddrPort returns the address in s. The result is invalid unless the family is IPv4 or IPv6.
 func (s Sockaddr) AddrPort() netip.AddrPort {
 	port := binary.BigEndian.Uint16(s[2:])
 	switch binary.LittleEndian.Uint16(s[:]) {

@@ -5,10 +5,11 @@ import "github.com/goroce/roce/packet"
 // This file has the commands that are written to the rdma_cm file, without their headers. Later
 // versions have appended fields to some, and those are left out.
 
-// A CMCommand is the number of one.
+// A CMCommand is the number of a connection manager command.
 type CMCommand uint32
 
-// The commands that librdmacm sends once it has been refused InfiniBand's own addresses.
+// These are the commands that librdmacm sends once it has found that the device does not support native
+// InfiniBand addresses.
 const (
 	CMCreateID CMCommand = iota
 	CMDestroyID
@@ -37,10 +38,11 @@ type CMHeader struct {
 	In, Out uint16
 }
 
-// A PortSpace is a kind of service.
+// A PortSpace is a separate range of port numbers for one kind of service.
 type PortSpace uint16
 
-// The port spaces of IP addresses.
+// SpaceTCP is for connections, and SpaceUDP is for datagram services. Despite their names, their ports have
+// nothing to do with the host's TCP and UDP ports.
 const (
 	SpaceTCP PortSpace = 0x0106
 	SpaceUDP PortSpace = 0x0111
@@ -55,14 +57,14 @@ type CreateID struct {
 	_        [5]uint8
 }
 
-// A Question is the body of a command that names an ID or a group, and has a response.
+// A Question is the body of a command that names an ID or a multicast group, and has a response.
 type Question struct {
 	Response Address
 	ID       Handle
 	Argument uint32
 }
 
-// An Order is the body of one that has none.
+// An Order is the body of a command that names an ID and has no response.
 type Order struct {
 	ID       Handle
 	Argument uint32
@@ -102,11 +104,13 @@ type Route struct {
 	Paths    uint32
 	Port     uint8
 	_        [3]uint8
-	Device   uint32 // its index
+	Device   uint32 // the device's index
 	_        uint32
 }
 
-// ConnParam is the terms of a connection.
+// ConnParam holds the parameters that one side proposes for a connection. Private is application data that
+// the handshake carries. InitiatorDepth and ResponderDepth limit the READs and atomic operations that the
+// side may have outstanding, and that it serves at once.
 type ConnParam struct {
 	QPN                              packet.QPN
 	QKey                             packet.QKey
@@ -177,7 +181,7 @@ type SetOption struct {
 	Level, Name, Length uint32
 }
 
-// The options of level 0.
+// These are the values of SetOption.Name at level 0, which holds the options of an ID.
 const (
 	OptionTOS = iota
 	OptionReuseAddr

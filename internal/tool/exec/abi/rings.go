@@ -6,10 +6,10 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// This file has what the rxe provider keeps in shared memory.
+// This file has the layout of the rings: the circular queues that the rxe provider shares with the kernel.
 
-// A RingHeader comes before a ring's slots. Their size and number are powers of two, and one always
-// stays empty. The indexes count slots.
+// A RingHeader comes before a ring's slots. The size and the number of the slots are powers of two, and one
+// slot always stays empty. Producer and Consumer count slots, not bytes.
 type RingHeader struct {
 	Log2SlotSize, IndexMask uint32
 	_                       [30]uint32
@@ -19,7 +19,7 @@ type RingHeader struct {
 	_                       [31]uint32
 }
 
-// HeaderOf returns the header at the start of a ring's memory.
+// HeaderOf returns the header at the start of a ring's memory. The result points into ring.
 func HeaderOf(ring []byte) *RingHeader {
 	return (*RingHeader)(unsafe.Pointer(&ring[:Len[RingHeader]()][0]))
 }
@@ -30,7 +30,8 @@ type SGE struct {
 	Length, LKey uint32
 }
 
-// Data ends a send or receive entry. The SGEs, or the inline bytes, follow it.
+// Data is the last part of a send or receive entry. It is followed by the SGEs or, for an inline send, by the
+// payload itself.
 type Data struct {
 	Length uint32
 	_      [2]uint32
@@ -69,7 +70,7 @@ type Datagram struct {
 	AH   Handle
 }
 
-// Bind is the operands of a BIND_MW.
+// Bind is the operands of a BIND_MW, which points a memory window at a part of a region.
 type Bind struct {
 	Addr, Length                         uint64
 	RegionKey, WindowKey, NewKey, Access uint32

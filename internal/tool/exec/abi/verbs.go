@@ -59,7 +59,8 @@ type ExtendedHeader struct {
 // None is the body of a command that has no arguments, and the response of one that has no result.
 type None struct{}
 
-// An Object is the body of a command that only names one, and the response of some that make one.
+// An Object is the body of a command that only names an object, and the response of some commands that create
+// one.
 type Object struct{ Handle Handle }
 
 // Destroyed tells how many of an object's asynchronous events the program has read.
@@ -164,7 +165,8 @@ type MW struct {
 	RKey   uint32
 }
 
-// A GRH is the part of an address vector that RoCE uses.
+// A GRH holds the fields of InfiniBand's global route header, which RoCEv2 replaces with the IP header. It is
+// the part of an address vector that RoCE uses.
 type GRH struct {
 	DGID                              GID
 	FlowLabel                         uint32
@@ -172,7 +174,7 @@ type GRH struct {
 	_                                 uint8
 }
 
-// An AddressVector is where packets go.
+// An AddressVector describes the destination of packets.
 type AddressVector struct {
 	GRH
 	DLID                               uint16
@@ -180,9 +182,10 @@ type AddressVector struct {
 	_                                  uint8
 }
 
-// LIDIsPort is our own sign, in the PathBits of a vector, that its DLID is the peer's UDP port. It
-// lets a Go peer at another port than 4791 connect through rdma_cm. The LID alone would not do,
-// since UCX puts a source port there.
+// LIDIsPort is a marker of our own for the PathBits of an address vector. It says that the DLID, an
+// InfiniBand link address that RoCE does not need, holds the peer's UDP port. This lets a Go peer at a port
+// other than 4791 connect through rdma_cm. A non-zero DLID cannot serve as the marker, because the UCX
+// library puts a source port there.
 const LIDIsPort = 0xa5
 
 // CreateAH is the body of CREATE_AH.
@@ -245,7 +248,7 @@ type NotifyCQ struct {
 	SolicitedOnly uint32
 }
 
-// Capacity is the sizes of a queue pair.
+// Capacity holds the size limits of a queue pair's two queues.
 type Capacity struct{ SendWR, RecvWR, SendSGE, RecvSGE, Inline uint32 }
 
 // CreateQP is the body of CREATE_QP.
@@ -271,7 +274,7 @@ type QP struct {
 	_ uint32
 }
 
-// QPRings is the provider's part of that.
+// QPRings is the provider's part of the response to CREATE_QP.
 type QPRings struct{ Recv, Send Mapping }
 
 // An AttrMask says which attributes of a queue pair are meant.
@@ -302,7 +305,7 @@ const (
 	AttrDestQPN
 )
 
-// Numbering is a run of attributes that several structures share.
+// Numbering is a run of queue pair attributes that several structures share: keys, numbers and access rights.
 type Numbering struct {
 	QKey             packet.QKey
 	RecvPSN, SendPSN packet.PSN
@@ -310,7 +313,8 @@ type Numbering struct {
 	Access           uint32
 }
 
-// Tuning is another such run.
+// Tuning is a run of queue pair attributes that several structures share: mostly limits, timers and retry
+// counts.
 type Tuning struct {
 	InitiatorDepth, ResponderDepth               uint8
 	RNRTimer, Port, Timeout, Retries, RNRRetries uint8
@@ -326,7 +330,7 @@ type Dest struct {
 	SL, PathBits, Rate, IsGlobal, Port uint8
 }
 
-// Vector returns the same in the other arrangement.
+// Vector converts d to an [AddressVector].
 func (d Dest) Vector() AddressVector {
 	grh := GRH{DGID: d.DGID, FlowLabel: d.FlowLabel, SGIDIndex: d.SGIDIndex, HopLimit: d.HopLimit, TrafficClass: d.TrafficClass}
 	return AddressVector{GRH: grh, DLID: d.DLID, SL: d.SL, PathBits: d.PathBits, Rate: d.Rate, IsGlobal: d.IsGlobal, Port: d.Port}
@@ -387,7 +391,7 @@ type CreateXSRQ struct {
 	_ [3]uint32
 }
 
-// SRQ is the response to either.
+// SRQ is the response to CREATE_SRQ and CREATE_XSRQ.
 type SRQ struct {
 	Handle        Handle
 	MaxWR, MaxSGE uint32
@@ -397,14 +401,15 @@ type SRQ struct {
 	_             uint32
 }
 
-// ModifySRQ is the body of MODIFY_SRQ. The provider's part says where a new ring is to be described.
+// ModifySRQ is the body of MODIFY_SRQ. Ring, which the provider adds, is the address at which to write the
+// [Mapping] of a resized ring.
 type ModifySRQ struct {
 	SRQ                Handle
 	Mask, MaxWR, Limit uint32
 	Ring               Address
 }
 
-// The bits of its mask.
+// These are the bits of ModifySRQ.Mask.
 const (
 	SRQMaxWR = 1 << iota
 	SRQLimit

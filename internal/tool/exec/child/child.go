@@ -1,5 +1,6 @@
-// Package child is the boundary between the supervisor and the devices that it offers: a program
-// as a device sees it, and a device's file as the supervisor sees it.
+// Package child is the boundary between the supervisor, which intercepts a program's system calls, and the
+// emulated devices that it offers to the program. A device sees the program as a [Caller] and a [Memory], and
+// the supervisor sees an open device as a [File].
 //
 // Nothing that comes from a program is trusted.
 package child
@@ -23,17 +24,18 @@ type File interface {
 	Release()
 }
 
-// A Caller is a thread that waits in a write. It is valid until that returns.
+// A Caller is a thread of the program that is blocked in a write to a device. It is valid only until
+// [File.Write] returns. Its Read and Write methods copy from and to the program's memory.
 type Caller interface {
 	Read(p []byte, from abi.Address) error
 	Write(p []byte, to abi.Address) error
 
-	// Memory returns the caller's address space for later use, if the range is mapped, and is
-	// writable if that is asked for. The result must be closed.
+	// Memory returns the caller's address space for use after the call. It fails unless the range is mapped
+	// and, if writable is set, can be written. The result must be closed.
 	Memory(start abi.Address, length uint64, writable bool) (Memory, error)
 
-	// Give opens a pipe for reading in the caller's process, and returns the descriptor. If it
-	// succeeds, f is released once that has been closed everywhere.
+	// Give opens a pipe for reading in the caller's process, and returns the descriptor. If Give succeeds, f
+	// is released once every copy of the descriptor has been closed.
 	Give(pipe *os.File, f File) (fd int, err error)
 
 	// File returns what one of the caller's descriptors stands for, or nil.
@@ -52,7 +54,7 @@ type Memory interface {
 	Close()
 }
 
-// Refuse returns an error that the program sees as errno, and its user as the text.
+// Refuse returns an error with two parts: errno goes to the program, and the text is for the log.
 func Refuse(errno syscall.Errno, format string, args ...any) error {
 	return &refusal{errno, fmt.Errorf(format, args...)}
 }
@@ -68,7 +70,7 @@ type refusal struct {
 func (r *refusal) Error() string { return r.why.Error() }
 func (r *refusal) Unwrap() error { return r.errno }
 
-// Errno returns what a program is told of an error. Without another number in it, that is EINVAL.
+// Errno returns the error number to give the program for err. It is EINVAL unless err wraps another number.
 func Errno(err error) syscall.Errno {
 	if errno, ok := errors.AsType[syscall.Errno](err); ok {
 		return errno

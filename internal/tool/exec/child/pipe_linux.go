@@ -21,10 +21,10 @@ func NewPipe() (*Pipe, error) {
 	if err := unix.Pipe2(fds[:], unix.O_CLOEXEC); err != nil {
 		return nil, os.NewSyscallError("pipe2", err)
 	}
-	// Made before the descriptor is nonblocking, the file stays out of the runtime's poller.
+	// The os.File is made before the descriptor becomes nonblocking, so that it stays out of Go's poller.
 	p := &Pipe{Source: os.NewFile(uintptr(fds[0]), "pipe"), source: fds[0], sink: fds[1]}
 	for _, fd := range fds {
-		_ = unix.SetNonblock(fd, true) // which cannot fail on a pipe
+		_ = unix.SetNonblock(fd, true) // cannot fail on a pipe
 	}
 	return p, nil
 }
@@ -43,7 +43,8 @@ func (p *Pipe) Drain() []byte {
 	return unread[:max(n, 0)]
 }
 
-// Close has the program read the end of the file. No method may follow it.
+// Close closes our ends of the pipe, so that the program reads end of file. No method may be called
+// afterwards.
 func (p *Pipe) Close() {
 	_ = p.Source.Close()
 	_ = unix.Close(p.sink)

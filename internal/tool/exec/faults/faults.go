@@ -10,14 +10,15 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// A Config says what befalls each packet, once, whether it is leaving or arriving.
+// A Config says which faults to inject. They apply both to packets that leave and to packets that arrive, but
+// only once to a packet that the device sends to itself.
 type Config struct {
-	Loss, Reorder, Duplicate float64 // from 0 to 1
+	Loss, Reorder, Duplicate float64 // probabilities, from 0 to 1
 	Delay                    time.Duration
 	Seed                     uint64
 }
 
-// IsClean reports whether nothing does.
+// IsClean reports whether c injects no faults.
 func (c Config) IsClean() bool { return c == Config{Seed: c.Seed} }
 
 // Wrap returns a network like n, but with faults.
@@ -28,7 +29,8 @@ type network struct {
 	cfg Config
 }
 
-// Listen opens a socket without offloads, so that each datagram is sealed to travel alone.
+// Listen opens a socket without segmentation offloads. Packets are delayed and dropped one by one, so each
+// needs the checksum (ICRC) of a datagram that is sent alone, not as part of a batch.
 func (n network) Listen(addr netip.AddrPort, opts link.Options) (link.Socket, error) {
 	opts.NoGSO, opts.NoGRO = true, true
 	inner, err := n.Network.Listen(addr, opts)
@@ -55,7 +57,7 @@ func (s *socket) Send(b *link.Batch) error {
 	return nil
 }
 
-// Close first lets the last words of the device's queue pairs out.
+// Close first sends the packets that are still delayed, so that the device's last packets reach its peers.
 func (s *socket) Close() error {
 	s.out.drain()
 	close(s.closed)
@@ -72,7 +74,8 @@ func (s *socket) Join(group, local netip.Addr) (link.Receiver, error) {
 	return r, err
 }
 
-// impair reads from a receiver until that is closed, and returns one for what is left of its packets.
+// impair reads packets from a receiver until it is closed, and applies the faults to them. It returns a new
+// receiver that yields the surviving packets.
 func (s *socket) impair(from link.Receiver) link.Receiver {
 	const room = 256
 	r := receiver{arrivals: make(chan *link.Batch, room), closed: make(chan struct{})}
@@ -89,7 +92,7 @@ func (s *socket) impair(from link.Receiver) link.Receiver {
 		defer batches.Free()
 		for n, err := from.Receive(&batches); err == nil; n, err = from.Receive(&batches) {
 			for _, b := range batches[:n] {
-				if b.Src.Addr() == own { // it has met its fate on the way out
+				if b.Src.Addr() == own { // the faults were applied when the packet was sent
 					deliver(b.Clone(0, len(b.Buf)))
 				} else {
 					in.take(b)

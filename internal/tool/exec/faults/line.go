@@ -20,7 +20,7 @@ const (
 // A line is one direction of a bad link. It is safe for concurrent use.
 type line struct {
 	cfg     Config
-	deliver func(*link.Batch) // takes a packet over
+	deliver func(*link.Batch) // takes ownership of the packet
 	bell    chan struct{}
 
 	// delivering keeps the packets in order.
@@ -28,7 +28,7 @@ type line struct {
 
 	mu     sync.Mutex // guards what follows
 	random *rand.Rand
-	held   []held // in the order of their times
+	held   []held // sorted by due time
 }
 
 type held struct {
@@ -36,7 +36,7 @@ type held struct {
 	due    time.Time
 }
 
-// newLine returns a line that runs until closed is.
+// newLine returns a line whose goroutine runs until the channel closed is closed.
 func newLine(cfg Config, source rand.Source, closed <-chan struct{}, deliver func(*link.Batch)) *line {
 	l := &line{cfg: cfg, deliver: deliver, bell: make(chan struct{}, 1), random: rand.New(source)}
 	go func() {
@@ -52,12 +52,13 @@ func newLine(cfg Config, source rand.Source, closed <-chan struct{}, deliver fun
 	return l
 }
 
-// take decides the fate of each datagram in b, which stays the caller's.
+// take applies the faults to each datagram in b. It copies what it keeps, so the caller still owns b.
 func (l *line) take(b *link.Batch) {
 	l.mu.Lock()
 	now := time.Now()
 	for i, datagram := range b.All() {
-		// Each packet draws three numbers, so that a seed means the same whatever they come to.
+		// Each packet always draws three random numbers, so that its outcome for a given seed does not depend
+		// on the outcomes of earlier packets.
 		lost, late, twice := l.happens(l.cfg.Loss), l.happens(l.cfg.Reorder), l.happens(l.cfg.Duplicate)
 		due, from := now.Add(l.cfg.Delay), i*b.Size
 		if late {
@@ -93,8 +94,8 @@ func (l *line) hold(packet *link.Batch, due time.Time) {
 	l.held = slices.Insert(l.held, at, held{packet, due})
 }
 
-// release delivers the packets that are due by some time. It returns how much later the next is,
-// or an hour if there is none.
+// release delivers the packets that are due by the given time. It returns the wait from then until the next
+// packet is due, or an hour if none is held.
 func (l *line) release(by time.Time) time.Duration {
 	l.delivering.Lock()
 	defer l.delivering.Unlock()

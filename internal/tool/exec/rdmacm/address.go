@@ -15,28 +15,28 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// This file is an ID's addresses, port and route.
+// This file handles an ID's addresses, port and route.
 
 type service struct {
 	space abi.PortSpace
 	port  uint16
 }
 
-// Linux's range of ports for those that name none.
+// An ID that names no port gets one from this range, which is Linux's default.
 const firstEphemeral, ephemeralPorts = 32768, 28232
 
 const hopLimit = 64
 
 func (i *id) bindIP(_ *request, in *abi.BindIP) error { return i.bind(in.Addr.AddrPort()) }
 
-// isAlias reports whether an address other than the device's stands for it. Programs say 127.0.0.1
-// wherever the device is. One on loopback also answers to the host's other addresses, since some
-// libraries, such as libfabric, pass over loopback.
+// isAlias reports whether ip stands for the device although it is not the device's address. The addresses
+// 127.0.0.1 and ::1 always do, because programs use them wherever the device is. A device on loopback also
+// answers to the host's other addresses, since some libraries, such as libfabric, ignore loopback.
 func (d *Device) isAlias(ip netip.Addr) bool {
 	if ip.IsLoopback() || !d.addr.IsLoopback() {
 		return ip == localhost || ip == netip.IPv6Loopback()
 	}
-	addrs, _ := d.eng.Network.Addresses() // without them there is no such alias
+	addrs, _ := d.eng.Network.Addresses() // on failure, the address is taken for no alias
 	return slices.ContainsFunc(addrs, func(a link.Address) bool { return a.IP.WithZone("") == ip })
 }
 
@@ -82,7 +82,8 @@ func (i *id) unbind() {
 	}
 }
 
-// bindIfIdle binds an ID that the program has not, to src if that is valid.
+// bindIfIdle binds an ID that the program has not bound. It uses src if that is valid, and otherwise a
+// wildcard.
 func (i *id) bindIfIdle(src netip.AddrPort) error {
 	if i.state != idle {
 		return i.expect(bound)
@@ -116,9 +117,9 @@ func (i *id) resolveAddr(_ *request, in *abi.ResolveIP) error {
 	return nil
 }
 
-// deviceFor returns the device that a destination means. An alias may also be the true address of
-// another supervisor on this host, or one of its aliases. So it means our own device only if
-// something here listens at the port, or no other could be reached.
+// deviceFor returns the address of the device that a destination refers to. An alias of our device may also
+// be the true address, or an alias, of another roce exec on this host. An alias therefore means our own
+// device only if an ID here listens at the port, or if our device could not reach another one on loopback.
 func (i *id) deviceFor(dst netip.AddrPort) netip.AddrPort {
 	own, _ := i.eng.Sockets.Addr()
 	ip, src := dst.Addr().Unmap(), i.src.Addr().Unmap()
@@ -143,15 +144,16 @@ func (i *id) resolveRoute(*request, *abi.Order) error {
 	return nil
 }
 
-// hasDevice reports whether i is tied to the device. As on Linux, one that is bound to a wildcard is
-// not, nor one at a loopback address if the device is elsewhere. libfabric would tell peers that address.
+// hasDevice reports whether i is tied to the device. As on Linux, an ID that is bound to a wildcard is not.
+// Nor is an ID at a loopback address while the device is elsewhere, because libfabric would give that address
+// to its peers.
 func (i *id) hasDevice() bool {
 	ip := i.src.Addr().Unmap()
 	return ip.IsValid() && !ip.IsUnspecified() && (!ip.IsLoopback() || i.addr.IsLoopback())
 }
 
 func (i *id) queryRoute(r *request, in *abi.Question) error {
-	// The library has no index for the device either, and so goes by the GUID.
+	// Give no device index. librdmacm has none for this device either, and so finds the device by its GUID.
 	route := abi.Route{Src: abi.SockaddrOf(i.src), Dst: abi.SockaddrOf(i.dst), Device: ^uint32(0)}
 	if i.hasDevice() {
 		route.NodeGUID, route.Port = i.guid, port

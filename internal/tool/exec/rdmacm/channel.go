@@ -27,14 +27,16 @@ type channel struct {
 type event struct {
 	abi.CMEvent
 	of      *id
-	tally   *uint32 // counts it once it is read; the library waits for as many acknowledgements
-	request *id     // which a CONNECT_REQUEST brings
+	tally   *uint32 // incremented when the event is read; librdmacm awaits that many acknowledgements
+	request *id     // the new ID that a CONNECT_REQUEST brings
 }
 
 func (ch *channel) add(e *event) {
 	ch.events = append(ch.events, e)
 	e.of.unread++
-	ch.pipe.Put([]byte{0}) // a full pipe is as readable, and each write wakes an edge-triggered poller
+	// Write for every event, since each write wakes an edge-triggered poller. If the pipe is full, it is
+	// readable anyway.
+	ch.pipe.Put([]byte{0})
 	close(ch.arrived)
 	ch.arrived = make(chan struct{})
 }
@@ -70,7 +72,7 @@ func (ch *channel) getEvent(r *request, to *abi.Address) error {
 	}
 	e := ch.events[0]
 	if err := r.respond(*to, abi.Bytes(&e.CMEvent)); err != nil {
-		return err // and the event stays for another thread
+		return err // the event stays queued for another thread
 	}
 	ch.events[0], ch.events = nil, ch.events[1:]
 	e.of.unread--
@@ -90,7 +92,7 @@ func (ch *channel) find(h abi.Handle) (*id, error) {
 	return i, nil
 }
 
-// migrate moves an ID here, from the channel that a descriptor names.
+// migrate moves an ID and its unread events to ch, from the channel whose descriptor the command gives.
 func (ch *channel) migrate(r *request, in *abi.Question) error {
 	old, ok := r.File(int(int32(in.Argument))).(*channel)
 	if !ok {

@@ -19,7 +19,7 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// This file is the side that asks, and the end of a connection at either side.
+// This file handles the side that connects, and the end of a connection on either side.
 
 const (
 	defaultTimeout mad.Timeout = 17 // 0.54 s, as Linux has on RoCE
@@ -32,7 +32,8 @@ const (
 
 func (i *id) timeout() mad.Timeout { return *cmp.Or(i.ackTimeout, new(defaultTimeout)) }
 
-// privateData returns that of a command, if it fits a message's room.
+// privateData returns a command's private data: the application's bytes for a handshake message. It fails if
+// there are more than room.
 func privateData(data *[256]byte, n uint8, room int) ([]byte, error) {
 	if int(n) > room {
 		return nil, child.Invalid("private data is %d bytes, but may be at most %d", n, room)
@@ -47,7 +48,8 @@ func (i *id) offer(p *abi.ConnParam) mad.Offer {
 	}
 }
 
-// describe returns a peer's offer from this side's point of view.
+// describe encodes a peer's offer as the ConnParam of an event. It swaps the two depths, to give them from
+// this side's point of view.
 func describe(o *mad.Offer, retries uint8, private []byte) []byte {
 	flag := map[bool]uint8{true: 1}
 	p := abi.ConnParam{
@@ -106,7 +108,7 @@ func (i *id) follow() {
 	}
 	<-x.Ended()
 	if errors.Is(x.Err(), net.ErrClosed) {
-		<-x.Gone() // whoever disconnects hears of that when the peer has confirmed
+		<-x.Gone() // the side that disconnects gets its event once the peer has confirmed
 	}
 	wasConnected := false
 	if i.locked(func() { wasConnected = i.noteEnd(x.Err()) }); wasConnected {
@@ -166,7 +168,7 @@ func (i *id) noteEnd(why error) (wasConnected bool) {
 	return false
 }
 
-// confirm is rdma_accept, or rdma_establish, at the side that has asked.
+// confirm sends the RTU. It carries out rdma_accept or rdma_establish on the side that connects.
 func (i *id) confirm() error {
 	if err := i.eng.Manager.Do(func(m *cm.Machine) error { return m.Confirm(i.exchange) }); err != nil {
 		return err

@@ -38,8 +38,8 @@ type Device struct {
 	listeners map[service]*listener
 }
 
-// New returns the device for an engine that is bound to one address. The library finds the uverbs
-// device that belongs to it by the node's GUID.
+// New returns the device for an engine that is bound to one address. The guid must be the uverbs device's
+// identifier, because librdmacm pairs the two devices by it.
 func New(eng *engine.Engine, guid [8]byte) *Device {
 	addr, _ := eng.Sockets.Addr()
 	return &Device{
@@ -66,10 +66,11 @@ func (d *Device) newHandle() abi.Handle {
 
 // manage calls f on the connection manager's goroutine, unless that has stopped.
 func (d *Device) manage(f func(*cm.Machine)) {
-	_ = d.eng.Manager.Do(func(m *cm.Machine) error { f(m); return nil }) // then every exchange is gone
+	// The error means that the manager has stopped. Every exchange is then gone, so nothing is left to do.
+	_ = d.eng.Manager.Do(func(m *cm.Machine) error { f(m); return nil })
 }
 
-// A command is how one is carried out, with the device's lock held.
+// A command describes how to carry out one kind of command. Its run is called with the device's lock held.
 type command struct {
 	name string // of the librdmacm call
 	in   int    // the length of its body
@@ -83,7 +84,8 @@ type request struct {
 	room int // for the response
 }
 
-// respond writes as much of a response as the program has room for. Older ones know less of some.
+// respond writes as much of a response as the program has room for. Older versions of librdmacm expect
+// shorter forms of some responses.
 func (r *request) respond(to abi.Address, response []byte) error {
 	return r.Write(response[:min(len(response), r.room)], to)
 }
@@ -95,7 +97,7 @@ func define[In any](name string, f func(*channel, *request, *In) error) command 
 	}}
 }
 
-// onID is define for a command about the ID that handleOf finds in it.
+// onID is like define, for a command that acts on an ID. handleOf extracts the ID's handle from the body.
 func onID[In any](name string, handleOf func(*In) abi.Handle, f func(*id, *request, *In) error) command {
 	return define(name, func(ch *channel, r *request, in *In) error {
 		i, err := ch.find(handleOf(in))

@@ -1,5 +1,13 @@
-// Package rdmacm is /dev/infiniband/rdma_cm as librdmacm knows it, on our connection manager. The
-// library moves its queue pairs itself, so this package only tells it their attributes.
+// Package rdmacm emulates /dev/infiniband/rdma_cm, the file through which librdmacm sets up RDMA connections.
+// The work is done by this library's connection manager. Package abi explains the RDMA terms.
 //
-// All in a program's commands may be wrong or hostile.
+// A program creates IDs, which it binds, listens on and connects much like sockets. The outcomes arrive as
+// events on a channel, which is one opening of the file. On the wire, a connection takes an exchange of three
+// messages: a request (REQ), a reply (REP) and a confirmation (RTU, ready to use). A lookup (SIDR) instead
+// asks which queue pair serves a datagram port.
+//
+// librdmacm changes the states of its queue pairs itself, so this package only tells it which attributes to
+// set.
+//
+// Anything in a program's commands may be wrong or hostile.
 package rdmacm

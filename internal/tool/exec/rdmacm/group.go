@@ -13,8 +13,8 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// A group is an ID's membership of a multicast group. RoCE has no manager to ask, so joining only
-// tells the address. The library then attaches the queue pair.
+// A group is an ID's membership of a multicast group. Unlike InfiniBand, RoCE has no subnet manager to ask,
+// so joining only tells the program the group's address. librdmacm then attaches the queue pair to the group.
 type group struct {
 	of   *id
 	read uint32 // events that the program has taken

@@ -42,7 +42,7 @@ func (s state) String() string {
 	}, "state")
 }
 
-// An id is an rdma_cm_id.
+// An id is librdmacm's rdma_cm_id, the counterpart of a socket. Device.mu guards it.
 type id struct {
 	*Device
 	channel *channel
@@ -61,17 +61,18 @@ type id struct {
 	ackTimeout   *mad.Timeout
 
 	src, dst netip.AddrPort // as the program sees them
-	hasPort  bool           // src's is taken for it
+	hasPort  bool           // src's port is reserved for this ID
 	route    engine.Route   // from addrResolved on
 
 	listener *listener
 	exchange *cm.Exchange
-	psn      packet.PSN // the first that it expects
-	req      *mad.REQ   // its own or the peer's
-	peer     *mad.Offer // once that is known
+	psn      packet.PSN // the first sequence number that this side expects
+	req      *mad.REQ   // the connection request, whichever side sent it
+	peer     *mad.Offer // the peer's parameters, once they are known
 }
 
-// errInfiniBand is routine: the library asks at its start, and then keeps to its commands for IP.
+// errInfiniBand is routine, and is not logged. librdmacm tries InfiniBand's own port space when it starts,
+// and after this error uses only its commands for IP addresses.
 var errInfiniBand = child.Invalid("the device has only the port spaces RDMA_PS_TCP and RDMA_PS_UDP")
 
 func (ch *channel) createID(r *request, in *abi.CreateID) error {
@@ -125,7 +126,7 @@ func (i *id) destroy(r *request, in *abi.Question) error {
 	return r.respond(in.Response, abi.Bytes(&abi.Destroyed{Events: i.read}))
 }
 
-// close frees the ID, and the requests that the program has not seen yet. It tells the peer.
+// close frees the ID, and any incoming requests of it that the program has not seen yet. It tells the peer.
 func (i *id) close() {
 	if i.state == destroyed {
 		return
@@ -135,7 +136,7 @@ func (i *id) close() {
 	}
 	if x := i.exchange; x != nil {
 		i.manage(func(m *cm.Machine) {
-			_ = m.Reject(x, nil) // if it is undecided
+			_ = m.Reject(x, nil) // fails unless x is an undecided request
 			m.Abandon(x, net.ErrClosed)
 			m.Disconnect(x, net.ErrClosed)
 		})
@@ -178,7 +179,7 @@ func (i *id) setOption(r *request, in *abi.SetOption) error {
 			return child.Invalid("an ACK time-out is for connections, and at most %d", longestTimeout)
 		}
 		i.ackTimeout = new(mad.Timeout(value))
-	default: // with one address, the device has one family in any case
+	default: // OptionAFOnly changes nothing, since the device has only one address
 	}
 	return nil
 }

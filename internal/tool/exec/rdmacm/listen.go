@@ -20,16 +20,18 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// This file is the side that is asked.
+// This file handles the side that listens and accepts.
 
 const (
 	maxBacklog = 1024
 
-	// expiry outlasts the patience of Linux and of ourselves, so only a vanished peer's request meets it.
+	// expiry is how long a request may stay undecided. Both Linux and this library give up on a request
+	// sooner, so only the request of a peer that has vanished expires.
 	expiry = 3 * time.Minute
 
-	// Some programs, perftest among them, listen anew just as their peer connects again. They get
-	// away with that on Linux, whose calls are quicker than ours.
+	// listenerLinger is how long a closed listener goes on taking requests. Some programs, perftest among
+	// them, listen anew just as their peer connects again. They win that race on Linux, whose calls are
+	// quicker than ours.
 	listenerLinger = time.Second
 
 	ackDelay mad.Timeout = 15
@@ -51,7 +53,7 @@ func (i *id) listen(_ *request, in *abi.Order) error {
 	return nil
 }
 
-// A listener is the connection manager's, for one service. It outlasts its ID by listenerLinger.
+// A listener wraps the connection manager's listener for one service. It outlasts its ID by listenerLinger.
 type listener struct {
 	*cm.Listener
 	owner  *id // nil while it lingers
@@ -90,7 +92,8 @@ func (d *Device) watch(l *listener) {
 	}
 }
 
-// closeListener has the requests that come from now on wait a moment for another ID to listen.
+// closeListener detaches the ID from its listener. New requests wait up to listenerLinger for another ID to
+// listen.
 func (i *id) closeListener() {
 	l, d, s := i.listener, i.Device, service{i.space, i.src.Port()}
 	l.owner, l.expiry = nil, time.AfterFunc(listenerLinger, func() {
@@ -141,8 +144,8 @@ func (i *id) announce(x *cm.Exchange) {
 	}()
 }
 
-// dropIfUnseen forgets a request that has ended before the program has read of it. Otherwise peers
-// could fill the channel of a program that reads nothing.
+// dropIfUnseen forgets a request that has ended before the program has read its event. Otherwise peers could
+// fill the channel of a program that reads nothing.
 func (i *id) dropIfUnseen() {
 	if i.tag == 0 && len(i.channel.takeAll(func(e *event) bool { return e.request == i })) > 0 {
 		i.close()
@@ -192,13 +195,14 @@ func (i *id) reject(_ *request, in *abi.Reject) error {
 	}
 	i.state = ended
 	i.manage(func(m *cm.Machine) {
-		_ = m.Reject(i.exchange, data) // unless it is a reply that is turned down
+		_ = m.Reject(i.exchange, data) // fails if the program rejects a reply, which Abandon handles
 		m.Abandon(i.exchange, net.ErrClosed)
 	})
 	return nil
 }
 
-// notify takes the program's word that data has arrived, and so that only the peer's RTU is missing.
+// notify carries out rdma_notify, by which the program reports that data has arrived. The peer must then be
+// connected, and only its RTU is missing, so the connection counts as established.
 func (i *id) notify(_ *request, in *abi.Order) error {
 	switch {
 	case in.Argument != uint32(qp.EventEstablished):

@@ -17,12 +17,13 @@ import (
 
 type pointer = abi.Address
 
-// A call is the notification that one server is answering. It is a [child.Caller].
+// A call is the trapped system call that one server goroutine is answering. The goroutine reuses it for each
+// notification. It implements [child.Caller].
 type call struct {
 	*supervisor
 	notification
 	buffer   [longestCommand]byte
-	replaced bool // another server has taken this one's place
+	replaced bool // another goroutine has taken over serving, because this one had to wait
 }
 
 // fd returns the first argument as a descriptor.
@@ -49,7 +50,7 @@ func (c *call) Write(p []byte, to pointer) error {
 	return child.Refuse(unix.EFAULT, "cannot write %d bytes at %#x", len(p), to)
 }
 
-// readProcess stops short at the first page that it cannot read.
+// readProcess copies another process's memory into p. It stops at the first page that it cannot read.
 func readProcess(pid int, p []byte, from pointer) (int, error) {
 	if len(p) == 0 {
 		return 0, nil
@@ -67,7 +68,7 @@ func remote(at pointer, n int) []unix.RemoteIovec {
 type report string
 
 func (c *call) report(name string) report {
-	text, _ := os.ReadFile(c.proc(name)) // without it, every number is 0
+	text, _ := os.ReadFile(c.proc(name)) // if the read fails, every number is 0
 	return "\n" + report(text)
 }
 
@@ -79,11 +80,13 @@ func (r report) number(name string, base int) uint64 {
 }
 
 const (
-	// A thread that waits for our answer is deaf to signals, so we look for them this often.
+	// A signal does not interrupt a thread that waits for our answer, so Wait checks for pending signals at
+	// this interval.
 	signalInterval = 20 * time.Millisecond
 
-	// errRestart is the kernel's ERESTARTSYS. On the way to a signal's handler it becomes EINTR
-	// or a repeat of the call, as the program has chosen. Without a signal it would leak out.
+	// errRestart is the kernel's ERESTARTSYS. When the kernel delivers a signal, it turns this error into
+	// EINTR or repeats the call, as the program has chosen. If the thread has no signal to handle, the
+	// program would see the raw number.
 	errRestart unix.Errno = 512
 )
 
@@ -108,8 +111,10 @@ func (c *call) Wait(ready <-chan struct{}) error {
 		if unclaimed++; status.number("ShdPnd", 16)&^blocked == 0 {
 			unclaimed = 0
 		}
-		// Nothing shows which thread was chosen for a signal to the whole process. If none has
-		// taken it after a while, it is one that waits here, and the kernel prefers the first.
+		// /proc does not show which thread the kernel has chosen for a signal to the whole process. If the
+		// signal is still pending after a while, the chosen thread must be one that waits here, and the
+		// kernel prefers the main thread. Any other thread waits longer and gets EINTR, which is safe even if
+		// it was not chosen.
 		switch isFirst := status.number("Tgid", 10) == uint64(c.thread); {
 		case !c.listener.isWaiting(c.id):
 			return unix.ESRCH

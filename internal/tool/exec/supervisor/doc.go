@@ -1,6 +1,10 @@
-// Package supervisor runs a program with device files that do not exist, and without privilege. A
-// seccomp filter has the program wait in a few system calls while the supervisor looks at them
-// (filter.go). Those that concern the devices are answered here, and the others go on unchanged.
+// Package supervisor runs a program and emulates device files for it, without needing privilege. A seccomp
+// filter (filter.go) traps a few system calls: the calling thread blocks, and the kernel notifies the
+// supervisor. The supervisor answers the calls that concern the emulated devices, and lets the kernel carry
+// out the others unchanged.
+//
+// The devices are those of RDMA, and "the libraries" in this package are their users, libibverbs and
+// librdmacm. They send a command to a device by writing it to the device's file.
 //
 // It needs Linux on amd64 or arm64.
 package supervisor

@@ -17,10 +17,11 @@ import (
 
 // This file keeps track of the descriptors that programs hold.
 //
-// Neither close nor exit is trapped. Instead each program's opening of a file holds a shared flock,
-// which the kernel drops with its last descriptor and mapping, and we wait for an exclusive one.
+// Neither close nor exit is trapped. Instead, each opening of a file that we give to a program holds a shared
+// flock, which the kernel drops when the opening's last descriptor and mapping are gone. We wait for an
+// exclusive flock on the same file, and getting it tells us that the file is closed everywhere.
 
-// maxFiles bounds the threads that wait so.
+// maxFiles limits the open files, because each takes a thread that waits for its flock.
 const maxFiles = 2048
 
 type inode struct{ device, number uint64 }
@@ -76,7 +77,8 @@ func (c *call) Give(pipe *os.File, f child.File) (fd int, err error) {
 	return c.give(pipe, &file{File: f})
 }
 
-// give hands the caller an opening of backing, and releases f after the last of those.
+// give hands the caller a new opening of backing. It releases f once that opening and all its duplicates have
+// been closed.
 func (c *call) give(backing *os.File, f *file) (fd int, err error) {
 	c.files.giving.Lock()
 	defer c.files.giving.Unlock()
@@ -85,7 +87,7 @@ func (c *call) give(backing *os.File, f *file) (fd int, err error) {
 		return 0, err
 	}
 	var info unix.Stat_t
-	_ = unix.Fstat(int(watch.Fd()), &info) // which cannot fail on an open file
+	_ = unix.Fstat(int(watch.Fd()), &info) // cannot fail on an open file
 	f.inode = inode{info.Dev, info.Ino}
 	if err = c.files.add(f); err == nil {
 		fd, err = c.share(watch, f, 0, true)
@@ -94,7 +96,7 @@ func (c *call) give(backing *os.File, f *file) (fd int, err error) {
 		c.files.remove(f)
 		return 0, errors.Join(err, watch.Close())
 	}
-	open := &c.files // the call goes on to other work
+	open := &c.files // c is reused for other calls, so the goroutine must not use it
 	go func() {
 		defer watch.Close()
 		for errors.Is(unix.Flock(int(watch.Fd()), unix.LOCK_EX), unix.EINTR) {
@@ -105,7 +107,8 @@ func (c *call) give(backing *os.File, f *file) (fd int, err error) {
 	return fd, nil
 }
 
-// duplicate keeps the copy of a device's descriptor among the numbers that are trapped.
+// duplicate carries out dup and F_DUPFD for a device's descriptor. The kernel would choose a number outside
+// the reserved ranges, and the filter would then miss the writes to the copy.
 func (c *call) duplicate(fd int, least uint32, closeOnExec bool) (int, error) {
 	f := c.lookUp(fd)
 	if f == nil || f.device == nil || least > c.reserved[0].first {
@@ -121,7 +124,7 @@ func (c *call) duplicate(fd int, least uint32, closeOnExec bool) (int, error) {
 	return c.share(original, f, least, closeOnExec)
 }
 
-// share gives the caller a new opening of a file, with its lock.
+// share gives the caller a new opening of a file, which holds its own shared flock.
 func (c *call) share(original *os.File, f *file, least uint32, closeOnExec bool) (int, error) {
 	mode := unix.O_RDWR
 	if info, err := original.Stat(); err == nil && info.Mode()&os.ModeNamedPipe != 0 {
@@ -138,14 +141,14 @@ func (c *call) share(original *os.File, f *file, least uint32, closeOnExec bool)
 	if f.device == nil {
 		return c.listener.add(c.id, opening, -1, closeOnExec)
 	}
-	// The highest number is the one that the program's other threads would take last.
+	// Search downwards, because the kernel gives the lowest free numbers to the program's other threads.
 	for _, r := range c.reserved {
 		for fd := int(r.end) - 1; fd >= int(max(r.first, least)); fd-- {
 			if unix.Lstat(c.fdPath(fd), new(unix.Stat_t)) == nil {
 				continue
 			}
 			if got, err := c.listener.add(c.id, opening, fd, closeOnExec); !errors.Is(err, unix.EBADF) {
-				return got, err // which otherwise means that the number is over the process's limit
+				return got, err // EBADF means that the number is over the process's limit
 			}
 		}
 	}

@@ -11,11 +11,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A filter sees only registers, so it knows a device's descriptor by its number alone.
+// An fdRange is a range of descriptor numbers that is reserved for devices. A seccomp filter sees only a
+// call's registers, so it can recognise a device's descriptor only by its number.
 type fdRange struct{ first, end uint32 }
 
-// reservedFDs returns the numbers to give to devices, the preferred ones first. Those are the highest
-// that select(2) can still watch. A process that has used them all up gets numbers near its limit.
+// reservedFDs returns the descriptor numbers to give to devices. The first and preferred range has the
+// highest numbers that select(2) can still watch. If the hard limit allows it, a second range near that limit
+// serves a process that has used up the first.
 func reservedFDs(limit unix.Rlimit) ([]fdRange, error) {
 	const least, selectable, most = 64, 1024, 1 << 16
 	if limit.Cur < least {
@@ -29,13 +31,14 @@ func reservedFDs(limit unix.Rlimit) ([]fdRange, error) {
 	return ranges, nil
 }
 
-// Every command of the devices is a whole number of words, within these bounds.
+// Every command to the devices is a whole number of 4-byte words, and its length is within these bounds.
 const shortestCommand, longestCommand = 12, 512
 
 // The flags with which the libraries open a device.
 const deviceFlags = unix.O_RDWR | unix.O_CLOEXEC
 
-// A test holds if the low half of an argument, after a mask, compares so with a value.
+// A test is a condition on one argument of a system call. It masks the argument's low 32 bits, and compares
+// the result with value.
 type test struct {
 	argument    int
 	mask, value uint32
@@ -63,7 +66,7 @@ func rules(reserved []fdRange) []rule {
 	byPath := equals(0, uint32(cwd))
 	const writing = unix.O_ACCMODE | unix.O_CREAT | unix.O_TRUNC | unix.O_PATH
 	all := []rule{
-		// Without RDMA netlink the libraries look in sysfs, and so see no real device.
+		// When RDMA netlink is refused, the libraries fall back on sysfs, where we hide the real devices.
 		{unix.SYS_SOCKET, []test{equals(0, unix.AF_NETLINK), equals(2, unix.NETLINK_RDMA)}, unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT)},
 
 		trap(unix.SYS_OPENAT, byPath, test{2, ^uint32(largeFile), deviceFlags, bpf.JumpEqual}),
@@ -90,10 +93,11 @@ func rules(reserved []fdRange) []rule {
 	return slices.DeleteFunc(all, func(r rule) bool { return r.call < 0 })
 }
 
-// Offsets in what a filter is shown.
+// These are offsets in struct seccomp_data, the filter's input.
 const callOffset, archOffset, argumentsOffset = 0, 4, 16
 
-// compile returns a filter that allows whatever no rule is about, calls of another ABI too.
+// compile turns rules into a filter. The filter allows every call that matches no rule, and every call of
+// another architecture's ABI.
 func compile(rules []rule) []unix.SockFilter {
 	allow := bpf.RetConstant{Val: unix.SECCOMP_RET_ALLOW}
 	program := []bpf.Instruction{

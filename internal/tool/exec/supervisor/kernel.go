@@ -11,7 +11,7 @@ import (
 
 // This file has the system calls for which package unix has no function.
 
-// A notification is a system call in which a thread waits.
+// A notification describes a trapped system call, whose thread waits for our response.
 type notification struct {
 	id     uint64
 	thread uint32
@@ -42,7 +42,8 @@ func installFilter(filter []unix.SockFilter) (listener, error) {
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
 		return 0, explainRefusal(err)
 	}
-	// Without the second flag, a signal could make a command run twice.
+	// Without WAIT_KILLABLE_RECV, a signal could restart a call that we are already carrying out, and so make
+	// a command run twice.
 	const flags = unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV | unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW
 	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
 	fd, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
@@ -71,15 +72,17 @@ func (l listener) receive(n *notification) error {
 	return control(l, unix.SECCOMP_IOCTL_NOTIF_RECV, n)
 }
 
-// respond fails only if the thread has been killed.
+// respond answers a notification. It ignores errors, because it can fail only if the thread has been killed.
 func (l listener) respond(r response) { _ = control(l, unix.SECCOMP_IOCTL_NOTIF_SEND, &r) }
 
-// isWaiting reports whether a notification's thread still waits, so that its number is still its own.
+// isWaiting reports whether a notification's thread still waits. If it does, its thread ID cannot have been
+// reused by another process.
 func (l listener) isWaiting(id uint64) bool {
 	return control(l, unix.SECCOMP_IOCTL_NOTIF_ID_VALID, &id) == nil
 }
 
-// add gives the thread a file under the number fd, or under the lowest free one if that is negative.
+// add installs a file in the thread's process as descriptor fd, or as the lowest free descriptor if fd is
+// negative.
 func (l listener) add(id uint64, file *os.File, fd int, closeOnExec bool) (int, error) {
 	a := addition{id: id, source: uint32(file.Fd())}
 	if fd >= 0 {
@@ -100,7 +103,8 @@ func (l listener) add(id uint64, file *os.File, fd int, closeOnExec bool) (int, 
 	}
 }
 
-// restoreDefault takes a signal away from the Go runtime, which would print a trace for some.
+// restoreDefault restores a signal's default action. The Go runtime's handler would print a stack trace for
+// some signals.
 func restoreDefault(signal unix.Signal) {
 	var action [4]uint64 // all zero is SIG_DFL
 	const maskLen = 8

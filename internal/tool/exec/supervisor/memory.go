@@ -18,8 +18,8 @@ import (
 	"github.com/goroce/roce/internal/tool/exec/child"
 )
 
-// A memory is a [child.Memory]. A process's number may come to mean another process, or another
-// program. Its mem file stays tied to the address space for which it was opened.
+// A memory implements [child.Memory] with the file /proc/PID/mem. A PID can be reused, and a process can
+// execute another program, but the open file stays tied to the original address space.
 type memory struct {
 	all   *memories
 	pid   int
@@ -27,7 +27,8 @@ type memory struct {
 	users int // guarded by all.mu
 }
 
-// memories has the latest memory of each process, so that its regions share one file.
+// memories holds the latest memory of each process, so that all the ranges that a process registers with the
+// device share one open file.
 type memories struct {
 	mu    sync.Mutex
 	byPID map[int]*memory
@@ -41,7 +42,7 @@ func (c *call) Memory(start pointer, length uint64, writable bool) (child.Memory
 	if err != nil {
 		return nil, err
 	}
-	if !c.listener.isWaiting(c.id) { // then the file may be another's
+	if !c.listener.isWaiting(c.id) { // the thread's ID may have been reused by another process
 		m.Close()
 		return nil, unix.ESRCH
 	}
@@ -108,18 +109,20 @@ func (m *memory) Close() {
 	}
 }
 
-// isAlive reads at an address that nobody maps. That is an I/O error for as long as the address
-// space exists, and the end of the file afterwards.
+// isAlive reports whether the address space still exists. It reads at address 0, which is normally unmapped.
+// That read gives an I/O error while the address space exists, and end of file afterwards.
 func (m *memory) isAlive() bool {
 	var b [1]byte
 	n, err := unix.Pread(int(m.file.Fd()), b[:], 0)
 	return n > 0 || errors.Is(err, unix.EIO)
 }
 
-// The mem file copies a page at a time, and twice.
+// worthDirect is the length from which Read uses process_vm_readv. The mem file is slower for long reads,
+// because it copies a page at a time, and copies each page twice.
 const worthDirect = 8 << 10
 
-// Read takes a long run straight from whoever has the number, and then makes sure that it was ours.
+// Read reads a long range with process_vm_readv, which names the process by its PID. It then checks that the
+// original address space still exists, which shows that the PID had not been reused.
 func (m *memory) Read(p []byte, from pointer) error {
 	if len(p) >= worthDirect {
 		if n, _ := readProcess(m.pid, p, from); n == len(p) && m.isAlive() {
@@ -130,7 +133,8 @@ func (m *memory) Read(p []byte, from pointer) error {
 	return explainAccess(err, len(p), from)
 }
 
-// Write always goes through the file, since a check afterwards would be too late.
+// Write always goes through the mem file. A write by PID could damage another process, and a check afterwards
+// would be too late.
 func (m *memory) Write(p []byte, to pointer) error {
 	_, err := m.file.WriteAt(p, int64(to))
 	return explainAccess(err, len(p), to)

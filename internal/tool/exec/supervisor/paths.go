@@ -21,7 +21,7 @@ import (
 // errUnreadable is errUnrelated for a process that does not let us see its memory.
 var errUnreadable = fmt.Errorf("%w, as far as can be told", errUnrelated)
 
-// path reads the path that a call names, and fails unless it is one of ours.
+// path reads the path that a call names. It fails unless the path begins with one of the Prefixes.
 func (c *call) path(at pointer) (string, error) {
 	const longest = 256
 	n, err := readProcess(int(c.thread), c.buffer[:longest], at)
@@ -67,7 +67,8 @@ func (c *call) open(at pointer, flags int) (fd int, err error) {
 	return c.listener.add(c.id, file, -1, flags&unix.O_CLOEXEC != 0)
 }
 
-// openUnseen decides on what may be the opening of a device, by a process that we cannot look into.
+// openUnseen answers an open for reading and writing by a process whose memory we cannot read, so that the
+// path is unknown. If the host has real devices, the path could name one, and the call is refused.
 func (c *call) openUnseen() error {
 	why := fmt.Sprintf("process %d is not dumpable, or has another user, and so cannot have the device", c.thread)
 	if !c.hasRealDevices {
@@ -78,7 +79,7 @@ func (c *call) openUnseen() error {
 	return unix.EACCES
 }
 
-// find opens one of our paths just to describe it.
+// find opens an emulated path for stat or access. It also returns the device at that path, if there is one.
 func (c *call) find(at pointer) (*os.File, *Device, error) {
 	name, err := c.path(at)
 	if err != nil {
@@ -137,7 +138,7 @@ func (c *call) statx(at pointer, mask int, result pointer) error {
 	return c.Write(abi.Bytes(&info), result)
 }
 
-// statAt is fstat if the path is empty, which is how glibc asks for that.
+// statAt handles fstatat on a descriptor. Only an empty path concerns us: glibc implements fstat that way.
 func (c *call) statAt(fd int, at, result pointer) error {
 	if first := c.buffer[:1]; at != 0 && (c.Read(first, at) != nil || first[0] != 0) {
 		return errUnrelated

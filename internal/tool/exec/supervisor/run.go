@@ -45,8 +45,8 @@ func Check() error {
 	return <-result
 }
 
-// onDoomedThread runs f on a thread that no other goroutine will ever use, since a filter cannot
-// be taken off. The main thread cannot end, and so will not do.
+// onDoomedThread runs f on a thread that ends with the goroutine, so that no other goroutine inherits a
+// filter, which cannot be removed. It avoids the main thread, because the Go runtime never ends that one.
 func onDoomedThread(f func()) {
 	runtime.LockOSThread()
 	if unix.Gettid() != os.Getpid() {
@@ -60,7 +60,7 @@ func onDoomedThread(f func()) {
 }
 
 func checkHost() error {
-	scope, _ := os.ReadFile("/proc/sys/kernel/yama/ptrace_scope") // which a kernel without Yama lacks
+	scope, _ := os.ReadFile("/proc/sys/kernel/yama/ptrace_scope") // a kernel without Yama lacks this file
 	if err := checkYama(strings.TrimSpace(string(scope)), mayTraceAnybody()); err != nil {
 		return err
 	}
@@ -88,34 +88,36 @@ func mayTraceAnybody() bool {
 	return err == nil && sets[0].Effective&(1<<unix.CAP_SYS_PTRACE) != 0
 }
 
-// inheritedLimit returns the limit on open files that this process was started with, and goes back
-// to it. The Go runtime has raised it, and tells the old one only by restoring it in an Exec.
+// inheritedLimit restores the limit on open files that this process was started with, and returns it. The Go
+// runtime raises the limit at start-up and does not expose the old value. It does restore that value before
+// an exec, even an exec that fails.
 func inheritedLimit() (limit unix.Rlimit) {
-	_ = syscall.Exec("", nil, nil) // which fails
+	_ = syscall.Exec("", nil, nil) // fails on purpose
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)
 	return limit
 }
 
-// Run runs a program and its descendants until all have ended, and returns how the first did. It
-// passes signals on to them, and reaps every child of this process. It can be called once.
+// Run runs a program, waits until it and all its descendants have ended, and returns the program's status. It
+// forwards signals, and reaps every child of this process. It may be called only once.
 func Run(cfg Config, cmd Command) (unix.WaitStatus, error) {
 	if err := checkHost(); err != nil {
 		return 0, err
 	}
 	s := &supervisor{Config: cfg, files: files{open: make(map[inode]*file)}, memories: memories{byPID: make(map[int]*memory)}}
 	limit := inheritedLimit()
-	s.reserved, _ = reservedFDs(limit) // which checkHost has tried
+	s.reserved, _ = reservedFDs(limit) // checkHost has already checked for an error
 	for _, d := range cfg.Devices {
 		_, err := os.Stat(filepath.Dir(d.Path))
 		s.hasRealDevices = s.hasRealDevices || err == nil
 	}
-	// Orphans then stay our descendants, whose memory Yama lets us reach.
+	// As a subreaper, this process adopts the program's orphans. They must stay our descendants, because the
+	// Yama security module may let us access only the memory of descendants.
 	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
 		return 0, os.NewSyscallError("prctl", err)
 	}
 	signals := make(chan os.Signal, len(forwarded))
 	for _, sig := range forwarded {
-		if !signal.Ignored(sig) { // as under nohup, which the program then inherits
+		if !signal.Ignored(sig) { // an ignored signal, as under nohup, stays ignored for the program
 			signal.Notify(signals, sig)
 		}
 	}
@@ -126,13 +128,14 @@ func Run(cfg Config, cmd Command) (unix.WaitStatus, error) {
 	if err != nil {
 		return 0, err
 	}
-	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit.Max, Max: limit.Max}) // or we open fewer
+	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit.Max, Max: limit.Max}) // best effort
 	askForShortSlices()
 	return s.await(first, signals), nil
 }
 
-// start starts the program from a thread with the filter. That stays until over is closed, because
-// its end kills the program, whose trapped calls would all fail without a supervisor.
+// start starts the program from a thread that has the filter. The thread stays until over is closed, because
+// its end kills the program (Pdeathsig). That is deliberate: without a supervisor, all the program's trapped
+// calls would fail.
 func (s *supervisor) start(cmd Command, over <-chan struct{}) (pid int, err error) {
 	started := make(chan struct{})
 	go onDoomedThread(func() {
@@ -152,12 +155,12 @@ func (s *supervisor) start(cmd Command, over <-chan struct{}) (pid int, err erro
 	return pid, err
 }
 
-// askForShortSlices lets our threads take a processor from a program that polls, as soon as they
-// wake. It gives them no greater share, needs no privilege, and works from Linux 6.12. Later
-// threads inherit it, so it must follow the program's start.
+// askForShortSlices asks the scheduler for short time slices, so that our threads pre-empt a busy-polling
+// program as soon as they wake. This gives them no greater share of the processor, needs no privilege, and
+// works from Linux 6.12. New threads and processes inherit the setting, so the program must be started first.
 func askForShortSlices() {
 	const shortest = 100 * time.Microsecond
-	threads, _ := os.ReadDir("/proc/self/task") // without them things are only slower
+	threads, _ := os.ReadDir("/proc/self/task") // a failure only costs speed
 	for _, thread := range threads {
 		id, _ := strconv.Atoi(thread.Name())
 		if attr, err := unix.SchedGetAttr(id, 0); err == nil && attr.Policy == unix.SCHED_NORMAL {
@@ -169,11 +172,11 @@ func askForShortSlices() {
 
 var forwarded = []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGALRM, unix.SIGABRT}
 
-// lingerNotice is how long others may outlive the first program before the user is told why we wait.
+// lingerNotice is how long other processes may outlive the program before the user is told why we still wait.
 const lingerNotice = 3 * time.Second
 
-// await reaps children and forwards signals on one goroutine, so that no signal goes to a number
-// that has been given up.
+// await reaps children and forwards signals until no child is left. One goroutine does both, so that no
+// signal goes to a PID that has been reaped and perhaps reused.
 func (s *supervisor) await(first int, signals <-chan os.Signal) (result unix.WaitStatus) {
 	ended := make(chan os.Signal, 1)
 	signal.Notify(ended, unix.SIGCHLD)
@@ -200,14 +203,16 @@ func (s *supervisor) await(first int, signals <-chan os.Signal) (result unix.Wai
 	}
 }
 
-// forward sends a signal to the first program, or once that has ended to those that it has left.
+// forward sends a signal to the program, whose PID is first. Once the program has ended, first is negative,
+// and the signal goes to the children that remain.
 func forward(sig unix.Signal, first int) {
 	targets := []int{first}
 	if first < 0 {
 		targets = children()
 	}
 	for _, pid := range targets {
-		// The terminal sends its own signals to the whole foreground group.
+		// The terminal sends SIGINT and SIGQUIT to the whole foreground group, so a program in that group has
+		// already received them.
 		if group, _ := unix.Getpgid(pid); first < 0 || sig != unix.SIGINT && sig != unix.SIGQUIT || group != foregroundGroup() {
 			_ = unix.Kill(pid, sig) // it may be ending
 		}
@@ -236,7 +241,7 @@ func children() (pids []int) {
 	return pids
 }
 
-// DieOf ends this process by a signal, without a core file. It returns if the signal does not do that.
+// DieOf ends this process with sig, without a core file. It returns if the signal does not end the process.
 func DieOf(sig unix.Signal) {
 	_ = unix.Setrlimit(unix.RLIMIT_CORE, &unix.Rlimit{})
 	restoreDefault(sig)

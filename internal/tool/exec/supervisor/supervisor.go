@@ -18,17 +18,17 @@ type Device struct {
 	Path         string
 	Major, Minor uint32
 
-	// Open returns a new file of the device, and what the program is to get an opening of: memory
-	// that it can map, or a pipe that it can poll. That stays the file's own to close.
+	// Open opens the device. It also returns the real file behind the program's descriptor: memory that the
+	// program can map, or a pipe that it can poll. The child.File owns that real file, and closes it.
 	Open func() (child.File, *os.File, error)
 }
 
-// A Config says what a program finds that is not there.
+// A Config describes the devices and files to emulate.
 type Config struct {
 	Devices []Device
 
-	// Paths that begin with one of the Prefixes are looked up under Tree, for reading.
-	// That has an empty file in the place of each device.
+	// Paths that begin with one of the Prefixes are looked up under Tree, and are read-only. Tree has an
+	// empty file in the place of each device.
 	Prefixes []string
 	Tree     *os.Root
 
@@ -36,8 +36,8 @@ type Config struct {
 	Warn func(text string) // for what the user must hear of even without a log
 }
 
-// servers is how many calls are handled at once, apart from those that wait for an event. A second
-// keeps one program's long command from holding up the others, and more hardly get a processor.
+// servers is how many calls are handled at once, apart from those that wait for an event. Having several
+// keeps one program's long command from holding up the other programs. More would hardly get a processor.
 const servers = 4
 
 type supervisor struct {
@@ -51,20 +51,21 @@ type supervisor struct {
 	warnOnce       sync.Once
 }
 
-// serve answers calls until one of them has waited, and so started a successor.
+// serve answers calls. If a call has to wait for an event, Wait starts another goroutine to serve in this
+// one's place, and serve returns after answering that call.
 func (s *supervisor) serve() {
 	for c := (&call{supervisor: s}); !c.replaced; {
 		switch err := s.listener.receive(&c.notification); {
 		case err == nil:
 			s.listener.respond(c.answer())
-		case !errors.Is(err, unix.ENOENT): // which means that the thread was interrupted meanwhile
+		case !errors.Is(err, unix.ENOENT): // ENOENT means that the thread was interrupted meanwhile
 			s.Warn("cannot receive the program's system calls: " + err.Error())
 			return
 		}
 	}
 }
 
-// errUnrelated has a call go on in the kernel, as if it had not been trapped.
+// errUnrelated makes the kernel carry out a call as if it had not been trapped.
 var errUnrelated = errors.New("the call is not about a device")
 
 func (c *call) answer() response {
@@ -115,7 +116,7 @@ func (c *call) write(fd int, from pointer, n int) (int, error) {
 	if f == nil || f.device == nil {
 		return 0, errUnrelated
 	}
-	if n < 0 || n > longestCommand { // the filter has seen only the low half
+	if n < 0 || n > longestCommand { // the filter has checked only the low 32 bits
 		return 0, unix.EINVAL
 	}
 	command := c.buffer[:n]

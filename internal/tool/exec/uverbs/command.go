@@ -20,7 +20,7 @@ type verb struct {
 	run     func(c *context, caller child.Caller, body []byte) (response []byte, _ error)
 
 	provider int  // how much of an extended response is the provider's part
-	shares   bool // it changes nothing that the context's lock guards
+	shares   bool // it changes nothing that context.mu guards, so a read lock is enough
 }
 
 func define[In, Out any](name string, f func(*context, child.Caller, *In) (Out, error)) verb {
@@ -76,8 +76,8 @@ type frame struct {
 	body     []byte
 	response abi.Address
 
-	// The room at that address. The provider's part of an extended response follows the room for
-	// the rest, which may be less or more than we have.
+	// room and providerRoom are the sizes of the program's buffers at that address. The provider's part of an
+	// extended response starts after room bytes, even if our main part is shorter or longer than that.
 	room, providerRoom int
 }
 

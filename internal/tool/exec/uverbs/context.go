@@ -23,7 +23,8 @@ var errnos = map[error]syscall.Errno{mr.ErrBusy: syscall.EBUSY, engine.ErrLimit:
 type context struct {
 	*Device
 
-	// mu guards what follows, and the objects. Doorbells share it. No step of a queue pair takes it.
+	// mu guards the fields below, and the objects. Doorbells take only the read lock. A queue pair's steps
+	// never take mu.
 	mu       sync.RWMutex
 	rings    *arena
 	events   *eventPipe // nil until GET_CONTEXT, and unchanged from then on
@@ -65,7 +66,7 @@ func remove[T object](c *context, h abi.Handle) (T, error) {
 	return o, err
 }
 
-// discard is the command for destroying an object that has no events.
+// discard carries out the command that destroys an object of a kind that has no events.
 func discard[T object](c *context, _ child.Caller, in *abi.Object) (abi.None, error) {
 	_, err := remove[T](c, in.Handle)
 	return abi.None{}, err
@@ -99,7 +100,7 @@ func (c *context) Release() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.released = true
-	// In this order nothing is still in use.
+	// Destroy the objects in the order of rank, so that each goes before the objects that it uses.
 	for _, o := range slices.SortedFunc(maps.Values(c.objects), func(a, b object) int { return cmp.Compare(rank(a), rank(b)) }) {
 		_ = o.destroy()
 	}

@@ -15,6 +15,8 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
+// An arming says which completion makes a CQ send an event to its channel: none, the next urgent one, or the
+// next of any kind. A completion is urgent if it failed, or if the sender marked its message as solicited.
 type arming uint8
 
 const (
@@ -23,7 +25,7 @@ const (
 	armedAll
 )
 
-// A completionQueue is a CQ, whose ring the program polls without us.
+// A completionQueue is a CQ. The program polls its ring directly, without a system call.
 type completionQueue struct {
 	context *context
 	tag     abi.Tag
@@ -124,7 +126,8 @@ func (cq *completionQueue) destroy() error {
 	return nil
 }
 
-// push adds completions within a step. What finds no room is lost, as on rxe.
+// push adds completions to the ring, and is called within a step. A completion that finds no room is lost, as
+// on rxe.
 func (cq *completionQueue) push(done []qp.Completion, urgent bool) {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
@@ -152,7 +155,8 @@ func (d *Device) describe(c *qp.Completion) abi.Completion {
 	if binary.BigEndian.PutUint32(entry.Imm[:], c.Imm); c.Flags&qp.WithInvalidate != 0 {
 		binary.NativeEndian.PutUint32(entry.Imm[:], c.Invalidated.Uint32())
 	}
-	// RoCE has no service levels, and NICs tell the kind of a datagram there. UCX relies on it.
+	// RoCE does not use InfiniBand's service level (SL), so hardware NICs report a datagram's IP version in
+	// that field. The UCX library relies on this.
 	const overIPv6, overIPv4 = 1, 2
 	if c.Flags&qp.WithGRH != 0 {
 		if entry.SL = overIPv6; d.dev.Addr().Addr().Is4() {

@@ -21,18 +21,20 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// What programs see of the device.
+// Name and Port are the device's name and the number of its only port, as programs see them.
 const (
 	Name = "rxe0"
 	Port = 1
 
-	// The device's address is at the first two indexes of a table with GIDs places. Real rxe has
-	// a link-local address at 0 and its IPv4 address at 1, and command lines name either.
+	// GIDs is the size of the device's address table, and the first UsedGIDs entries all hold its one
+	// address. Real rxe has a link-local address at index 0 and its IPv4 address at index 1, and users'
+	// command lines may name either index.
 	GIDs     = 16
 	UsedGIDs = 2
 )
 
-// The limits of all programs together. Each ring takes one of the supervisor's 65,530 mappings.
+// These limits apply to all programs together. Each ring takes one of the 65,530 memory mappings that Linux
+// allows this process by default.
 const (
 	maxQueuePairs, maxCQs, maxSRQs = 1 << 14, 1 << 14, 1 << 12
 	maxPDs, maxAHs                 = 1 << 16, 1 << 16
@@ -40,7 +42,7 @@ const (
 
 	maxInline = 512 // as rxe's
 
-	vectors        = 4 // of completions, all alike
+	vectors        = 4 // completion vectors (a NIC's interrupts), which are all alike here
 	maxAttachments = 1 << 10
 )
 
@@ -56,7 +58,8 @@ type Device struct {
 	contexts map[*context]struct{}
 }
 
-// New returns the device for an engine that is bound to one address. It takes over dev's events.
+// New returns the device for an engine that is bound to one address. The device consumes dev.Events, so
+// nothing else may read that channel.
 func New(dev *transport.Device, eng *engine.Engine) *Device {
 	d := &Device{
 		dev: dev, eng: eng, log: eng.Log, contexts: make(map[*context]struct{}),
@@ -87,7 +90,8 @@ func (d *Device) relayPortEvents() {
 	}
 }
 
-// GUID returns the node's GUID, which follows from its address as rxe's does from its MAC.
+// GUID returns the device's 64-bit identifier. It is derived from the IP address, as rxe's is from the MAC
+// address.
 func (d *Device) GUID() [8]byte {
 	sum := sha256.Sum256(d.dev.Addr().Addr().AsSlice())
 	return [8]byte{0x02, sum[0], sum[1], 0xff, 0xfe, sum[2], sum[3], sum[4]}
@@ -178,7 +182,7 @@ func (q *quota) take(n int) error {
 
 func (q *quota) giveBack(n int) { q.used.Add(int64(-n)) }
 
-// withErrno gives an error of the engine the number that Linux would.
+// withErrno attaches to an error of the engine the error number that Linux would return.
 func withErrno(err error) error {
 	for cause, errno := range errnos {
 		if errors.Is(err, cause) {

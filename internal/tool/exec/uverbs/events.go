@@ -13,14 +13,15 @@ import (
 )
 
 const (
-	// Events that find the pipe full wait here, up to maxBacklog bytes, and are offered again after
-	// a pause. That holds four for each of the most queue pairs that there can be.
+	// Events that find the pipe full wait in a backlog of up to maxBacklog bytes, and are offered again after
+	// retryPause. The backlog has room for four events for each of maxQueuePairs.
 	maxBacklog = 1 << 20
 	retryPause = 10 * time.Millisecond
 )
 
-// An eventPipe is a completion channel, or a context's descriptor for asynchronous events. It is a
-// [child.File], and safe for concurrent use.
+// An eventPipe carries events to the program. It is either a completion channel, which announces new
+// completions in CQs, or a context's descriptor for asynchronous events such as errors. It implements
+// [child.File], and is safe for concurrent use.
 type eventPipe struct {
 	recordLen int
 
@@ -28,7 +29,7 @@ type eventPipe struct {
 	pipe     *child.Pipe // nil once it is released
 	backlog  []byte
 	retrying bool
-	raised   map[abi.Tag]uint32 // for each object, which the library counts too
+	raised   map[abi.Tag]uint32 // the number of events for each object
 }
 
 func openEventPipe(caller child.Caller, recordLen int) (_ *eventPipe, fd int, err error) {
@@ -78,8 +79,8 @@ func (p *eventPipe) flush() {
 	}
 }
 
-// withdraw takes back the unread events of an object that is gone, and returns how many were read.
-// The library waits until the program has acknowledged that many. A nil pipe has had none.
+// withdraw takes back the unread events of a destroyed object, and returns how many of its events the program
+// has read. The library waits until the program has acknowledged that many. If p is nil, withdraw returns 0.
 func (p *eventPipe) withdraw(about abi.Tag) (read uint32) {
 	if p == nil {
 		return 0

@@ -13,7 +13,8 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// This file has protection domains, and what is made in them apart from queues.
+// This file has protection domains and the objects in them other than queues: regions, windows and address
+// handles.
 
 // A domain is a protection domain.
 type domain struct {
@@ -28,7 +29,7 @@ func (c *context) allocPD(child.Caller, *abi.None) (out abi.Object, err error) {
 		return out, err
 	}
 	d := &domain{Device: c.Device, pd: c.dev.NewPD()}
-	d.keys, _ = mr.NewDMA(c.eng, d.pd) // a new domain of this engine will do
+	d.keys, _ = mr.NewDMA(c.eng, d.pd) // cannot fail for a new domain of this engine
 	return abi.Object{Handle: c.add(d)}, nil
 }
 
@@ -41,7 +42,7 @@ func (d *domain) destroy() error {
 	return d.pd.Destroy()
 }
 
-// spans appends the memory that a work request names with so many SGEs.
+// spans appends to list the memory that the first n SGEs in sges name.
 func (d *domain) spans(list []mr.Span, sges []byte, n uint32) []mr.Span {
 	for i := range int(n) {
 		if sge, _ := abi.Read[abi.SGE](sges[i*abi.Len[abi.SGE]():]); sge.Length > 0 {
@@ -51,7 +52,7 @@ func (d *domain) spans(list []mr.Span, sges []byte, n uint32) []mr.Span {
 	return list
 }
 
-// A region is a registered part of a process's memory, and the [mr.AtomicStore] for it.
+// A region is a registered part of a process's memory. The engine accesses it through a regionStore.
 type region struct {
 	domain *domain
 	memory child.Memory
@@ -96,14 +97,14 @@ func (c *context) regMR(caller child.Caller, in *abi.RegMR) (out abi.MR, err err
 
 func (r *region) destroy() error {
 	if err := r.Deregister(); err != nil {
-		return child.Invalid("%v", err) // as rxe says of a region with windows
+		return child.Invalid("%v", err) // rxe also returns EINVAL for a region with windows bound to it
 	}
 	r.memory.Close()
 	r.domain.users--
 	return nil
 }
 
-// A regionStore is a region as the engine sees it.
+// A regionStore is a region as the engine sees it. It implements [mr.AtomicStore].
 type regionStore region
 
 func (r *regionStore) ReadAt(p []byte, offset int64) (int, error) {
@@ -120,7 +121,8 @@ func (r *regionStore) WriteAt(p []byte, offset int64) (int, error) {
 	return len(p), nil
 }
 
-// atomics makes atomic operations take turns, since regions can overlap and processes share memory.
+// atomics serialises the atomic operations on all regions, since regions can overlap and processes can share
+// memory.
 var atomics sync.Mutex
 
 func (r *regionStore) UpdateWord(offset int64, update func(uint64) uint64) (old uint64, err error) {

@@ -19,7 +19,8 @@ import (
 // This file is ibv_modify_qp and ibv_query_qp. The engine has defaults for most attributes, but
 // Linux insists on those that the specification lists for each transition, and so must we.
 
-// The attributes that each transport has at all.
+// These masks make up attrsOf, the attributes that apply to each transport: reliable connected (RC),
+// unreliable connected (UC) and unreliable datagram (UD).
 const (
 	commonAttrs    = abi.AttrCurState | abi.AttrNotifyDrained | abi.AttrPKeyIndex | abi.AttrPort | abi.AttrSendPSN
 	connectedAttrs = commonAttrs | abi.AttrAccess | abi.AttrVector | abi.AttrMTU | abi.AttrRecvPSN | abi.AttrDestQPN | abi.AttrAltPath | abi.AttrMigration
@@ -39,7 +40,8 @@ const (
 	liveAttrs   = rightsAttrs | abi.AttrCurState | abi.AttrAltPath | abi.AttrMigration | abi.AttrRNRTimer
 )
 
-// transitions lists the moves other than to RESET and ERR, which take no attributes.
+// transitions lists the attributes of each allowed change of state. It leaves out the changes to RESET and
+// ERR, which take no attributes.
 var transitions = map[[2]qp.State]struct{ required, optional abi.AttrMask }{
 	{qp.Reset, qp.Init}: {required: initAttrs},
 	{qp.Init, qp.Init}:  {optional: initAttrs},
@@ -102,7 +104,8 @@ func (c *context) modifyQP(_ child.Caller, in *abi.ModifyQP) (out abi.None, _ er
 	case qp.Reset:
 		q.empty()
 	case qp.RTS, qp.Err:
-		_ = q.takeSends() // what was posted too early, or without a doorbell; these states allow it
+		// Take the sends that were posted too early, or without a doorbell. Both states accept sends.
+		_ = q.takeSends()
 	default:
 	}
 	return out, nil
@@ -171,7 +174,7 @@ func merge(shown *abi.QueriedQP, in *abi.ModifyQP) (attr qp.Attr) {
 	return attr
 }
 
-// aim adds what the address vector in shown says to attr.
+// aim sets the peer, traffic class and hop limit in attr from the address vector in shown.
 func (q *queuePair) aim(attr *qp.Attr, shown *abi.QueriedQP, from qp.State) error {
 	peer, err := peerOf(shown.Dest.Vector())
 	attr.TrafficClass, attr.HopLimit = &shown.Dest.TrafficClass, shown.Dest.HopLimit
@@ -188,7 +191,7 @@ func (q *queuePair) aim(attr *qp.Attr, shown *abi.QueriedQP, from qp.State) erro
 
 // empty discards what the rings of a queue pair in RESET still hold, and its attributes.
 func (q *queuePair) empty() {
-	q.sends.consume(q.sends.postedAfter(q.sends.own)) // with nothing to retire, no step touches the ring
+	q.sends.consume(q.sends.postedAfter(q.sends.own)) // safe: with no sends outstanding, no step touches the ring
 	q.taken = q.sends.own
 	q.retired.Store(q.taken)
 	if !q.shared {

@@ -18,10 +18,11 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// flushInterval is how often a queue pair in ERR looks for receives that have been posted since.
+// flushInterval is how often a queue pair in ERR looks for newly posted receives, which it must flush.
+// Receives have no doorbell.
 const flushInterval = 10 * time.Millisecond
 
-// A queuePair is the engine's, with the program's rings. It implements [qp.Rings].
+// A queuePair joins a queue pair of the engine to the program's rings. It implements [qp.Rings].
 type queuePair struct {
 	qp.RingQP
 	context        *context
@@ -30,20 +31,21 @@ type queuePair struct {
 	typ            qp.Type
 	sendCQ, recvCQ *completionQueue
 	recvs          *recvQueue
-	shared         bool          // those are an SRQ's
+	shared         bool          // recvs belongs to an SRQ
 	shown          abi.QueriedQP // the attributes as the program gave them
 	groups         map[netip.Addr]struct{}
 	destroyed      bool
 	flushing       atomic.Bool // the timer for late receives is set
 
-	// sendMu serialises doorbells. Steps move the ring's own index, which retired repeats.
+	// sendMu serialises doorbells. Steps advance sends.own without it, so doorbells read retired, an atomic
+	// copy of that index.
 	sendMu  sync.Mutex
 	sends   *ring
 	taken   uint32 // the index after the last entry that the engine has
 	retired atomic.Uint32
 	sendSGL []mr.Span
 
-	recvSGL []mr.Span // belongs to the steps
+	recvSGL []mr.Span // used only within steps
 }
 
 type createdQP struct {
@@ -132,7 +134,8 @@ func (q *queuePair) findQueues(in *abi.CreateQP, cfg *qp.Config) (err error) {
 	return err
 }
 
-// makeRings rounds the sizes up as rxe does. Inline data takes the place of the SGEs.
+// makeRings makes the queue pair's rings, and rounds their sizes up as rxe does. In a send entry, inline data
+// (payload copied into the entry) uses the same space as the SGEs.
 func (q *queuePair) makeRings(want abi.Capacity) (err error) {
 	sgeLen := uint32(abi.Len[abi.SGE]())
 	room := max(want.SendSGE*sgeLen, want.Inline)

@@ -13,15 +13,15 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// A recvQueue is a ring of receives. The program posts without telling us, so we look when a
-// message arrives.
+// A recvQueue is a ring of receives, which are buffers for incoming messages. The program posts them without
+// a doorbell, so we look at the ring when a message arrives.
 type recvQueue struct {
 	domain *domain
-	sges   uint32 // that an entry may have
+	sges   uint32 // the most SGEs that an entry may have
 
 	mu      sync.Mutex // guards what follows, and is taken within steps
 	ring    *ring
-	limit   uint32 // of an SRQ that is armed
+	limit   uint32 // onLimit is called once when an SRQ has fewer receives than this
 	onLimit func()
 }
 
@@ -30,7 +30,7 @@ func (c *context) newRecvQueue(d *domain, entries, sges uint32) (*recvQueue, err
 	return &recvQueue{domain: d, sges: sges, ring: r}, err
 }
 
-// take removes the oldest receive, and appends its SGL to list.
+// take removes the oldest receive, and appends the receive's memory ranges to list.
 func (rq *recvQueue) take(list []mr.Span) (_ qp.RecvWR, ok bool) {
 	rq.mu.Lock()
 	defer rq.mu.Unlock()
@@ -60,7 +60,8 @@ func (rq *recvQueue) empty() {
 	rq.ring.consume(rq.ring.postedAfter(rq.ring.own))
 }
 
-// A sharedQueue is an SRQ. The engine's own holds nothing, and only ties queue pairs to its domain.
+// A sharedQueue is an SRQ. Its receives are in the ring. The engine's SRQ in srq stays empty, and only ties
+// queue pairs to the SRQ's protection domain.
 type sharedQueue struct {
 	*recvQueue
 	tag abi.Tag

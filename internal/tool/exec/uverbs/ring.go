@@ -26,10 +26,11 @@ func newArena(bytes *quota) (*arena, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("memfd_create", err)
 	}
-	// A write that is not trapped lands at the start of the file, so no ring is there.
+	// A write that the supervisor does not trap lands at the start of the file, so the first page holds no
+	// ring.
 	a := &arena{file: os.NewFile(uintptr(fd), "uverbs"), quota: bytes, end: int64(os.Getpagesize()), free: make(map[int][]int64)}
 
-	// If the program could shorten the file, our next look at a ring would be a fault.
+	// Forbid shrinking. If the program could shorten the file, our next access to a ring would raise SIGBUS.
 	if _, err := unix.FcntlInt(a.file.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL); err != nil {
 		a.close()
 		return nil, os.NewSyscallError("fcntl", err)
@@ -39,8 +40,9 @@ func newArena(bytes *quota) (*arena, error) {
 
 func (a *arena) close() { _ = a.file.Close() }
 
-// A ring is a queue in memory that the program shares. It can overwrite the header, so only the
-// other side's index is ever read from there, and that is masked.
+// A ring is a circular queue in memory that we share with the program. The program can overwrite the header,
+// so we keep private copies of the sizes and of our own index. We read only the program's index from the
+// header, and mask it before use.
 type ring struct {
 	arena   *arena
 	memory  []byte
@@ -53,7 +55,7 @@ type ring struct {
 
 func roundUp(n int) int { return 1 << bits.Len(uint(max(n, 1)-1)) }
 
-// newRing returns an empty ring that holds at least so many entries of some length.
+// newRing returns an empty ring with room for at least the given number of entries, of entryLen bytes each.
 func (a *arena) newRing(entries, entryLen int) (*ring, error) {
 	slots, page := roundUp(entries+1), os.Getpagesize()
 	r := &ring{arena: a, slotLen: roundUp(entryLen), mask: uint32(slots - 1)}
@@ -95,7 +97,7 @@ func (r *ring) close() {
 		return
 	}
 	a, length := r.arena, len(r.memory)
-	_ = unix.Munmap(r.memory) // which cannot fail for what Mmap returned
+	_ = unix.Munmap(r.memory) // cannot fail for what Mmap returned
 	_ = unix.Fallocate(int(a.file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, r.offset, int64(length))
 	a.free[length] = append(a.free[length], r.offset)
 	a.quota.giveBack(length)
@@ -139,8 +141,8 @@ func (r *ring) produce(entry []byte) bool {
 	return true
 }
 
-// resized returns a ring for so many entries, with the n that r has from an index on, and frees r.
-// Its own index is 0.
+// resized returns a new ring with room for the given number of entries, and frees r. It copies n entries of
+// r, starting at index from. The new ring's own index is 0.
 func (r *ring) resized(entries int, from, n uint32) (*ring, error) {
 	if uint32(roundUp(entries+1)) <= n {
 		return nil, child.Invalid("the queue holds %d entries, which is more than %d", n, entries)

@@ -15,7 +15,8 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// A doorbell is the body of POST_SEND, which the provider sends without requests once they are in the ring.
+// A doorbell is the body of POST_SEND. The provider first puts the requests in the ring, so the command
+// itself carries none.
 type doorbell struct {
 	_  abi.Address
 	QP abi.Handle
@@ -56,8 +57,9 @@ func (q *queuePair) Retire(n int) {
 	q.sends.consume(uint32(n))
 }
 
-// translate returns the request in a slot, or as much of it as its completion needs and the reason
-// why it must fail. The request of a datagram points to the handle in to.
+// translate converts the send entry in a slot to a work request. If the entry is invalid, refusal says why,
+// and wr has enough to report the failure in a completion. For a datagram, translate stores the destination
+// in *to, and wr points to it.
 func (q *queuePair) translate(slot []byte, to *qp.AddressHandle) (wr qp.SendWR, refusal error) {
 	entry, _ := abi.Read[abi.SendEntry](slot)
 	const known = qp.Fence | qp.Signaled | qp.Solicited | qp.Inline
@@ -92,7 +94,7 @@ func (q *queuePair) translateData(wr *qp.SendWR, entry *abi.SendEntry, data []by
 func (q *queuePair) translateOperands(wr *qp.SendWR, entry *abi.SendEntry, to *qp.AddressHandle) error {
 	operands := entry.Operands[:]
 
-	// Unlike a descriptor, a work request does not say how long the peer's buffer is.
+	// Unlike an mr.Remote, a send entry does not say how long the peer's buffer is.
 	remote := func(addr uint64, key uint32) mr.Remote {
 		return mr.Remote{Addr: addr, Key: packet.RKeyFromUint32(key), Length: math.MaxUint64}
 	}
