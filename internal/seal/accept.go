@@ -15,19 +15,21 @@ import (
 
 // This file is the server's end of a handshake.
 //
-// A client first knocks, and is told the server's ID of the session in a shorter packet. That ID is
-// a MAC of the client's address. So the server keeps nothing, and sends nothing more, until the client
-// has shown that it receives there. Section 8.1 of RFC 9000 has this use of a Retry and of an ID.
+// A client first knocks. The server answers with a retry, which is shorter than the knock and holds the
+// server's ID for the session. That ID is a MAC of the client's address. The server therefore keeps no state,
+// and sends nothing more, until the client repeats the ID and so proves that it receives at that address.
+// Section 8.1 of RFC 9000 describes this use of a Retry and of an ID.
 
-// How many handshakes peers may have under way.
+// These limit the handshakes that peers may have under way: in all, and from one host.
 const maxAccepting, maxAcceptingPerHost = 256, 64
 
-// hostOf returns the addresses that one host may be taken to have.
+// hostOf returns the prefix that counts as one host: a whole IPv4 address, or an IPv6 /64.
 func hostOf(addr netip.AddrPort) netip.Prefix {
 	return netip.PrefixFrom(addr.Addr(), min(addr.Addr().BitLen(), 64)).Masked()
 }
 
-// epoch counts the periods for which an ID is given out. It is taken during the next one too.
+// epoch returns the number of the current period of handshakeTime. An ID that is given out in one epoch is
+// accepted in that epoch and the next.
 func (e *Endpoint) epoch() ID { return ID(time.Since(e.opened)/handshakeTime) + 1 }
 
 func (e *Endpoint) idFor(arrived link.Envelope, client, epoch ID) ID {
@@ -47,20 +49,22 @@ func (e *Endpoint) answerKnock(arrived link.Envelope, header Header, datagram []
 		e.drop(packet.DropWrongAddress, arrived.Src, "a knock")
 	case e.session(id) != nil:
 		e.drop(packet.DropReplayed, arrived.Src, "a knock")
-	case e.stillHas(idAt(frame[1:])): // the client's pings will tell it so
+	case e.stillHas(idAt(frame[1:])): // the old session is alive, as the client's pings will show
 	default:
 		// The client knocks again if this fails.
 		_ = e.sendLong(arrived.Dst, arrived.Src, sealLong(fromServer, Header{Initial, header.Src, id}, 0, []byte{retryFrame}))
 	}
 }
 
-// CanAnswer reports whether a datagram has come from one host to one host.
+// CanAnswer reports whether a datagram may be answered: it must have come from a unicast address and a
+// non-zero port, and not have been sent to a multicast group.
 func CanAnswer(arrived link.Envelope) bool {
 	from := arrived.Src
 	return from.Port() != 0 && !from.Addr().IsMulticast() && !from.Addr().IsUnspecified() && !arrived.Dst.Addr().IsMulticast()
 }
 
-// handshakeFor returns the handshake that a packet belongs to, or begins. Otherwise it returns why not.
+// handshakeFor returns the handshake that a packet belongs to, and starts a new one if the packet has a valid
+// ID from a retry. Otherwise it returns the reason to drop the packet.
 func (e *Endpoint) handshakeFor(arrived link.Envelope, header Header) (*handshake, packet.DropReason) {
 	epoch, host := e.epoch(), hostOf(arrived.Src)
 	proves := header.Kind == Initial && (header.Dst == e.idFor(arrived, header.Src, epoch) || header.Dst == e.idFor(arrived, header.Src, epoch-1))
@@ -89,12 +93,13 @@ func (h *handshake) accept() error {
 	defer h.closeTLS()
 	initial := &h.levels[Initial]
 	initial.read, initial.write = initialKeys(h.peerID)
-	initial.number = 1 // after the retry
+	initial.number = 1 // the retry took number 0
 	err := h.startTLS()
 	for err == nil && !h.finished {
 		select {
 		case datagram := <-h.inbox:
-			// Anybody can forge the initial level, so it ends nothing once the next has keys.
+			// Anybody can forge a packet of the Initial level. Once the Handshake level has keys, such a
+			// packet must not be able to end the handshake, so only a repeat of the first frame is taken.
 			header, frame := h.receive(datagram)
 			if frame != nil && (header.Kind != Initial || h.levels[Handshake].read == nil || isRepeat(frame)) {
 				err = h.take(header.Kind, frame)
@@ -106,7 +111,8 @@ func (h *handshake) accept() error {
 	return err
 }
 
-// isRepeat reports whether a frame is the client's first, by which it asks for the server's again.
+// isRepeat reports whether a frame is the client's first data frame. By repeating it, the client asks the
+// server to send its frames again.
 func isRepeat(frame []byte) bool { return bytes.HasPrefix(frame, []byte{dataFrame, 0, 0}) }
 
 func (h *handshake) endAccept(err error) {
@@ -121,7 +127,7 @@ func (h *handshake) endAccept(err error) {
 	e.mu.Unlock()
 	switch {
 	case err == nil:
-		h.signal(pong, 0, netip.AddrPort{}) // which tells the client that it is accepted
+		h.signal(pong, 0, netip.AddrPort{}) // tells the client that it is accepted
 	case errors.Is(err, context.DeadlineExceeded):
 		e.drop(packet.DropHandshake, h.remote, "the client has not finished in time")
 	case e.ctx.Err() == nil:

@@ -20,8 +20,9 @@ const (
 	// Without progress the client sends again, at intervals that double.
 	firstResend, lastResend = 100 * time.Millisecond, 800 * time.Millisecond
 
-	// Anybody who sees a handshake can forge a refusal in the clear. So that only explains why the
-	// handshake has failed, if it then makes no progress for noticeTime and two round trips.
+	// Anybody who sees a handshake can forge an unencrypted refusal, so a refusal does not end the handshake
+	// at once. It becomes the handshake's error only if no progress follows for noticeTime plus two round
+	// trips.
 	noticeTime = 500 * time.Millisecond
 
 	maxDialling = 1024
@@ -34,10 +35,10 @@ var errTooManyDials = errors.New("too many encrypted handshakes are under way")
 
 // A dial is the part of a handshake that only a client has.
 type dial struct {
-	news     chan error // notices and bounces
+	news     chan error // unauthenticated signs of failure: refusals and ICMP errors
 	obstacle atomic.Pointer[error]
 	done     chan struct{}
-	err      error // guarded by done
+	err      error // set before done is closed
 
 	knockedAt time.Time
 	interval  time.Duration
@@ -49,8 +50,9 @@ type dial struct {
 	queued int // bytes
 }
 
-// Dial returns a session along a route, whose peer has proved that it owns host or the configured
-// name. Dials share sessions and handshakes. It keeps trying until ctx ends.
+// Dial returns a session along route. Its peer has proved that it owns the configured ServerName or, without
+// one, host. Dials for the same addresses and name share one session and one handshake. Dial keeps trying
+// until ctx ends, unless the handshake fails for a reason other than a time-out.
 func (e *Endpoint) Dial(ctx context.Context, route link.Envelope, host string) (*Session, error) {
 	l := line{route.Src, route.Dst, e.trust.nameFor(host, route.Dst.Addr())}
 	for {
@@ -79,18 +81,18 @@ func (e *Endpoint) findOrBegin(l line) (*Session, *handshake, error) {
 	return nil, h, err
 }
 
-// succeed returns the handshake that would replace s, or nil if there can be none now.
+// succeed starts or finds the handshake that would replace s. It returns nil if there can be none now.
 func (e *Endpoint) succeed(s *Session) *handshake {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.lines[s.line] != s {
 		return nil
 	}
-	h, _ := e.begin(s.line, s) // the next look tries again
+	h, _ := e.begin(s.line, s) // after an error, the watch tries again
 	return h
 }
 
-// begin returns the handshake for a line, which it starts if there is none. The lock is held.
+// begin returns the handshake for a line, and starts one if there is none. The caller holds e.mu.
 func (e *Endpoint) begin(l line, predecessor *Session) (*handshake, error) {
 	switch h := e.dialling[l]; {
 	case e.ctx.Err() != nil:
@@ -107,7 +109,8 @@ func (e *Endpoint) begin(l line, predecessor *Session) (*handshake, error) {
 	return h, nil
 }
 
-// call returns once the server has sent a packet in the session, and so has accepted this end.
+// call runs the client's side of the handshake. It succeeds once the server has sent a packet in the session,
+// which shows that the server has accepted this end.
 func (h *handshake) call() (err error) {
 	defer h.closeTLS()
 	initial := &h.levels[Initial]
@@ -161,7 +164,8 @@ func (h *handshake) takeFromServer(datagram []byte) error {
 		return nil
 	}
 	if frame[0] == retryFrame {
-		// After several knocks this may answer an earlier one, which the interval allows for.
+		// After several knocks, the retry may answer an earlier one, and the measured round trip is then too
+		// short. The resend interval gives a floor for it.
 		h.peerID, h.roundTrip = header.Src, time.Since(h.knockedAt)
 		if h.levels[Initial].number > 1 {
 			h.roundTrip = max(h.roundTrip, min(h.interval/2, firstResend))
@@ -186,7 +190,8 @@ func (h *handshake) noteProgress() {
 	h.obstacle.Store(nil)
 }
 
-// takeNews takes what anybody could have made up.
+// takeNews handles a sign of failure that anybody could have forged. It returns an error only if the
+// handshake must end now.
 func (h *handshake) takeNews(news error) error {
 	isNotice := errors.Is(news, link.ErrEncryption)
 	isBounce := errors.Is(news, link.ErrPortClosed) || errors.Is(news, link.ErrHostUnreachable) || errors.Is(news, link.ErrBlocked)
@@ -219,8 +224,9 @@ func (h *handshake) tell(news error) {
 	}
 }
 
-// Explain takes a sign in the clear of why the handshake with an ID fails, and reports whether there
-// is one. An error that matches link.ErrEncryption cuts the handshake's patience short.
+// Explain passes an unauthenticated reason for failure to the handshake with the given ID, and reports
+// whether that handshake exists. If why matches link.ErrEncryption, the handshake gives up soon unless it
+// makes progress.
 func (e *Endpoint) Explain(id ID, why error) bool {
 	e.mu.RLock()
 	defer e.mu.RUnlock()
@@ -231,7 +237,8 @@ func (e *Endpoint) Explain(id ID, why error) bool {
 	return h != nil
 }
 
-// Bounced takes an ICMP error. That means nothing to a session, whose watch probes in any case.
+// Bounced passes an ICMP error to the handshake whose packet it quotes. Established sessions ignore ICMP
+// errors, because they probe a silent peer in any case (watch.go).
 func (e *Endpoint) Bounced(b link.Bounce) {
 	if header, ok := ParseHeader(b.Quote); ok {
 		e.Explain(header.Src, b.Cause)
@@ -249,7 +256,7 @@ func (h *handshake) endDial(err error) {
 	case h.predecessor == nil:
 	case err == nil:
 		h.predecessor.end(errForgotten)
-	case errors.Is(err, link.ErrEncryption): // which a stranger may have caused, so the connections stay
+	case errors.Is(err, link.ErrEncryption): // may be forged, so the old session's connections stay
 		e.unlist(h.predecessor)
 	}
 	h.err = cmp.Or(err, h.Err())
@@ -263,7 +270,7 @@ func (h *handshake) endDial(err error) {
 	close(h.done)
 }
 
-// byHand returns the line of packets that have no session.
+// byHand returns the line for the packets of a queue pair that is connected by hand.
 func (e *Endpoint) byHand(route *link.Envelope) line {
 	return line{netip.AddrPortFrom(route.Src.Addr(), e.cfg.Port), route.Dst, e.trust.nameFor("", route.Dst.Addr())}
 }

@@ -1,9 +1,21 @@
 // Package seal authenticates a device's peers and encrypts its packets.
 //
-// A handshake is TLS 1.3, carried much as QUIC carries it (handshake.go, with dial.go for the client
-// and accept.go for the server). It leaves a [Session], whose packets are protected as RFC 9001 says
-// (keys.go, send.go and receive.go). A session neither orders nor repeats them: that stays with the
-// queue pairs. docs/extensions.md has the wire format, and docs/security.md the threat model.
+// A handshake is TLS 1.3, carried much as QUIC carries it (handshake.go, with dial.go for the client and
+// accept.go for the server). Its result is a [Session], whose packets are protected as RFC 9001 says
+// (keys.go, send.go and receive.go). A session neither orders nor retransmits packets. That is left to the
+// queue pairs, which are the ends of RDMA connections. Many queue pairs can share one session.
+// docs/extensions.md has the wire format, and docs/security.md the threat model.
+//
+// The package uses these terms:
+//   - To seal a packet is to encrypt it, and to open a packet is to verify and decrypt it.
+//   - A standard RoCE packet starts with a header, the BTH, and ends with a checksum, the ICRC. Sealing drops
+//     the ICRC, because the authentication tag does its job.
+//   - As in QUIC, the packets of a handshake have a long header, and those of a session have a short one.
+//   - A knock is a client's first packet, which the server answers with a retry (accept.go).
+//   - A notice is an unencrypted packet which tells the sender of a standard packet that it must encrypt.
+//   - A queue pair is connected by hand if its program supplied the peer's address and number, instead of
+//     dialling. Its packets name no session, so the endpoint finds or makes one for them (queue.go).
+//   - A holder identifies a peer by a digest of the public key in its certificate.
 package seal
 
 import (
@@ -23,10 +35,11 @@ import (
 )
 
 const (
-	// A session that no queue pair has, and that carries nothing, ends within twice idleTime.
+	// A session that no queue pair uses, and that carries no packets, ends within twice idleTime.
 	idleTime = time.Minute
 
-	// At maxSessions those that no queue pair has end at once, and then no more are made.
+	// When there are maxSessions sessions, those that no queue pair uses are ended, at most once in purgeGap.
+	// If the limit is still reached, new sessions are refused.
 	maxSessions = 16384
 	purgeGap    = time.Second
 )
@@ -40,25 +53,26 @@ type Config struct {
 	// Send is [link.Socket.Send], on the socket for the batch's source.
 	Send func(*link.Batch) error
 
-	// Drop counts a datagram.
+	// Drop counts a datagram that has been dropped.
 	Drop func(packet.Drop)
 
-	// Routes yields those of the device's queue pairs.
+	// Routes yields the route of each of the device's queue pairs, which shows the sessions that are in use.
 	Routes iter.Seq[link.Envelope]
 
-	// Unanswered is told of each knock that has drawn nothing. It may find out why, and call
+	// Unanswered is called for each knock that has had no answer. It may find out why, and call
 	// [Endpoint.Explain].
 	Unanswered func(route link.Envelope, id ID)
 
-	// Failed is told of a handshake that no retry would mend, if packets without a session have
-	// waited for it.
+	// Failed is called when a handshake fails in a way that no retry would mend, if packets without a session
+	// were waiting for it.
 	Failed func(peer netip.AddrPort, why error)
 
-	// Ended is told of the end of a session. It must not wait.
+	// Ended is called when a session ends, unless it was idle or the endpoint is closing. It must not block.
 	Ended func(*Session)
 
-	// Introduce is told who answers at an address from now on, before packets without a session go
-	// there. It reports whether some queue pair has known another holder, and so has been failed.
+	// Introduce is called with the holder that answers at an address from now on, before packets without a
+	// session go there. It fails the queue pairs that knew another holder at that address, and reports
+	// whether there were any.
 	Introduce func(peer netip.AddrPort, holder link.Holder) bool
 }
 
@@ -67,7 +81,7 @@ type Endpoint struct {
 	cfg      Config
 	trust    trust
 	keyLimit uint64
-	secret   [32]byte // from which the IDs of the server's ends are derived
+	secret   [32]byte // the MAC key for the session IDs that this end gives out as a server
 	opened   time.Time
 
 	ctx     context.Context // of the handshakes
@@ -80,7 +94,7 @@ type Endpoint struct {
 	lines      map[line]*Session // those that this end has dialled, once they are confirmed
 	handshakes map[ID]*handshake
 	dialling   map[line]*handshake
-	failures   map[line]error       // of the last second
+	failures   map[line]error       // handshakes that failed within the last failurePause
 	accepting  int                  // how many handshakes peers have begun
 	accepts    map[netip.Prefix]int // the same for each host
 	waiting    int                  // bytes of packets that wait for handshakes
@@ -126,7 +140,8 @@ func (s *Session) close() {
 	s.end(errIdle)
 }
 
-// Find returns the session whose State this is, or nil if it is long over.
+// Find returns the session whose [Session.State] is state, or nil if that session has ended and been
+// forgotten.
 func (e *Endpoint) Find(state *tls.ConnectionState) *Session {
 	e.mu.RLock()
 	defer e.mu.RUnlock()
@@ -151,7 +166,7 @@ func (e *Endpoint) drop(reason packet.DropReason, peer netip.AddrPort, detail st
 
 var errTooManySessions = errors.New("the device has too many encrypted sessions")
 
-// list has the packets of s opened from now on.
+// list registers s, so that incoming packets with its ID are opened from now on.
 func (e *Endpoint) list(s *Session) error {
 	if e.needsPurge() {
 		for _, other := range e.unheld(false) {
@@ -182,10 +197,10 @@ func (e *Endpoint) needsPurge() bool {
 	return true
 }
 
-// retire keeps dials and packets from a session that has ended.
+// retire keeps new dials and outgoing packets from choosing a session that has ended, and tells the device.
 func (e *Endpoint) retire(s *Session) {
 	e.unlist(s)
-	if e.ctx.Err() == nil && !errors.Is(s.why, errIdle) { // otherwise no queue pair has it
+	if e.ctx.Err() == nil && !errors.Is(s.why, errIdle) { // an idle session has no queue pairs to tell
 		e.cfg.Ended(s)
 	}
 }
@@ -206,8 +221,8 @@ func (e *Endpoint) forget(s *Session) {
 	delete(e.byState, s.State())
 }
 
-// unheld returns the sessions that have ended, or that no queue pair depends on. One that is
-// connected by hand can make another, so it counts only with spareByHand.
+// unheld returns the sessions that have ended, or that no queue pair depends on. A queue pair that is
+// connected by hand can start a new session, so it counts as depending on one only if spareByHand is set.
 func (e *Endpoint) unheld(spareByHand bool) []*Session {
 	held, byHand := make(map[link.Session]bool), make(map[netip.AddrPort]bool)
 	for route := range e.cfg.Routes {

@@ -7,7 +7,8 @@ import (
 )
 
 const (
-	// maxFlight is how many bytes of TLS each level carries each way. Nearly all are certificates.
+	// maxFlight limits the bytes of TLS that each level carries in each direction. Nearly all of them are
+	// certificates.
 	maxFlight = 32 << 10
 
 	dataHeaderLen = 3 // the frame's type and its offset
@@ -17,8 +18,9 @@ const (
 
 var errLongFlight = fmt.Errorf("the certificates take more than %d KiB", maxFlight>>10)
 
-// A level carries the bytes of TLS under one pair of keys. Nothing is acknowledged: a client that
-// makes no progress sends all its frames again, and so has the server do the same.
+// A level is one stage of the handshake, Initial or Handshake, and carries the bytes of TLS under one pair of
+// keys. Nothing is acknowledged. A client that makes no progress sends all its frames again, which prompts
+// the server to do the same.
 type level struct {
 	read, write *keys
 	number      uint64 // of the next packet
@@ -28,7 +30,7 @@ type level struct {
 	written int // their bytes of TLS
 
 	received int            // bytes that have come in order
-	early    map[int][]byte // by offset
+	early    map[int][]byte // fragments that have come out of order, by offset
 }
 
 // add cuts what TLS has written into frames.
@@ -43,8 +45,8 @@ func (l *level) add(data []byte) error {
 	return nil
 }
 
-// take keeps a data frame, and returns the bytes that are now in order. It reports whether the
-// frame was the level's first, and had come before.
+// take stores a data frame, and returns the bytes that are now in order. The result startsAgain is true if
+// the frame repeats the level's first frame.
 func (l *level) take(frame []byte) (data []byte, startsAgain bool) {
 	offset, fragment := int(binary.BigEndian.Uint16(frame[1:])), frame[dataHeaderLen:]
 	if offset < l.received || offset+len(fragment) > maxFlight || offset > l.received && len(l.early) >= mostFragments {

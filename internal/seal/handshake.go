@@ -19,8 +19,8 @@ import (
 // handshakeTime is how long a handshake may take.
 const handshakeTime = 10 * time.Second
 
-// A handshake makes a session. It has a goroutine, which alone uses all but the channels and what
-// the endpoint's lock guards.
+// A handshake makes a session. It runs on its own goroutine. Other goroutines use only its channels, its
+// context, its atomic fields, and the fields that the endpoint's lock guards.
 type handshake struct {
 	*Session
 	ctx    context.Context
@@ -31,12 +31,12 @@ type handshake struct {
 	levels      [2]level
 	finished    bool     // TLS is done, and the endpoint lists the session
 	answers     int      // how often a server has repeated its frames
-	predecessor *Session // that the peer seems to have forgotten, or nil
+	predecessor *Session // the session to replace, which the peer seems to have forgotten, or nil
 
 	dial
 }
 
-// newHandshake registers one. The endpoint's lock is held.
+// newHandshake creates and registers the handshake for s. The caller holds e.mu.
 func (e *Endpoint) newHandshake(s *Session) *handshake {
 	h := &handshake{Session: s, inbox: make(chan []byte, mostFragments)}
 	h.ctx, h.cancel = context.WithTimeout(e.ctx, handshakeTime)
@@ -44,7 +44,7 @@ func (e *Endpoint) newHandshake(s *Session) *handshake {
 	return h
 }
 
-// receiveLong takes a datagram with a long header, on a socket's reader.
+// receiveLong handles a datagram with a long header. It runs on the goroutine that reads the socket.
 func (e *Endpoint) receiveLong(arrived link.Envelope, header Header, datagram []byte) {
 	if len(datagram) > maxLongLen {
 		e.drop(packet.DropForged, arrived.Src, "")
@@ -66,7 +66,7 @@ func (e *Endpoint) receiveLong(arrived link.Envelope, header Header, datagram []
 	e.drop(reason, arrived.Src, "part of a handshake")
 }
 
-// startTLS takes the end that the session's role calls for.
+// startTLS starts TLS as the client if this end has dialled, and otherwise as the server.
 func (h *handshake) startTLS() error {
 	if h.Dialled() {
 		h.conn = tls.QUICClient(&tls.QUICConfig{TLSConfig: h.endpoint.trust.forClient(h.name)})
@@ -80,14 +80,15 @@ func (h *handshake) startTLS() error {
 	return h.followTLS()
 }
 
-// closeTLS ends the goroutine that TLS has.
+// closeTLS ends the goroutine that crypto/tls runs for the handshake.
 func (h *handshake) closeTLS() {
 	if h.conn != nil {
 		_ = h.conn.Close() // it repeats an error that has been dealt with
 	}
 }
 
-// receive opens a datagram, and returns its level and its frame. It returns nil if it drops it.
+// receive opens a datagram, and returns its header and its frame. The frame is nil if the datagram is
+// dropped.
 func (h *handshake) receive(datagram []byte) (Header, []byte) {
 	header, _ := ParseHeader(datagram)
 	read := h.levels[header.Kind].read
@@ -130,8 +131,8 @@ func (h *handshake) take(kind Kind, frame []byte) error {
 
 var tlsLevels = []tls.QUICEncryptionLevel{Initial: tls.QUICEncryptionLevelInitial, Handshake: tls.QUICEncryptionLevelHandshake}
 
-// followTLS does what TLS asks for. The session is listed before the last frames leave, since the
-// peer answers those in it.
+// followTLS handles the events that TLS has queued. It lists the session before it sends the last frames,
+// since the peer answers those frames with a packet of the session.
 func (h *handshake) followTLS() error {
 	done := false
 	for event := h.conn.NextEvent(); event.Kind != tls.QUICNoEvent; event = h.conn.NextEvent() {
@@ -166,7 +167,7 @@ func (h *handshake) follow(event tls.QUICEvent) error {
 			h.levels[i].write = k
 		}
 	case tls.QUICWriteData:
-		return h.levels[i].add(event.Data) // without tickets nothing follows the handshake
+		return h.levels[i].add(event.Data) // i is valid: without tickets, TLS writes nothing later
 	case tls.QUICTransportParameters:
 		return h.checkParameters(event.Data)
 	case tls.QUICErrorEvent:
@@ -176,7 +177,8 @@ func (h *handshake) follow(event tls.QUICEvent) error {
 	return nil
 }
 
-// sendFrames sends those that are new, or with again all that the peer may lack.
+// sendFrames sends the frames that have not been sent yet. If again is set, it also resends all frames that
+// the peer may lack.
 func (h *handshake) sendFrames(again bool) {
 	for kind := range h.levels {
 		l := &h.levels[kind]
@@ -210,11 +212,11 @@ func (h *handshake) refuse(err error) error {
 		alert = internalError
 	}
 	kind := Initial
-	if l := &h.levels[Handshake]; l.write != nil && (h.Dialled() || l.sent > 0) { // so the peer has the keys
+	if l := &h.levels[Handshake]; l.write != nil && (h.Dialled() || l.sent > 0) { // the peer has these keys too
 		kind = Handshake
 	}
 	for range 2 {
-		_ = h.sendFrame(kind, []byte{alertFrame, byte(alert)}) // or else it waits in vain
+		_ = h.sendFrame(kind, []byte{alertFrame, byte(alert)}) // if both fail, the peer times out
 	}
 	return h.endpoint.trust.explain(err)
 }
@@ -223,8 +225,9 @@ func peerAlert(code byte) error {
 	return fmt.Errorf("%w: the peer has refused the handshake: %w", link.ErrEncryption, tls.AlertError(code))
 }
 
-// The transport parameters have TLS vouch for what the headers say. They are the sender's ID, the
-// receiver's, the receiver's ID of a predecessor or 0, and a digest of the two addresses.
+// The transport parameters repeat what the packet headers say, so that TLS authenticates it. They are the
+// sender's ID, the receiver's ID, the receiver's ID for the session to replace (or 0), and a digest of the
+// two addresses. If the two ends compute different digests, there is NAT between them.
 const parametersLen = 4 * idLen
 
 var (
@@ -243,7 +246,8 @@ func (h *handshake) predecessorID() ID {
 	return h.predecessor.peerID
 }
 
-// checkParameters ignores what a later version may add.
+// checkParameters checks the peer's transport parameters. It ignores extra bytes, which a later version may
+// add.
 func (h *handshake) checkParameters(p []byte) error {
 	switch {
 	case len(p) < parametersLen || idAt(p) != h.peerID || idAt(p[idLen:]) != h.id:

@@ -9,7 +9,7 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// This file is the form of packets on the wire, which docs/extensions.md describes.
+// This file defines the format of packets on the wire, which docs/extensions.md describes.
 
 // An ID names a session at one of its ends. It is never 0.
 type ID uint64
@@ -25,7 +25,9 @@ func newID() (id ID) {
 
 func idAt(b []byte) ID               { return ID(binary.BigEndian.Uint64(b)) }
 func (id ID) append(b []byte) []byte { return binary.BigEndian.AppendUint64(b, uint64(id)) }
-func (id ID) String() string         { return fmt.Sprintf("%#016x", uint64(id)) }
+
+// String returns the ID in hexadecimal.
+func (id ID) String() string { return fmt.Sprintf("%#016x", uint64(id)) }
 
 // The first byte of a header is as in QUIC.
 const (
@@ -39,20 +41,20 @@ const (
 	idLen   = 8
 	version = "roc\x01"
 
-	// Both are lengths without the packet number.
+	// These two header lengths exclude the packet number.
 	shortHeaderLen = 1 + idLen
 	longHeaderLen  = 1 + len(version) + 2*idLen
 
 	shortWrapping = shortHeaderLen + numberLen + tagLen
 	icrcLen       = packet.MinLen - link.BTHLen
 
-	// Overhead is how much longer a packet is when it is sealed, and so has no ICRC.
+	// Overhead is how much longer a sealed packet is than the standard packet, which includes an ICRC.
 	Overhead = shortWrapping - icrcLen
 
 	// NoticeLen is the length of a notice.
 	NoticeLen = 1 + len(version) + link.BTHLen
 
-	// maxLongLen is the least datagram that QUIC expects any path to carry.
+	// maxLongLen limits the packets of a handshake to the size that QUIC expects every path to carry.
 	maxLongLen = 1200
 )
 
@@ -80,7 +82,7 @@ func appendStart(b []byte, kind Kind) []byte {
 	return append(append(b, longFlags|byte(kind)<<4), version...)
 }
 
-// ParseHeader returns the long header that a datagram starts with, if it does.
+// ParseHeader returns the long header at the start of a datagram, and reports whether there is one.
 func ParseHeader(datagram []byte) (h Header, ok bool) {
 	const start = 1 + len(version)
 	if len(datagram) < NoticeLen || datagram[0]&0xc0 != 0xc0 || string(datagram[1:start]) != version {
@@ -96,7 +98,8 @@ func ParseHeader(datagram []byte) (h Header, ok bool) {
 	return h, true
 }
 
-// SessionID returns the ID in a datagram, if that may have a short header.
+// SessionID returns the session ID in a datagram's short header. It reports false if the datagram cannot have
+// a short header. A true result does not prove that it has one.
 func SessionID(datagram []byte) (_ ID, ok bool) {
 	if len(datagram) < shortWrapping || datagram[0]&0xc0 != 0x40 {
 		return 0, false
@@ -104,15 +107,15 @@ func SessionID(datagram []byte) (_ ID, ok bool) {
 	return idAt(datagram[1:]), true
 }
 
-// NoticeOf returns the packet which tells the sender of a standard one that it must encrypt.
+// NoticeOf returns the notice that answers a refused standard packet, which must be at least a BTH long.
 func NoticeOf(refused []byte) []byte {
 	return append(appendStart(nil, Notice), refused[:link.BTHLen]...)
 }
 
-// QuoteIn returns the BTH that a notice is about.
+// QuoteIn returns the BTH of the refused packet that a notice quotes. The result points into notice.
 func QuoteIn(notice []byte) []byte { return notice[1+len(version):] }
 
-// The first byte of a payload under a long header.
+// Under a long header, the payload is one frame. Its first byte is one of these types.
 const (
 	knockFrame byte = iota + 1
 	retryFrame
@@ -120,8 +123,8 @@ const (
 	alertFrame
 )
 
-// Under a short header a payload is a RoCE packet, or else starts with controlOpcode, which no
-// such packet has. A signal and a value of 64 bits follow.
+// Under a short header, the payload is a RoCE packet or a control packet. A control packet has controlOpcode,
+// with which no RoCE packet starts, then a signal, and then a 64-bit value.
 const (
 	controlOpcode = 0xff
 	controlLen    = 10
@@ -140,7 +143,8 @@ func sealLong(k *keys, h Header, number uint64, payload []byte) []byte {
 	return k.protect(new(scratch), nil, h.append(nil), number, payload)
 }
 
-// openLong returns the payload of such a packet, or nil if it is not authentic. It changes the packet.
+// openLong returns the payload of a packet with a long header, or nil if it is not authentic. It modifies
+// datagram.
 func openLong(k *keys, datagram []byte) []byte {
 	if k == nil || len(datagram) <= longHeaderLen+numberLen+tagLen {
 		return nil

@@ -65,7 +65,8 @@ func (k *keys) expand(label string, n int) []byte {
 	return certainly(hkdf.Expand(k.hash, k.secret, string(append(info, 0)), n))
 }
 
-// certainly takes the result of a call that fails only for lengths which this package never uses.
+// certainly returns v, and panics on an error. It is for calls that fail only for lengths that this package
+// never uses.
 func certainly[T any](v T, err error) T {
 	if err != nil {
 		panic(err)
@@ -75,14 +76,15 @@ func certainly[T any](v T, err error) T {
 
 const initialSalt = "roce sealed paths, version 1"
 
-// initialKeys protect the start of a handshake. Anybody can derive them, so they only reveal damage.
+// initialKeys returns the keys for the start of a handshake. Anybody can derive them, so they detect only
+// accidental damage.
 func initialKeys(client ID) (fromClient, fromServer *keys) {
 	both := keys{hash: sha256.New, secret: certainly(hkdf.Extract(sha256.New, client.append(nil), []byte(initialSalt)))}
 	return newKeys(tls.TLS_AES_128_GCM_SHA256, both.expand("client in", sha256.Size)),
 		newKeys(tls.TLS_AES_128_GCM_SHA256, both.expand("server in", sha256.Size))
 }
 
-// A scratch has the bytes that would otherwise be allocated for each packet.
+// A scratch holds the buffers that would otherwise be allocated for each packet.
 type scratch struct {
 	nonce [nonceLen]byte
 	mask  [aes.BlockSize]byte
@@ -119,7 +121,8 @@ func (k *keys) toggleMask(s *scratch, packet []byte, numberAt int) uint32 {
 	return number
 }
 
-// open appends the payload of a packet without header protection to dst, if it is authentic.
+// open decrypts a packet whose header protection has been removed. If the packet is authentic, open appends
+// its payload to dst.
 func (k *keys) open(s *scratch, dst, packet []byte, numberAt int, number uint64) (_ []byte, authentic bool) {
 	end := numberAt + numberLen
 	opened, err := k.aead.Open(dst, k.nonce(s, number), packet[end:], packet[:end])

@@ -6,9 +6,10 @@ import (
 	"time"
 )
 
-// This file follows a client whose NAT mapping has changed, as in section 9 of RFC 9000. Whoever
-// sees a packet can send it on from any address. So a new address gets only pings with a secret
-// value, at most one for each packet from it, until the client has repeated that value.
+// This file follows a client whose NAT mapping has changed, as in section 9 of RFC 9000. Anybody who sees a
+// packet can send a copy from another address, so a new source address is not trusted at once. Until the
+// client has echoed a secret value, the new address gets only pings with that value, and at most one for each
+// packet that came from it.
 
 const challengeGap, challengeTime = 10 * time.Millisecond, 3 * time.Second
 
@@ -18,10 +19,11 @@ type candidate struct {
 	secret           uint64
 	drawnAt, askedAt time.Time
 
-	accepted netip.AddrPort // the latest that has proved itself
+	accepted netip.AddrPort // the latest address that has been proven
 }
 
-// noteSender takes the source of the newest packet, and returns the value to ping it with, or 0.
+// noteSender records the source of the newest packet. It returns the value with which to ping that address,
+// or 0 if no ping is due. The argument home is the address at which the handshake was made.
 func (c *candidate) noteSender(from, home netip.AddrPort) uint64 {
 	if from == cmp.Or(c.accepted, home) || time.Since(c.askedAt) < challengeGap {
 		return 0
@@ -33,8 +35,9 @@ func (c *candidate) noteSender(from, home netip.AddrPort) uint64 {
 	return c.secret
 }
 
-// migrateIfProven takes the value of a pong. After a move it pings the former address, as section 9.3.3
-// says: if somebody has only relayed packets, the client's answer from there starts the way back.
+// migrateIfProven moves the session to the candidate address if a pong's value is the candidate's secret. It
+// then pings the former address, as section 9.3.3 of RFC 9000 says. If an attacker has only relayed packets,
+// the client answers from the former address, and the session starts to move back.
 func (s *Session) migrateIfProven(value uint64) {
 	if former := s.move(value); former.IsValid() {
 		s.signal(ping, s.out.generation(), former)

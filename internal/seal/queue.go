@@ -8,24 +8,26 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// This file sends the packets of queue pairs that no dial has given a session. The first of them
-// starts a handshake, and waits for it.
+// This file sends the packets of queue pairs that are connected by hand, and so have no session. The first
+// packet for a peer starts a handshake, and packets wait in a queue until that handshake ends.
 
 const (
-	// Bytes may wait for all peers, and for one.
+	// These limit the bytes that may wait for handshakes: with all peers together, and with one peer.
 	maxWaiting, maxWaitingForOne = 32 << 20, 2 << 20
 
 	// failurePause keeps a stream of datagrams from starting one doomed handshake after another.
 	failurePause = time.Second
 )
 
-// ErrMulticast is why a sealed device has no groups.
+// ErrMulticast is the error for using multicast on a device that encrypts. A session has only two ends.
 var ErrMulticast = errors.New("a device that encrypts cannot use multicast")
 
 var errQueueFull = errors.New("too many packets wait for encrypted handshakes")
 
-// Send seals b and sends it, in its session or else in one whose peer is verified as that of a queue
-// pair which is connected by hand. It does not wait for a handshake. The caller keeps b.
+// Send seals b and sends it in b.Session. If b names no session, Send uses the session for its destination,
+// whose peer must own the configured ServerName or, without one, the destination's IP address. If that
+// session does not exist yet, Send queues a copy of b and does not wait for the handshake. The caller keeps
+// b.
 func (e *Endpoint) Send(b *link.Batch) (err error) {
 	s, _ := b.Session.(*Session)
 	if s == nil {
@@ -73,11 +75,12 @@ func cost(b *link.Batch) int {
 
 var errOtherHolder = errors.New("the peer has another certificate than before")
 
-// settle sends or drops what has waited for a handshake that is over, and reports whether there was any.
+// settle sends or drops the packets that have waited for a handshake that is now over, and reports whether
+// there were any.
 func (h *handshake) settle() (hadQueue bool) {
 	e, err := h.endpoint, h.err
 	if err == nil && h.doubt == nil && e.cfg.Introduce(h.remote, h.holder) {
-		err = errOtherHolder // some of the packets may have been meant for the former one
+		err = errOtherHolder // some of the packets may have been meant for the former holder
 	} else if err != nil && !errors.Is(err, link.ErrEncryption) {
 		err = h.unanswered()
 	}

@@ -22,7 +22,7 @@ const (
 // inbound is the receiving half of a session. Several readers may open its packets at once.
 type inbound struct {
 	ring      atomic.Pointer[keyring]
-	expected  atomic.Uint64 // the window's next
+	expected  atomic.Uint64 // a copy of window.next, to read without the lock
 	forgeries atomic.Uint64
 
 	mu        sync.Mutex // guards what follows, and changes of ring
@@ -33,7 +33,7 @@ type inbound struct {
 // A keyring has the keys that a packet may come under. It never changes.
 type keyring struct {
 	previous, current, next *keys
-	first                   uint64 // the number that has begun the current ones
+	first                   uint64 // the number of the packet that brought the current keys into use
 }
 
 func (in *inbound) start(k *keys) {
@@ -41,8 +41,8 @@ func (in *inbound) start(k *keys) {
 	in.ring.Store(&keyring{previous: k, current: k, next: k.next()})
 }
 
-// choose follows section 6.5 of RFC 9001. It always finds keys, so that a forged header takes
-// as long to fail as any other.
+// choose returns the keys for a packet, by section 6.5 of RFC 9001. It always returns some keys, so that a
+// packet with a forged header takes as long to fail as any other.
 func (r *keyring) choose(flags byte, number uint64) *keys {
 	switch {
 	case flags&keyPhase == byte(r.current.generation&1)*keyPhase:
@@ -53,12 +53,14 @@ func (r *keyring) choose(flags byte, number uint64) *keys {
 	return r.next
 }
 
-// A Receiver takes what an [Opener] finds.
+// A Receiver takes the output of an [Opener].
 type Receiver interface {
-	// Opened takes over a batch of authentic packets, each with room for an ICRC.
+	// Opened takes ownership of a batch of authentic packets. Each ends in four zero bytes in place of an
+	// ICRC.
 	Opened(*link.Batch)
 
-	// Unsealed is shown a datagram that is no part of any session or handshake.
+	// Unsealed is called with a datagram that is no part of any session or handshake. The datagram is valid
+	// only during the call.
 	Unsealed(arrived link.Envelope, datagram []byte)
 }
 
@@ -72,10 +74,10 @@ type Opener struct {
 	opened  *link.Batch // its packets so far, or nil
 }
 
-// NewOpener returns an Opener that hands on what it finds to r.
+// NewOpener returns an Opener that passes its output to r.
 func (e *Endpoint) NewOpener(r Receiver) *Opener { return &Opener{endpoint: e, to: r} }
 
-// Open handles each datagram of b. The caller keeps b, whose bytes have changed.
+// Open handles each datagram of b. The caller keeps b, but Open modifies its bytes.
 func (o *Opener) Open(b *link.Batch) {
 	for i, datagram := range b.All() {
 		id, isShort := SessionID(datagram)
@@ -106,7 +108,7 @@ func (o *Opener) handOn() {
 	o.opened = nil
 }
 
-// openOne opens a datagram of b, from which on b has rest bytes.
+// openOne opens one datagram of b. The argument rest is the number of bytes in b from that datagram on.
 func (o *Opener) openOne(b *link.Batch, datagram []byte, rest int) {
 	s := o.session
 	if o.opened == nil {
@@ -154,7 +156,8 @@ func (s *Session) open(spare *scratch, dst, datagram []byte, from netip.AddrPort
 	return opened, ""
 }
 
-// admit reports whether an authentic packet is new, and if so acts on what it shows.
+// admit reports whether an authentic packet is new rather than replayed. A new packet may also change the
+// keys, or start the check of a new address.
 func (s *Session) admit(k *keys, number uint64, from netip.AddrPort) bool {
 	in := &s.in
 	in.mu.Lock()
@@ -185,7 +188,7 @@ func (s *Session) admit(k *keys, number uint64, from netip.AddrPort) bool {
 	return true
 }
 
-// advance takes the next keys into use, from a packet number on. The lock is held.
+// advance makes the next keys current, from packet number first on. The caller holds in.mu.
 func (in *inbound) advance(first uint64) {
 	old := in.ring.Load()
 	ring := &keyring{previous: old.current, current: old.next, next: old.next.next(), first: first}
@@ -200,7 +203,7 @@ func (s *Session) obey(what signal, value uint64) {
 	switch what {
 	case ping:
 		if s.signal(pong, value, netip.AddrPort{}); s.Dialled() {
-			s.expectAnswer() // the mapping that was being checked may be gone again
+			s.expectAnswer() // the NAT mapping that the server is checking may have changed again
 		}
 	case pong:
 		s.out.notePong(value)

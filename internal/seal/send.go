@@ -20,18 +20,19 @@ type outbound struct {
 	first  uint64 // the first number under these keys
 
 	proven   bool   // the peer has answered a packet under them
-	nextPing uint64 // the number from which to ask for that again
+	nextPing uint64 // the packet number at which to ping for that answer again
 }
 
-// A permit is the right to send some packets.
+// A permit holds what is needed to send a run of packets without the lock: the address, keys and numbers.
 type permit struct {
 	to     netip.AddrPort
 	keys   *keys
 	number uint64 // of the first
 }
 
-// reserve hands out n packet numbers. From half of the limit on it changes the keys, as soon as
-// the peer is known to have the present ones. It reports whether a ping should find that out.
+// reserve hands out n packet numbers. Once the keys have protected half of limit, it updates them as soon as
+// the peer is known to have the present keys. The result ask tells the caller to send a ping to find that
+// out.
 func (o *outbound) reserve(n int, limit uint64) (p permit, ask bool, err error) {
 	const pingsBeforeLimit = 256
 	o.mu.Lock()
@@ -67,14 +68,15 @@ func (o *outbound) generation() uint64 {
 	return o.keys.generation
 }
 
-// notePong takes the value that a pong repeats, which may be the generation of its ping.
+// notePong records a pong. Most pings carry the generation of the sender's keys, so a pong with the present
+// generation shows that the peer has those keys.
 func (o *outbound) notePong(value uint64) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.proven = o.proven || value == o.keys.generation
 }
 
-// send seals the packets of b, and sends them as b would have been sent.
+// send seals the packets of b and sends them. The caller keeps b.
 func (s *Session) send(b *link.Batch) error {
 	if err := s.transmit(b, icrcLen, netip.AddrPort{}); err != nil {
 		return err
@@ -86,7 +88,8 @@ func (s *Session) send(b *link.Batch) error {
 	return nil
 }
 
-// transmit leaves out the last trim bytes of each datagram. A valid to replaces the peer's address.
+// transmit seals and sends each datagram of b without its last trim bytes. If to is valid, it replaces the
+// peer's address.
 func (s *Session) transmit(b *link.Batch, trim int, to netip.AddrPort) error {
 	if err := s.Err(); err != nil {
 		return err
@@ -103,7 +106,7 @@ func (s *Session) transmit(b *link.Batch, trim int, to netip.AddrPort) error {
 	if to.IsValid() {
 		sealed.Dst = to
 	}
-	if s.translated { // where another port would have another mapping
+	if s.translated { // behind NAT, another source port would get another mapping
 		sealed.Src = s.local
 	}
 

@@ -19,7 +19,8 @@ var (
 	errWornOut   = fmt.Errorf("%w: its keys have reached their limit", link.ErrSessionOver)
 )
 
-// A line is what a dial asks for: a way between two addresses, to the owner of a name.
+// A line is what a dial asks for: a local address, a remote address, and the name that the peer must own.
+// Dials with equal lines share a session.
 type line struct {
 	local, remote netip.AddrPort
 	name          string // empty if the peer has dialled
@@ -38,7 +39,7 @@ type Session struct {
 	translated bool
 	roundTrip  time.Duration // known only to the end that has dialled
 	state      tls.ConnectionState
-	anonymous  bool // the peer is a client whom the settings do not ask for a certificate
+	anonymous  bool // the peer is a client, and the settings do not require its certificate
 	holder     link.Holder
 	doubt      error // why the peer cannot be taken for the owner of its address
 
@@ -53,7 +54,7 @@ type Session struct {
 	flush     sync.Mutex
 	ended     chan struct{}
 	endOnce   sync.Once
-	why       error // guarded by ended
+	why       error // set before ended is closed
 }
 
 func (e *Endpoint) newSession(l line, id, peerID ID) *Session {
@@ -77,11 +78,11 @@ func (s *Session) Route() link.Envelope {
 	return link.Envelope{Src: s.local, Dst: s.remote, Translated: s.translated, Session: s}
 }
 
-// Unlisted is closed once a dial would no longer find s, because it has ended or the peer has refused
-// its successor.
+// Unlisted returns a channel that is closed once a dial would no longer find s. That happens when s ends, or
+// when the peer refuses the handshake that was to replace it.
 func (s *Session) Unlisted() <-chan struct{} { return s.unlisted }
 
-// Err returns why nothing can be sent any more, or nil until then.
+// Err returns the reason why the session has ended, or nil while it can still send.
 func (s *Session) Err() error {
 	select {
 	case <-s.ended:
@@ -91,7 +92,8 @@ func (s *Session) Err() error {
 	}
 }
 
-// end stops the sending. Packets that are on their way are still taken, until the next sweep.
+// end stops the session from sending. Packets that are still on their way to us are accepted until a sweep
+// forgets the session.
 func (s *Session) end(why error) {
 	isFirst := false
 	s.endOnce.Do(func() {
@@ -105,7 +107,7 @@ func (s *Session) end(why error) {
 }
 
 func (s *Session) noteActivity() {
-	if !s.active.Load() { // a store would take the cache line from the other direction
+	if !s.active.Load() { // loading first keeps senders and receivers from fighting over the cache line
 		s.active.Store(true)
 	}
 }

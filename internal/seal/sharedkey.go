@@ -17,11 +17,12 @@ import (
 // KeyLen is the length of a shared key.
 const KeyLen = 32
 
-// sharedName is what all holders of a key are called.
+// sharedName is the name in the certificate of every device that uses a shared key.
 const sharedName = "shared-key.roce.invalid"
 
-// ConfigFor returns the settings of a device that trusts whoever has the same key. The key yields an
-// authority, which signs a certificate that is this device's alone. Both are valid at any time.
+// ConfigFor returns the TLS settings for a device that trusts whoever has the same key. It derives a
+// certificate authority from the key, and signs a new certificate for this device with it. Neither
+// certificate expires, so clocks do not matter.
 func ConfigFor(key []byte) (*tls.Config, error) {
 	if len(key) != KeyLen {
 		return nil, fmt.Errorf("the Key has %d bytes, not %d", len(key), KeyLen)

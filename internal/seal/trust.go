@@ -22,7 +22,7 @@ type trust struct{ given *tls.Config }
 
 func newTrust(given *tls.Config) trust { return trust{adapt(given)} }
 
-// forServer returns the settings for accepting s, and notes there whether they ask who the client is.
+// forServer returns the settings for accepting s. It records in s whether they leave the client anonymous.
 func (t trust) forServer(s *Session) *tls.Config {
 	c := serve(t.given.Clone(), s)
 	if choose := c.GetConfigForClient; choose != nil {
@@ -38,7 +38,7 @@ func (t trust) forServer(s *Session) *tls.Config {
 	return c
 }
 
-// addresses stands in for the connection that callbacks expect. It has nothing else.
+// addresses stands in for the net.Conn that TLS callbacks expect. Only LocalAddr and RemoteAddr work.
 type addresses struct {
 	net.Conn
 	line
@@ -47,15 +47,16 @@ type addresses struct {
 func (a addresses) LocalAddr() net.Addr  { return net.UDPAddrFromAddrPort(a.local) }
 func (a addresses) RemoteAddr() net.Addr { return net.UDPAddrFromAddrPort(a.remote) }
 
-// adapt returns a copy that has one full handshake of TLS 1.3, and no protocols of the application.
+// adapt returns a copy of the settings that requires TLS 1.3, and turns off session resumption and ALPN.
 func adapt(given *tls.Config) *tls.Config {
 	c := given.Clone()
 	c.MinVersion, c.NextProtos, c.SessionTicketsDisabled = max(c.MinVersion, tls.VersionTLS13), nil, true
 	return c
 }
 
-// serve changes c for the server's role. Even if that verifies no clients it asks for their certificates,
-// since a queue pair that is connected by hand needs one. They play no part in the handshake's outcome.
+// serve changes c for the server's role. Even if c verifies no clients, the server asks for the client's
+// certificate, since a queue pair that is connected by hand must know who its peer is. A certificate that is
+// asked for only for this reason plays no part in the handshake's outcome.
 func serve(c *tls.Config, s *Session) *tls.Config {
 	if get := c.GetCertificate; get != nil {
 		c.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
@@ -82,7 +83,8 @@ func (t trust) forClient(name string) *tls.Config {
 	return c
 }
 
-// nameFor returns the name that the peer at ip must own. The host is as it was dialled, or empty.
+// nameFor returns the name that the peer at ip must own. The argument host is the name that was dialled, if
+// any.
 func (t trust) nameFor(host string, ip netip.Addr) string {
 	if name := cmp.Or(t.given.ServerName, host); name != "" {
 		return name
@@ -107,13 +109,13 @@ func (t trust) identify(s *Session, state tls.ConnectionState) {
 		}
 	}
 	if s.anonymous {
-		state.PeerCertificates = nil // which nobody has asked for, or verified
+		state.PeerCertificates = nil // the user's settings have neither asked for them nor verified them
 	}
 	s.state = state
 }
 
-// verifyAsServer checks a client's certificate as a dial to name would. The user's callbacks run
-// again for that, since in the handshake they saw a name of the client's choosing.
+// verifyAsServer checks a client's certificate as a dial to name would check a server's. It runs the user's
+// callbacks again, since during the handshake they saw a server name that the client chose.
 func (t trust) verifyAsServer(state tls.ConnectionState, name string) (err error) {
 	c, certs := t.given, state.PeerCertificates
 	if state.VerifiedChains = nil; !c.InsecureSkipVerify {

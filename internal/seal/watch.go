@@ -6,25 +6,26 @@ import (
 	"time"
 )
 
-// This file finds out that the peer no longer has a session. Such a peer cannot say so in any way
-// that deserves belief, except through a new handshake. So when packets draw nothing, the end that
-// has dialled pings, and then knocks for a successor. A peer that still has the session ignores that.
+// This file detects that the peer has lost a session, as after a restart. Such a peer has no keys, so only a
+// new handshake can prove the loss. When packets get no answer, the end that has dialled first pings, and
+// then knocks to start a successor: a handshake that would replace the session. A peer that still has the
+// session ignores that knock.
 
 const (
 	leastSilence = 30 * time.Millisecond
 
-	// The pauses between pings double, so these last about as long as a handshake may.
+	// mostPings limits the pings. The pauses between them double, so together they last about handshakeTime.
 	mostPings = 8
 )
 
-// A watch runs while a session's latest packet has had nothing in return.
+// A watch runs a timer for as long as a session has received nothing since its latest send.
 type watch struct {
 	unanswered, running atomic.Bool
 
 	mu        sync.Mutex // guards what follows
 	timer     *time.Timer
 	heard     uint64 // how far the peer's packet numbers had come at the last look
-	pings     int    // since they have last moved
+	pings     int    // pings sent since heard last changed
 	successor *handshake
 }
 
@@ -36,7 +37,7 @@ func (w *watch) noteAnswer() {
 
 func (s *Session) silence() time.Duration { return max(leastSilence, 3*s.roundTrip) }
 
-// expectAnswer follows each send.
+// expectAnswer starts the watch unless it is running. The end that has dialled calls it after each send.
 func (s *Session) expectAnswer() {
 	w := &s.watch
 	if !w.unanswered.Load() {
@@ -55,7 +56,7 @@ func (s *Session) expectAnswer() {
 	}
 }
 
-// look runs on the timer.
+// look runs when the watch's timer fires, and pings a silent peer.
 func (s *Session) look() {
 	if s.isSilent() {
 		s.ping()

@@ -1,14 +1,16 @@
 package seal
 
-// windowSize is how far a packet may be overtaken and still count. Senders on several processors
-// take their numbers before they send, and one of them may be held up for milliseconds.
+// windowSize is how many later packets may overtake a packet before it is dropped as too old. It is large
+// because senders on several processors take their numbers before they send, and one of them may be held up
+// for milliseconds.
 const windowSize = 1 << 15
 
 const wordBits = 64
 
-// A window remembers which packet numbers have come. It is the ring of RFC 6479.
+// A window remembers which packet numbers have arrived, in order to reject replays. It is the ring of RFC
+// 6479.
 type window struct {
-	next  uint64 // after the highest
+	next  uint64 // the highest number seen, plus one
 	words [windowSize/wordBits + 1]uint64
 }
 
