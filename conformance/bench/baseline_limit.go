@@ -13,8 +13,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ceiling names the fastest that a UDP socket was seen to carry checked payloads. Both ends
-// poll with raw system calls, the kernel gathers from the region, and there is no protocol.
+// ceiling names the fastest way that was found to carry checksummed payloads over a UDP socket. Both ends
+// poll with raw system calls, the kernel gathers the payloads straight from the sender's memory, and there is
+// no protocol.
 const ceiling = "limit-gather-crc"
 
 const (
@@ -54,7 +55,7 @@ func ceilingClient(addr string) float64 {
 
 	region, at := make([]byte, mib), 0
 	for i := range region {
-		region[i] = byte(i) // or all its pages would be the one page of zeros
+		region[i] = byte(i) // untouched pages would all map to the kernel's one page of zeros
 	}
 	between := make([]byte, ceilingSegments*overhead) // header, CRC, header, CRC and so on
 	pieces := make([]unix.Iovec, 2*ceilingSegments+1)

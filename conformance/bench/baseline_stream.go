@@ -17,6 +17,8 @@ import (
 	"github.com/xtaci/kcp-go/v5"
 )
 
+// A carrier is a transport that gives one connection between the two processes. Its accept listens, prints
+// the address, and waits for the client.
 type carrier struct {
 	name   string
 	accept func() io.ReadWriter
@@ -36,7 +38,8 @@ func streamBenches() (all []bench) {
 	return all
 }
 
-// drain reads into a 1 MiB region in turn, so that it touches as much memory as bulk does.
+// drain reads until the connection ends. It fills a 1 MiB buffer over and over, so that it touches as much
+// memory as the UDP baselines do.
 func drain(c io.Reader) {
 	region := make([]byte, 1<<20)
 	for {

@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	overhead = 16 // BTH and ICRC
+	overhead = 16 // the bytes of a RoCE packet's base header and checksum
 
 	window, ackEvery = 24, 6 // in sends
 )
@@ -45,7 +45,7 @@ func fd(c *net.UDPConn) (n int) {
 	return n
 }
 
-// bulk is a windowed one-way flow with no headers parsed and no loss recovery. With crc,
+// bulk returns the bench of a windowed one-way flow that parses no headers and recovers no losses. With crc,
 // each side also copies and checksums every payload once, as any RoCE engine must.
 func bulk(name string, mtu, segments int, crc, perMessage bool) bench {
 	wire := mtu + overhead
@@ -100,7 +100,7 @@ func bulk(name string, mtu, segments int, crc, perMessage bool) bench {
 	return bench{name, "Gbit/s", server, client}
 }
 
-// relay returns recv behind a chain of goroutine hand-offs.
+// relay wraps recv so that each result passes through the given number of goroutines.
 func relay[T any](recv func() T, hops int) func() T {
 	for range hops {
 		prev, ch := recv, make(chan T, 1)
@@ -114,7 +114,7 @@ func relay[T any](recv func() T, hops int) func() T {
 	return recv
 }
 
-// parked waits for a datagram in the runtime's poller.
+// parked returns a function that waits for a datagram in the runtime's poller.
 func parked(c *net.UDPConn) func() netip.AddrPort {
 	buf := make([]byte, 2048)
 	return func() netip.AddrPort {
@@ -124,7 +124,7 @@ func parked(c *net.UDPConn) func() netip.AddrPort {
 	}
 }
 
-// spinning polls for a datagram, yielding to other goroutines between tries.
+// spinning returns a function that polls for a datagram, and yields to other goroutines between tries.
 func spinning(f int) func() unix.Sockaddr {
 	buf := make([]byte, 2048)
 	return func() unix.Sockaddr {

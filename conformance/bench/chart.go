@@ -17,7 +17,7 @@ const (
 	plotTop, plotBottom     = 60, panelHeight - 48
 )
 
-// The lines differ in dashes as well as in colours that the colour-blind tell apart.
+// The lines differ in their dashes as well as their colours, and the colours suit colour-blind readers.
 var lines = []struct{ transport, label, colour, dashes string }{
 	{"roce", "roce", "#0072b2", "none"},
 	{"tcp", "TCP", "#d55e00", "7 3"},

@@ -9,10 +9,10 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// ourStream runs under the very loops that time TCP and QUIC.
+// ourStream makes roce's stream a carrier, so that the same loops time it as time TCP and QUIC.
 var ourStream = streamNetwork.carrier()
 
-// ourConn does too, with a message for each write.
+// ourConn makes roce's Conn a carrier, with one message for each write.
 var ourConn = carrier{
 	name: "conn",
 	accept: func() io.ReadWriter {
@@ -23,7 +23,7 @@ var ourConn = carrier{
 	dial: func(addr string) io.ReadWriter { return messages{must(openDevice(0).Dial(background, addr))} },
 }
 
-// messages is a Conn whose reads always have room for a message.
+// messages adapts a Conn to io.ReadWriter. The buffer of each Read must have room for a whole message.
 type messages struct{ *transport.Conn }
 
 func (m messages) Write(p []byte) (int, error) { return len(p), m.Send(background, p) }

@@ -51,15 +51,15 @@ func timeDials(peer side, dev *transport.Device, n int) (ms float64) {
 	return micros(took) / 1000
 }
 
-// holdCrowd leaves connections idle, stops the client for a while, and leaves them idle again. It
-// returns the heap and stack of one.
+// holdCrowd leaves many connections idle, suspends the client process for a while, and leaves them idle
+// again. It returns the heap and stack memory per connection, in KiB.
 func holdCrowd(peer side, dev *transport.Device) float64 {
 	_, before := settledMemory()
 	conns, _ := gather(peer, dev, crowdSize)
 	_, after := settledMemory()
 	other := swap(peer, os.Getpid())
 
-	// By default this outlasts the longest time between two keepalives.
+	// With the default -t, each watch outlasts the longest time between two keepalives.
 	watch := func(name string) {
 		from := readUsage()
 		time.Sleep(3 * *span)

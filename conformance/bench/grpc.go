@@ -14,7 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 )
 
-// service echoes a unary call, and swallows a stream until its end.
+// service echoes a unary call, and discards the messages of a stream until it ends.
 var service = grpc.ServiceDesc{
 	ServiceName: "Bench",
 	Methods: []grpc.MethodDesc{{MethodName: "Echo", Handler: func(_ any, _ context.Context, decode func(any) error, _ grpc.UnaryServerInterceptor) (any, error) {
@@ -59,7 +59,7 @@ func callUnary(c *grpc.ClientConn) float64 {
 	return medianRTT(func() { check(c.Invoke(background, "/Bench/Echo", request, reply)) })
 }
 
-// callStreaming counts up to the server's answer, so what is only buffered does not count.
+// callStreaming measures until the server has answered, so that data which is only buffered does not count.
 func callStreaming(c *grpc.ClientConn) float64 {
 	s, msg := must(c.NewStream(background, &service.Streams[0], "/Bench/Drain")), wrapperspb.Bytes(make([]byte, 64*kib))
 	bytes, start := 0.0, time.Now()

@@ -24,7 +24,7 @@ func idleTrials() []trial {
 	return plain(idleBench("idle-qps", holdQueuePairs), idleBench("idle-conns", holdConns), idleBench("idle-streams", holdStreams))
 }
 
-// idleBench has each process note the memory that hold returns.
+// idleBench returns a bench in which each process runs hold, and notes the result as its memory figure.
 func idleBench(name string, hold func(side, *transport.Device) float64) bench {
 	return symmetric(name, "KiB", func(peer side, dev *transport.Device) float64 {
 		each := hold(peer, dev)
@@ -60,7 +60,7 @@ type side struct {
 	isClient bool
 }
 
-// swap trades a value with the other process, which also makes it a barrier.
+// swap exchanges a value with the other process. Each waits for the other, so it also serves as a barrier.
 func swap[T any](s side, ours T) (theirs T) {
 	written := make(chan error)
 	go func() { written <- s.out.Encode(ours) }()
@@ -69,8 +69,8 @@ func swap[T any](s side, ours T) (theirs T) {
 	return theirs
 }
 
-// holdQueuePairs connects queue pairs to the other process's, uses each once so that
-// its stack has grown, and leaves them idle. It returns the memory of one.
+// holdQueuePairs connects queue pairs to those of the other process, uses each once so that any goroutine
+// stack has grown, and leaves them idle. It returns the heap and stack memory per queue pair, in KiB.
 func holdQueuePairs(peer side, dev *transport.Device) float64 {
 	pd, cq := dev.NewPD(), must(dev.NewCQ(idleDepth))
 	region := must(pd.Register(make([]byte, small), mr.Config{Access: mr.LocalWrite | mr.RemoteWrite}))
@@ -116,8 +116,8 @@ func holdStreams(peer side, dev *transport.Device) float64 {
 	})
 }
 
-// holdConnections opens connections, has each carry 1 MiB each way in pieces of
-// 64 KiB, and leaves them idle. It returns the live heap of one.
+// holdConnections opens connections, sends 1 MiB each way on each in pieces of 64 KiB, and leaves them idle.
+// It returns the live heap per connection, in KiB.
 func holdConnections(peer side, open func() io.ReadWriter) float64 {
 	conns, piece := make([]io.ReadWriter, idleConns), make([]byte, 64*kib)
 	before, _ := settledMemory()

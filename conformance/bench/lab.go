@@ -18,7 +18,7 @@ import (
 type guest struct {
 	*lab.Lab
 	roce string
-	port int // the last one used
+	port int // the last TCP port used
 }
 
 func labTrials() []trial {
@@ -27,7 +27,7 @@ func labTrials() []trial {
 			return g.writeBW("ib_write_bw -F -x "+lab.GIDIndex(g.Guest.IPv4), "")
 		}},
 		{bench: bench{name: "lab-write-64k", unit: gbits}, inLab: func(g *guest) (figures, error) {
-			// rxe has the standard UDP port.
+			// rxe occupies the standard UDP port, so roce binds another.
 			return g.writeBW(g.roce+" perf write_bw", "--bind "+g.Guest.IPv4.String()+":0")
 		}},
 	}

@@ -21,8 +21,9 @@ func lossTrials() (trials []trial) {
 	return trials
 }
 
-// losing runs both processes on the loopback of a namespace, which splits every batch and
-// then drops a share of the datagrams, whichever way they go.
+// losing returns a setting that runs both processes on the loopback interface of a new network namespace. The
+// interface splits every batch of datagrams, and a firewall rule then drops the given percentage of them in
+// both directions.
 func losing(percent int) setting {
 	return func(t trial) (figures, error) {
 		n, err := newNamespace("nft")
@@ -48,7 +49,8 @@ func losing(percent int) setting {
 	}
 }
 
-// lostPercent reads the two counters: all datagrams, and those let through.
+// lostPercent returns the share of datagrams that were dropped. It reads two counters of the firewall: all
+// datagrams, and those let through.
 func lostPercent(n *namespace) (float64, error) {
 	rules, err := n.output("nft", "list", "table", "inet", "bench")
 	if err != nil {

@@ -64,8 +64,8 @@ func run() error {
 	return err
 }
 
-// measure runs the named trials. Those in the lab come last and by themselves,
-// so that its emulator takes nothing from the others.
+// measure runs the named trials. Those in the lab come last and by themselves, so that the lab's emulator
+// takes no processor time from the others.
 func measure(names []string) results {
 	var onHost, inLab []trial
 	for _, t := range allTrials() {

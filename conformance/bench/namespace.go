@@ -17,10 +17,11 @@ import (
 type namespace struct {
 	calls  chan func()
 	thread int
-	addr   string // for its process to bind to, unless that is loopback's
+	addr   string // the address for its process to bind to; empty for loopback
 }
 
-// newNamespace skips the trial unless it is root and has the named programs.
+// newNamespace creates a namespace. It returns a skip unless this process is root and the named programs
+// exist.
 func newNamespace(tools ...string) (*namespace, error) {
 	for _, tool := range append(tools, "ip") {
 		if _, err := exec.LookPath(tool); err != nil {
@@ -64,7 +65,7 @@ func (n *namespace) ip(args ...string) error {
 	return err
 }
 
-// output runs a command, and puts what it printed into its error.
+// output runs a command and returns what it printed. If the command fails, the error includes that text.
 func output(cmd *exec.Cmd) (string, error) {
 	out, err := cmd.CombinedOutput()
 	if err != nil {

@@ -22,7 +22,8 @@ func pacedTrials() []trial {
 	return plain(benches...)
 }
 
-// paced keeps to a schedule, so that a late round trip does not lower the rate.
+// paced returns a bench of round trips at a fixed rate. It keeps to a schedule, so that a late round trip
+// does not lower the rate.
 func (c carrier) paced() bench {
 	return bench{c.name + "-paced", usecs, func() { mirror(c.accept()) }, func(addr string) float64 {
 		conn, msg := c.dial(addr), make([]byte, small)

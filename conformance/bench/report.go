@@ -48,7 +48,7 @@ func (r reading) String() string {
 	return number(r.value) + " " + strings.Replace(r.unit, usecs, "µs", 1)
 }
 
-// number keeps three digits, and all before the point.
+// number formats x with three significant digits, but never rounds away digits before the point.
 func number(x float64) string {
 	if x == 0 || math.IsInf(x, 0) || math.IsNaN(x) {
 		return fmt.Sprint(x)

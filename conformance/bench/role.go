@@ -25,7 +25,7 @@ const (
 	spinnerRole  = "spinner"
 )
 
-// addrVariable has the address that a process is to bind to, if that is not loopback's.
+// addrVariable names the environment variable with the address to bind to. If it is empty, loopback is used.
 const addrVariable = "ROCE_BENCH_ADDR"
 
 func ownAddr() string { return cmp.Or(os.Getenv(addrVariable), "127.0.0.1") + ":0" }
@@ -34,7 +34,7 @@ func ownAddr() string { return cmp.Or(os.Getenv(addrVariable), "127.0.0.1") + ":
 var notes struct {
 	sync.Mutex
 	figures figures
-	last    []func() // take notes just before the report
+	last    []func() // called just before the report, to note final figures
 }
 
 func note(name string, figure float64) {
@@ -49,11 +49,13 @@ func noteLast(f func()) {
 	notes.last = append(notes.last, f)
 }
 
-// playRole is the life of a server or a client, given the trial's name and a
-// client's server. It prints one line when it starts and one with its figures:
-// a client when it is done, and a server when its input ends. Two bytes on the
-// input mark the middle half. The end of the input ends it, so none outlives
-// its parent.
+// playRole is the main function of a child process. Its args are the trial's name and, for a client, the
+// server's address.
+//
+// A server or a client prints one line when it starts, and one line with its figures. A client prints the
+// figures when it is done, and a server when its standard input ends. The parent writes two bytes to that
+// input, to mark the start and the end of the trial's middle half. The process exits when the input ends, so
+// that it cannot outlive its parent.
 func playRole(role string, args []string) {
 	if role == spinnerRole {
 		spin(args[1])
@@ -87,7 +89,8 @@ func playRole(role string, args []string) {
 	}
 }
 
-func awaitMark() { _, _ = os.Stdin.Read(make([]byte, 1)) } // or the end
+// awaitMark waits for the parent's next byte, or for the end of the input.
+func awaitMark() { _, _ = os.Stdin.Read(make([]byte, 1)) }
 
 func report() {
 	pprof.StopCPUProfile()

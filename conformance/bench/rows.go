@@ -14,7 +14,7 @@ type section struct {
 	rows  []row
 }
 
-// A row holds a metric, or its ratio to a baseline, against a target.
+// A row compares a metric, or its ratio to a baseline, with a target.
 type row struct {
 	name, work string
 	ours, base metric // base may be zero
@@ -26,7 +26,8 @@ type metric struct {
 	trial string
 	unit  string // default: the trial's
 	of    func(figures) float64
-	// over picks from the sorted rounds. It is the median, but for what must hold in every round.
+	// over reduces the sorted values of all rounds to one. It is the median, except for a target that must
+	// hold in every round, which takes the worst value.
 	over func([]float64) float64
 }
 
@@ -64,7 +65,8 @@ func ratio(trial, work, baseline string, t target) row {
 	return row{trial, work, valueOf(trial), valueOf(baseline), t}
 }
 
-// beside sets one metric of our trial beside the same of each baseline.
+// beside returns a row for each baseline, which compares one metric of our trial with the same metric of that
+// baseline.
 func beside(aspect, work string, of func(trial string) metric, trial string, baselines ...string) (rows []row) {
 	for _, baseline := range baselines {
 		rows = append(rows, row{name: trial + "/" + aspect, work: work, ours: of(trial), base: of(baseline)})
@@ -97,7 +99,7 @@ func allSections() []section {
 }
 
 func serviceRows() (rows []row) {
-	// against compares the stream's trial of some name with TCP's.
+	// against compares the trial "stream-NAME" with "tcp-NAME".
 	against := func(name, work string, t target) row { return ratio("stream-"+name, work, "tcp-"+name, t) }
 	callTargets := map[int]float64{1: 1, 8: 1, 64: 1.5, 100: 1.5, 1000: 2}
 	for _, conns := range callers {
@@ -201,7 +203,7 @@ func costRows() []row {
 	}
 	for _, trial := range []string{"write-1m", "read-1m", "send-1m", "write-64b", "send-rtt", "write-rtt", "read-rtt", "atomic-rtt"} {
 		each := derived(trial, "each", func(f figures) float64 { return f.both(allocations) / f[operations] })
-		// The count is of whole processes, where a few a second have other causes.
+		// The count covers the whole processes, which allocate a few times a second for other reasons.
 		rows = append(rows, alone("allocs", "Allocations per operation, both ends together", each, under(0.01)))
 	}
 	return rows

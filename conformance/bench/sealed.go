@@ -11,11 +11,11 @@ import (
 	"github.com/goroce/roce/internal/tool/perftest"
 )
 
-// These trials set encrypted devices beside TLS 1.3 over TCP. Both use AES-128-GCM.
+// These trials compare encrypted ("sealed") devices with TLS 1.3 over TCP. Both use AES-128-GCM.
 
 var benchKey = bytes.Repeat([]byte{1}, seal.KeyLen)
 
-// deviceKey is that of the devices which this process opens.
+// deviceKey is the encryption key of the devices that this process opens, or nil for no encryption.
 var deviceKey []byte
 
 var tlsNetwork = network{"tls",

@@ -24,7 +24,7 @@ const (
 	perSecond   = "k/s"
 )
 
-// A network is what a service is given to talk through.
+// A network is a transport with many connections, on which a service listens and dials.
 type network struct {
 	name   string
 	listen func() net.Listener
@@ -70,7 +70,7 @@ func serviceTrials() (trials []trial) {
 	return trials
 }
 
-// carrier is the network with one connection.
+// carrier adapts the network for a bench that needs only one connection.
 func (n network) carrier() carrier {
 	return carrier{n.name, func() io.ReadWriter { return must(n.announce().Accept()) }, func(addr string) io.ReadWriter { return n.dial(addr) }}
 }
@@ -81,7 +81,7 @@ func (n network) announce() net.Listener {
 	return l
 }
 
-// serveCalls answers each request with as many bytes as its first four ask for.
+// serveCalls answers each request with a reply whose length is given by the request's first four bytes.
 func (n network) serveCalls() {
 	reply := make([]byte, 2*replySize)
 	for l := n.announce(); ; {
@@ -109,7 +109,7 @@ func call(c net.Conn, request, reply []byte) {
 func fixedReply(*rand.Rand) int         { return replySize }
 func randomReply(random *rand.Rand) int { return 1 + random.IntN(2*replySize) }
 
-// calls has each of so many connections make one call at a time.
+// calls returns a bench in which each of conns connections makes one call at a time.
 func calls(conns int, sizeOfReply func(*rand.Rand) int) func(network) bench {
 	return func(n network) bench {
 		return bench{"", perSecond, n.serveCalls, func(addr string) float64 {
@@ -159,7 +159,8 @@ func noteRate(done int64, start time.Time) float64 {
 	return rate / 1e3
 }
 
-// roundTripsBesideBulk times a ping-pong while another connection of the two carries all it can.
+// roundTripsBesideBulk times a ping-pong while a second connection between the same processes sends at full
+// speed.
 func roundTripsBesideBulk(n network) bench {
 	server := func() {
 		l := n.announce()

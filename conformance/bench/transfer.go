@@ -13,8 +13,8 @@ import (
 	"github.com/goroce/roce/transport/transfer"
 )
 
-// The job is one batch after another, each of 256 blocks at random places of a larger memory at
-// both ends. A batch that stores ends when the server has confirmed it.
+// These trials move one batch after another. A batch is 256 blocks, at random places in a larger pool of
+// memory at each end. A batch that stores blocks ends when the server has confirmed it.
 const (
 	blockSize, batchBlocks, poolBlocks = 64 * kib, 256, 1024
 )

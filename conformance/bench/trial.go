@@ -16,7 +16,8 @@ import (
 	"time"
 )
 
-// A bench's server listens and prints its address; its client returns the figure.
+// A bench is the two programs of a measurement. The server listens and prints its address, and the client
+// returns the main figure.
 type bench struct {
 	name, unit string
 	server     func()
@@ -28,7 +29,7 @@ type trial struct {
 	bench
 	procs   int                                // GOMAXPROCS, unless 0
 	setting setting                            // in place of a quiet loopback
-	beside  func(addr string) (figures, error) // a third party, during the middle half
+	beside  func(addr string) (figures, error) // run by the parent during the trial's middle half
 	inLab   func(*guest) (figures, error)      // in place of the two processes
 }
 
@@ -124,7 +125,8 @@ func (t trial) runPair(serverIn, clientIn *namespace) (figures, error) {
 	return all, err
 }
 
-// middleHalf has both processes mark the stretch that is surely a steady state.
+// middleHalf marks the middle half of the trial in both processes. That stretch is free of start-up and
+// shutdown, so they measure their processor time and allocations over it.
 func (t trial) middleHalf(addr string, server, client *process) (f figures, err error) {
 	time.Sleep(*span / 4)
 	server.mark()
@@ -187,7 +189,8 @@ func (p *process) figures() (f figures, err error) {
 	return f, json.Unmarshal([]byte(line), &f)
 }
 
-// mark is lost on a process that has died, which its figures then tell.
+// mark sends the process a mark. It ignores errors: if the process has died, reading its figures reports
+// that.
 func (p *process) mark() { _, _ = p.stdin.Write([]byte{0}) }
 
 func (p *process) stop() {

@@ -29,7 +29,7 @@ const (
 
 var background = context.Background()
 
-// A perf is a run of "roce perf", on the same code.
+// A perf is one run of the code behind "roce perf".
 type perf struct {
 	perftest.Config
 	socketBuffer int
@@ -84,7 +84,8 @@ func (p perf) bench(name, unit string) bench {
 	}}
 }
 
-// serve prints the port, and behind it whatever else the parent is to know.
+// serve runs the server. It prints its port and then more, which is anything else that the parent needs to
+// know.
 func (p perf) serve(more string) {
 	dev := openDevice(p.socketBuffer)
 	s := must(perftest.Accept(background, dev, 0, p.Config, func(port uint16) { fmt.Println(port, more) }))
@@ -124,7 +125,8 @@ func echoTrial(procs int) trial {
 	return trial{bench: b, procs: procs, beside: timeEcho}
 }
 
-// timeEcho pauses between round trips, so that each finds the echo parked.
+// timeEcho times round trips to the TCP echo. It pauses between them, so that each has to wake the echo's
+// goroutine.
 func timeEcho(addr string) (figures, error) {
 	c, err := net.Dial("tcp", strings.Fields(addr)[1])
 	if err != nil {

@@ -9,8 +9,8 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// invalid expects the end of a connection after an invalid request that had
-// claimed no receive.
+// invalid expects the subject to refuse an invalid request that had not taken a receive: it sends a NAK,
+// reports an event, and enters the error state.
 func (s *Stage) invalid(psn int) {
 	s.T.Helper()
 	s.ack(psn, InvalidRequest)

@@ -1,6 +1,13 @@
-// Package responder holds the scenarios that any RC responder can be put
-// through, so that one script serves this engine and Linux's rdma_rxe. Each
-// expects what the standard asks for, and says in place what rxe does instead.
+// Package responder holds test scenarios for the responder of a reliable connection (RC): the side that
+// carries out and acknowledges requests. The same scenarios run against this engine and against rxe, the
+// software RoCE driver of Linux. Each expects what the standard asks for, and says in place what rxe does
+// instead. Package script explains the names of the headers.
+//
+// The subject, which is the responder under test, has a queue pair (QP), its end of the connection, and a
+// region, which is memory that the peer may access with a key. A WRITE, a READ or an atomic operation acts on
+// the region. A SEND fills a receive, which is a buffer that the application has posted, and the application
+// learns of that from a completion. A SEND without a receive gets an RNR (receiver not ready) NAK. A message
+// travels in one Only packet, or in a First, any number of Middles and a Last.
 package responder
 
 import (
@@ -14,13 +21,14 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// How every subject is set up.
+// Every subject must be set up with these values.
 const (
 	MTU      = 1024
 	Size     = 8 * MTU // of its region, which starts as zeros
 	RNRDelay = 10240 * time.Microsecond
 
-	// FirstPSN is the peer's, and makes every scenario cross the wrap at 2^24.
+	// FirstPSN is the sequence number of the peer's first request. It is close to 2^24, so that the numbers
+	// wrap within the first few packets.
 	FirstPSN = packet.MaxPSN - 1
 )
 
@@ -33,12 +41,12 @@ type Application interface {
 	Contents() []byte
 }
 
-// A Scenario is one behaviour.
+// A Scenario tests one behaviour of a responder.
 type Scenario struct {
 	Name string
 	Play func(*Stage)
 
-	// Rights that are taken from the defaults.
+	// These access rights are removed from the defaults of the queue pair and of the region.
 	denyQP, denyRegion mr.Access
 }
 
@@ -49,12 +57,12 @@ func (s Scenario) Access() (queuePair, region mr.Access) {
 	return remoteRights &^ s.denyQP, (mr.LocalWrite | remoteRights) &^ s.denyRegion
 }
 
-// Scenarios returns them all.
+// Scenarios returns all the scenarios.
 func Scenarios() []Scenario {
 	return slices.Concat(sequencing, framing, wrongOrder, wrongLength, wrongRights, wrongReceive)
 }
 
-// A Stage is where a scenario plays.
+// A Stage holds what a scenario works with: the scripted peer, and the subject's application and region.
 type Stage struct {
 	*script.Peer
 	Application
@@ -62,7 +70,7 @@ type Stage struct {
 	Region script.Memory
 	RXE    bool // the subject is Linux 6.12's rdma_rxe
 
-	// Event, if set, requires an asynchronous event about the queue pair.
+	// Event, if set, fails the test unless the subject reports this asynchronous event for its queue pair.
 	Event func(qp.EventType)
 }
 
@@ -108,11 +116,12 @@ func (s *Stage) holds(parts ...[]byte) {
 	}
 }
 
-// failed requires the error state: receives flush, and requests get no answer.
+// failed requires the queue pair to be in the error state. There a new receive is flushed, which means that
+// it completes with an error, and requests get no answer.
 func (s *Stage) failed() {
 	s.T.Helper()
 	s.Silence()
-	if !s.RXE { // which does not notice a receive that is posted this late
+	if !s.RXE { // rxe does not notice a receive that is posted this late
 		s.PostRecv(0, 0)
 		s.completed(qp.Flushed)
 	}
@@ -127,7 +136,7 @@ func (s *Stage) event(want qp.EventType) {
 	}
 }
 
-// unless returns what the standard asks for, unless the subject is rxe.
+// unless returns standard, or rxe if the subject is rxe.
 func unless[T any](s *Stage, standard, rxe T) T {
 	if s.RXE {
 		return rxe

@@ -103,7 +103,7 @@ var sequencing = []Scenario{
 		s.Inject(packet.RCReadRequest, 3, s.Region.Range(0, MTU))
 		s.Expect(packet.RCReadResponseOnly, 3, ACK, MSN(2), Data(0, MTU))
 
-		// An empty READ takes one too, and its key is not checked.
+		// An empty READ also takes one PSN, and its key is not checked.
 		s.Inject(packet.RCReadRequest, 4, Memory{}.Range(0, 0))
 		s.Expect(packet.RCReadResponseOnly, 4, ACK, MSN(3), Data(0, 0))
 		s.Inject(packet.RCWriteOnly, 5, Memory{}.Range(0, 0), AckReq)

@@ -27,7 +27,8 @@ func ExpectCM[M mad.Message](p *Peer) M {
 	return AwaitCM[M](p, p.cfg.Patience)
 }
 
-// AwaitCM is [ExpectCM] for a message that takes a timer to send.
+// AwaitCM is like [ExpectCM], but waits for the given time. It suits a message that the subject sends on a
+// timer.
 func AwaitCM[M mad.Message](p *Peer, within time.Duration) (want M) {
 	p.t.Helper()
 	f, _ := p.Next(within)

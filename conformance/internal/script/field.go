@@ -15,19 +15,20 @@ type Frame struct {
 	TrafficClass uint8
 	Ident        packet.Ident
 
-	// Raw is what arrived. In a frame to inject it is unused.
+	// Raw holds the bytes of a received packet. Inject does not use it.
 	Raw []byte
 
 	beforeSeal, afterSeal func([]byte) []byte
 }
 
-// A Field is one fact about a packet: Inject makes it so, and Expect checks it.
+// A Field is one property of a packet. Inject sets it, and Expect checks it.
 type Field struct {
 	set   func(*Frame)
 	check func(*Frame) (complaint string)
 }
 
-// Is returns the field that at points to, with the given value.
+// Is returns a Field that sets or checks one value of a frame. The function at returns a pointer to that
+// value, and name appears in the message of a failed check.
 func Is[T comparable](name string, want T, at func(*Frame) *T) Field {
 	return Field{
 		set: func(f *Frame) { *at(f) = want },
@@ -43,14 +44,15 @@ func Is[T comparable](name string, want T, at func(*Frame) *T) Field {
 // Set returns a field for Inject alone, which changes the frame at will.
 func Set(set func(*Frame)) Field { return Field{set: set} }
 
-// Edit returns a field for Inject alone, which changes the encoded packet. The
-// ICRC is right for the result.
+// Edit returns a field for Inject alone, which changes the encoded packet. The ICRC is computed afterwards,
+// and so is valid.
 func Edit(edit func([]byte) []byte) Field { return Set(func(f *Frame) { f.beforeSeal = edit }) }
 
 // Damage is like [Edit], but acts after the ICRC is computed.
 func Damage(edit func([]byte) []byte) Field { return Set(func(f *Frame) { f.afterSeal = edit }) }
 
-// The flags of the BTH, and the verdicts of the AETH.
+// These fields are flags of the BTH and syndromes of the AETH. AckReq asks for an acknowledgement, Solicited
+// asks to wake the receiving program, and BECN reports congestion.
 var (
 	AckReq    = Is("AckReq", true, func(f *Frame) *bool { return &f.AckReq })
 	Solicited = Is("Solicited", true, func(f *Frame) *bool { return &f.Solicited })
@@ -74,10 +76,10 @@ func MSN(n uint32) Field { return Is("AETH.MSN", n, func(f *Frame) *uint32 { ret
 // Pad is the BTH's pad count. Inject works it out for itself.
 func Pad(n uint8) Field { return Is("PadCount", n, func(f *Frame) *uint8 { return &f.PadCount }) }
 
-// Imm is the immediate data.
+// Imm is the immediate data: a 32-bit value that a SEND or a WRITE hands to the receiving program.
 func Imm(v uint32) Field { return Is("ImmDt", v, func(f *Frame) *uint32 { return &f.ImmDt.Value }) }
 
-// Original is an atomic's result.
+// Original is the result of an atomic operation: the value that the word had before.
 func Original(v uint64) Field {
 	return Is("AtomicAckETH.Original", v, func(f *Frame) *uint64 { return &f.AtomicAckETH.Original })
 }

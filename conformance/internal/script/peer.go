@@ -1,6 +1,14 @@
-// Package script is a RoCE peer that does exactly what a test says: it injects
-// packets, and expects packets or silence. It has no transport logic, so it can
-// face any implementation, in virtual or in real time.
+// Package script is a RoCE peer that does exactly what a test says: it injects packets, and expects packets
+// or silence. It has no transport logic, so it can face any implementation, in virtual or in real time. The
+// implementation under test is called the subject.
+//
+// A packet has these parts:
+//   - The BTH is the header that every packet starts with. It has the opcode, the number of the destination
+//     queue pair (QPN), and the packet sequence number (PSN). A queue pair is one end of a connection.
+//   - A RETH or an AtomicETH names the memory that a request accesses, by an address and a key.
+//   - An AETH holds an acknowledgement. Its syndrome says whether that is an ACK or which kind of NAK.
+//   - A DETH is the header of a datagram. The messages that set up connections (CM) are datagrams.
+//   - The ICRC is the checksum at the end.
 //
 // PSNs in a script are relative. Each side's first request is number 0, and a
 // response has the number of the request it answers.
@@ -28,10 +36,10 @@ type End struct {
 
 // Config configures a Peer.
 type Config struct {
-	Socket link.Socket // the peer serves and closes it
+	Socket link.Socket // the peer reads from it, and closes it
 
-	// Send transmits a datagram as it is. If nil the socket sends, and then
-	// the socket decides the source, the IPv4 ID and the ICRC.
+	// Send transmits a datagram exactly as it is. If Send is nil, the socket sends instead, and a test cannot
+	// choose the source, the IPv4 ID or the ICRC.
 	Send func(packet.Datagram)
 
 	Patience time.Duration // how long Expect waits
@@ -40,7 +48,7 @@ type Config struct {
 
 // A Peer plays one side of a connection. Only the test's goroutine may use it.
 type Peer struct {
-	Self, Subject End // set before the first step
+	Self, Subject End // the test sets these before it injects or expects anything
 
 	t        testing.TB
 	cfg      Config
@@ -96,7 +104,7 @@ func (p *Peer) listen(from link.Receiver) {
 func (p *Peer) queue(b *link.Batch) {
 	for _, data := range b.All() {
 		if len(data) >= packet.MinLen && link.DestQP(data) == 0 {
-			continue // as every standard port does, by CA17-33 of Annex A17
+			continue // a standard port drops packets for queue pair 0 (CA17-33 of Annex A17)
 		}
 		select {
 		case p.arrivals <- arrival{b.Envelope, time.Now(), slices.Clone(data)}:
@@ -213,8 +221,8 @@ func (p *Peer) check(f *Frame, fields ...Field) {
 	}
 }
 
-// ExpectAfter is Expect for a packet that must come from least to most after
-// the packet before it, in whichever direction that went.
+// ExpectAfter is like Expect, and also checks the time since the previous packet, in either direction. That
+// time must be between least and most.
 func (p *Peer) ExpectAfter(least, most time.Duration, op packet.Opcode, psn int, fields ...Field) {
 	p.t.Helper()
 	before, patience := p.last, p.cfg.Patience
@@ -226,7 +234,7 @@ func (p *Peer) ExpectAfter(least, most time.Duration, op packet.Opcode, psn int,
 	}
 }
 
-// Silence requires the subject to send nothing for a moment.
+// Silence requires the subject to send nothing for Config.Quiet.
 func (p *Peer) Silence() {
 	p.t.Helper()
 	p.SilenceFor(p.cfg.Quiet)

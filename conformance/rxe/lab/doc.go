@@ -1,9 +1,9 @@
-// Package lab gives this project's tests a real Linux rdma_rxe to talk to. It
-// boots a Debian kernel in QEMU, on a bridge in a private network namespace. It
-// is test equipment, and its API may change.
+// Package lab gives this project's tests a real peer to talk to: rdma_rxe (rxe for short), the software RoCE
+// driver of Linux. A lab is one or two guests, which are Debian kernels in QEMU, on a bridge in a private
+// network namespace. The package is test equipment, and its API may change.
 //
-// A lab needs root on Debian 12 for amd64, so tests skip unless they are asked
-// for. Once they are, a lab that does not come up is a failure:
+// A lab needs root on Debian 12 for amd64, so tests skip unless ROCE_RXE=1 asks for a lab. With that set, a
+// lab that does not come up is a failure:
 //
 //	sudo conformance/rxe/lab/rxe-lab deps
 //	sudo env PATH="$PATH" ROCE_RXE=1 go test -count=1 ./conformance/rxe/...
@@ -33,11 +33,9 @@
 //
 // # Guests
 //
-// The link MTU is 9000, so the RoCE MTU is 4096. The device is rxe0, on eth0.
-// A guest sees this machine's files at the same paths, read-only, except for
-// /run. It can write to [Lab.Dir], which both sides see, and to its own $TMPDIR.
-// Commands run as root in the caller's directory, with empty stdin and without
-// the caller's environment; modprobe works. They travel over TCP port 7700,
-// without authentication: whatever runs in the namespace can read this
-// machine's files as root.
+// The link MTU is 9000, so a RoCE packet can carry its largest payload, 4096 bytes. The RDMA device is rxe0,
+// on eth0. A guest sees this machine's files at the same paths, read-only, except for /run. It can write to
+// [Lab.Dir], which both sides see, and to its own $TMPDIR. Commands run as root in the caller's directory,
+// with empty stdin and without the caller's environment; modprobe works. Commands reach the guest over TCP
+// port 7700, without authentication, so whatever runs in the namespace can read this machine's files as root.
 package lab

@@ -37,8 +37,8 @@ type Lab struct {
 	Guest  *Node // 10.77.0.2 and fd77::2
 	Guest2 *Node // 10.77.0.3 and fd77::3, if there are two guests
 
-	Kernel string // the guests' kernel line
-	Dir    string // a folder that root can write on both sides, and nobody can read
+	Kernel string // the guests' kernel version, such as "6.12"
+	Dir    string // a folder that root can write on both sides, and that the user nobody can read
 
 	name  string
 	stop  func() error
@@ -70,9 +70,9 @@ func Start(opts Options) (*Lab, error) {
 	return l, nil
 }
 
-// hold starts the script that keeps a lab up until its stdin closes, which the
-// kernel sees to if this process dies. It has a session of its own, so that a
-// signal to our process group does not keep it from cleaning up.
+// hold starts the script that keeps a lab up until the script's stdin closes, which also happens if this
+// process dies. The script runs under setsid, so that a signal to our process group does not keep it from
+// cleaning up.
 func hold(script, name string, opts Options) (dir string, stop func() error, err error) {
 	cmd := exec.Command("setsid", "bash", script, "hold", "--kernel", opts.kernel(),
 		"--guests", strconv.Itoa(cmp.Or(opts.Guests, 1)), "--cpus", strconv.Itoa(cmp.Or(opts.CPUs, 1)))
@@ -146,8 +146,8 @@ func (n *Node) Command(ctx context.Context, argv ...string) *exec.Cmd {
 	return cmd
 }
 
-// GIDIndex returns, as an argument for the stock tools, the index under which a
-// guest has its address of addr's family.
+// GIDIndex returns the index of a guest's IPv4 or IPv6 address, by addr's family, in its RDMA device's table
+// of addresses (GIDs). The result is a string, for the command lines of tools such as ibv_rc_pingpong.
 func GIDIndex(addr netip.Addr) string {
 	if addr.Is4() {
 		return "1"

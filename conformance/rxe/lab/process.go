@@ -68,7 +68,7 @@ func (n *Node) start(t testing.TB, argv []string) *Process {
 // Output returns what p has written to stdout and stderr so far.
 func (p *Process) Output() string { return p.output.String() }
 
-// Kill ends p. A guest's program follows a moment later.
+// Kill ends p and waits for it. In a guest, the program itself ends a moment later.
 func (p *Process) Kill() {
 	p.kill()
 	<-p.done
@@ -116,7 +116,8 @@ func (p *Process) WaitCM(port int) {
 		fmt.Sprintf(`rdma resource show cm_id | grep -q 'state LISTEN.*:%d '`, port))
 }
 
-// awaitShell loops on the node, because starting a command in a guest is dear.
+// awaitShell waits until a shell condition holds. The loop runs on the node, because starting a command in a
+// guest is slow.
 func (p *Process) awaitShell(what, condition string) {
 	p.t.Helper()
 	loop := p.node.start(p.t, []string{"bash", "-c", "until " + condition + "; do sleep 0.05; done"})

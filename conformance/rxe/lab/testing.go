@@ -52,7 +52,7 @@ func runInside(opts Options) error {
 	if err != nil {
 		return err
 	}
-	// Build will run where there is no network.
+	// Download the modules now, because Lab.Build will run inside the namespace, which cannot reach them.
 	if out, err := exec.Command("go", "mod", "download").CombinedOutput(); err != nil {
 		return fmt.Errorf("lab: go mod download: %w\n%s", err, out)
 	}
@@ -92,7 +92,7 @@ func New(t testing.TB, opts Options) *Lab {
 	return l
 }
 
-// Eventually waits for something that nothing announces, and fails t after [Patience].
+// Eventually polls reached until it returns true, and fails t after [Patience].
 func Eventually(t testing.TB, what string, reached func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(Patience); !reached(); time.Sleep(time.Millisecond) {
@@ -111,7 +111,8 @@ func (l *Lab) Build(t testing.TB, pkg string) string {
 	})
 }
 
-// BuildC is like [Lab.Build] for a C file. The flags follow it, as in "-libverbs".
+// BuildC is like [Lab.Build] for a C file. The flags, such as "-libverbs", follow the file on gcc's command
+// line.
 func (l *Lab) BuildC(t testing.TB, file string, flags ...string) string {
 	t.Helper()
 	return l.build(t, file, func(out string) []string {
@@ -139,8 +140,8 @@ func (l *Lab) build(t testing.TB, source string, command func(out string) []stri
 	return out
 }
 
-// The bridge's hooks see each packet alone once br0 splits GSO sends, and a
-// drop there is silent, as on a wire.
+// lossRules drops packets in the bridge's hooks, where the sender gets no error, as on a wire. Lose makes br0
+// split batched (GSO) sends, so that the hooks see each packet alone.
 const lossRules = `table bridge loss {
 	chain from_guests { type filter hook prerouting priority 0; %[1]s; }
 	chain to_guests { type filter hook output priority 0; %[1]s; }

@@ -34,7 +34,7 @@ func describeCommand(m *module) ([]string, error) {
 		return nil, err
 	}
 	for _, root := range jsonRoots(pkg) {
-		// Each subcommand has files of its name: perf.go, perf_print.go.
+		// A subcommand's files are named after it, as perf.go and perf_print.go are.
 		file := strings.TrimSuffix(filepath.Base(m.files.Position(root.Pos()).Filename), ".go")
 		subcommand, _, _ := strings.Cut(file, "_")
 		lines = append(lines, describeJSON("roce "+subcommand+" JSON ", root.Type())...)
@@ -50,7 +50,7 @@ var (
 	flagLine    = regexp.MustCompile(`\n  (?:(-\w), |    )(--[\w-]+)( \S)?`)
 )
 
-// describeFlags reads the help of command, and of all below it.
+// describeFlags lists the flags of command and of all its subcommands, which it reads from their help texts.
 func describeFlags(command string, help func(command string) ([]byte, error)) ([]string, error) {
 	text, err := help(command)
 	if err != nil {
@@ -82,7 +82,7 @@ func describeFlags(command string, help func(command string) ([]byte, error)) ([
 	return lines, nil
 }
 
-// jsonRoots returns the structs with JSON tags that are no part of another.
+// jsonRoots returns the structs with JSON tags that are not nested in another such struct.
 func jsonRoots(pkg *types.Package) (roots []types.Object) {
 	var tagged []types.Object
 	nested := make(map[types.Type]bool)

@@ -10,15 +10,15 @@ import (
 )
 
 var (
-	// private matches the folders that promise nothing.
+	// private matches the folders that are no part of the public API.
 	private = regexp.MustCompile(`^(conformance|cmd)(/|$)|(^|/)internal(/|$)`)
 
-	// engineOnly are exported only so that one of our packages can build another's
-	// objects. They need internal types, so users cannot call them.
+	// engineOnly lists names that are exported only so that one of our packages can build another's objects.
+	// They need internal types, so users cannot call them.
 	engineOnly = []string{"mr.DMA", "mr.NewDMA", "mr.NewPD", "qp.New", "qp.NewCQ", "qp.NewSRQ", "qp.NewRingQP", "qp.RingQP", "qp.Rings", "transport.OpenOn"}
 
-	// growing matches the structs that may gain a slice or a function, and so do
-	// not promise ==.
+	// growing matches the structs that may later gain a slice or function field. The record does not promise
+	// that they stay comparable with ==.
 	growing = regexp.MustCompile(`(Config|Attr|Info|Stats)$`)
 )
 
@@ -64,7 +64,7 @@ func describePackage(pkg *types.Package) ([]string, error) {
 	return d.lines, nil
 }
 
-// add starts each line with its subject, so that sorting keeps a type's together.
+// add records a promise. Each line starts with its subject, so that sorting keeps a type's lines together.
 func (d *description) add(subject, format string, args ...any) {
 	folder := strings.TrimPrefix(d.pkg.Path(), modulePrefix)
 	d.lines = append(d.lines, folder+"."+subject+" "+fmt.Sprintf(format, args...))
@@ -114,8 +114,9 @@ func isHandle(t *types.Named) bool {
 	return t.NumMethods() > 0
 }
 
-// demands lists an interface's methods on one line, since one more breaks those
-// who implement it. Nobody can implement one that has an unexported method.
+// demands lists an interface's methods on one line. Adding a method breaks the types that implement the
+// interface, so it must change a line and not only add one. An interface with an unexported method is marked
+// as sealed instead, since users cannot implement it.
 func (d *description) demands(t *types.Interface) string {
 	if !t.IsMethodSet() {
 		return strings.TrimPrefix(d.spell(t), "interface")
@@ -150,7 +151,7 @@ func (d *description) fields(owner string, t *types.Struct) {
 	}
 }
 
-// methods includes those promoted from embedded fields.
+// methods records the exported methods of t, including those promoted from embedded fields.
 func (d *description) methods(owner string, t types.Type) {
 	onValue := types.NewMethodSet(t)
 	all := onValue
@@ -216,8 +217,8 @@ func (d *description) spell(t types.Type) string {
 	return types.TypeString(t, d.qualify)
 }
 
-// qualify gives another module's package its whole path, for a fork of it is a
-// different promise.
+// qualify returns the prefix for a type of pkg. Another module's package gets its whole import path, because
+// switching to a fork of that package would break users.
 func (d *description) qualify(pkg *types.Package) string {
 	folder, ours := strings.CutPrefix(pkg.Path(), modulePrefix)
 	switch {

@@ -1,5 +1,6 @@
-// Command apicheck compares what the module promises with the record in api/.
-// Run it in the module's root:
+// Command apicheck compares the module's public interface with the record in api/. That interface consists of
+// promises: the exported names of the library, and the subcommands, flags and JSON fields of the command. Run
+// apicheck in the module's root:
 //
 //	go run ./internal/dev/apicheck            # fail on any difference
 //	go run ./internal/dev/apicheck -w         # record additions
@@ -48,7 +49,8 @@ func run(allow permission) error {
 	return errors.Join(reconcile("api/library.txt", library, allow), reconcile("api/command.txt", command, allow))
 }
 
-// reconcile returns nil if file holds exactly the lines, or has been made to.
+// reconcile compares file with lines, and returns an error if they differ. If allow permits the change, it
+// rewrites the file instead.
 func reconcile(file string, lines []string, allow permission) error {
 	text, err := os.ReadFile(file)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -69,7 +71,7 @@ func reconcile(file string, lines []string, allow permission) error {
 	return nil
 }
 
-// missing lists the lines that are not among the sorted others.
+// missing returns the lines that are not in others, each with mark before it. The others must be sorted.
 func missing(mark string, lines, others []string) string {
 	var list strings.Builder
 	for _, line := range lines {

@@ -27,10 +27,10 @@ const childVariable = "ROCE_NETNSTEST"
 // childTimeout ends a child that hangs, with a trace of its goroutines.
 const childTimeout = "1m"
 
-// Enter runs the calling test again in a child process, in a new namespace whose
-// only interface is loopback, and there it returns true. In the parent it takes
-// over the child's verdict and returns false, upon which the test must return.
-// It skips the test where namespaces or the ip command are not to be had.
+// Enter runs the calling test again in a child process, in a new namespace whose only interface is loopback.
+// In the child it returns true. In the parent it passes, fails or skips the test as the child did. If it
+// returns there, it returns false, and the test must then return. Enter skips the test if namespaces or the
+// ip command are unavailable.
 func Enter(t *testing.T) (inside bool) {
 	t.Helper()
 	if inChild() {
@@ -115,7 +115,7 @@ var unavailable = regexp.MustCompile(`Unknown device type|not supported|not perm
 
 func inChild() bool { return os.Getenv(childVariable) != "" }
 
-// findIP also looks where an ordinary user's PATH does not.
+// findIP finds the ip command. It also looks in the sbin folders, which an ordinary user's PATH may lack.
 func findIP() (string, error) {
 	for _, name := range []string{"ip", "/usr/sbin/ip", "/sbin/ip"} {
 		if path, err := exec.LookPath(name); err == nil {
