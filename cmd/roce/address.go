@@ -15,8 +15,9 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// openClient fills in what cfg.Addr leaves out. It reports whether it had to give
-// up the standard port, which a server on another host may insist on.
+// openClient opens a client's device, and chooses the address and port that cfg.Addr leaves out. The result
+// displaced is true if the standard UDP port was taken and the server is on another host. That matters
+// because such a server may answer only to the standard port.
 func (f *deviceFlags) openClient(ctx context.Context, cfg transport.Config, server string) (dev *transport.Device, displaced bool, err error) {
 	source, peer, err := routeTo(ctx, boundIP(cfg.Addr), server)
 	if err == nil && cfg.Addr == "" {
@@ -33,8 +34,9 @@ func (f *deviceFlags) openClient(ctx context.Context, cfg transport.Config, serv
 	return dev, displaced && source != peer && !peer.IsLoopback(), err
 }
 
-// chooseSource returns the address that a stock tool's flags ask for, among those of the interface that has
-// source. GID index 0 of a Linux device is its link-local address, which serves only a peer on that link.
+// chooseSource returns the address that a stock tool's flags ask for, among the addresses of the interface
+// that has source. The flags ask for an IPv6 address, or for GID index 0. On Linux that index is the
+// link-local address, which is used here only if the peer is on the same link.
 func (f *deviceFlags) chooseSource(source, peer netip.Addr) (netip.Addr, error) {
 	if !f.ipv6GID && !f.linkLocalGID {
 		return source, nil
@@ -62,7 +64,7 @@ func (f *deviceFlags) chooseSource(source, peer netip.Addr) (netip.Addr, error) 
 
 // isNeighbour reports whether peer is another host in one of this host's subnets.
 func isNeighbour(peer netip.Addr) (near bool) {
-	addrs, _ := net.InterfaceAddrs() // without any, nobody is
+	addrs, _ := net.InterfaceAddrs() // on failure, no peer counts as a neighbour
 	for _, addr := range addrs {
 		if subnet, ok := addr.(*net.IPNet); ok && subnet.Contains(peer.AsSlice()) {
 			if near = true; subnet.IP.Equal(peer.AsSlice()) {
@@ -78,11 +80,12 @@ func boundIP(bind string) netip.Addr {
 	if host, _, err := net.SplitHostPort(bind); err == nil {
 		bind = host
 	}
-	ip, _ := netip.ParseAddr(unbracket(bind)) // opening the device tells what is wrong with it
+	ip, _ := netip.ParseAddr(unbracket(bind)) // a bad address is reported when the device is opened
 	return ip.Unmap()
 }
 
-// openPreferringStandardPort falls back to a free port, unless cfg names one.
+// openPreferringStandardPort opens a device. If the standard UDP port is taken and cfg names no port, it uses
+// a free port instead, and reports that as displaced.
 func openPreferringStandardPort(cfg transport.Config) (dev *transport.Device, displaced bool, err error) {
 	dev, err = transport.Open(cfg)
 	if displaced = errors.Is(err, transport.ErrPortTaken) && !hasPort(cfg.Addr); displaced {
@@ -114,7 +117,7 @@ func resolve(ctx context.Context, host string) ([]netip.Addr, error) {
 	return ips, err
 }
 
-// resolveIPv6 returns a host's first IPv6 address, and keeps the UDP port that may follow the host.
+// resolveIPv6 replaces the host in server, which is HOST or HOST+UDPPORT, with its first IPv6 address.
 func resolveIPv6(ctx context.Context, server string) (string, error) {
 	host, _, _ := strings.Cut(server, "+")
 	ips, err := resolve(ctx, host)
@@ -124,8 +127,8 @@ func resolveIPv6(ctx context.Context, server string) (string, error) {
 	return "", cmp.Or(err, fmt.Errorf("--ipv6-addr: %s has no IPv6 address", host))
 }
 
-// routeTo returns the first address of host that has a route, and the local address on that route. It
-// prefers a route from the bound address, since the handshake alone may take another.
+// routeTo returns the first address of host that has a route, and the local address on that route. It prefers
+// a route from the bound address, because RDMA must use that address. Only the TCP handshake can use another.
 func routeTo(ctx context.Context, bound netip.Addr, host string) (source, peer netip.Addr, err error) {
 	ips, err := resolve(ctx, host)
 	for _, from := range []netip.Addr{bound, {}} {
@@ -138,7 +141,8 @@ func routeTo(ctx context.Context, bound netip.Addr, host string) (source, peer n
 	return source, peer, fmt.Errorf("cannot reach %s: %w", host, err)
 }
 
-// loopbackFor returns what a wildcard means when it is dialled, and zero for any other address.
+// loopbackFor returns the loopback address that a wildcard stands for when it is dialled. For any other
+// address it returns the zero Addr.
 func loopbackFor(ip netip.Addr) netip.Addr {
 	return map[netip.Addr]netip.Addr{netip.IPv4Unspecified(): netip.MustParseAddr("127.0.0.1"), netip.IPv6Unspecified(): netip.IPv6Loopback()}[ip]
 }

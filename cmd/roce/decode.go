@@ -78,8 +78,8 @@ func runDecode(cmd *cobra.Command, name string, portFlags []uint, asJSON bool) e
 	return cmp.Or(out.Flush(), err)
 }
 
-// A liveReader suits input from a running tcpdump: before it waits it shows what
-// has been decoded, and Ctrl-C ends the wait.
+// A liveReader suits input from a running tcpdump. It flushes the output before each read, so that packets
+// appear as they come, and it abandons a blocked read on Ctrl-C.
 type liveReader struct {
 	ctx context.Context
 	in  io.Reader

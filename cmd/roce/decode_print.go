@@ -133,7 +133,7 @@ func describeNAKs(n decode.NAKs) string {
 	return cmp.Or(strings.Join(kinds, ", "), "0")
 }
 
-// printCaveats tells of all that the packets' lines leave out.
+// printCaveats prints a note for each kind of frame or packet that could not be shown in the ordinary way.
 func printCaveats(out io.Writer, s *decode.Summary) {
 	for _, t := range []tally{
 		{s.Batches, "frames that held a GSO batch, shown as its packets"},

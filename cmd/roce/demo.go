@@ -36,7 +36,7 @@ func runDemo(cmd *cobra.Command, device *deviceFlags, a *transport.Device) (err 
 	if a.Addr().Addr().IsUnspecified() {
 		return errors.New("--bind must name one IP address")
 	}
-	cfg := device.config(cmd) // without the capture, where A's packets are B's too
+	cfg := device.config(cmd) // B needs no capture, since A's shows the same packets
 	cfg.Addr = onFreePort(a.Addr().Addr().String())
 	b, err := transport.Open(cfg)
 	if err != nil {

@@ -47,7 +47,7 @@ func (f *deviceFlags) registerSocket(cmd *cobra.Command) {
 	cmd.Flags().IntVar(&f.socketBuffer, "socket-buffer", 0, "ask for socket buffers of this many `BYTES` (default 4 MiB)")
 }
 
-// config returns what the flags say of a device, but for its capture.
+// config returns the device settings that the flags ask for. The caller adds the capture of --pcap.
 func (f *deviceFlags) config(cmd *cobra.Command) transport.Config {
 	if f.log && f.logger == nil {
 		encoder := zapcore.NewConsoleEncoder(zap.NewDevelopmentEncoderConfig())

@@ -71,7 +71,7 @@ type offloadsReport struct {
 
 type execReport struct {
 	Works bool   `json:"works"`
-	Why   string `json:"why_not"` // with the cure
+	Why   string `json:"why_not"` // the reason, and how to mend it
 }
 
 func newDevinfoCommand() *cobra.Command {
@@ -140,7 +140,8 @@ func inspect(cfg transport.Config) (*deviceReport, error) {
 	return r, dev.Close()
 }
 
-// advise says how to get what a device lacks. asked is --socket-buffer.
+// advise returns advice on how to get what a device lacks. The argument asked is the value of
+// --socket-buffer.
 func advise(info transport.Info, asked int) []string {
 	const defaultBuffer = 4 << 20
 	advice := []string{}

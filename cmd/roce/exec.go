@@ -16,7 +16,7 @@ import (
 
 const execName = "exec"
 
-// A programExit is an error that makes this process end as the program of exec has.
+// A programExit is an error that makes this process end in the same way as the program that "roce exec" ran.
 type programExit struct { //nolint:errname // most often it stands for success
 	exec.Exit
 	err error // to be printed, if set
@@ -49,7 +49,7 @@ fails, 126 if the program cannot be run, and 127 if it is not found.`,
 		return programExit{exec.Exit{Status: exec.StatusOwnFailure}, cmd.Parent().FlagErrorFunc()(cmd, err)}
 	})
 	flags := cmd.Flags()
-	flags.SetInterspersed(false) // what follows the program's name is its own
+	flags.SetInterspersed(false) // flags after the program's name belong to the program
 	device.register(cmd)
 	cmd.Flag("bind").Usage = "the device's `IP` address (default: 127.0.0.1, or the next loopback address that is free)"
 	cmd.Flag("log").Usage = "explain refused verbs, failed completions and dropped packets on standard error"

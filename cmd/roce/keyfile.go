@@ -31,12 +31,14 @@ func (k *keyFile) Set(name string) error {
 	return err
 }
 
-// parseKey takes the bytes of a key, or those in hex or base64 as any editor or shell saves text.
+// parseKey accepts a key as raw bytes, or as hex or base64 text in whatever form an editor or a shell saves
+// it.
 func parseKey(content []byte) ([]byte, error) {
 	if len(content) >= seal.KeyLen && len(bytes.Trim(content[seal.KeyLen:], "\r\n")) == 0 {
 		return content[:seal.KeyLen], nil
 	}
-	// This drops white space and byte order marks, and so makes ASCII of UTF-16 too.
+	// Keep only printable ASCII. That drops white space and byte order marks, and also turns UTF-16 into
+	// ASCII.
 	text := string(bytes.Map(func(r rune) rune {
 		if r <= ' ' || r > '~' {
 			return -1

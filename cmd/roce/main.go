@@ -1,5 +1,12 @@
-// Command roce demonstrates, tests, measures and decodes RoCEv2 traffic. It is
-// the other end of Linux's stock RDMA tools, and needs no privilege.
+// Command roce demonstrates, tests, measures and decodes the traffic of RoCEv2, which is RDMA over UDP. It
+// needs no privilege.
+//
+// Its subcommands pingpong, rping and perf can each be the other end of one of Linux's stock RDMA tools:
+// ibv_*_pingpong, rping and the perftest suite. Its subcommand exec runs such programs unmodified. Run "roce
+// --help" for the full list.
+//
+// A device is the software counterpart of an RDMA network card (NIC), and rxe is Linux's own software device.
+// A GID is one of a device's IP addresses, and a queue pair (QP) is one end of an RDMA connection.
 package main
 
 import (
@@ -25,7 +32,7 @@ const (
 
 func main() {
 	ctx := context.Background()
-	if len(os.Args) < 2 || os.Args[1] != execName { // whose signals are its program's
+	if len(os.Args) < 2 || os.Args[1] != execName { // exec forwards signals to its program instead
 		var stop func()
 		ctx, stop = signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 		context.AfterFunc(ctx, stop) // a second Ctrl-C ends the process at once
@@ -65,7 +72,8 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 
 var errOutput = errors.New("cannot print")
 
-// A vitalWriter makes the command fail if its output is lost, so that no print needs a check of its own.
+// A vitalWriter makes the command fail if a write to its output fails, so that no call that prints needs to
+// check for errors itself.
 type vitalWriter struct {
 	io.Writer
 	abort context.CancelCauseFunc

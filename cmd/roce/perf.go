@@ -20,7 +20,8 @@ func newPerfCommand() *cobra.Command {
 The other end is this command or the stock ib_TEST, with the same options.`,
 		Example: `  roce perf write_bw &
   roce perf write_bw 127.0.0.1`,
-		FParseErrWhitelist: cobra.FParseErrWhitelist{UnknownFlags: true}, // blame the test, not its flags
+		// For an unknown test, the error should be about its name and not about its flags.
+		FParseErrWhitelist: cobra.FParseErrWhitelist{UnknownFlags: true},
 		RunE: func(_ *cobra.Command, args []string) error {
 			tests := strings.Trim(fmt.Sprint(perftest.Tests), "[]")
 			if len(args) == 0 {
@@ -81,7 +82,7 @@ func (p *perfCommand) run(cmd *cobra.Command, args []string) (err error) {
 	}
 	host := server
 	if overCM {
-		host, _, _ = strings.Cut(server, "+") // the connection manager may be told of a UDP port
+		host, _, _ = strings.Cut(server, "+") // with -R or -z, the server may be HOST+UDPPORT
 	}
 	return p.device.use(cmd, host, func(dev *transport.Device) (err error) {
 		var session *perftest.Session

@@ -23,7 +23,7 @@ import (
 
 // This file has perftest's flags, under their own short and long names.
 
-// perfFlags are those that need translating before they are part of a perftest.Config.
+// perfFlags holds the flags that need translating before they become part of a perftest.Config.
 type perfFlags struct {
 	connection, atomic   string
 	trafficClass         uint8
@@ -149,7 +149,7 @@ func (p *perfCommand) settle(flags *pflag.FlagSet) error {
 		c.Depth = max(c.Depth, c.PostList)
 	}
 	p.device.bind = cmp.Or(p.device.bind, p.sourceIP)
-	p.device.ipv6GID = p.device.ipv6GID && !c.CM && !c.CMRecords // there the server's address decides
+	p.device.ipv6GID = p.device.ipv6GID && !c.CM && !c.CMRecords // with -R or -z, the server's address decides
 	switch {
 	case c.Type == 0:
 		return fmt.Errorf("-c %s is not supported: choose RC, UC or UD", p.connection)
@@ -190,7 +190,7 @@ func (p *perfCommand) settleAttr(flags *pflag.FlagSet) error {
 
 func (p *perfCommand) settleRate(flags *pflag.FlagSet) error {
 	unit := map[string]float64{"g": 1e9 / 8, "M": 1 << 20, "p": 1}[p.rateUnits]
-	if p.rateType == "PP" { // whose unit is always kbit/s
+	if p.rateType == "PP" { // the rate of packet pacing (PP) is always in kbit/s
 		unit, p.rateUnits = 1e3/8, ""
 	}
 	switch {
@@ -275,7 +275,7 @@ func (b *byteCount) Set(text string) error {
 	return nil
 }
 
-// seconds is a time that may have a unit, such as 1s or 500ms.
+// seconds is a flag for a time: a plain number of seconds, or a duration with a unit, such as 500ms.
 type seconds time.Duration
 
 func (s *seconds) String() string { return fmt.Sprint(time.Duration(*s).Seconds()) }

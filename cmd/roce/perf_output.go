@@ -57,7 +57,8 @@ func (o *perfOutput) check(test perftest.Test) error {
 	return nil
 }
 
-// hasTable reports whether standard output takes more than figures.
+// hasTable reports whether standard output gets perftest's table with its headings, rather than figures
+// alone.
 func (o *perfOutput) hasTable() bool { return !o.json && o.only == "" }
 
 // cpuTimes are the ticks of all of the host's processors.
@@ -81,7 +82,8 @@ func (t cpuTimes) percentSince(earlier cpuTimes) float64 {
 	return 100 * (all - (t.idle - earlier.idle)) / max(all, 1)
 }
 
-// writeReport writes a result under perftest's names. Those tell nothing of a NIC here.
+// writeReport writes a result to the file of --out_json, under perftest's field names. It leaves out the
+// fields that describe a NIC.
 func (p *perfPrinter) writeReport(r perftest.Result, cpuPercent float64) error {
 	c, exchange := p.cfg, "Ethernet"
 	if c.CM || c.CMRecords {

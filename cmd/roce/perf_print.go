@@ -145,7 +145,7 @@ func (p *perfPrinter) result(r perftest.Result) {
 		if p.cpu {
 			object.CPU = &cpuPercent
 		}
-		_ = json.NewEncoder(p.out).Encode(object) // like all printing
+		_ = json.NewEncoder(p.out).Encode(object) // vitalWriter handles a failed write
 	case p.only != "":
 		fmt.Fprintf(p.out, "%f\n", p.onlyFigure(r))
 	default:

@@ -102,7 +102,7 @@ func (r *rpingCommand) serve(cmd *cobra.Command) error {
 	})
 }
 
-// serveAll tells of each client's failure, and carries on.
+// serveAll serves clients until it is interrupted. It prints each client's failure, and carries on.
 func (r *rpingCommand) serveAll(cmd *cobra.Command, dev *transport.Device, l *transport.Listener) error {
 	out, status := zapcore.Lock(zapcore.AddSync(cmd.OutOrStdout())), zapcore.Lock(zapcore.AddSync(cmd.ErrOrStderr()))
 	err := rping.ServeAll(cmd.Context(), dev, l, r.config(out, "server ping data"), func(result rping.Result, err error) {
@@ -111,7 +111,7 @@ func (r *rpingCommand) serveAll(cmd *cobra.Command, dev *transport.Device, l *tr
 		}
 	})
 	if errors.Is(err, context.Canceled) {
-		return nil // the only way for it to end
+		return nil // Ctrl-C is the normal way to end this run
 	}
 	return err
 }
@@ -126,7 +126,7 @@ func (r *rpingCommand) ping(cmd *cobra.Command) error {
 		result, err := rping.Ping(cmd.Context(), dev, r.service(), r.config(out, "ping data"))
 		printPings(out, result)
 		if r.cfg.Count == 0 && result.Pings > 0 && errors.Is(err, context.Canceled) {
-			return nil // the only way for it to end
+			return nil // Ctrl-C is the normal way to end this run
 		}
 		return err
 	})

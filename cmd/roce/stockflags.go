@@ -11,7 +11,8 @@ import (
 
 // This file lets a command take the command lines of a stock tool.
 
-// An ignoredFlag is one of a stock tool's that cannot change what is measured here.
+// An ignoredFlag is a flag of a stock tool that is accepted but ignored, because it could not change what is
+// measured here.
 type ignoredFlag struct {
 	long, short string
 	hasValue    bool
@@ -26,8 +27,9 @@ const (
 	becauseOnePost   = "there is one way to post"
 )
 
-// takeStockFlags follows the registering of a command's own flags. It adds those that are ignored, has
-// the rest refused by name, and lets a long flag be cut short, as getopt does.
+// takeStockFlags adds the ignored flags to cmd, and makes the error for any other unknown flag name it as
+// unsupported. It also lets a long flag be abbreviated, as getopt does. Call it after registering the
+// command's own flags.
 func takeStockFlags(cmd *cobra.Command, ignored ...ignoredFlag) {
 	flags := cmd.Flags()
 	for _, f := range ignored {
@@ -64,7 +66,7 @@ func meanings(given string, names []string) (meant []string) {
 	return meant
 }
 
-// cures are for the refused flags that are not about particular hardware.
+// cures holds advice for the unsupported flags that are not about particular hardware.
 var cures = map[string]string{
 	"pin_cores":          "run the command under taskset",
 	"numa_node":          "run the command under numactl",

@@ -1,4 +1,17 @@
 // Package decode finds the RoCE packets in a capture and sums them up.
+//
+// A RoCE packet is the payload of a UDP datagram. It begins with the base transport header (BTH) and ends
+// with a checksum, the ICRC. The BTH names the destination queue pair, which is one end of a connection, and
+// holds the packet sequence number (PSN). The end that sends a request is the requester, and the end that
+// answers is the responder. A READ request asks for the responder's memory, and takes up one PSN for each
+// packet of the response.
+//
+// A capture may also show what two devices of this library add to the standard: hellos, the messages in which
+// they agree on extensions; selective repeat, which resends only the packets that were lost; and encrypted
+// ("sealed") datagrams.
+//
+// One frame may hold a batch of packets, because a capture sees datagrams before the kernel's segmentation
+// offload (GSO) splits them, and after its receive offload (GRO) joins them.
 package decode
 
 import (
@@ -20,18 +33,18 @@ import (
 // A Record is one RoCE packet of a capture.
 type Record struct {
 	Frame    int
-	Segment  int // from 1 in a frame that holds a batch, and otherwise 0
+	Segment  int // its place in a batch, from 1; 0 if the frame is not a batch
 	Time     time.Time
 	Src, Dst netip.AddrPort
 	ICRC     Verdict
 	Resent   bool   // its PSN, or a later one, was seen before
 	Unsplit  bool   // it is too long for one packet, and could not be split
-	CM       string // describes the management message in it, if any
-	Hello    string // likewise, the hello
-	Sealed   string // describes an encrypted datagram, of which the fields below say nothing
+	CM       string // describes the connection management message in it, if any
+	Hello    string // describes the hello in it, if any
+	Sealed   string // describes an encrypted datagram; the fields below are then unset
 
-	Flags selective.Flags // of selective repeat, on an ACK or a READ request
-	Kept  []Kept          // what an extended ACK names, if its list is valid and was captured
+	Flags selective.Flags // the selective repeat flags of an ACK or a READ request
+	Kept  []Kept          // the runs that an ACK lists, if the list is valid and was captured
 
 	// Packet has only its BTH set unless Headers is true. Its payload has the
 	// length that it had on the wire, with zeros for what was not captured.
@@ -40,9 +53,9 @@ type Record struct {
 	Err     error // why the packet is malformed
 }
 
-// Read calls each for the RoCE packets in a capture: those to or from UDP port
-// 4791 or one of ports. A Record is valid only during the call. After an error
-// the summary covers what came before it.
+// Read calls the function each for every RoCE packet in a capture. Those are the packets to or from UDP port
+// 4791 or one of ports. A Record and its payload are valid only during the call. After an error, the summary
+// covers the part of the capture before the error.
 func Read(in io.Reader, ports []uint16, each func(*Record) error) (*Summary, error) {
 	d := decoder{ports: append([]uint16{packet.Port}, ports...), each: each, summary: newSummary(), sessions: make(map[seal.ID]bool)}
 	frames, err := pcap.NewReader(in)
@@ -144,7 +157,8 @@ func (d *decoder) packet(at vantage, captured []byte, length int) error {
 		r.Hello = hello.Describe(p.Payload)
 	}
 	r.noteSelective(captured)
-	// The longest probe has more payload than any other packet, and shorter headers.
+	// The longest probe of the path's MTU, which goes to hello.QPN, has more payload than any other packet,
+	// but shorter headers. It is therefore judged by its whole length.
 	r.Unsplit = len(p.Payload) > maxPayload && (p.DestQP != hello.QPN || length > maxPacket)
 	if r.Headers && r.ICRC != Truncated && p.DestQP == packet.ManagementQPN && p.Opcode == packet.UDSendOnly {
 		r.CM = describeMAD(p.Payload)

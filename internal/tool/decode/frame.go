@@ -18,8 +18,8 @@ const (
 // A vantage is the place where a frame was seen. A packet that crosses a bridge
 // or a VLAN device is captured at several.
 type vantage struct {
-	iface  uint32 // in the file
-	device uint32 // within "any": SLL2's interface index, or SLL's packet type
+	iface  uint32 // the interface's number in the capture file
+	device uint32 // in a capture on Linux's "any": SLL2's interface index, or SLL's packet type
 }
 
 // A datagram is the UDP layer of a frame.
@@ -31,7 +31,8 @@ type datagram struct {
 	length   int    // of the payload on the wire
 }
 
-// stripLink returns a frame's IP packet, or nil if it has none.
+// stripLink returns a frame's IP packet, or nil if it has none. The result known is false if the link type is
+// not supported.
 func stripLink(f pcap.Frame) (ip []byte, at vantage, known bool) {
 	b := f.Data
 	at.iface = f.Interface
@@ -69,8 +70,8 @@ func stripTags(etherType uint16, b []byte) []byte {
 	return b
 }
 
-// parseUDP takes its length from the UDP header, which leaves out whatever
-// trails the packet: Ethernet padding, an FCS or a switch's time stamp.
+// parseUDP parses an IP packet that holds UDP. It takes the length from the UDP header, in order to leave out
+// whatever trails the packet: Ethernet padding, a frame check sequence or a switch's time stamp.
 func parseUDP(ip []byte) (d datagram, ok bool) {
 	const dontFragment, moreFragments, fragmentOffset = 0x4000, 0x2000, 0x1FFF
 	var src, dst netip.Addr

@@ -9,8 +9,9 @@ import (
 // maxSessions keeps memory from growing with the capture.
 const maxSessions = 1 << 14
 
-// describeSealed tells what is visible of an encrypted datagram, and returns "" for any other. Those
-// of a session look like noise, so they are known only by an ID from its handshake.
+// describeSealed describes what is visible of an encrypted datagram, and returns "" for any other datagram.
+// The datagrams of an established session look like noise, so they can be recognised only by a session ID
+// that an earlier handshake in the capture showed.
 func (d *decoder) describeSealed(datagram []byte) string {
 	if id, ok := seal.SessionID(datagram); ok && d.sessions[id] {
 		return fmt.Sprint("packet to=", id)

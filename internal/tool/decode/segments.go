@@ -15,14 +15,14 @@ const (
 // maxPacket is the length of the longest packet.
 var maxPacket = packet.RCWriteOnlyImm.Len(maxPayload)
 
-// A Verdict is what a capture shows of an ICRC.
+// A Verdict is the result of checking a captured packet's ICRC.
 type Verdict string
 
 // The verdicts.
 const (
 	Good       Verdict = "ok"
-	Translated Verdict = "translated" // right in the form for paths with NAT
-	Encrypted  Verdict = "encrypted"  // there is none, and the packet cannot be seen
+	Translated Verdict = "translated" // valid in the form that this library uses on paths with NAT
+	Encrypted  Verdict = "encrypted"  // the packet is encrypted, and has no ICRC
 	Bad        Verdict = "bad"
 	Truncated  Verdict = "truncated" // the packet's end was not captured
 )
@@ -37,7 +37,7 @@ func nonstandard(datagram []byte) Verdict {
 	return Bad
 }
 
-// verdict checks d as one packet, under its whole IP header.
+// verdict checks d as a single packet. The ICRC covers the IP header too, which is taken as it was captured.
 func (d *datagram) verdict() Verdict {
 	if len(d.payload) < d.length {
 		return Truncated
@@ -65,9 +65,8 @@ func (d *datagram) segmentVerdict(k, offset, length int) Verdict {
 	return Good
 }
 
-// segmentSize returns the size of the packets in d if it is a batch that GSO had
-// yet to split or GRO had joined, and otherwise 0. No header records that size,
-// but only the true one ends the first packet in its ICRC.
+// segmentSize returns the size of the packets in d if d is a batch, and otherwise 0. No header records that
+// size, so segmentSize tries each size until the first packet ends in a valid ICRC.
 func (d *datagram) segmentSize() int {
 	for size := packet.MinLen; size <= min(maxPacket, len(d.payload), d.length-packet.MinLen); size += 4 {
 		next := d.payload[size:]
@@ -78,8 +77,8 @@ func (d *datagram) segmentSize() int {
 	return 0
 }
 
-// resemblesBTH reports whether b begins with a known opcode, version 0 and the
-// default partition.
+// resemblesBTH reports whether b begins like a BTH: with a known opcode, header version 0 and the default
+// partition key. Partitions are InfiniBand's counterpart of VLANs.
 func resemblesBTH(b []byte) bool {
 	const fullMember = 0x8000
 	return len(b) >= bthLen && packet.Opcode(b[0]).Operation() != 0 && b[1]&0xF == 0 &&

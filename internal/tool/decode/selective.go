@@ -8,7 +8,8 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// Kept is a run of packets that a responder has beyond a gap. Both ends are included.
+// Kept is a run of packets that arrived after a gap, and that the responder has kept. Under selective repeat,
+// its ACKs list these runs. First and Last are both included.
 type Kept struct{ First, Last packet.PSN }
 
 // String returns a PSN, or a range.

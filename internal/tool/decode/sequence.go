@@ -6,8 +6,8 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// Selective repeat leaves many gaps open at once. A sequence may remember its part of
-// sharedGaps, within these bounds.
+// Selective repeat leaves many gaps open at once. To bound memory, the flows divide sharedGaps equally among
+// themselves, but a sequence may always remember minGaps, and never more than maxGaps.
 const (
 	minGaps    = 32
 	maxGaps    = 4096
@@ -20,7 +20,7 @@ type sequence struct {
 	begun    bool
 	highest  packet.PSN
 	position int64       // of highest
-	read     packet.RETH // of highest, if it is a READ request's
+	read     packet.RETH // the remote address and length, if highest is a READ request's PSN
 	gaps     []gap
 }
 
@@ -35,8 +35,9 @@ type gap struct {
 // Anything earlier is a new connection that reuses the queue pair's number.
 const lookBack = 1 << 12
 
-// see reports whether p is a retransmission, and whether it is the first copy in
-// the capture all the same. Extended is the flag of selective repeat.
+// see records p. The result resent is true if p is a retransmission, and fresh is true if p is the first copy
+// in the capture. Both are true if the original was lost before the capture point. The argument extended says
+// whether p has the flag of selective repeat.
 func (s *sequence) see(p *packet.Packet, extended bool) (resent, fresh bool) {
 	isRead := p.Opcode == packet.RCReadRequest
 	at := s.position + int64(p.PSN.Sub(s.highest))
@@ -57,9 +58,9 @@ func (s *sequence) see(p *packet.Packet, extended bool) (resent, fresh bool) {
 	return false, true
 }
 
-// resumes reports whether a READ asks for the rest of the last one: it ends at
-// the same address, and skips a path MTU for each PSN that it is ahead. An extended
-// one may end anywhere.
+// resumes reports whether a READ request asks again for a later part of the last READ. Such a request skips
+// one packet's payload (the path MTU) for each PSN that it is ahead, and ends at the same address as the
+// original. Under selective repeat (extended), it may end anywhere.
 func (s *sequence) resumes(read packet.RETH, at int64, extended bool) bool {
 	skipped, length := read.Addr-s.read.Addr, uint64(s.read.Length)
 	if read.RKey != s.read.RKey || read.Length == 0 || skipped >= length || !extended && skipped+uint64(read.Length) != length {

@@ -24,7 +24,7 @@ type Summary struct {
 	Malformed   int    // packets that do not decode
 	Untracked   int    // packets in no Flow, because there were too many
 	UnknownLink int    // frames of a link type that is not understood
-	OtherPort   uint16 // a port that was not asked for and has RoCE, or 0
+	OtherPort   uint16 // a port that carries RoCE but was not asked for, or 0
 
 	index map[flowKey]*Flow
 }
@@ -45,7 +45,8 @@ type Flow struct {
 	requests, responses sequence
 }
 
-// NAKs counts negative acknowledgements by kind.
+// NAKs counts negative acknowledgements by kind. RNR (receiver not ready) means that the responder had no
+// buffer for a message, and Sequence means that it saw a gap in the PSNs.
 type NAKs struct {
 	RNR, Sequence, InvalidRequest, RemoteAccess, RemoteOperation, Other int
 }

@@ -1,5 +1,10 @@
-// Package demo runs each RDMA operation between two devices, checks what it did,
-// and times it.
+// Package demo runs each RDMA operation between two devices, checks what it did, and times it.
+//
+// The devices are connected by a queue pair at each end. A SEND delivers a message into a receive, which is a
+// buffer that the peer has posted (queued) in advance. A WRITE, a READ or an atomic operation accesses a
+// region, which is memory that the peer has registered, without involving the peer's program. A WRITE with
+// immediate also uses up a receive, to hand that program a 32-bit value. The peer learns of each used receive
+// from a completion, which is an entry in its completion queue (CQ).
 package demo
 
 import (
@@ -30,21 +35,21 @@ const (
 	maxRounds = 32
 )
 
-// A Demo is a connection between two devices, A and B. A makes the requests, and
-// B owns the memory. It lasts until the devices close.
+// A Demo is a connection between two devices, A and B. A makes the requests, and B owns the memory. A Demo
+// lasts until the devices close, and is not safe for concurrent use.
 type Demo struct {
 	A, B qp.Endpoint
 
 	a, b   *qp.QP
-	cq     *qp.CQ // B's receives
-	pd     *mr.PD // B's
+	cq     *qp.CQ // reports B's receives
+	pd     *mr.PD // B's protection domain, which holds the regions that A may access
 	region *mr.Region
 	local  []byte
 	random *rand.ChaCha8
 	rounds int
 }
 
-// New connects a to b. A brief demo moves few enough packets for a capture.
+// New connects a to b. If brief is set, the demo moves few enough packets to suit a capture.
 func New(a, b *transport.Device, brief bool) (_ *Demo, err error) {
 	d := &Demo{pd: b.NewPD(), local: make([]byte, depth*maxSize), random: rand.NewChaCha8([32]byte{}), rounds: maxRounds}
 	if brief {
@@ -73,7 +78,8 @@ func newQP(dev *transport.Device, pd *mr.PD) (*qp.QP, *qp.CQ, error) {
 	return q, cq, err
 }
 
-// Run reports each result as soon as it has it, and stops at the first failure.
+// Run runs each kind of operation, and calls report as soon as it has a result. It stops at the first
+// failure.
 func (d *Demo) Run(ctx context.Context, report func(Result)) error {
 	for _, step := range []struct {
 		Result
@@ -95,7 +101,7 @@ func (d *Demo) Run(ctx context.Context, report func(Result)) error {
 	return nil
 }
 
-// do has A carry out requests, and adds them to r.
+// do runs work requests on A's queue pair, and adds their number and duration to r.
 func (d *Demo) do(ctx context.Context, r *Result, wrs ...qp.SendWR) error {
 	start := time.Now()
 	err := d.a.Do(ctx, wrs...)
@@ -104,7 +110,7 @@ func (d *Demo) do(ctx context.Context, r *Result, wrs ...qp.SendWR) error {
 	return err
 }
 
-// singles is how many operations to do where they go one at a time.
+// singles returns how many times to repeat an operation that runs one at a time.
 func (d *Demo) singles() int { return 32 * d.rounds }
 
 func (d *Demo) scramble(b []byte) { _, _ = d.random.Read(b) }

@@ -18,8 +18,8 @@ func (d *Demo) share(size int) (*mr.Region, error) {
 	return d.pd.Register(make([]byte, size), mr.Config{Access: mr.LocalWrite | mr.RemoteRead | mr.RemoteAtomic, Shared: true})
 }
 
-// count has A work on a new counter of B's. Given the counter's value, next
-// returns a request and the value that it should leave.
+// count runs atomic operations from A on a new counter in B's memory, and returns the counter's last value.
+// Given the current value, next returns a request and the value that the request should leave behind.
 func (d *Demo) count(ctx context.Context, r *Result, next func(value uint64) (qp.SendWR, uint64)) (value uint64, err error) {
 	region, err := d.share(r.Size)
 	if err != nil {
@@ -67,8 +67,9 @@ func (d *Demo) compareSwap(ctx context.Context, r *Result) error {
 // number for an EtherType, and then calls the packet malformed.
 const firstVersion = 1 << 16
 
-// seqlock has A read a record that B keeps replacing. Every word of a version
-// holds that version's number, so a mix of two shows.
+// seqlock makes A read a record that B keeps replacing. A record has a version number (a seqlock), by which
+// the reader detects an overlapping write and tries again. Here every word of the data also holds the
+// version, so that a mix of two versions would be noticed.
 func (d *Demo) seqlock(ctx context.Context, r *Result) error {
 	region, err := d.share(mr.RecordHeaderLen + r.Size)
 	if err != nil {

@@ -32,7 +32,7 @@ func (d *Demo) send(ctx context.Context, r *Result) error {
 	return nil
 }
 
-// expect takes B's next completion.
+// expect waits for B's next completion, and fails unless it equals want.
 func (d *Demo) expect(ctx context.Context, want qp.Completion) error {
 	var got [1]qp.Completion
 	if _, err := d.cq.Wait(ctx, got[:]); err != nil {

@@ -11,8 +11,8 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// LID returns the LID field of a record for a device on a UDP port. RoCE has no
-// use for that field, so it carries a port other than 4791.
+// LID returns the LID field of a record for a device on a UDP port. RoCE has no use for that field, so this
+// project puts the UDP port in it, or 0 for the standard port, 4791.
 func LID(udpPort uint16) uint16 {
 	if udpPort == packet.Port {
 		return 0
@@ -20,8 +20,8 @@ func LID(udpPort uint16) uint16 {
 	return udpPort
 }
 
-// PeerAddr returns the UDP address that the GID and LID of a record stand for.
-// A link-local peer is taken to be on the link of local, by which the record has come.
+// PeerAddr returns the UDP address that the GID and LID of a record stand for. The argument local is the
+// address at which the record arrived. A link-local peer is taken to be on the same link.
 func PeerAddr(local netip.Addr, g gid.GID, lid uint16) (netip.AddrPort, error) {
 	ip := g.Addr()
 	if !ip.IsValid() || ip.IsUnspecified() || ip.IsMulticast() {
@@ -33,8 +33,9 @@ func PeerAddr(local netip.Addr, g gid.GID, lid uint16) (netip.AddrPort, error) {
 	return netip.AddrPortFrom(ip, link.PortInLID(lid)), nil
 }
 
-// Route returns the way to a peer's address. If that is the far end of the handshake's connection, a
-// device with several addresses answers from the near end, which is the address that was dialled.
+// Route returns the device's route to peer. The arguments near and far are the local and remote addresses of
+// the TCP connection. If peer is far, a device with several addresses sends from near, which is the address
+// that the peer dialled.
 func Route(dev *transport.Device, near, far, peer netip.Addr) (transport.Route, error) {
 	if dev.Addr().Addr().IsUnspecified() && peer == far {
 		return dev.RouteFrom(near, peer)

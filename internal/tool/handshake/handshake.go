@@ -1,5 +1,10 @@
-// Package handshake is the TCP connection over which the stock RDMA tools swap
-// the addresses of their queue pairs.
+// Package handshake is the TCP connection over which two RDMA test programs exchange what they need to
+// connect.
+//
+// An RDMA connection joins two queue pairs, and each end must first learn the address and number of the
+// other's. The stock tools, which are the ibv_*_pingpong and perftest programs of Linux, send these over TCP
+// in records of fixed length. A record gives the address as a GID, which in RoCEv2 is an IP address, and a
+// LID, which is the link address of InfiniBand.
 package handshake
 
 import (
@@ -30,12 +35,13 @@ var ErrHungUp = errors.New("the peer hung up")
 // writes.
 type Conn struct{ tcp net.Conn }
 
-// NewConn takes over an established connection.
+// NewConn takes ownership of an established connection.
 func NewConn(tcp net.Conn) *Conn { return &Conn{tcp} }
 
-// Dial connects to a server from a device's address. If that leads nowhere it lets the system choose, as
-// the stock tools do, since the server may be named on another network than the one for RDMA. A server
-// that was started a moment ago, as scripts do, is given a second to begin listening.
+// Dial connects to a server over TCP, from the device's address. If that fails other than by a refusal, Dial
+// lets the system choose the source address, as the stock tools do, since host may be on another network than
+// the one for RDMA. Dial retries a refused connection for a second, because scripts often start the server
+// only just before the client.
 func Dial(ctx context.Context, device netip.Addr, host string, port uint16) (*Conn, error) {
 	const tries, pause, boundPatience = 20, 50 * time.Millisecond, 3 * time.Second
 	dialer := net.Dialer{Timeout: boundPatience, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(device, 0))}
@@ -59,16 +65,16 @@ func Dial(ctx context.Context, device netip.Addr, host string, port uint16) (*Co
 }
 
 func isRefusal(err error) bool {
-	const onWindows = syscall.Errno(10061) // WSAECONNREFUSED, which its ECONNREFUSED is not
+	const onWindows = syscall.Errno(10061) // WSAECONNREFUSED, which differs from syscall.ECONNREFUSED
 	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, onWindows)
 }
 
 // A Listener waits for one client.
 type Listener struct{ sockets []net.Listener }
 
-// Listen listens on behalf of a device with the given address. Like the stock
-// tools it takes every address, since a client may name the server by another
-// one, even of the other family; but a loopback device stays on loopback.
+// Listen listens on behalf of a device with the given address. Like the stock tools, it listens on every
+// address of the host, since a client may name the server by another address, even one of the other IP
+// version. For a device on loopback, it listens only on loopback.
 func Listen(device netip.Addr, port uint16) (*Listener, error) {
 	host := ""
 	if device.IsLoopback() {
@@ -159,7 +165,7 @@ func transfer(ctx context.Context, setDeadline func(time.Time) error, patience t
 	if patience > 0 {
 		deadline = time.Now().Add(patience)
 	}
-	_ = setDeadline(deadline) // fails only on a closed connection, and then so does do
+	_ = setDeadline(deadline) // fails only on a closed connection, which do then reports
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {
 		_ = setDeadline(time.Unix(1, 0))
@@ -167,7 +173,7 @@ func transfer(ctx context.Context, setDeadline func(time.Time) error, patience t
 	})
 	defer func() {
 		if !stop() {
-			<-interrupted // or it could strike the next transfer
+			<-interrupted // or its deadline could interrupt the next transfer
 		}
 	}()
 	switch err := do(); {

@@ -13,7 +13,8 @@ const (
 	completionBatch = 256
 	endless         = countMask / 2 // requests, in a run that a Duration ends
 
-	// Like the stock tools, small messages share completions.
+	// As in the stock tools, messages of up to smallMessage bytes share completions: only signalsPerQueue
+	// requests of a full send queue are signalled.
 	smallMessage    = 8192
 	signalsPerQueue = 8
 )
@@ -29,7 +30,8 @@ func (c Config) count() uint64 {
 // signalEvery returns how many requests of a size share a completion.
 func (s *Session) signalEvery(size int) uint64 {
 	switch c := &s.Config; {
-	case c.Limit.Rate > 0: // or the requests after the last one would wait unseen for the next burst
+	// Signal every request, or the last ones of a burst would not be counted until the next burst.
+	case c.Limit.Rate > 0:
 		return 1
 	case c.SignalEvery > 0:
 		return uint64(c.SignalEvery)
@@ -39,7 +41,8 @@ func (s *Session) signalEvery(size int) uint64 {
 	return 1
 }
 
-// stream measures one size, after a warm-up if that is wanted. A stock peer would count the receives of one.
+// stream measures the bandwidth at one size, after a warm-up if the options ask for one. Tests whose messages
+// take receives get no warm-up, because a stock peer would count its messages.
 func (s *Session) stream(ctx context.Context, size int) (Result, error) {
 	if c := s.Config; c.WarmUp && !c.consumes() {
 		if _, err := s.flood(ctx, size, uint64(c.Depth), &meter{start: time.Now()}); err != nil {
@@ -67,7 +70,7 @@ func (s *Session) flood(ctx context.Context, size int, count uint64, m *meter) (
 	timed := count == endless
 	for busy := len(s.lanes); busy > 0; {
 		n, err := s.awaitCompletions(ctx, completions)
-		if err = cmp.Or(err, ctx.Err()); err != nil { // a queue that is never empty never waits
+		if err = cmp.Or(err, ctx.Err()); err != nil { // a CQ that is never empty never notices the end of ctx
 			return slowest, err
 		}
 		retired, finished, err := s.refill(completions[:n])
@@ -92,8 +95,8 @@ func (s *Session) isTimeUp(m *meter) bool {
 	return m.elapsed >= s.Config.Duration
 }
 
-// refill replaces the requests that have completed. It counts them, and the
-// lanes that have finished.
+// refill posts new requests in place of those that have completed. It returns the number of completed
+// requests, and the number of lanes that have finished.
 func (s *Session) refill(completions []qp.Completion) (retired int64, finished int, err error) {
 	for i := range completions {
 		c := &completions[i]
@@ -116,8 +119,8 @@ func (s *Session) refill(completions []qp.Completion) (retired int64, finished i
 	return retired, finished, nil
 }
 
-// windDown gives each lane one last request, whose completion covers the others.
-// It returns the slowest lane's share of the mean.
+// windDown gives each lane one last request, whose completion covers the unsignalled requests before it. It
+// returns the slowest lane's count of messages as a share of the mean.
 func (s *Session) windDown(total int64) (float64, error) {
 	fewest := uint64(total)
 	for _, l := range s.lanes {
@@ -129,9 +132,10 @@ func (s *Session) windDown(total int64) (float64, error) {
 	return float64(fewest) * float64(len(s.lanes)) / float64(max(total, 1)), nil
 }
 
-// A receiver keeps receives posted for a whole session, whatever else goes on.
+// A receiver counts the messages that arrive. Its goroutine, Session.receive, keeps receives posted for the
+// whole session, independently of the sizes and of this end's own requests.
 type receiver struct {
-	arrived chan struct{} // holds a token when there is news
+	arrived chan struct{} // holds a token when messages have arrived
 
 	mu    sync.Mutex
 	meter meter
@@ -177,8 +181,8 @@ func (r *receiver) result(size int) Result {
 	return r.meter.result(size)
 }
 
-// await waits until want messages have arrived, or none has for a while, and
-// returns how many have.
+// await waits until want messages have arrived, or until none has arrived for the duration while. It returns
+// how many have arrived.
 func (r *receiver) await(ctx context.Context, want int64, while time.Duration) int64 {
 	for {
 		r.mu.Lock()

@@ -49,7 +49,9 @@ func (c *cmChannel) postReceive() error {
 func (c *cmChannel) write(ctx context.Context, record []byte) error {
 	err := c.qp.Do(ctx, qp.SendWR{Op: qp.Send, SGL: []mr.Span{mr.Bytes(record)}})
 	if errors.Is(err, transport.ErrClosedByPeer) {
-		return nil // the last record needs no acknowledgement, and after any other comes a read
+		// The peer may leave without acknowledging the last record. After any other record comes a read,
+		// which reports the disconnection.
+		return nil
 	}
 	return stall.Cause(ctx, err)
 }
@@ -74,7 +76,7 @@ func (c *cmChannel) peek(ctx context.Context) error {
 		return stall.Cause(ctx, err)
 	}
 	if err := received[0].Err; err != nil {
-		_ = c.postReceive() // so that the next call fails alike
+		_ = c.postReceive() // this receive will fail too, so the next call does not block
 		return fmt.Errorf("%w: %w", handshake.ErrHungUp, c.qp.Err())
 	}
 	c.peeked = c.buffer[:received[0].Len]
@@ -100,7 +102,7 @@ func (s *Session) dialCM(ctx context.Context, host string, port uint16) (*Sessio
 		const pause = 50 * time.Millisecond
 		giveUp := time.Now().Add(time.Second) // a server may have been started a moment ago
 		if s.channel != nil {
-			giveUp = time.Now().Add(s.patience) // a stock one stops listening while it sets up
+			giveUp = time.Now().Add(s.patience) // a stock server stops listening while it sets up
 		}
 		for ; ; time.Sleep(pause) {
 			qpConn, err := s.dev.Connect(ctx, addr, q, transport.QPConnConfig{Attr: attr})
@@ -120,7 +122,7 @@ func (s *Session) acceptCM(ctx context.Context, port uint16, listening func(port
 	defer l.Close()
 	listening(l.Addr().Port)
 	return s.openCM(ctx, func(ctx context.Context, q *qp.QP, attr qp.Attr) (*transport.QPConn, error) {
-		if s.channel != nil { // only the first connection may take for ever
+		if s.channel != nil { // only the wait for the first connection has no time limit
 			var cancel context.CancelFunc
 			ctx, cancel = s.watch(ctx)
 			defer cancel()

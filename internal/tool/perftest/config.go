@@ -1,5 +1,17 @@
-// Package perftest is either end of the eight benchmarks of the perftest suite,
-// ib_write_bw and its siblings. The other end is the stock tool or this package.
+// Package perftest implements both ends of the eight benchmarks of Linux's perftest suite: ib_write_bw and
+// its siblings, which the comments call the stock tools. The other end is a stock tool or this package.
+//
+// A test posts (queues) requests on queue pairs, which are RDMA's endpoints. Their transport is reliable
+// connected (RC), unreliable connected (UC) or unreliable datagram (UD). A SEND fills a receive, which is a
+// buffer that the peer has posted. A WRITE, a READ or an atomic operation is one-sided: it accesses the
+// peer's memory without involving the peer's program. A SEND or a WRITE may carry an immediate, a 32-bit
+// value for that program, and a WRITE then takes a receive too. The device reports finished work as
+// completions in a completion queue (CQ). A request produces a completion only if it is signalled, and that
+// completion also stands for the requests before it.
+//
+// Beside the measured traffic, the two ends exchange records of fixed size, to agree on options and to keep
+// in step. The records travel over TCP, or over an RDMA connection that the connection manager (CM) sets up.
+// Their order must match the stock tools' exactly.
 package perftest
 
 import (
@@ -29,7 +41,7 @@ const (
 	AtomicLat Test = "atomic_lat"
 )
 
-// Tests lists every test. Two of our own ends name one by its index here.
+// Tests lists every test. When both ends are this package, they name a test by its index here.
 var Tests = []Test{SendBW, WriteBW, ReadBW, AtomicBW, SendLat, WriteLat, ReadLat, AtomicLat}
 
 // Latency reports whether t times one request after another.
@@ -52,8 +64,8 @@ const (
 	maxBuffers    = 8 << 30 // bytes, over all queue pairs
 )
 
-// A Config holds the options, which the stock tools do not exchange: both ends
-// need the same. Start from [Defaults].
+// A Config holds the options, with the stock tools' flag for each. The stock tools do not take options from
+// their peer, so both ends need the same. Start from [Defaults].
 type Config struct {
 	Test          Test
 	Type          qp.Type       // -c
@@ -72,16 +84,16 @@ type Config struct {
 	CM            bool          // -R
 	Gbits         bool          // --report_gbits: the unit of the report that a stock peer prints
 
-	CMRecords bool       // -z: the records go through the connection manager, as with CM they do anyway
+	CMRecords bool       // -z: only the records use the connection manager; -R implies this
 	Reversed  bool       // --reversed: the end that accepts plays the client
 	WithImm   bool       // --write_with_imm, --send_with_imm
 	Group     netip.Addr // -M; with Multicast the default is a fixed one
 	Multicast bool       // -g
 	SRQ       bool       // --use-srq
-	Attr      qp.Attr    // its TrafficClass, HopLimit, Timeout and Retries
+	Attr      qp.Attr    // only TrafficClass, HopLimit, ECN, Timeout and Retries
 	NoReorder bool       // --no_enhanced_reorder, which is only told to the peer
 
-	// These say how requests are posted and reaped. Each 0 is a default.
+	// These fields say how requests are posted and how completions are taken. A zero selects the default.
 	Inline                 int    // -I
 	PostList, RecvPostList int    // -l, --recv_post_list
 	RecvDepth              int    // -r
@@ -93,13 +105,13 @@ type Config struct {
 	Gap                    time.Duration // --latency_gap: between one round and the next
 	KeepSamples            bool          // -H, -U
 
-	// The stock tools lack these two.
+	// The stock tools have no counterpart of these fields.
 	Verify     bool // check every message; it is enough that one end asks
 	Unanswered bool // send_lat and write_lat time a request to its completion, not to an answer
 
-	Interval time.Duration // a latency client starts one request in each; 0 does not wait
+	Interval time.Duration // the period at which a latency client starts requests; 0 does not wait
 
-	// Progress, if set, is called as each size starts and then twice a second.
+	// Progress, if set, is called from another goroutine as each size starts, and then twice a second.
 	Progress func(Progress)
 }
 
@@ -230,7 +242,7 @@ func (c Config) largest() int {
 	return c.Size
 }
 
-// sizes lists the sizes to run. A datagram is cut down to the path MTU.
+// sizes lists the message sizes to run. On UD a message is one packet, so no size exceeds the path MTU.
 func (c Config) sizes(mtu int) []int {
 	largest := c.largest()
 	if c.Type == qp.UD {

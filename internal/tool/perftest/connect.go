@@ -15,11 +15,11 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// qkey is the stock tools' key for datagrams.
+// qkey is the stock tools' key for datagrams. A UD queue pair accepts only datagrams that carry its key.
 const qkey packet.QKey = 0x11111111
 
-// swapKeys trades the keys of the queue pair with that index. It always sends
-// the real ones, since a stock tool overwrites those that it had.
+// swapKeys exchanges the keys of the queue pair with the given index. It sends the real keys even when it
+// serves only as a barrier, because a stock tool overwrites its copy each time.
 func (s *Session) swapKeys(ctx context.Context, index int) (keys, error) {
 	local, buffer := s.Local[index], s.lanes[index].exposed.Remote()
 	ours := keys{
@@ -41,14 +41,14 @@ func (s *Session) swapKeys(ctx context.Context, index int) (keys, error) {
 	return parseKeysText(theirs)
 }
 
-// barrier returns once the peer has reached its own.
+// barrier returns once the peer has reached its matching barrier.
 func (s *Session) barrier(ctx context.Context) error {
 	_, err := s.swapKeys(ctx, 0)
 	return err
 }
 
-// introduce swaps the keys of every queue pair, and passes each of the peer's to
-// use. The stock tools repeat themselves, each test in its own way.
+// introduce exchanges the keys of every queue pair, and calls use with each of the peer's. The stock tools
+// repeat this exchange, in a sequence that differs from test to test, so this end must repeat it too.
 func (s *Session) introduce(ctx context.Context, use func(index int, theirs keys) error) error {
 	all := make([]keys, len(s.lanes))
 	swapAll := func(ctx context.Context) (err error) {
@@ -59,7 +59,8 @@ func (s *Session) introduce(ctx context.Context, use func(index int, theirs keys
 	}
 	useAll := func(context.Context) error {
 		for i, k := range all {
-			// A record has no length, so it is for the peer to refuse what does not fit.
+			// The keys do not give the buffer's length, so it is left to the peer to refuse what does not
+			// fit.
 			s.lanes[i].remote = mr.Remote{Addr: k.Addr, Key: packet.RKeyFromUint32(k.RKey), Length: math.MaxUint64 - k.Addr}
 			if err := use(i, k); err != nil {
 				return err
@@ -98,7 +99,8 @@ func (s *Session) connectByHand(ctx context.Context) error {
 		case qp.UC:
 			attr.Timeout, attr.Retries = nil, nil
 		default:
-			// A stock tool serves as many READs as it states, and issues as many as we do.
+			// A stock tool serves as many READs at once as its keys state, and issues as many as our keys
+			// state.
 			attr.ResponderDepth = new(s.Config.Outstanding)
 			attr.InitiatorDepth = new(int(min(uint32(s.mostOutstanding), k.Outstanding)))
 		}
@@ -106,7 +108,8 @@ func (s *Session) connectByHand(ctx context.Context) error {
 	})
 }
 
-// peerIn returns the address in a peer's keys. Only our own ends mean a port by their LID.
+// peerIn returns the address in a peer's keys. The LID field holds a UDP port only if the peer is this
+// package.
 func (s *Session) peerIn(k keys) (netip.AddrPort, error) {
 	if !s.ownPeer {
 		k.LID = 0
@@ -131,7 +134,8 @@ func (s *Session) connectDatagrams(l *lane, source netip.Addr, peer qp.Endpoint)
 	return err
 }
 
-// defaultGroup returns the multicast group for a receiver at an address. The stock tools' own would not leave the host.
+// defaultGroup returns the multicast group for a receiver at source. It differs from the stock tools'
+// default, whose packets would not leave the host.
 func defaultGroup(source netip.Addr) netip.Addr {
 	if source.Is4() {
 		return netip.MustParseAddr("239.192.201.133")

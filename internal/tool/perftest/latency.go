@@ -9,7 +9,8 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// A rally is a latency test at one size.
+// A rally is the state of a latency test at one size. Each round is one request, or one message and its
+// answer.
 type rally struct {
 	*lane
 	session     *Session
@@ -18,12 +19,13 @@ type rally struct {
 
 	start  time.Time
 	rounds int64
-	ended  time.Duration // the last round, since start
+	ended  time.Duration // when the last round ended, measured from start
 	rtt    *Latencies
 }
 
-// marks holds every byte at its own index. A write_lat message takes its last
-// byte from here, so that no memory changes under a request that is outstanding.
+// marks holds every byte value at its own index. In write_lat, the peer detects a WRITE by its last byte, the
+// mark, which changes each round. A message takes that byte from here, so that no memory changes under a
+// request that is outstanding.
 var marks = func() (all [256]byte) {
 	for i := range all {
 		all[i] = byte(i)
@@ -57,7 +59,7 @@ func (r *rally) pace() time.Duration {
 	return time.Since(r.start)
 }
 
-// note takes the time of the round that has just ended, unless that lies in a margin.
+// note records the duration of the round that has just ended, unless the round overlaps a Config.Margin.
 func (r *rally) note(began time.Duration) {
 	c := &r.session.Config
 	if c.Duration > 0 && c.Margin > 0 && (began < c.Margin || r.ended > c.Duration-c.Margin) {
@@ -140,7 +142,7 @@ func (r *rally) open(ctx context.Context) error {
 	return nil
 }
 
-// answer is the loop of the other end.
+// answer is the loop of the end that receives first.
 func (r *rally) answer(ctx context.Context) error {
 	for more := true; more; {
 		if err := r.await(ctx); err != nil {
@@ -200,7 +202,7 @@ func (r *rally) awaitMark(ctx context.Context) (err error) {
 	return err
 }
 
-// drainTo waits until no more than that many requests are outstanding.
+// drainTo waits until at most the given number of requests are outstanding.
 func (r *rally) drainTo(ctx context.Context, outstanding uint64) (err error) {
 	for r.posted-r.done > outstanding && err == nil {
 		err = r.reap(ctx)
@@ -208,7 +210,7 @@ func (r *rally) drainTo(ctx context.Context, outstanding uint64) (err error) {
 	return err
 }
 
-// reap waits for completions of either kind.
+// reap waits for completions, of requests or of receives, and handles them.
 func (r *rally) reap(ctx context.Context) error {
 	n, err := r.session.sendCQ.Wait(ctx, r.completions[:])
 	for i := 0; i < n && err == nil; i++ {

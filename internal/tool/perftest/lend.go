@@ -7,9 +7,9 @@ import (
 	"time"
 )
 
-// lend is the server of a one-sided bandwidth test. It hears nothing between sizes, and is told only
-// of the last. A client that runs until it is stopped tells nothing of use, so the server then goes
-// by the packets that it has counted itself.
+// lend runs the server of a one-sided bandwidth test, which only lends its memory. The client sends no record
+// between sizes, and reports only the last size. A client that runs until it is stopped reports nothing of
+// use, so the server then estimates the figures from its own packet counters.
 func (s *Session) lend(ctx context.Context) (unreported Result, _ error) {
 	var (
 		observer sync.WaitGroup
@@ -32,7 +32,8 @@ func (s *Session) lend(ctx context.Context) (unreported Result, _ error) {
 	return Result{}, nil
 }
 
-// observe works out the messages that the device has served until ctx ends, from its first packet to its last.
+// observe estimates from the device's packet counters how many messages it serves until ctx ends. It measures
+// the rate from the first packet to the last.
 func (s *Session) observe(ctx context.Context) Result {
 	const step = 10 * time.Millisecond
 	packets := func() int64 {

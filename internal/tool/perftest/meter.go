@@ -24,20 +24,20 @@ type meter struct {
 	from, until time.Duration
 	first, last tally
 
-	// With a period, lap is told of each.
+	// If period is set, lap is called at the end of each period. The current period began at lapping.
 	period  time.Duration
 	lap     func(start, end tally)
 	lapping tally
 }
 
-// newMeter returns one that starts now.
+// newMeter returns a meter that starts now.
 func (s *Session) newMeter(size int) meter {
 	m, c := meter{start: time.Now()}, &s.Config
 	switch {
 	case c.Infinite:
 		m.period, m.lap = c.period(), func(start, end tally) {
 			r := end.since(start, size)
-			if c.Bidirectional { // the ends tell each other nothing, so the stock tools double their own rate too
+			if c.Bidirectional { // the ends swap no reports here, so double our own rate, as the stock tools do
 				r.Own, r.Other, r.Rate, r.PeakRate = r.Rate, r.Rate, 2*r.Rate, 2*r.Rate
 			}
 			s.report(r)

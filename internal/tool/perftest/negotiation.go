@@ -9,8 +9,8 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// A negotiation is the record of 320 bytes in which version 6.28 states its options. It gives up
-// unless the peer's are the same.
+// A negotiation is the record of 320 bytes in which perftest 6.28 states its options. That version gives up
+// unless the peer's options are the same.
 type negotiation struct {
 	Method, Connection, Verb, Bandwidth, FetchAdd, Timed, MiB uint32
 	_                                                         uint32
@@ -34,9 +34,9 @@ func flag(on bool) uint32 {
 	return 0
 }
 
-// negotiation returns the record for a run whose largest message has a size.
+// negotiation returns the record for a run whose largest message has size bytes.
 func (c Config) negotiation(size, mostReads int) negotiation {
-	const send, write, read, atomic = 0, 2, 4, 5 // each of the first two is followed by its form with an immediate
+	const send, write, read, atomic = 0, 2, 4, 5 // send and write with an immediate are 1 and 3
 	n := negotiation{
 		Method: flag(c.AllSizes) + 2*flag(c.Infinite), Connection: uint32(c.Type - qp.RC), Verb: read,
 		Bandwidth: flag(!c.Test.Latency()), FetchAdd: flag(c.Test.Atomic() && !c.CompareSwap),

@@ -8,19 +8,19 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// A RateLimit bounds what all queue pairs post together. The zero RateLimit does not.
+// A RateLimit bounds the rate at which all queue pairs together post requests. The zero value sets no limit.
 type RateLimit struct {
 	Rate     float64 // bytes a second
 	Messages bool    // Rate counts messages instead
 	Burst    int     // messages that leave together; default 1
 }
 
-// A pacer lets a burst go whenever the rate has paid for the one before.
+// A pacer enforces a RateLimit. It allows burst number n at n times burstTime after the start.
 type pacer struct {
 	start        time.Time
 	burst, spent uint64
 	burstTime    float64 // in seconds
-	turn         int     // the lane that is offered the next
+	turn         int     // rotates through the lanes, so that they share the rate
 }
 
 func (l RateLimit) newPacer(size int) *pacer {
@@ -48,7 +48,8 @@ func (p *pacer) take(n uint64) bool {
 	return true
 }
 
-// awaitCompletions returns none if it has only posted what has fallen due.
+// awaitCompletions waits for completions of requests. Under a rate limit it also wakes when the next burst is
+// due, posts that burst, and returns no completions.
 func (s *Session) awaitCompletions(ctx context.Context, completions []qp.Completion) (int, error) {
 	p := s.lanes[0].pacer
 	if p == nil || p.wait() <= 0 && !s.hasIdleLane() {
@@ -69,7 +70,8 @@ func (s *Session) awaitCompletions(ctx context.Context, completions []qp.Complet
 	return 0, nil
 }
 
-// hasIdleLane reports whether one has requests left, and none whose completion would post them.
+// hasIdleLane reports whether some lane has requests left to post, but none outstanding. No completion will
+// then prompt it to post.
 func (s *Session) hasIdleLane() bool {
 	for _, l := range s.lanes {
 		if l.done == l.posted && l.posted < l.limit {

@@ -13,29 +13,33 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// We claim a version that no later one negotiates with, but for 6.28, which always does. A stock
-// tool stops reading at the NUL, and our own end finds its mark behind that.
+// ourVersion is the first record that we send. It claims a version so old that later stock tools do not
+// negotiate options with it, except for 6.28, which always does. A stock tool stops reading at the NUL, and
+// this package recognises itself by the text after it.
 const ourVersion = "6.06\x00roce 1\x00\x00\x00\x00\x00"
 
-// The stock tools tell each other apart by these numbers.
+// These are the version numbers that stock tools send, and on which their protocol depends.
 const (
 	oldestVersion      = 5.70
 	negotiatingVersion = 6.28 // release 26.01
 	longerKeysVersion  = 6.29 // release 26.04
 )
 
-// What the stock tools assume of a host, unless the peer names more.
+// The stock tools assume these page and cache line sizes, unless the peer names larger ones. We refuse pages
+// larger than maxPageSize.
 const (
 	pageSize      = 4096
 	cacheLineSize = 64
 	maxPageSize   = 1 << 20
 )
 
-// mtus are the path MTUs, which records number from 1.
+// mtus lists the path MTUs, which are the possible limits on a packet's payload. Records number them from 1.
 var mtus = []int{256, 512, 1024, 2048, 4096}
 
-// keys describes a queue pair and its buffer. Swapping it is also the barrier.
-// The fields are in the order and sizes of its binary form, which -R uses.
+// keys is the record that describes a queue pair and its buffer. LID and GID are the address, QPN is the
+// queue pair's number, and PSN is its first packet sequence number. RKey and Addr give access to the buffer.
+// Exchanging keys also serves as the barrier. The fields have the order and sizes of the record's binary
+// form, which -R and -z use.
 type keys struct {
 	LID, Outstanding, QPN, PSN, RKey uint32
 	_                                uint32
@@ -84,7 +88,7 @@ func parseKeysText(b []byte) (k keys, err error) {
 
 const sameOptions = "do both ends run the same test with the same options?"
 
-// options is what two of our own ends tell each other, to find a mismatch at once.
+// options is the record that the ends exchange when both are this package, to find a mismatch at once.
 type options struct {
 	Test                                        uint8
 	Type                                        qp.Type
@@ -151,7 +155,7 @@ func encode[T any](value T) []byte {
 	return b
 }
 
-// decode undoes encode, given as many bytes.
+// decode is the inverse of encode. The slice b must be long enough for a T.
 func decode[T any](b []byte) (value T) {
 	_, _ = binary.Decode(b, binary.BigEndian, &value) // as in encode
 	return value

@@ -14,8 +14,8 @@ type Result struct {
 	Rate     float64 // messages a second
 	PeakRate float64 // the same over the best stretch of at least peakStretch
 
-	// Slowest is the messages of the queue pair that had completed the fewest when
-	// the time was up, as a share of the mean. It is set only with a Duration.
+	// Slowest shows how fairly the queue pairs were served. It is the fewest messages that any of them had
+	// completed when the time was up, divided by their mean. It is set only with a Duration.
 	Slowest float64
 
 	// Own and Other are the message rates that make up Rate in a bidirectional test.
@@ -50,8 +50,8 @@ type Progress struct {
 	Elapsed time.Duration
 }
 
-// Latencies is a distribution of times, in bounded memory. Its percentiles are
-// within 0.05%; the rest is exact.
+// Latencies is a distribution of times, in bounded memory. Its percentiles are accurate to 0.05%, and its
+// other figures are exact.
 type Latencies struct {
 	Min, Max time.Duration
 	Samples  []time.Duration // all of them in order, only with Config.KeepSamples
@@ -61,7 +61,8 @@ type Latencies struct {
 	buckets      [(longestBits - precisionBits + 1) << precisionBits]uint64
 }
 
-// A bucket holds the times that agree in the bits after their first.
+// A bucket holds the times, in nanoseconds, that have the same highest set bit and the same precisionBits
+// bits after it.
 const (
 	precisionBits = 10
 	longestBits   = 40 // 18 minutes
@@ -80,7 +81,7 @@ func (l *Latencies) add(d time.Duration) {
 	l.buckets[dropped<<precisionBits+int(ns>>dropped)]++
 }
 
-// Percentile returns the least time that p percent of all do not exceed.
+// Percentile returns the shortest time that p percent of the recorded times do not exceed.
 func (l *Latencies) Percentile(p float64) time.Duration {
 	rank, seen := uint64(math.Ceil(p*float64(l.count)/100)), uint64(0)
 	for i, n := range l.buckets[:] {

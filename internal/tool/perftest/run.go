@@ -14,12 +14,12 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// grace is how long packets may trail the record that says they were sent.
+// grace is how long after a record the packets that were sent before it may still arrive.
 const grace = 200 * time.Millisecond
 
-// Run runs the test and ends the session. It calls report for each size of which
-// this end learns the figures, and with what it had measured if ctx ends early. An
-// Infinite run ends without an error when ctx does, or when the peer leaves.
+// Run runs the test and ends the session. It calls report for each size whose figures this end learns. If ctx
+// ends early, it reports what it has measured so far. Calls of report may come from another goroutine, but
+// never overlap. An Infinite run ends without an error when ctx ends, or when the peer leaves.
 func (s *Session) Run(ctx context.Context, report func(Result)) error {
 	defer s.channel.close()
 	var helpers sync.WaitGroup
@@ -31,14 +31,15 @@ func (s *Session) Run(ctx context.Context, report func(Result)) error {
 		report(r)
 	}
 	if s.Config.Infinite && (s.isClient || s.Config.Bidirectional) {
-		ctx = context.WithoutCancel(ctx) // so that it can part from its peer in good order
+		ctx = context.WithoutCancel(ctx) // so that this end can still take leave of its peer
 	}
 	running, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	if s.recvCQ != nil {
 		s.receiver = &receiver{arrived: make(chan struct{}, 1), meter: meter{start: time.Now()}}
 		helpers.Go(func() {
-			// A flush is a peer's disconnection, which may overtake its last record.
+			// A receive fails with Flushed when the peer disconnects. That is no error here, since the
+			// disconnection may overtake the peer's last record.
 			if err := s.receive(running); !errors.Is(err, qp.Flushed) {
 				stop(err)
 			}
@@ -71,14 +72,15 @@ func (s *Session) explain(ctx context.Context, err error) error {
 	return stall.Cause(ctx, err)
 }
 
-// misfit reports whether a request did not suit the buffer that it met.
+// misfit reports whether err means that a request did not fit the buffer that it was aimed at, which suggests
+// that the two ends have different options.
 func misfit(err error) bool {
 	return errors.Is(err, qp.RemoteAccessError) || errors.Is(err, qp.RemoteInvalidRequest) ||
 		errors.Is(err, qp.LocalAccessError) || errors.Is(err, qp.LocalLengthError)
 }
 
-// runSizes follows the stock tools' order of exchanges. With an error it returns
-// what had been measured and not reported.
+// runSizes runs every size, with the records in the stock tools' order. With an error it returns the result
+// that had been measured but not yet reported.
 func (s *Session) runSizes(ctx context.Context) (r Result, err error) {
 	c := s.Config
 	if !s.isClient && !c.consumes() && !c.symmetric() && !c.Verify {
@@ -180,10 +182,11 @@ func (s *Session) serve(ctx context.Context, size int) (Result, error) {
 	return s.receiver.result(size), err
 }
 
-// guard returns, with the reason, when it is no use waiting for the peer.
+// guard watches the peer during a measurement. It returns the reason once the peer has hung up or gone quiet,
+// or ctx has ended.
 func (s *Session) guard(ctx context.Context) error {
 	c := s.Config
-	if c.Type == qp.RC || c.pingPong() { // otherwise nothing comes back
+	if c.Type == qp.RC || c.pingPong() { // in other tests no packets come back, so silence is normal
 		var cancel context.CancelFunc
 		ctx, cancel = s.watch(ctx)
 		defer cancel()
@@ -195,8 +198,8 @@ func (s *Session) guard(ctx context.Context) error {
 	var linger <-chan time.Time
 	switch {
 	case err != nil && (s.ownPeer || c.Test != WriteLat):
-		linger = time.After(grace) // a NAK would tell more
-	case err != nil: // a stock write_lat leaves without a word, perhaps by an earlier clock
+		linger = time.After(grace) // a negative acknowledgement may yet bring a better explanation
+	case err != nil: // a stock write_lat just hangs up when its own time is up, perhaps before ours
 		linger = time.After(s.patience / 10)
 	}
 	select {
@@ -223,7 +226,7 @@ func (s *Session) showProgress(ctx context.Context, size int, active bool) {
 	}
 }
 
-// confirm returns once both ends have checked all that the other sent.
+// confirm returns once each end has checked all that the other sent.
 func (s *Session) confirm(ctx context.Context, sent int64) error {
 	want, err := swapValue(ctx, s, sent)
 	if err != nil {
@@ -260,8 +263,8 @@ func (s *Session) addOtherDirection(ctx context.Context, ours Result) (_ Result,
 
 var errNonsense = errors.New("the peer's report makes no sense; " + sameOptions)
 
-// swapReports trades results. The bandwidths are in whichever unit their sender
-// prints, so ours go by the message rate.
+// swapReports exchanges results. A report's bandwidths are in whichever unit its sender prints, so we use the
+// peer's message rate, and take only the ratio of peak to mean from its bandwidths.
 func (s *Session) swapReports(ctx context.Context, ours Result) (theirs Result, err error) {
 	gbits := s.Config.Gbits
 	fields := []uint64{
@@ -275,7 +278,7 @@ func (s *Session) swapReports(ctx context.Context, ours Result) (theirs Result, 
 		}
 	}
 	if s.isClient && !s.Config.Bidirectional {
-		return theirs, nil // a stock server sends whatever its stack held
+		return theirs, nil // a stock server's report is uninitialised memory
 	}
 	peak, mean, rate := math.Float64frombits(fields[2]), math.Float64frombits(fields[3]), math.Float64frombits(fields[4])*1e6
 	theirs = Result{Size: int(fields[0]), Iters: int64(fields[1]), Rate: rate, PeakRate: rate}
@@ -288,19 +291,19 @@ func (s *Session) swapReports(ctx context.Context, ours Result) (theirs Result, 
 	return theirs, nil
 }
 
-// finish parts from the peer, so that neither end leaves while the other may
-// still need an acknowledgement.
+// finish ends the run in step with the peer, so that neither end leaves while the other may still need an
+// acknowledgement.
 func (s *Session) finish(ctx context.Context) error {
 	switch c := s.Config; {
-	case c.Infinite && (c.consumes() || c.Bidirectional): // the stock tools have no end for these
+	case c.Infinite && (c.consumes() || c.Bidirectional): // the stock tools have no closing records for these
 		return nil
 	case c.Test == WriteLat && !s.ownPeer:
-		if c.CM && !s.dialled { // from release 24.04 on, its client waits for the server to disconnect
+		if c.CM && !s.dialled { // from release 24.04 on, a stock client waits for us to disconnect
 			var cancel context.CancelFunc
 			ctx, cancel = context.WithTimeout(ctx, grace)
 			defer cancel()
 		}
-		_ = s.awaitPeer(ctx) // it says nothing, and hangs up
+		_ = s.awaitPeer(ctx) // the stock tool sends no record, and only hangs up
 		return nil
 	}
 	if err := s.barrier(ctx); err != nil {

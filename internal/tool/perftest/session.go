@@ -16,23 +16,22 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// A Session is one end of a test, connected and ready to run. It needs a device
-// to itself, whose traffic it takes as the sign that the peer is alive, and its
-// queue pairs last until that closes.
+// A Session is one end of a test, connected and ready to run. It needs a device to itself, because it takes
+// any traffic on the device as a sign that the peer is alive. Its queue pairs last until the device closes.
 type Session struct {
 	Config        Config        // with the MTU, the outstanding reads and Verify as agreed
 	Local, Remote []qp.Endpoint // of each queue pair
 
 	dev      *transport.Device
 	channel  channel
-	dialled  bool    // this end speaks first
-	isClient bool    // and makes the requests, unless the run is reversed
+	dialled  bool    // this end has dialled, and so writes first in each exchange
+	isClient bool    // this end makes the requests; equal to dialled unless the run is reversed
 	version  float64 // of the peer
 	ownPeer  bool    // the other end is this package, not a stock tool
 	patience time.Duration
-	pageSize int // the least that a stock peer expects of a buffer
+	pageSize int // the smallest buffer that a stock peer expects
 	sizes    []int
-	group    netip.Addr // that this end receives, if any
+	group    netip.Addr // the multicast group that this end has joined, if any
 
 	mostOutstanding int             // READs that this end would issue
 	interrupted     context.Context // ends an Infinite run
@@ -44,7 +43,8 @@ type Session struct {
 	done           atomic.Int64 // messages of the current size, for Progress
 }
 
-// Dial connects to the server on a TCP port or, with Config.CM, a service port.
+// Dial connects to a server. The port is a TCP port or, with Config.CM or Config.CMRecords, a service port of
+// the connection manager.
 func Dial(ctx context.Context, dev *transport.Device, host string, port uint16, cfg Config) (*Session, error) {
 	s, err := newSession(dev, cfg, true)
 	if err != nil {
@@ -60,8 +60,8 @@ func Dial(ctx context.Context, dev *transport.Device, host string, port uint16, 
 	return s.open(ctx, &tcpChannel{Conn: conn}, s.connectByHand)
 }
 
-// Accept waits for one client. It calls listening with the port, which it picks
-// if that is 0, once a client can connect.
+// Accept waits for one client. If port is 0, it picks a free port. It calls listening with the port once a
+// client can connect.
 func Accept(ctx context.Context, dev *transport.Device, port uint16, cfg Config, listening func(port uint16)) (*Session, error) {
 	s, err := newSession(dev, cfg, false)
 	if err != nil {
@@ -146,14 +146,15 @@ func swapValue[T any](ctx context.Context, s *Session, ours T) (T, error) {
 	return decode[T](theirs), err
 }
 
-// awaitPeer waits, for as long as packets arrive, until the peer's next record.
+// awaitPeer waits until the peer's next record begins. It gives up if RDMA packets stop arriving meanwhile.
 func (s *Session) awaitPeer(ctx context.Context) error {
 	ctx, cancel := s.watch(ctx)
 	defer cancel()
 	return s.channel.peek(ctx)
 }
 
-// safeOutstanding is how many READs every NIC allows. A stock tool takes on what we state without a check.
+// safeOutstanding is how many outstanding READs every NIC allows. A stock tool adopts the number that we
+// state, without checking it against its own device.
 const safeOutstanding = 16
 
 func (s *Session) greet(ctx context.Context) error {
@@ -187,7 +188,9 @@ func (s *Session) agreeOnBuffers(ctx context.Context) error {
 
 func (s *Session) agreeOnMTU(ctx context.Context) error {
 	limit := s.dev.Port().MTU
-	if local, remote := s.channel.ends(); s.dev.Addr().Addr().IsUnspecified() || s.dev.Addr().Addr() == local { // or TCP runs on another network
+	// The channel's route gives the MTU only if the device has its address. Otherwise TCP runs on another
+	// network than RDMA.
+	if local, remote := s.channel.ends(); s.dev.Addr().Addr().IsUnspecified() || s.dev.Addr().Addr() == local {
 		if route, err := s.dev.RouteFrom(local, remote); err == nil {
 			limit = route.MTU
 		}
@@ -240,7 +243,7 @@ func (s *Session) source(ctx context.Context) (netip.AddrPort, error) {
 	local, remote := s.channel.ends()
 	peer := remote
 	if tcp, ok := s.channel.(*tcpChannel); ok && !s.dialled {
-		// The client's GID may be of another family than its TCP connection.
+		// The client's RDMA address may be of another IP version than its TCP connection.
 		var err error
 		if peer, err = s.previewPeer(ctx, tcp); err != nil {
 			return addr, err

@@ -8,8 +8,8 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// With Verify, message n starts n modulo shifts bytes into the pattern. That is
-// a prime above the number of slots, so stale data never passes for new.
+// With Verify, message n starts at offset n modulo shifts in the pattern. The value is a prime above the
+// number of slots, so that the stale data in a slot never passes for a new message.
 const shifts = 1021
 
 func (y *layout) shift(n uint64) int {

@@ -14,7 +14,7 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// pageSize is how often a stock server with -c expects a zero.
+// A stock server that runs with -c checks that every pageSize-th byte of a message is zero.
 const pageSize = 4096
 
 // An exchange is the state of a run. The server echoes each message, as the stock
@@ -121,7 +121,7 @@ func (x *exchange) check(message []byte) error {
 		if !bytes.Equal(message, x.ping) {
 			return errors.New("the reply differs from what was sent")
 		}
-		clear(message) // so that it cannot pass for the next reply
+		clear(message) // so that stale data cannot pass for the next reply
 		return nil
 	}
 	for i := 0; i < len(message); i += pageSize {

@@ -1,5 +1,10 @@
-// Package pingpong is either end of ibv_rc_pingpong and its UC, UD and SRQ
-// siblings.
+// Package pingpong implements both ends of ibv_rc_pingpong and its UC, UD and SRQ siblings. These "stock
+// tools" are test programs of Linux's libibverbs, which bounce a message between two queue pairs.
+//
+// A queue pair is an RDMA endpoint. Its transport is reliable connected (RC), unreliable connected (UC) or
+// unreliable datagram (UD). An incoming message fills a receive, which is a buffer that the program has
+// posted (queued) in advance. Several queue pairs can take their receives from one shared receive queue
+// (SRQ). The device reports each finished send or receive as a completion, in a completion queue (CQ).
 package pingpong
 
 import (
@@ -30,10 +35,10 @@ const (
 
 var transports = map[Type]qp.Type{RC: qp.RC, UC: qp.UC, UD: qp.UD, SRQ: qp.RC}
 
-// qkey is ibv_ud_pingpong's.
+// qkey is the key that ibv_ud_pingpong uses. A UD queue pair accepts only datagrams that carry its key.
 const qkey packet.QKey = 0x11111111
 
-// DefaultQueuePairs is how many ibv_srq_pingpong has.
+// DefaultQueuePairs is how many queue pairs ibv_srq_pingpong uses by default.
 const DefaultQueuePairs = 16
 
 // A Config holds the options. They are not exchanged, so both ends need the same.
@@ -46,7 +51,7 @@ type Config struct {
 
 	QueuePairs int // of an SRQ client; default [DefaultQueuePairs]
 
-	Patience time.Duration // with a silent peer; default [handshake.Patience]
+	Patience time.Duration // how long a peer may stay silent; default [handshake.Patience]
 }
 
 // Validate says what is wrong with c, in terms of the command's flags.
@@ -66,7 +71,8 @@ func (c Config) Validate() error {
 	return nil
 }
 
-// Fit says why c cannot run on a link with a largest path MTU, so that it need not make a peer hang up.
+// Fit returns an error if c cannot run on a link whose packets carry at most mtu bytes of payload. Calling it
+// before the handshake reports the problem without making a peer fail too.
 func (c Config) Fit(mtu int) error {
 	switch {
 	case c.Type == UD && c.Size > mtu:
@@ -77,7 +83,8 @@ func (c Config) Fit(mtu int) error {
 	return nil
 }
 
-// A Session is one end of a run. Its queue pairs last until the device closes.
+// A Session is one end of a run. Its queue pairs last until the device closes. It is not safe for concurrent
+// use.
 type Session struct {
 	Local, Remote []qp.Endpoint
 
@@ -114,7 +121,8 @@ func newSession(dev *transport.Device, cfg Config, isClient bool) (s *Session, r
 	return s, records
 }
 
-// Client shakes hands with the server at the other end of conn.
+// Client exchanges addresses with the server at the other end of conn, and connects the queue pairs. The
+// caller closes conn.
 func Client(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cfg Config) (*Session, error) {
 	s, records := newSession(dev, cfg, true)
 	source := dev.Addr()
@@ -143,7 +151,8 @@ func Client(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cf
 	return s, conn.Write(ctx, []byte(done))
 }
 
-// Server shakes hands with the client at the other end of conn.
+// Server exchanges addresses with the client at the other end of conn, and connects the queue pairs. The
+// caller closes conn.
 func Server(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cfg Config) (_ *Session, err error) {
 	s, records := newSession(dev, cfg, false)
 	if s.Remote, err = readEndpoints(ctx, conn, records, s.cfg.Patience); err != nil {

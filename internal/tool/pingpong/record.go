@@ -16,13 +16,14 @@ import (
 
 const (
 	recordLen  = 52
-	srqRecords = 256 // however many queue pairs there are
+	srqRecords = 256 // ibv_srq_pingpong sends this many, however many queue pairs it has
 	done       = "done\x00"
 )
 
 var recordSyntax = regexp.MustCompile(`^([[:xdigit:]]{4}):([[:xdigit:]]{6}):([[:xdigit:]]{6}):([[:xdigit:]]{32})\x00$`)
 
-// A record describes one queue pair. The zero record is a spare one.
+// A record describes one queue pair: its address (lid and gid), its number, and its first packet sequence
+// number. The zero record fills an unused place.
 type record struct {
 	lid uint16
 	qpn packet.QPN
@@ -61,7 +62,8 @@ func writeEndpoints(ctx context.Context, conn *handshake.Conn, endpoints []qp.En
 	return conn.Write(ctx, all)
 }
 
-// readEndpoints returns at least one endpoint.
+// readEndpoints reads the peer's records, and leaves out the unused ones. On success it returns at least one
+// endpoint.
 func readEndpoints(ctx context.Context, conn *handshake.Conn, records int, patience time.Duration) (endpoints []qp.Endpoint, _ error) {
 	b := make([]byte, recordLen)
 	for i := range records {

@@ -1,5 +1,9 @@
-// Package rping is either end of librdmacm's rping. In each ping the server READs
-// a text from the client, and WRITEs it back.
+// Package rping implements both ends of rping, the test program of Linux's librdmacm (the "stock tool").
+//
+// The ends connect their queue pairs, which are RDMA's endpoints, through the connection manager, without
+// TCP. In each ping the client sends a descriptor of a buffer, which is its address, key and length. The
+// server fetches a text from that buffer with an RDMA READ. The client then sends the descriptor of a second
+// buffer, and the server puts the text there with an RDMA WRITE.
 package rping
 
 import (
@@ -17,7 +21,7 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// DefaultPort is the stock tool's service port.
+// DefaultPort is the stock tool's service port, which is a port of the connection manager and not of UDP.
 const DefaultPort = 7174
 
 // MaxSize bounds what a client can make a server allocate. The stock tool stops
@@ -29,12 +33,12 @@ type Config struct {
 	Size     int
 	Count    int // 0 for no end
 	Validate bool
-	OnPing   func(text []byte) // if set, is shown each text, without its NUL
+	OnPing   func(text []byte) // if set, is called with each text, without its NUL
 
-	Patience time.Duration // with a silent peer; default [handshake.Patience]
+	Patience time.Duration // how long a peer may stay silent; default [handshake.Patience]
 }
 
-// A Result is what was done, even if an error followed.
+// A Result says what was done. It is valid even when it is returned with an error.
 type Result struct {
 	Conn    transport.ConnInfo
 	Pings   int
@@ -61,7 +65,7 @@ type end struct {
 	inbox [mr.RemoteLen]byte
 }
 
-// connConfig has the stock tool's READ depths.
+// connConfig allows one outstanding READ in each direction, as the stock tool does.
 var connConfig = transport.QPConnConfig{Attr: qp.Attr{InitiatorDepth: new(1), ResponderDepth: new(1)}}
 
 func newEnd(dev *transport.Device, cfg Config) (e *end, err error) {
@@ -80,7 +84,7 @@ func newEnd(dev *transport.Device, cfg Config) (e *end, err error) {
 }
 
 func (e *end) destroy() {
-	_, _ = e.qp.Destroy(), e.cq.Destroy() // which fail only if they are gone already
+	_, _ = e.qp.Destroy(), e.cq.Destroy() // these fail only if the objects are gone already
 }
 
 func (e *end) postReceive() error {
@@ -88,7 +92,8 @@ func (e *end) postReceive() error {
 	return err
 }
 
-// receive waits for a message. All have the form of a descriptor.
+// receive waits for a message. Every message has the form of a descriptor, even the server's, which only tell
+// the client to go on.
 func (e *end) receive(ctx context.Context) (r mr.Remote, err error) {
 	var c [1]qp.Completion
 	if _, err := e.cq.Wait(ctx, c[:]); err != nil || c[0].Err != nil {
@@ -119,7 +124,7 @@ func (e *end) show(data []byte) {
 	}
 }
 
-// repeat pings until count is reached, if that is not 0, or something fails.
+// repeat pings until it has done count pings or something fails. A count of 0 sets no limit.
 func (e *end) repeat(ctx context.Context, qpConn *transport.QPConn, count int, ping func(context.Context, *int) error) (Result, error) {
 	defer qpConn.Close()
 	ctx, stop := stall.Watch(ctx, e.Patience, func() qp.Counters { return e.qp.Stats().Counters })

@@ -14,7 +14,7 @@ import (
 
 type server struct{ *end }
 
-// Serve answers the first client of l until that disconnects, and closes l.
+// Serve accepts the first client of l, closes l, and answers that client until it disconnects.
 func Serve(ctx context.Context, dev *transport.Device, l *transport.Listener, cfg Config) (Result, error) {
 	request, err := l.Request(ctx)
 	if err != nil {
@@ -23,7 +23,8 @@ func Serve(ctx context.Context, dev *transport.Device, l *transport.Listener, cf
 	return serve(ctx, dev, request, cfg, l.Close)
 }
 
-// ServeAll answers any number of clients at once, until ctx ends. It calls ended for each, from any goroutine.
+// ServeAll answers any number of clients at once, until ctx ends. It calls ended when each client is done,
+// possibly from several goroutines at once.
 func ServeAll(ctx context.Context, dev *transport.Device, l *transport.Listener, cfg Config, ended func(Result, error)) error {
 	var clients sync.WaitGroup
 	defer clients.Wait()
@@ -78,7 +79,7 @@ func (s server) ping(ctx context.Context, pings *int) error {
 	if err := s.do(ctx, qp.Write, data, sink); err != nil {
 		return err
 	}
-	*pings++ // now, since the client may leave before it acknowledges what follows
+	*pings++ // counted now, since the client may leave without acknowledging the next message
 	return s.send(ctx, mr.Remote{})
 }
 

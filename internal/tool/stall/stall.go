@@ -1,5 +1,6 @@
-// Package stall ends a wait for a peer that has gone quiet. The stock tools'
-// protocols have no such limit, and a receive alone never fails.
+// Package stall ends a wait for a peer that has gone quiet. The protocols of the stock RDMA tools (rping,
+// ibv_rc_pingpong, perftest) have no time limit of their own. RDMA notices a dead peer only when it sends, so
+// a program that only waits to receive would wait for ever.
 package stall
 
 import (
@@ -12,8 +13,9 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// Watch returns a context that ends, with a cause, once counters has shown no
-// progress for about patience. A long message is progress while it arrives.
+// Watch returns a context that ends, with a cause, once counters has shown no progress for about patience.
+// Progress is counted in packets, so a long message that is still arriving counts. Watch calls counters from
+// another goroutine.
 func Watch(ctx context.Context, patience time.Duration, counters func() qp.Counters) (context.Context, context.CancelFunc) {
 	const looks = 10
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -36,8 +38,8 @@ func Watch(ctx context.Context, patience time.Duration, counters func() qp.Count
 	return ctx, func() { cancel(nil) }
 }
 
-// Cause returns why ctx ended, in place of the error that this provoked. While
-// ctx lasts, or if err is nil, it returns err.
+// Cause returns the reason why ctx ended in place of err, which is taken to be a consequence of that end. If
+// ctx has not ended, or if err is nil, Cause returns err.
 func Cause(ctx context.Context, err error) error {
 	if err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)
@@ -45,7 +47,8 @@ func Cause(ctx context.Context, err error) error {
 	return err
 }
 
-// progress leaves out RNR NAKs, which a stuck peer sends for ever.
+// progress counts the packets received, apart from RNR (receiver not ready) NAKs. A stuck peer, which has no
+// buffer for our message, sends those for ever.
 func progress(c qp.Counters) uint64 { return c.PacketsReceived - c.RNRWaits }
 
 func silence(patience time.Duration, c qp.Counters) error {
