@@ -7,12 +7,14 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"golang.org/x/sys/cpu"
+
+	"github.com/goroce/roce/internal/dev/emulator"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
@@ -42,7 +44,7 @@ func newSide(dev *transport.Device, shared bool) *side {
 
 func openUDP(t testing.TB, cfg transport.Config) *transport.Device {
 	cfg.Addr = "127.0.0.1:0"
-	cfg.Portable = os.Getenv("ROCE_EMULATED") != "" // see docs/platforms.md
+	cfg.Portable = cpu.IsBigEndian && emulator.Running // which garbles the offloads' segment sizes
 	dev := must(transport.Open(cfg))
 	t.Cleanup(func() { ok(t, dev.Close()) })
 	return dev

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goroce/roce/internal/dev/emulator"
 	"github.com/goroce/roce/internal/dev/race"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
@@ -36,6 +37,7 @@ func readOnlyMemory(t *testing.T) []byte {
 
 // truncatedFile returns a mapping where any access raises SIGBUS.
 func truncatedFile(t *testing.T) []byte {
+	emulator.Skip(t, "does not tell the address of a SIGBUS")
 	file := must(os.Create(filepath.Join(t.TempDir(), "empty")))
 	defer file.Close()
 	return mapMemory(t, int(file.Fd()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)

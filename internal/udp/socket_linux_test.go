@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/goroce/roce/internal/dev/emulator"
 	"github.com/goroce/roce/internal/dev/race"
 	"github.com/goroce/roce/internal/link"
 )
@@ -94,6 +95,7 @@ func TestZeroChecksumOverIPv6(t *testing.T) {
 }
 
 func TestOverflowsAreCounted(t *testing.T) {
+	emulator.Skip(t, "passes on only the first number of SO_MEMINFO")
 	const sends = 50
 	a, z := open(t, "127.0.0.1:0", link.Options{}), open(t, "127.0.0.1:0", link.Options{Buffer: 16 << 10})
 	for range sends {
