@@ -76,6 +76,28 @@ func TestPingpong(t *testing.T) {
 	}
 }
 
+// Guides for hardware give the stock tool "-g 0", which on rxe is its IPv6 link-local address.
+func TestPingpongAtGIDIndexZero(t *testing.T) {
+	l := lab.Shared(t)
+	ours := []string{l.Build(t, roceCommand), "pingpong", "-n", "20", l.Guest.IPv4.String()}
+	serve := func() *lab.Process {
+		server := l.Guest.Start(t, "ibv_rc_pingpong", "-d", "rxe0", "-g", "0", "-n", "20")
+		server.WaitTCP(18515)
+		return server
+	}
+	server := serve()
+	wantOutput(t, l.Nobody.Run(t, append(ours, "-d", "rxe0", "-g", "0")...), "20 iters in")
+	server.Wait()
+
+	server = serve()
+	defer server.Kill()
+	output, err := l.Nobody.Start(t, ours...).Result()
+	if err == nil {
+		t.Error("an IPv4 address was connected to an IPv6 one")
+	}
+	wantOutput(t, output, "A stock server needs -g")
+}
+
 // The other tests say nothing of GSO's IPv4 IDs unless it is on.
 func TestGSOIsOnForNobody(t *testing.T) {
 	l := lab.Shared(t)
