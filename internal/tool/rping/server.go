@@ -16,6 +16,7 @@ type server struct{ *end }
 
 // Serve accepts the first client of l, closes l, and answers that client until it disconnects.
 func Serve(ctx context.Context, dev *transport.Device, l *transport.Listener, cfg Config) (Result, error) {
+	defer l.Close()
 	request, err := l.Request(ctx)
 	if err != nil {
 		return Result{}, err
