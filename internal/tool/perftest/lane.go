@@ -10,15 +10,15 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// A lane is a queue pair with its buffers. Messages are numbered from 0, on
-// through all sizes.
+// A lane is a queue pair with its buffers. Its messages are numbered from 0, and the numbers carry on from
+// one size to the next.
 type lane struct {
 	*layout
 	index   uint64
 	qp      *qp.QP
 	to      *qp.AddressHandle // for UD
-	exposed *mr.Region        // what the peer's requests address
-	remote  mr.Remote         // what ours do
+	exposed *mr.Region        // our memory that the peer's requests access
+	remote  mr.Remote         // the peer's memory that our requests access
 	inbox   []byte            // takes the data of receives, READs and atomics
 
 	// The requests of the current size.
@@ -28,7 +28,7 @@ type lane struct {
 	wr                  [1]qp.SendWR
 	sgl                 [2]mr.Span
 	list                []qp.SendWR // copies of wr, if several are posted at once
-	spans               []mr.Span   // of those
+	spans               []mr.Span   // the buffers of the requests in list
 
 	// Only the goroutine that receives touches these.
 	recvList []qp.RecvWR
@@ -42,11 +42,11 @@ type layout struct {
 	op       qp.Opcode
 	verify   bool
 	reliable bool
-	marked   bool   // a message ends with its round, as in write_lat
+	marked   bool   // a message's last byte is its round's number, as in write_lat
 	pattern  []byte // the source of all data; never written again
-	header   int    // what precedes a message in a receive buffer
+	header   int    // the bytes that precede a message in a receive buffer
 	slotSize int
-	slots    uint64 // messages that a buffer keeps apart; 1 unless they are checked
+	slots    uint64 // how many messages a buffer holds side by side; 1 unless they are checked
 	depth    uint64 // of the send queue
 	receives int    // that are kept posted
 
@@ -56,7 +56,8 @@ type layout struct {
 	pacer                  *pacer  // or nil
 }
 
-// A completion's ID is its lane's index above the number of requests posted.
+// A request's ID, which its completion repeats, has the lane's index in the bits from laneShift up. The bits
+// below hold the number of requests that the lane had posted, including that one.
 const (
 	laneShift = 48
 	countMask = 1<<laneShift - 1
@@ -145,7 +146,7 @@ func (s *Session) build(ctx context.Context) error {
 	return nil
 }
 
-// makeCQs gives receives a queue of their own if a goroutine of their own takes them.
+// makeCQs creates the completion queues. Receives get a CQ of their own if a separate goroutine handles them.
 func (s *Session) makeCQs(sends, receives int) (err error) {
 	if receives == 0 || s.Config.pingPong() {
 		s.sendCQ, err = s.dev.NewCQ(sends + receives)
@@ -196,11 +197,10 @@ func (l *lane) slot(n uint64) []byte { return l.inbox[l.slotOffset(n):][:l.slotS
 
 // receive returns the nth receive.
 func (l *lane) receive(n uint64, span []mr.Span) qp.RecvWR {
-	wr := qp.RecvWR{ID: l.index << laneShift}
 	if l.inbox != nil {
-		wr.SGL = append(span, mr.Bytes(l.slot(n)))
+		span = append(span, mr.Bytes(l.slot(n)))
 	}
-	return wr
+	return qp.RecvWR{ID: l.index << laneShift, SGL: span}
 }
 
 func (l *lane) postReceives(wrs ...qp.RecvWR) (err error) {
@@ -212,7 +212,7 @@ func (l *lane) postReceives(wrs ...qp.RecvWR) (err error) {
 	return err
 }
 
-// accept takes a receive's completion. After each list of those, it posts another in its place.
+// accept handles a receive's completion. After every recvPostList completions, it posts as many new receives.
 func (l *lane) accept(c *qp.Completion) error {
 	if l.verify {
 		if err := l.checkReceived(c); err != nil {
@@ -228,8 +228,8 @@ func (l *lane) accept(c *qp.Completion) error {
 	return l.postReceives(l.recvList...)
 }
 
-// begin readies l for count requests of size bytes, of which every so many ask for a completion.
-// That is lowered if need be, so that room for the next list always comes.
+// begin readies l for count requests of size bytes, of which one in signalEvery is signalled. It lowers
+// signalEvery if need be, so that a completion always comes to make room for the next list of requests.
 func (l *lane) begin(size int, count, signalEvery uint64) {
 	l.size, l.limit, l.signalEvery = size, l.posted+count, max(min(signalEvery, l.depth-l.postList+1), 1)
 	l.wr[0] = qp.SendWR{Op: l.op, SGL: l.sgl[:1], Remote: l.remote, To: l.to, Add: 1}
@@ -299,7 +299,7 @@ func (l *lane) fill() error {
 	}
 }
 
-// retire takes a request's completion, and returns how many it stands for.
+// retire handles a request's completion, and returns how many requests it stands for.
 func (l *lane) retire(c *qp.Completion) (uint64, error) {
 	first, end := l.done, c.ID&countMask
 	l.done = end

@@ -1,4 +1,4 @@
-// Package framing encodes what a stream puts on the wire, as docs/stream.md defines it:
+// Package framing encodes what a stream puts on the wire, as docs/framing.md defines it:
 // the hello of every version, and the records of version 2. None of it may change.
 package framing
 
