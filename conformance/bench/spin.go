@@ -39,7 +39,7 @@ func spin(core string) {
 		only.Set(must(strconv.Atoi(core)))
 		check(unix.SchedSetaffinity(0, &only))
 		fmt.Println("started")
-		for { //nolint:staticcheck,revive // to spin is its job
+		for { //nolint:staticcheck // to spin is its job
 		}
 	}()
 	awaitMark()
