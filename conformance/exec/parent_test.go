@@ -6,6 +6,7 @@ import (
 	"bufio"
 	"io"
 	"os/exec"
+	"os/signal"
 	"strings"
 	"syscall"
 	"testing"
@@ -60,13 +61,17 @@ func start(t *testing.T, line string) (_ *exec.Cmd, first string, rest io.Reader
 }
 
 func TestSignalsPassBothWays(t *testing.T) {
-	for _, signal := range []syscall.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGKILL} {
+	// Under nohup, or in a script's background, this process ignores these two, and so would its children.
+	// Catching them gives the children the default action back.
+	_, stop := signal.NotifyContext(t.Context(), syscall.SIGHUP, syscall.SIGINT)
+	defer stop()
+	for _, sent := range []syscall.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGKILL} {
 		cmd, _, rest := start(t, `ulimit -c 0; TMPDIR=$PWD exec roce exec -- sh -c 'echo ready; exec sleep 100'`)
-		check(t, cmd.Process.Signal(signal))
+		check(t, cmd.Process.Signal(sent))
 		printed, _ := io.ReadAll(rest) // which ends only when the program has
 		_ = cmd.Wait()
-		if got := cmd.ProcessState.Sys().(syscall.WaitStatus).Signal(); got != signal || len(printed) > 0 {
-			t.Errorf("after %v, roce ended by %v and printed %q", signal, got, printed)
+		if got := cmd.ProcessState.Sys().(syscall.WaitStatus).Signal(); got != sent || len(printed) > 0 {
+			t.Errorf("after %v, roce ended by %v and printed %q", sent, got, printed)
 		}
 	}
 	cmd, _, _ := start(t, `exec roce exec -- sh -c 'trap "exit 7" TERM; echo ready; while :; do sleep 0.01; done'`)

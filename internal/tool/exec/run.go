@@ -3,6 +3,7 @@
 package exec
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -37,7 +38,8 @@ func Run(cfg Config) (exit Exit, err error) {
 	}
 	dev, eng, err := open(cfg)
 	if err != nil {
-		return exit, err
+		// Inside another roce exec, which may hold the only address, freeing the port would not help.
+		return exit, cmp.Or(Check(), err)
 	}
 	defer func() { err = errors.Join(err, dev.Close()) }()
 	verbs := uverbs.New(dev, eng)
