@@ -92,21 +92,7 @@ func (e end) start(t *testing.T, tl tool, line string, server netip.Addr) *lab.P
 	return l.Nobody.Start(t, slices.Concat(exec, e.flags, []string{"--", "env"}, e.env, words)...)
 }
 
-// run tries again if perftest's client has overtaken an emulated server. With -R that listens twice,
-// and nothing tells the client when.
-func (tl tool) run(t *testing.T, server, client end) (err error) {
-	for range 5 {
-		if err = tl.runOnce(t, server, client); !errors.Is(err, errRejected) || !server.rxe {
-			break
-		}
-		t.Log(err)
-	}
-	return err
-}
-
-var errRejected = errors.New("the client was rejected")
-
-func (tl tool) runOnce(t *testing.T, server, client end) error {
+func (tl tool) run(t *testing.T, server, client end) error {
 	serving := server.start(t, tl, tl.server, server.addr)
 	defer serving.Kill()
 	switch {
@@ -119,9 +105,6 @@ func (tl tool) runOnce(t *testing.T, server, client end) error {
 		serving.WaitOutput("an ID listens")
 	}
 	printed, err := tl.result(client.start(t, tl, tl.client, server.addr))
-	if err != nil && strings.Contains(printed, "RDMA_CM_EVENT_REJECTED") {
-		return errRejected
-	}
 	if err != nil || !strings.Contains(printed, tl.success) {
 		return errors.Join(fmt.Errorf("the client failed, or printed no %q", tl.success), err)
 	}
@@ -186,7 +169,20 @@ func TestAgainstRxe(t *testing.T) {
 	l := lab.Shared(t)
 	ours, theirs, tools := end{addr: l.Host.IPv4}, end{addr: l.Guest.IPv4, rxe: true}, append(rdmaCoreTools(), otherTools()...)
 	t.Run("as server", func(t *testing.T) { runAll(t, tools, ours, theirs) })
-	t.Run("as client", func(t *testing.T) { runAll(t, tools, theirs, ours) })
+	t.Run("as client", func(t *testing.T) {
+		loseRejections(t, l)
+		runAll(t, tools, theirs, ours)
+	})
+}
+
+// loseRejections drops the guest's REJ messages until t ends. With -R, perftest's server listens twice, and
+// nothing tells the client when. A client that overtakes the emulated server then asks again instead of failing.
+func loseRejections(t *testing.T, l *lab.Lab) {
+	const toQP1, attributeREJ = "@th,104,24 1", "@th,352,16 0x12"
+	l.Host.Run(t, "nft", fmt.Sprintf(`table bridge rejections {
+		chain from_guests { type filter hook prerouting priority 0; udp dport 4791 %s %s drop; }
+	}`, toQP1, attributeREJ))
+	t.Cleanup(func() { l.Host.Run(t, "nft", "delete table bridge rejections") })
 }
 
 func TestIPv6AgainstRxe(t *testing.T) {
