@@ -20,6 +20,7 @@ type lane struct {
 	exposed *mr.Region        // our memory that the peer's requests access
 	remote  mr.Remote         // the peer's memory that our requests access
 	inbox   []byte            // takes the data of receives, READs and atomics
+	locked  *mr.Region        // the inbox behind a lock, or nil; see lockedInbox
 
 	// The requests of the current size.
 	size                int
@@ -172,6 +173,11 @@ func (s *Session) equip(l *lane, pd *mr.PD) (err error) {
 	if l.exposed, err = pd.Register(exposed, mr.Config{Access: access}); err != nil {
 		return err
 	}
+	if l.srq != nil && l.inbox != nil && s.Config.QueuePairs > 1 {
+		if l.locked, err = pd.RegisterStore(&lockedInbox{buf: l.inbox}, room, mr.Config{Access: mr.LocalWrite}); err != nil {
+			return err
+		}
+	}
 	l.qp, err = s.dev.NewQP(pd, qp.Config{
 		Type: s.Config.Type, SendCQ: s.sendCQ, RecvCQ: s.recvCQ, SRQ: l.srq, SendDepth: int(l.depth), RecvDepth: max(l.receives, 1),
 	})
@@ -197,7 +203,9 @@ func (l *lane) slot(n uint64) []byte { return l.inbox[l.slotOffset(n):][:l.slotS
 
 // receive returns the nth receive.
 func (l *lane) receive(n uint64, span []mr.Span) qp.RecvWR {
-	if l.inbox != nil {
+	if l.locked != nil {
+		span = append(span, l.locked.Span(0, l.slotSize))
+	} else if l.inbox != nil {
 		span = append(span, mr.Bytes(l.slot(n)))
 	}
 	return qp.RecvWR{ID: l.index << laneShift, SGL: span}
