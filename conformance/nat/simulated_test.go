@@ -231,8 +231,10 @@ func TestEncryptionCarriesOnWithANewMapping(t *testing.T) {
 			time.AfterFunc(time.Duration(after)*time.Millisecond, s.ForgetMappings)
 		}
 		start := time.Now()
-		if err := echo(conn, 16<<20); err != nil || time.Since(start) > 3*time.Second || s.server.Stats().Timeouts+s.client.Stats().Timeouts > 0 {
-			t.Errorf("after %v: %v", time.Since(start), err)
+		// The server may time out. If the client has nothing to send, only its next keepalive shows the new mapping.
+		err := echo(conn, 16<<20)
+		if timeouts := s.client.Stats().Timeouts; err != nil || time.Since(start) > 3*time.Second || timeouts > 0 {
+			t.Errorf("after %v and %d time-outs: %v", time.Since(start), timeouts, err)
 		}
 		s.ForgetMappings()
 		time.Sleep(time.Minute)
