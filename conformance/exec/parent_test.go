@@ -47,9 +47,11 @@ func TestParent(t *testing.T) {
 	}
 }
 
-// start starts a command line, and returns once that has printed a line.
+// start starts a command line, and returns once that has printed a line. Its input stays open and empty.
 func start(t *testing.T, line string) (_ *exec.Cmd, first string, rest io.Reader) {
 	cmd := shell(t, line)
+	_, err := cmd.StdinPipe()
+	check(t, err)
 	pipe, err := cmd.StdoutPipe()
 	check(t, err)
 	cmd.Stderr = cmd.Stdout
@@ -66,7 +68,7 @@ func TestSignalsPassBothWays(t *testing.T) {
 	_, stop := signal.NotifyContext(t.Context(), syscall.SIGHUP, syscall.SIGINT)
 	defer stop()
 	for _, sent := range []syscall.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGKILL} {
-		cmd, _, rest := start(t, `ulimit -c 0; TMPDIR=$PWD exec roce exec -- sh -c 'echo ready; exec sleep 100'`)
+		cmd, _, rest := start(t, `ulimit -c 0; TMPDIR=$PWD exec roce exec -- sh -c 'echo ready; read -r never'`)
 		check(t, cmd.Process.Signal(sent))
 		printed, _ := io.ReadAll(rest) // which ends only when the program has
 		_ = cmd.Wait()
