@@ -19,6 +19,10 @@ const (
 
 	// maxDoubt lets patience grow from a millisecond to a second without a measurement.
 	maxDoubt = 10
+
+	// The gaps between the first probes double. So by chance, only one first answer in about
+	// promptShare follows a probe within this part of the whole wait.
+	promptShare = 16
 )
 
 // recovery is the requester's state for repairing loss. Retries go back to the
@@ -52,6 +56,7 @@ type recovery struct {
 
 	beganAt     time.Duration // when this queue pair sent its first packet
 	answered    bool          // it has had a response since
+	firstWait   time.Duration // how long that took
 	firstFlight seq           // the end of what it had sent by then
 	measured    bool          // it has timed a packet
 	lastRTT     time.Duration // which is above the path's if this queue pair's peer is slow
@@ -76,11 +81,17 @@ func (r *requester) departed(at time.Duration) {
 	}
 }
 
-// noteFirstAnswer takes the time since the first packet as the round trip, which it cannot
-// be less than. On a long path that packet is repeated before it is answered, so that it
-// gives no sample, and without this the next ones would fare the same.
+// noteFirstAnswer guesses the round trip. On a long path the first packet is repeated before
+// it is answered, so that it gives no sample, and without a guess the next ones would fare
+// the same. The guess is the time since the first packet, unless the answer has come so soon
+// after a probe that the earlier copies were probably lost. If they were not, their answers
+// follow, and [requester.noteEcho] corrects the guess.
 func (r *requester) noteFirstAnswer() {
-	r.answered, r.lastRTT, r.firstFlight = true, r.now-r.beganAt, r.high
+	r.answered, r.firstWait, r.firstFlight = true, r.now-r.beganAt, r.high
+	r.lastRTT = r.firstWait
+	if sinceProbe := r.now - r.probedAt; r.probing && sinceProbe < r.firstWait/promptShare {
+		r.lastRTT = sinceProbe
+	}
 }
 
 // progressed is called when unacked has moved.
@@ -126,6 +137,9 @@ func (r *requester) noteEcho() {
 		return
 	}
 	r.echoes--
+	if !r.measured {
+		r.lastRTT = r.firstWait
+	}
 	r.probeFrom = r.now
 	if r.set.given&fieldTimeout == 0 {
 		r.since = r.now

@@ -1,0 +1,37 @@
+package links
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/rocetest"
+)
+
+// A sender that starts into a full queue may lose its first packet several times, and then its whole first
+// window. It must not conclude that the path is as long as its wait for the first answer was.
+func TestAnUnluckyStart(t *testing.T) {
+	for _, op := range []qp.Opcode{qp.Write, qp.Read} {
+		for _, standard := range []bool{false, true} {
+			synctest.Test(t, func(t *testing.T) {
+				n := rocetest.NewNetwork(t, rocetest.Config{Link: routes[1].with(rocetest.Link{})})
+				a, b := n.Pair(rocetest.EndConfig{Device: transport.Config{NoExtensions: standard}})
+				source := map[qp.Opcode]*rocetest.Host{qp.Write: a.Host, qp.Read: b.Host}[op]
+				timeWithLosses := func(size, losses int) time.Duration {
+					n.Drop(rocetest.Match{From: source, Count: losses})
+					began := time.Now()
+					if err := a.QP.Do(t.Context(), qp.SendWR{Op: op, SGL: []mr.Span{a.Region.Span(0, size)}, Remote: b.Region.Remote()}); err != nil {
+						t.Fatal(err)
+					}
+					return time.Since(began)
+				}
+				if first, second := timeWithLosses(4*kib, 5), timeWithLosses(64*kib, 5); second > first/2 {
+					t.Errorf("%v, standard=%v: the first message took %v, and the second %v", op, standard, first, second)
+				}
+			})
+		}
+	}
+}
