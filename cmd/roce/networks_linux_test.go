@@ -42,13 +42,15 @@ func TestFlagsThatChooseAddresses(t *testing.T) {
 		"write_bw --bind_source_ip 10.1.0.2 10.1.0.1":                   "UDP 10.1.0.2:",
 		"write_bw --source_ip 10.1.0.2 10.1.0.1":                        "UDP 10.1.0.2:",
 		"send_bw -g 10.1.0.1":                                           "UDP 239.192.201.133:4791",
+		"send_bw -g -b 10.1.0.1":                                        "UDP 239.192.201.133:4791",
+		"send_lat -g 10.1.0.1":                                          "UDP 239.192.201.133:4791",
 		"send_bw --mcg --MGID 239.1.2.3 10.1.0.1":                       "UDP 239.1.2.3:4791",
 		"send_bw -g -M 0:0:0:0:0:0:0:0:0:0:255:0xff:239:1:2:4 10.1.0.1": "UDP 239.1.2.4:4791",
 	} {
 		args := strings.Fields("perf " + flags + " -n 5 -s 100")
 		s := serve(t, strings.Fields("perf "+forClient.ReplaceAllString(flags, "")+" -n 5 -s 100")...)
 		roce(t, args...).succeeds(t, want)
-		s.wait().succeeds(t, "\n 100        5 ")
+		s.wait().succeeds(t, "\n 100     ", "    5     ")
 	}
 }
 

@@ -87,7 +87,7 @@ func (p *perfCommand) registerWork(flags *pflag.FlagSet) {
 	case "atomic":
 		flags.StringVarP(&p.atomic, "atomic_type", "A", p.atomic, "`OPERATION`: FETCH_AND_ADD or CMP_AND_SWAP")
 	case "send":
-		flags.BoolVarP(&c.Multicast, "mcg", "g", false, "send over UD to a multicast group that the server joins (send_bw)")
+		flags.BoolVarP(&c.Multicast, "mcg", "g", false, "send over UD to a multicast group that the peer joins")
 		flags.StringVarP(&p.group, "MGID", "M", "", "that `GROUP`: an IP address, or 16 numbers with colons")
 		fallthrough
 	case "write":
@@ -109,7 +109,7 @@ func (p *perfCommand) registerPosting(flags *pflag.FlagSet) {
 	flags.BoolVar(&c.WarmUp, "perform_warm_up", false, "make a send queue's worth of WRITEs, READs or atomics before the clock starts")
 	flags.BoolVar(&c.NoReorder, "no_enhanced_reorder", false, "tell perftest 6.28 so; data is placed in order in any case")
 	flags.BoolVarP(&p.device.sleeps, "events", "e", false, "sleep between packets, instead of polling")
-	flags.Uint32Var(&p.gapMicros, "latency_gap", 0, "wait these `MICROSECONDS` between rounds")
+	flags.Uint32Var(&p.gapMicros, "latency_gap", 0, "have the client wait these `MICROSECONDS` in each round")
 	flags.Float64Var(&p.rate, "rate_limit", 0, "post at this `RATE` at most")
 	flags.StringVar(&p.rateUnits, "rate_units", "g", "its `UNIT`: g for Gbit/s, M for MiB/s, or p for messages a second")
 	flags.StringVar(&p.rateType, "rate_limit_type", "SW", "`TYPE` SW, HW or PP; all are done in software")

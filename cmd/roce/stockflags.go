@@ -71,6 +71,9 @@ var cures = map[string]string{
 	"pin_cores":          "run the command under taskset",
 	"numa_node":          "run the command under numactl",
 	"flow_label":         "a socket cannot choose its source port for each queue pair",
+	"C":                  "times come from the system's clock, which counts no cycles",
+	"report-cycles":      "times come from the system's clock, which counts no cycles",
+	"mmap":               "buffers are always in the process's own memory",
 	"connectionless":     "leave it out at both ends",
 	"dont_xchg_versions": "perftest's own check of versions fails with it",
 }
@@ -81,13 +84,14 @@ func refuseByName(err error, names []string) error {
 		return err
 	}
 	name := unknown.GetSpecifiedName()
-	switch meant := meanings(name, names); {
-	case unknown.GetSpecifiedShortnames() != "":
-		return fmt.Errorf("-%s is not supported", name)
-	case len(meant) > 1:
+	dashes := "--"
+	if unknown.GetSpecifiedShortnames() != "" {
+		dashes = "-"
+	} else if meant := meanings(name, names); len(meant) > 1 {
 		return fmt.Errorf("--%s is ambiguous: it may mean --%s", name, strings.Join(meant, " or --"))
-	case cures[name] != "":
-		return fmt.Errorf("--%s is not supported: %s", name, cures[name])
 	}
-	return fmt.Errorf("--%s is not supported", name)
+	if cure := cures[name]; cure != "" {
+		return fmt.Errorf("%s%s is not supported: %s", dashes, name, cure)
+	}
+	return fmt.Errorf("%s%s is not supported", dashes, name)
 }

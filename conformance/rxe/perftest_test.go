@@ -50,6 +50,12 @@ func perfCases() []perfCase {
 		{"read_bw", "-n 20 -R -T 104 -Q 4 --report_gbits -s 999", false, []int{999}, 20},
 		{"send_bw", "-n 20 -e --use-srq -q 2 -r 32 --recv_post_list 4 -s 999", false, []int{999}, 40},
 		{"write_bw", "-n 20 --reversed -s 999", false, []int{999}, 20},
+		{"send_bw", "-n 20 --reversed -s 999", false, []int{999}, 20},
+		{"send_bw", "-n 20 --reversed -a -c UD -m 256", false, all[:8], 20},
+		{"send_bw", "-n 20 -R -c UD -s 999", false, []int{999}, 20},
+		{"send_bw", "-n 20 -R -c UD -b -s 999", false, []int{999}, 20},
+		{"send_lat", "-n 20 -R -c UD -s 64", false, []int{64}, 20},
+		{"write_lat", "-n 20 --latency_gap 1000", false, []int{2}, 20},
 	}
 	if otherPerftest != "" { // Debian 12's lacks these
 		cases = append(cases,

@@ -83,6 +83,14 @@ func (c *cmChannel) peek(ctx context.Context) error {
 	return nil
 }
 
+func (c *cmChannel) awaitHangUp(ctx context.Context) error {
+	if err := c.peek(ctx); err != nil {
+		return err
+	}
+	<-ctx.Done() // a disconnection after that record fails the measured queue pairs too
+	return context.Cause(ctx)
+}
+
 func (c *cmChannel) ends() (local, remote netip.Addr) {
 	info := c.qpConn.Info()
 	return info.Local.Device.Addr(), info.Remote.Device.Addr()
@@ -95,23 +103,32 @@ type joiner func(context.Context, *qp.QP, qp.Attr) (*transport.QPConn, error)
 
 func (s *Session) dialCM(ctx context.Context, host string, port uint16) (*Session, error) {
 	addr := net.JoinHostPort(host, strconv.Itoa(int(port)))
-	return s.openCM(ctx, func(ctx context.Context, q *qp.QP, attr qp.Attr) (*transport.QPConn, error) {
+	return s.openCM(ctx, func(ctx context.Context, q *qp.QP, attr qp.Attr) (qpConn *transport.QPConn, err error) {
 		ctx, cancel := context.WithTimeout(ctx, s.patience)
 		defer cancel()
 		attr.MTU = s.Config.MTU
-		const pause = 50 * time.Millisecond
-		giveUp := time.Now().Add(time.Second) // a server may have been started a moment ago
+		patience := time.Second // a server may have been started a moment ago
 		if s.channel != nil {
-			giveUp = time.Now().Add(s.patience) // a stock server stops listening while it sets up
+			patience = s.patience // a stock server stops listening while it sets up
 		}
-		for ; ; time.Sleep(pause) {
-			qpConn, err := s.dev.Connect(ctx, addr, q, transport.QPConnConfig{Attr: attr})
-			_, rejected := errors.AsType[*transport.RejectError](err)
-			if !rejected && !errors.Is(err, transport.ErrRefused) || time.Now().After(giveUp) {
-				return qpConn, err
-			}
+		err = whileRefused(patience, func() error {
+			qpConn, err = s.dev.Connect(ctx, addr, q, transport.QPConnConfig{Attr: attr})
+			return err
+		})
+		return qpConn, err
+	}, func(ctx context.Context) error { return s.lookUpAll(ctx, addr) })
+}
+
+// whileRefused repeats try for as long as the server turns it down, but no longer than patience.
+func whileRefused(patience time.Duration, try func() error) error {
+	const pause = 50 * time.Millisecond
+	for giveUp := time.Now().Add(patience); ; time.Sleep(pause) {
+		err := try()
+		_, rejected := errors.AsType[*transport.RejectError](err)
+		if !rejected && !errors.Is(err, transport.ErrRefused) || time.Now().After(giveUp) {
+			return err
 		}
-	})
+	}
 }
 
 func (s *Session) acceptCM(ctx context.Context, port uint16, listening func(port uint16)) (*Session, error) {
@@ -120,6 +137,13 @@ func (s *Session) acceptCM(ctx context.Context, port uint16, listening func(port
 		return nil, err
 	}
 	defer l.Close()
+	var service *transport.Listener
+	if s.Config.CM && s.Config.Type == qp.UD {
+		if service, err = s.dev.ListenWith(":"+strconv.Itoa(int(l.Addr().Port)), transport.ListenConfig{Datagram: true}); err != nil {
+			return nil, err
+		}
+		defer service.Close()
+	}
 	listening(l.Addr().Port)
 	return s.openCM(ctx, func(ctx context.Context, q *qp.QP, attr qp.Attr) (*transport.QPConn, error) {
 		if s.channel != nil { // only the wait for the first connection has no time limit
@@ -132,10 +156,12 @@ func (s *Session) acceptCM(ctx context.Context, port uint16, listening func(port
 			return nil, stall.Cause(ctx, err)
 		}
 		return request.AcceptQP(ctx, q, transport.QPConnConfig{Attr: attr})
-	})
+	}, func(ctx context.Context) error { return s.answerAll(ctx, service) })
 }
 
-func (s *Session) openCM(ctx context.Context, join joiner) (*Session, error) {
+// openCM connects the channel with join. With -R, join also connects the measured queue pairs, unless they
+// are for datagrams, which find their peers with meet.
+func (s *Session) openCM(ctx context.Context, join joiner, meet func(context.Context) error) (*Session, error) {
 	ch, err := newCMChannel(s.dev)
 	if err != nil {
 		return nil, err
@@ -158,6 +184,9 @@ func (s *Session) openCM(ctx context.Context, join joiner) (*Session, error) {
 			s.Remote = append(s.Remote, l.qp.Query().Attr.Peer)
 		}
 		return nil
+	}
+	if s.Config.Type == qp.UD {
+		joinAll = meet
 	}
 	introduce := func(ctx context.Context) error { return s.introduce(ctx, func(int, keys) error { return nil }) }
 	return s.open(ctx, ch, func(ctx context.Context) error { return inOrder(ctx, s.barrier, joinAll, s.barrier, introduce) })

@@ -165,8 +165,8 @@ func (c Config) validateCombination() error {
 	switch {
 	case c.Type != qp.RC && c.Test.fetches(), c.Type == qp.UD && c.Test.writes():
 		return fmt.Errorf("%s cannot run over -c %v", c.Test, c.Type)
-	case c.Type != qp.RC && c.CM:
-		return fmt.Errorf("-R with -c %v is not supported", c.Type)
+	case c.Type == qp.UC && c.CM:
+		return errors.New("-R with -c UC is not supported, here or by perftest")
 	case c.Type != qp.RC && c.Verify && c.Test == WriteBW:
 		return errors.New("--verify needs -c RC here, or a WRITE could land on one that is being checked")
 	case c.Test.Atomic() && (c.AllSizes || c.Size != wordSize):
@@ -214,8 +214,8 @@ func (c Config) validateModes() error {
 		return errors.New("--verify cannot be combined with --run_infinitely, --use-srq, --perform_warm_up, -f or --payload_file_path")
 	case c.Reversed && c.overCM():
 		return errors.New("--reversed cannot be combined with -R or -z")
-	case c.Multicast && (c.Test != SendBW || c.Type != qp.UD || c.Bidirectional || c.QueuePairs > 1):
-		return errors.New("-g is only for send_bw, in one direction and on one queue pair")
+	case c.Multicast && (!c.Test.sends() || c.Type != qp.UD || c.CM || c.QueuePairs > 1):
+		return errors.New("-g is only for send_bw and send_lat, on one queue pair and without -R")
 	}
 	return nil
 }
@@ -228,6 +228,16 @@ func (c Config) consumes() bool { return c.Test.sends() || c.WithImm }
 
 // period returns the time between the reports of an Infinite run.
 func (c Config) period() time.Duration { return cmp.Or(c.Duration, stockDuration) }
+
+// longestPause returns how long the options may keep the client from posting.
+func (c Config) longestPause() time.Duration {
+	const most = 1e6 // seconds, which keeps sums from overflowing
+	var burst float64
+	if p := c.Limit.newPacer(c.largest()); p != nil {
+		burst = min(p.burstTime*float64(max(c.PostList, 1)), most)
+	}
+	return c.Gap + c.Interval + time.Duration(burst*float64(time.Second))
+}
 
 // pingPong reports whether each request is answered by one from the other end.
 func (c Config) pingPong() bool { return c.Test.Latency() && !c.Test.fetches() && !c.Unanswered }

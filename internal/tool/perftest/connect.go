@@ -1,7 +1,6 @@
 package perftest
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -13,14 +12,15 @@ import (
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
 )
 
 // qkey is the stock tools' key for datagrams. A UD queue pair accepts only datagrams that carry its key.
 const qkey packet.QKey = 0x11111111
 
-// swapKeys exchanges the keys of the queue pair with the given index. It sends the real keys even when it
-// serves only as a barrier, because a stock tool overwrites its copy each time.
-func (s *Session) swapKeys(ctx context.Context, index int) (keys, error) {
+// keysRecord returns the keys of the queue pair with the given index. They are the real keys even when they
+// serve only as a barrier, because a stock tool overwrites its copy each time.
+func (s *Session) keysRecord(index int) []byte {
 	local, buffer := s.Local[index], s.lanes[index].exposed.Remote()
 	ours := keys{
 		LID: uint32(handshake.LID(local.Addr.Port())), Outstanding: uint32(s.Config.Outstanding),
@@ -31,12 +31,18 @@ func (s *Session) swapKeys(ctx context.Context, index int) (keys, error) {
 		ours.QPN, ours.GID = uint32(packet.MulticastQPN), gid.FromAddr(s.group)
 	}
 	if s.Config.overCM() {
-		theirs, err := s.swap(ctx, ours.binary(s.version))
-		return parseKeysBinary(theirs, s.version), err
+		return ours.binary(s.version)
 	}
-	theirs, err := s.swap(ctx, ours.text())
-	if err != nil {
+	return ours.text()
+}
+
+func (s *Session) swapKeys(ctx context.Context, index int) (keys, error) {
+	theirs, err := s.swap(ctx, s.keysRecord(index))
+	switch {
+	case err != nil:
 		return keys{}, err
+	case s.Config.overCM():
+		return parseKeysBinary(theirs, s.version), nil
 	}
 	return parseKeysText(theirs)
 }
@@ -122,15 +128,31 @@ func (s *Session) peerIn(k keys) (netip.AddrPort, error) {
 }
 
 func (s *Session) connectDatagrams(l *lane, source netip.Addr, peer qp.Endpoint) error {
-	err := l.qp.Connect(qp.Endpoint{}, qp.Attr{QKey: new(qkey), Source: source})
+	err := s.openDatagrams(l, source)
 	if err == nil && s.group.IsValid() {
 		err = l.qp.Attach(s.group)
 	}
-	if attr := s.Config.Attr; err == nil {
-		l.to, err = l.qp.NewAddressHandle(qp.Destination{
-			Addr: peer.Addr, QPN: peer.QPN, Source: source, TrafficClass: *cmp.Or(attr.TrafficClass, new(uint8)), HopLimit: attr.HopLimit,
-		})
+	if err != nil {
+		return err
 	}
+	return s.aimDatagrams(l, qp.Destination{Addr: peer.Addr, QPN: peer.QPN, Source: source})
+}
+
+// openDatagrams readies a UD queue pair to send and receive.
+func (s *Session) openDatagrams(l *lane, source netip.Addr) error {
+	key := qkey
+	if s.Config.CM {
+		key = transport.DatagramQKey
+	}
+	return l.qp.Connect(qp.Endpoint{}, qp.Attr{QKey: &key, Source: source})
+}
+
+// aimDatagrams sets where the lane's datagrams go.
+func (s *Session) aimDatagrams(l *lane, to qp.Destination) (err error) {
+	if to.HopLimit = s.Config.Attr.HopLimit; s.Config.Attr.TrafficClass != nil {
+		to.TrafficClass = *s.Config.Attr.TrafficClass
+	}
+	l.to, err = l.qp.NewAddressHandle(to)
 	return err
 }
 

@@ -132,8 +132,12 @@ func (s *Session) build(ctx context.Context) error {
 			return err
 		}
 	}
-	if s.Config.Multicast && !s.isClient {
-		s.group = cmp.Or(s.Config.Group, defaultGroup(source.Addr()))
+	switch group := cmp.Or(s.Config.Group, defaultGroup(source.Addr())); {
+	case !s.Config.Multicast:
+	case !s.isClient:
+		s.group = group
+	case s.Config.symmetric():
+		s.group = group.Next() // in one group, each end would receive its own datagrams
 	}
 	for index := range uint64(n) {
 		l := &lane{layout: y, index: index, recvList: make([]qp.RecvWR, y.recvPostList)}
@@ -144,7 +148,19 @@ func (s *Session) build(ctx context.Context) error {
 		local.Addr = source
 		s.lanes, s.Local = append(s.lanes, l), append(s.Local, local)
 	}
-	return nil
+	if s.awaitsNames() {
+		return nil
+	}
+	return s.postFirstReceives()
+}
+
+func (s *Session) postFirstReceives() (err error) {
+	for _, l := range s.lanes {
+		for n := 0; n < l.receives && err == nil; n++ {
+			err = l.postReceives(l.receive(uint64(n), nil))
+		}
+	}
+	return err
 }
 
 // makeCQs creates the completion queues. Receives get a CQ of their own if a separate goroutine handles them.
@@ -183,9 +199,6 @@ func (s *Session) equip(l *lane, pd *mr.PD) (err error) {
 	})
 	if err == nil {
 		err = l.qp.Modify(qp.Init, qp.Attr{})
-	}
-	for n := 0; n < l.receives && err == nil; n++ {
-		err = l.postReceives(l.receive(uint64(n), nil))
 	}
 	return err
 }

@@ -48,15 +48,18 @@ func (s *Session) timeRounds(ctx context.Context, size int) (Result, error) {
 	return result, err
 }
 
-// pace waits for the next round's turn, and returns the time since the start.
-func (r *rally) pace() time.Duration {
-	if interval := r.session.Config.Interval; interval > 0 && r.session.isClient {
-		time.Sleep(time.Duration(r.rounds)*interval - time.Since(r.start))
+// pace has the client wait for its next turn to post, and returns how long that took.
+func (r *rally) pace(ctx context.Context) (time.Duration, error) {
+	c := &r.session.Config
+	if !r.session.isClient || c.Interval == 0 && c.Gap == 0 {
+		return 0, nil
 	}
-	if gap := r.session.Config.Gap; gap > 0 && r.session.isClient {
-		time.Sleep(gap)
+	began := time.Now()
+	select {
+	case <-time.After(c.Gap + max(0, time.Duration(r.rounds)*c.Interval-began.Sub(r.start))):
+	case <-ctx.Done():
 	}
-	return time.Since(r.start)
+	return time.Since(began), ctx.Err()
 }
 
 // note records the duration of the round that has just ended, unless the round overlaps a Config.Margin.
@@ -85,7 +88,10 @@ func (r *rally) endRound() bool {
 func (r *rally) solo(ctx context.Context, size int) error {
 	r.begin(size, r.session.Config.count(), 1)
 	for more := true; more; {
-		began := r.pace()
+		if _, err := r.pace(ctx); err != nil {
+			return err
+		}
+		began := time.Since(r.start)
 		if err := r.post(1); err != nil {
 			return err
 		}
@@ -128,7 +134,10 @@ func (r *rally) pingPong(ctx context.Context, size int) error {
 // since that waits for the peer to start.
 func (r *rally) open(ctx context.Context) error {
 	for more := true; more; {
-		began := r.pace()
+		if _, err := r.pace(ctx); err != nil {
+			return err
+		}
+		began := time.Since(r.start)
 		if err := r.send(ctx); err != nil {
 			return err
 		}
@@ -148,7 +157,11 @@ func (r *rally) answer(ctx context.Context) error {
 		if err := r.await(ctx); err != nil {
 			return err
 		}
-		began := r.ended
+		paused, err := r.pace(ctx)
+		if err != nil {
+			return err
+		}
+		began := r.ended + paused
 		if err := r.send(ctx); err != nil {
 			return err
 		}

@@ -103,6 +103,7 @@ func short(test Test, changes ...func(*Config)) Config {
 
 func verified(c *Config)      { c.Verify = true }
 func overCM(c *Config)        { c.CM = true }
+func reversed(c *Config)      { c.Reversed = true }
 func bidirectional(c *Config) { c.Bidirectional = true }
 func forAges(c *Config)       { c.Duration = time.Hour }
 
@@ -125,13 +126,26 @@ func TestEveryTestAndOption(t *testing.T) {
 		"-D -b":       func(c *Config) { c.Duration, c.Bidirectional, c.Verify = 10*time.Millisecond, true, true },
 		"-c UC":       func(c *Config) { c.Type, c.Iters = qp.UC, 10 },
 		"-c UD":       func(c *Config) { c.Type, c.Iters, c.Size, c.Verify = qp.UD, 10, 999, true },
-		"unanswered":  func(c *Config) { c.Unanswered, c.Verify = true, true },
+		"-c UD -R":    func(c *Config) { c.Type, c.Iters, c.Size, c.CM, c.Verify = qp.UD, 10, 2, true, true },
+		"-c UD -R -b -q --use-srq": func(c *Config) {
+			c.Type, c.Iters, c.Size, c.CM, c.Bidirectional, c.QueuePairs, c.SRQ = qp.UD, 10, 999, true, true, 3, true
+		},
+		"--reversed":                 reversed,
+		"--reversed -D":              func(c *Config) { reversed(c); timed(c) },
+		"--reversed --verify":        func(c *Config) { c.Reversed, c.Verify = true, true },
+		"--reversed -b":              func(c *Config) { c.Reversed, c.Bidirectional = true, true },
+		"--reversed -c UD":           func(c *Config) { c.Reversed, c.Type, c.Iters, c.Size = true, qp.UD, 10, 999 },
+		"--reversed with immediates": func(c *Config) { c.Reversed, c.WithImm = true, !c.Test.fetches() },
+		"unanswered":                 func(c *Config) { c.Unanswered, c.Verify = true, true },
 	} {
 		for _, test := range Tests {
 			if cfg := short(test, change); cfg.Validate() == nil {
 				t.Run(string(test)+" "+name, func(t *testing.T) {
 					t.Parallel()
 					client, server := succeed(t, cfg, cfg)
+					if cfg.Reversed {
+						client, server = server, client
+					}
 					checkResult(t, cfg, client.results)
 					if !test.Latency() || cfg.pingPong() {
 						checkResult(t, cfg, server.results)
@@ -158,7 +172,7 @@ func TestAllSizes(t *testing.T) {
 	all := func(c *Config) { c.AllSizes, c.Iters = true, 2 }
 	for _, cfg := range []Config{
 		short(WriteBW, all), short(ReadBW, all, bidirectional), short(SendBW, all, verified), short(WriteLat, all, verified),
-		short(SendLat, all, func(c *Config) { c.Type = qp.UD }),
+		short(SendLat, all, func(c *Config) { c.Type = qp.UD }), short(SendBW, all, reversed),
 	} {
 		client, _ := succeed(t, cfg, cfg)
 		want := map[qp.Type]int{qp.RC: 23, qp.UD: 12}[cfg.Type]
@@ -276,6 +290,38 @@ func TestInterruptReportsWhatWasMeasured(t *testing.T) {
 	}
 }
 
+func TestGaps(t *testing.T) {
+	const rounds, gap = 3, 150 * time.Millisecond
+	gapped := func(c *Config) { c.Iters, c.Gap = rounds, gap }
+	for _, cfg := range []Config{
+		short(SendLat, gapped), short(WriteLat, gapped), short(ReadLat, gapped), short(AtomicLat, gapped),
+		short(WriteBW, func(c *Config) { c.Iters, c.Limit = rounds, RateLimit{Rate: 1 / gap.Seconds(), Messages: true} }),
+	} {
+		t.Run(string(cfg.Test), func(t *testing.T) {
+			t.Parallel()
+			client, server := meet(t, cfg, cfg)
+			if client.err != nil || server.err != nil {
+				t.Fatal(client.err, server.err)
+			}
+			client.session.patience, server.session.patience = gap/2, gap/2
+			began := time.Now()
+			if runBoth(t, client, server); client.err != nil || server.err != nil || time.Since(began) < (rounds-1)*gap {
+				t.Errorf("after %v, the client has %v and the server %v", time.Since(began), client.err, server.err)
+			}
+		})
+	}
+}
+
+func TestInterruptEndsAGap(t *testing.T) {
+	ctx, interrupt := context.WithCancel(t.Context())
+	defer interrupt()
+	cfg := short(ReadLat, func(c *Config) { c.Gap, c.Progress = time.Hour, func(Progress) { interrupt() } })
+	client, _ := meet(t, cfg, short(ReadLat))
+	if client.run(ctx); !errors.Is(client.err, context.Canceled) {
+		t.Errorf("the client ended with %v", client.err)
+	}
+}
+
 // stockHello is what ib_write_bw sends ahead of its keys, and stockKeys its keys.
 const (
 	stockHello = "6.06\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00" + "\x00\x00\x10\x00" + "\x00\x00\x00\x40" + "5\x00"
@@ -296,8 +342,8 @@ func TestKeysText(t *testing.T) {
 func TestServerMeetsJunk(t *testing.T) {
 	for sent, cause := range map[string]string{
 		"":                                    "the peer hung up",
-		"GET / HTTP/1.1\r\n":                  `not perftest 5.70 or later: it began with "GET /`,
-		"5.60" + stockHello[4:]:               "not perftest 5.70",
+		"GET / HTTP/1.1\r\n":                  `not perftest 4.5 or later: it began with "GET /`,
+		"5.60" + stockHello[4:]:               "not perftest 4.5",
 		stockHello[:16] + "\xff\xff\xff\xff":  "pages of 4294967295 bytes",
 		stockHello[:24] + "0\x00":             "where its MTU belongs",
 		stockHello + strings.Repeat("x", 108): "where its keys belong",

@@ -172,7 +172,10 @@ func (s *Session) measure(ctx context.Context, size int) (r Result, err error) {
 
 // serve waits for the client to finish a size, and returns what has arrived.
 func (s *Session) serve(ctx context.Context, size int) (Result, error) {
-	err := s.awaitPeer(ctx)
+	err := s.prompt(ctx)
+	if err == nil {
+		err = s.awaitPeer(ctx)
+	}
 	if s.receiver == nil {
 		return Result{}, err
 	}
@@ -180,6 +183,20 @@ func (s *Session) serve(ctx context.Context, size int) (Result, error) {
 		s.receiver.await(ctx, int64(s.Config.QueuePairs)*int64(s.Config.count()), grace)
 	}
 	return s.receiver.result(size), err
+}
+
+// prompt writes the record that follows a measurement at its start, if this end has dialled. That is so in a
+// reversed run, where the client says nothing until it has read that record.
+func (s *Session) prompt(ctx context.Context) error {
+	if !s.dialled || s.Config.Infinite {
+		return nil
+	}
+	record := s.keysRecord(0)
+	if s.Config.Verify {
+		record = encode(int64(0)) // the count for confirm
+	}
+	s.prompted = true
+	return s.channel.write(ctx, record)
 }
 
 // guard watches the peer during a measurement. It returns the reason once the peer has hung up or gone quiet,
@@ -191,19 +208,16 @@ func (s *Session) guard(ctx context.Context) error {
 		ctx, cancel = s.watch(ctx)
 		defer cancel()
 	}
-	err := s.channel.peek(ctx)
+	err := s.channel.awaitHangUp(ctx)
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	var linger <-chan time.Time
-	switch {
-	case err != nil && (s.ownPeer || c.Test != WriteLat):
-		linger = time.After(grace) // a negative acknowledgement may yet bring a better explanation
-	case err != nil: // a stock write_lat just hangs up when its own time is up, perhaps before ours
-		linger = time.After(s.patience / 10)
+	linger := grace // a negative acknowledgement may yet bring a better explanation
+	if !s.ownPeer && c.Test == WriteLat {
+		linger = s.patience / 10 // the stock tool just hangs up when its own time is up, perhaps before ours
 	}
 	select {
-	case <-linger:
+	case <-time.After(linger):
 		return err
 	case <-ctx.Done():
 		return context.Cause(ctx)

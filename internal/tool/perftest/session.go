@@ -25,6 +25,7 @@ type Session struct {
 	dev      *transport.Device
 	channel  channel
 	dialled  bool    // this end has dialled, and so writes first in each exchange
+	prompted bool    // it has written its part of the next exchange already
 	isClient bool    // this end makes the requests; equal to dialled unless the run is reversed
 	version  float64 // of the peer
 	ownPeer  bool    // the other end is this package, not a stock tool
@@ -122,9 +123,9 @@ func inOrder(ctx context.Context, steps ...func(context.Context) error) error {
 	return nil
 }
 
-// watch returns a context that ends when the peer has gone quiet.
+// watch returns a context that ends when the peer has gone quiet. The stock tools may pause at both ends.
 func (s *Session) watch(ctx context.Context) (context.Context, context.CancelFunc) {
-	return stall.Watch(ctx, s.patience, func() qp.Counters { return s.dev.Stats().Counters })
+	return stall.Watch(ctx, s.patience+2*s.Config.longestPause(), func() qp.Counters { return s.dev.Stats().Counters })
 }
 
 // swap trades records of one size. The end that has dialled writes first.
@@ -134,7 +135,11 @@ func (s *Session) swap(ctx context.Context, ours []byte) ([]byte, error) {
 	theirs := make([]byte, len(ours))
 	write := func(ctx context.Context) error { return s.channel.write(ctx, ours) }
 	read := func(ctx context.Context) error { return s.channel.read(ctx, theirs) }
-	if s.dialled {
+	switch {
+	case s.prompted:
+		s.prompted = false
+		return theirs, read(ctx)
+	case s.dialled:
 		return theirs, inOrder(ctx, write, read)
 	}
 	return theirs, inOrder(ctx, read, write)
@@ -163,7 +168,7 @@ func (s *Session) greet(ctx context.Context) error {
 		return err
 	}
 	if s.version, err = strconv.ParseFloat(cString(theirs), 64); err != nil || s.version < oldestVersion {
-		return fmt.Errorf("the peer is not perftest %.2f or later: it began with %q", oldestVersion, cString(theirs))
+		return fmt.Errorf("the peer is not perftest 4.5 or later: it began with %q", cString(theirs))
 	}
 	if s.ownPeer = string(theirs) == ourVersion; !s.ownPeer {
 		s.patience *= 3 // a stock tool falls silent while it times its clock and works out its peak
@@ -242,8 +247,9 @@ func (s *Session) source(ctx context.Context) (netip.AddrPort, error) {
 	}
 	local, remote := s.channel.ends()
 	peer := remote
-	if tcp, ok := s.channel.(*tcpChannel); ok && !s.dialled {
-		// The client's RDMA address may be of another IP version than its TCP connection.
+	if tcp, ok := s.channel.(*tcpChannel); ok && !s.dialled && !(s.Config.Multicast && s.Config.symmetric()) {
+		// The client's RDMA address may be of another IP version than its TCP connection. Its keys tell,
+		// unless they name a multicast group instead.
 		var err error
 		if peer, err = s.previewPeer(ctx, tcp); err != nil {
 			return addr, err
