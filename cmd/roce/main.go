@@ -49,6 +49,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	defer abort(nil)
 	root.SetOut(vitalWriter{stdout, abort})
 	root.SetErr(stderr)
+	refuseUnknownTopics(root)
 	cmd, err := root.ExecuteContextC(ctx)
 	if cause := context.Cause(ctx); errors.Is(cause, errOutput) {
 		err = cause
@@ -111,6 +112,24 @@ func newRootCommand() *cobra.Command {
 		cmd.DisableFlagsInUseLine = strings.Contains(cmd.Use, "[-")
 	}
 	return root
+}
+
+// refuseUnknownTopics makes cobra's own commands fail for an argument that they do not know, where they would
+// print help and succeed. It needs the output to be set.
+func refuseUnknownTopics(root *cobra.Command) {
+	root.InitDefaultHelpCmd()
+	root.InitDefaultCompletionCmd()
+	for _, cmd := range root.Commands() {
+		switch cmd.Name() {
+		case "completion":
+			cmd.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
+		case "help":
+			cmd.Args = func(_ *cobra.Command, topic []string) error {
+				_, _, err := root.Find(topic)
+				return err
+			}
+		}
+	}
 }
 
 func version() string {

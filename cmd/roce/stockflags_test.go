@@ -170,13 +170,29 @@ func TestFiguresAlone(t *testing.T) {
 }
 
 func TestARunUntilStopped(t *testing.T) {
-	for _, test := range []string{"write_bw", "read_bw -b", "send_bw", "write_bw --write_with_imm"} {
+	for _, test := range []string{"write_bw", "read_bw -b", "send_bw", "write_bw --write_with_imm", "send_bw --reversed"} {
 		options := "perf " + test + " --run_inf -D 10ms -s 64 "
 		s := serve(t, strings.Fields(options+"--bind 127.0.0.1:0 -p 0")...)
 		c := serve(t, strings.Fields(options+"--json 127.0.0.1 -p "+s.lastWord())...)
 		c.interrupt()
 		c.wait().succeeds(t, `"bytes":64`)
 		s.wait().succeeds(t, "\n 64 ")
+	}
+}
+
+func TestStoppingAReversedRun(t *testing.T) {
+	options := "perf write_bw --reversed --run_inf -D 10ms -s 64 "
+	s := serve(t, strings.Fields(options+"--bind 127.0.0.1:0 -p 0")...)
+	c := serve(t, strings.Fields(options+"127.0.0.1 -p "+s.lastWord())...)
+	c.interrupt()
+	c.wait().succeeds(t)
+	s.wait().succeeds(t)
+}
+
+func TestUnknownTopics(t *testing.T) {
+	for _, command := range []string{"help", "completion"} {
+		roce(t, command).succeeds(t, "Usage:")
+		roce(t, command, "foo").fails(t, `unknown command "foo"`)
 	}
 }
 
