@@ -3,11 +3,13 @@ package stream
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"reflect"
 	"time"
 
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/internal/channel"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 	"github.com/goroce/roce/transport/stream/internal/trunk"
@@ -40,7 +42,11 @@ type Config struct {
 
 func (cfg Config) window() int { return cmp.Or(cfg.Window, defaultWindow) }
 
-func (cfg Config) check() error {
+// check says why cfg cannot be used on dev.
+func (cfg Config) check(dev *transport.Device) error {
+	if dev == nil {
+		return errors.New("the device is nil")
+	}
 	if window := cfg.window(); window < framing.MinWindow || window > framing.MaxWindow {
 		return fmt.Errorf("a Window of %d is outside %d to %d", window, framing.MinWindow, framing.MaxWindow)
 	}

@@ -22,7 +22,7 @@ func Dial(ctx context.Context, dev *transport.Device, addr string) (net.Conn, er
 
 // DialWith is [Dial] with settings.
 func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Config) (net.Conn, error) {
-	if err := cfg.check(); err != nil {
+	if err := cfg.check(dev); err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}
 	e, err := dial(ctx, dev, addr, cfg)

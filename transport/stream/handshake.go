@@ -1,8 +1,10 @@
 package stream
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport"
@@ -90,7 +92,7 @@ func connect(ctx context.Context, dev *transport.Device, addr string, cfg Config
 	}
 	conn, err := dev.Connect(ctx, addr, o.ch.QP, o.config())
 	if err != nil {
-		return nil, err
+		return nil, explainRejection(err)
 	}
 	info := conn.Info()
 	theirs, err := framing.ParseHello(info.PrivateData)
@@ -116,6 +118,15 @@ func connect(ctx context.Context, dev *transport.Device, addr string, cfg Config
 	}
 	trunks.start(key, o.trunk, conn)
 	return o.first, nil
+}
+
+// explainRejection adds to err that the server speaks another protocol, if its rejection shows that.
+func explainRejection(err error) error {
+	rejection, ok := errors.AsType[*transport.RejectError](err)
+	if ok && len(bytes.Trim(rejection.PrivateData, "\x00")) > 0 && !framing.IsHello(rejection.PrivateData) {
+		return fmt.Errorf("the peer does not speak the stream protocol: %w", err)
+	}
+	return err
 }
 
 // handshake accepts r if it comes from a stream, and otherwise returns nil.

@@ -58,7 +58,7 @@ func Listen(dev *transport.Device, addr string) (net.Listener, error) {
 // ListenWith is [Listen] with settings.
 func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Listener, err error) {
 	l := &listener{dev: dev, cfg: cfg.Conn, settings: cfg.Conn.trunkSettings(), allow: slices.Clone(cfg.Allow)}
-	if err = cfg.Conn.check(); err == nil {
+	if err = cfg.Conn.check(dev); err == nil {
 		// Passing the attributes in Conn makes the device check them now, and negotiate their MTU.
 		l.requests, err = dev.ListenWith(addr, transport.ListenConfig{
 			Allow: cfg.Allow, Backlog: cfg.Backlog, PerPeer: cfg.PerPeer, Conn: transport.ConnConfig{Attr: cfg.Conn.Attr},

@@ -56,6 +56,9 @@ func NewClient(dev *transport.Device, cfg ClientConfig) *Client {
 // Open opens what the server at addr (see [transport.Addr]) has published under a name. It dials as
 // [transport.Device.Dial] does. Once it has returned, ctx no longer matters.
 func (c *Client) Open(ctx context.Context, addr, name string) (*Segment, error) {
+	if c.dev == nil {
+		return nil, errNoDevice
+	}
 	if len(name) > control.MaxName || len(c.cfg.Token) > control.MaxName {
 		return nil, fmt.Errorf("transfer: open: a name and a token may have at most %d bytes", control.MaxName)
 	}

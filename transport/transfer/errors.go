@@ -35,7 +35,10 @@ var (
 	ErrRejected = errors.New("the server has rejected the notice")
 )
 
-var errForgotten = fmt.Errorf("%w, since the client was away for too long", ErrRevoked)
+var (
+	errForgotten = fmt.Errorf("%w, since the client was away for too long", ErrRevoked)
+	errNoDevice  = errors.New("transfer: the device is nil")
+)
 
 var statusErrors = map[control.Status]error{
 	control.NotFound: ErrNotFound, control.Denied: ErrDenied, control.Revoked: ErrRevoked,

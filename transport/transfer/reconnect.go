@@ -1,6 +1,7 @@
 package transfer
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -171,8 +172,12 @@ func (s *session) dial(ctx context.Context, purpose control.Purpose) (*transport
 		MaxMessage:  control.MaxLen, SendDepth: sendDepth, PeerTimeout: s.client.cfg.PeerTimeout,
 	})
 	if rejection, ok := errors.AsType[*transport.RejectError](err); ok {
-		if verdict := s.judge(rejection.PrivateData); !errors.Is(verdict, control.ErrForeign) && verdict != nil {
+		switch verdict := s.judge(rejection.PrivateData); {
+		case verdict == nil:
+		case !errors.Is(verdict, control.ErrForeign):
 			s.end(verdict)
+		case len(bytes.Trim(rejection.PrivateData, "\x00")) > 0:
+			err = fmt.Errorf("%w: %w", verdict, err)
 		}
 	}
 	if err != nil {

@@ -3,8 +3,8 @@ package transfer
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
-	"net"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport/transfer/internal/control"
@@ -31,9 +31,14 @@ func (s *Segment) Writable() bool { return s.writable }
 // Close gives the segment back, without waiting. Its operations that have not ended may fail with
 // [net.ErrClosed]. It always returns nil.
 func (s *Segment) Close() error {
-	s.session.closeSegment(s)
+	if s.isOpened() {
+		s.session.closeSegment(s)
+	}
 	return nil
 }
+
+// isOpened reports whether s comes from [Client.Open], and so is neither nil nor zero.
+func (s *Segment) isOpened() bool { return s != nil && s.session != nil }
 
 // Read returns an operation that fills buf from an offset of the segment.
 func (s *Segment) Read(offset int64, buf []byte) Op { return Op{s, reading, offset, buf} }
@@ -66,8 +71,8 @@ type Op struct {
 // check returns why op cannot succeed, as far as the client knows.
 func (op *Op) check(c *Client) error {
 	switch s := op.segment; {
-	case s == nil || s.session.client != c:
-		return fmt.Errorf("its segment is none of this client's: %w", net.ErrClosed)
+	case !s.isOpened() || s.session.client != c:
+		return errors.New("this client has not opened its segment")
 	case op.action == notifying && len(op.data) > control.MaxBody:
 		return fmt.Errorf("a notice may have at most %d bytes", control.MaxBody)
 	case op.action == notifying:
@@ -93,7 +98,7 @@ func (s *Segment) lose(why error) {
 }
 
 func (op *Op) describe() string {
-	if op.segment == nil {
+	if !op.segment.isOpened() {
 		return "the zero Op"
 	}
 	what := "notice"

@@ -82,6 +82,9 @@ type Server struct {
 
 // Listen starts a server at addr, as [transport.Device.Listen] does. It has published nothing yet.
 func Listen(dev *transport.Device, addr string, cfg ServerConfig) (*Server, error) {
+	if dev == nil {
+		return nil, errNoDevice
+	}
 	if cfg.MaxClients < 0 || cfg.PerPeer < 0 {
 		return nil, errors.New("transfer: neither MaxClients nor PerPeer can be negative")
 	}
@@ -173,7 +176,8 @@ func (s *Server) makeRoomFor(peer netip.Addr) bool {
 
 // Drain closes the server gracefully. Clients are told to submit no new batches, and it waits until
 // they have finished those that are running, or until ctx ends. A client without a connection gets
-// 10 s to come back. The server is closed in any case.
+// 10 s to come back. The server is closed in any case, so Authorize and OnNotice may call Drain only
+// on another goroutine, as they may Close.
 func (s *Server) Drain(ctx context.Context) error {
 	s.mu.Lock()
 	s.beginDraining()

@@ -18,6 +18,7 @@ import (
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
+	"github.com/goroce/roce/transport/stream"
 	"github.com/goroce/roce/transport/transfer"
 )
 
@@ -80,6 +81,7 @@ func TestABadOperationFailsAlone(t *testing.T) {
 			{op: store.Read(store.Size()-1, last)},
 			{op: closed.Read(0, last), want: net.ErrClosed},
 			{op: transfer.Op{}, text: "the zero Op"},
+			{op: new(transfer.Segment).Read(0, nil), text: "has not opened its segment"},
 			{op: m.Notice(make([]byte, 4097)), text: "at most 4096"},
 			{op: m.Notice(nil), want: transfer.ErrIncomplete},
 		}
@@ -280,6 +282,33 @@ func TestABatchFillsALongPath(t *testing.T) {
 		must(0, w.do(write))
 		if share := size * 8 / time.Since(start).Seconds() / 1e9; share < 0.6 { // 4 MiB a round trip would be 0.4
 			w.Errorf("it has %.2f of the link", share)
+		}
+	})
+}
+
+func TestNoDevice(t *testing.T) {
+	_, listening := transfer.Listen(nil, ":1", transfer.ServerConfig{})
+	_, opening := transfer.NewClient(nil, transfer.ClientConfig{}).Open(t.Context(), "10.0.0.1:1", "m")
+	_, listeningForStreams := stream.Listen(nil, ":1")
+	_, dialling := stream.Dial(t.Context(), nil, "10.0.0.1:1")
+	for i, err := range []error{listening, opening, listeningForStreams, dialling} {
+		if !strings.Contains(fmt.Sprint(err), "the device is nil") {
+			t.Errorf("call %d: %v", i, err)
+		}
+	}
+}
+
+func TestAnotherProtocolIsNamed(t *testing.T) {
+	inWorld(t, rocetest.Config{}, func(w *world) {
+		s := w.newSite(1, transfer.ServerConfig{})
+		streams := must(stream.Listen(s.dev, ":80"))
+		defer streams.Close()
+		_, opening := w.client.Open(w.Context(), streams.Addr().String(), "m")
+		_, dialling := stream.Dial(w.Context(), w.dev, s.Addr().String())
+		for protocol, err := range map[string]error{"transfer": opening, "stream": dialling} {
+			if _, ok := errors.AsType[*transport.RejectError](err); !ok || !strings.Contains(err.Error(), "does not speak the "+protocol) {
+				w.Errorf("%s: %v", protocol, err)
+			}
 		}
 	})
 }

@@ -91,10 +91,15 @@ func (h Hello) Encode() []byte {
 	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(b, uint32(t.QPN)), uint32(t.PSN))
 }
 
+// IsHello reports whether private data begins as a hello of any version does.
+func IsHello(b []byte) bool {
+	return len(b) >= helloLen && bytes.HasPrefix(b, []byte(magic)) && b[len(magic)] != 0
+}
+
 // ParseHello decodes private data. The version is as it was sent, so it may be one that
 // this package does not know.
 func ParseHello(b []byte) (h Hello, err error) {
-	if len(b) < helloLen || !bytes.HasPrefix(b, []byte(magic)) || b[len(magic)] == 0 {
+	if !IsHello(b) {
 		return h, Violation("its private data is not a stream's hello")
 	}
 	h.Version = Version(b[len(magic)])
