@@ -43,6 +43,7 @@ func TestFlagsThatChooseAddresses(t *testing.T) {
 		"write_bw --source_ip 10.1.0.2 10.1.0.1":                        "UDP 10.1.0.2:",
 		"send_bw -g 10.1.0.1":                                           "UDP 239.192.201.133:4791",
 		"send_bw -g -b 10.1.0.1":                                        "UDP 239.192.201.133:4791",
+		"send_bw -g --reversed 10.1.0.1":                                "Connection type : UD",
 		"send_lat -g 10.1.0.1":                                          "UDP 239.192.201.133:4791",
 		"send_bw --mcg --MGID 239.1.2.3 10.1.0.1":                       "UDP 239.1.2.3:4791",
 		"send_bw -g -M 0:0:0:0:0:0:0:0:0:0:255:0xff:239:1:2:4 10.1.0.1": "UDP 239.1.2.4:4791",

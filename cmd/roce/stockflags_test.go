@@ -170,7 +170,7 @@ func TestFiguresAlone(t *testing.T) {
 }
 
 func TestARunUntilStopped(t *testing.T) {
-	for _, test := range []string{"write_bw", "read_bw -b", "send_bw", "write_bw --write_with_imm", "send_bw --reversed"} {
+	for _, test := range []string{"write_bw", "read_bw -b", "send_bw", "write_bw --write_with_imm"} {
 		options := "perf " + test + " --run_inf -D 10ms -s 64 "
 		s := serve(t, strings.Fields(options+"--bind 127.0.0.1:0 -p 0")...)
 		c := serve(t, strings.Fields(options+"--json 127.0.0.1 -p "+s.lastWord())...)
@@ -181,12 +181,14 @@ func TestARunUntilStopped(t *testing.T) {
 }
 
 func TestStoppingAReversedRun(t *testing.T) {
-	options := "perf write_bw --reversed --run_inf -D 10ms -s 64 "
-	s := serve(t, strings.Fields(options+"--bind 127.0.0.1:0 -p 0")...)
-	c := serve(t, strings.Fields(options+"127.0.0.1 -p "+s.lastWord())...)
-	c.interrupt()
-	c.wait().succeeds(t)
-	s.wait().succeeds(t)
+	for _, test := range []string{"write_bw", "send_bw"} {
+		options := "perf " + test + " --reversed --run_inf -D 10ms -s 64 "
+		s := serve(t, strings.Fields(options+"--bind 127.0.0.1:0 -p 0")...)
+		c := serve(t, strings.Fields(options+"127.0.0.1 -p "+s.lastWord())...)
+		c.interrupt()
+		c.wait().succeeds(t)
+		s.wait().succeeds(t)
+	}
 }
 
 func TestUnknownTopics(t *testing.T) {

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"go.uber.org/goleak"
@@ -290,23 +291,28 @@ func TestInterruptReportsWhatWasMeasured(t *testing.T) {
 	}
 }
 
-func TestGaps(t *testing.T) {
-	const rounds, gap = 3, 150 * time.Millisecond
-	gapped := func(c *Config) { c.Iters, c.Gap = rounds, gap }
+func TestEveryLatencyTestKeepsItsGaps(t *testing.T) {
+	const rounds, gap = 3, 10 * time.Millisecond
+	for _, test := range []Test{SendLat, WriteLat, ReadLat, AtomicLat} {
+		cfg := short(test, func(c *Config) { c.Iters, c.Gap = rounds, gap })
+		if client, _ := succeed(t, cfg, cfg); client.results[0].Rate > 1/gap.Seconds() {
+			t.Errorf("%s made %v rounds a second", test, client.results[0].Rate)
+		}
+	}
+}
+
+func TestAPauseIsNoStall(t *testing.T) {
+	dev := newEnd(t).dev
 	for _, cfg := range []Config{
-		short(SendLat, gapped), short(WriteLat, gapped), short(ReadLat, gapped), short(AtomicLat, gapped),
-		short(WriteBW, func(c *Config) { c.Iters, c.Limit = rounds, RateLimit{Rate: 1 / gap.Seconds(), Messages: true} }),
+		short(ReadLat, func(c *Config) { c.Gap = time.Minute }),
+		short(WriteBW, func(c *Config) { c.Limit = RateLimit{Rate: 1, Messages: true, Burst: 60} }),
 	} {
-		t.Run(string(cfg.Test), func(t *testing.T) {
-			t.Parallel()
-			client, server := meet(t, cfg, cfg)
-			if client.err != nil || server.err != nil {
-				t.Fatal(client.err, server.err)
-			}
-			client.session.patience, server.session.patience = gap/2, gap/2
+		synctest.Test(t, func(t *testing.T) {
+			ctx, cancel := (&Session{Config: cfg, dev: dev, patience: time.Second}).watch(t.Context())
+			defer cancel()
 			began := time.Now()
-			if runBoth(t, client, server); client.err != nil || server.err != nil || time.Since(began) < (rounds-1)*gap {
-				t.Errorf("after %v, the client has %v and the server %v", time.Since(began), client.err, server.err)
+			if <-ctx.Done(); time.Since(began) <= time.Minute {
+				t.Errorf("%s gave up after %v", cfg.Test, time.Since(began))
 			}
 		})
 	}

@@ -50,7 +50,7 @@ func (s *Session) Run(ctx context.Context, report func(Result)) error {
 		err = s.finish(running)
 	}
 	isOver := s.Config.Infinite && (ctx.Err() != nil || errors.Is(err, handshake.ErrHungUp) || errors.Is(err, transport.ErrClosedByPeer))
-	if (ctx.Err() != nil || !s.isClient && !s.Config.Test.Latency()) && unreported.Iters > 0 {
+	if (ctx.Err() != nil || isOver || !s.isClient && !s.Config.Test.Latency()) && unreported.Iters > 0 {
 		s.report(unreported)
 	}
 	if isOver {

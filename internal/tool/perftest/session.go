@@ -247,7 +247,8 @@ func (s *Session) source(ctx context.Context) (netip.AddrPort, error) {
 	}
 	local, remote := s.channel.ends()
 	peer := remote
-	if tcp, ok := s.channel.(*tcpChannel); ok && !s.dialled && !(s.Config.Multicast && s.Config.symmetric()) {
+	clientIsInGroup := s.Config.Multicast && (s.Config.symmetric() || s.Config.Reversed)
+	if tcp, ok := s.channel.(*tcpChannel); ok && !s.dialled && !clientIsInGroup {
 		// The client's RDMA address may be of another IP version than its TCP connection. Its keys tell,
 		// unless they name a multicast group instead.
 		var err error
