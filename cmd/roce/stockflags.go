@@ -24,6 +24,7 @@ const (
 	becauseOneDevice = "there is one device, whose address --bind chooses"
 	becauseNoVLAN    = "a service level only sets a VLAN's priority, which is the system's to do"
 	becauseNoPinning = "no memory is pinned in any case"
+	becauseNoCycles  = "times come from the system's clock, which counts no cycles"
 	becauseOnePost   = "there is one way to post"
 )
 
@@ -71,8 +72,8 @@ var cures = map[string]string{
 	"pin_cores":          "run the command under taskset",
 	"numa_node":          "run the command under numactl",
 	"flow_label":         "a socket cannot choose its source port for each queue pair",
-	"C":                  "times come from the system's clock, which counts no cycles",
-	"report-cycles":      "times come from the system's clock, which counts no cycles",
+	"C":                  becauseNoCycles,
+	"report-cycles":      becauseNoCycles,
 	"mmap":               "buffers are always in the process's own memory",
 	"connectionless":     "leave it out at both ends",
 	"dont_xchg_versions": "perftest's own check of versions fails with it",

@@ -172,7 +172,7 @@ func (s *session) dial(ctx context.Context, purpose control.Purpose) (*transport
 		MaxMessage:  control.MaxLen, SendDepth: sendDepth, PeerTimeout: s.client.cfg.PeerTimeout,
 	})
 	if rejection, ok := errors.AsType[*transport.RejectError](err); ok {
-		switch verdict := s.judge(rejection.PrivateData); {
+		switch verdict := s.checkGreeting(rejection.PrivateData); {
 		case verdict == nil:
 		case !errors.Is(verdict, control.ErrForeign):
 			s.end(verdict)
@@ -183,7 +183,7 @@ func (s *session) dial(ctx context.Context, purpose control.Purpose) (*transport
 	if err != nil {
 		return nil, err
 	}
-	if verdict := s.judge(conn.Info().PrivateData); verdict != nil {
+	if verdict := s.checkGreeting(conn.Info().PrivateData); verdict != nil {
 		s.end(verdict)
 		_ = conn.Close() // nothing was sent
 		return nil, verdict
@@ -191,8 +191,8 @@ func (s *session) dial(ctx context.Context, purpose control.Purpose) (*transport
 	return conn, nil
 }
 
-// judge returns nil if a server's greeting welcomes this session, and otherwise the reason.
-func (s *session) judge(privateData []byte) error {
+// checkGreeting returns nil if a server's greeting welcomes this session, and otherwise the reason.
+func (s *session) checkGreeting(privateData []byte) error {
 	g, err := control.ParseGreeting(privateData)
 	switch {
 	case err != nil:

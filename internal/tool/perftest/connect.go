@@ -149,7 +149,8 @@ func (s *Session) openDatagrams(l *lane, source netip.Addr) error {
 
 // aimDatagrams sets where the lane's datagrams go.
 func (s *Session) aimDatagrams(l *lane, to qp.Destination) (err error) {
-	if to.HopLimit = s.Config.Attr.HopLimit; s.Config.Attr.TrafficClass != nil {
+	to.HopLimit = s.Config.Attr.HopLimit
+	if s.Config.Attr.TrafficClass != nil {
 		to.TrafficClass = *s.Config.Attr.TrafficClass
 	}
 	l.to, err = l.qp.NewAddressHandle(to)

@@ -123,7 +123,8 @@ func inOrder(ctx context.Context, steps ...func(context.Context) error) error {
 	return nil
 }
 
-// watch returns a context that ends when the peer has gone quiet. The stock tools may pause at both ends.
+// watch returns a context that ends when the peer has gone quiet. It allows for two of the pauses that the
+// options ask for, since a stock tool makes one at each end.
 func (s *Session) watch(ctx context.Context) (context.Context, context.CancelFunc) {
 	return stall.Watch(ctx, s.patience+2*s.Config.longestPause(), func() qp.Counters { return s.dev.Stats().Counters })
 }
