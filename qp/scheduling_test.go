@@ -69,6 +69,8 @@ func TestAReaderThatIsHeldUpIsRelieved(t *testing.T) {
 	onPair(t, withoutTimers, func(t *testing.T, a, b *end) {
 		c, _ := otherPair(a, b)
 		slow := hooked(b, 8, func() { time.Sleep(30 * time.Millisecond) })
+		// While a worker still has the queue pair from connecting, the first stall would be that worker's.
+		synctest.Wait()
 		for i, most := range []time.Duration{10 * time.Millisecond, 0} { // it is not caught twice in a row
 			must(a.QP.PostSend(qp.SendWR{Flags: qp.Signaled, SGL: sgl(a, 0, 8), Remote: slow.Remote()}))
 			synctest.Wait()
