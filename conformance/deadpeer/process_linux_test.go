@@ -208,7 +208,11 @@ func TestARestartedFollowerIsReached(t *testing.T) {
 		s.kill()
 		go func() {
 			err := conn.Send(ctx, nil)
-			must(0, must(dev.Dial(ctx, s.addr(sinkPort))).Send(ctx, nil))
+			again, refusal := dev.Dial(ctx, s.addr(sinkPort))
+			for errors.Is(refusal, transport.ErrRefused) { // the follower's device opens before it listens
+				again, refusal = dev.Dial(ctx, s.addr(sinkPort))
+			}
+			must(0, must(again, refusal).Send(ctx, nil))
 			reached <- err
 		}()
 		select { // which is how long the follower stays down

@@ -4,6 +4,7 @@ package exec
 
 import (
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 )
@@ -27,7 +28,9 @@ func TestScenarios(t *testing.T) {
 	})
 	t.Run("faults", func(t *testing.T) {
 		const copied = "--no-extensions --pcap copy.pcapng -- scenarios just_copy && roce decode copy.pcapng"
-		if printed := want(t, "roce exec "+copied, 0, "RC_WRITE_LAST"); strings.Count(printed, "[resent]") > 250 {
+		// The WRITE has 256 packets. The READ's do not count, since on a busy machine one probe repeats them all.
+		resentWrite := regexp.MustCompile(`RC_WRITE_.*\[resent\]`)
+		if printed := want(t, "roce exec "+copied, 0, "RC_WRITE_LAST"); len(resentWrite.FindAllString(printed, -1)) > 250 {
 			t.Errorf("packets to the device itself are recorded twice:\n%s", printed)
 		}
 		if printed := want(t, "roce exec --loss 3% --reorder 2% --duplicate 2% --delay 1ms --seed 7 "+copied, 0); !strings.Contains(printed, " NAK") {
