@@ -202,7 +202,7 @@ func (r *requester) findLost() {
 			r.inFlight -= int(p.weight)
 			r.lostWeight += int(p.weight)
 			r.news.Lost += int(p.weight)
-			r.losses = append(r.losses, s)
+			r.losses, r.lossyUntil = append(r.losses, s), r.now+lossMemory
 		}
 	}
 }

@@ -17,6 +17,10 @@ const (
 	// a connection resumes within half a second of an outage's end.
 	maxProbeGap = 300 * time.Millisecond
 
+	// A queue pair that has lost packets within lossMemory probes with up to maxProbeCopies.
+	lossMemory     = time.Second
+	maxProbeCopies = 16
+
 	// maxDoubt lets patience grow from a millisecond to a second without a measurement.
 	maxDoubt = 10
 
@@ -50,6 +54,7 @@ type recovery struct {
 	probing      bool          // one is unanswered
 	probedAt     time.Duration // when that was sent
 	probeWeight  int
+	lossyUntil   time.Duration
 	probeSerial  serial // the latest transmission before that
 	smallTestDue bool   // see [requester.planSmallTest]
 	echoes       seq    // packets that were sent or asked for twice, and so may be answered twice
@@ -231,7 +236,10 @@ func (r *requester) sendProbes(t *turn) {
 	if w.class == classFetch && !r.selective {
 		end = r.pieceEnd(r.unacked)
 	}
-	if r.putRequest(t, w, r.unacked, end, true) {
+	for range r.probeCopies(w) {
+		if !r.putRequest(t, w, r.unacked, end, true) {
+			break
+		}
 		r.probing, r.probeSerial, r.ambiguous = true, r.serial, r.high
 		r.probedAt, r.probeWeight = r.now, int(w.weight)
 		r.echoes = min(r.echoes+end-r.unacked, selective.MaxSpan)
@@ -239,6 +247,17 @@ func (r *requester) sendProbes(t *turn) {
 		r.slot.Count(engine.Retransmitted, 1)
 	}
 	r.probeDue = r.declined
+}
+
+// probeCopies returns how often to send a probe, which is a packet of w. A burst of loss that
+// has silenced a whole window is likely to take the next few packets too, and trying them one
+// at a time would leave a fast path idle for hundreds of round trips. On a path that loses
+// nothing, a silence is more likely a peer that has paused, whose socket is full enough.
+func (r *requester) probeCopies(w *sendWQE) int {
+	if r.now >= r.lossyUntil {
+		return 1
+	}
+	return max(1, min(r.inFlight/int(w.weight)/4, maxProbeCopies))
 }
 
 // probeAnswered is called when the peer has shown that it has nothing between the probe
