@@ -25,7 +25,7 @@ const (
 // canKeep reports whether eng has room for n more bytes of early packets.
 func canKeep(eng *engine.Engine, n int) bool {
 	synctest.Wait()
-	if !eng.Keep(n) {
+	if !eng.Keep(n, 0) {
 		return false
 	}
 	eng.Release(n)
@@ -148,6 +148,16 @@ func TestLyingRequester(t *testing.T) {
 		s.Inject(packet.RCReadRequest, maxSpan, flagged(extended|unordered), s.memory().Range(0, 8))
 		s.Silence()
 		s.dropped(packet.DropOutOfSequence, 2)
+	})
+
+	little := setup{device: transport.Config{Limits: transport.Limits{ReceiveMemory: leastReceive}}}
+	playSelective(t, "the furthest packets leave room for those before them", little, func(s *stage) {
+		const beyond = leastReceive / 2 / mtu
+		for _, psn := range []int{2, beyond, beyond / 2, 1} {
+			s.Inject(packet.RCWriteOnly, psn, s.memory().Range(0, mtu), Data(0, mtu))
+			synctest.Wait()
+		}
+		s.dropped(packet.DropOutOfSequence, 1)
 	})
 
 	playSelective(t, "scattered gaps are bounded", setup{}, func(s *stage) {

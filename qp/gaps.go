@@ -58,7 +58,7 @@ func (r *responder) keepEarly(datagram []byte, s seq) bool {
 	case r.early.has(s):
 		drop(r.common, packet.DropDuplicate, r.psn, r.psnOf(s))
 	case s-r.expected >= selective.MaxSpan, !r.selective && r.early.len() >= reorderPackets,
-		!r.kept.canAdd(one), !r.early.put(r.common, s, datagram):
+		!r.kept.canAdd(one), !r.early.put(r.common, s, r.expected, datagram):
 		return false
 	}
 	r.kept.add(one)

@@ -69,7 +69,7 @@ func (r *requester) receiveBeyondGap(p *packet.Packet, datagram []byte, s, throu
 	case !r.at(s).fetch || r.early.has(s):
 		drop(r.common, packet.DropStaleResponse, r.psnOf(r.unacked), p.PSN)
 		return
-	case r.early.put(r.common, s, datagram):
+	case r.early.put(r.common, s, r.unacked, datagram):
 		r.vouchFor(through)
 		r.land(s)
 		r.waitFrom(r.now)

@@ -23,14 +23,19 @@ var fullPackets = sync.Pool{New: func() any { return new([fullPacket]byte) }}
 // bound on receive memory. Each half of a queue pair has one.
 type shelf struct {
 	packets map[seq][]byte // nil while there are none
+	end     seq            // of the furthest that it has had since it was empty
 }
 
 func (sh *shelf) len() int { return len(sh.packets) }
 
 func (sh *shelf) has(s seq) bool { return sh.packets[s] != nil }
 
-// put copies packet s, which the shelf does not have, and reports whether there was room.
-func (sh *shelf) put(c *common, s seq, datagram []byte) bool {
+// put copies packet s, which the shelf does not have, and reports whether there was room. The
+// packet with number awaited is the one that it waits for.
+//
+// A packet beyond all the others must leave room for those that are missing before it. If the
+// furthest packets took all the memory, only one gap could be filled in each round trip.
+func (sh *shelf) put(c *common, s, awaited seq, datagram []byte) bool {
 	var kept []byte
 	if n := len(datagram); n > fullPacket/2 && n <= fullPacket {
 		kept = fullPackets.Get().(*[fullPacket]byte)[:n]
@@ -38,13 +43,17 @@ func (sh *shelf) put(c *common, s seq, datagram []byte) bool {
 	} else {
 		kept = bytes.Clone(datagram)
 	}
-	if !c.slot.Engine.Keep(cap(kept) + shelfOverhead) {
+	cost, missing := cap(kept)+shelfOverhead, 0
+	if sh.packets != nil && s >= sh.end {
+		missing = int(s-awaited) - 1 - sh.len()
+	}
+	if !c.slot.Engine.Keep(cost, missing*cost) {
 		return false
 	}
 	if sh.packets == nil {
-		sh.packets = make(map[seq][]byte)
+		*sh = shelf{packets: make(map[seq][]byte)}
 	}
-	sh.packets[s] = kept
+	sh.packets[s], sh.end = kept, max(sh.end, s+1)
 	return true
 }
 
