@@ -294,7 +294,7 @@ func (r *requester) pieces() int {
 func (r *requester) mayFetch(w *sendWQE) bool {
 	switch {
 	case r.selective:
-		return len(r.fetches) < maxPieces
+		return len(r.fetches) < maxOpenPieces
 	case r.pieces() == 1 && r.high > max(w.first, r.unacked):
 		return false
 	}

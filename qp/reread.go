@@ -10,9 +10,15 @@ import (
 // names all that is needed to answer it. So the responder need not remember one: it takes
 // no slot, and any part of it can be asked for again.
 
-// maxPieces is how many extended READs a requester may have outstanding. A responder
-// queues the replies to twice as many, which leaves room for the parts asked for again.
-const maxPieces = 1024
+const (
+	// maxPieces is how many extended READs make up a requester's window at most. A responder
+	// queues the replies to twice as many, which leaves room for the parts asked for again.
+	maxPieces = 1024
+
+	// maxOpenPieces also counts those that have arrived and wait behind a gap, which takes up
+	// to four round trips to fill if the second copy is lost too.
+	maxOpenPieces = 4 * maxPieces
+)
 
 // isExtendedRead reports whether p, which is datagram decoded, is such a READ.
 func (r *responder) isExtendedRead(p *packet.Packet, datagram []byte) bool {
