@@ -24,8 +24,8 @@ const (
 	// maxDoubt lets patience grow from a millisecond to a second without a measurement.
 	maxDoubt = 10
 
-	// The gaps between the first probes double. So by chance, only one first answer in about
-	// promptShare follows a probe within this part of the whole wait.
+	// The gaps between the first probes grow with the wait. So by chance, few first answers follow
+	// a probe within this part of the whole wait.
 	promptShare = 16
 )
 
@@ -142,8 +142,9 @@ func (r *requester) noteEcho() {
 		return
 	}
 	r.echoes--
-	if !r.measured {
-		r.lastRTT = r.firstWait
+	if !r.measured && r.lastRTT < r.firstWait {
+		// A probe that the wrong guess has set off was too early to tell anything.
+		r.lastRTT, r.probing = r.firstWait, false
 	}
 	r.probeFrom = r.now
 	if r.set.given&fieldTimeout == 0 {
@@ -165,10 +166,12 @@ func (r *requester) deadlines() (timeout, probe time.Duration) {
 	gap := func(doublings int) time.Duration {
 		return min(patience<<min(doublings, 10), max(patience, maxProbeGap))
 	}
+	// The gap doubles only with every second probe, since whatever took a packet is likely to take
+	// the first few probes too. A path that was never timed may be slow, and must not fill with them.
 	if r.measured {
-		probe = r.probeFrom + r.allowance() + gap(r.probes/2) // losses come in bursts, which take the first few probes too
+		probe = r.probeFrom + r.allowance() + gap(r.probes/2)
 	} else {
-		probe = r.probeFrom + r.scatter(gap(r.probes))
+		probe = r.probeFrom + r.scatter(gap(max(r.probes/2, r.probes-3)))
 	}
 	switch timeout = r.set.timeout; {
 	case r.set.given&fieldTimeout != 0:
@@ -265,6 +268,7 @@ func (r *requester) probeCopies(w *sendWQE) int {
 func (r *requester) probeAnswered() {
 	switch {
 	case r.unacked == r.next:
+	case r.probeSerial.before(r.at(r.unacked).serial): // all that is outstanding followed the probe
 	case !r.repeatsSelectively():
 		if !r.measured {
 			r.news.Vanished = r.inFlight

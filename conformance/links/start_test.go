@@ -28,8 +28,29 @@ func TestAnUnluckyStart(t *testing.T) {
 					}
 					return time.Since(began)
 				}
-				if first, second := timeWithLosses(4*kib, 5), timeWithLosses(64*kib, 5); second > first/2 {
+				if first, second := timeWithLosses(4*kib, 5), timeWithLosses(64*kib, 5); second > first {
 					t.Errorf("%v, standard=%v: the first message took %v, and the second %v", op, standard, first, second)
+				}
+			})
+		}
+	}
+}
+
+// The first probes on a path are sent blind, and the first answer may come just after one. Whatever
+// the round trip, that must not make a clean path seem to have lost its first window.
+func TestStartupIsNotMisledByItsProbes(t *testing.T) {
+	for rtt := 5 * ms; rtt < 200*ms; rtt += rtt / 25 {
+		for _, op := range []qp.Opcode{qp.Write, qp.Read} {
+			synctest.Test(t, func(t *testing.T) {
+				const size, mostTrips = 512 * kib, 10
+				n := rocetest.NewNetwork(t, rocetest.Config{Link: route{gbit, rtt}.with(rocetest.Link{})})
+				a, b := n.Pair(rocetest.EndConfig{Size: size})
+				began := time.Now()
+				if err := a.QP.Do(t.Context(), qp.SendWR{Op: op, SGL: []mr.Span{a.Region.Span(0, size)}, Remote: b.Region.Remote()}); err != nil {
+					t.Fatal(err)
+				}
+				if took := time.Since(began); took > mostTrips*rtt {
+					t.Errorf("%v took %v with a round trip of %v", op, took, rtt)
 				}
 			})
 		}
