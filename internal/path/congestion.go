@@ -18,6 +18,7 @@ type congestion struct {
 	disorder disorder
 	reliable int   // flows that have joined
 	outlier  *Flow // whose sample was the last, if that was far above the estimate
+	outliers int   // how many such samples it has had in a row
 }
 
 // learn passes on the news of f, once the accounts are in line with its report.
@@ -49,16 +50,21 @@ func (p *Path) timing() Timing {
 	return Timing{Patience: p.rtt.patience(), Grace: p.disorder.grace(&p.rtt, p.bbr.isPaced()), LeastRTT: p.rtt.Least}
 }
 
+// maxOutliers is how many samples of one flow in a row are set aside.
+const maxOutliers = 3
+
 // addSample takes a round trip that f has measured. One that is far above the estimate may
-// be the time that f's peer took over a disk, so it counts only if a second flow agrees.
+// be the time that f's peer took over a disk, so it counts only if a second flow agrees, or
+// if f alone is busy enough to be meeting a queue.
 func (p *Path) addSample(f *Flow, sample time.Duration) {
-	previous := p.outlier
-	p.outlier = nil
-	if p.rtt.measured && p.reliable > 1 && sample > 2*p.rtt.patience() {
-		p.outlier = f
-		if previous == nil || previous == f {
-			return
-		}
+	isOutlier := p.rtt.measured && p.reliable > 1 && sample > 2*p.rtt.patience()
+	switch {
+	case isOutlier && p.outlier == nil:
+		p.outlier, p.outliers = f, 1
+	case isOutlier && p.outlier == f && (p.outliers < maxOutliers || f.report.Want == 0):
+		p.outliers++
+	default:
+		p.outlier = nil
+		p.rtt.add(sample)
 	}
-	p.rtt.add(sample)
 }
