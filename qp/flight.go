@@ -56,6 +56,9 @@ type flight struct {
 	newest  serial // the latest that is known to have arrived
 	checked seq    // first transmissions before this have arrived or were overtaken
 
+	lastLost  serial
+	lostInRow int // transmissions up to that one
+
 	landed stretch // packets beyond a gap that are known to have arrived
 
 	// These are in order of time. A packet whose fate has changed since is skipped.
@@ -198,12 +201,26 @@ func (r *requester) findLost() {
 		case p.parked:
 			r.relaunch(s) // its answer will come with that of the packet which fills the gap
 		default:
-			p.fate = lost
-			r.inFlight -= int(p.weight)
-			r.lostWeight += int(p.weight)
-			r.news.Lost += int(p.weight)
-			r.losses, r.lossyUntil = append(r.losses, s), r.now+lossMemory
+			r.lose(s)
 		}
+	}
+}
+
+// lose records that packet s will not arrive.
+func (r *requester) lose(s seq) {
+	p := r.at(s)
+	p.fate = lost
+	r.inFlight -= int(p.weight)
+	r.lostWeight += int(p.weight)
+	r.losses, r.lossyUntil = append(r.losses, s), r.now+lossMemory
+
+	if p.serial != r.lastLost+1 {
+		r.lostInRow = 0
+	}
+	r.lastLost, r.lostInRow = p.serial, r.lostInRow+1
+	r.news.Lost += int(p.weight)
+	if r.lostInRow > 2 {
+		r.news.InBursts += int(p.weight)
 	}
 }
 

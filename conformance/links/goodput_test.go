@@ -77,13 +77,13 @@ var conditions = []struct {
 	targets [len(routes)]float64
 }{
 	{"Clean", rocetest.Link{}, [...]float64{0.93, 0.93, 0.9, 0.8}},
-	{"0.1% loss", rocetest.Link{Loss: 0.001}, [...]float64{0.85, 0.85, 0.7, 0}},
-	{"1% loss", rocetest.Link{Loss: 0.01}, [...]float64{0.85, 0.85, 0.7, 0}},
-	{"1% loss in bursts of 8", rocetest.Link{Loss: 0.01, LossBurst: 8}, [...]float64{0.2, 0.7, 0.7, 0}},
+	{"0.1% loss", rocetest.Link{Loss: 0.001}, [...]float64{0.85, 0.85, 0.7, 0.5}},
+	{"1% loss", rocetest.Link{Loss: 0.01}, [...]float64{0.85, 0.85, 0.7, 0.5}},
+	{"1% loss in bursts of 8", rocetest.Link{Loss: 0.01, LossBurst: 8}, [...]float64{0.85, 0.85, 0.7, 0.5}},
 	{"5% loss", rocetest.Link{Loss: 0.05}, [...]float64{0.5, 0.5, 0.2, 0}},
 	{"2% late by 3 places", rocetest.Link{Reorder: 0.02, ReorderBy: 3}, [...]float64{0.9, 0.9, 0.7, 0}},
 	{"25% late by 1 place", rocetest.Link{Reorder: 0.25}, [...]float64{0.9, 0.9, 0.7, 0}},
-	{"25% late by 16 places", rocetest.Link{Reorder: 0.25, ReorderBy: 16}, [...]float64{0.7, 0.7, 0.7, 0}},
+	{"25% late by 16 places", rocetest.Link{Reorder: 0.25, ReorderBy: 16}, [...]float64{0.9, 0.9, 0.7, 0}},
 	{"64 KiB queue", rocetest.Link{Queue: 64 * kib}, [...]float64{0.8, 0.8, 0.5, 0}},
 }
 

@@ -17,6 +17,10 @@ const (
 	// minPackets leaves enough behind a lost packet to show that it is missing.
 	minPackets = 4
 
+	// Every window has sparePackets beyond its two pipes. Without such a constant part, the
+	// sender that has measured the longest round trip would slowly take a shared queue for itself.
+	sparePackets = 2
+
 	// In startup the window doubles with each round, and the pace only has to keep up.
 	startupGain = 1.5
 
@@ -78,6 +82,8 @@ type bbr struct {
 	rateToBeat Rate    // in startup, or by the latest probe
 	gain       float64 // of the latest probe
 	filled     bool    // startup is over
+
+	resumptions int // of startup
 
 	timer  roundTimer
 	limit  limit
@@ -160,6 +166,13 @@ func (b *bbr) showsQueue(r round) bool { return r.timed && r.leastRTT > b.minRTT
 // hasQueued reports whether so much in flight is more than the pipe holds.
 func (b *bbr) hasQueued(inFlight int) bool { return inFlight > b.pipe()+b.quantum }
 
+// hasPressed reports whether the senders gave the path all that it would take in a round.
+// They also run out of data when heavy loss holds up their completions, and a standing queue
+// with more than enough in flight tells that from a lack of work.
+func (b *bbr) hasPressed(r round) bool {
+	return !r.limited || b.isPaced() && b.queue.standing && r.peak > b.ampleWindow()
+}
+
 func (b *bbr) enter(p phase, now time.Duration) { b.phase, b.phaseBegan, b.rounds = p, now, 0 }
 
 // endRound moves on to the next phase, if it is time.
@@ -199,7 +212,7 @@ func (b *bbr) checkFilled(r round, now time.Duration) {
 		b.rounds = 0
 	case b.rate() >= b.rateToBeat*probeGain:
 		b.rateToBeat, b.rounds = b.rate(), 0
-	case r.limited:
+	case !b.hasPressed(r):
 		b.rounds--
 	case b.rounds >= flatRounds:
 		b.filled = true
@@ -238,12 +251,10 @@ func (b *bbr) probeRTT(r round, now time.Duration) {
 func (b *bbr) setWindow(delivered int) {
 	pipe, rate := b.pipe(), b.rate()
 	// Beside the pipe, the window must last while acknowledgements are held up.
-	target := 2*pipe + rate.bytesIn(b.slack) + max(b.bunches[0], b.bunches[1])
+	target := 2*pipe + rate.bytesIn(b.slack) + max(b.bunches[0], b.bunches[1]) + sparePackets*b.packet
 	switch b.phase {
 	case startingUp:
 		target = max(target+pipe+pipe/2, b.window)
-	case probingRate:
-		target += 2 * b.packet
 	case probingRTT:
 		target = pipe / 2
 	}
@@ -273,7 +284,7 @@ func (b *bbr) setPace(s *signals) {
 	}
 	if b.pace > 0 {
 		// An estimate from a bad moment must not stop the packets that would correct it.
-		least := rateOf(min(b.limit.bytes, 2*b.packet), s.RTT.Smoothed)
+		least := rateOf(min(b.limit.bytes, minPackets*b.packet), s.RTT.Smoothed)
 		b.pace = min(max(b.pace, least), b.limitedPace(s.RTT.Smoothed))
 	}
 	b.quantum = max(1, min(rate.bytesIn(min(b.minRTT/8, time.Millisecond)), maxQuantum)/b.packet) * b.packet

@@ -50,6 +50,7 @@ type News struct {
 	TimedFrom, Sample time.Duration
 
 	Lost     int           // known not to have arrived
+	InBursts int           // the part of Lost that only lengthened a burst, and so is no further evidence
 	Probed   int           // sent again after a silence, and so lost unless the peer was merely slow
 	Vanished int           // sent before a probe, and never heard of
 	Found    int           // the part of Delivered that was thought lost

@@ -39,9 +39,9 @@ func (t *tally) exceeds(share, chance float64, packet int) bool {
 	return float64(t.lost) > share*float64(t.total)+chance*float64(packet)
 }
 
-func (j *lossJudge) add(s *signals, packet int) {
+func (j *lossJudge) add(s *signals) {
 	j.recent.add(s.Lost, s)
-	j.fresh.add(min(s.Lost, 2*packet), s)
+	j.fresh.add(s.Lost-s.InBursts, s)
 	j.round += s.Lost - s.Found
 	j.rewound = j.rewound || s.Rewound
 }

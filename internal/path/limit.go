@@ -17,6 +17,11 @@ const (
 	keptOfWindow    = 0.7
 	keptOfDelivered = 0.85
 
+	// A window of up to tinyPackets keeps more. Its sender has stood still for several round
+	// trips to find the loss, and deep cuts would leave its share to luck.
+	tinyPackets = 2
+	keptOfTiny  = 0.92
+
 	// The limit never falls below one packet in so many round trips.
 	leastShare = 8
 
@@ -26,6 +31,13 @@ const (
 	// A limit of n packets rises by growth times the root of n in each round trip. That is
 	// slow, so that many senders with one packet each lose few of them.
 	growth = 0.025
+
+	// A limit of less than a packet rises at this part of that rate, since its cuts are small too.
+	fractionGrowth = 0.3
+
+	// The rise grows with the square of the time since the last cut, as in CUBIC (RFC 9438), and
+	// has doubled after boldRounds. So a sender that was cut more often than its share catches up.
+	boldRounds = 24
 
 	// Under go-back-N any loss beside a queue lowers the limit, so it must rise faster, or
 	// chance alone would hold it to a few packets.
@@ -39,6 +51,11 @@ const (
 	// For so many rounds after congestion, a path that has emptied wins back its window
 	// without waiting for the next probe to be due.
 	regainRounds = 64
+
+	// With up to hastyPackets in flight, chance or disorder can look like congestion. If that has
+	// ended startup, it is resumed, but only a few times in case the path really is so small.
+	hastyPackets   = 32
+	maxResumptions = 3
 )
 
 // A limit is the most that a path may have in flight, as far as congestion has shown.
@@ -47,6 +64,8 @@ type limit struct {
 	cutAt    time.Duration
 	settling bool // all news is still of packets that were sent before cutAt
 	calm     int  // rounds since cutAt
+
+	hasty bool // the cut ended startup on little evidence
 }
 
 // noLimit is that of a path which has never been congested.
@@ -74,6 +93,9 @@ func (b *bbr) noteCongestion(s *signals, swamped bool) {
 	if b.isPaced() { // on a shorter path, a silence is mostly a wait for a processor
 		s.Lost += s.Probed
 	}
+	if b.limit.hasty && b.wasNotCongested(s) {
+		b.resumeStartup(s.Now)
+	}
 	switch {
 	case swamped:
 		b.cutLimit(b.packet/swampedShare, s.Now)
@@ -81,7 +103,7 @@ func (b *bbr) noteCongestion(s *signals, swamped bool) {
 	case s.Marked:
 		b.backOff(s, 0)
 	case b.timed: // until then probes are sent blind, and say nothing of loss
-		b.losses.add(s, b.packet)
+		b.losses.add(s)
 	}
 }
 
@@ -92,7 +114,7 @@ func (b *bbr) updateLimit(r round, s *signals) {
 	// A packet may wait behind the rest of its quantum, and BBR leaves as much again undrained.
 	ownQueue := b.rate().timeFor(2 * max(0, b.quantum-b.packet))
 	b.queue.observe(r, b.leastRTT, b.slack+ownQueue)
-	queued := b.queue.standing && !r.limited // senders that ran out of data have filled no queue
+	queued := b.queue.standing && b.hasPressed(r)
 
 	// Going back empties the queue, so the round trip does not show that startup has filled it.
 	overflowed := !b.filled && b.losses.rewound && r.peak > b.ampleWindow()
@@ -104,14 +126,23 @@ func (b *bbr) updateLimit(r round, s *signals) {
 	case congested:
 		b.backOff(s, r.delivered)
 	case b.window+b.packet >= b.limit.bytes:
-		packets := float64(b.limit.bytes) / float64(b.packet)
-		trips := max(1, 1/packets) // that the round has lasted
-		rise := growth
-		if b.goesBack {
-			rise = goBackGrowth
-		}
-		b.limit.bytes += max(1, int(trips*rise*math.Sqrt(packets)*float64(b.packet)))
+		b.raiseLimit()
 	}
+}
+
+// raiseLimit follows a round in which the limit was used without harm.
+func (b *bbr) raiseLimit() {
+	packets := float64(b.limit.bytes) / float64(b.packet)
+	rise := growth
+	if b.goesBack {
+		rise = goBackGrowth
+	}
+	if packets < 1 {
+		rise *= fractionGrowth / packets // the round has lasted several round trips
+	}
+	calm := float64(b.limit.calm) / boldRounds
+	rise *= 1 + calm*calm
+	b.limit.bytes += max(1, int(rise*math.Sqrt(packets)*float64(b.packet)))
 }
 
 // liftLimit makes room for a probe with some gain.
@@ -122,15 +153,33 @@ func (b *bbr) liftLimit(gain float64) {
 	}
 }
 
+// wasNotCongested reports whether lost packets have turned up, or the path has stayed empty since
+// the cut. A sender whose full packets have all waited in a queue cannot tell.
+func (b *bbr) wasNotCongested(s *signals) bool {
+	return (s.Found > 0 || !b.isCrowded()) && b.timedFull && b.minRTT <= 2*s.RTT.Least
+}
+
+// resumeStartup takes back a hasty cut, after which the probes would climb for a hundred rounds.
+func (b *bbr) resumeStartup(now time.Duration) {
+	b.limit, b.losses, b.filled = noLimit, lossJudge{}, false
+	b.resumptions++
+	b.enter(startingUp, now)
+}
+
 // backOff answers congestion.
 func (b *bbr) backOff(s *signals, delivered int) {
 	inUse := min(b.window, max(b.rate().bytesIn(s.RTT.Smoothed), s.InFlight, b.packet))
-	b.cutLimit(int(max(float64(inUse)*keptOfWindow, float64(min(delivered, inUse))*keptOfDelivered)), s.Now)
+	kept := keptOfWindow
+	if inUse <= tinyPackets*b.packet {
+		kept = keptOfTiny
+	}
+	b.cutLimit(int(max(float64(inUse)*kept, float64(min(delivered, inUse))*keptOfDelivered)), s.Now)
 }
 
 // cutLimit lowers the limit, once for all the packets that are in flight together.
 func (b *bbr) cutLimit(to int, now time.Duration) {
-	b.limit = limit{bytes: max(to, b.packet/leastShare), cutAt: now, settling: true}
+	hasty := (!b.filled || b.limit.hasty) && b.window <= hastyPackets*b.packet && b.resumptions < maxResumptions
+	b.limit = limit{bytes: max(to, b.packet/leastShare), cutAt: now, settling: true, hasty: hasty}
 	if b.phase == startingUp || b.phase == probingRate {
 		b.filled = true
 		b.enter(draining, now)

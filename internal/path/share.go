@@ -150,6 +150,7 @@ func (p *Path) account(f *Flow, r *Report, now time.Duration) {
 	silent := r.TimedOut && p.answeredAt <= s.movedAt
 	if silent && !p.timedOut {
 		r.Lost += s.inFlight
+		r.InBursts += max(0, s.inFlight-2*p.bbr.packet)
 	}
 	if r.Timed {
 		p.proven = max(p.proven, r.TimedFrom)
