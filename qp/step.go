@@ -185,7 +185,7 @@ func (q *QP) send(role sched.Role) (outcome sched.Outcome) {
 	if held != nil {
 		outcome.Held = held
 	}
-	outcome.Sent = sent
+	outcome.Sent, outcome.Delayed = sent, sent && m.req.unhurried || m.resp.ackDue() != 0
 	return outcome
 }
 

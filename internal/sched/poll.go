@@ -33,7 +33,7 @@ const (
 
 // A poller decides whether a reader that found nothing tries again or parks. Waking a
 // thread costs more than a trip through loopback, so after traffic the reader polls
-// for a spell. Other goroutines call only noteSend and addErrand.
+// for a spell. Other goroutines call only extend and addErrand.
 type poller struct {
 	clock     Clock
 	patience  time.Duration // how long a spell outlasts the traffic; 0 for no polling
@@ -49,11 +49,11 @@ type poller struct {
 	caught int  // reads in this spell, after the first
 	misses int  // spells since the last that paid
 
-	polling  atomic.Bool  // cleared only under mu
-	sent     atomic.Bool  // since the reader last looked
-	firstDue atomic.Int64 // 1 more than the time of the earliest errand, or 0 without any
-	mu       sync.Mutex   // guards errands
-	errands  []errand
+	polling   atomic.Bool  // cleared only under mu
+	extension atomic.Int32 // in patiences, asked for since the reader last looked
+	firstDue  atomic.Int64 // 1 more than the time of the earliest errand, or 0 without any
+	mu        sync.Mutex   // guards errands
+	errands   []errand
 }
 
 // An errand is a step that is left to a polling reader, which needs no waking for it.
@@ -97,9 +97,15 @@ func (p *poller) noteWork(now time.Duration) {
 }
 
 // noteSend extends a spell that is under way, since an answer is likely.
-func (p *poller) noteSend() {
-	if p.polling.Load() && !p.sent.Load() {
-		p.sent.Store(true)
+func (p *poller) noteSend() { p.extend(1) }
+
+// noteDelayedACK extends it twice as far, since the ACK which would have renewed the spell
+// midway through an exchange does not come.
+func (p *poller) noteDelayedACK() { p.extend(2) }
+
+func (p *poller) extend(patiences int32) {
+	if p.polling.Load() && p.extension.Load() < patiences {
+		p.extension.Store(patiences)
 	}
 }
 
@@ -111,9 +117,8 @@ func (p *poller) keepPolling() bool {
 	}
 	now := p.clock.Now()
 	p.lookedAt = now
-	if p.sent.Load() {
-		p.sent.Store(false)
-		p.quietAt = max(p.quietAt, now+p.patience)
+	if p.extension.Load() > 0 {
+		p.quietAt = max(p.quietAt, now+time.Duration(p.extension.Swap(0))*p.patience)
 	}
 	if now >= p.quietAt {
 		p.stop()

@@ -3,6 +3,7 @@ package sched
 import (
 	"math"
 	"net"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -20,10 +21,14 @@ func TestSpellOfPolling(t *testing.T) {
 		traffic func(*poller)
 		want    time.Duration
 	}{
-		"off":         {0, read, 0},
-		"silence":     {window, func(*poller) {}, window},
-		"reads":       {window, read, limit},
-		"sends":       {window, (*poller).noteSend, limit},
+		"off":     {0, read, 0},
+		"silence": {window, func(*poller) {}, window},
+		"reads":   {window, read, limit},
+		"sends":   {window, (*poller).noteSend, limit},
+		"a delayed ACK": {window, func() func(*poller) {
+			var once sync.Once
+			return func(p *poller) { once.Do(p.noteDelayedACK) }
+		}(), step + 2*window},
 		"long window": {time.Millisecond, func(*poller) {}, time.Millisecond},
 	} {
 		synctest.Test(t, func(t *testing.T) {

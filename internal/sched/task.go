@@ -39,6 +39,7 @@ type Outcome struct {
 	Declined bool          // work is left that the role did not allow
 	Deadline time.Duration // when a step is due even if nothing happens, or Never
 	Sent     bool          // packets left, so an answer is likely
+	Delayed  bool          // an ACK is waiting to travel with an application's answer, at either end
 	Woke     bool          // a goroutine of the application may now want the processor
 	Held     Outbox        // if set, it must be flushed at the end of the round
 }
@@ -143,7 +144,11 @@ func (t *Task) tryStep(role Role) Outcome {
 func (t *Task) step(role Role) Outcome {
 	outcome := t.stepper.Step(role)
 	t.sched.agenda.set(t, outcome.Deadline)
-	if r := t.reader.Load(); r != nil && outcome.Sent {
+	switch r := t.reader.Load(); {
+	case r == nil:
+	case outcome.Delayed:
+		r.poller.noteDelayedACK()
+	case outcome.Sent:
 		r.poller.noteSend()
 	}
 	return outcome
