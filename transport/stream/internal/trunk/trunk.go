@@ -50,7 +50,8 @@ type Trunk struct {
 	path          *path.Path
 
 	// mu guards what follows, the sending halves of the lanes, and the streams. It is never
-	// held while the engine sends, or while arriving data is copied.
+	// held while the engine sends, or while arriving data is copied. A step takes it, so it
+	// is not held either in any call on a queue pair that waits for a step to end.
 	mu      sync.Mutex
 	streams map[framing.StreamID]*Stream
 	lastID  framing.StreamID
@@ -130,14 +131,15 @@ func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Strea
 
 // Start takes over the channel, which is now connected. It calls ended once the trunk has.
 func (t *Trunk) Start(conn *transport.QPConn, ended func()) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	var shared *path.Path
 	if quick, bulk := t.eng.Owner(t.quick.ch.QP.QPN()), t.eng.Owner(t.bulk.ch.QP.QPN()); quick != nil && bulk != nil {
 		bulk.Introduce(quick.Introduced())
 		bulk.MarkAsConnection()
-		t.path = quick.Path()
+		shared = quick.Path()
 	}
-	t.conn, t.started = conn, true
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.path, t.conn, t.started = shared, conn, true
 	if t.door == nil {
 		// The server leaves the bulk lane alone until this shows that our end is connected.
 		t.peerIsReady = true
