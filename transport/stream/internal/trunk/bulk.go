@@ -30,8 +30,9 @@ type bulkLine struct {
 	peerIsReady bool      // its end of the lane is connected
 	window      int       // the path's, when last looked at
 
-	buffered int // the bytes in the queues of all streams
-	unposted int // the part of those that is in no frame yet
+	buffered     int // the bytes in the queues of all streams
+	mostBuffered int // unless their own windows allow more
+	unposted     int // the part of those that is in no frame yet
 
 	headers [SendDepth][framing.RecordLen]byte // of the frames that are outstanding
 	turns   uint
@@ -49,7 +50,8 @@ func (t *Trunk) frameBulk() {
 	if len(t.line) == 0 || !t.peerIsReady {
 		return
 	}
-	t.window = t.view().Window
+	view := t.view()
+	t.window, t.mostBuffered = view.Window, int(min(bufferedTrips*view.Rate*view.LeastRTT.Seconds(), 3*float64(view.Window)))
 	room, turn := framing.MaxWindow, framing.FullFrame(t.mtu)-framing.RecordLen
 	if len(t.streams) > 1 {
 		room = max(postedWindows*t.window, leastPosted)

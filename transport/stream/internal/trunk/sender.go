@@ -13,8 +13,9 @@ const (
 	maxCopy = 128 << 10
 
 	// On a long path a default stream may buffer more than its window, for as long as all the
-	// trunk's streams together have less than so many congestion windows.
-	bufferedWindows = 3
+	// trunk's streams together have less than the path carries in so many round trips. On a short
+	// path more would only push the data out of the processor's cache before it is sent.
+	bufferedTrips = 6
 )
 
 // A sender is the half of a stream that Write uses. It takes no more than the peer has room
@@ -112,7 +113,7 @@ func (s *Stream) space() int {
 	if s.opts.Fixed {
 		return space
 	}
-	return max(space, bufferedWindows*s.trunk.window-s.trunk.buffered)
+	return max(space, s.trunk.mostBuffered-s.trunk.buffered)
 }
 
 // isQuick reports whether the next n bytes belong on the quick lane.
