@@ -74,7 +74,9 @@ func (r *requester) launch(w *sendWQE, end seq) {
 	}
 	for s := r.next; s < end; s++ {
 		r.serial++
-		*r.at(s) = sentPacket{sentAt: r.now, serial: r.serial, weight: w.weight, fetch: w.class == classFetch, second: s < r.high}
+		p := r.at(s)
+		*p = sentPacket{} // a literal with the fields would be built elsewhere and then copied
+		p.sentAt, p.serial, p.weight, p.fetch, p.second = r.now, r.serial, w.weight, w.class == classFetch, s < r.high
 	}
 	r.inFlight += int(end-r.next) * int(w.weight)
 }
