@@ -53,8 +53,10 @@ func (s *shift) apply(r uint32) uint32 {
 }
 
 var (
-	wordShift  = newShift(4)
-	identShift = newShift(afterIdent)
+	wordShift    = newShift(4)
+	twoWordShift = newShift(8)
+	bthShift     = newShift(bthLen)
+	identShift   = newShift(afterIdent)
 
 	// These tables hold the factors that undo a count of zero bytes: one is indexed by the low 8
 	// bits of the count, and the other by the rest. That is enough, since an IP packet is at most
