@@ -84,29 +84,30 @@ func (r *requester) receiveResponse(p *packet.Packet, datagram []byte) {
 // acknowledgeUpTo takes the packets before end as delivered. It reports false if a
 // fetch among them still lacks its result, or the queue pair has failed.
 func (r *requester) acknowledgeUpTo(end seq) bool {
-	from := r.unacked
-	for r.unacked < end && r.head < r.started {
-		w := r.sq.at(r.head)
-		if w.class == classFetch {
-			break
+	if reach := r.firstFetched(end); reach > r.unacked {
+		if r.advance(reach); r.state != Err {
+			r.progressed()
 		}
-		r.advance(w, min(end, w.end))
 	}
-	if r.state == Err {
-		return false
-	}
-	if r.unacked > from {
-		r.progressed()
-	}
-	return r.unacked >= end
+	return r.state != Err && r.unacked >= end
 }
 
-// advance moves unacked up to end, within w, which is the oldest request.
-func (r *requester) advance(w *sendWQE, end seq) {
+// firstFetched returns the oldest packet that only its own response can acknowledge, or end if
+// there is none before that.
+func (r *requester) firstFetched(end seq) seq {
+	for i := r.head; r.fetching > 0 && i < r.started && r.sq.at(i).first < end; i++ {
+		if w := r.sq.at(i); w.class == classFetch && w.end > w.first {
+			return w.first
+		}
+	}
+	return end
+}
+
+// advance moves unacked up to end, and completes the requests that are then done.
+func (r *requester) advance(end seq) {
 	for s := r.unacked; s < min(end, r.next); s++ {
 		r.land(s)
 	}
-	r.seen.largest = max(r.seen.largest, int(min(w.length, uint32(r.set.mtu))))
 	r.unacked, r.next = end, max(r.next, end)
 	if r.unacked == r.next {
 		r.clearFlight()
@@ -140,7 +141,7 @@ func (r *requester) receiveResult(p *packet.Packet, w *sendWQE) {
 	if r.unacked+1 == r.fetches[0] {
 		r.fetches = slices.Delete(r.fetches, 0, 1)
 	}
-	r.advance(w, r.unacked+1)
+	r.advance(r.unacked + 1)
 	r.progressed()
 }
 
@@ -161,11 +162,13 @@ func (r *requester) retire() {
 		case w.err != nil:
 			r.failHead(w.err)
 		case w.end > r.unacked:
+			r.noteSizePassed(w)
 			return
 		case w.doomed:
 			r.failHead(&Error{Status: Status(w.rare.fault.Status), Cause: errInjected})
 		default:
-			r.completeHead(nil)
+			r.noteSizePassed(w)
+			r.completeHead(w, nil)
 		}
 	}
 }
@@ -182,13 +185,12 @@ func (r *requester) failHead(err *Error) {
 	} else {
 		r.setState(SQE, err)
 	}
-	r.completeHead(err)
+	r.completeHead(w, err)
 	r.flush()
 }
 
-// completeHead ends the oldest request, with success if err is nil.
-func (r *requester) completeHead(err *Error) {
-	w := r.sq.at(r.head)
+// completeHead ends w, the oldest request, with success if err is nil.
+func (r *requester) completeHead(w *sendWQE, err *Error) {
 	if w.class == classFetch && r.head < r.started {
 		r.fetching--
 		r.behind.drop()
@@ -211,7 +213,8 @@ func (r *requester) completeHead(err *Error) {
 // flush ends every posted request, because of the queue pair's failure.
 func (r *requester) flush() {
 	for r.head < r.posted {
-		r.completeHead(&Error{Status: Flushed, Sent: r.sq.at(r.head).sent, Cause: r.cause})
+		w := r.sq.at(r.head)
+		r.completeHead(w, &Error{Status: Flushed, Sent: w.sent, Cause: r.cause})
 	}
 	r.unacked, r.next, r.fetches = r.high, r.high, nil
 	r.unaskedWeight, r.draining = 0, false

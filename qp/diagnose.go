@@ -45,6 +45,13 @@ func (r *requester) noteResponse(p *packet.Packet, s seq) {
 	}
 }
 
+// noteSizePassed records the size of w's first packet, or response, if that has crossed the path.
+func (r *requester) noteSizePassed(w *sendWQE) {
+	if min(r.unacked, w.end) > w.first {
+		r.seen.largest = max(r.seen.largest, int(min(w.length, uint32(r.set.mtu))))
+	}
+}
+
 // stuckSize returns the payload of the packet, or response, that is not getting through.
 func (r *requester) stuckSize() int {
 	w := r.sq.at(r.head)
