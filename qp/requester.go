@@ -10,7 +10,12 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-const wordSize = 8
+const (
+	wordSize = 8
+
+	// The weight of a long queue of requests is estimated from so many.
+	sampledRequests = 8
+)
 
 // A requester is the sending half of a queue pair. This file chooses what to send next.
 // The others start requests (start.go), encode their packets (encode.go), take the
@@ -96,7 +101,10 @@ func (r *requester) want() int {
 		most = max(0, r.caution-r.inFlight)
 	}
 	want := int64(r.lostWeight)
-	counted := min(r.posted, r.cursor+path.ShortBytes/path.MinWeight)
+	counted := r.posted
+	if counted-r.cursor > path.ShortBytes/path.MinWeight {
+		counted = r.cursor + sampledRequests
+	}
 	i, fetches := r.cursor, false
 	for ; i < counted && want < int64(most); i++ {
 		w := r.sq.at(i)
