@@ -182,10 +182,8 @@ func (t *Task) Posted(post Post) {
 	case t.listed.Load(): // the step that is coming will see them
 	case post == Bulk:
 		t.Wake()
-	case t.sched.crowded(t):
+	case t.sched.crowded(t), post == Short:
 		t.WakeForShort()
-	case post == Short:
-		t.Wake()
 	default:
 		if outcome := t.tryStep(Poster); outcome.More || outcome.Declined {
 			t.Wake()
