@@ -171,7 +171,7 @@ func (r *requester) sendRequest(t *turn) bool {
 		w.end = w.first // it was the last to get packet numbers, so it can give them back
 	}
 	for r.next < w.end {
-		if t.Over() || !r.sendPacket(t, w) {
+		if t.Over() || !r.sendPacket(t, w) || r.next+1 < w.end && !r.sendMiddles(t, w) {
 			return false
 		}
 	}
@@ -210,6 +210,28 @@ func (r *requester) sendPacket(t *turn, w *sendWQE) bool {
 	return true
 }
 
+// sendMiddles sends the packets of w that follow, up to one that needs a decision from sendPacket.
+// They are most of a long message, and are cheaper to account for together. It reports false if
+// their data cannot be read.
+func (r *requester) sendMiddles(t *turn, w *sendWQE) bool {
+	if w.class != classPush || r.typ != RC || r.next < r.high {
+		return true
+	}
+	weight := int(w.weight)
+	beforeAsking := (r.window(t)-1)/2 - r.unaskedWeight
+	end := min(w.end-1, r.next+seq(min(t.Room(), beforeAsking)/weight), r.unacked+selective.MaxSpan)
+	s := r.next
+	for ; s < end && !t.Over() && r.putRequest(t, w, s, s+1, false); s++ {
+		t.Charge(weight)
+	}
+	if s > r.next {
+		r.unaskedWeight += int(s-r.next) * weight
+		r.launch(w, s)
+		r.noteSent(w, s)
+	}
+	return s >= end || t.Over()
+}
+
 // opensPath reports whether the next packet is the first on a path. That is the best one to
 // time, since none of ours is queued ahead of it.
 func (r *requester) opensPath() bool { return r.high == 0 && r.timing.LeastRTT == 0 }
@@ -224,7 +246,7 @@ func (r *requester) sendUnreliable(t *turn, w *sendWQE) bool {
 	return true
 }
 
-// noteSent moves next up to end, past a packet of w.
+// noteSent moves next up to end, past packets of w.
 func (r *requester) noteSent(w *sendWQE, end seq) {
 	if r.next == r.unacked {
 		r.waitFrom(r.now)
