@@ -93,7 +93,7 @@ func (b *bbr) noteCongestion(s *signals, swamped bool) {
 	if b.isPaced() { // on a shorter path, a silence is mostly a wait for a processor
 		s.Lost += s.Probed
 	}
-	if b.limit.hasty && b.wasNotCongested(s) {
+	if b.limit.hasty && !s.Marked && b.wasNotCongested(s) {
 		b.resumeStartup(s.Now)
 	}
 	switch {
@@ -104,6 +104,9 @@ func (b *bbr) noteCongestion(s *signals, swamped bool) {
 		b.backOff(s, 0)
 	case b.timed: // until then probes are sent blind, and say nothing of loss
 		b.losses.add(s)
+	}
+	if s.Marked { // which, unlike loss, is never chance
+		b.limit.hasty = false
 	}
 }
 
