@@ -18,7 +18,7 @@ const (
 	maxSpan      = 1<<16 - 1
 	maxGaps      = 4096
 	maxRanges    = 64
-	queuedReads  = 2048
+	queuedReads  = 5120
 	leastReceive = 4 << 20 // bytes of receive memory, of which early packets get half
 )
 
@@ -158,6 +158,13 @@ func TestLyingRequester(t *testing.T) {
 			synctest.Wait()
 		}
 		s.dropped(packet.DropOutOfSequence, 1)
+	})
+
+	playSelective(t, "the numbers of an early READ's responses need no room", little, func(s *stage) {
+		const responses = leastReceive / mtu
+		s.Inject(packet.RCReadRequest, 1, flagged(extended), s.memory().Range(0, responses*mtu))
+		s.Inject(packet.RCWriteOnly, 1+responses, s.memory().Range(0, mtu), Data(0, mtu))
+		s.dropped(packet.DropOutOfSequence, 0)
 	})
 
 	playSelective(t, "scattered gaps are bounded", setup{}, func(s *stage) {

@@ -43,7 +43,7 @@ func (r *responder) receiveEarly(p *packet.Packet, datagram []byte, s seq) {
 	case r.silent:
 	case r.isUnordered(p, datagram) && r.answerEarly(p, s):
 		return
-	case r.keepEarly(datagram, s):
+	case r.keepEarly(p, datagram, s):
 		return
 	case !r.selective || r.early.len() == 0:
 		r.giveUpOnGap()
@@ -52,13 +52,17 @@ func (r *responder) receiveEarly(p *packet.Packet, datagram []byte, s seq) {
 }
 
 // keepEarly puts request s on the shelf, and reports whether it is there.
-func (r *responder) keepEarly(datagram []byte, s seq) bool {
+func (r *responder) keepEarly(p *packet.Packet, datagram []byte, s seq) bool {
 	one := stretch{first: s, end: s + 1, untold: tellings}
+	own := one
+	if p.Opcode == packet.RCReadRequest {
+		own.end = s + r.packetsFor(p.RETH.Length)
+	}
 	switch {
 	case r.early.has(s):
 		drop(r.common, packet.DropDuplicate, r.psn, r.psnOf(s))
 	case s-r.expected >= selective.MaxSpan, !r.selective && r.early.len() >= reorderPackets,
-		!r.kept.canAdd(one), !r.early.put(r.common, s, r.expected, datagram):
+		!r.kept.canAdd(one), !r.early.put(r.common, s, own, r.expected, datagram):
 		return false
 	}
 	r.kept.add(one)

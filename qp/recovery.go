@@ -268,7 +268,7 @@ func (r *requester) probeCopies(w *sendWQE) int {
 func (r *requester) probeAnswered() {
 	switch {
 	case r.unacked == r.next:
-	case r.probeSerial.before(r.at(r.unacked).serial): // all that is outstanding followed the probe
+	case r.probeSerial.before(r.at(r.unacked).serial): // the oldest packet has been sent since the probe
 	case !r.repeatsSelectively():
 		if !r.measured {
 			r.news.Vanished = r.inFlight

@@ -69,7 +69,7 @@ func (r *requester) receiveBeyondGap(p *packet.Packet, datagram []byte, s, throu
 	case !r.at(s).fetch || r.early.has(s):
 		drop(r.common, packet.DropStaleResponse, r.psnOf(r.unacked), p.PSN)
 		return
-	case r.early.put(r.common, s, r.unacked, datagram):
+	case r.early.put(r.common, s, r.withPushesBefore(s), r.unacked, datagram):
 		r.vouchFor(through)
 		r.land(s)
 		r.waitFrom(r.now)
@@ -79,6 +79,15 @@ func (r *requester) receiveBeyondGap(p *packet.Packet, datagram []byte, s, throu
 	if !r.selective || s < r.next && (plain || r.early.len() == 0) {
 		r.repairGap()
 	}
+}
+
+// withPushesBefore returns response s, with the packets of the WRITEs and SENDs just before it.
+func (r *requester) withPushesBefore(s seq) stretch {
+	first := s
+	for first > r.unacked && !r.at(first-1).fetch {
+		first--
+	}
+	return stretch{first: first, end: s + 1}
 }
 
 // vouchFor notes that the responder has carried out all the requests before end. The

@@ -212,7 +212,7 @@ func (r *requester) sendPacket(t *turn, w *sendWQE) bool {
 
 // sendMiddles sends the packets of w that follow, up to one that needs a decision from sendPacket.
 // They are most of a long message, and are cheaper to account for together. It reports false if
-// their data cannot be read.
+// the turn has room left but their data cannot be read now.
 func (r *requester) sendMiddles(t *turn, w *sendWQE) bool {
 	if w.class != classPush || r.typ != RC || r.next < r.high {
 		return true

@@ -11,13 +11,16 @@ import (
 // no slot, and any part of it can be asked for again.
 
 const (
-	// maxPieces is how many extended READs make up a requester's window at most. A responder
-	// queues the replies to twice as many, which leaves room for the parts asked for again.
+	// maxPieces is how many extended READs a requester cuts its window into.
 	maxPieces = 1024
 
 	// maxOpenPieces also counts those that have arrived and wait behind a gap, which takes up
 	// to four round trips to fill if the second copy is lost too.
 	maxOpenPieces = 4 * maxPieces
+
+	// maxSlotless is how many replies to them a responder queues. All that are open may have waited
+	// behind one lost WRITE, and the rest is room for parts that are asked for again.
+	maxSlotless = maxOpenPieces + maxPieces
 )
 
 // isExtendedRead reports whether p, which is datagram decoded, is such a READ.

@@ -144,8 +144,8 @@ func (r *responder) receiveRequest(p *packet.Packet, datagram []byte) {
 	switch ahead := seq(p.PSN.Sub(r.psn)); {
 	case r.fatal != nil || r.state == Err:
 		drop(r.common, packet.DropQPState, RTS, Err)
-	case slotless && len(r.replies.slotless) >= 2*maxPieces:
-		drop(r.common, packet.DropInboxFull, 2*maxPieces, len(r.replies.slotless)+1)
+	case slotless && len(r.replies.slotless) >= maxSlotless:
+		drop(r.common, packet.DropInboxFull, maxSlotless, len(r.replies.slotless)+1)
 	case ahead > 0:
 		r.receiveEarly(p, datagram, r.expected+ahead)
 	case ahead < 0:

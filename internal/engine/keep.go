@@ -3,10 +3,10 @@ package engine
 // Keep charges n bytes of packets that arrived early to the device's receive memory, and
 // reports whether there was room for them and for spare bytes more. They may take half of it,
 // so that the packets which they wait for can still be received.
-func (e *Engine) Keep(n, spare int) bool {
+func (e *Engine) Keep(n int, spare int64) bool {
 	limit := int64(e.Limits.ReceiveMemory)
 	kept, queued := e.kept.Add(int64(n)), e.queued.Add(int64(n))
-	if kept+int64(spare) > limit/2 || queued > limit {
+	if kept+spare > limit/2 || queued > limit {
 		e.Release(n)
 		return false
 	}
