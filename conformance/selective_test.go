@@ -268,6 +268,23 @@ func TestSelectiveRequester(t *testing.T) {
 		s.expectFlags(extended, packet.RCReadRequest, 1)
 	})
 
+	playSelective(t, "a READ that waits behind a lost WRITE is not asked for again", setup{}, func(s *stage) {
+		s.post(qp.Write, 8)
+		s.expectFlags(0, packet.RCWriteOnly, 0)
+		s.post(qp.Read, 2*mtu)
+		s.expectFlags(extended, packet.RCReadRequest, 1, far.Range(0, 2*mtu))
+		s.post(qp.Write, 8)
+		s.expectFlags(0, packet.RCWriteOnly, 3)
+		s.SilenceFor(rtt)
+		s.ackRanges(-1, 1, 2, 3, 4)
+		s.ExpectAfter(0, rtt, packet.RCWriteOnly, 0)
+		s.SilenceFor(rtt)
+		s.Inject(packet.RCReadResponseFirst, 1, Data(0, mtu))
+		s.Inject(packet.RCReadResponseLast, 2, Data(mtu, mtu))
+		s.ack(3)
+		s.completes(qp.Success, qp.Success, qp.Success)
+	})
+
 	play(t, "a selective ACK shows what the peer speaks", setup{}, func(s *stage) {
 		s.sendEach(0, 2)
 		s.ackRanges(-1, 1, 2)

@@ -200,8 +200,9 @@ func (r *requester) findLost() {
 		switch p := r.at(s); {
 		case !r.repeatsSelectively():
 			r.repairGap()
-		case p.parked:
+		case p.parked && s > max(r.unacked, r.executed):
 			r.relaunch(s) // its answer will come with that of the packet which fills the gap
+			p.parked = true
 		default:
 			r.lose(s)
 		}

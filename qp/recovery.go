@@ -279,6 +279,7 @@ func (r *requester) probeAnswered() {
 		r.resendAfterLoss()
 	case r.newest.before(r.probeSerial + 1):
 		r.newest = r.probeSerial + 1
+		r.unparkUpToGap()
 	}
 }
 

@@ -47,11 +47,25 @@ func (r *requester) receiveRange(first, end seq) {
 }
 
 // park notes that the request for response s has arrived, and so have overtaken those before it.
+// That request is for the rest of its piece too.
 func (r *requester) park(s seq) {
 	p := r.at(s)
-	p.parked, p.timed = true, false
+	if p.parked {
+		return
+	}
 	if !p.again && r.newest.before(p.serial) {
 		r.newest = p.serial
+	}
+	for end := min(r.pieceEnd(s), r.next); s < end; s++ {
+		r.at(s).parked, r.at(s).timed = true, false
+	}
+}
+
+// unparkUpToGap is called when the responder is known to have reached packet unacked. It has then
+// answered all the requests that waited, up to the next one that may be missing.
+func (r *requester) unparkUpToGap() {
+	for s := r.unacked; s < r.next && (r.at(s).parked || r.at(s).fate == arrived); s++ {
+		r.at(s).parked = false
 	}
 }
 

@@ -2,6 +2,7 @@ package qp
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
@@ -366,10 +367,8 @@ func (r *requester) resendEnd(t *turn, w *sendWQE) seq {
 
 // pieceEnd returns the end of the outstanding fetch that covers s.
 func (r *requester) pieceEnd(s seq) seq {
-	for _, end := range r.fetches {
-		if end > s {
-			return end
-		}
+	if i, _ := slices.BinarySearch(r.fetches, s+1); i < len(r.fetches) {
+		return r.fetches[i]
 	}
 	return s
 }

@@ -106,6 +106,21 @@ func TestGoodput(t *testing.T) {
 	}
 }
 
+// A READ waits at the responder for a lost WRITE before it, which neither kind shows alone.
+func TestGoodputOfMixedWork(t *testing.T) {
+	tb := newTable(t, "WRITEs and READs in turn, both directions together: messages of 64 KiB, 1 MiB")
+	for _, c := range conditions[:3] {
+		for i, r := range routes {
+			for _, size := range []int{64 * kib, mib} {
+				tb.add(trial{row: c.name, column: r.String(), name: fmt.Sprint(size), quick: r.rtt == ms, least: [...]float64{0.85, 0.85, 0.4, 0}[i],
+					run: func(t *testing.T, seed uint64) float64 {
+						return r.alone(t, seed, c.faults, load{op: qp.Write, mixed: true, size: size}, transport.Config{}).goodput
+					}})
+			}
+		}
+	}
+}
+
 func TestGoodputWithStandardPeers(t *testing.T) {
 	tb := newTable(t, "The same without extensions: WRITE, READ with a known depth of 16")
 	for _, c := range conditions {

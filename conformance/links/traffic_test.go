@@ -44,6 +44,7 @@ func newNode(n *rocetest.Network, cfg transport.Config) node {
 type load struct {
 	op     qp.Opcode
 	stream bool // instead of op
+	mixed  bool // each WRITE is followed by a READ, and both count
 	size   int  // of a message
 	posted int  // bytes of messages that are outstanding at a time
 	attr   qp.Attr
@@ -78,14 +79,17 @@ func newTransfer(t *testing.T, from, to node, l load) *transfer {
 	if l.op == qp.Read {
 		q, local, remote = sink.QP, remote, local
 	}
-	wr := qp.SendWR{Op: l.op, SGL: []mr.Span{local.Span(0, l.size)}, Remote: remote.Remote()}
+	wrs := []qp.SendWR{{Op: l.op, SGL: []mr.Span{local.Span(0, l.size)}, Remote: remote.Remote()}}
+	if l.mixed {
+		wrs, messages = append(wrs, qp.SendWR{Op: qp.Read, SGL: wrs[0].SGL, Remote: remote.Remote()}), messages/2
+	}
 	x.run = func(ctx context.Context) error {
 		failures := make(chan error)
 		for range messages {
 			go func() {
 				var err error
 				for err == nil {
-					err = q.Do(ctx, wr)
+					err = q.Do(ctx, wrs...)
 				}
 				failures <- err
 			}()
