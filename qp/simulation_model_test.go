@@ -89,6 +89,8 @@ func (f *flow) noteRequest(p *packet.Packet) {
 
 func (f *flow) noteResponse(p *packet.Packet) {
 	switch s := seq(p.PSN.Sub(f.psn)); {
+	case s+1 == f.unacked && p.Opcode == packet.RCAcknowledge && len(p.Payload) > 0: // it lists packets beyond a gap
+		f.unread.gaps++
 	case s < f.unacked:
 	case p.Opcode == packet.RCAcknowledge && p.AETH.Syndrome.IsRNR():
 		f.unread.rnrs++
