@@ -162,6 +162,7 @@ func check(t *testing.T, err error) {
 func loopback(last byte) end { return end{addr: netip.AddrFrom4([4]byte{127, 0, 0, last})} }
 
 func TestAgainstAnotherExec(t *testing.T) {
+	loseRejections(t, lab.Shared(t), "ip")
 	runAll(t, append(rdmaCoreTools(), otherTools()...), loopback(1), loopback(2))
 }
 
@@ -170,19 +171,20 @@ func TestAgainstRxe(t *testing.T) {
 	ours, theirs, tools := end{addr: l.Host.IPv4}, end{addr: l.Guest.IPv4, rxe: true}, append(rdmaCoreTools(), otherTools()...)
 	t.Run("as server", func(t *testing.T) { runAll(t, tools, ours, theirs) })
 	t.Run("as client", func(t *testing.T) {
-		loseRejections(t, l)
+		loseRejections(t, l, "bridge")
 		runAll(t, tools, theirs, ours)
 	})
 }
 
-// loseRejections drops the guest's REJ messages until t ends. With -R, perftest's server listens twice, and
-// nothing tells the client when. A client that overtakes the emulated server then asks again instead of failing.
-func loseRejections(t *testing.T, l *lab.Lab) {
+// loseRejections drops REJ messages until t ends: the guest's with the nftables family "bridge", and those on
+// loopback with "ip". With -R, perftest's server listens twice, and nothing tells the client when. A client that
+// overtakes the server then asks again instead of failing.
+func loseRejections(t *testing.T, l *lab.Lab, family string) {
 	const toQP1, attributeREJ = "@th,104,24 1", "@th,352,16 0x12"
-	l.Host.Run(t, "nft", fmt.Sprintf(`table bridge rejections {
-		chain from_guests { type filter hook prerouting priority 0; udp dport 4791 %s %s drop; }
-	}`, toQP1, attributeREJ))
-	t.Cleanup(func() { l.Host.Run(t, "nft", "delete table bridge rejections") })
+	l.Host.Run(t, "nft", fmt.Sprintf(`table %s rejections {
+		chain arrivals { type filter hook prerouting priority 0; udp dport 4791 %s %s drop; }
+	}`, family, toQP1, attributeREJ))
+	t.Cleanup(func() { l.Host.Run(t, "nft", "delete table "+family+" rejections") })
 }
 
 func TestIPv6AgainstRxe(t *testing.T) {
