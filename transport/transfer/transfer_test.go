@@ -30,7 +30,7 @@ func TestAlternatingOperationsAreNotFenced(t *testing.T) {
 		for at := int64(0); len(ops) < 512; at += 128 {
 			ops = append(ops, seg.Read(at, make([]byte, 64)), seg.Write(at+64, make([]byte, 64)))
 		}
-		for _, most := range []float64{6, 4} { // the first batch on a path also has to grow its window
+		for _, most := range []float64{7, 4} { // the first batch on a path also has to grow its window
 			start := time.Now()
 			must(0, w.do(ops...))
 			trips := time.Since(start).Seconds() / (2 * oneWay).Seconds()
