@@ -51,17 +51,23 @@ func (s *staging) drop() {
 	}
 }
 
+// A place is a byte of a message, which is known by its first packet.
+type place struct {
+	message seq
+	offset  uint64
+}
+
 // A readAhead holds the payloads of the packets that are about to be sent.
 type readAhead struct {
 	staging
-	next  seq // whose payload comes first
-	taken int // bytes before that
+	next  place // of the first byte that is not yet taken
+	taken int
 }
 
-// fill puts the payload of packet s in p. If that has not been read yet, it has read fetch as much
+// fill puts the bytes at a place in p. If those have not been read yet, it has read fetch as much
 // as it may of the bytes that are left from there on.
-func (a *readAhead) fill(p []byte, s seq, left int, read func([]byte) error) error {
-	if s != a.next || len(a.bytes())-a.taken < len(p) {
+func (a *readAhead) fill(p []byte, at place, left int, read func([]byte) error) error {
+	if at != a.next || len(a.bytes())-a.taken < len(p) {
 		a.drop()
 		if a.taken = 0; left <= len(p) {
 			return read(p)
@@ -71,17 +77,20 @@ func (a *readAhead) fill(p []byte, s seq, left int, read func([]byte) error) err
 			return err
 		}
 	}
-	a.next, a.taken = s+1, a.taken+copy(p, a.bytes()[a.taken:])
+	a.taken += copy(p, a.bytes()[a.taken:])
+	a.next = place{at.message, at.offset + uint64(len(p))}
 	return nil
 }
 
-// gather fills p with the payload of packet s, which lies at an offset of w.
-func (r *requester) gather(t *turn, p []byte, w *sendWQE, s seq, offset int) error {
-	if !r.dma.Batches(w.sgl.spans) {
+// gather fills p with the payload that lies at an offset of w.
+func (r *requester) gather(t *turn, p []byte, w *sendWQE, offset int) error {
+	if w.class != classPush || !r.dma.Batches(w.sgl.spans) {
 		return r.dma.Gather(p, w.sgl.spans, offset, r.waiting)
 	}
 	left := min(int(w.length)-offset, t.Room())
-	return r.ahead.fill(p, s, left, func(into []byte) error { return r.dma.Gather(into, w.sgl.spans, offset, r.waiting) })
+	return r.ahead.fill(p, place{w.first, uint64(offset)}, left, func(into []byte) error {
+		return r.dma.Gather(into, w.sgl.spans, offset, r.waiting)
+	})
 }
 
 // store puts data at an offset of w, the oldest request, or keeps it until more has come.

@@ -34,7 +34,7 @@ func (r *requester) encode(t *turn, w *sendWQE, s, end seq, ackReq bool) bool {
 	if r.typ == UD {
 		r.addressDatagram(t, p, &w.rare.to)
 	}
-	if err := r.gather(t, t.add(size), w, s, int(offset)); err != nil {
+	if err := r.gather(t, t.add(size), w, int(offset)); err != nil {
 		t.remove(size)
 		if !r.declines(err) {
 			w.err = &Error{Status: LocalProtectionError, Cause: err}

@@ -228,7 +228,7 @@ func (r *responder) read(reply *reply, payload []byte) *fault {
 		return denied(refusal)
 	}
 	var refusal *engine.Refusal
-	_ = r.ahead.fill(payload, reply.next, int(min(reply.left.Length, batchBytes)), func(into []byte) error {
+	_ = r.ahead.fill(payload, place{reply.first, reply.left.Addr}, int(min(reply.left.Length, batchBytes)), func(into []byte) error {
 		if refusal = r.dma.Read(reply.left, into, repeated); refusal != nil {
 			return refusal
 		}
