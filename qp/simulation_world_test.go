@@ -277,7 +277,7 @@ func (s simWire) Send(b *link.Batch) error {
 			copies = 2
 		}
 		for range copies {
-			c, delay := b.Clone(i*b.Size, i*b.Size+len(datagram)), sky.delay
+			c, delay := b.Clone(i*b.Size(), i*b.Size()+len(datagram)), sky.delay
 			if w.chance(sky.reorder) {
 				delay += w.upTo(oneOf(w, sky.delay, sky.delay, 30*sky.delay))
 			}

@@ -87,7 +87,7 @@ func (q *QP) mayReceive(role sched.Role) bool {
 
 // asksToPersist reports whether b has a FLUSH that may wait for a disk.
 func asksToPersist(b *link.Batch) bool {
-	if size := packet.RCFlush.Len(0); b.Size != size && len(b.Buf)%b.Size != size {
+	if size := packet.RCFlush.Len(0); b.Size() != size && len(b.Buf)%b.Size() != size {
 		return false // a FLUSH of any other length is refused
 	}
 	for _, datagram := range b.All() {

@@ -114,7 +114,6 @@ func (d *Device) sendManagement(envelope link.Envelope, msg mad.Message) {
 	b := link.NewBatch(packet.UDSendOnly.Len(mad.Len))
 	defer b.Free()
 	b.Envelope, b.Buf = envelope, cm.AppendPacket(b.Buf, msg)
-	b.Size = len(b.Buf)
 	switch err := d.eng.Paths.Send(b); {
 	case errors.Is(err, link.ErrBlocked):
 		d.eng.Manager.Undelivered(envelope.Dst, msg, link.ErrBlocked)

@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/netip"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -281,7 +282,7 @@ func TestAStandardPeerIsToldOfNAT(t *testing.T) {
 
 // Over IPv4 a standard ICRC lets one damaged packet in 32,768 pass.
 func TestDamageIsCheckedWithAllBits(t *testing.T) {
-	b := link.Batch{Buf: make([]byte, 64), Size: 64}
+	b := link.Batch{Buf: make([]byte, 64)}
 	b.Src, b.Dst = netip.MustParseAddrPort("10.0.0.1:1"), netip.MustParseAddrPort("10.0.0.2:2")
 	for _, b.Translated = range []bool{false, true} {
 		var flow packet.Flow
@@ -393,5 +394,31 @@ func TestAServerIsReachedBothWays(t *testing.T) {
 		if err := errors.Join(echo(direct, 1<<20), echo(forwarded, 1<<20)); err != nil {
 			t.Error(err)
 		}
+	})
+}
+
+// The short last datagram of a send can arrive on its own, and be the first that is heard from its
+// sender after another's.
+func TestTwoClientsOnALossyLink(t *testing.T) {
+	atSite(t, rocetest.Config{Link: rocetest.Link{Loss: 0.05, Jitter: time.Millisecond}}, transport.Config{}, func(t *testing.T, s *site) {
+		serve(s.server, "a", stream.ListenConfig{})
+		var clients sync.WaitGroup
+		for range 2 {
+			host := s.NewHost()
+			host.Masquerade(public)
+			conn, _, _, err := greet(t.Context(), host.Open(transport.Config{}), "10.0.0.1:7471")
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer conn.Close()
+			clients.Go(func() {
+				for range 100 {
+					if err := echo(conn, 3000); err != nil {
+						t.Error(err)
+					}
+				}
+			})
+		}
+		clients.Wait()
 	})
 }

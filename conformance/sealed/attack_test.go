@@ -191,7 +191,7 @@ func FuzzStrangers(f *testing.F) {
 			conn, from := must(client.Dial(t.Context(), "10.0.0.1:1")), netip.MustParseAddrPort("10.6.6.6:4791")
 			for _, to := range []string{"10.0.0.3:4791", "10.0.0.1:4791"} {
 				w.take()
-				b := link.Batch{Envelope: link.Envelope{Src: from, Dst: netip.MustParseAddrPort(to)}, Buf: slices.Clone(input), Size: len(input)}
+				b := link.Batch{Envelope: link.Envelope{Src: from, Dst: netip.MustParseAddrPort(to)}, Buf: slices.Clone(input)}
 				w.attacker.Inject(b.Datagram(input, packet.Ident{}))
 				if len(input) >= packet.MinLen {
 					b.Seal(false)

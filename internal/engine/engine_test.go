@@ -35,7 +35,7 @@ func openSlot(t *testing.T, e *Engine, qpn packet.QPN) *Slot {
 // arrival returns a sealed batch with one SEND for each queue pair.
 func arrival(payload int, qpns ...packet.QPN) *link.Batch {
 	b := link.NewBatch(link.MaxBytes)
-	b.Envelope, b.Size = testPath, packet.RCSendOnly.Len(payload)
+	b.Envelope, b.Segment = testPath, packet.RCSendOnly.Len(payload)
 	for _, qpn := range qpns {
 		p := packet.Packet{BTH: packet.BTH{Opcode: packet.RCSendOnly, DestQP: qpn}, Payload: make([]byte, payload)}
 		b.Buf = p.Append(b.Buf)
@@ -55,7 +55,7 @@ func TestOneArrivalServesSeveralQueuePairs(t *testing.T) {
 	e := newEngine(t, Limits{})
 	first, second := openSlot(t, e, 20), openSlot(t, e, 21)
 	b := arrival(64, 20, 20, 21, 99, 20, 20, 20, 21)
-	b.Buf[5*b.Size+20] ^= 0xFF
+	b.Buf[5*b.Size()+20] ^= 0xFF
 	if e.NewIngress(nil).sort(b) {
 		t.Error("a buffer that several share was given away")
 	}

@@ -96,7 +96,7 @@ func (in *Ingress) sort(b *link.Batch) (taken bool) {
 		if e.Tap != nil {
 			e.Tap(b.Datagram(datagram, ident))
 		}
-		at := i * b.Size
+		at := i * b.Size()
 		switch {
 		case intact && (ident == packet.Ident{} || link.DestQP(datagram) > packet.ManagementQPN):
 		case in.takeOpening(b, datagram):
@@ -170,13 +170,13 @@ func (in *Ingress) deliver(b *link.Batch, qpn packet.QPN, from, to int) (taken b
 			return false
 		}
 	case qpn == packet.ManagementQPN:
-		for at := from; at < to; at += b.Size {
-			e.Management(b.Envelope, b.Buf[at:min(at+b.Size, to)])
+		for at := from; at < to; at += b.Size() {
+			e.Management(b.Envelope, b.Buf[at:min(at+b.Size(), to)])
 		}
 		return false
 	case qpn == hello.QPN && e.Extensions:
-		for at := from; at < to; at += b.Size {
-			e.receiveHello(b.Envelope, b.Buf[at:min(at+b.Size, to)])
+		for at := from; at < to; at += b.Size() {
+			e.receiveHello(b.Envelope, b.Buf[at:min(at+b.Size(), to)])
 		}
 		return false
 	default:
@@ -192,7 +192,7 @@ func (in *Ingress) deliver(b *link.Batch, qpn packet.QPN, from, to int) (taken b
 			return false
 		}
 	}
-	for at := from; at < to; at += b.Size {
+	for at := from; at < to; at += b.Size() {
 		e.Drop(packet.Drop{Reason: packet.DropUnknownQP, Peer: b.Src, QPN: qpn})
 	}
 	return false

@@ -47,7 +47,7 @@ func (e *Engine) sendFeeler(route link.Envelope, id seal.ID) {
 }
 
 func (e *Engine) sendInTheClear(route link.Envelope, datagram []byte) {
-	b := &link.Batch{Envelope: route, Buf: datagram, Size: len(datagram)}
+	b := &link.Batch{Envelope: route, Buf: datagram}
 	b.Seal(false)
 	_ = e.sendAsItIs(b) // the peer's next packet draws another
 }
@@ -69,7 +69,7 @@ func (in *Ingress) Unsealed(arrived link.Envelope, datagram []byte) {
 		}
 	case p.DestQP > packet.ManagementQPN && len(datagram) >= seal.NoticeLen && e.notices.isOpen(e.Clock.Now()):
 		notice := seal.NoticeOf(datagram)
-		_ = e.sendAsItIs(&link.Batch{Envelope: back, Buf: notice, Size: len(notice)}) // the peer's next packet draws another
+		_ = e.sendAsItIs(&link.Batch{Envelope: back, Buf: notice}) // the peer's next packet draws another
 	}
 	if drop.Reason == packet.DropCleartext {
 		drop.Actual = "a packet in the clear; this device encrypts, and the peer does not"

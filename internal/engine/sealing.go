@@ -100,8 +100,8 @@ func (in *Ingress) Opened(b *link.Batch) {
 	runQP, runStart := link.DestQP(b.Buf), 0
 	for i, datagram := range b.All() {
 		if qpn := link.DestQP(datagram); qpn != runQP {
-			in.deliver(b, runQP, runStart, i*b.Size)
-			runQP, runStart = qpn, i*b.Size
+			in.deliver(b, runQP, runStart, i*b.Size())
+			runQP, runStart = qpn, i*b.Size()
 		}
 	}
 	if !in.deliver(b, runQP, runStart, len(b.Buf)) {

@@ -74,7 +74,7 @@ func (in *Ingress) guessForm(b *link.Batch) {
 	case b.Src == in.lastSender:
 		b.Translated = in.lastTranslated
 	case in.engine.seesNAT.Load():
-		b.Translated = in.isIntactAs(b.Envelope, true, b.Buf[:b.Size])
+		b.Translated = in.isIntactAs(b.Envelope, true, b.Buf[:b.Size()])
 	default:
 		b.Translated = false
 	}

@@ -57,7 +57,7 @@ func (e *Envelope) Prepare(flow *packet.Flow) {
 type Batch struct {
 	Envelope
 	Buf     []byte
-	Size    int  // of each datagram; above zero unless Buf is empty
+	Segment int  // the length at which Buf is cut, or 0 if it is one datagram; read it through Size
 	Counted bool // set by Seal: it is for one segmented send, where datagram k gets IPv4 ID k
 	AsRxe   bool // Seal is to use [SealRxe]
 
@@ -84,7 +84,7 @@ func classOf(size int) int { return max(bits.Len(uint(lead+size-1)), smallestCla
 func NewBatch(size int) *Batch {
 	class := classOf(size)
 	if b, ok := pools[class].Get().(*Batch); ok {
-		b.Envelope, b.Buf, b.Size, b.Counted, b.AsRxe = Envelope{}, b.Buf[:0], 0, false, false
+		b.Envelope, b.Buf, b.Segment, b.Counted, b.AsRxe = Envelope{}, b.Buf[:0], 0, false, false
 		return b
 	}
 	return &Batch{Buf: make([]byte, 1<<class)[lead:lead]}
@@ -96,8 +96,17 @@ func (b *Batch) Free() { pools[classOf(cap(b.Buf))].Put(b) }
 // Clone returns a new batch with the datagrams in b.Buf[from:to].
 func (b *Batch) Clone(from, to int) *Batch {
 	c := NewBatch(to - from)
-	c.Envelope, c.Size, c.Arrived, c.Buf = b.Envelope, b.Size, b.Arrived, append(c.Buf, b.Buf[from:to]...)
+	c.Envelope, c.Segment, c.Arrived, c.Buf = b.Envelope, b.Segment, b.Arrived, append(c.Buf, b.Buf[from:to]...)
 	return c
+}
+
+// Size returns the length of the first datagram, which no other exceeds. It lies within Buf however
+// the batch was made.
+func (b *Batch) Size() int {
+	if b.Segment <= 0 {
+		return len(b.Buf)
+	}
+	return min(b.Segment, len(b.Buf))
 }
 
 // Len returns the number of datagrams.
@@ -105,14 +114,14 @@ func (b *Batch) Len() int {
 	if len(b.Buf) == 0 {
 		return 0
 	}
-	return (len(b.Buf) + b.Size - 1) / b.Size
+	return (len(b.Buf)-1)/b.Size() + 1
 }
 
 // All yields each datagram with its index.
 func (b *Batch) All() iter.Seq2[int, []byte] {
 	return func(yield func(int, []byte) bool) {
-		for i, rest := 0, b.Buf; len(rest) > 0; i++ {
-			n := min(b.Size, len(rest))
+		for i, size, rest := 0, b.Size(), b.Buf; len(rest) > 0; i++ {
+			n := min(size, len(rest))
 			if !yield(i, rest[:n:n]) {
 				return
 			}

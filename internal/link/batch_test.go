@@ -19,3 +19,10 @@ func TestNewBatchHasRoomAndAlignsPayloads(t *testing.T) {
 		}
 	}
 }
+
+func TestTheShortLastDatagramOnItsOwn(t *testing.T) {
+	last := (&Batch{Buf: make([]byte, 1020), Segment: 1000}).Clone(1000, 1020)
+	if last.Size() != 20 || last.Len() != 1 {
+		t.Errorf("got %d datagrams of %d bytes, want one of 20", last.Len(), last.Size())
+	}
+}

@@ -74,7 +74,7 @@ func (p *Path) sendHello(e link.Envelope, m hello.Message) {
 	m.RollCall = hello.Versions{Lowest: rollCallVersion, Highest: rollCallVersion}
 	e.TrafficClass &^= link.ECNMask // nothing would answer a mark
 	datagram := hello.AppendPacket(nil, &m)
-	_ = p.send(&link.Batch{Envelope: e, Buf: datagram, Size: len(datagram)})
+	_ = p.send(&link.Batch{Envelope: e, Buf: datagram})
 }
 
 // Ask sends a question whose answer is not for the path, unless the table has closed.

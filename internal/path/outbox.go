@@ -52,17 +52,17 @@ func (p *Path) hold(f *Flow, b *link.Batch) {
 func (p *Path) batchFor(e link.Envelope, size, from int) int {
 	o := &p.outbox
 	for i := from; i < len(o.batches); i++ {
-		if b := o.batches[i]; b.Size == size && b.Envelope == e && p.hasRoom(b) {
+		if b := o.batches[i]; b.Size() == size && b.Envelope == e && p.hasRoom(b) {
 			return i
 		}
 	}
 	b := link.NewBatch(size * link.Segments(size))
-	b.Envelope, b.Size = e, size
+	b.Envelope, b.Segment = e, size
 	o.batches = append(o.batches, b)
 	return len(o.batches) - 1
 }
 
-func (p *Path) hasRoom(b *link.Batch) bool { return len(b.Buf) < b.Size*p.table.segments(b.Size) }
+func (p *Path) hasRoom(b *link.Batch) bool { return len(b.Buf) < b.Segment*p.table.segments(b.Segment) }
 
 // Flush sends what waits in the outbox.
 func (p *Path) Flush() {
@@ -106,13 +106,13 @@ func (p *Path) emptyOutbox() {
 
 // canEnd reports whether next is one datagram that can be the shorter last one of b.
 func (p *Path) canEnd(b, next *link.Batch) bool {
-	return next.Len() == 1 && next.Size < b.Size && next.Envelope == b.Envelope && p.hasRoom(b)
+	return next.Len() == 1 && next.Size() < b.Size() && next.Envelope == b.Envelope && p.hasRoom(b)
 }
 
 // blame tells the flows with packets in the batch at an index that it could not be sent.
 func (o *outbox) blame(index int, err error) {
 	for _, f := range o.senders {
-		if f.heldIn.first <= index && index <= f.heldIn.last && o.batches[index].Size <= f.heldIn.largest {
+		if f.heldIn.first <= index && index <= f.heldIn.last && o.batches[index].Size() <= f.heldIn.largest {
 			f.noteFailure(err)
 		}
 	}

@@ -139,7 +139,7 @@ func TestNothingOvertakesWhatIsHeld(t *testing.T) {
 	exit.want(t, "a long batch in the same step", []int{20}, slices.Repeat([]int{4112}, 8))
 
 	step(f, true, 20)
-	if err := table.Send(&link.Batch{Envelope: towards(1), Buf: make([]byte, 280), Size: 280}); err != nil {
+	if err := table.Send(&link.Batch{Envelope: towards(1), Buf: make([]byte, 280)}); err != nil {
 		t.Fatal(err)
 	}
 	exit.want(t, "the connection manager", []int{20}, []int{280})
@@ -148,7 +148,7 @@ func TestNothingOvertakesWhatIsHeld(t *testing.T) {
 func TestAFailedSendIsBlamedOnItsFlows(t *testing.T) {
 	table, exit := newTable()
 	exit.refuse = func(b *link.Batch) error {
-		if b.Size > 1500 {
+		if b.Size() > 1500 {
 			return link.ErrTooLarge
 		}
 		return nil
@@ -209,7 +209,7 @@ func TestPathsAreBoundedAndFreed(t *testing.T) {
 		remembered := known.Path()
 		known.Close()
 		for stranger := range 5 * maxIdle {
-			_ = table.Send(&link.Batch{Envelope: towards(2 + stranger), Buf: make([]byte, 280), Size: 280})
+			_ = table.Send(&link.Batch{Envelope: towards(2 + stranger), Buf: make([]byte, 280)})
 		}
 		known.Aim(towards(1))
 		if len(table.paths) > maxIdle+1 || known.Path() != remembered {

@@ -97,7 +97,7 @@ func (c *channel) Send(b *link.Batch) error {
 // hear has f take a step in which n packets come from the other queue pair.
 func hear(f *Flow, n int) {
 	f.Begin(false)
-	f.NoteArrival(&link.Batch{Buf: make([]byte, 20*n), Size: 20})
+	f.NoteArrival(&link.Batch{Buf: make([]byte, 20*n), Segment: 20})
 	f.End()
 }
 

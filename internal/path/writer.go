@@ -16,12 +16,12 @@ type writer struct {
 // add returns n bytes at the end of the batch. It first sends the batch if the packet
 // cannot join it: all must have one size, except that the last may be shorter.
 func (w *writer) add(n int) []byte {
-	if w.room == 0 || n > w.batch.Size {
+	if w.room == 0 || n > w.batch.Segment {
 		w.startBatch(n)
 	}
 	b := w.batch
 	w.room--
-	if n < b.Size {
+	if n < b.Segment {
 		w.room = 0
 	}
 	at := len(b.Buf)
@@ -36,7 +36,7 @@ func (w *writer) startBatch(size int) {
 	} else {
 		w.send()
 	}
-	w.batch.Size, w.room = size, w.flow.table.segments(size)
+	w.batch.Segment, w.room = size, w.flow.table.segments(size)
 }
 
 func (w *writer) undo(n int) { w.batch.Buf = w.batch.Buf[:len(w.batch.Buf)-n] }
@@ -45,7 +45,7 @@ func (w *writer) last() []byte {
 	if w.batch == nil || len(w.batch.Buf) == 0 {
 		return nil
 	}
-	return w.batch.Buf[(w.batch.Len()-1)*w.batch.Size:]
+	return w.batch.Buf[(w.batch.Len()-1)*w.batch.Segment:]
 }
 
 func (w *writer) repeatAsRxe() {

@@ -198,7 +198,7 @@ func (h *handshake) sendFrame(kind Kind, frame []byte) error {
 }
 
 func (e *Endpoint) sendLong(from, to netip.AddrPort, datagram []byte) error {
-	return e.cfg.Send(&link.Batch{Envelope: link.Envelope{Src: from, Dst: to}, Buf: datagram, Size: len(datagram)})
+	return e.cfg.Send(&link.Batch{Envelope: link.Envelope{Src: from, Dst: to}, Buf: datagram})
 }
 
 // refuse tells the peer that this end gives up, twice in case of loss, and returns the error.

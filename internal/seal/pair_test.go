@@ -53,7 +53,7 @@ func (n *node) count(d packet.Drop) {
 }
 
 func (n *node) hear(from netip.AddrPort, datagram []byte) {
-	n.NewOpener(n).Open(&link.Batch{Envelope: link.Envelope{Src: from, Dst: n.addr}, Buf: slices.Clone(datagram), Size: len(datagram)})
+	n.NewOpener(n).Open(&link.Batch{Envelope: link.Envelope{Src: from, Dst: n.addr}, Buf: slices.Clone(datagram)})
 }
 
 func (w *wire) send(b *link.Batch) error {
@@ -113,7 +113,7 @@ func (w *wire) connect(t *testing.T) (dialled, accepted *Session) {
 
 func say(s *Session, n int) error {
 	payload := binary.BigEndian.AppendUint64(make([]byte, link.BTHLen), uint64(n))
-	return s.send(&link.Batch{Envelope: s.Route(), Buf: append(payload, 0, 0, 0, 0), Size: len(payload) + icrcLen})
+	return s.send(&link.Batch{Envelope: s.Route(), Buf: append(payload, 0, 0, 0, 0)})
 }
 
 func TestKeysChangeBeforeTheirLimit(t *testing.T) {
@@ -264,7 +264,7 @@ func TestStalledHandshakesAreBounded(t *testing.T) {
 
 func TestADeadPeerLeavesRoomForOthers(t *testing.T) {
 	onWire(t, func(t *testing.T, w *wire) {
-		b := link.Batch{Envelope: link.Envelope{Src: w.client.addr, Dst: netip.MustParseAddrPort("10.0.0.3:1")}, Buf: make([]byte, 1000), Size: 1000}
+		b := link.Batch{Envelope: link.Envelope{Src: w.client.addr, Dst: netip.MustParseAddrPort("10.0.0.3:1")}, Buf: make([]byte, 1000)}
 		for w.client.Send(&b) == nil {
 		}
 		b.Dst = w.server.addr
@@ -344,7 +344,7 @@ func FuzzPayload(f *testing.F) {
 			if len(payload) == 0 || len(payload) > maxLongLen {
 				return
 			}
-			_ = a.transmit(&link.Batch{Envelope: a.Route(), Buf: payload, Size: len(payload)}, 0, netip.AddrPort{})
+			_ = a.transmit(&link.Batch{Envelope: a.Route(), Buf: payload}, 0, netip.AddrPort{})
 			if got := w.server.opened; len(payload) >= link.BTHLen != (len(got) == 1 && bytes.Equal(got[0], append(slices.Clone(payload), 0, 0, 0, 0))) {
 				t.Errorf("%x has come", got)
 			}

@@ -86,7 +86,7 @@ func (o *Opener) Open(b *link.Batch) {
 			o.session = o.endpoint.session(id)
 		}
 		if isShort && o.session != nil {
-			o.openOne(b, datagram, len(b.Buf)-i*b.Size)
+			o.openOne(b, datagram, len(b.Buf)-i*b.Size())
 		} else if h, ok := ParseHeader(datagram); ok && h.Kind != Notice {
 			o.endpoint.receiveLong(b.Envelope, h, datagram)
 		} else {
@@ -116,7 +116,7 @@ func (o *Opener) openOne(b *link.Batch, datagram []byte, rest int) {
 		o.opened.Envelope = link.Envelope{
 			Src: s.remote, Dst: s.local, TrafficClass: b.TrafficClass, HopLimit: b.HopLimit, Translated: s.translated, Session: s,
 		}
-		o.opened.Size, o.opened.Arrived = len(datagram)-Overhead, b.Arrived
+		o.opened.Segment, o.opened.Arrived = len(datagram)-Overhead, b.Arrived
 	}
 	before := o.opened.Buf
 	after, reason := s.open(&o.scratch, before, datagram, b.Src)

@@ -102,7 +102,7 @@ func (s *Session) transmit(b *link.Batch, trim int, to netip.AddrPort) error {
 	sealed := link.NewBatch(len(b.Buf) + b.Len()*(shortWrapping-trim))
 	defer sealed.Free()
 	sealed.Envelope = link.Envelope{Src: b.Src, Dst: p.to, TrafficClass: b.TrafficClass, HopLimit: b.HopLimit}
-	sealed.Size, sealed.Counted = b.Size+shortWrapping-trim, b.Counted
+	sealed.Segment, sealed.Counted = b.Size()+shortWrapping-trim, b.Counted
 	if to.IsValid() {
 		sealed.Dst = to
 	}
@@ -129,5 +129,5 @@ func (s *Session) ping() { s.signal(ping, s.out.generation(), netip.AddrPort{}) 
 // signal sends a control packet. A failure is like any other loss.
 func (s *Session) signal(what signal, value uint64, to netip.AddrPort) {
 	payload := binary.BigEndian.AppendUint64([]byte{controlOpcode, byte(what)}, value)
-	_ = s.transmit(&link.Batch{Envelope: link.Envelope{Src: s.local}, Buf: payload, Size: controlLen}, 0, to)
+	_ = s.transmit(&link.Batch{Envelope: link.Envelope{Src: s.local}, Buf: payload}, 0, to)
 }

@@ -138,7 +138,7 @@ func (h *Host) Restart() {
 func (h *Host) Inject(d packet.Datagram) {
 	b := &link.Batch{
 		Envelope: link.Envelope{Src: d.Src, Dst: d.Dst, TrafficClass: d.TrafficClass, HopLimit: d.HopLimit},
-		Buf:      d.Payload, Size: len(d.Payload),
+		Buf:      d.Payload,
 	}
 	h.net.mu.Lock()
 	defer h.net.mu.Unlock()

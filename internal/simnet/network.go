@@ -170,7 +170,7 @@ func (n *Network) send(from *Host, b *link.Batch, ident func(i int) packet.Ident
 func (n *Network) launch(h hop, b *link.Batch, serial uint64, now time.Duration) {
 	step := len(b.Buf)
 	if len(n.rules) > 0 || !n.wire(h).uniform() || !h.to.inbound.uniform() {
-		step = b.Size
+		step = b.Size()
 	}
 	for at := 0; at < len(b.Buf); at, serial = at+step, serial+1 {
 		f := n.newFlight(h, b.Clone(at, min(at+step, len(b.Buf))), serial)

@@ -80,7 +80,7 @@ func (s *station) keep(b *link.Batch) {
 
 // batch returns count IPv4 packets of 1000 bytes, numbered from first.
 func (s *station) batch(dst netip.AddrPort, first, count int) *link.Batch {
-	b := &link.Batch{Envelope: link.Envelope{Src: s.addr, Dst: dst}, Size: 972}
+	b := &link.Batch{Envelope: link.Envelope{Src: s.addr, Dst: dst}, Segment: 972}
 	for i := range count {
 		p := packet.Packet{BTH: packet.BTH{Opcode: packet.RCSendOnly, PSN: packet.PSN(first + i)}, Payload: make([]byte, 956)}
 		b.Buf = p.Append(b.Buf)

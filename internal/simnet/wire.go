@@ -191,7 +191,7 @@ func (w *wire) timeFor(bytes int) time.Duration {
 func ipLength(b *link.Batch) int {
 	const udpOverIPv4, udpOverIPv6 = 28, 48
 	if b.Dst.Addr().Is4() {
-		return udpOverIPv4 + min(b.Size, len(b.Buf))
+		return udpOverIPv4 + b.Size()
 	}
-	return udpOverIPv6 + min(b.Size, len(b.Buf))
+	return udpOverIPv6 + b.Size()
 }

@@ -96,9 +96,7 @@ func (p *peer) Join(group, local netip.Addr) error {
 
 // Send seals b and sends it, segmented where that works.
 func (p *peer) Send(b *link.Batch) error {
-	if b.Size > 0 {
-		b.Seal(b.Len() > 1 && p.granted.GSO)
-	}
+	b.Seal(b.Len() > 1 && p.granted.GSO)
 	err := p.socket.Send(b)
 	if errors.Is(err, link.ErrNoGSO) {
 		b.Seal(false)
@@ -122,7 +120,7 @@ func (p *peer) expect(sent *link.Batch) (batches int) {
 			p.t.Fatalf("%v got path %+v, want %+v", p.addr, got.Envelope, want)
 		}
 		for _, datagram := range got.All() {
-			n := min(sent.Size, len(rest))
+			n := min(sent.Size(), len(rest))
 			if _, intact := flow.Verify(datagram, packet.Ident{}); !intact || !bytes.Equal(datagram, rest[:n]) {
 				p.t.Fatalf("got %d bytes (ICRC good: %v) that are not the next %d sent", len(datagram), intact, n)
 			}
@@ -135,7 +133,7 @@ func (p *peer) expect(sent *link.Batch) (batches int) {
 
 // batch returns total bytes in datagrams of size, no two alike.
 func batch(src, dst netip.AddrPort, size, total int) *link.Batch {
-	b := &link.Batch{Envelope: link.Envelope{Src: src, Dst: dst}, Size: size, Buf: make([]byte, total)}
+	b := &link.Batch{Envelope: link.Envelope{Src: src, Dst: dst}, Segment: size, Buf: make([]byte, total)}
 	for i := range b.Buf {
 		b.Buf[i] = byte(i % 251)
 	}

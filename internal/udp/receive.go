@@ -78,8 +78,5 @@ func (s *socket) describe(b *link.Batch, n int, src netip.AddrPort, a arrival) {
 	if a.dst.IsValid() {
 		b.Dst = netip.AddrPortFrom(s.addresses.zoned(a.dst, a.ifindex), s.addr.Port())
 	}
-	b.Buf, b.Size = b.Buf[:n], n
-	if a.segmentSize > 0 {
-		b.Size = min(a.segmentSize, n)
-	}
+	b.Buf, b.Segment = b.Buf[:n], a.segmentSize
 }

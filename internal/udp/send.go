@@ -18,8 +18,6 @@ const sendPatience = 40 * time.Millisecond
 // lastChance is how long a datagram on the portable path may still wait after that.
 const lastChance = 5 * time.Millisecond
 
-var errNoSize = errors.New("batch has no datagram size")
-
 func (s *socket) Send(b *link.Batch) error {
 	if err := s.send(b); err != nil {
 		return fmt.Errorf("send from %v to %v: %w", b.Src, b.Dst, err)
@@ -53,8 +51,6 @@ func (s *socket) check(b *link.Batch) error {
 	switch {
 	case s.closed.Load():
 		return net.ErrClosed
-	case b.Size <= 0 && len(b.Buf) > 0:
-		return errNoSize
 	case b.Counted && (!s.granted.GSO || b.Len() > link.MaxSegments || len(b.Buf) > link.MaxBytes):
 		return link.ErrNoGSO
 	case !s.carries(dst) || b.Dst.Port() == 0:
@@ -105,7 +101,7 @@ func (s *socket) sendSingly(b *link.Batch, ifindex int) error {
 func (s *socket) writeAll(deadline time.Time, b *link.Batch, control []byte, dst netip.AddrPort) error {
 	err := s.conn.SetWriteDeadline(deadline)
 	for sent, lateAt := 0, -1; sent < len(b.Buf) && err == nil; {
-		datagram := b.Buf[sent:min(sent+b.Size, len(b.Buf))]
+		datagram := b.Buf[sent:min(sent+b.Size(), len(b.Buf))]
 		_, _, err = s.conn.WriteMsgUDPAddrPort(datagram, control, dst)
 		switch {
 		case err == nil:

@@ -28,9 +28,9 @@ func (s *socket) sendBatched(b *link.Batch, ifindex int) error {
 	c.name.set(b.Dst, ifindex)
 	control := s.appendControl(c.control[:0], b.Envelope, ifindex)
 	if !b.Counted {
-		return s.transmit(c, b.Buf, b.Size, 1, control)
+		return s.transmit(c, b.Buf, b.Size(), 1, control)
 	}
-	err := s.transmit(c, b.Buf, len(b.Buf), b.Len(), appendSegmentSize(control, b.Size))
+	err := s.transmit(c, b.Buf, len(b.Buf), b.Len(), appendSegmentSize(control, b.Size()))
 	// A route without GSO gives EIO or EINVAL. So does, on some kernels, a segment
 	// above the MTU or a bad source. Only sending singly tells which it is.
 	if errors.Is(err, unix.EIO) || errors.Is(err, unix.EINVAL) {

@@ -91,7 +91,6 @@ func TestBadArguments(t *testing.T) {
 			want error
 		}{
 			"nothing":        {batch(a.addr, a.addr, 0, 0), nil},
-			"no size":        {batch(a.addr, a.addr, 0, 64), errNoSize},
 			"no destination": {batch(a.addr, netip.AddrPort{}, 64, 64), link.ErrNoRoute},
 			"other family":   {batch(a.addr, at("::1"), 64, 64), link.ErrNoRoute},
 			"port 0":         {batch(a.addr, netip.AddrPortFrom(a.addr.Addr(), 0), 64, 64), link.ErrNoRoute},

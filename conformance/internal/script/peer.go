@@ -156,7 +156,7 @@ func (p *Peer) sendBySocket(f *Frame, data []byte) {
 	if f.afterSeal != nil || f.Src != p.Self.Addr || f.Ident != (packet.Ident{}) {
 		p.t.Fatal("this packet needs Config.Send")
 	}
-	b := &link.Batch{Envelope: link.Envelope{Src: f.Src, Dst: f.Dst, TrafficClass: f.TrafficClass}, Buf: data, Size: len(data)}
+	b := &link.Batch{Envelope: link.Envelope{Src: f.Src, Dst: f.Dst, TrafficClass: f.TrafficClass}, Buf: data}
 	b.Seal(false)
 	if err := p.cfg.Socket.Send(b); err != nil {
 		p.t.Fatal(err)

@@ -60,7 +60,7 @@ func (l *line) take(b *link.Batch) {
 		// Each packet always draws three random numbers, so that its outcome for a given seed does not depend
 		// on the outcomes of earlier packets.
 		lost, late, twice := l.happens(l.cfg.Loss), l.happens(l.cfg.Reorder), l.happens(l.cfg.Duplicate)
-		due, from := now.Add(l.cfg.Delay), i*b.Size
+		due, from := now.Add(l.cfg.Delay), i*b.Size()
 		if late {
 			due = due.Add(lateness)
 		}

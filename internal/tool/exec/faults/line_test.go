@@ -23,7 +23,7 @@ func carry(t *testing.T, cfg Config, packets int, gap time.Duration) (arrived []
 			arrived, quickest = append(arrived, n), min(quickest, time.Since(start)-time.Duration(n)*gap)
 		})
 		for n := range packets {
-			l.take(&link.Batch{Buf: binary.BigEndian.AppendUint32(nil, uint32(n)), Size: 4})
+			l.take(&link.Batch{Buf: binary.BigEndian.AppendUint32(nil, uint32(n))})
 			time.Sleep(gap)
 		}
 		time.Sleep(time.Minute)
