@@ -57,6 +57,12 @@ func (r *responder) receiveDatagram(p *packet.Packet, datagram []byte) {
 		return
 	}
 	r.placed = 0
+	// The receive stays for the next datagram. One from an SRQ cannot be given back to the other
+	// queue pairs, and so fails instead, as on rxe.
+	if f := r.checkRoom(GRHLen + len(p.Payload)); f != nil && !r.sharesQueue() {
+		r.countFault(f)
+		return
+	}
 	f := r.place(r.headerArea(datagram))
 	if f == nil {
 		f = r.place(p.Payload)

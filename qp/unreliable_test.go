@@ -63,8 +63,7 @@ func TestUndeliverableDatagramsStillSucceed(t *testing.T) {
 	onPair(t, udConfig, func(t *testing.T, a, b *end) {
 		run(t, a, datagram(a, at(b), 8), qp.Success)
 		wantDrops(t, b, packet.DropNoReceive, 1)
-		must(b.QP.PostRecv(qp.RecvWR{ID: 1, SGL: sgl(b, 0, qp.GRHLen+7)}))
-		receive(b, 2)
+		receive(b, 1)
 
 		wrongQKey, wrongQP := at(b), at(b)
 		wrongQKey.QKey, wrongQP.QPN = new(packet.QKey(1)), b.QP.QPN()^1
@@ -73,10 +72,34 @@ func TestUndeliverableDatagramsStillSucceed(t *testing.T) {
 		wantOutcomes(t, b.RecvCQ)
 		wantDrops(t, b, packet.DropBadQKey, 1)
 		wantDrops(t, b, packet.DropUnknownQP, 1)
+	})
+}
+
+func TestALongDatagramLeavesTheReceiveForTheNext(t *testing.T) {
+	onPair(t, udConfig, func(t *testing.T, a, b *end) {
+		must(b.QP.PostRecv(qp.RecvWR{ID: 1, SGL: sgl(b, 0, 64)}))
+		for _, n := range []int{200, 64 - qp.GRHLen + 1} {
+			run(t, a, datagram(a, at(b), n), qp.Success)
+		}
+		wantOutcomes(t, b.RecvCQ)
+		wantDrops(t, b, packet.DropBadReceive, 2)
+		wantPrefix(t, b, 0)
 
 		run(t, a, datagram(a, at(b), 8), qp.Success)
-		run(t, a, datagram(a, at(b), 8), qp.Success)
-		wantOutcomes(t, b.RecvCQ, outcome{1, qp.LocalLengthError}, outcome{2, qp.Success})
+		c := wantStatus(t, b.NextRecv(), qp.Success)
+		equal(t, "receive and length", [2]int{int(c.ID), c.Len}, [2]int{1, qp.GRHLen + 8})
+	})
+}
+
+func TestALongDatagramFailsASharedReceive(t *testing.T) {
+	onPair(t, udConfig, func(t *testing.T, a, b *end) {
+		srq := must(b.Device.NewSRQ(b.PD, qp.SRQConfig{}))
+		shared := sibling(b, qp.Config{Type: qp.UD, SRQ: srq})
+		ok(t, shared.QP.Connect(qp.Endpoint{}, udConfig.Attr))
+		must(srq.PostRecv(qp.RecvWR{ID: 1, SGL: sgl(b, 0, 64)}, qp.RecvWR{ID: 2, SGL: sgl(b, 0, 64)}))
+		run(t, a, datagram(a, at(shared), 200), qp.Success)
+		run(t, a, datagram(a, at(shared), 8), qp.Success)
+		wantOutcomes(t, shared.RecvCQ, outcome{1, qp.LocalLengthError}, outcome{2, qp.Success})
 	})
 }
 

@@ -375,6 +375,17 @@ func TestVerbsUD(t *testing.T) {
 	}
 }
 
+func TestVerbsLongDatagram(t *testing.T) {
+	bothWays(t, startVerbsPeer(t), verbsSetup{name: "ipv4", typ: qp.UD}, func(p *verbsPair) {
+		p.to.recv(receiveID, 0, 64)
+		p.succeeds(qp.SendWR{Op: qp.Send}, 200)
+		data := p.fill(p.from, 0, 8)
+		p.succeeds(qp.SendWR{Op: qp.Send}, len(data))
+		p.completes(p.to, qp.Completion{ID: receiveID, Op: qp.CompletedRecv, Flags: qp.WithGRH, Len: qp.GRHLen + len(data)})
+		p.holds(p.to, qp.GRHLen, data)
+	})
+}
+
 func TestVerbsMulticast(t *testing.T) {
 	l := startVerbsPeer(t)
 	for _, s := range bothFamilies {
