@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/base64"
 	"encoding/hex"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"strings"
@@ -24,6 +25,29 @@ func TestAKeyAsPeopleSaveIt(t *testing.T) {
 	for _, content := range []string{"", "hunter2\n", string(key) + "x", text[2:], text + "00"} {
 		if _, err := parseKey([]byte(content)); err == nil {
 			t.Errorf("%q is taken", content)
+		}
+	}
+}
+
+func TestAPassphraseIsNoKey(t *testing.T) {
+	const phrase = "correct horse battery staple, ok"
+	for _, content := range []string{
+		phrase, phrase + "\n", phrase[:31] + "\n", phrase[:30] + "\r\n", "\ufeff" + phrase[:29], strings.Repeat("0f", 16),
+		"правильная лошад\n", "pâté" + phrase[:26], "p\xe2t\xe9" + phrase[:28], "\n" + phrase[:15] + "\n" + phrase[:15],
+		"\xff\xfe" + strings.Join(strings.Split(phrase[:13]+"\r\n", ""), "\x00") + "\x00",
+	} {
+		if _, err := parseKey([]byte(content)); err == nil || !strings.Contains(err.Error(), "passphrase") || !strings.Contains(err.Error(), "/dev/urandom") {
+			t.Errorf("%q gives %v", content, err)
+		}
+	}
+}
+
+func TestRandomKeysAreTaken(t *testing.T) {
+	random, key := rand.NewChaCha8([32]byte{}), make([]byte, 32)
+	for range 200_000 {
+		_, _ = random.Read(key)
+		if got, err := parseKey(key); !bytes.Equal(got, key) {
+			t.Fatalf("%q gives %q, %v", key, got, err)
 		}
 	}
 }
