@@ -3,7 +3,9 @@ package transfer
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net"
+	"slices"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport/transfer/internal/control"
@@ -35,6 +37,24 @@ type grant struct {
 	region  *mr.Region // nil before the decision, and after a revocation
 	revoked bool
 }
+
+// grants lists a server's grants by their names.
+type grants map[string]map[*grant]struct{}
+
+func (gs grants) add(g *grant) {
+	if gs[g.name] == nil {
+		gs[g.name] = make(map[*grant]struct{})
+	}
+	gs[g.name][g] = struct{}{}
+}
+
+func (gs grants) remove(g *grant) {
+	if delete(gs[g.name], g); len(gs[g.name]) == 0 {
+		delete(gs, g.name)
+	}
+}
+
+func (gs grants) of(name string) []*grant { return slices.Collect(maps.Keys(gs[name])) }
 
 // Publish offers buf under a name of up to 1,024 bytes, until [Server.Withdraw] or until the server
 // is closed. The slice may be a mapped file. Clients read and write it at any time. Only a [Notice]
@@ -80,7 +100,7 @@ func (s *Server) Withdraw(name string) {
 	s.mu.Lock()
 	var grants []*grant
 	if s.published[name] != nil {
-		grants = s.grantsOf(name)
+		grants = s.grants.of(name)
 	}
 	for _, g := range grants {
 		g.revoked = true // marked before the name can be published again
@@ -97,22 +117,13 @@ func (s *Server) Withdraw(name string) {
 // [ErrRevoked]. To keep them from opening it again, have Authorize refuse them first.
 func (s *Server) Revoke(name string, from func(Peer) bool) {
 	s.mu.Lock()
-	grants := s.grantsOf(name)
+	grants := s.grants.of(name)
 	s.mu.Unlock()
 	for _, g := range grants {
 		if from == nil || from(g.to) {
 			s.takeBack(g)
 		}
 	}
-}
-
-func (s *Server) grantsOf(name string) (grants []*grant) {
-	for g := range s.grants {
-		if g.name == name {
-			grants = append(grants, g)
-		}
-	}
-	return grants
 }
 
 // takeBack revokes g. Deregistering its region may wait for a store, so no lock is held meanwhile.
@@ -128,7 +139,7 @@ func (s *Server) takeBack(g *grant) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	g.region = nil
-	delete(s.grants, g)
+	s.grants.remove(g)
 }
 
 // open answers a request to open a name. If the name is revoked from that client while Authorize is
@@ -143,11 +154,11 @@ func (v *visit) open(m *control.Message) control.Message {
 	}
 	for range tries {
 		g := &grant{name: m.Name, to: Peer{Addr: v.addr, Token: string(m.Body), TLS: v.tls}}
-		s.grants[g] = struct{}{}
+		s.grants.add(g)
 		s.mu.Unlock()
 		access, err := s.cfg.Authorize(g.to, g.name)
 		s.mu.Lock()
-		delete(s.grants, g)
+		s.grants.remove(g)
 		switch {
 		case err != nil || access == NoAccess || v.isEnded:
 			return refusal(control.Denied, err)
@@ -171,6 +182,7 @@ func (v *visit) register(g *grant, serial control.Serial, access Access) control
 	if err != nil {
 		return refusal(control.Full, err)
 	}
-	g.region, v.grants[serial], v.server.grants[g] = region, g, struct{}{}
+	g.region, v.grants[serial] = region, g
+	v.server.grants.add(g)
 	return control.Message{Writable: writable, Memory: region.Remote()}
 }

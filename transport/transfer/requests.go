@@ -1,8 +1,8 @@
 package transfer
 
 import (
+	"container/list"
 	"context"
-	"slices"
 
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
@@ -13,24 +13,25 @@ import (
 type requests struct {
 	line    *line      // nil while there is none
 	asked   []*request // sent and not yet answered, oldest first
-	waiting []*request // not yet sent
+	waiting list.List  // of those not yet sent
 	last    control.Serial
 }
 
 type request struct {
 	message *control.Message
 	answer  chan *control.Message // nil if nobody waits
+	place   *list.Element         // among the waiting
 }
 
 func (q *requests) enqueue(r *request) {
-	q.waiting = append(q.waiting, r)
+	r.place = q.waiting.PushBack(r)
 	q.advance()
 }
 
 func (q *requests) advance() {
-	for q.line != nil && len(q.waiting) > 0 && len(q.asked) < control.Window {
-		r := q.waiting[0]
-		q.waiting[0], q.waiting, q.asked = nil, q.waiting[1:], append(q.asked, r)
+	for q.line != nil && q.waiting.Len() > 0 && len(q.asked) < control.Window {
+		r := q.waiting.Remove(q.waiting.Front()).(*request)
+		q.asked = append(q.asked, r)
 		q.last++
 		r.message.Serial = q.last
 		q.line.send(r.message)
@@ -63,7 +64,7 @@ func (q *requests) takeAnswer(m *control.Message) error {
 func (q *requests) abandon(r *request) {
 	serial := r.message.Serial
 	if serial == 0 {
-		q.waiting = slices.DeleteFunc(q.waiting, func(other *request) bool { return other == r })
+		q.waiting.Remove(r.place)
 		return
 	}
 	if r.message.Kind == control.Open {

@@ -74,7 +74,8 @@ type Server struct {
 	mu        sync.Mutex // guards what follows, and the marked fields of visits and grants
 	published map[string]*publication
 	visits    map[control.ID]*visit
-	grants    map[*grant]struct{}
+	perPeer   map[netip.Addr]int // counts the visits
+	grants    grants
 	draining  bool
 	closed    bool
 	drained   chan struct{} // is closed once it is draining and has no visits
@@ -98,8 +99,8 @@ func Listen(dev *transport.Device, addr string, cfg ServerConfig) (*Server, erro
 	}
 	s := &Server{
 		dev: dev, cfg: cfg, listener: listener,
-		published: make(map[string]*publication), visits: make(map[control.ID]*visit), grants: make(map[*grant]struct{}),
-		drained: make(chan struct{}),
+		published: make(map[string]*publication), visits: make(map[control.ID]*visit), perPeer: make(map[netip.Addr]int),
+		grants: make(grants), drained: make(chan struct{}),
 	}
 	_, _ = rand.Read(s.life[:]) // never fails
 	s.workers.Go(s.admitAll)
@@ -140,6 +141,7 @@ func (s *Server) admit(r *transport.Request) {
 		v = &visit{server: s, id: asked.ID, addr: from, tls: r.Info().TLS, pd: s.dev.NewPD()}
 		v.grants, v.turn = make(map[control.Serial]*grant), make(chan struct{}, 1)
 		s.visits[v.id] = v
+		s.perPeer[from]++
 		v.attach(r)
 	}
 }
@@ -152,13 +154,7 @@ func (s *Server) greeting(purpose control.Purpose) []byte {
 // has been without a connection for longest, unless that time is so short that the client may be
 // reconnecting.
 func (s *Server) makeRoomFor(peer netip.Addr) bool {
-	own := 0
-	for _, v := range s.visits {
-		if v.addr == peer {
-			own++
-		}
-	}
-	atOwnLimit := s.cfg.PerPeer > 0 && own >= s.cfg.PerPeer
+	atOwnLimit := s.cfg.PerPeer > 0 && s.perPeer[peer] >= s.cfg.PerPeer
 	if !atOwnLimit && len(s.visits) < s.cfg.MaxClients {
 		return true
 	}

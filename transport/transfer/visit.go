@@ -122,6 +122,9 @@ func (v *visit) end() {
 	}
 	v.isEnded = true
 	delete(v.server.visits, v.id)
+	if v.server.perPeer[v.addr]--; v.server.perPeer[v.addr] == 0 {
+		delete(v.server.perPeer, v.addr)
+	}
 	v.server.checkDrained()
 	if v.next != nil {
 		_ = v.next.Reject(v.server.greeting(control.UnknownSession))
@@ -143,7 +146,7 @@ func (v *visit) release() {
 		if g.revoked = true; g.region != nil {
 			_ = g.region.Deregister() // fails only if memory windows are bound, and none are
 		}
-		delete(v.server.grants, g)
+		v.server.grants.remove(g)
 	}
 }
 
