@@ -14,7 +14,8 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// addresses keeps a device's GID table, which lists its IP addresses, in step with the host.
+// addresses keeps a device's IP addresses in step with the host, and the GID table that lists them
+// as far as it has room.
 type addresses struct {
 	network  link.Network
 	sockets  *sockets
@@ -22,18 +23,19 @@ type addresses struct {
 	table    *gid.Table
 	overhead int // bytes that encryption adds to a packet
 
-	linkMTU  atomic.Int64 // the largest among the entries
-	loopback atomic.Bool  // 127.0.0.0/8 is served; hosts list only one address of it
+	served atomic.Pointer[served]
 
 	mu      sync.Mutex
 	filled  bool
-	entries map[gid.Entry]slot
-	pending change // what has changed since the last refresh
+	entries map[gid.Entry]int // with their indexes in the table
+	pending change            // what has changed since the last refresh
 }
 
-type slot struct {
-	index int
-	addr  link.Address
+// served is the addresses of a device at one time. It never changes.
+type served struct {
+	zoned    map[netip.Addr]netip.Addr // by their form without a zone
+	loopback bool                      // all of 127.0.0.0/8, of which hosts list only one address
+	linkMTU  int                       // the largest
 }
 
 // A change is what the device must act on after a refresh.
@@ -43,7 +45,8 @@ type change struct {
 }
 
 func newAddresses(network link.Network, s *sockets, overhead int) *addresses {
-	a := &addresses{network: network, sockets: s, overhead: overhead, table: gid.NewTable(0), entries: make(map[gid.Entry]slot)}
+	a := &addresses{network: network, sockets: s, overhead: overhead, table: gid.NewTable(0), entries: make(map[gid.Entry]int)}
+	a.served.Store(new(served))
 	if ip := s.addr.Addr(); !ip.IsUnspecified() {
 		a.bound = ip
 	}
@@ -52,8 +55,8 @@ func newAddresses(network link.Network, s *sockets, overhead int) *addresses {
 
 // has reports whether ip is one of the device's. It takes no lock.
 func (a *addresses) has(ip netip.Addr) bool {
-	_, ok := a.table.Find(gid.FromAddr(ip), gid.RoCEv2, 0)
-	return ok || ip.Is4() && ip.IsLoopback() && a.loopback.Load()
+	s := a.served.Load()
+	return s.loopback && ip.Is4() && ip.IsLoopback() || s.zoned[ip.WithZone("")].IsValid()
 }
 
 // route is [engine.Wire.Route].
@@ -75,23 +78,12 @@ func (a *addresses) route(from, dst netip.Addr) (src netip.Addr, linkMTU int, er
 	}
 	// A peer on this host is reached by loopback, whose MTU may be larger than the one that the
 	// peer was told, so the port's MTU bounds the result.
-	return src, min(linkMTU, int(a.linkMTU.Load())), err
+	return src, min(linkMTU, a.served.Load().linkMTU), err
 }
 
 // zoned adds the zone to a link-local address of the device, since neither a GID nor a packet's
 // header has one. It returns any other address as it is.
-func (a *addresses) zoned(ip netip.Addr) netip.Addr {
-	if !ip.IsLinkLocalUnicast() || ip.Zone() != "" {
-		return ip
-	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if index, ok := a.table.Find(gid.FromAddr(ip), gid.RoCEv2, 0); ok {
-		entry, _ := a.table.Query(index) // cannot fail while the lock is held
-		return a.entries[entry].addr.IP
-	}
-	return ip
-}
+func (a *addresses) zoned(ip netip.Addr) netip.Addr { return cmp.Or(a.served.Load().zoned[ip], ip) }
 
 // refresh updates the table, and returns what has changed since the last call.
 func (a *addresses) refresh() (change, error) {
@@ -110,11 +102,16 @@ func (a *addresses) update() error {
 	if err != nil {
 		return err
 	}
-	wasActive := len(a.entries) > 0
-	gone, added := a.removeStale(current), a.addNew(current)
-	a.updatePort()
-	if a.filled && (added || len(gone) > 0) {
-		a.pending.gone = append(a.pending.gone, slices.DeleteFunc(gone, a.has)...)
+	before := a.served.Load().zoned
+	wasActive := len(before) > 0
+	removed, added := a.removeStale(current), a.addNew(current)
+	a.serve(current)
+	for _, ip := range before {
+		if !a.has(ip) {
+			a.pending.gone = append(a.pending.gone, ip)
+		}
+	}
+	if a.filled && (added || removed) {
 		a.pending.events = append(a.pending.events, qp.EventGIDChange)
 		if active := len(a.entries) > 0; active && !wasActive {
 			a.pending.events = append(a.pending.events, qp.EventPortActive)
@@ -145,40 +142,40 @@ func entryFor(addr link.Address) gid.Entry {
 	return gid.Entry{GID: gid.FromAddr(addr.IP), Type: gid.RoCEv2, Interface: addr.Index, VLAN: addr.VLAN, MAC: addr.MAC}
 }
 
-func (a *addresses) removeStale(current []link.Address) (gone []netip.Addr) {
+func (a *addresses) removeStale(current []link.Address) (removed bool) {
 	keep := make(map[gid.Entry]bool, len(current))
 	for _, addr := range current {
 		keep[entryFor(addr)] = true
 	}
-	for entry, s := range a.entries {
-		if !keep[entry] && a.table.Delete(s.index) == nil {
+	for entry, index := range a.entries {
+		if !keep[entry] && a.table.Delete(index) == nil {
 			delete(a.entries, entry)
-			gone = append(gone, s.addr.IP)
+			removed = true
 		}
 	}
-	return gone
+	return removed
 }
 
-// addNew adds the addresses in current that the table has room for. The rest are not served.
 func (a *addresses) addNew(current []link.Address) (added bool) {
 	for _, addr := range current {
 		entry := entryFor(addr)
-		if s, ok := a.entries[entry]; ok {
-			a.entries[entry] = slot{s.index, addr}
-		} else if index, err := a.table.Add(entry); err == nil {
-			a.entries[entry], added = slot{index, addr}, true
+		if _, listed := a.entries[entry]; listed || len(a.entries) == a.table.Size() {
+			continue
+		}
+		if index, err := a.table.Add(entry); err == nil {
+			a.entries[entry], added = index, true
 		}
 	}
 	return added
 }
 
-func (a *addresses) updatePort() {
-	linkMTU, pathMTU, loopback, state := 0, 0, false, gid.PortDown
-	for _, s := range a.entries {
-		linkMTU, pathMTU = max(linkMTU, s.addr.MTU), max(pathMTU, path.LargestMTU(s.addr.IP, s.addr.MTU-a.overhead))
-		loopback, state = loopback || s.addr.IP.Is4() && s.addr.IP.IsLoopback(), gid.PortActive
+// serve makes current the device's addresses, and has the port describe them.
+func (a *addresses) serve(current []link.Address) {
+	s, pathMTU, state := &served{zoned: make(map[netip.Addr]netip.Addr, len(current))}, 0, gid.PortDown
+	for _, addr := range slices.Backward(current) { // so that the first interface with an address has it
+		s.zoned[addr.IP.WithZone("")], s.loopback = addr.IP, s.loopback || addr.IP.Is4() && addr.IP.IsLoopback()
+		s.linkMTU, pathMTU, state = max(s.linkMTU, addr.MTU), max(pathMTU, path.LargestMTU(addr.IP, addr.MTU-a.overhead)), gid.PortActive
 	}
-	a.linkMTU.Store(int64(linkMTU))
-	a.loopback.Store(loopback)
+	a.served.Store(s)
 	a.table.SetPort(pathMTU, state)
 }

@@ -8,7 +8,7 @@ import (
 )
 
 // GIDs yields the entries of the device's GID table, with their indexes. A GID (global identifier)
-// is RDMA's form of an IP address.
+// is RDMA's form of an IP address. The table lists up to 1,024 of the addresses that the device serves.
 func (d *Device) GIDs() iter.Seq2[int, gid.Entry] { return d.addresses.table.All() }
 
 // Port returns the port's cached attributes, without a system call. On a device

@@ -12,11 +12,12 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// An iface is an interface and its VLAN ID, or 0. Of its flags only Up is sure
+// An iface is an interface with its VLAN ID, or 0, and its addresses. Of its flags only Up is sure
 // to be set on Linux.
 type iface struct {
 	net.Interface
-	vlan uint16
+	vlan  uint16
+	addrs []net.Addr
 }
 
 // Addresses implements [link.Network]. Only Linux tells VLAN IDs.
@@ -30,11 +31,7 @@ func (Network) Addresses() ([]link.Address, error) {
 		if ifi.Flags&net.FlagUp == 0 {
 			continue
 		}
-		addrs, err := ifi.Addrs()
-		if err != nil {
-			return nil, fmt.Errorf("list the addresses of %s: %w", ifi.Name, err)
-		}
-		for _, addr := range addrs {
+		for _, addr := range ifi.addrs {
 			if address, ok := describe(addr, ifi.Interface); ok {
 				address.VLAN = ifi.vlan
 				all = append(all, address)

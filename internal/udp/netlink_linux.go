@@ -1,6 +1,7 @@
 package udp
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"net"
@@ -27,7 +28,14 @@ func subscribe(changed func()) (stop func(), err error) {
 	file := os.NewFile(uintptr(fd), "netlink")
 	var stopped atomic.Bool
 	var watcher sync.WaitGroup
+	news := make(chan struct{}, 1) // all that comes during one call shares the next
 	watcher.Go(func() {
+		for range news {
+			changed()
+		}
+	})
+	watcher.Go(func() {
+		defer close(news)
 		// That a message came is all that matters, so it may be cut short.
 		var head [unix.SizeofNlMsghdr]byte
 		for {
@@ -35,7 +43,10 @@ func subscribe(changed func()) (stop func(), err error) {
 			if stopped.Load() {
 				return
 			}
-			changed()
+			select {
+			case news <- struct{}{}:
+			default:
+			}
 			if err != nil && !errors.Is(err, unix.ENOBUFS) { // ENOBUFS: messages were lost
 				time.Sleep(watchInterval)
 			}
@@ -48,15 +59,43 @@ func subscribe(changed func()) (stop func(), err error) {
 	}, nil
 }
 
-// listInterfaces stands in for [net.Interfaces], which omits VLAN IDs, and fails
-// on any attribute that it cannot parse. An emulator of the other byte order
-// (qemu-user 7.2) leaves a link's last attribute unswapped if that is empty.
+// listInterfaces stands in for [net.Interfaces], which omits VLAN IDs, lists all the host's
+// addresses for each interface, and fails on any attribute that it cannot parse. An emulator of the
+// other byte order (qemu-user 7.2) leaves a link's last attribute unswapped if that is empty.
 func listInterfaces() ([]iface, error) {
 	dump, err := syscall.NetlinkRIB(unix.RTM_GETLINK, unix.AF_UNSPEC)
 	if err != nil {
 		return nil, err
 	}
-	return parseLinks(dump)
+	all, linksErr := parseLinks(dump)
+	addrs, err := listAddresses()
+	for i := range all {
+		all[i].addrs = addrs[all[i].Index]
+	}
+	return all, cmp.Or(linksErr, err)
+}
+
+// listAddresses returns the host's addresses by the index of their interface.
+func listAddresses() (map[int][]net.Addr, error) {
+	dump, err := syscall.NetlinkRIB(unix.RTM_GETADDR, unix.AF_UNSPEC)
+	if err != nil {
+		return nil, err
+	}
+	messages, err := syscall.ParseNetlinkMessage(dump)
+	addrs := make(map[int][]net.Addr)
+	for _, m := range messages {
+		if m.Header.Type != unix.RTM_NEWADDR || len(m.Data) < unix.SizeofIfAddrmsg {
+			continue
+		}
+		// On a point-to-point link IFA_ADDRESS is the peer's.
+		ip := attribute(m.Data[unix.SizeofIfAddrmsg:], unix.IFA_LOCAL)
+		if ip == nil {
+			ip = attribute(m.Data[unix.SizeofIfAddrmsg:], unix.IFA_ADDRESS)
+		}
+		index := int(binary.NativeEndian.Uint32(m.Data[4:])) // ifa_index
+		addrs[index] = append(addrs[index], &net.IPNet{IP: ip})
+	}
+	return addrs, err
 }
 
 func parseLinks(dump []byte) ([]iface, error) {

@@ -27,8 +27,10 @@ func subscribe(func()) (stop func(), err error)    { return nil, errors.ErrUnsup
 func listInterfaces() ([]iface, error) {
 	interfaces, err := net.Interfaces()
 	all := make([]iface, len(interfaces))
-	for i := range all {
-		all[i].Interface = interfaces[i]
+	for i := 0; i < len(all) && err == nil; i++ {
+		if all[i].Interface = interfaces[i]; all[i].Flags&net.FlagUp != 0 {
+			all[i].addrs, err = interfaces[i].Addrs()
+		}
 	}
 	return all, err
 }

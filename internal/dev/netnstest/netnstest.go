@@ -87,7 +87,7 @@ func EnterVeth(t *testing.T) (inside bool) {
 	return true
 }
 
-// IP runs the ip command once for each of commands, which it splits at spaces.
+// IP has the ip command carry out commands, in order.
 // It skips the test if the kernel lacks a kind of link or the namespace grants
 // no privilege, and fails it on any other error or outside [Enter].
 func IP(t *testing.T, commands ...string) {
@@ -99,15 +99,14 @@ func IP(t *testing.T, commands ...string) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, command := range commands {
-		output, err := exec.CommandContext(t.Context(), path, strings.Fields(command)...).CombinedOutput()
-		switch {
-		case err == nil:
-		case unavailable.Match(output):
-			t.Skipf("ip %s: %s", command, output)
-		default:
-			t.Fatalf("ip %s: %v: %s", command, err, output)
-		}
+	cmd := exec.CommandContext(t.Context(), path, "-batch", "-")
+	cmd.Stdin = strings.NewReader(strings.Join(commands, "\n") + "\n")
+	switch output, err := cmd.CombinedOutput(); {
+	case err == nil:
+	case unavailable.Match(output):
+		t.Skipf("ip %q: %s", commands, output)
+	default:
+		t.Fatalf("ip %q: %v: %s", commands, err, output)
 	}
 }
 
