@@ -7,6 +7,7 @@ import (
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/transport/internal/channel"
 )
@@ -77,6 +78,8 @@ func publicError(err error) error {
 		return engine.ErrPeerEncrypts
 	case rejected:
 		return &RejectError{Reason: rejection.Reason, PrivateData: rejection.Data}
+	case errors.Is(err, ports.ErrExhausted):
+		return fmt.Errorf("%w: %w", ErrLimit, err)
 	case errors.Is(err, cm.ErrSilent):
 		return fmt.Errorf("%w: %w", ErrUnreachable, err)
 	}

@@ -340,3 +340,20 @@ func TestACrowdOfDialsDoesNotOverflowTheBacklog(t *testing.T) {
 		s.took(start, 90*time.Millisecond) // so nothing was sent twice
 	})
 }
+
+func TestConnectionsHavePortsOfTheirOwn(t *testing.T) {
+	runConn(t, transport.ConnConfig{}, func(s *connScene) {
+		l, seen := must(s.devB.Listen(":7471")), make(map[transport.Addr]bool)
+		for range 600 { // enough for random ports to meet
+			accepted := make(chan *transport.Conn)
+			go func() { accepted <- must(l.Accept(s.ctx)) }()
+			defer must(s.devA.Dial(s.ctx, l.Addr().String())).Close()
+			c := <-accepted
+			defer c.Close()
+			if seen[c.Info().Remote] {
+				t.Fatalf("two connections come from %v", c.Info().Remote)
+			}
+			seen[c.Info().Remote] = true
+		}
+	})
+}

@@ -23,7 +23,7 @@ const (
 // layers are all the packages of the library and the command, from the bottom up.
 // Each may import only those in earlier rows.
 var layers = [][]string{
-	{"packet", "internal/enum", "internal/backoff", "internal/memfault", "internal/pcap"},
+	{"packet", "internal/enum", "internal/backoff", "internal/memfault", "internal/pcap", "internal/ports"},
 	{"packet/mad", "gid", "internal/hello", "internal/link", "internal/selective"},
 	{"internal/udp", "internal/keepalive", "internal/simnet", "internal/cm", "internal/sched", "internal/seal"},
 	{"internal/path"},

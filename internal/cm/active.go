@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 )
@@ -14,7 +15,7 @@ import (
 type Call struct {
 	Path     link.Envelope
 	Port     uint16 // of the service
-	From     uint16 // our own port; 0 for a random one
+	From     uint16 // our own port; 0 for a free one
 	Data     []byte // private data, which must fit behind the IP header
 	Patience time.Duration
 	Probed   bool // the path MTU is a guess, and a probe packet of that size was sent first
@@ -52,16 +53,26 @@ func (m *Machine) Lookup(call Call) *Exchange {
 }
 
 func (m *Machine) call(s state, call Call, request mad.Message, private []byte) *Exchange {
+	var (
+		pair ports.Pair
+		err  error
+	)
 	if call.From == 0 {
-		call.From = m.ephemeralPort()
+		pair, err = m.ports.Take(ports.Pair{
+			Client: ports.Addr{Device: call.Path.Src, Port: m.ephemeralPort()}, Server: ports.Addr{Device: call.Path.Dst, Port: call.Port}, Dialled: true,
+		})
+		call.From = pair.Client.Port
+	}
+	if m.retired {
+		err = net.ErrClosed
 	}
 	ip := mad.IPHeader{Src: netip.AddrPortFrom(call.Path.Src.Addr(), call.From), Dst: call.Path.Dst.Addr()}
 	copy(private, append(ip.Append(nil), call.Data...))
 	x := m.newExchange(s, call.Path, request, ip)
-	x.transaction = m.newTransaction(call.Probed)
+	x.pair, x.transaction = pair, m.newTransaction(call.Probed)
 	*request.Head() = x.header()
-	if m.retired {
-		m.finish(x, net.ErrClosed, nil)
+	if err != nil {
+		m.finish(x, err, nil)
 	} else {
 		m.prepare(x, s, request, call.Patience)
 		m.lineUp(x, remoteService{call.Path.Dst, call.Port})

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 )
@@ -43,6 +44,7 @@ type Exchange struct {
 	transaction  uint64
 	qpn          packet.QPN
 	peerQP       peerQP
+	pair         ports.Pair    // zero unless the machine has chosen our port
 	key          requestKey    // zero if we began the exchange
 	service      mad.ServiceID // likewise
 	listener     *Listener     // while pending
@@ -141,6 +143,7 @@ func (m *Machine) enter(x *Exchange, s state) {
 func (m *Machine) finish(x *Exchange, err error, verdict mad.Message) {
 	m.enter(x, finished)
 	m.releasePeerQP(x)
+	m.ports.Release(x.pair)
 	x.uncharge()
 	delete(m.exchanges, x.id)
 	delete(m.requests, x.key)

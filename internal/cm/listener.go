@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/packet/mad"
 )
 
@@ -81,15 +82,14 @@ func (x *Exchange) uncharge() {
 	}
 }
 
-// Free ports are chosen from the dynamic ports of RFC 6335.
-const firstEphemeral, ephemeralPorts = 49152, 16384
-
-func (m *Machine) ephemeralPort() uint16 { return firstEphemeral + uint16(m.cfg.Rand()%ephemeralPorts) }
+func (m *Machine) ephemeralPort() uint16 {
+	return ports.FirstDynamic + uint16(m.cfg.Rand()%ports.Dynamic)
+}
 
 func (m *Machine) freeService(space mad.ServiceID) (mad.ServiceID, error) {
 	start := m.ephemeralPort()
-	for i := range uint16(ephemeralPorts) {
-		if s := space + mad.ServiceID(firstEphemeral+(start+i)%ephemeralPorts); m.listeners[s] == nil {
+	for i := range uint16(ports.Dynamic) {
+		if s := space + mad.ServiceID(ports.FirstDynamic+(start+i)%ports.Dynamic); m.listeners[s] == nil {
 			return s, nil
 		}
 	}

@@ -23,6 +23,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 )
@@ -87,6 +88,7 @@ type Machine struct {
 	lines     map[remoteService]*line
 	timers    timerHeap
 	timewait  timewait
+	ports     ports.Table
 
 	listeners map[mad.ServiceID][]*Listener
 	pending   int

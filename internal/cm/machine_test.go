@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 )
@@ -299,8 +300,8 @@ func TestListenPorts(t *testing.T) {
 	b.Unlisten(l)
 	b.expectREJ(mad.ReasonServiceID)
 	b.listen(ListenConfig{IP: here.Addr()})
-	for range ephemeralPorts {
-		if port := b.listen(ListenConfig{Service: mad.SpaceUDP}).Port(); port < firstEphemeral {
+	for range ports.Dynamic {
+		if port := b.listen(ListenConfig{Service: mad.SpaceUDP}).Port(); port < ports.FirstDynamic {
 			t.Fatalf("picked port %d", port)
 		}
 	}

@@ -22,6 +22,7 @@ import (
 	"github.com/goroce/roce/internal/keepalive"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/packet"
@@ -80,6 +81,7 @@ type Engine struct {
 	Manager     *cm.Driver     // the device sets it before Start
 	MaxInFlight int            // bytes that may be in flight to one peer
 	Extensions  bool           // the device speaks more than standard RoCEv2 to peers that do
+	StreamPorts ports.Table
 
 	goroutines sync.WaitGroup // the readers and the gatherer
 	done       chan struct{}

@@ -47,6 +47,13 @@ func (o *offer) addRing() (err error) {
 	return err
 }
 
+func (o *offer) startRing(conn *transport.QPConn, theirs framing.Hello, dialled bool) (end, error) {
+	if err := o.ring.Start(conn, theirs.Ring, dialled); err != nil {
+		return nil, err
+	}
+	return o.ring, nil
+}
+
 // config returns this end's part of the handshake.
 func (o *offer) config() transport.QPConnConfig {
 	h := framing.Hello{Version: framing.Ring, Ring: mr.Remote{Length: uint64(o.cfg.window())}}
@@ -100,8 +107,7 @@ func connect(ctx context.Context, dev *transport.Device, addr string, cfg Config
 	case err != nil:
 	case theirs.Version == framing.Ring:
 		o.withdrawTrunk(trunk.ErrElsewhere)
-		o.ring.Start(conn, theirs.Ring)
-		return o.ring, nil
+		return o.startRing(conn, theirs, true)
 	case theirs.Version != framing.Shared || o.trunk == nil || !theirs.OffersTrunk():
 		err = framing.Violation("it answers with version %d, which was not offered or is incomplete", theirs.Version)
 	default:
@@ -154,6 +160,11 @@ func (l *listener) accept(ctx context.Context, r *transport.Request, theirs fram
 	if err != nil {
 		return nil, err
 	}
+	defer func() {
+		if err != nil {
+			o.abandon(err)
+		}
+	}()
 	if o.trunk != nil {
 		err = o.trunk.Meet(r.Info(), theirs, o.first, later.enter)
 	} else {
@@ -165,12 +176,10 @@ func (l *listener) accept(ctx context.Context, r *transport.Request, theirs fram
 	}
 	switch {
 	case err != nil:
-		o.abandon(err)
 		return nil, err
 	case o.trunk != nil:
 		o.trunk.Start(conn, func() {})
 		return o.first, nil
 	}
-	o.ring.Start(conn, theirs.Ring)
-	return o.ring, nil
+	return o.startRing(conn, theirs, false)
 }

@@ -32,6 +32,7 @@ type Stream struct {
 	ch      *channel.Channel
 	region  *mr.Region
 	qpConn  *transport.QPConn
+	addrs   pipe.Addrs
 	in      receiver
 	out     sender
 	stopped chan struct{} // closed when serve has returned
@@ -60,8 +61,12 @@ func (s *Stream) Withdraw() {
 	s.in.Discard()
 }
 
-// Start takes over the channel, which is now connected to a peer with some ring.
-func (s *Stream) Start(qpConn *transport.QPConn, ring mr.Remote) {
+// Start takes over the channel, which is now connected to a peer with some ring, unless it fails.
+func (s *Stream) Start(qpConn *transport.QPConn, ring mr.Remote, dialled bool) (err error) {
+	if s.addrs, err = pipe.TakeAddrs(s.in.Account.Engine(), qpConn.Info().Local, qpConn.Info().Remote, dialled); err != nil {
+		_ = qpConn.Close()
+		return err
+	}
 	info := s.ch.QP.Query()
 	s.qpConn, s.out = qpConn, sender{
 		ch: s.ch, ring: ring, window: s.in.window, flushed: make(chan struct{}),
@@ -72,6 +77,7 @@ func (s *Stream) Start(qpConn *transport.QPConn, ring mr.Remote) {
 	s.out.reaper.Stop()
 	s.ch.KeepAlive(s.in.Account.Engine())
 	go s.serve()
+	return nil
 }
 
 // serve handles credit, ends, and the completions that nobody else will. Data
@@ -163,6 +169,7 @@ func (s *Stream) Release() {
 	<-s.stopped
 	s.ch.Destroy()
 	s.Withdraw()
+	s.addrs.Release()
 }
 
 // Confirm waits until the peer has heard of Release.
@@ -171,10 +178,7 @@ func (s *Stream) Confirm(ctx context.Context) {
 }
 
 // Addrs returns this end's address and the peer's.
-func (s *Stream) Addrs() (local, remote transport.Addr) {
-	info := s.qpConn.Info()
-	return info.Local, info.Remote
-}
+func (s *Stream) Addrs() (local, remote transport.Addr) { return s.addrs.Local, s.addrs.Remote }
 
 // TLS returns the handshake of the connection, or nil.
 func (s *Stream) TLS() *tls.ConnectionState { return s.qpConn.Info().TLS }

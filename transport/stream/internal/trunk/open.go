@@ -8,8 +8,10 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/stream/internal/framing"
+	"github.com/goroce/roce/transport/stream/internal/pipe"
 )
 
 // This file is how a stream begins on a trunk that exists.
@@ -21,9 +23,6 @@ const (
 
 	// backlogPatience is how long a dial waits on a trunk for a place in the backlog.
 	backlogPatience = 30 * time.Second
-
-	// The dynamic ports of RFC 6335, from which a client's streams take theirs in turn.
-	firstEphemeral, ephemeralPorts = 49152, 16384
 )
 
 // ErrElsewhere means that a trunk cannot serve a dial, and that another way may.
@@ -37,16 +36,22 @@ func (t *Trunk) Open(ctx context.Context, port uint16, opts Options) (*Stream, e
 		t.mu.Unlock()
 		return nil, ErrElsewhere
 	}
+	local, remote := t.local, t.remote
+	local.Port, remote.Port = ports.FirstDynamic+uint16((uint32(t.local.Port)+uint32(t.lastID))%ports.Dynamic), port
+	addrs, err := pipe.TakeAddrs(t.eng, local, remote, true)
+	if err != nil {
+		t.mu.Unlock()
+		return nil, err
+	}
 	s := t.newStream()
 	s.configure(opts)
-	s.local, s.remote, s.answered = t.local, t.remote, answered
-	s.local.Port, s.remote.Port = firstEphemeral+uint16((uint32(t.local.Port)+uint32(s.id)-1)%ephemeralPorts), port
-	s.sendTerms(framing.Open, framing.Ports(port, s.local.Port))
+	s.addrs, s.answered = addrs, answered
+	s.sendTerms(framing.Open, framing.Ports(port, addrs.Local.Port))
 	position := t.queueEnd()
 	t.advanceSoon()
 	t.mu.Unlock()
 
-	err := t.awaitAnswer(ctx, answered, position)
+	err = t.awaitAnswer(ctx, answered, position)
 	t.mu.Lock()
 	open := s.open
 	t.mu.Unlock()
@@ -133,8 +138,8 @@ func (t *Trunk) receiveOpen(r framing.Record) (*Stream, error) {
 		return nil, framing.Violation("it opened stream %d out of turn", r.Stream)
 	}
 	s := t.newStream()
-	s.local, s.remote = t.local, t.remote
-	s.local.Port, s.remote.Port = r.Ports()
+	s.addrs.Local, s.addrs.Remote = t.local, t.remote
+	s.addrs.Local.Port, s.addrs.Remote.Port = r.Ports()
 	if err := r.Terms().Check(); err != nil {
 		s.failIf(err)
 		return nil, t.noteRequest()
@@ -152,8 +157,13 @@ func (s *Stream) Accept(opts Options) bool {
 	if s.failure != nil {
 		return false
 	}
+	addrs, err := pipe.TakeAddrs(t.eng, s.addrs.Local, s.addrs.Remote, false)
+	if err != nil {
+		s.refer()
+		return false
+	}
 	s.configure(opts)
-	s.open = true
+	s.addrs, s.open = addrs, true
 	s.sendTerms(framing.Accept, 0)
 	t.advanceSoon()
 	return true
@@ -162,10 +172,13 @@ func (s *Stream) Accept(opts Options) bool {
 // Refer sends the client of a stream that has come to the door to the connection manager,
 // which will serve or refuse it. It never waits.
 func (s *Stream) Refer() {
-	t := s.trunk
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if s.failure == nil {
+	s.trunk.mu.Lock()
+	defer s.trunk.mu.Unlock()
+	s.refer()
+}
+
+func (s *Stream) refer() {
+	if t := s.trunk; s.failure == nil {
 		t.send(framing.Record{Kind: framing.Refer, Stream: s.id})
 		s.stop(ErrElsewhere)
 		t.advanceSoon()

@@ -25,12 +25,12 @@ type Options struct {
 // Package stream documents the methods that it calls through its interface. It is safe for
 // concurrent use.
 type Stream struct {
-	trunk         *Trunk
-	id            framing.StreamID
-	local, remote transport.Addr
-	opts          Options
-	in            pipe.Inbox
-	out           pipe.Gate
+	trunk *Trunk
+	id    framing.StreamID
+	addrs pipe.Addrs // final once the stream is open
+	opts  Options
+	in    pipe.Inbox
+	out   pipe.Gate
 
 	// The trunk's lock guards the rest, except where it says otherwise.
 	sender
@@ -210,6 +210,7 @@ func (s *Stream) Release() {
 		t.ring()
 	}
 	s.stop(net.ErrClosed)
+	s.addrs.Release()
 	t.mu.Unlock()
 	s.in.Discard()
 	s.in.Account.Close()
@@ -222,7 +223,7 @@ func (*Stream) Confirm(context.Context) {}
 func (s *Stream) Gates() (read, write *pipe.Gate) { return &s.in.Gate, &s.out }
 
 // Addrs returns this end's address and the peer's.
-func (s *Stream) Addrs() (local, remote transport.Addr) { return s.local, s.remote }
+func (s *Stream) Addrs() (local, remote transport.Addr) { return s.addrs.Local, s.addrs.Remote }
 
 // TLS returns the handshake of the trunk, or nil.
 func (s *Stream) TLS() *tls.ConnectionState { return s.trunk.tls }

@@ -22,6 +22,7 @@ import (
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/internal/channel"
 	"github.com/goroce/roce/transport/stream/internal/framing"
+	"github.com/goroce/roce/transport/stream/internal/pipe"
 )
 
 const (
@@ -100,6 +101,10 @@ func (t *Trunk) Describe(first *Stream) framing.TrunkOffer {
 // Meet takes the peer's hello, and connects the bulk lane as the quick one is connected. A
 // server calls it before it replies, with the door that the client's further streams come to.
 func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Stream, door func(*Stream)) error {
+	addrs, err := pipe.TakeAddrs(t.eng, info.Local, info.Remote, door == nil)
+	if err != nil {
+		return err
+	}
 	if quick := t.eng.Owner(t.quick.ch.QP.QPN()); quick != nil {
 		quick.AgreeToLeisure()
 	}
@@ -111,7 +116,7 @@ func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Strea
 	t.mu.Lock()
 	t.local, t.remote, t.tls, t.door = info.Local, info.Remote, info.TLS, door
 	t.quick.remote, t.bulk.remote, t.mtu = theirs.Trunk.Quick, theirs.Trunk.Bulk, info.MTU
-	first.local, first.remote = info.Local, info.Remote
+	first.addrs = addrs
 	first.meet(theirs.Terms())
 	first.open = true
 	t.mu.Unlock()
