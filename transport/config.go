@@ -112,8 +112,9 @@ type Limits struct {
 	PendingConnections int // requests not yet accepted; default 1,024
 
 	// ReceiveMemory is how many bytes of packets may wait for their queue pairs to handle them;
-	// default 64 MiB. One queue pair may use an eighth of it. Further packets are dropped and
-	// counted.
+	// default 64 MiB. One queue pair may use an eighth of it, and less once it is half full. Further
+	// packets are dropped and counted. A queue pair that holds none always takes one batch of up to
+	// 64 KiB, so those that are stalled stop no other.
 	ReceiveMemory int
 
 	// UnreadMemory is how many received bytes all Conns and streams together may hold for Recv and

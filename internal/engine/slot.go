@@ -15,9 +15,10 @@ import (
 )
 
 const (
-	// inboxShares is how many stalled queue pairs it takes to use up a device's
-	// receive memory.
-	inboxShares      = 8
+	// One inbox may hold this part of a device's receive memory, while that is at most half full.
+	// From there on it may hold a smaller part of what is free.
+	inboxShares, reserveShares = 8, 32
+
 	minReceiveMemory = inboxShares * 256 << 10
 
 	batchOverhead = 256 // a Batch beside its buffer
@@ -167,13 +168,24 @@ func (e *Engine) canPin(b *link.Batch) bool {
 	return 2*len(b.Buf) > cap(b.Buf) || e.queued.Load()+int64(cost(b)) <= int64(e.Limits.ReceiveMemory/spareShares)
 }
 
-// put takes b over, and reports whether there was room to queue it.
+// inboxLimit returns how much one inbox may hold while all hold total bytes. It falls as the memory
+// fills, so stalled queue pairs leave room for those that keep up and so hold little.
+func (e *Engine) inboxLimit(total int64) int64 {
+	limit := int64(e.Limits.ReceiveMemory)
+	if total <= limit/2 {
+		return limit / inboxShares
+	}
+	return (limit - total) / reserveShares
+}
+
+// put takes b over, and reports whether there was room to queue it. An empty inbox always takes one
+// batch, so that no number of stalled queue pairs can stop another.
 func (s *Slot) put(b *link.Batch) bool {
 	e, n := s.Engine, cost(b)
 	s.mu.Lock()
 	closed := s.closed
 	total := e.queued.Add(int64(n))
-	fits := total <= int64(e.Limits.ReceiveMemory) && s.queued+n <= e.Limits.ReceiveMemory/inboxShares && !s.closed
+	fits := !closed && (s.queued == 0 || int64(s.queued+n) <= e.inboxLimit(total))
 	if fits {
 		s.inbox, s.queued = append(s.inbox, b), s.queued+n
 	}
