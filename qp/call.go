@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+
+	"github.com/goroce/roce/internal/engine"
 )
 
 // MaxCancelCopy is 1 MiB, the length of the longest SEND or WRITE that [QP.Do] can cancel after it
@@ -53,7 +55,10 @@ func (c *call) completeOldest(w *sendWQE, err *Error) (last bool) {
 // exception is a started SEND or WRITE longer than [MaxCancelCopy], whose cancellation moves the
 // queue pair to ERR. Cancelling does not wait for an [mr.Store], a Persist hook or [mr.Region.Do],
 // unless it holds the memory of these requests.
-func (q *QP) Do(ctx context.Context, wrs ...SendWR) error {
+func (q *QP) Do(ctx context.Context, wrs ...SendWR) error { return q.do(ctx, q.detached, wrs) }
+
+// do is Do, for a caller who also leaves when detached is closed.
+func (q *QP) do(ctx context.Context, detached <-chan struct{}, wrs []SendWR) error {
 	switch err := ctx.Err(); {
 	case err != nil:
 		return &Error{Status: Flushed, Cause: err}
@@ -62,20 +67,20 @@ func (q *QP) Do(ctx context.Context, wrs ...SendWR) error {
 	case len(wrs) > q.cfg.SendDepth:
 		return fmt.Errorf("qp: do: %d requests at once, but SendDepth is %d", len(wrs), q.cfg.SendDepth)
 	}
-	c, err := q.startCall(ctx, wrs, nil)
+	c, err := q.startCall(ctx, detached, wrs, nil)
 	if needsReadInline(err) {
 		var inline inlineData
 		if inline, err = q.readInline(wrs); err == nil {
-			c, err = q.startCall(ctx, wrs, inline)
+			c, err = q.startCall(ctx, detached, wrs, inline)
 		}
 	}
 	if err != nil {
 		return err
 	}
 	// Requests that have completed by now count, even though the context has ended.
-	if !await(ctx, c.done) && !tryTake(c.done) {
-		sent, succeeded := q.abandon(c)
-		return &Error{Status: Flushed, Sent: sent, Index: min(succeeded, len(wrs)-1), Cause: q.explainWait(ctx.Err())}
+	if !await(ctx, detached, c.done) && !tryTake(c.done) {
+		sent, succeeded := q.abandon(c, ctx.Err() == nil)
+		return &Error{Status: Flushed, Sent: sent, Index: min(succeeded, len(wrs)-1), Cause: q.whyLeft(ctx)}
 	}
 	if c.err != nil {
 		err = &Error{Status: c.err.Status, Sent: c.sent, Index: c.succeeded, Cause: c.err.Cause}
@@ -86,7 +91,12 @@ func (q *QP) Do(ctx context.Context, wrs ...SendWR) error {
 	return err
 }
 
-func (q *QP) startCall(ctx context.Context, wrs []SendWR, inline inlineData) (*call, error) {
+// whyLeft returns why the caller of Do has stopped waiting.
+func (q *QP) whyLeft(ctx context.Context) error {
+	return q.explainWait(cmp.Or(ctx.Err(), engine.ErrDetached))
+}
+
+func (q *QP) startCall(ctx context.Context, detached <-chan struct{}, wrs []SendWR, inline inlineData) (*call, error) {
 	sq := &q.sq
 	if sq.waiters.Load() == 0 {
 		if c, err := q.tryCall(wrs, inline); c != nil || err != nil {
@@ -99,14 +109,16 @@ func (q *QP) startCall(ctx context.Context, wrs []SendWR, inline inlineData) (*c
 	case sq.turnstile <- struct{}{}:
 		defer func() { <-sq.turnstile }()
 	case <-ctx.Done():
-		return nil, &Error{Status: Flushed, Cause: q.explainWait(ctx.Err())}
+		return nil, &Error{Status: Flushed, Cause: q.whyLeft(ctx)}
+	case <-detached:
+		return nil, &Error{Status: Flushed, Cause: q.whyLeft(ctx)}
 	}
 	for {
 		if c, err := q.tryCall(wrs, inline); c != nil || err != nil {
 			return c, err
 		}
-		if !await(ctx, sq.room) {
-			return nil, &Error{Status: Flushed, Cause: q.explainWait(ctx.Err())}
+		if !await(ctx, detached, sq.room) {
+			return nil, &Error{Status: Flushed, Cause: q.whyLeft(ctx)}
 		}
 	}
 }

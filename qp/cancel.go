@@ -34,7 +34,7 @@ func (w *sendWQE) withdrawn() bool { return !w.sent && w.abandoned() }
 // abandon makes the engine let go of the memory of c's requests, and reports whether any
 // of them was sent, and how many had succeeded. Those that were sent go on unseen, since the peer
 // expects the rest.
-func (q *QP) abandon(c *call) (sent bool, succeeded int) {
+func (q *QP) abandon(c *call, anyLength bool) (sent bool, succeeded int) {
 	defer q.task.Wake() // to skip the requests that are withdrawn
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -44,7 +44,7 @@ func (q *QP) abandon(c *call) (sent bool, succeeded int) {
 		w := q.sq.at(i)
 		sent = sent || w.sent
 		if w.sent && (w.class == classPush || w.op == AtomicWrite) {
-			q.keepCopy(w)
+			q.keepCopy(w, anyLength)
 		} else {
 			w.sgl.release()
 		}
@@ -53,8 +53,8 @@ func (q *QP) abandon(c *call) (sent bool, succeeded int) {
 }
 
 // keepCopy has w go on from memory of its own, or fails the queue pair if it is too long.
-func (q *QP) keepCopy(w *sendWQE) {
-	if w.length > MaxCancelCopy {
+func (q *QP) keepCopy(w *sendWQE, anyLength bool) {
+	if w.length > MaxCancelCopy && !anyLength {
 		cause := fmt.Errorf("a transfer of %d bytes was cancelled under way, and only up to %d can be left behind", w.length, MaxCancelCopy)
 		w.loseData(Flushed, cause)
 		w.sgl.release()

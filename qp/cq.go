@@ -78,7 +78,7 @@ func (cq *CQ) Wait(ctx context.Context, buf []Completion) (int, error) {
 	for cq.held == 0 && cq.err == nil {
 		cq.waiters++
 		cq.mu.Unlock()
-		rung := await(ctx, cq.ready)
+		rung := await(ctx, nil, cq.ready)
 		cq.mu.Lock()
 		cq.waiters--
 		if !rung {

@@ -15,7 +15,7 @@ import (
 // Ping posts an empty WRITE, which names no memory and takes no receive.
 func (o *owner) Ping() (ok bool, silence error) {
 	q := (*QP)(o)
-	if q.Do(context.Background(), SendWR{Op: Write}) == nil {
+	if q.do(context.Background(), nil, []SendWR{{Op: Write}}) == nil {
 		return true, nil
 	}
 	if cause := q.Err(); errors.Is(cause, RetryExceeded) {

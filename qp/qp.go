@@ -37,7 +37,8 @@ type QP struct {
 	rq    *recvQueue
 	shown snapshot
 
-	nextWay atomic.Pointer[link.Envelope] // for Connect
+	nextWay  atomic.Pointer[link.Envelope] // for Connect
+	detached chan struct{}                 // see detach.go
 
 	// The task's step lock guards the rest. It is held by whoever runs a step, and
 	// between steps by calls that must take effect before they return (borrow.go).
@@ -68,7 +69,7 @@ func build(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, rings Ri
 	if cfg.SendCQ == nil && rings == nil {
 		return nil, errors.New("it needs a CQ")
 	}
-	q := &QP{eng: eng, cfg: cfg, emit: emit, rings: rings}
+	q := &QP{eng: eng, cfg: cfg, emit: emit, rings: rings, detached: make(chan struct{})}
 	if q.dma, err = mr.NewDMA(eng, pd); err != nil {
 		return nil, err
 	}

@@ -58,6 +58,7 @@ type recovery struct {
 	probeSerial  serial // the latest transmission before that
 	smallTestDue bool   // see [requester.planSmallTest]
 	echoes       seq    // packets that were sent or asked for twice, and so may be answered twice
+	echoed       seq    // stale responses, apart from those while the peer was not ready
 
 	beganAt     time.Duration // when this queue pair sent its first packet
 	answered    bool          // it has had a response since
@@ -138,6 +139,9 @@ func (r *requester) relaxCaution(weight int) {
 // noteEcho takes a stale response. While the copies that we sent or asked for fill a slow
 // path, the response that we wait for is behind them, and trying again would only add more.
 func (r *requester) noteEcho() {
+	if r.rnrUntil == 0 {
+		r.echoed++
+	}
 	if r.echoes == 0 {
 		return
 	}

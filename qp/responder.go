@@ -67,10 +67,15 @@ func (r *responder) reset() {
 
 func (r *responder) sharesQueue() bool { return r.recvDMA != r.dma }
 
-// flush ends the queue pair's own receives and its replies, because of its failure. An
-// ACK that is owed still goes, unless it would vouch for a reply that never will.
+// flush ends all that the responder has to do, because the queue pair has failed.
 func (r *responder) flush() {
 	r.wrapUp()
+	r.dropWork(r.cause)
+}
+
+// dropWork ends the queue pair's own receives and its replies. An ACK that is owed still goes,
+// unless it would vouch for a reply that never will.
+func (r *responder) dropWork(cause error) {
 	r.forgetEarly()
 	if r.replies.pending > 0 {
 		r.owed = owed{}
@@ -80,7 +85,7 @@ func (r *responder) flush() {
 	// The limit is for rings, which their program could fill as fast as they are emptied.
 	for left := r.slot.Engine.Limits.QueueDepth; r.claimed || left >= 0 && !r.sharesQueue() && r.claim(); left-- {
 		if err == nil {
-			err = &Error{Status: Flushed, Cause: r.cause}
+			err = &Error{Status: Flushed, Cause: cause}
 		}
 		r.completeReceive(Completion{Op: CompletedRecv}, false, err)
 	}
@@ -142,7 +147,7 @@ func (r *responder) countFault(f *fault) {
 func (r *responder) receiveRequest(p *packet.Packet, datagram []byte) {
 	slotless := r.isExtendedRead(p, datagram)
 	switch ahead := seq(p.PSN.Sub(r.psn)); {
-	case r.fatal != nil || r.state == Err:
+	case r.fatal != nil || r.state == Err || ahead != 0 && r.ignores(p):
 		drop(r.common, packet.DropQPState, RTS, Err)
 	case slotless && len(r.replies.slotless) >= maxSlotless:
 		drop(r.common, packet.DropInboxFull, maxSlotless, len(r.replies.slotless)+1)

@@ -12,6 +12,7 @@ import (
 type snapshot struct {
 	state                          atomic.Uint32
 	inFlight                       atomic.Int64
+	progress                       atomic.Uint64
 	packetsReceived, bytesReceived atomic.Uint64
 	starved                        atomic.Bool // see starvation.go
 	failedEarly                    atomic.Bool // the state is ERR here, but not yet in the machine
@@ -101,8 +102,11 @@ func (s *snapshot) getPath() *path.Path {
 	return s.path
 }
 
-func (s *snapshot) setInFlight(n int) {
-	if s.inFlight.Load() != int64(n) {
-		s.inFlight.Store(int64(n))
+func (s *snapshot) setFlight(r *requester) {
+	if s.inFlight.Load() != int64(r.inFlight) {
+		s.inFlight.Store(int64(r.inFlight))
+	}
+	if n := uint64(r.unacked + r.echoed); s.progress.Load() != n {
+		s.progress.Store(n)
 	}
 }

@@ -206,7 +206,7 @@ func (q *QP) sendRequests(role sched.Role, outcome *sched.Outcome) {
 		outcome.More = q.flow.SendFreely(path.Burst, r.Pull)
 	}
 	outcome.Declined = r.declined
-	q.shown.setInFlight(r.inFlight)
+	q.shown.setFlight(r)
 }
 
 // flush ends the requests of a queue pair that has failed, and gives its part of the
@@ -239,7 +239,7 @@ func (q *QP) publish() bool {
 	if !r.any {
 		return false
 	}
-	q.shown.setInFlight(m.req.inFlight)
+	q.shown.setFlight(&m.req)
 	for _, e := range r.events {
 		e.QP = q
 		q.emit(e)

@@ -12,10 +12,10 @@ func signal(ch chan<- struct{}) {
 	}
 }
 
-// await takes a token from ch, unless ctx ends first.
-func await(ctx context.Context, ch <-chan struct{}) bool {
+// await takes a token from ch, unless ctx ends or stop is closed first.
+func await(ctx context.Context, stop, ch <-chan struct{}) bool {
 	done := ctx.Done()
-	if done == nil {
+	if done == nil && stop == nil {
 		<-ch
 		return true
 	}
@@ -23,6 +23,8 @@ func await(ctx context.Context, ch <-chan struct{}) bool {
 	case <-ch:
 		return true
 	case <-done:
+		return false
+	case <-stop:
 		return false
 	}
 }

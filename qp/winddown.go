@@ -17,10 +17,11 @@ const longestReadGap = time.Second
 
 // windDown is the responder's state for that.
 type windDown struct {
-	closing bool          // no new operation may begin
-	movedAt time.Duration // when the peer's latest operation last made progress
-	cutOff  error         // why one that had begun was not finished, once closing
-	unasked bool          // the latest packet is of a SEND or WRITE, and did not ask for an ACK
+	closing  bool          // no new operation may begin
+	detached bool          // nor may one go on; see detach.go
+	movedAt  time.Duration // when the peer's latest operation last made progress
+	cutOff   error         // why one that had begun was not finished, once closing
+	unasked  bool          // the latest packet is of a SEND or WRITE, and did not ask for an ACK
 
 	lastRead mr.Remote     // the latest request, if it was a READ of a whole packet or more
 	reads    uint64        // counts such READs
@@ -61,11 +62,10 @@ func (r *responder) continuesRead(p *packet.Packet) bool {
 // comesTooLate reports whether p would begin an operation after the shutdown has begun. An
 // empty WRITE is no operation but a keepalive, which must be answered to the last.
 func (r *responder) comesTooLate(p *packet.Packet) bool {
-	if !r.closing || !p.Opcode.IsFirst() {
+	if !r.closing && !r.detached || p.Opcode == packet.RCWriteOnly && p.RETH.Length == 0 {
 		return false
 	}
-	keepalive := p.Opcode == packet.RCWriteOnly && p.RETH.Length == 0
-	return !keepalive && !r.continuesRead(p)
+	return r.detached || p.Opcode.IsFirst() && !r.continuesRead(p)
 }
 
 // isBusy reports whether a message is partly received, or a reply partly sent.

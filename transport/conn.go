@@ -2,11 +2,8 @@ package transport
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"math"
-	"net"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,17 +19,7 @@ const (
 	defaultConnSendDepth = 128
 	defaultConnRecvDepth = 64
 	minConnSendDepth     = 3 // ReadRecord posts three READs at once
-
-	// connLinger is how long Conn.Close waits for operations under way.
-	connLinger = time.Second
 )
-
-// ErrUndelivered means that a connection was closed before the peer had acknowledged all that was
-// sent, or before an operation of the peer was over. Any part of the unfinished operations may have
-// taken effect.
-var ErrUndelivered = errors.New("data may not have been delivered")
-
-var errConnClosed = &qp.Error{Status: qp.Flushed, Cause: net.ErrClosed}
 
 // A ConnConfig holds the settings of one end of a [Conn].
 type ConnConfig struct {
@@ -117,11 +104,13 @@ type Conn struct {
 	endOnce sync.Once
 	endErr  error
 
-	mu      sync.Mutex
-	drained chan struct{} // made when closing begins, and closed once calls is 0
-	calls   int           // under way, including cancelled ones that are still finishing
-	lost    bool          // a call has failed in the background, or while closing waited for it
-	exposed map[*Exposure]struct{}
+	mu       sync.Mutex
+	drained  chan struct{} // made when closing begins, and closed once calls is 0
+	calls    int           // under way, including cancelled ones that are still finishing
+	pushes   int           // those of them that send data to the peer
+	lost     bool          // a call has failed in the background, or while closing waited for it
+	detached bool          // Close has returned, and left calls to finish in the background
+	exposed  map[*Exposure]struct{}
 }
 
 // newConn builds a Conn, and calls connect to connect its queue pair.
@@ -192,108 +181,4 @@ func (c *Conn) opError(operation string, err error) error {
 		c.qpConn.noteEnd(cause)
 	}
 	return fmt.Errorf("transport: %s: %w", operation, channel.Explain(err))
-}
-
-// begin counts a call as under way, or fails if the connection is closing.
-func (c *Conn) begin() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.drained != nil {
-		return errConnClosed
-	}
-	c.calls++
-	return nil
-}
-
-// finish ends a call that begin has counted. Only a call that pushes data to the peer can leave any
-// undelivered.
-func (c *Conn) finish(pushes bool, err error) {
-	failed, posted := errors.AsType[*qp.Error](err)
-	cancelled := errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
-	if posted && pushes && cancelled && failed.Sent {
-		// The cancelled request goes on in the background. Requests complete in order, so it has
-		// been delivered once a later ping has.
-		go func() { c.leave(c.ch.Ping(context.Background()) != nil, true) }()
-		return
-	}
-	c.leave(posted && pushes && !cancelled, false)
-}
-
-func (c *Conn) leave(failed, unseen bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	closing := c.drained != nil
-	c.lost = c.lost || failed && (unseen || closing)
-	c.calls--
-	if c.calls == 0 && closing {
-		close(c.drained)
-	}
-}
-
-// Shutdown closes the connection gracefully. It refuses new operations, and waits for
-// those under way, cancelled ones included, and then for any that the peer has begun.
-// Then it disconnects, and waits for the peer to confirm. If ctx or the connection ends
-// before all is delivered, the error matches [ErrUndelivered]. Either way the connection
-// is closed and its exposed memory revoked. Messages that had arrived can still be received.
-func (c *Conn) Shutdown(ctx context.Context) error {
-	c.awaitCalls(ctx)
-	cutOff := finisher{owner: c.owner, ping: c.ch.Ping}.wait(ctx)
-	err := c.end(ctx, cutOff)
-	_ = c.qpConn.Disconnect(ctx) // a missing confirmation loses nothing
-	return err
-}
-
-// Close is like [Conn.Shutdown] with a time limit of one second, except that it discards unread
-// messages, and waits neither for the peer's operations nor for the peer to confirm. Later calls
-// return the same result.
-func (c *Conn) Close() error {
-	ctx, cancel := context.WithTimeout(context.Background(), connLinger)
-	defer cancel()
-	c.discarding.Store(true)
-	c.awaitCalls(ctx)
-	err := c.end(ctx, nil)
-	c.emptyInbox()
-	return err
-}
-
-// awaitCalls refuses new calls, and waits for those under way until ctx ends.
-func (c *Conn) awaitCalls(ctx context.Context) {
-	select {
-	case <-c.refuseCalls():
-	case <-ctx.Done():
-	}
-}
-
-// end disconnects and frees everything. If set, cutOff is why an operation of the peer
-// was not finished.
-func (c *Conn) end(ctx context.Context, cutOff error) error {
-	_ = c.qpConn.Close()
-	<-c.refuseCalls() // closing has ended the calls that were left
-	c.endOnce.Do(func() {
-		c.ch.Destroy()
-		c.revokeAll()
-		c.mu.Lock() // a shutdown of the device can overtake newConn
-		defer c.mu.Unlock()
-		c.unregister()
-		cause := cutOff
-		if c.lost {
-			cause = cmp.Or(ctx.Err(), c.qpConn.Err())
-		}
-		if cause != nil {
-			c.endErr = fmt.Errorf("transport: close: %w: %w", ErrUndelivered, channel.Explain(cause))
-		}
-	})
-	return c.endErr
-}
-
-func (c *Conn) refuseCalls() (drained <-chan struct{}) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.drained == nil {
-		c.drained = make(chan struct{})
-		if c.calls == 0 {
-			close(c.drained)
-		}
-	}
-	return c.drained
 }

@@ -81,16 +81,13 @@ func (in *inbox) spill() error {
 	return in.slots[l.slot].Append(l.buf[l.from:l.to])
 }
 
-// settle ends the loan now that a slot has completed, and returns how many bytes at the end of
+// settle ends the loan now that its slot has completed, and returns how many bytes at the end of
 // that slot's message are in the buffer.
-func (in *inbox) settle(slot int) (placed int) {
+func (in *inbox) settle() (placed int) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	l := in.loan
-	if in.loan = (loan{}); l.slot != slot {
-		return 0 // Close has taken a completion, and is discarding the messages
-	}
-	return l.to - l.from
+	placed, in.loan = in.loan.to-in.loan.from, loan{}
+	return placed
 }
 
 func (in *inbox) discard(slot int) {
@@ -101,7 +98,7 @@ func (in *inbox) discard(slot int) {
 
 // take empties the slot of a completed receive. If there is a loan, buf is its buffer.
 func (in *inbox) take(done *qp.Completion, buf []byte) (Message, error) {
-	placed, slot := in.settle(int(done.ID)), &in.slots[done.ID]
+	placed, slot := in.settle(), &in.slots[done.ID]
 	switch {
 	case done.Err != nil:
 		in.discard(int(done.ID))

@@ -96,7 +96,7 @@ func (c *Conn) ReadRecord(ctx context.Context, record mr.Remote, buf []byte) (ve
 	if c.qpConn.info.InitiatorDepth == 0 {
 		return 0, c.opError("read record", errNoReads)
 	}
-	if err = c.begin(); err == nil {
+	if err = c.begin(false); err == nil {
 		version, err = c.ch.QP.ReadRecord(ctx, record, buf)
 		c.finish(false, err)
 	}
@@ -136,7 +136,7 @@ func (c *Conn) run(ctx context.Context, ops []Op) (culprit int, _ error) {
 		}
 		pushes = pushes || ops[i].code != qp.Read
 	}
-	err := c.begin()
+	err := c.begin(pushes)
 	if err != nil {
 		return -1, err
 	}

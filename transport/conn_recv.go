@@ -30,9 +30,6 @@ type Message struct {
 // messages that had arrived, and then an error with the reason. If buf has a memory fault, Recv
 // returns the message in a new slice, together with a [qp.LocalProtectionError].
 func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
-	if c.discarding.Load() {
-		return Message{}, c.opError("receive", errConnClosed)
-	}
 	select {
 	case c.recvTurn <- struct{}{}: // a waiting message is returned even if ctx has ended
 	default:
@@ -49,6 +46,9 @@ func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
 
 // receiveNext is Recv for the one caller whose turn it is.
 func (c *Conn) receiveNext(ctx context.Context, buf []byte) (Message, error) {
+	if c.discarding.Load() {
+		return Message{}, errConnClosed
+	}
 	var completions [1]qp.Completion
 	c.inbox.lend(c.nextSlot, buf)
 	if _, err := c.ch.RecvCQ.Wait(ctx, completions[:]); err != nil {
@@ -85,6 +85,8 @@ func (c *Conn) postRecv(slot int) {
 
 // emptyInbox discards the unread messages of a connection that is closed.
 func (c *Conn) emptyInbox() {
+	c.recvTurn <- struct{}{} // a Recv that still waits needs its completion
+	defer func() { <-c.recvTurn }()
 	var done [1]qp.Completion
 	for {
 		if n, _ := c.ch.RecvCQ.Poll(done[:]); n == 0 {

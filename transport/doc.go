@@ -45,8 +45,9 @@
 //
 // # Ending
 //
-// Every call that blocks takes a context, and ends when its object or its device is closed. Close
-// waits only briefly; Shutdown delivers what was sent, for as long as its context allows.
+// Every call that blocks takes a context, and ends when its object or its device is closed. Closing a
+// connection does not discard what the peer can still be sent, but closing its device does. End a
+// program with [Device.Shutdown], which delivers for as long as its context allows.
 //
 // # Errors
 //

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 	"sync"
 	"sync/atomic"
@@ -77,13 +78,35 @@ type Owner interface {
 	// WindDown lets the peer begin no new operation, and tells how far it has come with
 	// those that it has begun. It may be called again and again.
 	WindDown() Service
+
+	// Progress does not wait.
+	Progress() Progress
+
+	// Detach makes the queue pair of a closed connection let go of the program's memory. Calls and
+	// receives fail with [ErrDetached], and the peer's requests are no longer carried out. Requests
+	// that have started go on from a copy, and Ping still works.
+	Detach()
 }
+
+// ErrDetached is the cause of the failures that [Owner].Detach brings about.
+var ErrDetached = fmt.Errorf("disconnecting: %w", net.ErrClosed)
 
 // A Reading is what a connected queue pair adds to the statistics of its peer.
 type Reading struct {
 	Sent, Resent uint64 // packets
 	MTU          int
 	Peer         *path.Peer // nil if unknown
+}
+
+// A Progress tells a queue pair whose requests get through from one whose peer takes nothing.
+type Progress struct {
+	Count   uint64        // grows with each packet that gets through
+	Overdue time.Duration // how long it may stand still on a path that works
+}
+
+// Plus returns the progress of two queue pairs together.
+func (p Progress) Plus(q Progress) Progress {
+	return Progress{p.Count + q.Count, max(p.Overdue, q.Overdue)}
 }
 
 // A Service is how far a responder has come with its peer's operations.

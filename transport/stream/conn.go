@@ -10,19 +10,16 @@ import (
 	"sync"
 	"time"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/internal/channel"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 	"github.com/goroce/roce/transport/stream/internal/pipe"
 )
 
 // ErrProtocol means that the peer does not speak the stream protocol, or has violated it.
 var ErrProtocol = framing.ErrProtocol
-
-// linger is how often Close checks that the peer is still acknowledging data.
-const linger = 5 * time.Second
-
-var errStalled = fmt.Errorf("no progress for %v", linger)
 
 // An end is one end of a stream, in either version of the framing.
 type end interface {
@@ -38,8 +35,8 @@ type end interface {
 	// Flush begins to close. Its channel is closed once all is acknowledged, or never will be.
 	Flush() <-chan struct{}
 
-	// Progress returns a number that keeps changing while written data is being acknowledged.
-	Progress() uint64
+	// Progress tells whether written data is getting through.
+	Progress() engine.Progress
 
 	// Undelivered returns how many written bytes the peer is not known to have, and why the
 	// stream has ended, if it has.
@@ -115,39 +112,44 @@ func (c *Conn) CloseWrite() error {
 
 // Close ends waiting calls at once, waits for the peer to acknowledge what was written, and
 // disconnects. The peer's program need not be reading, unless its device is at its limit of unread
-// data. Close gives up after 5 s without progress. If data is left, the error matches
-// [transport.ErrUndelivered], and the peer reads an error instead of [io.EOF].
+// data. Close gives up only if the connection fails, or the peer takes nothing for two minutes. If
+// data is left, the error matches [transport.ErrUndelivered], and the peer reads an error instead
+// of [io.EOF].
+//
+// A Close that ends a waiting call, or follows a deadline that has passed, returns once the peer has
+// taken nothing for a few round trips, or at least 100 ms. Its error then matches
+// [transport.ErrUndelivered] too, but the device goes on delivering, and [transport.Device.Shutdown]
+// waits for that.
 //
 // With [Config.BackgroundClose] it returns at once, and does the rest in the background without
 // reporting errors.
 func (c *Conn) Close() error {
+	cancels := c.reads.IsCancelling() || c.writes.IsCancelling()
 	flushed, first := c.refuseCalls()
-	switch {
-	case !c.backgroundClose:
-		return c.finish(first, c.linger(flushed))
-	case !first:
+	if !first {
+		if !c.backgroundClose {
+			channel.LingerBriefly(flushed, c.end.Progress) // its caller may be about to exit
+		}
 		return c.wrap("close", net.ErrClosed)
 	}
-	go func() { _ = c.finish(true, c.linger(flushed)) }()
-	return nil
+	switch {
+	case c.backgroundClose:
+		go c.deliver(flushed) //nolint:errcheck // nobody is left to tell
+		return nil
+	case cancels && !channel.LingerBriefly(flushed, c.end.Progress):
+		err := c.undelivered(channel.ErrUnderWay)
+		go c.deliver(flushed) //nolint:errcheck // nobody is left to tell
+		return err
+	}
+	return c.deliver(flushed)
 }
 
-// linger waits while what was written is getting through. The window bounds the
-// number of frames, and so the wait.
-func (c *Conn) linger(flushed <-chan struct{}) error {
-	tick := time.NewTicker(linger)
-	defer tick.Stop()
-	for {
-		progress := c.end.Progress()
-		select {
-		case <-flushed:
-			return nil
-		case <-tick.C:
-			if c.end.Progress() == progress {
-				return errStalled
-			}
-		}
+// deliver completes a Close.
+func (c *Conn) deliver(flushed <-chan struct{}) error {
+	if !channel.Linger(flushed, c.end.Progress) {
+		return c.finish(true, channel.ErrStalled)
 	}
+	return c.finish(true, nil)
 }
 
 // Shutdown is like [Conn.Close], but waits for as long as ctx allows. It also waits for the peer to

@@ -262,7 +262,7 @@ func TestCloseReportsUndeliveredData(t *testing.T) {
 		w.Drop(rocetest.Match{From: w.clientHost, If: notCM, Count: rocetest.All})
 		write(t, a, []byte("does not"))
 		start := time.Now()
-		if wantError(t, a.Close(), transport.ErrUndelivered); time.Since(start) != 5*time.Second {
+		if wantError(t, a.Close(), transport.ErrUndelivered, transport.ErrUnreachable); time.Since(start) > 15*time.Second {
 			t.Errorf("Close took %v", time.Since(start))
 		}
 		wantAll(t, b, []byte("arrives"), transport.ErrClosedByPeer)

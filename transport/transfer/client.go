@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/transport"
@@ -40,6 +41,9 @@ type Client struct {
 	closed  context.Context
 	close   context.CancelCauseFunc
 	workers sync.WaitGroup
+
+	calls     atomic.Int64 // batches and calls of Open that are under way
+	cancelled atomic.Bool  // Close has ended some of them
 
 	mu       sync.Mutex // guards what follows, and the start of workers against Close
 	sessions map[string]*session
@@ -85,7 +89,9 @@ func (c *Client) Open(ctx context.Context, addr, name string) (*Segment, error) 
 func (c *Client) bound(ctx context.Context) (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	stop := context.AfterFunc(c.closed, func() { cancel(net.ErrClosed) })
+	c.calls.Add(1)
 	return ctx, func() {
+		c.calls.Add(-1)
 		stop()
 		cancel(nil)
 	}
@@ -125,10 +131,12 @@ func (c *Client) start(f func()) bool {
 	return true
 }
 
-// Close ends all batches with [net.ErrClosed] and closes all segments. It spends up to a second on
-// telling each server, and always returns nil.
+// Close ends all batches with [net.ErrClosed] and closes all segments. Nothing of those batches is
+// sent after it has returned. It spends up to a second on telling each server, but only a few round
+// trips on a silent one if it has ended a batch or a call of Open. It always returns nil.
 func (c *Client) Close() error {
 	c.mu.Lock()
+	c.cancelled.CompareAndSwap(false, c.calls.Load() > 0)
 	c.close(net.ErrClosed)
 	c.mu.Unlock()
 	c.workers.Wait()

@@ -39,7 +39,7 @@ func (l *line) run(take func(*control.Message) error) error {
 	}()
 	defer func() {
 		cancel()
-		_ = l.conn.Close() // what was not delivered is sent again on the next line
+		_ = l.conn.Close() // what is not delivered is sent again on the next line
 		<-sent
 	}()
 	for {

@@ -8,7 +8,9 @@ import (
 	"net"
 	"time"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/internal/channel"
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
@@ -25,6 +27,7 @@ const (
 	maxFruitless = 8
 
 	goodbyePatience = time.Second
+	goodbyeTrips    = 4 // enough to dial, and then to say it
 )
 
 var (
@@ -100,12 +103,13 @@ func (s *session) run() {
 // serve returns once conn has ended and is closed.
 func (s *session) serve(conn *transport.Conn) {
 	l, left := newLine(conn), make(chan struct{})
+	s.latest = conn
 	s.mu.Lock()
 	s.moveTo(l)
 	s.mu.Unlock()
 	stop := context.AfterFunc(s.over, func() {
 		defer close(left)
-		ctx, cancel := context.WithTimeout(context.Background(), goodbyePatience)
+		ctx, cancel := s.goodbyeContext()
 		defer cancel()
 		s.sayGoodbye(ctx, conn)
 	})
@@ -116,6 +120,22 @@ func (s *session) serve(conn *transport.Conn) {
 	if errors.Is(err, control.ErrMalformed) {
 		s.end(err)
 	}
+}
+
+// goodbyeContext bounds the time for leaving. A caller who cancels does not want to wait for a
+// server that is silent.
+func (s *session) goodbyeContext() (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(context.Background(), goodbyePatience)
+	if conn := s.latest; s.client.cancelled.Load() {
+		s.client.workers.Go(func() {
+			channel.LingerBriefly(ctx.Done(), func() engine.Progress {
+				stats := conn.Stats()
+				return engine.Progress{Count: stats.PacketsReceived, Overdue: goodbyeTrips * stats.RTT}
+			})
+			cancel()
+		})
+	}
+	return ctx, cancel
 }
 
 // sayGoodbye tells the server that the session is over, and closes conn. If the message is lost,
@@ -129,10 +149,10 @@ func (s *session) sayGoodbye(ctx context.Context, conn *transport.Conn) {
 // returnToLeave reconnects just to say goodbye, if the session has ended while it had no
 // connection.
 func (s *session) returnToLeave() {
-	if why := context.Cause(s.over); !s.hasLife || s.hasLeft || !errors.Is(why, net.ErrClosed) && !errors.Is(why, ErrDraining) {
+	if why := context.Cause(s.over); s.latest == nil || s.hasLeft || !errors.Is(why, net.ErrClosed) && !errors.Is(why, ErrDraining) {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), goodbyePatience)
+	ctx, cancel := s.goodbyeContext()
 	defer cancel()
 	if conn, err := s.dial(ctx, control.Resume); err == nil {
 		s.sayGoodbye(ctx, conn)

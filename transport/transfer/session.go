@@ -7,6 +7,7 @@ import (
 	"net"
 	"sync"
 
+	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
@@ -25,7 +26,8 @@ type session struct {
 	life      control.ID // of the server, once it has answered
 	hasLife   bool
 	hasLeft   bool
-	fruitless int // connections in a row that have ended without progress
+	latest    *transport.Conn // nil until there has been a connection
+	fruitless int             // connections in a row that have ended without progress
 
 	mu       sync.Mutex // guards what follows
 	users    int        // open segments, calls of Open, and batches

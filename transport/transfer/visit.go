@@ -51,9 +51,8 @@ type visit struct {
 
 func (v *visit) isAway() bool { return v.hangUp == nil }
 
-// attach makes r replace the visit's connection. The request is accepted only after the old queue
-// pair has been destroyed, so no late WRITE can overwrite what the client writes on the new
-// connection.
+// attach makes r replace the visit's connection. The request is accepted only after the old one
+// has been closed, so no late WRITE can overwrite what the client writes on the new connection.
 func (v *visit) attach(r *transport.Request) {
 	if v.next != nil {
 		_ = v.next.Reject(nil) // its sender has given up
@@ -136,8 +135,8 @@ func (v *visit) end() {
 	}
 }
 
-// release deregisters the visit's regions. It never waits for a store, since the domain has no
-// queue pair any more.
+// release deregisters the visit's regions. It never waits for a store, since the visit's
+// connections are closed.
 func (v *visit) release() {
 	if v.expiry != nil {
 		v.expiry.Stop()

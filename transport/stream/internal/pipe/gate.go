@@ -107,5 +107,8 @@ func (g *Gate) Close() (first bool) {
 	return first
 }
 
+// IsCancelling reports whether a Close would now end a call, or follow a deadline that has passed.
+func (g *Gate) IsCancelling() bool { return len(g.turn) > 0 || g.expired.Load() }
+
 // IsClosed reports whether Close has been called.
 func (g *Gate) IsClosed() bool { return g.closed.Load() }

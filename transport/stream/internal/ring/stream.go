@@ -7,6 +7,7 @@ import (
 	"crypto/tls"
 	"time"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
@@ -152,6 +153,7 @@ func (s *Stream) CloseWrite() error { return s.out.end() }
 // Flush sends the end, and returns a channel that is closed once that is acknowledged, or
 // never will be.
 func (s *Stream) Flush() <-chan struct{} {
+	s.in.Discard()
 	_ = s.out.end() // what matters is whether data is left
 	return s.out.flushed
 }
@@ -160,8 +162,8 @@ func (s *Stream) Flush() <-chan struct{} {
 // stream has ended, if it has.
 func (s *Stream) Undelivered() (uint64, error) { return s.out.undelivered(), s.qpConn.Err() }
 
-// Progress returns a number that changes whenever a frame gets through.
-func (s *Stream) Progress() uint64 { return s.out.undelivered() }
+// Progress returns the queue pair's.
+func (s *Stream) Progress() engine.Progress { return s.ch.Progress(s.in.Account.Engine()) }
 
 // Release disconnects, and frees everything.
 func (s *Stream) Release() {

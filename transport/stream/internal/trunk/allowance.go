@@ -44,7 +44,7 @@ func (t *Trunk) permit(s *Stream, n int) (_ int, assured bool) {
 	if int(s.written-s.credited) > s.peerAssured {
 		t.ask()
 	}
-	assuredRoom := max(0, s.peerAssured-(int(s.written-s.credited)-s.unposted))
+	assuredRoom := s.assuredRoom()
 	switch {
 	case n <= assuredRoom:
 		return n, true
@@ -54,6 +54,11 @@ func (t *Trunk) permit(s *Stream, n int) (_ int, assured bool) {
 		s.starved, t.starved = true, append(t.starved, s)
 	}
 	return assuredRoom, true
+}
+
+// assuredRoom returns how much more s may post without an allowance.
+func (s *Stream) assuredRoom() int {
+	return max(0, s.peerAssured-(int(s.written-s.credited)-s.unposted))
 }
 
 func (t *Trunk) spend(n int) { t.allowed, t.used = t.allowed-n, true }

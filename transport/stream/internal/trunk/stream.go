@@ -135,6 +135,7 @@ func (s *Stream) CloseWrite() error {
 // Flush tells the peer that this end has closed, and returns a channel that is closed once
 // that and all data are acknowledged, or never will be.
 func (s *Stream) Flush() <-chan struct{} {
+	s.in.Discard()
 	t := s.trunk
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -184,20 +185,20 @@ func (s *Stream) Undelivered() (uint64, error) {
 	return s.written - s.delivered(), s.failure
 }
 
-// Progress returns a number that changes whenever a frame gets through, be it the stream's own
-// or one that it has to wait behind.
-func (s *Stream) Progress() uint64 {
+// Progress counts the packets that get through, be they the stream's own or those that it has to
+// wait behind.
+func (s *Stream) Progress() engine.Progress {
 	t := s.trunk
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	n := s.delivered()
+	p := engine.Progress{Count: s.delivered()}
 	if s.onQuick > 0 || s.ends > 0 {
-		n += t.quick.acked
+		p = p.Plus(t.quick.ch.Progress(t.eng))
 	}
-	if s.inLine || s.queue.Len() > s.unposted {
-		n += t.bulk.acked
+	if s.queue.Len() > s.unposted || s.unposted > 0 && max(t.allowed, s.assuredRoom()) > 0 {
+		p = p.Plus(t.bulk.ch.Progress(t.eng))
 	}
-	return n
+	return p
 }
 
 // Release aborts the stream unless all has been delivered, and frees everything.

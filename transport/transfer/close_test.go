@@ -1,0 +1,52 @@
+package transfer_test
+
+import (
+	"net"
+	"testing"
+	"time"
+
+	"github.com/goroce/roce/transport/rocetest"
+	"github.com/goroce/roce/transport/transfer"
+)
+
+func TestClosingAClientDoesNotWaitForASilentServer(t *testing.T) {
+	for _, silence := range []time.Duration{time.Second, 20 * time.Second} { // the connection outlives only the first
+		inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
+			s := w.newSite(8, transfer.ServerConfig{})
+			m, before := w.open(s, "m"), string(s.memory)
+			w.net.Partition(w.host, s.host)
+			batch := w.client.Submit(w.Context(), m.Write(0, []byte("too late")))
+			time.Sleep(silence)
+			start := time.Now()
+			if must(0, w.client.Close()); time.Since(start) > 150*time.Millisecond {
+				w.Errorf("Close took %v", time.Since(start))
+			}
+			wantError(w.T, "the batch", batch.Wait(), net.ErrClosed)
+
+			w.net.Heal(w.host, s.host)
+			time.Sleep(time.Minute)
+			if must(0, s.Close()); string(s.memory) != before {
+				w.Error("a closed client has written")
+			}
+		})
+	}
+}
+
+func TestAClosedServerStillDeliversItsAnswers(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
+		var s *site
+		noticed := make(chan struct{})
+		s = w.newSite(8, transfer.ServerConfig{OnNotice: func(transfer.Notice) error {
+			w.net.Partition(w.host, s.host)
+			close(noticed)
+			return nil
+		}})
+		batch := w.client.Submit(w.Context(), w.open(s, "m").Notice(nil))
+		<-noticed
+		time.Sleep(time.Millisecond)
+		must(0, s.Close())
+		time.Sleep(5 * time.Second)
+		w.net.Heal(w.host, s.host)
+		must(0, batch.Wait())
+	})
+}
