@@ -179,7 +179,7 @@ func (o origin) String() string {
 	if _, doubt := o.Session.Vouch(); doubt != nil {
 		return fmt.Sprintf("%s (unverified: %v)", text, doubt)
 	}
-	return fmt.Sprintf("%s (in another session, from UDP port %d)", text, o.Src.Port())
+	return fmt.Sprintf("%s (in another session or a stale one, from UDP port %d)", text, o.Src.Port())
 }
 
 // datagramSummary prints a packet that could not be decoded.

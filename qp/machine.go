@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 )
@@ -19,7 +20,8 @@ type machine struct {
 	req  requester
 	resp responder
 
-	flushed bool // the entry to ERR has been dealt with
+	connectedAt time.Duration
+	flushed     bool // the entry to ERR has been dealt with
 }
 
 // reset returns to RESET. Nothing may be outstanding.
@@ -39,7 +41,7 @@ func (m *machine) enter(to State, next settings) {
 	m.shown.setSettings(next)
 	m.setState(to, nil)
 	if to == RTR {
-		m.resp.psn = next.peer.PSN
+		m.resp.psn, m.connectedAt = next.peer.PSN, m.now
 	}
 	if to == SQD && from == RTS {
 		m.req.draining = true
@@ -89,9 +91,13 @@ func (m *machine) end(cause error, discard bool) {
 func (m *machine) fromPeer() bool {
 	arrived := &m.arrival.Envelope
 	if m.typ == UD {
-		return !arrived.Translated && arrived.IsFromClient()
+		return !arrived.Translated && arrived.IsFromClient() && arrived.MayBegin(0)
 	}
-	return m.set.route.Hears(arrived) && m.req.seen.pin.Admits(arrived)
+	route, pin := &m.set.route, &m.req.seen.pin
+	if !route.Hears(arrived) || route.Session == nil && *pin == (link.Pin{}) && !arrived.MayBegin(m.now-m.connectedAt) {
+		return false
+	}
+	return pin.Admits(arrived)
 }
 
 // accept decodes a datagram into p, and reports whether it is this queue pair's business.

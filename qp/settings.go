@@ -179,6 +179,9 @@ func (s *settings) resolve(eng *engine.Engine) (err error) {
 	if s.route, err = eng.Route(s.source, peer.Addr); err != nil {
 		return err
 	}
+	if eng.Seal != nil {
+		s.route.Epoch = eng.Seal.Epoch(s.route.Envelope)
+	}
 	s.source, s.peer.Addr = s.route.Src.Addr(), s.route.Dst
 	s.mtu = cmp.Or(s.mtu, min(s.route.MTU, cmp.Or(peer.MTU, path.MaxMTU)))
 	if peer.MTU != 0 && s.mtu > peer.MTU {

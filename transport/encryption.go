@@ -31,9 +31,23 @@ func (cfg *Config) encryption() (*tls.Config, error) {
 	return cfg.TLS, nil
 }
 
+// EndSessions ends the encrypted sessions for which match returns true, tells their peers, and returns how many
+// there were. Use it when a certificate has been revoked. Make the device's [tls.Config] refuse that certificate
+// first, or its holder can simply dial again. The state is as in [ConnInfo], and match must not change it.
+//
+// The connections and streams in those sessions have failed by the time it returns. Like [qp.QP.Fail], it waits for
+// their calls of an [mr.Store]. A queue pair that is connected by hand goes on only if a new handshake succeeds. On a
+// device that does not encrypt, it does nothing. It is safe for concurrent use.
+func (d *Device) EndSessions(match func(peer netip.AddrPort, state *tls.ConnectionState) bool) int {
+	if d.eng.Seal == nil || match == nil {
+		return 0
+	}
+	return d.eng.EndSessions(match)
+}
+
 // callInSession calls try to make a call. On a device that encrypts, it first gets an encrypted
 // session whose peer has proved to be host, and routes the call through that session. If the peer
-// turns out to have forgotten the session, it starts again with a new one.
+// turns out to have forgotten the session, or to want another, it starts again with a new one.
 func (d *Device) callInSession(ctx context.Context, host string, call cm.Call, try func(cm.Call) (*cm.Exchange, error)) (*cm.Exchange, error) {
 	if d.eng.Seal == nil {
 		return try(call)

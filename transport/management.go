@@ -92,6 +92,10 @@ func (d *Device) receiveManagement(envelope link.Envelope, datagram []byte) {
 			drop.Reason, drop.Actual = packet.DropRefused, "a request from a peer that is verified only as a server"
 			break
 		}
+		if isRequest(msg) && !envelope.MayBegin(0) {
+			drop.Reason, drop.Actual = packet.DropRefused, "a request in a session that is too old for new connections"
+			break
+		}
 		if d.eng.Manager.Deliver(envelope, msg) {
 			return
 		}

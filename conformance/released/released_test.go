@@ -12,7 +12,13 @@ import (
 	"time"
 )
 
-var releases = []string{"7413253"}
+const (
+	plain     = `{}`
+	encrypted = `{"Key": "AQIDBAUGBwgJCgsMDQ4PEBESExQVFhcYGRobHB0eHyA="}`
+)
+
+// releases has the configurations that each commit knows.
+var releases = map[string][]string{"7413253": {plain}, "1a53ca1": {plain, encrypted}}
 
 const (
 	root    = "../.."
@@ -23,11 +29,14 @@ const (
 )
 
 func TestStreamsInBothRoles(t *testing.T) {
-	for _, commit := range releases {
+	for commit, configs := range releases {
 		t.Run(commit, func(t *testing.T) {
 			released, current := build(t, checkOut(t, commit)), build(t, root)
-			t.Run("as server", func(t *testing.T) { talk(t, released, current) })
-			t.Run("as client", func(t *testing.T) { talk(t, current, released) })
+			for _, config := range configs {
+				t.Setenv("PEER_CONFIG", config)
+				t.Run("as server", func(t *testing.T) { talk(t, released, current) })
+				t.Run("as client", func(t *testing.T) { talk(t, current, released) })
+			}
 		})
 	}
 }

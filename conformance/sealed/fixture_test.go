@@ -49,7 +49,14 @@ func newAuthority() *authority {
 
 // device returns the settings of one that owns some names and addresses, and demands certificates.
 func (a *authority) device(names ...string) transport.Config {
-	template := &x509.Certificate{Subject: pkix.Name{CommonName: names[0]}, NotAfter: a.cert.NotAfter}
+	return transport.Config{TLS: &tls.Config{
+		Certificates: []tls.Certificate{a.issue(a.cert.NotAfter, names...)}, RootCAs: a.pool, ClientCAs: a.pool, ClientAuth: tls.RequireAndVerifyClientCert,
+	}}
+}
+
+// issue returns a certificate with a key of its own.
+func (a *authority) issue(notAfter time.Time, names ...string) tls.Certificate {
+	template := &x509.Certificate{Subject: pkix.Name{CommonName: names[0]}, NotAfter: notAfter}
 	for _, name := range names {
 		if ip := net.ParseIP(name); ip != nil {
 			template.IPAddresses = append(template.IPAddresses, ip)
@@ -58,8 +65,7 @@ func (a *authority) device(names ...string) transport.Config {
 		}
 	}
 	public, private, _ := ed25519.GenerateKey(nil)
-	cert := tls.Certificate{Certificate: [][]byte{must(x509.CreateCertificate(rand.Reader, template, a.cert, public, a.key))}, PrivateKey: private}
-	return transport.Config{TLS: &tls.Config{Certificates: []tls.Certificate{cert}, RootCAs: a.pool, ClientCAs: a.pool, ClientAuth: tls.RequireAndVerifyClientCert}}
+	return tls.Certificate{Certificate: [][]byte{must(x509.CreateCertificate(rand.Reader, template, a.cert, public, a.key))}, PrivateKey: private}
 }
 
 // A world is a network on which the test sees every datagram, and can send any. Its hosts are

@@ -62,8 +62,8 @@ func (e *Engine) sever(peer netip.AddrPort, isBroken func(Bond) bool, why error)
 }
 
 // failUnheard ends the queue pairs that were connected by hand to a peer with which no session can be made.
-func (e *Engine) failUnheard(peer netip.AddrPort, why error) {
-	e.sever(peer, func(b Bond) bool { return b.Route.Session == nil && b.Unheard }, why)
+func (e *Engine) failUnheard(peer netip.AddrPort, epoch link.Epoch, why error) {
+	e.sever(peer, func(b Bond) bool { return b.Route.Epoch == epoch && b.Unheard }, why)
 }
 
 // failWithSession ends the connections in s. Queue pairs that were connected by hand get another.
@@ -71,14 +71,28 @@ func (e *Engine) failWithSession(s *seal.Session) {
 	e.sever(s.Route().Dst, func(b Bond) bool { return b.Route.Session == s }, s.Err())
 }
 
+// EndSessions ends the sessions that match, and returns how many once their connections have failed.
+func (e *Engine) EndSessions(match func(netip.AddrPort, *tls.ConnectionState) bool) int {
+	ended := make(map[link.Session]error)
+	for _, s := range e.Seal.End(match) {
+		ended[s] = s.Err()
+	}
+	for _, o := range e.Owners() {
+		if s := o.Route().Session; ended[s] != nil {
+			o.Sever(func(b Bond) bool { return b.Route.Session == s }, ended[s])
+		}
+	}
+	return len(ended)
+}
+
 var errDisplaced = errors.New("another certificate answers at the peer's address; it has probably restarted")
 
 // failDisplaced ends the queue pairs that were connected by hand, and know the peer as another holder.
-func (e *Engine) failDisplaced(peer netip.AddrPort, holder link.Holder) (found bool) {
+func (e *Engine) failDisplaced(peer netip.AddrPort, epoch link.Epoch, holder link.Holder) (found bool) {
 	for _, o := range e.connectedTo(peer) {
-		if o.Route().Session == nil && !o.Ended() {
+		if o.Route().Epoch == epoch && !o.Ended() {
 			o.Sever(func(b Bond) bool {
-				displaced := b.Route.Session == nil && b.Holder != link.Holder{} && b.Holder != holder
+				displaced := b.Route.Epoch == epoch && b.Holder != link.Holder{} && b.Holder != holder
 				found = found || displaced
 				return displaced
 			}, errDisplaced)

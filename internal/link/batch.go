@@ -36,7 +36,8 @@ type Envelope struct {
 	Translated bool
 
 	// Session is that of a packet which a device that encrypts has opened. On a route, nil leaves it
-	// to the device to find one.
+	// to the device to find one: that of the Epoch, or without one the latest.
+	Epoch   Epoch
 	Session Session
 }
 

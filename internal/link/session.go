@@ -3,6 +3,7 @@ package link
 import (
 	"errors"
 	"net/netip"
+	"time"
 )
 
 // Why a device that encrypts cannot send. Unlike a loss, neither mends by itself.
@@ -22,7 +23,14 @@ type Session interface {
 
 	// Vouch returns who the peer is, or why it cannot be taken for the device at its address.
 	Vouch() (Holder, error)
+
+	// Admits reports whether the session is recent enough for a connection that began some time ago, or
+	// with 0 for a new one. If not, a server asks its client for another session. It does not wait.
+	Admits(ago time.Duration) bool
 }
+
+// An Epoch tells apart the sessions that have followed one another to the same peer. It counts from 1.
+type Epoch uint32
 
 // A Holder is a digest of the public key in a peer's certificate.
 type Holder [32]byte
@@ -50,6 +58,10 @@ func sameIP(a, b netip.AddrPort) bool {
 
 // IsFromClient reports whether the sender of a packet that has arrived may ask for something unbidden.
 func (e *Envelope) IsFromClient() bool { return e.Session == nil || !e.Session.Dialled() }
+
+// MayBegin reports whether a packet that has arrived may be the first of a connection that this end made
+// some time ago, or with 0 of a new one.
+func (e *Envelope) MayBegin(ago time.Duration) bool { return e.Session == nil || e.Session.Admits(ago) }
 
 // A Pin keeps a queue pair that was connected by hand to the first certificate that it hears from.
 // The zero Pin has heard none.

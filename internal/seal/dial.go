@@ -51,10 +51,10 @@ type dial struct {
 }
 
 // Dial returns a session along route. Its peer has proved that it owns the configured ServerName or, without
-// one, host. Dials for the same addresses and name share one session and one handshake. Dial keeps trying
-// until ctx ends, unless the handshake fails for a reason other than a time-out.
+// one, host. Dials for the same addresses and name share one session, while that is fresh, and one
+// handshake. Dial keeps trying until ctx ends, unless the handshake fails for a reason other than a time-out.
 func (e *Endpoint) Dial(ctx context.Context, route link.Envelope, host string) (*Session, error) {
-	l := line{route.Src, route.Dst, e.trust.nameFor(host, route.Dst.Addr())}
+	l := line{local: route.Src, remote: route.Dst, name: e.trust.nameFor(host, route.Dst.Addr())}
 	for {
 		s, h, err := e.findOrBegin(l)
 		if s != nil || err != nil {
@@ -74,7 +74,8 @@ func (e *Endpoint) Dial(ctx context.Context, route link.Envelope, host string) (
 func (e *Endpoint) findOrBegin(l line) (*Session, *handshake, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if s := e.lines[l]; s != nil {
+	l, s := e.current(l)
+	if s != nil {
 		return s, nil, nil
 	}
 	h, err := e.begin(l, nil)
@@ -264,7 +265,7 @@ func (h *handshake) endDial(err error) {
 	if errors.Is(err, link.ErrEncryption) {
 		e.drop(packet.DropHandshake, h.remote, err.Error())
 		if hadQueue {
-			e.cfg.Failed(h.remote, err)
+			e.cfg.Failed(h.remote, h.epoch, err)
 		}
 	}
 	close(h.done)
@@ -272,5 +273,5 @@ func (h *handshake) endDial(err error) {
 
 // byHand returns the line for the packets of a queue pair that is connected by hand.
 func (e *Endpoint) byHand(route *link.Envelope) line {
-	return line{netip.AddrPortFrom(route.Src.Addr(), e.cfg.Port), route.Dst, e.trust.nameFor("", route.Dst.Addr())}
+	return line{netip.AddrPortFrom(route.Src.Addr(), e.cfg.Port), route.Dst, e.trust.nameFor("", route.Dst.Addr()), route.Epoch}
 }

@@ -65,15 +65,15 @@ type Config struct {
 
 	// Failed is called when a handshake fails in a way that no retry would mend, if packets without a session
 	// were waiting for it.
-	Failed func(peer netip.AddrPort, why error)
+	Failed func(peer netip.AddrPort, epoch link.Epoch, why error)
 
 	// Ended is called when a session ends, unless it was idle or the endpoint is closing. It must not block.
 	Ended func(*Session)
 
-	// Introduce is called with the holder that answers at an address from now on, before packets without a
-	// session go there. It fails the queue pairs that knew another holder at that address, and reports
+	// Introduce is called with the holder that answers at an address in an epoch from now on, before packets
+	// without a session go there. It fails that epoch's queue pairs that knew another holder, and reports
 	// whether there were any.
-	Introduce func(peer netip.AddrPort, holder link.Holder) bool
+	Introduce func(peer netip.AddrPort, epoch link.Epoch, holder link.Holder) bool
 }
 
 // An Endpoint has the sessions of one device. It is safe for concurrent use.
@@ -92,6 +92,7 @@ type Endpoint struct {
 	sessions   map[ID]*Session
 	byState    map[*tls.ConnectionState]*Session
 	lines      map[line]*Session // those that this end has dialled, once they are confirmed
+	latest     map[line]*Session // the newest of those, whatever its epoch
 	handshakes map[ID]*handshake
 	dialling   map[line]*handshake
 	failures   map[line]error       // handshakes that failed within the last failurePause
@@ -100,6 +101,7 @@ type Endpoint struct {
 	waiting    int                  // bytes of packets that wait for handshakes
 	sweeper    *time.Timer          // nil while there are no sessions
 	purgedAt   time.Time
+	ends       uint64 // counts the calls of End
 }
 
 // Available returns an error if the program may not use AES-GCM as QUIC does, as in Go's strictest FIPS mode.
@@ -114,7 +116,7 @@ func New(cfg Config) *Endpoint {
 		cfg: cfg, trust: newTrust(cfg.TLS), keyLimit: keyLimit, opened: time.Now(),
 		sessions: make(map[ID]*Session), byState: make(map[*tls.ConnectionState]*Session), lines: make(map[line]*Session),
 		handshakes: make(map[ID]*handshake), dialling: make(map[line]*handshake), failures: make(map[line]error),
-		accepts: make(map[netip.Prefix]int),
+		accepts: make(map[netip.Prefix]int), latest: make(map[line]*Session),
 	}
 	_, _ = rand.Read(e.secret[:]) // never fails
 	e.ctx, e.cancel = context.WithCancel(context.Background())
@@ -164,10 +166,14 @@ func (e *Endpoint) drop(reason packet.DropReason, peer netip.AddrPort, detail st
 	e.cfg.Drop(packet.Drop{Reason: reason, Peer: peer, Actual: detail})
 }
 
-var errTooManySessions = errors.New("the device has too many encrypted sessions")
+var (
+	errTooManySessions = errors.New("the device has too many encrypted sessions")
+	errOvertaken       = errors.New("sessions were ended since the peer was verified")
+)
 
-// list registers s, so that incoming packets with its ID are opened from now on.
-func (e *Endpoint) list(s *Session) error {
+// list registers the session of h, so that incoming packets with its ID are opened from now on.
+func (e *Endpoint) list(h *handshake) error {
+	s := h.Session
 	if e.needsPurge() {
 		for _, other := range e.unheld(false) {
 			other.close()
@@ -178,6 +184,10 @@ func (e *Endpoint) list(s *Session) error {
 	defer e.mu.Unlock()
 	if len(e.sessions) >= maxSessions {
 		return errTooManySessions
+	}
+	if h.ends != e.ends {
+		h.ends = e.ends
+		return errOvertaken
 	}
 	s.noteActivity()
 	e.sessions[s.id], e.byState[s.State()] = s, s
@@ -210,8 +220,11 @@ func (e *Endpoint) unlist(s *Session) {
 	defer e.mu.Unlock()
 	if e.lines[s.line] == s {
 		delete(e.lines, s.line)
-		close(s.unlisted)
 	}
+	if l := s.inAnyEpoch(); e.latest[l] == s {
+		delete(e.latest, l)
+	}
+	s.unlistOnce.Do(func() { close(s.unlisted) })
 }
 
 func (e *Endpoint) forget(s *Session) {
@@ -224,16 +237,17 @@ func (e *Endpoint) forget(s *Session) {
 // unheld returns the sessions that have ended, or that no queue pair depends on. A queue pair that is
 // connected by hand can start a new session, so it counts as depending on one only if spareByHand is set.
 func (e *Endpoint) unheld(spareByHand bool) []*Session {
-	held, byHand := make(map[link.Session]bool), make(map[netip.AddrPort]bool)
+	held, byHand := make(map[link.Session]bool), make(map[line]bool)
 	for route := range e.cfg.Routes {
 		if route.Session != nil {
 			held[route.Session] = true
 		} else {
-			byHand[route.Dst] = spareByHand
+			// It sends in the session of its epoch, and may receive in any that the peer has dialled.
+			byHand[line{remote: route.Dst, epoch: route.Epoch}], byHand[line{remote: route.Dst}] = spareByHand, spareByHand
 		}
 	}
 	return slices.DeleteFunc(e.all(), func(s *Session) bool {
-		return s.Err() == nil && (held[s] || byHand[s.remote] && s.doubt == nil)
+		return s.Err() == nil && (held[s] || byHand[line{remote: s.remote, epoch: s.epoch}] && s.doubt == nil)
 	})
 }
 

@@ -1,6 +1,7 @@
 package seal
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"crypto/tls"
@@ -27,6 +28,8 @@ type handshake struct {
 	cancel context.CancelFunc
 	inbox  chan []byte
 
+	began       time.Time
+	ends        uint64 // the endpoint's, before the peer was last verified
 	conn        *tls.QUICConn
 	levels      [2]level
 	finished    bool     // TLS is done, and the endpoint lists the session
@@ -38,7 +41,7 @@ type handshake struct {
 
 // newHandshake creates and registers the handshake for s. The caller holds e.mu.
 func (e *Endpoint) newHandshake(s *Session) *handshake {
-	h := &handshake{Session: s, inbox: make(chan []byte, mostFragments)}
+	h := &handshake{Session: s, inbox: make(chan []byte, mostFragments), began: time.Now(), ends: e.ends}
 	h.ctx, h.cancel = context.WithTimeout(e.ctx, handshakeTime)
 	e.handshakes[s.id] = h
 	return h
@@ -69,7 +72,7 @@ func (e *Endpoint) receiveLong(arrived link.Envelope, header Header, datagram []
 // startTLS starts TLS as the client if this end has dialled, and otherwise as the server.
 func (h *handshake) startTLS() error {
 	if h.Dialled() {
-		h.conn = tls.QUICClient(&tls.QUICConfig{TLSConfig: h.endpoint.trust.forClient(h.name)})
+		h.conn = tls.QUICClient(&tls.QUICConfig{TLSConfig: h.endpoint.trust.forClient(h.Session)})
 	} else {
 		h.conn = tls.QUICServer(&tls.QUICConfig{TLSConfig: h.endpoint.trust.forServer(h.Session)})
 	}
@@ -142,14 +145,29 @@ func (h *handshake) followTLS() error {
 		done = done || event.Kind == tls.QUICHandshakeDone
 	}
 	if done {
-		h.endpoint.trust.identify(h.Session, h.conn.ConnectionState())
-		if err := h.endpoint.list(h.Session); err != nil {
+		if err := h.finish(); err != nil {
 			return h.refuse(err)
 		}
 		h.finished = true
 	}
 	h.sendFrames(false)
 	return nil
+}
+
+// finish lists the session. A peer could otherwise escape [Endpoint.End] by holding back the end of a
+// handshake in which it has been verified already.
+func (h *handshake) finish() error {
+	e := h.endpoint
+	e.trust.identify(h.Session, h.conn.ConnectionState())
+	h.refresh(h.began)
+	for {
+		if err := e.list(h); !errors.Is(err, errOvertaken) {
+			return err
+		}
+		if err := cmp.Or(h.ctx.Err(), e.trust.verifyAgain(h.Session)); err != nil {
+			return err
+		}
+	}
 }
 
 func (h *handshake) follow(event tls.QUICEvent) error {
@@ -227,8 +245,12 @@ func peerAlert(code byte) error {
 
 // The transport parameters repeat what the packet headers say, so that TLS authenticates it. They are the
 // sender's ID, the receiver's ID, the receiver's ID for the session to replace (or 0), and a digest of the
-// two addresses. If the two ends compute different digests, there is NAT between them.
-const parametersLen = 4 * idLen
+// two addresses. If the two ends compute different digests, there is NAT between them. A byte of flags may
+// follow.
+const (
+	parametersLen = 4 * idLen
+	renewsFlag    = 1 // the sender obeys the signal to renew
+)
 
 var (
 	errParameters = errors.New("the handshake was made for other packets than it has come in")
@@ -236,7 +258,8 @@ var (
 )
 
 func (h *handshake) parameters() []byte {
-	return append(h.predecessorID().append(h.peerID.append(h.id.append(nil))), digestOf(h.local, h.remote)...)
+	ids := h.predecessorID().append(h.peerID.append(h.id.append(nil)))
+	return slices.Concat(ids, digestOf(h.local, h.remote), []byte{renewsFlag})
 }
 
 func (h *handshake) predecessorID() ID {
@@ -256,6 +279,7 @@ func (h *handshake) checkParameters(p []byte) error {
 		return errStillKnown
 	}
 	h.translated = !slices.Equal(p[3*idLen:parametersLen], digestOf(h.remote, h.local))
+	h.peerRenews = len(p) > parametersLen && p[parametersLen]&renewsFlag != 0
 	return nil
 }
 

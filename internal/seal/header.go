@@ -136,6 +136,7 @@ const (
 	ping signal = iota + 1
 	pong        // repeats the value of a ping
 	farewell
+	renew // the server takes no new connections in this session
 )
 
 // sealLong returns a packet with a long header.

@@ -2,6 +2,7 @@ package seal
 
 import (
 	"bytes"
+	"crypto/x509"
 	"encoding/binary"
 	"errors"
 	"net/netip"
@@ -93,8 +94,8 @@ func onWire(t *testing.T, f func(*testing.T, *wire)) {
 			n.Endpoint = New(Config{
 				TLS: certainly(ConfigFor(bytes.Repeat([]byte{1}, KeyLen))), Port: packet.Port, Send: w.send, Drop: n.count,
 				Routes: func(func(link.Envelope) bool) {}, Unanswered: func(link.Envelope, ID) {},
-				Failed: func(netip.AddrPort, error) {}, Ended: func(*Session) {},
-				Introduce: func(netip.AddrPort, link.Holder) bool { return false },
+				Failed: func(netip.AddrPort, link.Epoch, error) {}, Ended: func(*Session) {},
+				Introduce: func(netip.AddrPort, link.Epoch, link.Holder) bool { return false },
 			})
 			return n
 		}
@@ -129,6 +130,30 @@ func TestKeysChangeBeforeTheirLimit(t *testing.T) {
 			}
 			if a.out.generation() < packets/limit || len(w.server.opened) != packets || len(w.server.drops)+len(w.client.drops) > 0 {
 				t.Errorf("after %d updates %d packets have come, and the drops are %v", a.out.generation(), len(w.server.opened), w.server.drops)
+			}
+		})
+	}
+}
+
+// A client of an earlier release ignores the signal to renew.
+func TestAServerVerifiesAgainForAClientThatCannotRenew(t *testing.T) {
+	for _, renews := range []bool{false, true} {
+		onWire(t, func(t *testing.T, w *wire) {
+			a, b := w.connect(t)
+			age := func() {
+				b.validity.Store(&validity{until: time.Now()})
+				if b.Admits(0) {
+					t.Error("a stale session admits a connection")
+				}
+				synctest.Wait()
+			}
+			b.peerRenews = renews
+			if age(); !b.Admits(0) || a.Admits(0) {
+				t.Error("a valid certificate is refused, or the client was not told to renew")
+			}
+			w.server.trust.given.ClientCAs = x509.NewCertPool()
+			if age(); b.Admits(0) || (a.Err() == nil) != renews {
+				t.Errorf("with an invalid certificate the session admits %t, and has ended with %v", b.Admits(0), a.Err())
 			}
 		})
 	}
@@ -316,7 +341,7 @@ func FuzzHandshake(f *testing.F) {
 			a, b := w.connect(t)
 			stranger := netip.MustParseAddrPort("10.0.0.3:1")
 			toServer := w.enter(stranger, 7)
-			_, h, _ := w.client.findOrBegin(line{w.client.addr, stranger, "x"})
+			_, h, _ := w.client.findOrBegin(line{local: w.client.addr, remote: stranger, name: "x"})
 			_, k := initialKeys(h.id)
 			for rest := input; len(rest) > 1; synctest.Wait() {
 				n := min(max(int(rest[0]), 1), len(rest)-1)

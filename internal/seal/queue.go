@@ -42,14 +42,15 @@ func (e *Endpoint) Send(b *link.Batch) (err error) {
 func (e *Endpoint) sessionOrQueue(b *link.Batch) (*Session, error) {
 	l := e.byHand(&b.Envelope)
 	e.mu.RLock()
-	s := e.lines[l]
+	_, s := e.find(l)
 	e.mu.RUnlock()
 	if s != nil {
 		return s, nil
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if s := e.lines[l]; s != nil {
+	bridge := e.latest[l]
+	if l, s = e.find(l); s != nil {
 		return s, nil
 	}
 	if err := e.failures[l]; err != nil {
@@ -59,6 +60,9 @@ func (e *Endpoint) sessionOrQueue(b *link.Batch) (*Session, error) {
 	if err != nil {
 		return nil, err
 	}
+	if bridge != nil && bridge.mayBridge() {
+		return bridge, nil
+	}
 	waits := b.Clone(0, len(b.Buf))
 	if e.waiting+cost(waits) > maxWaiting || h.queued+cost(waits) > maxWaitingForOne {
 		waits.Free()
@@ -66,6 +70,14 @@ func (e *Endpoint) sessionOrQueue(b *link.Batch) (*Session, error) {
 	}
 	h.queue, h.queued, e.waiting = append(h.queue, waits), h.queued+cost(waits), e.waiting+cost(waits)
 	return nil, nil
+}
+
+// find returns the line and the session, if any, for a route's packets. The caller holds e.mu.
+func (e *Endpoint) find(l line) (line, *Session) {
+	if l.epoch == 0 {
+		return e.current(l)
+	}
+	return l, e.lines[l]
 }
 
 func cost(b *link.Batch) int {
@@ -79,7 +91,7 @@ var errOtherHolder = errors.New("the peer has another certificate than before")
 // there were any.
 func (h *handshake) settle() (hadQueue bool) {
 	e, err := h.endpoint, h.err
-	if err == nil && h.doubt == nil && e.cfg.Introduce(h.remote, h.holder) {
+	if err == nil && h.doubt == nil && e.cfg.Introduce(h.remote, h.epoch, h.holder) {
 		err = errOtherHolder // some of the packets may have been meant for the former holder
 	} else if err != nil && !errors.Is(err, link.ErrEncryption) {
 		err = h.unanswered()
@@ -120,8 +132,8 @@ func (h *handshake) conclude() (queue []*link.Batch) {
 	queue, h.queue, e.waiting = h.queue, nil, e.waiting-h.queued
 	switch {
 	case h.err == nil && h.Err() == nil:
-		e.lines[h.line] = h.Session
-	case len(queue) > 0 && errors.Is(h.err, link.ErrEncryption):
+		e.lines[h.line], e.latest[h.inAnyEpoch()] = h.Session, h.Session
+	case (len(queue) > 0 || e.latest[h.inAnyEpoch()] != nil) && errors.Is(h.err, link.ErrEncryption):
 		e.failures[h.line] = h.err
 		time.AfterFunc(failurePause, func() {
 			e.mu.Lock()

@@ -210,5 +210,7 @@ func (s *Session) obey(what signal, value uint64) {
 		s.migrateIfProven(value)
 	case farewell:
 		s.end(errFarewell)
+	case renew:
+		s.takeRenew()
 	}
 }

@@ -23,7 +23,13 @@ var (
 // Dials with equal lines share a session.
 type line struct {
 	local, remote netip.AddrPort
-	name          string // empty if the peer has dialled
+	name          string     // empty if the peer has dialled
+	epoch         link.Epoch // 0 for whichever is current, or if the peer has dialled
+}
+
+func (l line) inAnyEpoch() line {
+	l.epoch = 0
+	return l
 }
 
 // A Session is the result of one handshake, and a [link.Session]. It is safe for concurrent use.
@@ -42,19 +48,21 @@ type Session struct {
 	anonymous  bool // the peer is a client, and the settings do not require its certificate
 	holder     link.Holder
 	doubt      error // why the peer cannot be taken for the owner of its address
+	renewal
 
 	out   outbound
 	in    inbound
 	watch watch
 
-	active    atomic.Bool   // a packet has come or gone since the last sweep
-	confirmed chan struct{} // closed by the peer's first packet
-	unlisted  chan struct{} // closed under the endpoint's lock
-	flushing  atomic.Bool   // see queue.go
-	flush     sync.Mutex
-	ended     chan struct{}
-	endOnce   sync.Once
-	why       error // set before ended is closed
+	active     atomic.Bool   // a packet has come or gone since the last sweep
+	confirmed  chan struct{} // closed by the peer's first packet
+	unlisted   chan struct{}
+	unlistOnce sync.Once
+	flushing   atomic.Bool // see queue.go
+	flush      sync.Mutex
+	ended      chan struct{}
+	endOnce    sync.Once
+	why        error // set before ended is closed
 }
 
 func (e *Endpoint) newSession(l line, id, peerID ID) *Session {
@@ -78,8 +86,8 @@ func (s *Session) Route() link.Envelope {
 	return link.Envelope{Src: s.local, Dst: s.remote, Translated: s.translated, Session: s}
 }
 
-// Unlisted returns a channel that is closed once a dial would no longer find s. That happens when s ends, or
-// when the peer refuses the handshake that was to replace it.
+// Unlisted returns a channel that is closed once a dial would no longer find s. That happens when s ends,
+// when the peer asks for another session, or when it refuses the handshake that was to replace s.
 func (s *Session) Unlisted() <-chan struct{} { return s.unlisted }
 
 // Err returns the reason why the session has ended, or nil while it can still send.

@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/goroce/roce/internal/link"
 )
@@ -27,7 +28,7 @@ func (t trust) forServer(s *Session) *tls.Config {
 	c := serve(t.given.Clone(), s)
 	if choose := c.GetConfigForClient; choose != nil {
 		c.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
-			hello.Conn = addresses{line: s.line}
+			hello.Conn, s.hello = addresses{line: s.line}, hello
 			chosen, err := choose(hello)
 			if chosen != nil {
 				chosen = serve(adapt(chosen), s)
@@ -68,19 +69,47 @@ func serve(c *tls.Config, s *Session) *tls.Config {
 		return c
 	}
 	c.ClientAuth, c.VerifyPeerCertificate = tls.RequestClientCert, nil
-	if verify := c.VerifyConnection; verify != nil {
+	if check := c.VerifyConnection; check != nil {
 		c.VerifyConnection = func(state tls.ConnectionState) error {
 			state.PeerCertificates = nil
-			return verify(state)
+			return check(state)
 		}
 	}
 	return c
 }
 
-func (t trust) forClient(name string) *tls.Config {
+// forClient returns the settings for dialling s. It records in s which certificate they present.
+func (t trust) forClient(s *Session) *tls.Config {
 	c := t.given.Clone()
-	c.ServerName = name
+	c.ServerName = s.name
+	c.GetClientCertificate = func(request *tls.CertificateRequestInfo) (*tls.Certificate, error) {
+		cert, err := t.clientCertificate(request)
+		if err == nil && cert != nil && len(cert.Certificate) > 0 {
+			s.own, _ = x509.ParseCertificate(cert.Certificate[0]) // the server judges a malformed one
+		}
+		return cert, err
+	}
 	return c
+}
+
+// clientCertificate chooses as crypto/tls does.
+func (t trust) clientCertificate(request *tls.CertificateRequestInfo) (*tls.Certificate, error) {
+	if get := t.given.GetClientCertificate; get != nil {
+		return get(request)
+	}
+	for _, cert := range t.given.Certificates {
+		if request.SupportsCertificate(&cert) == nil {
+			return &cert, nil
+		}
+	}
+	return new(tls.Certificate), nil
+}
+
+func (t trust) now() time.Time {
+	if t.given.Time != nil {
+		return t.given.Time()
+	}
+	return time.Now()
 }
 
 // nameFor returns the name that the peer at ip must own. The argument host is the name that was dialled, if
@@ -108,7 +137,7 @@ func (t trust) identify(s *Session, state tls.ConnectionState) {
 			s.doubt = printable{err}
 		}
 	}
-	if s.anonymous {
+	if s.verified = state; s.anonymous {
 		state.PeerCertificates = nil // the user's settings have neither asked for them nor verified them
 	}
 	s.state = state
@@ -116,17 +145,51 @@ func (t trust) identify(s *Session, state tls.ConnectionState) {
 
 // verifyAsServer checks a client's certificate as a dial to name would check a server's. It runs the user's
 // callbacks again, since during the handshake they saw a server name that the client chose.
-func (t trust) verifyAsServer(state tls.ConnectionState, name string) (err error) {
-	c, certs := t.given, state.PeerCertificates
-	if state.VerifiedChains = nil; !c.InsecureSkipVerify {
-		opts := x509.VerifyOptions{Roots: c.RootCAs, DNSName: name, Intermediates: x509.NewCertPool()}
-		if c.Time != nil {
-			opts.CurrentTime = c.Time()
+func (t trust) verifyAsServer(state tls.ConnectionState, name string) error {
+	var opts *x509.VerifyOptions
+	if state.ServerName = name; !t.given.InsecureSkipVerify {
+		opts = &x509.VerifyOptions{Roots: t.given.RootCAs, DNSName: name}
+	}
+	return verify(t.given, state, opts)
+}
+
+// verifyAgain judges the peer of s as a handshake would now.
+func (t trust) verifyAgain(s *Session) error {
+	if s.Dialled() {
+		return t.verifyAsServer(s.verified, s.name)
+	}
+	c, state := t.given, s.verified
+	if s.hello != nil {
+		chosen, err := c.GetConfigForClient(s.hello)
+		if err != nil {
+			return err
 		}
+		c = cmp.Or(chosen, c)
+	}
+	var opts *x509.VerifyOptions
+	switch hasOne := len(state.PeerCertificates) > 0; {
+	case c.ClientAuth == tls.NoClientCert:
+		c, state.PeerCertificates = &tls.Config{VerifyConnection: c.VerifyConnection}, nil
+	case s.anonymous || !hasOne && (c.ClientAuth == tls.RequireAnyClientCert || c.ClientAuth == tls.RequireAndVerifyClientCert):
+		return errors.New("the client must now show a certificate")
+	case hasOne && c.ClientAuth >= tls.VerifyClientCertIfGiven:
+		opts = &x509.VerifyOptions{Roots: c.ClientCAs, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
+	}
+	if err := verify(c, state, opts); err != nil || s.doubt != nil {
+		return err
+	}
+	return t.verifyAsServer(s.verified, t.nameFor("", s.remote.Addr()))
+}
+
+// verify checks the peer's chain if there are options for that, and runs the callbacks of c.
+func verify(c *tls.Config, state tls.ConnectionState, opts *x509.VerifyOptions) (err error) {
+	certs := state.PeerCertificates
+	if state.VerifiedChains = nil; opts != nil {
+		opts.CurrentTime, opts.Intermediates = trust{c}.now(), x509.NewCertPool()
 		for _, cert := range certs[1:] {
 			opts.Intermediates.AddCert(cert)
 		}
-		state.VerifiedChains, err = certs[0].Verify(opts)
+		state.VerifiedChains, err = certs[0].Verify(*opts)
 	}
 	if err == nil && c.VerifyPeerCertificate != nil {
 		var raw [][]byte
@@ -135,7 +198,7 @@ func (t trust) verifyAsServer(state tls.ConnectionState, name string) (err error
 		}
 		err = c.VerifyPeerCertificate(raw, state.VerifiedChains)
 	}
-	if state.ServerName = name; err == nil && c.VerifyConnection != nil {
+	if err == nil && c.VerifyConnection != nil {
 		err = c.VerifyConnection(state)
 	}
 	return err

@@ -138,7 +138,7 @@ func (s *Server) admit(r *transport.Request) {
 	case !s.makeRoomFor(from):
 		_ = r.RejectAsFull()
 	default:
-		v = &visit{server: s, id: asked.ID, addr: from, tls: r.Info().TLS, pd: s.dev.NewPD()}
+		v = &visit{server: s, id: asked.ID, addr: from, pd: s.dev.NewPD()}
 		v.grants, v.turn = make(map[control.Serial]*grant), make(chan struct{}, 1)
 		s.visits[v.id] = v
 		s.perPeer[from]++

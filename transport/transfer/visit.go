@@ -30,13 +30,13 @@ type visit struct {
 	server *Server
 	id     control.ID
 	addr   netip.Addr
-	tls    *tls.ConnectionState // of its first connection
 	pd     *mr.PD
 
 	// The server's lock guards these.
 	next    *transport.Request // waits for the present connection to be gone
 	hangUp  context.CancelFunc // ends the present connection; nil while there is none
 	line    *line
+	tls     *tls.ConnectionState // of its latest connection
 	leftAt  time.Time
 	expiry  *time.Timer
 	isEnded bool
@@ -68,7 +68,7 @@ func (v *visit) serveNext() {
 	s, r := v.server, v.next
 	var ctx context.Context
 	ctx, v.hangUp = context.WithCancel(context.Background())
-	if v.next = nil; v.expiry != nil {
+	if v.next, v.tls = nil, r.Info().TLS; v.expiry != nil {
 		v.expiry.Stop()
 	}
 	s.workers.Go(func() {

@@ -2,12 +2,14 @@
 // release has.
 //
 // Without arguments it prints its address, and echoes streams until its input ends. Given
-// such an address, it checks the echo.
+// such an address, it checks the echo. PEER_CONFIG holds fields of its transport.Config as JSON, so
+// that it can be given those that the first release lacks.
 package main
 
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -24,7 +26,9 @@ import (
 var sizes = []int{0, 1, 300, 5000, 100_003, 7 << 20}
 
 func main() {
-	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0"})
+	cfg := transport.Config{Addr: "127.0.0.1:0"}
+	check(json.Unmarshal([]byte(os.Getenv("PEER_CONFIG")), &cfg))
+	dev, err := transport.Open(cfg)
 	check(err)
 	if len(os.Args) > 1 {
 		dialAll(dev, os.Args[1])

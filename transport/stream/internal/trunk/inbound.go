@@ -88,8 +88,12 @@ func (t *Trunk) receive(p *parser, r framing.Record) error {
 	t.err = cmp.Or(t.err, err)
 	t.retired = t.retired || err != nil
 	t.mu.Unlock()
-	if opened != nil && err == nil {
+	switch {
+	case opened == nil || err != nil:
+	case t.way.MayBegin(0):
 		t.door(opened)
+	default:
+		opened.Refer()
 	}
 	return err
 }

@@ -31,6 +31,9 @@ var ErrElsewhere = errors.New("the trunk cannot open the stream")
 // Open opens a stream to a service port of the server, in one round trip.
 func (t *Trunk) Open(ctx context.Context, port uint16, opts Options) (*Stream, error) {
 	answered := make(chan struct{})
+	if !t.way.MayBegin(0) {
+		t.Retire()
+	}
 	t.mu.Lock()
 	if t.retired || t.lastID == math.MaxUint32 {
 		t.mu.Unlock()

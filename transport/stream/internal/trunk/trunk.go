@@ -47,6 +47,7 @@ type Trunk struct {
 	// These are set by the time the trunk starts, and the addresses by the time it is a server.
 	local, remote transport.Addr
 	tls           *tls.ConnectionState
+	way           link.Envelope
 	conn          *transport.QPConn
 	path          *path.Path
 
@@ -101,6 +102,14 @@ func (t *Trunk) Describe(first *Stream) framing.TrunkOffer {
 // Meet takes the peer's hello, and connects the bulk lane as the quick one is connected. A
 // server calls it before it replies, with the door that the client's further streams come to.
 func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Stream, door func(*Stream)) error {
+	way := link.Envelope{Src: info.Local.Device, Translated: info.Translated}
+	if info.TLS != nil {
+		session := t.eng.Seal.Find(info.TLS)
+		if session == nil {
+			return link.ErrSessionOver
+		}
+		way = session.Route()
+	}
 	addrs, err := pipe.TakeAddrs(t.eng, info.Local, info.Remote, door == nil)
 	if err != nil {
 		return err
@@ -114,20 +123,12 @@ func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Strea
 		attr.TrafficClass = cmp.Or(attr.TrafficClass, &theirs.Trunk.TrafficClass)
 	}
 	t.mu.Lock()
-	t.local, t.remote, t.tls, t.door = info.Local, info.Remote, info.TLS, door
+	t.local, t.remote, t.tls, t.way, t.door = info.Local, info.Remote, info.TLS, way, door
 	t.quick.remote, t.bulk.remote, t.mtu = theirs.Trunk.Quick, theirs.Trunk.Bulk, info.MTU
 	first.addrs = addrs
 	first.meet(theirs.Terms())
 	first.open = true
 	t.mu.Unlock()
-	way := link.Envelope{Src: info.Local.Device, Translated: info.Translated}
-	if info.TLS != nil {
-		session := t.eng.Seal.Find(info.TLS)
-		if session == nil {
-			return link.ErrSessionOver
-		}
-		way = session.Route()
-	}
 	if bulk := t.eng.Owner(t.bulk.ch.QP.QPN()); bulk != nil {
 		bulk.Follow(way)
 	}
@@ -171,7 +172,7 @@ func (t *Trunk) Peer() (peer path.Peer) {
 func (t *Trunk) Serves(life hello.Life) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return !t.retired && t.Peer().Life == life
+	return !t.retired && t.way.MayBegin(0) && t.Peer().Life == life
 }
 
 // Retire has a client's trunk take no further streams, and end with its last.
