@@ -16,11 +16,15 @@ import (
 
 // receiveBounce is called by any goroutine that uses a socket, and does not wait.
 func (d *Device) receiveBounce(b link.Bounce) {
+	tooLarge := errors.Is(b.Cause, link.ErrTooLarge)
+	if tooLarge {
+		d.eng.TooLarge(b)
+	}
 	if d.eng.Seal != nil {
 		d.eng.Seal.Bounced(b)
 		return
 	}
-	if len(b.Quote) < link.BTHLen {
+	if tooLarge || len(b.Quote) < link.BTHLen {
 		return
 	}
 	switch qpn := link.DestQP(b.Quote); {

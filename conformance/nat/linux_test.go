@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"os/exec"
 	"strings"
@@ -56,6 +57,8 @@ func obey() {
 			c, server, seenAs, err := greet(ctx, dev, rest)
 			conn = c
 			fmt.Println(err, server, seenAs)
+		case "mtu":
+			fmt.Println(must(dev.Route(netip.MustParseAddr(rest))).MTU)
 		case "echo":
 			fmt.Println(echo(conn, 1<<20))
 		}
@@ -204,4 +207,19 @@ func testAMappingThatIsLost(t *testing.T) {
 	}
 	client.ask("dial 10.1.0.2:7471", "<nil>")
 	client.ask("echo", "<nil>")
+}
+
+func TestARouterWhoseMTUFalls(t *testing.T) {
+	behindRouter(t, "counter", "counter", func(t *testing.T) {
+		server, client := newMachine(t, 1), newMachine(t, 2)
+		server.ask("open server", "")
+		client.ask("open client", "")
+		client.ask("dial 10.1.0.2:7471", "<nil>")
+		client.ask("echo", "<nil>")
+		netnstest.IP(t, "link set to1 mtu 1000")
+		client.ask("echo", "no longer fit the route")
+		client.ask("mtu 10.1.0.2", "512")
+		client.ask("dial 10.1.0.2:7471", "<nil>")
+		client.ask("echo", "<nil>")
+	})
 }

@@ -24,6 +24,11 @@ func (e *exit) Leaving(b *link.Batch) {
 }
 
 func (e *exit) Send(b *link.Batch) error {
+	if e.pmtus.count.Load() > 0 {
+		if err := (*Engine)(e).checkPMTU(b); err != nil {
+			return err
+		}
+	}
 	if e.Seal != nil {
 		return e.Seal.Send(b)
 	}

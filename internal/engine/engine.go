@@ -99,6 +99,7 @@ type Engine struct {
 	random   *rand.ChaCha8
 
 	connections table[remoteQP, Slot]
+	pmtus       pmtus
 
 	groupsMu sync.Mutex // serialises joining and leaving
 	groups   table[netip.Addr, group]

@@ -37,8 +37,8 @@ func (e *Engine) Route(from netip.Addr, dst netip.AddrPort) (Route, error) {
 		return Route{}, fmt.Errorf("route to %v: %w", ip, err)
 	}
 	own, _ := e.Sockets.Addr()
-	r := Route{LinkMTU: linkMTU, overhead: Overhead(e.TLS)}
-	r.MTU = path.LargestMTU(ip, linkMTU-r.overhead)
+	r := Route{LinkMTU: e.pmtus.lower(linkMTU, ip), overhead: Overhead(e.TLS)}
+	r.MTU = path.LargestMTU(ip, r.LinkMTU-r.overhead)
 	r.Src, r.Dst = netip.AddrPortFrom(src, own.Port()), netip.AddrPortFrom(ip, port)
 	if r.MTU == 0 {
 		return Route{}, r.Fit(path.MinMTU)

@@ -41,6 +41,9 @@ type Owner interface {
 	MarkAsConnection()
 	Bounced(packet.PSN)
 
+	// HasSent reports whether a quote is the start of one of the latest packets that went to a peer.
+	HasSent(peer netip.AddrPort, quote []byte) bool
+
 	// Reading does not wait.
 	Reading() Reading
 

@@ -20,5 +20,6 @@ var ErrPeerGone = fmt.Errorf("the peer is gone: %w", ErrPortClosed)
 type Bounce struct {
 	Dst   netip.AddrPort // of the datagram
 	Quote []byte         // its start, which may be empty
-	Cause error          // ErrPortClosed or ErrHostUnreachable
+	Cause error          // ErrPortClosed, ErrHostUnreachable or ErrTooLarge
+	MTU   int            // with ErrTooLarge, that of the hop
 }

@@ -34,7 +34,7 @@ type Network interface {
 	Watch(changed func()) (stop func(), err error)
 
 	// Route returns the local address that reaches dst and the IP MTU on the
-	// way there. A valid from fixes the local address. It sends nothing.
+	// way there, as far as it is known without ICMP. A valid from fixes the local address. It sends nothing.
 	Route(from, dst netip.Addr) (src netip.Addr, mtu int, err error)
 }
 

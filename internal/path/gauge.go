@@ -68,6 +68,14 @@ func (g *Gauge) Settle(most int) (mtu int, retry <-chan struct{}) {
 	return g.settled, nil
 }
 
+// Doubt forgets which sizes have passed, so that Settle probes again.
+func (g *Gauge) Doubt() {
+	s := &g.path.survey
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	g.offeredAt, s.passes, s.limit = g.path.now(), sighting{}, sighting{}
+}
+
 // NoteStandard tells that the peer answers no probes, so that the next requests go without.
 func (g *Gauge) NoteStandard() {
 	s := &g.path.survey

@@ -25,13 +25,15 @@ func CheckMTU(mtu int) error {
 }
 
 // IPLen returns the length of the longest IP packet at a path MTU.
-func IPLen(addr netip.Addr, mtu int) int {
+func IPLen(addr netip.Addr, mtu int) int { return HeadersLen(addr) + packet.RCWriteOnlyImm.Len(mtu) }
+
+// HeadersLen returns the length of the IP and UDP headers.
+func HeadersLen(addr netip.Addr) int {
 	const ipv4, ipv6, udp = 20, 40, 8
-	n := udp + packet.RCWriteOnlyImm.Len(mtu)
 	if addr.Is4() {
-		return ipv4 + n
+		return ipv4 + udp
 	}
-	return ipv6 + n
+	return ipv6 + udp
 }
 
 // LargestMTU returns the largest path MTU that fits a link, or 0 if none does.

@@ -12,7 +12,8 @@ import (
 // Ports are chosen from the dynamic ones of RFC 6335, and when those run out, from the other
 // unprivileged ones.
 const (
-	FirstDynamic, Dynamic = 49152, 16384
+	FirstDynamic = 49152
+	Dynamic      = 16384
 
 	firstUnprivileged, lastPort = 1024, 65535
 )

@@ -238,12 +238,25 @@ func (e *Endpoint) Explain(id ID, why error) bool {
 	return h != nil
 }
 
-// Bounced passes an ICMP error to the handshake whose packet it quotes. Established sessions ignore ICMP
-// errors, because they probe a silent peer in any case (watch.go).
+// Bounced passes an ICMP error to the handshake whose packet it quotes. Established sessions do not need
+// them, because they probe a silent peer in any case (watch.go).
 func (e *Endpoint) Bounced(b link.Bounce) {
 	if header, ok := ParseHeader(b.Quote); ok {
 		e.Explain(header.Src, b.Cause)
 	}
+}
+
+// Quoted returns the session whose packet an ICMP error quotes, or nil.
+func (e *Endpoint) Quoted(quote []byte) *Session {
+	if len(quote) < shortHeaderLen || quote[0]&longForm != 0 {
+		return nil
+	}
+	for _, s := range e.all() {
+		if s.peerID == idAt(quote[1:]) {
+			return s
+		}
+	}
+	return nil
 }
 
 func (h *handshake) endDial(err error) {

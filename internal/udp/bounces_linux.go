@@ -40,34 +40,37 @@ func (s *socket) readErrors() (found bool) {
 			break
 		}
 		found = true
-		isICMP, cause := parseError(control[:m[0].Controllen])
+		isICMP, bounce := parseError(control[:m[0].Controllen])
 		if isICMP {
 			s.bounces.count.Add(1)
 		}
-		if cause != nil && s.bounces.report != nil {
-			s.bounces.report(link.Bounce{Dst: name.get(&s.addresses), Quote: quote[:m[0].transferred], Cause: cause})
+		if bounce.Cause != nil && s.bounces.report != nil {
+			bounce.Dst, bounce.Quote = name.get(&s.addresses), quote[:m[0].transferred]
+			s.bounces.report(bounce)
 		}
 	}
 	return found
 }
 
-// parseError reads a sock_extended_err. The cause is nil unless it means that the peer is not there.
-func parseError(control []byte) (isICMP bool, cause error) {
+// parseError reads a sock_extended_err. The cause is nil unless it is one that a bounce can have.
+func parseError(control []byte) (isICMP bool, _ link.Bounce) {
 	for kind, data := range cmsgs(control) {
-		if kind != (cmsgKind{unix.SOL_IP, unix.IP_RECVERR}) && kind != (cmsgKind{unix.SOL_IPV6, unix.IPV6_RECVERR}) || len(data) < 5 {
+		if kind != (cmsgKind{unix.SOL_IP, unix.IP_RECVERR}) && kind != (cmsgKind{unix.SOL_IPV6, unix.IPV6_RECVERR}) || len(data) < 12 {
 			continue
 		}
 		switch errno, origin := unix.Errno(cmsgInt(data[:4])), data[4]; {
 		case origin != unix.SO_EE_ORIGIN_ICMP && origin != unix.SO_EE_ORIGIN_ICMP6:
 		case errno == unix.ECONNREFUSED:
-			return true, link.ErrPortClosed
+			return true, link.Bounce{Cause: link.ErrPortClosed}
 		case errno == unix.EHOSTUNREACH || errno == unix.ENETUNREACH || errno == unix.EACCES:
-			return true, link.ErrHostUnreachable
+			return true, link.Bounce{Cause: link.ErrHostUnreachable}
+		case errno == unix.EMSGSIZE:
+			return true, link.Bounce{Cause: link.ErrTooLarge, MTU: uint32In(data[8:12])} // ee_info
 		default:
-			return true, nil
+			return true, link.Bounce{}
 		}
 	}
-	return false, nil
+	return false, link.Bounce{}
 }
 
 // A suspicion decides whether the failures of one send are its own.

@@ -120,9 +120,7 @@ func parseLink(header, attributes []byte) (ifi iface) {
 	}
 	ifi.Name = unix.ByteSliceToString(attribute(attributes, unix.IFLA_IFNAME))
 	ifi.HardwareAddr = attribute(attributes, unix.IFLA_ADDRESS)
-	if mtu := attribute(attributes, unix.IFLA_MTU); len(mtu) == 4 {
-		ifi.MTU = int(binary.NativeEndian.Uint32(mtu))
-	}
+	ifi.MTU = uint32In(attribute(attributes, unix.IFLA_MTU))
 	info := attribute(attributes, unix.IFLA_LINKINFO)
 	id := attribute(attribute(info, unix.IFLA_INFO_DATA), unix.IFLA_VLAN_ID)
 	if unix.ByteSliceToString(attribute(info, unix.IFLA_INFO_KIND)) == "vlan" && len(id) == 2 {

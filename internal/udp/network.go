@@ -71,7 +71,7 @@ func route(from, dst netip.Addr) (src netip.Addr, mtu int, err error) {
 	}
 	defer func() { _ = conn.Close() }()
 	src = localAddr(conn).Addr()
-	mtu, err = pathMTU(conn, src)
+	mtu, err = pathMTU(conn, src, dst)
 	return src, mtu, err
 }
 

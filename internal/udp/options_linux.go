@@ -30,8 +30,9 @@ func (e *endpoint) get(level, name int) (value int, err error) {
 func (e *endpoint) configure(askDestination bool) error {
 	level, destination := unix.SOL_IP, unix.IP_PKTINFO
 	if e.is4() {
-		// Sets DF and, on an unconnected socket, the ID of 0 that we seal for.
-		if err := e.set(level, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO); err != nil {
+		// Sets DF and, on an unconnected socket, the ID of 0 that we seal for. Unlike
+		// IP_PMTUDISC_DO, it ignores the MTUs that the kernel has learned from ICMP.
+		if err := e.set(level, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_PROBE); err != nil {
 			return fmt.Errorf("forbid fragmentation: %w", err)
 		}
 		_ = e.set(level, unix.IP_RECVTOS, 1)
@@ -40,7 +41,7 @@ func (e *endpoint) configure(askDestination bool) error {
 	} else {
 		level, destination = unix.SOL_IPV6, unix.IPV6_RECVPKTINFO
 		_ = e.set(level, unix.IPV6_DONTFRAG, 1)
-		_ = e.set(level, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_DO)
+		_ = e.set(level, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_PROBE)
 		_ = e.set(level, unix.IPV6_RECVTCLASS, 1)
 		_ = e.set(level, unix.IPV6_RECVHOPLIMIT, 1)
 		_ = e.set(level, unix.IPV6_MULTICAST_ALL, 0)
@@ -100,22 +101,6 @@ func (e *endpoint) overflows() uint64 {
 			uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
 	})
 	return uint64(info[unix.SK_MEMINFO_DROPS])
-}
-
-// pathMTU returns the MTU of a connected socket's route.
-func pathMTU(conn *net.UDPConn, src netip.Addr) (int, error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	level, name := unix.SOL_IP, unix.IP_MTU
-	if src.Is6() {
-		level, name = unix.SOL_IPV6, unix.IPV6_MTU
-	}
-	if mtu, err := (&endpoint{raw: raw}).get(level, name); err == nil {
-		return mtu, nil
-	}
-	return interfaceMTU(src)
 }
 
 // bindGroup opens a socket that others may share the group and port with. Package

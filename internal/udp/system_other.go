@@ -35,7 +35,7 @@ func listInterfaces() ([]iface, error) {
 	return all, err
 }
 
-func pathMTU(_ *net.UDPConn, src netip.Addr) (int, error) { return interfaceMTU(src) }
+func pathMTU(_ *net.UDPConn, src, _ netip.Addr) (int, error) { return interfaceMTU(src) }
 
 // growBuffers asks for less until it is granted, since these systems refuse a
 // size above their limit.
