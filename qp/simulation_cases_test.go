@@ -16,7 +16,7 @@ func calmPair(attr Attr) (w *world, a, b *simDriver) {
 	w = newWorld(1)
 	w.weather.delay, w.timerLag = 10*time.Microsecond, time.Nanosecond
 	for _, d := range []**simDriver{&a, &b} {
-		h := w.newHost(4 << 20)
+		h := w.newHost(hostConfig{socketBuffer: 4 << 20, queues: 1})
 		*d = h.newDriver(Config{SendCQ: h.newCQ(16), SignalAll: true})
 	}
 	succeed(a.q.Connect(b.q.Endpoint(), attr))

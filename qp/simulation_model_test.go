@@ -36,7 +36,10 @@ type flow struct {
 	window        mr.Remote
 	windows       []*mr.Window
 	targetGone    bool
+	frozen        bool // the peer can no longer change it
 	revoked       []*localBuffer
+	detached      bool // the responder has let go of its program
+	closed        bool // and has then ended the connection
 
 	jobs                          []*job
 	executed, received, completed int    // how far each has come in jobs
@@ -46,6 +49,7 @@ type flow struct {
 
 // A ledger is what the wire shows of the retry budget since the last progress.
 type ledger struct {
+	blind      bool  // encryption hides the packets
 	sent       []int // how often each packet was sent or asked for
 	unacked    seq
 	progressAt time.Duration
@@ -71,7 +75,25 @@ func (f *flow) revokeTarget() {
 		succeed(window.Destroy())
 	}
 	succeed(f.region.Deregister())
-	f.targetGone = true
+	f.targetGone, f.frozen = true, true
+}
+
+// detach does to the responder what closing a Conn does while its peer is silent.
+func (f *flow) detach() {
+	w := f.world
+	w.log("detach qp=%v", f.to.q.QPN())
+	f.detached = true
+	(*owner)(f.to.q).Detach()
+	f.checkResponder()
+	f.frozen = true
+	copy(f.target, w.noise(len(f.target))) // the program has its memory back
+	copy(f.model, f.target)
+	f.inbox.post = func(...RecvWR) (int, error) { return 0, ErrQueueFull }
+	w.after(w.upTo(100*w.weather.delay), func() {
+		f.closed = true
+		f.to.q.Fail(nil)
+		f.from.q.Fail(nil)
+	})
 }
 
 func (f *flow) noteRequest(p *packet.Packet) {
@@ -105,7 +127,8 @@ func (f *flow) checkResponder() {
 	for ; f.executed < len(f.jobs); f.executed++ {
 		j := f.jobs[f.executed]
 		if j.end > reached {
-			if j.first < reached && j.changesTarget() {
+			// A store that takes batches finds out only after some packets that it is gone.
+			if j.first < reached && j.changesTarget() && !f.frozen {
 				f.execute(j, int(reached-j.first)*f.mtu)
 			}
 			break
@@ -156,10 +179,14 @@ func drainCQ(cq *CQ) (all []Completion) {
 
 func (f *flow) checkReceive(got Completion, buffer *localBuffer) {
 	if got.Status != Success {
-		if f.to.q.State() != Err {
+		if f.to.q.State() != Err && !f.detached {
 			violate("a receive failed with %v on a live QP", got.Err)
 		}
 		return
+	}
+	if account := f.inbox.account; account != nil {
+		account.Add(got.Len)
+		f.world.after(f.world.upTo(f.lateness), func() { account.Add(-got.Len) })
 	}
 	i := slices.IndexFunc(f.jobs[f.received:f.executed], (*job).takesReceive)
 	if i < 0 {
@@ -249,14 +276,18 @@ func (f *flow) mayFail(j *job, status Status) bool {
 	switch {
 	case f.status != Success:
 		return status == Flushed
+	case status == Flushed && (f.closed || f.reverse.closed):
+		return true
 	case status == Flushed: // its queue pair refused a request from the other side
 		return f.reverse.targetGone || slices.ContainsFunc(f.reverse.jobs, func(j *job) bool { return j.mustFail != Success })
+	case status == RetryExceeded && f.blind:
+		return true // unless the network is calm, which is checked at the end
 	case status == RetryExceeded:
 		timeouts := int((f.world.now - f.progressAt) / *f.attr.Timeout)
 		tries := slices.Max(f.sent[j.first:min(int(j.end), len(f.sent))])
 		return tries > *f.attr.Retries && timeouts+f.gaps+f.unread.gaps+f.rnrs+f.unread.rnrs > *f.attr.Retries
 	case status == RNRRetryExceeded:
-		return j.takesReceive() && *f.attr.RNRRetries != RNRForever && f.rnrs+f.unread.rnrs > *f.attr.RNRRetries
+		return (j.takesReceive() || f.detached) && *f.attr.RNRRetries != RNRForever && (f.blind || f.rnrs+f.unread.rnrs > *f.attr.RNRRetries)
 	case f.targetGone && (status == RemoteAccessError && opcodes[j.Op].remote || status == RemoteInvalidRequest && j.Op == SendInvalidate):
 		return true
 	}

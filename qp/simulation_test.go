@@ -7,31 +7,36 @@ import (
 	"runtime/debug"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/goroce/roce/internal/dev/race"
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
 
 var (
-	simSeeds = flag.Uint64("sim.seeds", 150, "how many seeds the simulation runs")
+	simSeeds = flag.Uint64("sim.seeds", 200, "how many seeds the simulation runs")
 	simFirst = flag.Uint64("sim.first", 1, "the simulation's first seed")
 	simTrace = flag.Int("sim.trace", 40, "lines of trace to show for a seed that fails")
-	simEnds  = flag.Int("sim.extended", -1, "how many of the two hosts speak extensions; by default the seed decides")
+	simEnds  = flag.Int("sim.extended", -1, "how many of the server and its clients speak extensions, from 0 to 2; by default the seed decides")
 	simLong  = flag.Bool("sim.long", false, "also move messages of 2 GiB")
 )
 
-// A simulation is random traffic between two hosts, all of it decided by a seed.
+// A simulation is random traffic between a server and its clients, all of it decided by a seed.
 type simulation struct {
 	*world
-	flows    []*flow
-	towards  map[destination]*flow // by responder
-	longest  int
-	mischief float64
-	srqs     map[*simHost]*SRQ
-	boxes    map[*SRQ]*mailbox
+	setting
+	flows      []*flow
+	unreliable []*unreliableFlow
+	towards    map[destination]*flow // by responder
+	longest    int
+	mischief   float64
+	srqs       map[*simHost]*SRQ
+	boxes      map[*SRQ]*mailbox
 }
 
 type destination struct {
@@ -39,38 +44,86 @@ type destination struct {
 	qpn  packet.QPN
 }
 
-// simulate runs one seed, and returns what went wrong, if anything.
-func simulate(seed uint64, trace *bytes.Buffer) (s *simulation, problem string) {
-	defer func() {
-		switch r := recover().(type) {
-		case nil:
-		case violation:
-			problem = string(r)
-		default:
-			problem = fmt.Sprintf("panic: %v\n%s", r, debug.Stack())
+// A setting is the features that all the hosts of a simulation use.
+type setting struct {
+	hostConfig
+	clients, extended int
+	nat, inSession    bool // in a session, as after a dial, and not by hand
+}
+
+// simulate runs one seed, and returns what went wrong, if anything. It is in a bubble for the sake of
+// the encrypted handshakes. The bubble's clock stands still, so only the world's timers fire.
+func simulate(t *testing.T, seed uint64, trace *bytes.Buffer) (s *simulation, problem string) {
+	synctest.Test(t, func(*testing.T) {
+		defer func() {
+			switch r := recover().(type) {
+			case nil:
+			case violation:
+				problem = string(r)
+			default:
+				problem = fmt.Sprintf("panic: %v\n%s", r, debug.Stack())
+			}
+		}()
+		s = &simulation{
+			world: newWorld(seed), towards: make(map[destination]*flow),
+			srqs: make(map[*simHost]*SRQ), boxes: make(map[*SRQ]*mailbox),
 		}
-	}()
-	s = &simulation{
-		world: newWorld(seed), towards: make(map[destination]*flow),
-		srqs: make(map[*simHost]*SRQ), boxes: make(map[*SRQ]*mailbox),
+		s.trace, s.onSend, s.onArrive = trace, s.noteSend, s.noteArrival
+		s.chooseConditions()
+		s.chooseSetting()
+		s.build()
+		s.run(time.Hour)
+		s.checkEnd()
+	})
+	return s, problem
+}
+
+func (s *simulation) chooseSetting() {
+	w := s.world
+	s.socketBuffer, s.queues = oneOf(w, 0, 0, 48<<10, 208<<10, 4<<20), oneOf(w, 1, 1, 2, 4)
+	s.noGSO, s.noGRO = w.chance(0.2), w.chance(0.4)
+	if w.chance(0.3) {
+		s.limits = engine.Limits{
+			SGEs: oneOf(w, 0, 1, 2), Inline: oneOf(w, 0, 1), ReadDepth: oneOf(w, 0, 1, 2),
+			ReceiveMemory: 2 << 20, UnreadMemory: oneOf(w, 1, 10_000),
+		}
 	}
-	s.trace, s.onSend, s.onArrive = trace, s.noteSend, s.noteArrival
-	s.chooseConditions()
-	buffer := oneOf(s.world, 0, 0, 48<<10, 208<<10, 4<<20)
-	extended := oneOf(s.world, 0, 1, 2, 2)
+	s.clients, s.extended = oneOf(w, 1, 2), oneOf(w, 0, 1, 2, 2, 2, 2)
 	if *simEnds >= 0 {
-		extended = *simEnds
+		s.extended = *simEnds
 	}
-	s.standard = extended < 1
-	a := s.newHost(buffer)
-	s.standard = extended < 2
-	b := s.newHost(buffer)
-	for range oneOf(s.world, 1, 1, 2, 3, 5) {
-		s.connect(a, b)
+	if s.extended == 2 {
+		s.nat, s.encrypted = w.chance(0.4), w.chance(0.3)
+		if s.nat { // which the server must then tell apart by their ports
+			s.clients = oneOf(w, 1, 2, 2, 3)
+		}
+		s.inSession, s.tapped = s.encrypted && (s.nat || w.chance(0.5)), s.encrypted && w.chance(0.5)
 	}
-	s.run(time.Hour)
-	s.checkEnd()
-	return s, ""
+}
+
+// build makes the hosts and their connections.
+func (s *simulation) build() {
+	w, cfg := s.world, s.hostConfig
+	cfg.standard = s.extended < 1
+	server := s.newHost(cfg)
+	for range s.clients {
+		cfg.standard, cfg.behindNAT = s.extended < 2, s.nat
+		client := s.newHost(cfg)
+		out, back := link.Envelope{Src: client.addr, Translated: s.nat}, link.Envelope{Src: server.addr, Translated: s.nat}
+		switch {
+		case s.inSession:
+			out, back = s.shakeHands(client, server)
+		case s.encrypted:
+			s.shakeHands(client, server)
+			s.shakeHands(server, client)
+		}
+		for range oneOf(w, 1, 1, 2, 3, 5) {
+			s.connect(client, server, out, back)
+		}
+		if !s.nat && w.chance(0.3) {
+			s.connectUnreliably(client, server)
+		}
+	}
 }
 
 func (s *simulation) chooseConditions() {
@@ -79,7 +132,7 @@ func (s *simulation) chooseConditions() {
 	w.timerLag = oneOf(w, 0, time.Microsecond)
 	w.poll = oneOf(w, 0, 5*time.Microsecond, 30*time.Microsecond)
 	w.weather = weather{delay: oneOf(w, 5*time.Microsecond, 100*time.Microsecond, 3*time.Millisecond), mark: oneOf(w, 0, 0, 0.1)}
-	s.longest = oneOf(w, 100, 3000, 3000, 10_000, 40_000)
+	s.longest = oneOf(w, 100, 100, 3000, 3000, 3000, 10_000, 10_000, 40_000, 40_000, 3*batchBytes/2)
 	if w.chance(0.2) {
 		return
 	}
@@ -98,14 +151,25 @@ func (s *simulation) calm() bool {
 	return sky.loss == 0 && sky.reorder == 0 && sky.darkUntil == 0 && s.mischief == 0
 }
 
-func (s *simulation) connect(a, b *simHost) {
+// connect makes a connection whose ends follow two ways, as after a handshake.
+func (s *simulation) connect(a, b *simHost, out, back link.Envelope) {
 	w := s.world
 	mtu := path.MinMTU << w.rand.IntN(5)
 	ab, ba := s.newFlow(a, mtu), s.newFlow(b, mtu)
 	ab.to, ab.reverse, ba.to, ba.reverse = ba.from, ba, ab.from, ab
+	(*owner)(ab.from.q).Follow(out)
+	(*owner)(ba.from.q).Follow(back)
+	// Behind NAT a connection would end on a goroutine of its own when its peer fails.
+	isConnection, delaysACKs := !s.nat && w.chance(0.3), s.extended == 2 && w.chance(0.3)
 	for _, f := range []*flow{ab, ba} {
+		if delaysACKs {
+			(*owner)(f.from.q).AgreeToLeisure()
+		}
 		f.attr.ResponderDepth = f.reverse.attr.InitiatorDepth
-		succeed(f.from.q.Connect(Endpoint{Addr: f.to.host.addr, QPN: f.to.q.QPN(), PSN: f.reverse.psn}, f.attr))
+		succeed(f.from.q.Connect(Endpoint{Addr: f.to.host.public, QPN: f.to.q.QPN(), PSN: f.reverse.psn}, f.attr))
+		if isConnection {
+			(*owner)(f.from.q).MarkAsConnection()
+		}
 		s.flows, s.towards[destination{f.to.host, f.to.q.QPN()}] = append(s.flows, f), f
 		f.from.afterStep = func() {
 			f.reverse.checkResponder()
@@ -118,6 +182,9 @@ func (s *simulation) connect(a, b *simHost) {
 		}
 		if w.chance(4 * s.mischief) {
 			w.after(w.upTo(30*w.weather.delay), f.revokeTarget)
+		}
+		if !f.inbox.shared && w.chance(4*s.mischief) {
+			w.after(w.upTo(30*w.weather.delay), f.detach)
 		}
 	}
 }
@@ -136,10 +203,10 @@ func (s *simulation) newFlow(h *simHost, mtu int) *flow {
 		world: w, from: h.newDriver(cfg), mtu: mtu, psn: oneOf(w, packet.PSN(w.rand.Uint32()), -packet.PSN(w.rand.IntN(40))) & packet.MaxPSN,
 		mix:   oneOf(w, simOpcodes, simOpcodes, []Opcode{oneOf(w, simOpcodes...), oneOf(w, simOpcodes...)}),
 		total: w.rand.IntN(most), longest: s.longest, signalled: oneOf(w, 0.1, 0.7, 1), mischief: s.mischief,
-		lateness: oneOf(w, 0, 10*w.weather.delay),
+		lateness: oneOf(w, 0, 10*w.weather.delay), ledger: ledger{blind: s.encrypted && !s.tapped},
 	}
 	f.attr = Attr{
-		MTU: mtu, SendPSN: &f.psn, InitiatorDepth: new(oneOf(w, 1, 2, 3, 16)), ECN: new(true),
+		MTU: mtu, SendPSN: &f.psn, InitiatorDepth: new(min(oneOf(w, 1, 2, 3, 16), h.Limits.ReadDepth)), ECN: new(true),
 		RNRDelay: oneOf(w, w.weather.delay, 5*w.weather.delay),
 		Timeout:  new(oneOf(w, 4*w.weather.delay+time.Millisecond, 70*time.Millisecond, time.Second)),
 		Retries:  new(7), RNRRetries: new(RNRForever),
@@ -164,9 +231,12 @@ func (s *simulation) provide(f *flow) {
 	f.target = s.noise(size + 2*guardLen)
 	clear(f.target[guardLen:][:4*wordSize]) // so that some comparisons succeed
 	f.model = bytes.Clone(f.target)
-	f.region = result(host.pd.Register(f.target[guardLen:][:size], mr.Config{Access: rights, Shared: s.chance(0.2)}))
+	f.region = host.register(f.target[guardLen:][:size], rights, nil)
 	f.openWindow()
 	f.inbox = &mailbox{host: host, post: f.to.q.PostRecv, size: s.longest}
+	if s.chance(0.3) {
+		f.inbox.account = new(engine.Account)
+	}
 	if srq := f.to.q.cfg.SRQ; srq != nil {
 		if s.boxes[srq] == nil {
 			f.inbox.post, f.inbox.shared, s.boxes[srq] = srq.PostRecv, true, f.inbox
@@ -188,7 +258,7 @@ func (s *simulation) drainForAWhile(q *QP) {
 }
 
 func (s *simulation) noteSend(to *simHost, p *packet.Packet) {
-	if !p.Opcode.IsResponse() && p.Opcode != packet.CongestionNotification {
+	if !p.Opcode.IsResponse() && p.Opcode.Transport() == RC.transport() {
 		s.towards[destination{to, p.DestQP}].noteRequest(p)
 	}
 }
@@ -206,26 +276,27 @@ func (s *simulation) checkEnd() {
 		if c := f.from.q.Stats(); s.calm() && (c.Timeouts > 0 || c.NAKsSent > c.RNRNAKsSent || f.status != Success) {
 			violate("QP %v ended with %v after %d time-outs and %d NAKs on a calm network", f.from.q.QPN(), f.status, c.Timeouts, c.NAKsSent)
 		}
-	}
-	for _, f := range s.flows[:2] {
 		if view := f.from.q.flow.Path().View(); view.Charged != 0 {
 			violate("%d bytes of the window are still held at the end", view.Charged)
 		}
+	}
+	for _, f := range s.unreliable {
+		f.checkEnd(s.calm() && s.weather.duplicate == 0)
 	}
 }
 
 func TestSimulation(t *testing.T) {
 	if race.Enabled {
-		t.Skip("it has one goroutine, so the race detector would only slow it down")
+		t.Skip("its traffic has one goroutine, so the race detector would only slow it down")
 	}
 	outcomes, requests, selective := make(map[Status]int), 0, 0
 	for seed := *simFirst; seed < *simFirst+*simSeeds; seed++ {
-		s, problem := simulate(seed, nil)
+		s, problem := simulate(t, seed, nil)
 		if problem != "" {
 			var trace bytes.Buffer
-			simulate(seed, &trace)
+			simulate(t, seed, &trace)
 			lines := strings.SplitAfter(trace.String(), "\n")
-			t.Fatalf("-sim.first=%d -sim.seeds=1: %s\n%+v\n%s", seed, problem, s.weather, strings.Join(lines[max(0, len(lines)-*simTrace):], ""))
+			t.Fatalf("-sim.first=%d -sim.seeds=1: %s\n%+v\n%+v\n%s", seed, problem, s.weather, s.setting, strings.Join(lines[max(0, len(lines)-*simTrace):], ""))
 		}
 		for _, f := range s.flows {
 			outcomes[f.status]++
@@ -240,10 +311,10 @@ func TestSimulation(t *testing.T) {
 
 func TestSimulationRepeatsItself(t *testing.T) {
 	var previous []byte
-	for seed := range uint64(10) {
+	for seed := range uint64(20) {
 		var first, second bytes.Buffer
-		simulate(seed, &first)
-		simulate(seed, &second)
+		simulate(t, seed, &first)
+		simulate(t, seed, &second)
 		if !bytes.Equal(first.Bytes(), second.Bytes()) {
 			t.Errorf("seed %d gave two different traces", seed)
 		}

@@ -6,62 +6,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
-
-const guardLen = 16
-
-// A localBuffer is an SGL with guard bytes around each entry.
-type localBuffer struct {
-	memory, before []byte
-	pieces         [][2]int // offset and length in memory
-	region         *mr.Region
-	sgl            []mr.Span
-}
-
-func (h *simHost) newBuffer(length int) *localBuffer {
-	w, b := h.world, new(localBuffer)
-	end := guardLen
-	for left, entries := length, oneOf(w, 1, 1, 2, 5); entries > 0; entries-- {
-		n := left
-		if entries > 1 {
-			n = w.rand.IntN(left + 1)
-		}
-		b.pieces = append(b.pieces, [2]int{end, n})
-		left, end = left-n, end+n+guardLen
-	}
-	b.memory = w.noise(end)
-	b.before = bytes.Clone(b.memory)
-	b.region = result(h.pd.Register(b.memory, mr.Config{Access: mr.LocalWrite}))
-	for _, p := range b.pieces {
-		b.sgl = append(b.sgl, b.region.Span(p[0], p[1]))
-	}
-	return b
-}
-
-// unregistered has the SGL name plain slices.
-func (b *localBuffer) unregistered() {
-	for i, p := range b.pieces {
-		b.sgl[i] = mr.Bytes(b.memory[p[0]:][:p[1]])
-	}
-}
-
-func (b *localBuffer) contents() (data []byte) {
-	for _, p := range b.pieces {
-		data = append(data, b.memory[p[0]:][:p[1]]...)
-	}
-	return data
-}
-
-// holds reports whether data has been placed at the start, and nothing else changed.
-func (b *localBuffer) holds(data []byte) bool {
-	want := bytes.Clone(b.before)
-	for _, p := range b.pieces {
-		data = data[copy(want[p[0]:][:p[1]], data):]
-	}
-	return len(data) == 0 && bytes.Equal(b.memory, want)
-}
 
 // A job is a send request, and what the model knows of it.
 type job struct {
@@ -124,7 +72,7 @@ func (f *flow) chooseRange(j *job) {
 		j.offset = w.rand.IntN(len(f.model) - 2*guardLen - j.length + 1)
 	}
 	if j.Op != Flush {
-		j.local = f.from.host.newBuffer(j.length)
+		j.local = f.from.host.newBuffer(j.length, nil)
 		j.SGL, j.data = j.local.sgl, j.local.contents()
 	}
 	j.Remote = oneOf(w, f.region.Remote(), f.window).Slice(uint64(j.offset), uint64(j.length))
@@ -179,12 +127,12 @@ func (f *flow) spoil(j *job) {
 		j.Remote.Addr, j.mustFail = f.region.Remote().Addr+uint64(f.region.Len()-j.length+wordSize), RemoteAccessError
 	case kind == 2 && j.Op == Send:
 		j.length, j.Flags, j.mustFail = f.longest+1, j.Flags&^Inline, RemoteInvalidRequest
-		j.local = f.from.host.newBuffer(j.length)
+		j.local = f.from.host.newBuffer(j.length, nil)
 		j.SGL = j.local.sgl
 	case kind == 3 && j.local != nil:
 		j.mayFail = LocalProtectionError
 		w.after(w.upTo(4*w.weather.delay), func() {
-			succeed(j.local.region.Deregister())
+			j.local.deregister()
 			f.revoked = append(f.revoked, &localBuffer{memory: j.local.memory, before: bytes.Clone(j.local.memory)})
 		})
 	}
@@ -197,7 +145,7 @@ func (f *flow) post() {
 	for range min(oneOf(w, 1, 3, 50), f.total-len(f.jobs), q.sq.free()) {
 		j := f.invent()
 		if j.local != nil && j.mayFail == Success && w.chance(0.3) {
-			j.local.unregistered()
+			j.local.useSlices(w)
 		}
 		w.log("post   qp=%v id=%d %v %v length=%d psn=%v", q.QPN(), j.ID, j.Op, j.Flags, j.length, f.psn.Add(int(j.first)))
 		f.jobs, batch = append(f.jobs, j), append(batch, j.SendWR)
@@ -218,8 +166,10 @@ type mailbox struct {
 	size    int
 	owed    int
 	buffers []*localBuffer // by ID; nil once completed
+	next    *localBuffer   // waits for room in the queue
 	oldest  int
 	shared  bool
+	account *engine.Account // if set, what is received counts as unread for a while
 }
 
 func (b *mailbox) add() {
@@ -229,13 +179,15 @@ func (b *mailbox) add() {
 
 func (b *mailbox) refill() {
 	for ; b.owed > 0; b.owed-- {
-		buffer := b.host.newBuffer(b.size)
-		_, err := b.post(RecvWR{ID: uint64(len(b.buffers)), SGL: buffer.sgl})
+		if b.next == nil {
+			b.next = b.host.newBuffer(b.size, b.account)
+		}
+		_, err := b.post(RecvWR{ID: uint64(len(b.buffers)), SGL: b.next.sgl})
 		if errors.Is(err, ErrQueueFull) {
 			return
 		}
 		succeed(err)
-		b.buffers = append(b.buffers, buffer)
+		b.buffers, b.next = append(b.buffers, b.next), nil
 	}
 }
 

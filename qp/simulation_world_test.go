@@ -4,18 +4,11 @@ import (
 	"bytes"
 	"container/heap"
 	"fmt"
-	"hash/crc32"
 	"math/rand/v2"
-	"net"
-	"net/netip"
 	"sync"
 	"time"
 
-	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/sched"
-	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
 
@@ -35,10 +28,12 @@ type world struct {
 	poll     time.Duration // of new hosts
 	maxPause time.Duration // between a wake-up and its step
 	timerLag time.Duration // unless it is 0, short paths are not paced, as on a real host
-	standard bool          // new hosts speak no extensions
 
-	// onSend and onArrive, if set, see each packet as it leaves and arrives.
+	// onSend and onArrive, if set, see each packet as it leaves and arrives, unless it is hidden by
+	// encryption.
 	onSend, onArrive func(to *simHost, p *packet.Packet)
+
+	handshakes handshakeWire
 }
 
 // weather is what the network does to packets.
@@ -74,7 +69,7 @@ func (w *world) upTo(d time.Duration) time.Duration {
 
 // noisePool is cheaper to copy from than random bytes are to make.
 var noisePool = sync.OnceValue(func() []byte {
-	b := make([]byte, 256<<10)
+	b := make([]byte, 512<<10)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(b) // never fails
 	return b
 })
@@ -162,7 +157,9 @@ func (w *world) run(limit time.Duration) {
 		}
 		for _, h := range w.hosts {
 			w.wake(&h.gathering, h.Sched.GathererWoken(), h.Sched.GatherOnce)
-			w.wake(&h.reading, len(h.arrivals) > 0 || h.polling, h.read)
+			for _, q := range h.queues {
+				w.wake(&q.reading, len(q.arrivals) > 0 || q.polling, q.read)
+			}
 		}
 		if len(w.agenda) == 0 {
 			return
@@ -186,123 +183,6 @@ func (w *world) wake(due *bool, woken bool, work func()) {
 		*due = false
 		work()
 	})
-}
-
-// A simHost is an engine whose sockets are the world.
-type simHost struct {
-	*engine.Engine
-	world   *world
-	addr    netip.AddrPort
-	pd      *mr.PD
-	ingress *engine.Ingress
-	sends   int
-
-	arrivals           []*link.Batch
-	polling            bool // the reader has not parked since its last read
-	reading, gathering bool // that is on the agenda
-}
-
-func (w *world) newHost(socketBuffer int) *simHost {
-	ip := netip.AddrFrom4([4]byte{10, 0, 0, byte(len(w.hosts) + 1)})
-	h := &simHost{world: w, addr: netip.AddrPortFrom(ip, packet.Port)}
-	h.Engine = engine.New(engine.Config{
-		Env:     engine.Env{Seed: (*[32]byte)(w.noise(32)), Clock: w},
-		Sockets: simSockets{simWire{simHost: h}}, Limits: result(engine.Limits{}.WithDefaults()),
-		Granted: link.Info{ReceiveBuffer: socketBuffer, GSO: true}, Poll: w.poll, NoExtensions: w.standard,
-	})
-	h.pd, h.ingress = mr.NewPD(h.Engine), h.NewIngress(simWire{simHost: h})
-	w.hosts = append(w.hosts, h)
-	return h
-}
-
-// read is one pass of the read loop.
-func (h *simHost) read() {
-	h.polling = h.ingress.Read()
-	if h.polling {
-		h.ingress.RunSteps()
-	}
-}
-
-// A simWire is a host's link.Socket and its link.Poller.
-type simWire struct {
-	*simHost
-	link.Socket // for the methods that are never called
-}
-
-// simSockets are its engine.Sockets.
-type simSockets struct{ simWire }
-
-func (s simSockets) Addr() (netip.AddrPort, int)                    { return s.addr, path.MaxMTU }
-func (s simSockets) Has(addr netip.Addr) bool                       { return addr == s.addr.Addr() }
-func (s simSockets) Route(_, _ netip.Addr) (netip.Addr, int, error) { return s.addr.Addr(), 9000, nil }
-func (s simSockets) Socket(netip.AddrPort) link.Socket              { return s.simWire }
-func (s simSockets) SourcePorts(netip.Addr) []uint16                { return nil }
-
-func (s simWire) Close() error { return nil }
-func (s simWire) Yield()       {}
-
-// Receive ends the pass of the read loop, since there is no goroutine to park.
-func (s simWire) Receive(*link.Batches) (int, error) { return 0, net.ErrClosed }
-
-func (s simWire) Poll(batches *link.Batches) (int, error) {
-	w := s.world
-	batches.Free()
-	n := copy(batches[:], s.arrivals)
-	s.arrivals = s.arrivals[n:]
-	if n == 0 && w.poll > 0 {
-		w.now += time.Microsecond
-	}
-	for _, b := range batches[:n] {
-		if w.onArrive != nil {
-			w.show(w.onArrive, "arrive", s.simHost, b.Buf)
-		}
-	}
-	return n, nil
-}
-
-func (s simWire) Send(b *link.Batch) error {
-	w, sky := s.world, &s.world.weather
-	to := w.hosts[b.Dst.Addr().As4()[3]-1]
-	s.sends++
-	if w.onSend == nil {
-		w.carry(to, b.Clone(0, len(b.Buf)), sky.delay)
-		return nil
-	}
-	for i, datagram := range b.All() {
-		w.show(w.onSend, "send", to, datagram)
-		copies := 1
-		if w.chance(sky.loss) || sky.darkFrom <= w.now && w.now < sky.darkUntil {
-			copies = 0
-		} else if w.chance(sky.duplicate) {
-			copies = 2
-		}
-		for range copies {
-			c, delay := b.Clone(i*b.Size(), i*b.Size()+len(datagram)), sky.delay
-			if w.chance(sky.reorder) {
-				delay += w.upTo(oneOf(w, sky.delay, sky.delay, 30*sky.delay))
-			}
-			if w.chance(sky.mark) {
-				c.TrafficClass |= link.ECNCongestion
-			}
-			w.carry(to, c, delay)
-		}
-	}
-	return nil
-}
-
-func (w *world) carry(to *simHost, b *link.Batch, delay time.Duration) {
-	w.after(delay, func() { to.arrivals = append(to.arrivals, b) })
-}
-
-func (w *world) show(observer func(*simHost, *packet.Packet), verb string, to *simHost, datagram []byte) {
-	var p packet.Packet
-	succeed(p.DecodeFromBytes(datagram, nil))
-	if w.trace != nil {
-		w.log("%-6s %v crc=%08x", verb, &p, crc32.ChecksumIEEE(p.Payload))
-	}
-	if p.DestQP != 0 { // a hello belongs to no queue pair
-		observer(to, &p)
-	}
 }
 
 // A simDriver plays one queue pair's goroutine, and notices the steps of all others.
