@@ -62,8 +62,29 @@ type flight struct {
 	landed stretch // packets beyond a gap that are known to have arrived
 
 	// These are in order of time. A packet whose fate has changed since is skipped.
-	repeats, suspects, losses []seq
+	repeats, suspects, losses seqQueue
 }
+
+// A seqQueue is a queue of packets that reuses its memory. A pause of either host makes packets seem
+// lost, so even a path without loss has use for one.
+type seqQueue struct {
+	items  []seq
+	popped int
+}
+
+func (q *seqQueue) all() []seq { return q.items[q.popped:] }
+func (q *seqQueue) len() int   { return len(q.items) - q.popped }
+func (q *seqQueue) first() seq { return q.items[q.popped] }
+func (q *seqQueue) pop(n int)  { q.popped += n }
+
+func (q *seqQueue) push(s seq) {
+	if q.popped > q.len() {
+		q.items, q.popped = append(q.items[:0], q.all()...), 0
+	}
+	q.items = append(q.items, s)
+}
+
+func (q *seqQueue) emptied() seqQueue { return seqQueue{items: q.items[:0]} }
 
 func (f *flight) at(s seq) *sentPacket { return &f.ring[int(s)&(len(f.ring)-1)] }
 
@@ -102,7 +123,7 @@ func (r *requester) relaunch(s seq) {
 	r.serial++
 	p.sentAt, p.serial, p.fate = r.now, r.serial, flying
 	p.timed, p.again, p.parked = false, true, false
-	r.repeats = append(r.repeats, s)
+	r.repeats.push(s)
 }
 
 // land records that packet s has arrived.
@@ -153,8 +174,8 @@ func (r *requester) findOvertaken() {
 	for r.checked = max(r.checked, r.unacked); r.checked < r.next && r.at(r.checked).serial.before(r.newest); r.checked++ {
 		r.suspect(r.checked)
 	}
-	for ; len(r.repeats) > 0; r.repeats = r.repeats[1:] {
-		if s := r.repeats[0]; r.hasFate(s, flying) {
+	for ; r.repeats.len() > 0; r.repeats.pop(1) {
+		if s := r.repeats.first(); r.hasFate(s, flying) {
 			if !r.at(s).serial.before(r.newest) {
 				break
 			}
@@ -168,14 +189,14 @@ func (r *requester) hasFate(s seq, f fate) bool { return s >= r.unacked && r.at(
 func (r *requester) suspect(s seq) {
 	if p := r.at(s); p.fate == flying {
 		p.fate, p.overtakenAt = overtaken, r.now
-		r.suspects = append(r.suspects, s)
+		r.suspects.push(s)
 	}
 }
 
 // verdictDue returns when the grace of the oldest suspect ends.
 func (r *requester) verdictDue() time.Duration {
-	for ; len(r.suspects) > 0; r.suspects = r.suspects[1:] {
-		if s := r.suspects[0]; r.hasFate(s, overtaken) {
+	for ; r.suspects.len() > 0; r.suspects.pop(1) {
+		if s := r.suspects.first(); r.hasFate(s, overtaken) {
 			return r.at(s).overtakenAt + r.grace()
 		}
 	}
@@ -195,8 +216,8 @@ func (r *requester) grace() time.Duration {
 func (r *requester) findLost() {
 	r.findOvertaken()
 	for r.now >= r.verdictDue() {
-		s := r.suspects[0]
-		r.suspects = r.suspects[1:]
+		s := r.suspects.first()
+		r.suspects.pop(1)
 		switch p := r.at(s); {
 		case !r.repeatsSelectively():
 			r.repairGap()
@@ -215,7 +236,8 @@ func (r *requester) lose(s seq) {
 	p.fate = lost
 	r.inFlight -= int(p.weight)
 	r.lostWeight += int(p.weight)
-	r.losses, r.lossyUntil = append(r.losses, s), r.now+lossMemory
+	r.losses.push(s)
+	r.lossyUntil = r.now + lossMemory
 
 	if p.serial != r.lastLost+1 {
 		r.lostInRow = 0
@@ -229,10 +251,11 @@ func (r *requester) lose(s seq) {
 
 // clearFlight forgets all packets, once unacked and next are the same.
 func (r *requester) clearFlight() {
-	r.flight = flight{ring: r.ring, serial: r.serial, newest: r.serial, checked: r.next}
-	if len(r.ring) > keptRing {
-		r.ring = nil
+	next := flight{serial: r.serial, newest: r.serial, checked: r.next}
+	if len(r.ring) <= keptRing {
+		next.ring, next.repeats, next.suspects, next.losses = r.ring, r.repeats.emptied(), r.suspects.emptied(), r.losses.emptied()
 	}
+	r.flight = next
 	r.early.clear(r.common, r.psnOf(r.unacked))
 	r.executed = r.unacked
 }

@@ -139,10 +139,10 @@ func (r *requester) hasReneged(s seq) bool {
 
 // sendLost sends the packets that were lost, and reports whether that was all of them.
 func (r *requester) sendLost(t *turn) bool {
-	for len(r.losses) > 0 {
-		s := r.losses[0]
+	for r.losses.len() > 0 {
+		s := r.losses.first()
 		if !r.hasFate(s, lost) {
-			r.losses = r.losses[1:]
+			r.losses.pop(1)
 			continue
 		}
 		w := r.requestOf(s)
@@ -153,7 +153,7 @@ func (r *requester) sendLost(t *turn) bool {
 		if w.err != nil || !r.putRequest(t, w, s, end, true) {
 			return false // if w has failed, nothing after it can take effect
 		}
-		r.losses = r.losses[end-s:]
+		r.losses.pop(int(end - s))
 		for ; s < end; s++ {
 			r.relaunch(s)
 			t.Charge(int(w.weight))
@@ -167,7 +167,7 @@ func (r *requester) sendLost(t *turn) bool {
 // lostEnd returns the end of the lost packets, from s on, that one request can make up for.
 func (r *requester) lostEnd(t *turn, w *sendWQE, s seq) seq {
 	n := 1
-	for w.op == Read && n < len(r.losses) && r.losses[n] == s+seq(n) && s+seq(n) < w.end &&
+	for w.op == Read && n < r.losses.len() && r.losses.all()[n] == s+seq(n) && s+seq(n) < w.end &&
 		r.hasFate(s+seq(n), lost) && (n+1)*int(w.weight) <= t.Room() {
 		n++
 	}
