@@ -127,9 +127,8 @@ func (f *flow) checkResponder() {
 	for ; f.executed < len(f.jobs); f.executed++ {
 		j := f.jobs[f.executed]
 		if j.end > reached {
-			// A store that takes batches finds out only after some packets that it is gone.
 			if j.first < reached && j.changesTarget() && !f.frozen {
-				f.execute(j, int(reached-j.first)*f.mtu)
+				f.execute(j, f.placedOf(j, int(reached-j.first)*f.mtu))
 			}
 			break
 		}
@@ -144,6 +143,15 @@ func (f *flow) checkResponder() {
 		f.checkReceive(c, f.inbox.take(c.ID))
 	}
 	f.inbox.refill()
+}
+
+// placedOf returns how many of the n bytes that have come of j must be in place. A queue pair that
+// fails may not have stored the last batch of a message that will never be complete.
+func (f *flow) placedOf(j *job, n int) int {
+	for f.to.q.State() == Err && !bytes.Equal(f.target[guardLen+j.offset:][:n], j.data[:n]) {
+		n -= f.mtu
+	}
+	return n
 }
 
 // execute applies the first n bytes of j to the model.
