@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"strings"
 	"unicode"
 	"unicode/utf8"
 
@@ -60,22 +61,39 @@ func parseKey(content []byte) ([]byte, error) {
 	return nil, errors.New("it must hold 32 bytes, as they are or in hex or base64; " + makeKey)
 }
 
-// isText reports whether a key was typed. It is true of fewer than one random key in a billion.
+// isText reports whether a key was typed. It is true of fewer than one random key in a hundred million.
 func isText(key []byte) bool {
-	line := bytes.TrimRight(bytes.ReplaceAll(key, []byte{0}, nil), "\r\n") // without its zeros, UTF-16 is ASCII
-	if utf8.Valid(line) {
-		return !bytes.ContainsFunc(line, func(r rune) bool { return unicode.IsControl(r) && !unicode.IsSpace(r) })
+	line := bytes.TrimRight(key, "\r\n")
+	if utf8.Valid(line) && !bytes.ContainsFunc(line, func(r rune) bool { return unicode.IsControl(r) && !unicode.IsSpace(r) }) {
+		return true
 	}
-	// The byte order mark of UTF-16 and the accents of an 8-bit code page are a few other bytes.
-	const mostOthers = 3
-	others := 0
+	return isCodePage(line) || isUTF16(key)
+}
+
+// isCodePage reports whether a line is ASCII with a few accents, or words in the letters that most 8-bit
+// code pages have from 0xc0 on.
+func isCodePage(line []byte) bool {
+	const mostAccents = 3
+	accents, onlyWords := 0, true
 	for _, b := range line {
 		if b < ' ' {
 			return false
 		}
 		if b > '~' {
-			others++
+			accents++
 		}
+		isWord := b <= '~' && (unicode.IsLetter(rune(b)) || unicode.IsDigit(rune(b)) || strings.ContainsRune(" .,:!?-", rune(b)))
+		onlyWords = onlyWords && (isWord || b >= 0xc0)
 	}
-	return others <= mostOthers
+	return accents <= mostAccents || onlyWords
+}
+
+// isUTF16 reports whether every other byte takes only a few values, as the high bytes of an alphabet do.
+func isUTF16(key []byte) bool {
+	const mostValues = 4
+	values := [2]map[byte]bool{{}, {}}
+	for i, b := range key {
+		values[i%2][b] = true
+	}
+	return (len(values[0]) <= mostValues) != (len(values[1]) <= mostValues)
 }

@@ -35,6 +35,8 @@ func TestAPassphraseIsNoKey(t *testing.T) {
 		phrase, phrase + "\n", phrase[:31] + "\n", phrase[:30] + "\r\n", "\ufeff" + phrase[:29], strings.Repeat("0f", 16),
 		"правильная лошад\n", "pâté" + phrase[:26], "p\xe2t\xe9" + phrase[:28], "\n" + phrase[:15] + "\n" + phrase[:15],
 		"\xff\xfe" + strings.Join(strings.Split(phrase[:13]+"\r\n", ""), "\x00") + "\x00",
+		"d\xe9j\xe0 vu: \xe9t\xe9 comme hiver, ok ok!", strings.Repeat("\xef\xe0\xf0\xee\xeb\xfc! ", 4),
+		"\xff\xfe" + strings.Repeat("\x3f\x04\x30\x04\x40\x04\x3e\x04\x3b\x04", 3),
 	} {
 		if _, err := parseKey([]byte(content)); err == nil || !strings.Contains(err.Error(), "passphrase") || !strings.Contains(err.Error(), "/dev/urandom") {
 			t.Errorf("%q gives %v", content, err)
