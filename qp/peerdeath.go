@@ -61,7 +61,8 @@ func (o *owner) Sever(isBroken func(engine.Bond) bool, why error) {
 	}
 	q.receiveNow()
 	r, set := &q.m.req, &q.m.set
-	bond := engine.Bond{Route: set.route.Envelope, QPN: set.peer.QPN, Holder: r.seen.pin.Holder, Unheard: r.high > 0 && !r.seen.heard}
+	bond := engine.Bond{Route: set.route.Envelope, QPN: set.peer.QPN, Unheard: r.high > 0 && !r.seen.heard}
+	bond.Holder, bond.KnownFor = r.seen.pin.Holder, r.now-set.firstHeardAt
 	if set.route.Dst.IsValid() && isBroken(bond) {
 		q.failAsUnanswered(why)
 	}

@@ -82,6 +82,10 @@ type settings struct {
 	isConnection bool         // see peerdeath.go
 	capsReads    bool         // initiatorDepth is the application's choice, and so holds for any peer
 	route        engine.Route // from RTR on, except for UD
+
+	// See session.go.
+	heardIn      link.Session
+	firstHeardAt time.Duration
 }
 
 func defaultSettings(eng *engine.Engine) settings {
@@ -178,9 +182,6 @@ func (s *settings) resolve(eng *engine.Engine) (err error) {
 	}
 	if s.route, err = eng.Route(s.source, peer.Addr); err != nil {
 		return err
-	}
-	if eng.Seal != nil {
-		s.route.Epoch = eng.Seal.Epoch(s.route.Envelope)
 	}
 	s.source, s.peer.Addr = s.route.Src.Addr(), s.route.Dst
 	s.mtu = cmp.Or(s.mtu, min(s.route.MTU, cmp.Or(peer.MTU, path.MaxMTU)))

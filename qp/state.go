@@ -116,9 +116,6 @@ func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 	if way != nil {
 		next.route.Src = netip.AddrPortFrom(next.route.Src.Addr(), way.Src.Port())
 		next.route.Translated, next.route.Session = way.Translated, way.Session
-		if way.Session != nil {
-			next.route.Epoch = 0
-		}
 	}
 	q.enter(RTR, next)
 	q.enter(RTS, next)

@@ -118,6 +118,9 @@ func (q *QP) receiveBatch(b *link.Batch) {
 	m := &q.m
 	m.arrival = b
 	fromPeer := m.fromPeer()
+	if fromPeer {
+		q.noteSession(b.Session)
+	}
 	var p packet.Packet
 	for _, datagram := range b.All() {
 		q.followCancellation()
@@ -194,6 +197,9 @@ func (q *QP) sendRequests(role sched.Role, outcome *sched.Outcome) {
 	r.waiting, r.declined = engine.MayWait, false
 	if role == sched.Poster {
 		r.waiting = engine.NoWait
+	}
+	if r.high == 0 && r.head < r.posted {
+		q.chooseEpoch()
 	}
 	switch {
 	case r.state != RTS && r.state != SQD, r.isIdle() && q.flow.IsIdle():

@@ -34,6 +34,8 @@ func (cfg *Config) encryption() (*tls.Config, error) {
 // EndSessions ends the encrypted sessions for which match returns true, tells their peers, and returns how many
 // there were. Use it when a certificate has been revoked. Make the device's [tls.Config] refuse that certificate
 // first, or its holder can simply dial again. The state is as in [ConnInfo], and match must not change it.
+// Where that has no certificate because ClientAuth asks for none, match is also shown the one that vouches for the
+// client's queue pairs that are connected by hand.
 //
 // The connections and streams in those sessions have failed by the time it returns. Like [qp.QP.Fail], it waits for
 // their calls of an [mr.Store]. A queue pair that is connected by hand goes on only if a new handshake succeeds. On a

@@ -200,6 +200,81 @@ func TestOnlyNewConnectionsNeedAValidCertificate(t *testing.T) {
 	}
 }
 
+func TestAVerificationThatOutlastsItsCertificateAdmitsNoMore(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		ca := newAuthority()
+		server, client := ca.device("unused"), ca.device("c")
+		server.TLS.Certificates[0] = ca.issue(time.Now().Add(time.Second), "10.0.0.1")
+		client.TLS.VerifyConnection = func(tls.ConnectionState) error {
+			time.Sleep(2 * time.Second)
+			return nil
+		}
+		acceptAll(w.open(server))
+		if _, err := w.open(client).Dial(t.Context(), "10.0.0.1:1"); !errors.Is(err, transport.ErrEncryption) {
+			t.Errorf("got %v", err)
+		}
+	})
+}
+
+// The sessions of the two directions begin at different times, and so may show different keys.
+func TestQueuePairsByHandWhileKeysChange(t *testing.T) {
+	inCouple(t, func(t *testing.T, c *couple) {
+		must(ties["Conn"](c))
+		for range 25 {
+			c.renew(c.client, 90*time.Second)
+			c.renew(c.server, time.Hour)
+			a, b := c.client.NewEnd(rocetest.EndConfig{}), c.server.NewEnd(rocetest.EndConfig{})
+			must(0, a.QP.Connect(b.QP.Endpoint(), qp.Attr{}))
+			time.Sleep(time.Minute)
+			must(0, b.QP.Connect(a.QP.Endpoint(), qp.Attr{}))
+			send(t, a, b)
+			send(t, b, a)
+		}
+	})
+}
+
+func TestSessionsWhoseEndIsLostDoNotPileUp(t *testing.T) {
+	inCouple(t, func(t *testing.T, c *couple) {
+		old := must(ties["by hand"](c))
+		for range 3 {
+			time.Sleep(10 * time.Minute)
+			must(ties["Conn"](c)).close()
+			time.Sleep(time.Second)
+			c.Partition(c.client.Host, c.server.Host)
+			time.Sleep(5 * time.Minute)
+			c.Heal(c.client.Host, c.server.Host)
+		}
+		if n := sessions(c.server.dev); n != 2 || old.use() != nil {
+			t.Errorf("the server has %d sessions, and the queue pair that needs two gets %v", n, old.use())
+		}
+	})
+}
+
+func TestStreamsFindEachServerBehindABalancerAgain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := rocetest.NewNetwork(t, rocetest.Config{Link: rocetest.Link{Delay: time.Millisecond}})
+		var servers []string
+		for range 3 {
+			host := n.NewHost()
+			must(stream.Listen(host.Open(keyed(1)), ":2"))
+			servers = append(servers, host.Addr().String()+":4791")
+		}
+		n.Forward("10.9.9.9:4791", servers...)
+		client := n.NewHost().Open(keyed(1))
+		for round := range 5 {
+			reached := make(map[string]bool)
+			for range 30 {
+				conn := must(stream.Dial(t.Context(), client, "10.9.9.9:2")).(*stream.Conn)
+				reached[string(conn.TLS().PeerCertificates[0].Raw)] = true
+				time.Sleep(10 * time.Second)
+			}
+			if len(reached) < len(servers) {
+				t.Fatalf("in round %d, dials reach %d servers", round, len(reached))
+			}
+		}
+	})
+}
+
 func TestDatagramsMoveToANewSessionWithoutAPause(t *testing.T) {
 	inCouple(t, func(t *testing.T, c *couple) {
 		ud := rocetest.EndConfig{QP: qp.Config{Type: qp.UD}}
@@ -239,6 +314,36 @@ func TestEndSessions(t *testing.T) {
 		if n == 0 || doomed.use() == nil || again == nil || spared.use() != nil {
 			t.Errorf("after %d sessions have ended, their connection gets %v, a new one %v, and another peer's %v", n, doomed.use(), again, spared.use())
 		}
+	})
+}
+
+func TestEndSessionsSeesTheCertificateOfAnAnonymousClient(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n, ca := rocetest.NewNetwork(t, rocetest.Config{}), newAuthority()
+		cfg := ca.device("10.0.0.1")
+		cfg.TLS.ClientAuth = tls.NoClientCert
+		b, a := n.NewHost().NewEnd(rocetest.EndConfig{Device: cfg}), n.NewHost().NewEnd(rocetest.EndConfig{Device: ca.device("10.0.0.2")})
+		rocetest.Connect(a, b)
+		send(t, a, b)
+		b.Device.EndSessions(func(_ netip.AddrPort, state *tls.ConnectionState) bool { return len(state.PeerCertificates) > 0 })
+		if n := sessions(b.Device); n > 0 {
+			t.Errorf("%d sessions are left in which the peer can reach the queue pair", n)
+		}
+	})
+}
+
+func TestEndSessionsSparesTheHandshakesOfOthers(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		ca := newAuthority()
+		cfg := ca.device("10.0.0.1")
+		cfg.TLS.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+			time.Sleep(10 * time.Millisecond)
+			return nil, hello.Context().Err()
+		}
+		server := w.open(cfg)
+		acceptAll(server)
+		time.AfterFunc(8*time.Millisecond, func() { sessions(server) })
+		must(w.open(ca.device("c")).Dial(t.Context(), "10.0.0.1:1"))
 	})
 }
 

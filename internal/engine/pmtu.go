@@ -80,7 +80,7 @@ func (e *Engine) TooLarge(b link.Bounce) {
 
 // isTrue checks a bounce which says that a path MTU does not fit. Without encryption, whoever can
 // quote a packet could end its connection in any case. With it, they must not be able to, so the
-// bounce counts only if probes of that size then get no answer.
+// bounce counts only if probes of that size then get no answer, while short ones do.
 func (e *Engine) isTrue(b link.Bounce, mtu int) bool {
 	if e.Seal == nil {
 		return slices.ContainsFunc(e.Owners(), func(o Owner) bool { return o.HasSent(b.Dst, b.Quote) })
@@ -94,7 +94,7 @@ func (e *Engine) isTrue(b link.Bounce, mtu int) bool {
 	for gauge.Doubt(); ; {
 		passes, retry := gauge.Settle(mtu)
 		if retry == nil {
-			return passes < mtu
+			return passes < mtu && gauge.IsProven()
 		}
 		select {
 		case <-retry:

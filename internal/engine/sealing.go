@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/seal"
@@ -35,7 +36,10 @@ func Overhead(settings *tls.Config) int {
 
 func (e *Engine) routes(yield func(link.Envelope) bool) {
 	for _, o := range e.Owners() {
-		if !o.Ended() && !yield(o.Route()) {
+		if o.Ended() {
+			continue
+		}
+		if heard := o.HeardIn(); !yield(o.Route()) || heard != nil && !yield(link.Envelope{Session: heard}) {
 			return
 		}
 	}
@@ -43,10 +47,11 @@ func (e *Engine) routes(yield func(link.Envelope) bool) {
 
 // A Bond is what a queue pair knows of its peer.
 type Bond struct {
-	Route   link.Envelope
-	QPN     packet.QPN
-	Holder  link.Holder
-	Unheard bool // it has sent requests, and had no packet ever
+	Route    link.Envelope
+	QPN      packet.QPN
+	Holder   link.Holder
+	KnownFor time.Duration // since it first heard from that holder
+	Unheard  bool          // it has sent requests, and had no packet ever
 }
 
 // connectedTo returns the queue pairs whose route leads to peer.
@@ -88,11 +93,11 @@ func (e *Engine) EndSessions(match func(netip.AddrPort, *tls.ConnectionState) bo
 var errDisplaced = errors.New("another certificate answers at the peer's address; it has probably restarted")
 
 // failDisplaced ends the queue pairs that were connected by hand, and know the peer as another holder.
-func (e *Engine) failDisplaced(peer netip.AddrPort, epoch link.Epoch, holder link.Holder) (found bool) {
+func (e *Engine) failDisplaced(peer netip.AddrPort, epoch link.Epoch, holder link.Holder, knownFor time.Duration) (found bool) {
 	for _, o := range e.connectedTo(peer) {
 		if o.Route().Epoch == epoch && !o.Ended() {
 			o.Sever(func(b Bond) bool {
-				displaced := b.Route.Epoch == epoch && b.Holder != link.Holder{} && b.Holder != holder
+				displaced := b.Route.Epoch == epoch && b.Holder != link.Holder{} && b.Holder != holder && b.KnownFor >= knownFor
 				found = found || displaced
 				return displaced
 			}, errDisplaced)

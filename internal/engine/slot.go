@@ -56,6 +56,9 @@ type Owner interface {
 	// Route returns the way to the peer, or the zero value if there is none. It does not wait.
 	Route() link.Envelope
 
+	// HeardIn returns the session of the peer's latest packet, if the queue pair is connected by hand.
+	HeardIn() link.Session
+
 	// Sever fails the queue pair as if its retries had run out, if its bond is broken.
 	Sever(isBroken func(Bond) bool, why error)
 
@@ -87,7 +90,7 @@ type Owner interface {
 
 	// Detach makes the queue pair of a closed connection let go of the program's memory. Calls and
 	// receives fail with [ErrDetached], and the peer's requests are no longer carried out. Requests
-	// that have started go on from a copy, and Ping still works.
+	// that have been posted go on from a copy, and Ping still works.
 	Detach()
 }
 

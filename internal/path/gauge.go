@@ -76,6 +76,15 @@ func (g *Gauge) Doubt() {
 	g.offeredAt, s.passes, s.limit = g.path.now(), sighting{}, sighting{}
 }
 
+// IsProven reports whether a lower result of Settle rests on answers to short packets, and is not
+// just the guess for a peer that is silent.
+func (g *Gauge) IsProven() bool {
+	s := &g.path.survey
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.limit.at(g.path.now()+surveyTime) != 0
+}
+
 // NoteStandard tells that the peer answers no probes, so that the next requests go without.
 func (g *Gauge) NoteStandard() {
 	s := &g.path.survey

@@ -252,7 +252,7 @@ func (e *Endpoint) Quoted(quote []byte) *Session {
 		return nil
 	}
 	for _, s := range e.all() {
-		if s.peerID == idAt(quote[1:]) {
+		if s.peerID == idAt(quote[1:]) && s.Err() == nil {
 			return s
 		}
 	}

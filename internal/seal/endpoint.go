@@ -56,7 +56,8 @@ type Config struct {
 	// Drop counts a datagram that has been dropped.
 	Drop func(packet.Drop)
 
-	// Routes yields the route of each of the device's queue pairs, which shows the sessions that are in use.
+	// Routes yields the routes on which the device's queue pairs send or receive, which show the sessions that
+	// are in use.
 	Routes iter.Seq[link.Envelope]
 
 	// Unanswered is called for each knock that has had no answer. It may find out why, and call
@@ -71,9 +72,9 @@ type Config struct {
 	Ended func(*Session)
 
 	// Introduce is called with the holder that answers at an address in an epoch from now on, before packets
-	// without a session go there. It fails that epoch's queue pairs that knew another holder, and reports
-	// whether there were any.
-	Introduce func(peer netip.AddrPort, epoch link.Epoch, holder link.Holder) bool
+	// without a session go there. It fails that epoch's queue pairs that have known another holder for at
+	// least some time, and reports whether there were any.
+	Introduce func(peer netip.AddrPort, epoch link.Epoch, holder link.Holder, knownFor time.Duration) bool
 }
 
 // An Endpoint has the sessions of one device. It is safe for concurrent use.
@@ -242,8 +243,7 @@ func (e *Endpoint) unheld(spareByHand bool) []*Session {
 		if route.Session != nil {
 			held[route.Session] = true
 		} else {
-			// It sends in the session of its epoch, and may receive in any that the peer has dialled.
-			byHand[line{remote: route.Dst, epoch: route.Epoch}], byHand[line{remote: route.Dst}] = spareByHand, spareByHand
+			byHand[line{remote: route.Dst, epoch: route.Epoch}] = spareByHand && route.Epoch != 0
 		}
 	}
 	return slices.DeleteFunc(e.all(), func(s *Session) bool {

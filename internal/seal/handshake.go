@@ -126,6 +126,9 @@ func (h *handshake) take(kind Kind, frame []byte) error {
 	if len(data) == 0 {
 		return nil
 	}
+	if !h.Dialled() && h.levels[Handshake].read == nil && h.endpoint.trust.given.GetConfigForClient != nil {
+		h.hello = append(h.hello, data...)
+	}
 	if err := h.conn.HandleData(tlsLevels[kind], data); err != nil {
 		return h.refuse(err)
 	}

@@ -95,7 +95,7 @@ func onWire(t *testing.T, f func(*testing.T, *wire)) {
 				TLS: certainly(ConfigFor(bytes.Repeat([]byte{1}, KeyLen))), Port: packet.Port, Send: w.send, Drop: n.count,
 				Routes: func(func(link.Envelope) bool) {}, Unanswered: func(link.Envelope, ID) {},
 				Failed: func(netip.AddrPort, link.Epoch, error) {}, Ended: func(*Session) {},
-				Introduce: func(netip.AddrPort, link.Epoch, link.Holder) bool { return false },
+				Introduce: func(netip.AddrPort, link.Epoch, link.Holder, time.Duration) bool { return false },
 			})
 			return n
 		}

@@ -87,11 +87,21 @@ func cost(b *link.Batch) int {
 
 var errOtherHolder = errors.New("the peer has another certificate than before")
 
+// leeway returns for how long a queue pair may have heard from another holder than the one that h has found.
+// A peer that has just renewed its certificate still sends in a session with the old one, and the queue
+// pair's first answer is what starts this handshake. A device with a shared key never changes its own.
+func (h *handshake) leeway() time.Duration {
+	if h.predecessor != nil || h.name == sharedName {
+		return 0
+	}
+	return handshakeTime
+}
+
 // settle sends or drops the packets that have waited for a handshake that is now over, and reports whether
 // there were any.
 func (h *handshake) settle() (hadQueue bool) {
 	e, err := h.endpoint, h.err
-	if err == nil && h.doubt == nil && e.cfg.Introduce(h.remote, h.epoch, h.holder) {
+	if err == nil && h.doubt == nil && e.cfg.Introduce(h.remote, h.epoch, h.holder, h.leeway()) {
 		err = errOtherHolder // some of the packets may have been meant for the former holder
 	} else if err != nil && !errors.Is(err, link.ErrEncryption) {
 		err = h.unanswered()

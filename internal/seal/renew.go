@@ -38,9 +38,9 @@ type validity struct {
 // renewal is the part of a session that this file uses.
 type renewal struct {
 	// These are final once the endpoint lists the session.
-	hello      *tls.ClientHelloInfo // nil unless the settings depend on it
-	own        *x509.Certificate    // the client's, at its own end
-	verified   tls.ConnectionState  // with the certificates of an anonymous client too
+	hello      []byte              // the client's, at a server whose settings depend on it
+	own        *x509.Certificate   // the client's, at its own end
+	verified   tls.ConnectionState // with the certificates of an anonymous client too
 	peerRenews bool
 
 	validity  atomic.Pointer[validity]
@@ -49,14 +49,14 @@ type renewal struct {
 
 // refresh makes s fresh, on the strength of a verification that began at some time.
 func (s *Session) refresh(began time.Time) {
-	v, now := validity{until: began.Add(freshTime)}, s.endpoint.trust.now()
+	v, then := validity{until: began.Add(freshTime)}, s.endpoint.trust.now().Add(-time.Since(began))
 	if !s.Dialled() {
 		v.until = v.until.Add(handshakeTime) // so that the client renews first
 	}
 	for _, chain := range append([][]*x509.Certificate{s.verified.PeerCertificates, {s.own}}, s.verified.VerifiedChains...) {
 		for _, c := range chain {
 			// A certificate that was accepted although it had expired would be accepted again.
-			if c != nil && !now.After(c.NotAfter) && (v.notAfter.IsZero() || c.NotAfter.Before(v.notAfter)) {
+			if c != nil && !then.After(c.NotAfter) && (v.notAfter.IsZero() || c.NotAfter.Before(v.notAfter)) {
 				v.notAfter = c.NotAfter
 			}
 		}
@@ -125,7 +125,7 @@ func (e *Endpoint) current(l line) (line, *Session) {
 	return l, e.lines[l]
 }
 
-// Epoch returns the epoch for a queue pair that is now being connected by hand along a route.
+// Epoch returns the current epoch for the queue pairs that are connected by hand along a route.
 func (e *Endpoint) Epoch(route link.Envelope) link.Epoch {
 	e.mu.RLock()
 	defer e.mu.RUnlock()
@@ -140,7 +140,8 @@ func (e *Endpoint) End(match func(netip.AddrPort, *tls.ConnectionState) bool) (e
 	e.ends++
 	e.mu.Unlock()
 	for _, s := range e.all() {
-		if !match(s.remote, s.State()) {
+		// The certificate of an anonymous client is hidden, but queue pairs that are connected by hand trust it.
+		if !match(s.remote, s.State()) && (!s.anonymous || s.doubt != nil || !match(s.remote, &s.verified)) {
 			continue
 		}
 		if s.Err() == nil {

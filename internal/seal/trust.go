@@ -2,6 +2,7 @@ package seal
 
 import (
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
@@ -28,7 +29,7 @@ func (t trust) forServer(s *Session) *tls.Config {
 	c := serve(t.given.Clone(), s)
 	if choose := c.GetConfigForClient; choose != nil {
 		c.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
-			hello.Conn, s.hello = addresses{line: s.line}, hello
+			hello.Conn = addresses{line: s.line}
 			chosen, err := choose(hello)
 			if chosen != nil {
 				chosen = serve(adapt(chosen), s)
@@ -160,7 +161,7 @@ func (t trust) verifyAgain(s *Session) error {
 	}
 	c, state := t.given, s.verified
 	if s.hello != nil {
-		chosen, err := c.GetConfigForClient(s.hello)
+		chosen, err := t.chooseAgain(s)
 		if err != nil {
 			return err
 		}
@@ -179,6 +180,26 @@ func (t trust) verifyAgain(s *Session) error {
 		return err
 	}
 	return t.verifyAsServer(s.verified, t.nameFor("", s.remote.Addr()))
+}
+
+// chooseAgain calls GetConfigForClient with the hello of s. Only crypto/tls can give a hello a context
+// that has not ended, so this begins a handshake, and stops it there.
+func (t trust) chooseAgain(s *Session) (chosen *tls.Config, err error) {
+	errStop := errors.New("the hello is only repeated")
+	c, err := t.given.Clone(), errStop
+	c.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+		hello.Conn = addresses{line: s.line}
+		chosen, err = t.given.GetConfigForClient(hello)
+		return nil, errStop
+	}
+	ctx, cancel := context.WithTimeout(s.endpoint.ctx, handshakeTime)
+	defer cancel()
+	conn := tls.QUICServer(&tls.QUICConfig{TLSConfig: c})
+	if conn.Start(ctx) == nil {
+		_ = conn.HandleData(tls.QUICEncryptionLevelInitial, s.hello) // which fails with errStop
+	}
+	_ = conn.Close()
+	return chosen, err
 }
 
 // verify checks the peer's chain if there are options for that, and runs the callbacks of c.

@@ -68,6 +68,12 @@ func (d *trunkDirectory) next(dev *transport.Device, targets []transport.Addr, h
 		if d.open[own] == nil {
 			own.verified = ""
 		}
+		for _, t := range tried {
+			if t.IsRetired() && slices.Contains(d.open[own], t) {
+				removeFrom(d.open, own, t)
+				delete(d.fruitless, own) // its server has to be found again
+			}
+		}
 		open := d.open[own]
 		i := slices.IndexFunc(open, func(t *trunk.Trunk) bool { return !slices.Contains(tried, t) })
 		if i < 0 {

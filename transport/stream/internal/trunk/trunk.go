@@ -175,6 +175,13 @@ func (t *Trunk) Serves(life hello.Life) bool {
 	return !t.retired && t.way.MayBegin(0) && t.Peer().Life == life
 }
 
+// IsRetired reports whether the trunk takes no further streams.
+func (t *Trunk) IsRetired() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.retired
+}
+
 // Retire has a client's trunk take no further streams, and end with its last.
 func (t *Trunk) Retire() {
 	t.mu.Lock()
