@@ -29,6 +29,7 @@ type call struct {
 	succeeded int    // before that
 	whyLost   *Error // for the first whose dataLost is set
 	abandoned atomic.Bool
+	goesOn    atomic.Bool // although it is abandoned, and even where it has not started
 }
 
 // completeOldest ends w, the call's oldest request, and reports whether the caller is to be woken.

@@ -29,22 +29,26 @@ func (w *sendWQE) unlock() {
 func (w *sendWQE) abandoned() bool { return w.call != nil && w.call.abandoned.Load() }
 
 // withdrawn reports whether w was abandoned in time for none of it to be sent.
-func (w *sendWQE) withdrawn() bool { return !w.sent && w.abandoned() }
+func (w *sendWQE) withdrawn() bool { return !w.sent && w.abandoned() && !w.goesOn() }
+
+// goesOn reports whether w is sent in any case. A READ would be of use to nobody.
+func (w *sendWQE) goesOn() bool { return w.op != Read && w.call.goesOn.Load() }
 
 // abandon makes the engine let go of the memory of c's requests, and reports whether any
 // of them was sent, and how many had succeeded. Those that were sent go on unseen, since the peer
-// expects the rest.
-func (q *QP) abandon(c *call, anyLength bool) (sent bool, succeeded int) {
+// expects the rest. If the queue pair has been detached, so do the others, and they count as sent.
+func (q *QP) abandon(c *call, detached bool) (sent bool, succeeded int) {
 	defer q.task.Wake() // to skip the requests that are withdrawn
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.goesOn.Store(detached)
 	c.abandoned.Store(true)
 	sent = c.sent
 	for i := c.end - uint64(c.pending); i < c.end; i++ {
 		w := q.sq.at(i)
-		sent = sent || w.sent
-		if w.sent && (w.class == classPush || w.op == AtomicWrite) {
-			q.keepCopy(w, anyLength)
+		sent = sent || !w.withdrawn()
+		if !w.withdrawn() && (w.class == classPush || w.op == AtomicWrite) {
+			q.keepCopy(w)
 		} else {
 			w.sgl.release()
 		}
@@ -53,8 +57,8 @@ func (q *QP) abandon(c *call, anyLength bool) (sent bool, succeeded int) {
 }
 
 // keepCopy has w go on from memory of its own, or fails the queue pair if it is too long.
-func (q *QP) keepCopy(w *sendWQE, anyLength bool) {
-	if w.length > MaxCancelCopy && !anyLength {
+func (q *QP) keepCopy(w *sendWQE) {
+	if w.length > MaxCancelCopy && !w.goesOn() {
 		cause := fmt.Errorf("a transfer of %d bytes was cancelled under way, and only up to %d can be left behind", w.length, MaxCancelCopy)
 		w.loseData(Flushed, cause)
 		w.sgl.release()

@@ -24,6 +24,7 @@ type common struct {
 
 	selective bool // the peer has shown that it speaks selective repeat
 	leisurely bool // see leisure.go
+	detached  bool // see detach.go
 
 	now     time.Duration // when the step began
 	arrival *link.Batch   // the one being handled, or nil

@@ -9,24 +9,10 @@ import (
 
 // This file is how a connection that has been closed goes on delivering, without its program.
 
-const (
-	// An answer is overdue after so many round trips.
-	overdueTrips = 4
-
-	// On a slow link a flight takes far longer than the round trip of the short packets before it.
-	// Until a higher rate is known, the link is taken to carry this many bytes a second.
-	slowRate = 64 << 10
-
-	// A window that takes longer than this was opened by round trips that were long too.
-	longestFlight = 500 * time.Millisecond
-)
-
 func (o *owner) Progress() engine.Progress {
 	p := engine.Progress{Count: o.shown.progress.Load()}
 	if path := o.shown.getPath(); path != nil {
-		view := path.View()
-		flight := float64(o.shown.inFlight.Load()) / max(view.Rate, slowRate)
-		p.Overdue = max(overdueTrips*view.RTT, min(time.Duration(flight*float64(time.Second)), longestFlight))
+		p.Overdue = path.Overdue(int(o.shown.inFlight.Load()))
 	}
 	return p
 }
@@ -39,9 +25,19 @@ func (o *owner) Detach() {
 	if r := &q.m.resp; !r.detached && r.state != Err {
 		q.receiveNow()
 		r.detached, r.operation, r.lastRead.Length = true, 0, 0
+		r.set.rnrDelay = closedDelay
 		r.dropWork(engine.ErrDetached)
 		close(q.detached)
 	}
+}
+
+// closedDelay is the longest that an RNR NAK can ask for, and so what a detached responder does.
+var closedDelay = packet.RNRNAK(time.Hour).RNRDelay()
+
+// isClosedToo reports whether an RNR NAK shows that both ends are detached, and would wait for each
+// other in vain. A standard peer means nothing by the delay.
+func (r *requester) isClosedToo(delay time.Duration) bool {
+	return r.detached && r.selective && delay == closedDelay
 }
 
 // ignores reports whether p, which is not the request that is expected next, must go unanswered.

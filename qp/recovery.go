@@ -3,6 +3,7 @@ package qp
 import (
 	"time"
 
+	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/sched"
@@ -328,6 +329,10 @@ func (r *requester) beCautious() { r.caution = cautiousPackets * path.Weight(r.s
 // receiverNotReady waits out an RNR NAK for packet unacked. Meanwhile the queue pair
 // holds none of the path's window.
 func (r *requester) receiverNotReady(delay time.Duration) {
+	if r.isClosedToo(delay) {
+		r.fail(cm.ErrClosedByPeer)
+		return
+	}
 	if r.now < r.rnrUntil {
 		return
 	}

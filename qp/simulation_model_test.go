@@ -284,7 +284,7 @@ func (f *flow) mayFail(j *job, status Status) bool {
 	switch {
 	case f.status != Success:
 		return status == Flushed
-	case status == Flushed && (f.closed || f.reverse.closed):
+	case status == Flushed && (f.closed || f.reverse.closed || f.detached && f.reverse.detached):
 		return true
 	case status == Flushed: // its queue pair refused a request from the other side
 		return f.reverse.targetGone || slices.ContainsFunc(f.reverse.jobs, func(j *job) bool { return j.mustFail != Success })

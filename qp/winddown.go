@@ -17,11 +17,10 @@ const longestReadGap = time.Second
 
 // windDown is the responder's state for that.
 type windDown struct {
-	closing  bool          // no new operation may begin
-	detached bool          // nor may one go on; see detach.go
-	movedAt  time.Duration // when the peer's latest operation last made progress
-	cutOff   error         // why one that had begun was not finished, once closing
-	unasked  bool          // the latest packet is of a SEND or WRITE, and did not ask for an ACK
+	closing bool          // no new operation may begin
+	movedAt time.Duration // when the peer's latest operation last made progress
+	cutOff  error         // why one that had begun was not finished, once closing
+	unasked bool          // the latest packet is of a SEND or WRITE, and did not ask for an ACK
 
 	lastRead mr.Remote     // the latest request, if it was a READ of a whole packet or more
 	reads    uint64        // counts such READs

@@ -6,6 +6,7 @@ import (
 	"net"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/goroce/roce/mr"
@@ -19,7 +20,7 @@ func (s *connScene) closesEarly(c *transport.Conn) {
 	s.t.Helper()
 	start := time.Now()
 	err := c.Close()
-	s.took(start, 300*time.Millisecond)
+	s.took(start, 150*time.Millisecond)
 	if s.is(err, transport.ErrUndelivered); !strings.Contains(err.Error(), "under way") {
 		s.t.Errorf("Close says: %v", err)
 	}
@@ -27,15 +28,19 @@ func (s *connScene) closesEarly(c *transport.Conn) {
 	s.ends(c, net.ErrClosed)
 }
 
-func TestConnCloseDeliversOverASlowLink(t *testing.T) {
-	runConn(t, transport.ConnConfig{Attr: qp.Attr{MTU: 1024}}, func(s *connScene) {
-		s.SetLink(s.hostA, s.hostB, rocetest.Link{Delay: time.Millisecond, Bandwidth: 500_000})
-		data := noise(1, 1<<20)
-		send := s.start(func() error { return s.a.Send(s.ctx, data) })
-		s.is(s.a.Close(), nil)
-		s.is(send(), nil)
-		s.receives(s.b, data)
-	})
+func TestConnCloseDeliversOverASlowOrLongLink(t *testing.T) {
+	for _, link := range []rocetest.Link{{Delay: time.Millisecond, Bandwidth: 500_000}, {Delay: 300 * time.Millisecond}} {
+		synctest.Test(t, func(t *testing.T) {
+			n := rocetest.NewNetwork(t, rocetest.Config{Link: link})
+			s := &connScene{t: t, ctx: t.Context()}
+			s.a, s.b = rocetest.ConnectDevices(t, n.NewHost().Open(transport.Config{}), n.NewHost().Open(transport.Config{Addr: "10.0.0.2"}), transport.ConnConfig{})
+			data := noise(1, 1<<20)
+			send := s.start(func() error { return s.a.Send(s.ctx, data) })
+			s.is(s.a.Close(), nil)
+			s.is(send(), nil)
+			s.receives(s.b, data)
+		})
+	}
 }
 
 func TestAClosedConnDeliversAfterAnOutage(t *testing.T) {
@@ -43,17 +48,35 @@ func TestAClosedConnDeliversAfterAnOutage(t *testing.T) {
 		s.Partition(s.hostA, s.hostB)
 		data := noise(1, qp.MaxCancelCopy+1)
 		own := bytes.Clone(data)
-		send := s.start(func() error { return s.a.Send(s.ctx, own) })
+		send := s.start(func() error { return s.a.Do(s.ctx, transport.SendOp(own), transport.SendOp(own[:10])) })
+		behind := s.start(func() error { return s.a.Send(s.ctx, own[:20]) })
 		recv := s.start(func() error { _, err := s.a.Recv(s.ctx, nil); return err })
 		s.closesEarly(s.a)
 		s.failed(send(), net.ErrClosed, true)
+		s.failed(behind(), net.ErrClosed, true)
 		s.is(recv(), net.ErrClosed)
 		clear(own)
 
 		time.AfterFunc(5*time.Second, func() { s.Heal(s.hostA, s.hostB) })
 		s.is(s.devA.Shutdown(context.Background()), nil)
-		s.receives(s.b, data)
+		for _, message := range [][]byte{data, data[:10], data[:20]} {
+			s.receives(s.b, message)
+		}
 		s.ends(s.b, transport.ErrClosedByPeer)
+	})
+}
+
+func TestConnsThatCloseTogetherDoNotWaitForEachOther(t *testing.T) {
+	runConn(t, transport.ConnConfig{}, func(s *connScene) {
+		s.Partition(s.hostA, s.hostB)
+		for _, c := range []*transport.Conn{s.a, s.b} {
+			s.start(func() error { return c.Send(s.ctx, []byte("bye")) })
+			s.closesEarly(c)
+		}
+		s.Heal(s.hostA, s.hostB)
+		start := time.Now()
+		s.is(s.devA.Shutdown(context.Background()), transport.ErrUndelivered, transport.ErrClosedByPeer)
+		s.took(start, time.Second)
 	})
 }
 

@@ -146,6 +146,11 @@ func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(
 		q.Fail(err)
 		return nil, err
 	}
+	if owner := d.eng.Owner(q.QPN()); owner != nil {
+		if path := owner.Path(); path != nil {
+			path.NoteHandshake(x.RoundTrip())
+		}
+	}
 	return c, nil
 }
 

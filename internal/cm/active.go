@@ -92,6 +92,7 @@ func (m *Machine) receiveREP(x *Exchange, rep *mad.REP) {
 			m.rejectReply(x, mad.ReasonStale, &RejectError{Reason: mad.ReasonStale})
 		default:
 			x.reply = rep
+			m.noteAnswer(x)
 			close(x.ready)
 		}
 	case x.reply == nil: // we did not ask

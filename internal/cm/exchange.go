@@ -3,6 +3,7 @@ package cm
 import (
 	"container/heap"
 	"slices"
+	"time"
 
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/ports"
@@ -38,7 +39,10 @@ type Exchange struct {
 	err                error       // may be read once ended is closed
 	unconfirmed        bool        // may be read once gone is closed
 
+	roundTrip time.Duration // may be read once ready is closed
+
 	// The rest belongs to the machine.
+	sentAt       time.Time // of the first copy of the message that waits for an answer
 	state        state
 	id, remoteID mad.CommID
 	transaction  uint64
@@ -58,6 +62,10 @@ type Exchange struct {
 
 // Ready is closed when the peer has answered our request or confirmed our reply.
 func (x *Exchange) Ready() <-chan struct{} { return x.ready }
+
+// RoundTrip returns how long the first answer to our request or reply took, once Ready is closed.
+// Loss and a slow peer make it longer than the path's.
+func (x *Exchange) RoundTrip() time.Duration { return x.roundTrip }
 
 // Ended is closed when the exchange has failed or either side has ended it.
 func (x *Exchange) Ended() <-chan struct{} { return x.ended }

@@ -196,6 +196,7 @@ func (m *Machine) Accept(x *Exchange, rep mad.REP) error {
 func (m *Machine) Establish(x *Exchange) {
 	if x.state == replied {
 		m.enter(x, established)
+		m.noteAnswer(x)
 		close(x.ready)
 	}
 }

@@ -78,7 +78,16 @@ func (m *Machine) prepare(x *Exchange, s state, msg mad.Message, patience time.D
 // and is one that a standard peer would not answer.
 func (x *Exchange) isRationed() bool { return x.Path.Translated && x.Path.Session == nil }
 
+func (m *Machine) noteAnswer(x *Exchange) {
+	if x.roundTrip == 0 {
+		x.roundTrip = max(1, m.now.Sub(x.sentAt))
+	}
+}
+
 func (m *Machine) transmit(x *Exchange) {
+	if x.sentAt.IsZero() {
+		x.sentAt = m.now
+	}
 	if limited := x.state == replied && x.isRationed(); !limited || x.spare > 0 {
 		x.spare--
 		m.cfg.Send(x.Path, x.outgoing)
@@ -107,6 +116,7 @@ func (m *Machine) receiveMRA(x *Exchange, mra *mad.MRA) {
 	if x.acknowledged || !ofRequest && !ofReply {
 		return
 	}
+	m.noteAnswer(x)
 	x.acknowledged = true
 	more := RequestPatience // a caller's shorter patience applies only to a silent peer
 	if ofReply {

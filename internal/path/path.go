@@ -38,6 +38,7 @@ type Path struct {
 	mu sync.Mutex // guards what follows, and each flow's share
 	congestion
 	sharing
+	handshake time.Duration // the shortest round trip of one, or 0
 }
 
 func newPath(t *Table, peer key) *Path {

@@ -50,19 +50,35 @@ var cancellations = map[string]func(*testing.T, net.Conn){
 
 var near = rocetest.Link{Delay: time.Millisecond}
 
-func TestCloseDeliversOverASlowLink(t *testing.T) {
-	for _, reading := range []bool{false, true} {
-		inBothFramings(t, rocetest.Link{Delay: time.Millisecond, Bandwidth: 500_000}, 0, func(t *testing.T, w *world) {
-			a, b := w.pipe(t, stream.Config{})
-			data := noise(1 << 20)
-			if write(t, a, data); reading {
-				cancellations["a Read waits"](t, a)
-			}
-			check(t, a.Close())
-			check(t, w.client.Close()) // as if the program had ended
-			wantAll(t, b, data, nil)
-		})
+func TestCloseDeliversOverASlowOrLongLink(t *testing.T) {
+	for _, link := range []rocetest.Link{
+		{Delay: time.Millisecond, Bandwidth: 500_000}, {Delay: time.Millisecond, Bandwidth: 128_000, MTU: 1500}, {Delay: 300 * time.Millisecond},
+	} {
+		for _, reading := range []bool{false, true} {
+			inBothFramings(t, link, 0, func(t *testing.T, w *world) {
+				a, b := w.pipe(t, stream.Config{})
+				data := noise(1 << 20)
+				if write(t, a, data); reading {
+					cancellations["a Read waits"](t, a)
+				}
+				check(t, a.Close())
+				check(t, w.client.Close()) // as if the program had ended
+				wantAll(t, b, data, nil)
+			})
+		}
 	}
+}
+
+func TestACloseWithoutDataDoesNotWaitForASilentPeer(t *testing.T) {
+	inBothFramings(t, near, 0, func(t *testing.T, w *world) {
+		a, b := w.pipe(t, stream.Config{})
+		w.cutFor(5 * time.Second)
+		start := time.Now()
+		if check(t, a.Close()); time.Since(start) > 150*time.Millisecond {
+			t.Errorf("Close took %v", time.Since(start))
+		}
+		wantAll(t, b, nil, nil)
+	})
 }
 
 func TestManyClosingStreamsShareASlowLink(t *testing.T) {
@@ -106,7 +122,7 @@ func TestACancellingCloseLeavesASilentPeerToTheDevice(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			inBothFramings(t, near, 0, func(t *testing.T, w *world) {
 				a, b := w.pipe(t, stream.Config{})
-				data := noise(1000)
+				data := noise(100_000)
 				w.cutFor(5500 * time.Millisecond)
 				write(t, a, data)
 				cancel(t, a)

@@ -119,7 +119,7 @@ func (c *Conn) CloseWrite() error {
 // A Close that ends a waiting call, or follows a deadline that has passed, returns once the peer has
 // taken nothing for a few round trips, or at least 100 ms. Its error then matches
 // [transport.ErrUndelivered] too, but the device goes on delivering, and [transport.Device.Shutdown]
-// waits for that.
+// waits for that. So does a Close whose data has all been acknowledged, and its error is nil.
 //
 // With [Config.BackgroundClose] it returns at once, and does the rest in the background without
 // reporting errors.
@@ -132,14 +132,15 @@ func (c *Conn) Close() error {
 		}
 		return c.wrap("close", net.ErrClosed)
 	}
-	switch {
-	case c.backgroundClose:
+	if c.backgroundClose {
 		go c.deliver(flushed) //nolint:errcheck // nobody is left to tell
 		return nil
-	case cancels && !channel.LingerBriefly(flushed, c.end.Progress):
-		err := c.undelivered(channel.ErrUnderWay)
-		go c.deliver(flushed) //nolint:errcheck // nobody is left to tell
-		return err
+	}
+	if !channel.LingerBriefly(flushed, c.end.Progress) {
+		if err := c.undelivered(channel.ErrUnderWay); err == nil || cancels {
+			go c.deliver(flushed) //nolint:errcheck // nobody is left to tell
+			return err
+		}
 	}
 	return c.deliver(flushed)
 }

@@ -43,7 +43,7 @@ type Client struct {
 	workers sync.WaitGroup
 
 	calls     atomic.Int64 // batches and calls of Open that are under way
-	cancelled atomic.Bool  // Close has ended some of them
+	cancelled atomic.Bool  // the latest was ended by its context, or by Close
 
 	mu       sync.Mutex // guards what follows, and the start of workers against Close
 	sessions map[string]*session
@@ -91,6 +91,7 @@ func (c *Client) bound(ctx context.Context) (context.Context, func()) {
 	stop := context.AfterFunc(c.closed, func() { cancel(net.ErrClosed) })
 	c.calls.Add(1)
 	return ctx, func() {
+		c.cancelled.Store(ctx.Err() != nil || c.closed.Err() != nil)
 		c.calls.Add(-1)
 		stop()
 		cancel(nil)
@@ -133,7 +134,7 @@ func (c *Client) start(f func()) bool {
 
 // Close ends all batches with [net.ErrClosed] and closes all segments. Nothing of those batches is
 // sent after it has returned. It spends up to a second on telling each server, but only a few round
-// trips on a silent one if it has ended a batch or a call of Open. It always returns nil.
+// trips on a silent one if the latest batch or call of Open was cancelled. It always returns nil.
 func (c *Client) Close() error {
 	c.mu.Lock()
 	c.cancelled.CompareAndSwap(false, c.calls.Load() > 0)

@@ -1,6 +1,7 @@
 package transfer_test
 
 import (
+	"context"
 	"net"
 	"testing"
 	"time"
@@ -10,18 +11,27 @@ import (
 )
 
 func TestClosingAClientDoesNotWaitForASilentServer(t *testing.T) {
-	for _, silence := range []time.Duration{time.Second, 20 * time.Second} { // the connection outlives only the first
+	for _, tt := range []struct {
+		silence, deadline time.Duration
+		want              error
+	}{
+		{time.Second, time.Hour, net.ErrClosed},
+		{20 * time.Second, time.Hour, net.ErrClosed}, // which the connection does not outlive
+		{time.Second, time.Millisecond, context.DeadlineExceeded},
+	} {
 		inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
 			s := w.newSite(8, transfer.ServerConfig{})
 			m, before := w.open(s, "m"), string(s.memory)
 			w.net.Partition(w.host, s.host)
-			batch := w.client.Submit(w.Context(), m.Write(0, []byte("too late")))
-			time.Sleep(silence)
+			ctx, cancel := context.WithTimeout(w.Context(), tt.deadline)
+			defer cancel()
+			batch := w.client.Submit(ctx, m.Write(0, []byte("too late")))
+			time.Sleep(tt.silence)
 			start := time.Now()
 			if must(0, w.client.Close()); time.Since(start) > 150*time.Millisecond {
 				w.Errorf("Close took %v", time.Since(start))
 			}
-			wantError(w.T, "the batch", batch.Wait(), net.ErrClosed)
+			wantError(w.T, "the batch", batch.Wait(), tt.want)
 
 			w.net.Heal(w.host, s.host)
 			time.Sleep(time.Minute)

@@ -116,7 +116,7 @@ func (f *flow) carry(ctx context.Context, load []piece) {
 			f.hire(ctx, carriedWindows*a.conn.Stats().Window/loadBytes)
 			return
 		}
-		// Wait for the next connection. The server destroys the old queue pair before it accepts a
+		// Wait for the next connection. The server closes the old connection before it accepts a
 		// new one, so no request of the old connection can take effect late.
 		select {
 		case <-a.retired:

@@ -39,7 +39,7 @@ func (l *line) run(take func(*control.Message) error) error {
 	}()
 	defer func() {
 		cancel()
-		_ = l.conn.Close() // what is not delivered is sent again on the next line
+		_ = l.conn.Close()
 		<-sent
 	}()
 	for {
@@ -55,6 +55,13 @@ func (l *line) run(take func(*control.Message) error) error {
 			return err
 		}
 	}
+}
+
+// cutOff stops a closed connection from delivering in the background.
+func (l *line) cutOff() {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	_ = l.conn.Shutdown(ctx) // the next line repeats what is lost
 }
 
 // transmit sends together all that has been queued during the last round trip.

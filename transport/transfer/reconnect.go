@@ -117,6 +117,7 @@ func (s *session) serve(conn *transport.Conn) {
 	if !stop() {
 		<-left
 	}
+	l.cutOff()
 	if errors.Is(err, control.ErrMalformed) {
 		s.end(err)
 	}

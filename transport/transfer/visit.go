@@ -169,7 +169,14 @@ func (v *visit) serve(ctx context.Context, r *transport.Request) error {
 		v.noteDraining()
 	}
 	s.mu.Unlock()
-	return l.run(func(m *control.Message) error { return v.take(ctx, l, m) })
+	err = l.run(func(m *control.Message) error { return v.take(ctx, l, m) })
+	s.mu.Lock()
+	closed := s.closed
+	s.mu.Unlock()
+	if !closed { // or else the client cannot come back for its answers
+		l.cutOff()
+	}
+	return err
 }
 
 // take answers a request on a line. If ctx ends because the line is being replaced, take does not
