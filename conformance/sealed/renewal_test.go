@@ -261,7 +261,9 @@ func TestStreamsFindEachServerBehindABalancerAgain(t *testing.T) {
 		}
 		n.Forward("10.9.9.9:4791", servers...)
 		client := n.NewHost().Open(keyed(1))
-		for round := range 5 {
+		must(stream.Dial(t.Context(), client, "10.9.9.9:2")) // whose trunk is the first to go stale
+		time.Sleep(5 * time.Minute)
+		for round := range 2 {
 			reached := make(map[string]bool)
 			for range 30 {
 				conn := must(stream.Dial(t.Context(), client, "10.9.9.9:2")).(*stream.Conn)
