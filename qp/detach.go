@@ -7,7 +7,8 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// This file is how a connection that has been closed goes on delivering, without its program.
+// This file is how a connection that has been closed goes on delivering without its program, and
+// tells whether that still gets anywhere.
 
 func (o *owner) Progress() engine.Progress {
 	p := engine.Progress{Count: o.shown.progress.Load()}

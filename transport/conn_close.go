@@ -94,9 +94,9 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 // peer's operations nor for the peer to confirm. Later calls return the same result.
 //
 // If the peer takes nothing for a few round trips, or at least 100 ms, Close ends the calls that are
-// left and returns an error that matches [ErrUndelivered]. What they have posted is still
-// under way, and their errors have Sent set. The device delivers it from a copy, unless the connection fails or the peer takes
-// nothing for two minutes, and [Device.Shutdown] waits for that.
+// left and returns an error that matches [ErrUndelivered]. What they have posted is still under
+// way, and their errors have Sent set. The device delivers it from a copy, unless the connection
+// fails or the peer takes nothing for two minutes, and [Device.Shutdown] waits for that.
 func (c *Conn) Close() error {
 	c.discarding.Store(true)
 	defer c.emptyInbox()

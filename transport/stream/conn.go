@@ -119,7 +119,7 @@ func (c *Conn) CloseWrite() error {
 // A Close that ends a waiting call, or follows a deadline that has passed, returns once the peer has
 // taken nothing for a few round trips, or at least 100 ms. Its error then matches
 // [transport.ErrUndelivered] too, but the device goes on delivering, and [transport.Device.Shutdown]
-// waits for that. So does a Close whose data has all been acknowledged, and its error is nil.
+// waits for that. A Close whose data has all been acknowledged returns as soon, without an error.
 //
 // With [Config.BackgroundClose] it returns at once, and does the rest in the background without
 // reporting errors.
