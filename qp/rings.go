@@ -75,6 +75,16 @@ func (q RingQP) Add(wr *SendWR, refusal error) error {
 // flushed. It may wait for their memory.
 func (q RingQP) Ring() { q.task.StepOrWake() }
 
+// Destroy is [QP.Destroy]. Once it returns, the rings are never called again and may be freed.
+func (q RingQP) Destroy() error {
+	err := q.QP.Destroy()
+	// Whoever found the queue pair earlier, as a closing device does, may still flush it.
+	q.task.Borrow()
+	defer q.task.Return()
+	q.m.resp.rings = nil
+	return err
+}
+
 // Address returns the handle for a queue pair at the end of a route.
 func (q RingQP) Address(route engine.Route, qpn packet.QPN, qkey packet.QKey) AddressHandle {
 	if route.Dst.Addr().IsMulticast() {

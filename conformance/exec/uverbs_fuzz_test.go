@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/tool/exec/abi"
 	"github.com/goroce/roce/internal/tool/exec/child"
 	"github.com/goroce/roce/internal/tool/exec/uverbs"
@@ -21,6 +22,7 @@ import (
 type provider struct {
 	*program
 	tape    tape
+	eng     *engine.Engine
 	file    child.File
 	arena   int      // the descriptor of the rings' memory
 	written [][]byte // correct commands, to be spoilt
@@ -77,9 +79,10 @@ const (
 
 // newProvider makes one object of each kind, and pairs of RC, UC and UD queue pairs in RTS.
 func newProvider(t *testing.T, input []byte) *provider {
-	file, arena, err := uverbs.New(openDevice(t)).Open()
+	dev, eng := openDevice(t)
+	file, arena, err := uverbs.New(dev, eng).Open()
 	check(t, err)
-	p := &provider{program: newProgram(t), tape: input, file: file, arena: int(arena.Fd())}
+	p := &provider{program: newProgram(t), tape: input, eng: eng, file: file, arena: int(arena.Fd())}
 	p.files = append(p.files, file)
 	t.Cleanup(p.exit)
 	result[abi.Context](p, verb(abi.CmdGetContext, true, abi.None{}))
@@ -248,4 +251,21 @@ func TestTheFuzzersRequestsSucceed(t *testing.T) {
 			}
 		})
 	}
+}
+
+// A device that closes lists its queue pairs and then stops them, while a program's exit destroys them.
+func TestADestroyedQueuePairLeavesItsRingsAlone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newProvider(t, nil)
+		listed := p.eng.Owners()
+		for _, q := range p.qps {
+			result[abi.Destroyed](p, verb(abi.CmdDestroyQP, true, q.Handle))
+		}
+		for _, q := range listed {
+			q.Stop()
+		}
+		if n := abi.HeaderOf(p.rings[0]).Producer; len(listed) < len(p.qps) || n != 0 {
+			t.Errorf("%d queue pairs were stopped, and gave %d completions", len(listed), n)
+		}
+	})
 }

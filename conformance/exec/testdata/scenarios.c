@@ -303,6 +303,14 @@ static void undumpable(void)
 	WANT(!devices || !devices[0] || !ibv_open_device(devices[0]));
 }
 
+static void untidy_exit(void)
+{
+	struct rig r = in_init();
+	struct ibv_qp_init_attr init = {.send_cq = r.cq, .recv_cq = r.cq, .cap = {4, 4, 1, 1, 0}, .qp_type = IBV_QPT_RC};
+	for (int i = 0; i < 2000; i++)
+		WANT(ibv_create_qp(r.pd, &init));
+}
+
 // rdma-core has these calls from version 45.
 #ifdef WITH_FLUSH
 static void flush(void)
@@ -330,6 +338,7 @@ static const struct {
 	SCENARIO(just_copy), SCENARIO(threads), SCENARIO(duplicate), SCENARIO(high_descriptor), SCENARIO(signals),
 	SCENARIO(interrupted_wait), SCENARIO(killed), SCENARIO(replaced), SCENARIO(bad_addresses), SCENARIO(late_receive),
 	SCENARIO(unread_events), SCENARIO(mistakes), SCENARIO(undumpable),
+	SCENARIO(untidy_exit),
 #ifdef WITH_FLUSH
 	SCENARIO(flush),
 #endif
