@@ -78,12 +78,17 @@ static int to_rtr(struct ibv_qp *qp, struct ibv_qp *peer, int omitted)
 	return ibv_modify_qp(qp, &attr, mask & ~omitted);
 }
 
+static void to_rts(struct ibv_qp *qp)
+{
+	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_RTS, .timeout = 15, .retry_cnt = 7, .max_rd_atomic = 1};
+	WANT(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
+}
+
 static struct rig connected(void)
 {
 	struct rig r = in_init();
 	WANT(!to_rtr(r.qp, r.peer, 0) && !to_rtr(r.peer, r.qp, 0));
-	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_RTS, .timeout = 15, .retry_cnt = 7, .max_rd_atomic = 1};
-	WANT(!ibv_modify_qp(r.qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
+	to_rts(r.qp);
 	return r;
 }
 
@@ -311,6 +316,21 @@ static void untidy_exit(void)
 		WANT(ibv_create_qp(r.pd, &init));
 }
 
+// A post that was refused takes no room, and neither runs nor is flushed later.
+static void early_post(void)
+{
+	struct rig r = in_init(), s = in_init();
+	struct ibv_wc wc;
+	WANT(post(&r, IBV_WR_RDMA_WRITE, 3, r.to->rkey) == EINVAL && post(&s, IBV_WR_RDMA_WRITE, 3, s.to->rkey) == EINVAL);
+	WANT(!to_rtr(r.qp, r.peer, 0) && !to_rtr(r.peer, r.qp, 0));
+	for (int i = 0; i < 20; i++)
+		WANT(post(&r, IBV_WR_RDMA_WRITE, 2, r.to->rkey) == EINVAL);
+	to_rts(r.qp);
+	WANT(!post(&r, IBV_WR_RDMA_WRITE, 1, r.to->rkey) && next_status(&r) == IBV_WC_SUCCESS);
+	WANT(!memcmp(r.to->addr, "\1\0\0", 3) && !ibv_poll_cq(r.cq, 1, &wc));
+	WANT(!ibv_modify_qp(s.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE) && !ibv_poll_cq(s.cq, 1, &wc));
+}
+
 // rdma-core has these calls from version 45.
 #ifdef WITH_FLUSH
 static void flush(void)
@@ -339,6 +359,7 @@ static const struct {
 	SCENARIO(interrupted_wait), SCENARIO(killed), SCENARIO(replaced), SCENARIO(bad_addresses), SCENARIO(late_receive),
 	SCENARIO(unread_events), SCENARIO(mistakes), SCENARIO(undumpable),
 	SCENARIO(untidy_exit),
+	SCENARIO(early_post),
 #ifdef WITH_FLUSH
 	SCENARIO(flush),
 #endif

@@ -99,14 +99,8 @@ func (c *context) modifyQP(_ child.Caller, in *abi.ModifyQP) (out abi.None, _ er
 	if err := q.Modify(to, attr); err != nil {
 		return out, err
 	}
-	q.shown = shown
-	switch to {
-	case qp.Reset:
+	if q.shown = shown; to == qp.Reset {
 		q.empty()
-	case qp.RTS, qp.Err:
-		// Take the sends that were posted too early, or without a doorbell. Both states accept sends.
-		_ = q.takeSends()
-	default:
 	}
 	return out, nil
 }
@@ -191,9 +185,7 @@ func (q *queuePair) aim(attr *qp.Attr, shown *abi.QueriedQP, from qp.State) erro
 
 // empty discards what the rings of a queue pair in RESET still hold, and its attributes.
 func (q *queuePair) empty() {
-	q.sends.consume(q.sends.postedAfter(q.sends.own)) // safe: with no sends outstanding, no step touches the ring
-	q.taken = q.sends.own
-	q.retired.Store(q.taken)
+	q.dropSends()
 	if !q.shared {
 		q.recvs.empty()
 	}

@@ -28,6 +28,7 @@ func (c *context) postSend(_ child.Caller, in *doorbell) (out abi.None, _ error)
 		return out, err
 	}
 	if state := q.State(); state < qp.RTS {
+		q.dropSends() // the program is told that they failed, so a later doorbell must not find them
 		return out, child.Invalid("the queue pair is in %v, and sends need RTS", state)
 	}
 	return out, q.takeSends()
@@ -49,6 +50,16 @@ func (q *queuePair) takeSends() (err error) {
 		q.taken++
 	}
 	return nil
+}
+
+// dropSends empties the ring of a queue pair that has not reached RTS. Such a one has no sends outstanding,
+// so no step touches the ring.
+func (q *queuePair) dropSends() {
+	q.sendMu.Lock()
+	defer q.sendMu.Unlock()
+	q.sends.consume(q.sends.postedAfter(q.sends.own))
+	q.taken = q.sends.own
+	q.retired.Store(q.taken)
 }
 
 // Retire implements [qp.Rings].
