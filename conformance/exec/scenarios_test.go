@@ -11,7 +11,7 @@ import (
 
 func runScenarios(t *testing.T, program string) {
 	for name := range strings.FieldsSeq("threads duplicate high_descriptor signals interrupted_wait killed replaced " +
-		"bad_addresses late_receive unread_events undumpable early_post untidy_exit") {
+		"bad_addresses late_receive unread_events undumpable inline_data early_post untidy_exit") {
 		t.Run(name, func(t *testing.T) { want(t, "ulimit -n 1024; roce exec -- "+program+" "+name, 0) })
 	}
 	t.Run("mistakes", func(t *testing.T) {

@@ -331,6 +331,17 @@ static void early_post(void)
 	WANT(!ibv_modify_qp(s.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE) && !ibv_poll_cq(s.cq, 1, &wc));
 }
 
+static void inline_data(void)
+{
+	struct rig r = connected();
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(r.qp);
+	ibv_wr_start(qp);
+	qp->wr_flags = 0;
+	ibv_wr_rdma_write(qp, r.to->rkey, (uintptr_t)r.to->addr);
+	ibv_wr_set_inline_data(qp, "8 bytes!", 8);
+	WANT(!ibv_wr_complete(qp) && next_status(&r) == IBV_WC_SUCCESS && !memcmp(r.to->addr, "8 bytes!", 9));
+}
+
 // rdma-core has these calls from version 45.
 #ifdef WITH_FLUSH
 static void flush(void)
@@ -360,6 +371,7 @@ static const struct {
 	SCENARIO(unread_events), SCENARIO(mistakes), SCENARIO(undumpable),
 	SCENARIO(untidy_exit),
 	SCENARIO(early_post),
+	SCENARIO(inline_data),
 #ifdef WITH_FLUSH
 	SCENARIO(flush),
 #endif

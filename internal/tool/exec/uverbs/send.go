@@ -84,9 +84,11 @@ func (q *queuePair) translateData(wr *qp.SendWR, entry *abi.SendEntry, data []by
 	case qp.BindWindow, qp.LocalInvalidate, qp.Flush: // the slot may still have an earlier request's data
 		wr.Flags &^= qp.Inline
 		return nil
-	case qp.AtomicWrite:
-		wr.Flags |= qp.Inline
 	default:
+	}
+	// ibv_wr_set_inline_data and ibv_wr_atomic_write set no flag, and leave only a length without SGEs.
+	if entry.SGEs == 0 && entry.Length > 0 {
+		wr.Flags |= qp.Inline
 	}
 	switch inline := wr.Flags&qp.Inline != 0; {
 	case inline && entry.Length > uint32(len(data)):
