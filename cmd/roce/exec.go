@@ -40,8 +40,7 @@ fails, 126 if the program cannot be run, and 127 if it is not found.`,
   roce exec --bind 10.0.0.1 -- ib_write_bw -x 1 10.0.0.2
   roce exec --loss 1% --delay 2ms --seed 7 --pcap run.pcapng -- ./my-test`,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			cfg.Args = args
-			exit, err := runProgram(cmd, &device, cfg)
+			exit, err := runProgram(cmd, args, &device, cfg)
 			return programExit{exit, err}
 		},
 	}
@@ -61,12 +60,14 @@ fails, 126 if the program cannot be run, and 127 if it is not found.`,
 	return cmd
 }
 
-func runProgram(cmd *cobra.Command, device *deviceFlags, cfg exec.Config) (exit exec.Exit, err error) {
+func runProgram(cmd *cobra.Command, args []string, device *deviceFlags, cfg exec.Config) (exit exec.Exit, err error) {
 	exit.Status = exec.StatusOwnFailure
 	const longestDelay = time.Minute
 	switch f := cfg.Faults; {
-	case len(cfg.Args) == 0:
+	case len(args) == 0:
 		return exit, errors.New("name the program to run, as in: roce exec -- ibv_devinfo")
+	case exec.IsLauncher():
+		return exec.Launch(args)
 	case f.Delay < 0 || f.Delay > longestDelay:
 		return exit, fmt.Errorf("--delay %v is outside 0 to %v", f.Delay, longestDelay)
 	}

@@ -26,6 +26,8 @@ func TestParent(t *testing.T) {
 		{`roce exec -- sh -c '(sleep 0.1; ls /sys/class/infiniband) & exit 3'`, 3, "rxe0"},
 		{`roce exec -- env -i /bin/cat /sys/class/infiniband/rxe0/ports/1/state`, 0, "ACTIVE"},
 		{`roce exec -- test -c /dev/infiniband/uverbs0`, 0, ""},
+		{`GOMAXPROCS=1 roce exec -- sh -c 'echo "<$(env | grep -c ^ROCE_)>"'`, 0, "<2>"},
+		{`[ "$(roce exec -- ls /proc/self/fd)" = "$(ls /proc/self/fd)" ]`, 0, ""},
 		{`roce exec -- roce demo`, 0, "All operations passed"}, // a static Go program
 		{`roce devinfo`, 0, "exec"},
 

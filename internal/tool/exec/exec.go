@@ -12,10 +12,8 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// A Config says what to run, and on what.
+// A Config says what the program runs on.
 type Config struct {
-	Args []string // the program and its arguments
-
 	// Device configures the RDMA device. Its Addr is one IP address without a port, or is empty to choose a
 	// free loopback address.
 	Device transport.Config

@@ -28,14 +28,28 @@ import (
 // Check returns why Run cannot work here, and what to do about it.
 func Check() error { return supervisor.Check() }
 
-// Run runs a program with this process's standard streams, until it and all its descendants have
-// ended. It takes over the process's signals and children, and so can be called only once.
-func Run(cfg Config) (exit Exit, err error) {
-	exit.Status = StatusOwnFailure
-	path, err := osexec.LookPath(cfg.Args[0])
+// IsLauncher reports whether [Run] has started this process, which must then call [Launch].
+func IsLauncher() bool { return supervisor.IsLauncher() }
+
+// Launch replaces this process with a program, whose name and arguments are args. It returns only if that
+// fails.
+func Launch(args []string) (Exit, error) {
+	path, err := osexec.LookPath(args[0])
 	if err != nil && !errors.Is(err, osexec.ErrDot) { // like a shell, accept a program that PATH finds in "."
 		return Exit{Status: statusFor(err)}, err
 	}
+	err = supervisor.Launch(path, args)
+	if _, notStarted := errors.AsType[supervisor.StartError](err); notStarted {
+		return Exit{Status: statusFor(err)}, fmt.Errorf("%s: %w", path, err)
+	}
+	return Exit{Status: StatusOwnFailure}, err
+}
+
+// Run opens a device, and runs this command line again to have it call [Launch]. It returns when the program and
+// all its descendants have ended. It takes over the process's signals and children, and so can be called only
+// once.
+func Run(cfg Config) (exit Exit, err error) {
+	exit.Status = StatusOwnFailure
 	dev, eng, err := open(cfg)
 	if err != nil {
 		// Inside another roce exec, which may hold the only address, freeing the port would not help.
@@ -54,10 +68,8 @@ func Run(cfg Config) (exit Exit, err error) {
 			{Path: cmPath, Major: cmMajor, Minor: cmMinor, Open: rdmacm.New(eng, verbs.GUID()).Open},
 		},
 		Prefixes: prefixes, Tree: tree.Root, Log: eng.Log, Warn: cfg.Warn,
-	}, supervisor.Command{Path: path, Args: cfg.Args, Env: environment(dev.Addr().Addr())})
-	switch _, notStarted := errors.AsType[supervisor.StartError](err); {
-	case notStarted:
-		return Exit{Status: statusFor(err)}, fmt.Errorf("%s: %w", path, err)
+	}, environment(dev.Addr().Addr()))
+	switch {
 	case err != nil:
 		return exit, err
 	case status.Signaled():

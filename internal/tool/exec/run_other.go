@@ -14,3 +14,9 @@ func Check() error {
 
 // Run fails on this system.
 func Run(Config) (Exit, error) { return Exit{Status: StatusOwnFailure}, Check() }
+
+// IsLauncher reports false on this system.
+func IsLauncher() bool { return false }
+
+// Launch fails on this system.
+func Launch([]string) (Exit, error) { return Run(Config{}) }

@@ -17,18 +17,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Command is a program to run with this process's standard streams.
-type Command struct {
-	Path      string
-	Args, Env []string
-}
-
-// A StartError means that all was ready, but the program could not be executed.
-type StartError struct{ Err error }
-
-func (e StartError) Error() string { return e.Err.Error() }
-func (e StartError) Unwrap() error { return e.Err }
-
 // Check returns why this process could not supervise a program, and what to do about it.
 func Check() error {
 	if err := checkHost(); err != nil {
@@ -97,9 +85,10 @@ func inheritedLimit() (limit unix.Rlimit) {
 	return limit
 }
 
-// Run runs a program, waits until it and all its descendants have ended, and returns the program's status. It
-// forwards signals, and reaps every child of this process. It may be called only once.
-func Run(cfg Config, cmd Command) (unix.WaitStatus, error) {
+// Run runs this executable again with the same arguments and standard streams, so that it calls [Launch]. It
+// waits until the program and all its descendants have ended, and returns the program's status. It forwards
+// signals, and reaps every child of this process. It may be called only once.
+func Run(cfg Config, env []string) (unix.WaitStatus, error) {
 	if err := checkHost(); err != nil {
 		return 0, err
 	}
@@ -122,37 +111,13 @@ func Run(cfg Config, cmd Command) (unix.WaitStatus, error) {
 		}
 	}
 	defer signal.Stop(signals)
-	over := make(chan struct{})
-	defer close(over)
-	first, err := s.start(cmd, over)
+	first, err := s.start(env)
 	if err != nil {
 		return 0, err
 	}
 	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit.Max, Max: limit.Max}) // best effort
 	askForShortSlices()
 	return s.await(first, signals), nil
-}
-
-// start starts the program from a thread that has the filter. The thread stays until over is closed, because
-// its end kills the program (Pdeathsig). That is deliberate: without a supervisor, all the program's trapped
-// calls would fail.
-func (s *supervisor) start(cmd Command, over <-chan struct{}) (pid int, err error) {
-	started := make(chan struct{})
-	go onDoomedThread(func() {
-		if s.listener, err = installFilter(compile(rules(s.reserved))); err == nil {
-			for range servers {
-				go s.serve()
-			}
-			attr := &syscall.ProcAttr{Env: cmd.Env, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL}}
-			if pid, err = syscall.ForkExec(cmd.Path, cmd.Args, attr); err != nil {
-				err = StartError{err}
-			}
-		}
-		close(started)
-		<-over
-	})
-	<-started
-	return pid, err
 }
 
 // askForShortSlices asks the scheduler for short time slices, so that our threads pre-empt a busy-polling
