@@ -89,17 +89,23 @@ func want(t *testing.T, line string, status int, texts ...string) string {
 	return string(out)
 }
 
-// buildScenarios compiles testdata/scenarios.c under a name, or skips t without rdma-core.
-func buildScenarios(t *testing.T, name string, flags ...string) {
+// compile builds a file of testdata under a name.
+func compile(t *testing.T, name, source string, flags ...string) {
 	t.Helper()
 	needCommand(t)
+	source = filepath.Join("testdata", source)
+	_, err := os.Stat(source) // so that a cached result does not outlive a change
+	check(t, err)
+	check(t, build(append([]string{"gcc", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", filepath.Join(folder, name), source}, flags...)...))
+}
+
+// compileVerbs is compile for a program that uses rdma-core, and skips t without that.
+func compileVerbs(t *testing.T, name, source string, flags ...string) {
+	t.Helper()
 	if err := build("gcc", "-E", "-include", "rdma/rdma_cma.h", "-x", "c", os.DevNull, "-o", os.DevNull); err != nil {
 		t.Skip("needs gcc, libibverbs-dev and librdmacm-dev")
 	}
-	_, err := os.Stat("testdata/scenarios.c") // so that a cached result does not outlive a change
-	check(t, err)
-	argv := []string{"gcc", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", filepath.Join(folder, name), "testdata/scenarios.c", "-libverbs", "-lrdmacm"}
-	check(t, build(append(argv, flags...)...))
+	compile(t, name, source, append([]string{"-libverbs", "-lrdmacm"}, flags...)...)
 }
 
 func check(t *testing.T, err error) {

@@ -10,8 +10,9 @@ import (
 )
 
 func runScenarios(t *testing.T, program string) {
-	for name := range strings.FieldsSeq("threads duplicate high_descriptor signals interrupted_wait killed replaced " +
-		"bad_addresses late_receive unread_events undumpable inline_data early_post untidy_exit") {
+	for name := range strings.FieldsSeq(`threads duplicate high_descriptor signals shared_handler undumpable_signals
+		blocked_calls ignored_signals job_control debuggers interrupted_wait killed replaced bad_addresses late_receive
+		unread_events undumpable untidy_exit early_post inline_data`) {
 		t.Run(name, func(t *testing.T) { want(t, "ulimit -n 1024; roce exec -- "+program+" "+name, 0) })
 	}
 	t.Run("mistakes", func(t *testing.T) {
@@ -20,7 +21,7 @@ func runScenarios(t *testing.T, program string) {
 }
 
 func TestScenarios(t *testing.T) {
-	buildScenarios(t, "scenarios")
+	compileVerbs(t, "scenarios", "scenarios.c")
 	runScenarios(t, "scenarios")
 	t.Run("tight limits", func(t *testing.T) {
 		want(t, "ulimit -n 64; ulimit -f 200; roce exec -- env -i ./scenarios just_copy", 0)
@@ -45,7 +46,7 @@ func TestScenariosWithAnotherRdmaCore(t *testing.T) {
 	if prefix == "" {
 		t.Skip("set ROCE_RDMA_CORE to the prefix of rdma-core 45 or later")
 	}
-	buildScenarios(t, "newer", "-DWITH_FLUSH", "-I"+prefix+"/include", "-L"+prefix+"/lib", "-Wl,-rpath,"+prefix+"/lib")
+	compileVerbs(t, "newer", "scenarios.c", "-DWITH_FLUSH", "-I"+prefix+"/include", "-L"+prefix+"/lib", "-Wl,-rpath,"+prefix+"/lib")
 	runScenarios(t, "newer")
 	want(t, "roce exec --log -- newer flush", 0)
 }

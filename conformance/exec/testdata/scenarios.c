@@ -7,11 +7,14 @@
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/stat.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -26,7 +29,7 @@
 	} while (0)
 
 enum { SIZE = 1 << 18, FLUSH_GLOBAL = 1 << 8 };
-static const int all_rights = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+static const int all_rights = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
 
 // A rig is two queue pairs, of which only the first makes requests, and two regions.
 struct rig {
@@ -162,54 +165,215 @@ static void high_descriptor(void)
 	WANT(open((char *)8, O_RDONLY) < 0 && errno == EFAULT);
 }
 
-static void ignore(int signal) { (void)signal; }
+static atomic_int handled;
+static void count(int signal) { handled += signal > 0; }
 
-static void tick(int flags, long microseconds)
+static void handle(int signal, int flags) { WANT(!sigaction(signal, &(struct sigaction){.sa_handler = count, .sa_flags = flags}, NULL)); }
+static void tick(long microseconds) { WANT(!setitimer(ITIMER_REAL, &(struct itimerval){{0, microseconds}, {0, microseconds}}, NULL)); }
+
+static void mask_ticks(int how)
 {
-	WANT(!sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore, .sa_flags = flags}, NULL));
-	WANT(!setitimer(ITIMER_REAL, &(struct itimerval){{0, microseconds}, {0, microseconds}}, NULL));
+	sigset_t set;
+	WANT(!sigemptyset(&set) && !sigaddset(&set, SIGALRM) && !pthread_sigmask(how, &set, NULL));
 }
 
-// A dealloc that ran twice would fail with EINVAL.
-static void signals(void)
+static void await_exit(pid_t child)
 {
-	struct rig r = in_init();
+	int status;
+	WANT(waitpid(child, &status, 0) == child && status == 0);
+}
+
+// Makes each kind of call that is trapped, and cannot block, until many ticks have come.
+static void *endure_ticks(void *unused)
+{
 	struct stat info;
-	struct ibv_pd *pd;
-	tick(SA_RESTART, 200);
-	for (int i = 0; i < 2000; i++)
-		WANT((pd = ibv_alloc_pd(r.context)) && !ibv_dealloc_pd(pd) && !stat("/", &info));
-	tick(0, 200);
-	for (int i = 0, err; i < 2000; i++) {
-		while (!(pd = ibv_alloc_pd(r.context)))
-			WANT(errno == EINTR);
-		while ((err = ibv_dealloc_pd(pd)))
-			WANT(err == EINTR);
+	int ends[2], fd;
+	char text[16] = {};
+	WANT(!pipe(ends) && dup2(ends[1], 1000) == 1000);
+	tick(500);
+	for (handled = 0; handled < 100;) {
+		WANT(!stat("/", &info) && !fstat(1000, &info) && !access("/dev/null", R_OK | W_OK));
+		WANT((fd = open("/dev/null", O_RDONLY)) >= 0 && !close(fd) && (fd = dup(1000)) >= 0 && !close(fd));
+		WANT(!munmap(map(), SIZE) && signal(SIGUSR2, SIG_IGN) != SIG_ERR);
+		if (prctl(PR_GET_DUMPABLE))
+			WANT(write(1000, text, 16) == 16 && read(ends[0], text, 16) == 16);
 	}
-}
-
-static void *idle(void *unused)
-{
-	for (;;)
-		pause();
+	tick(0);
 	return unused;
 }
 
+// A verb that was interrupted and then repeated would count twice, or fail with EINVAL.
+static void signals(void)
+{
+	struct rig r = connected();
+	struct ibv_sge sge = {(uintptr_t)r.from->addr, 8, r.from->lkey};
+	struct ibv_send_wr *bad, wr = {
+		.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .sg_list = &sge, .num_sge = 1, .wr.atomic = {(uintptr_t)r.to->addr, 1, 0, r.to->rkey},
+	};
+	struct ibv_pd *pd;
+	uint64_t posts = 0;
+	for (int flags = SA_RESTART; flags >= 0; flags -= SA_RESTART) {
+		handle(SIGALRM, flags);
+		tick(500);
+		for (handled = 0; handled < 300; posts++) {
+			WANT((pd = ibv_alloc_pd(r.context)) && !ibv_dealloc_pd(pd));
+			WANT(!ibv_post_send(r.qp, &wr, &bad) && next_status(&r) == IBV_WC_SUCCESS);
+		}
+	}
+	WANT(*(uint64_t *)r.to->addr == posts);
+}
+
+static pthread_barrier_t handler_is_set;
+
+static void *endure_ticks_later(void *unused)
+{
+	pthread_barrier_wait(&handler_is_set);
+	mask_ticks(SIG_UNBLOCK);
+	return endure_ticks(unused);
+}
+
+// A handler also applies to threads that are older or younger than it is, and to children.
+static void shared_handler(void)
+{
+	pthread_t thread;
+	mask_ticks(SIG_BLOCK);
+	WANT(!pthread_barrier_init(&handler_is_set, NULL, 2));
+	for (int older = 1; older >= 0; older--) {
+		WANT(!pthread_create(&thread, NULL, endure_ticks_later, NULL));
+		if (older)
+			handle(SIGALRM, 0);
+		pthread_barrier_wait(&handler_is_set);
+		WANT(!pthread_join(thread, NULL));
+	}
+	mask_ticks(SIG_UNBLOCK);
+	pid_t child = fork();
+	if (child == 0)
+		exit(endure_ticks(NULL) != NULL);
+	await_exit(child);
+}
+
+static void undumpable_signals(void)
+{
+	WANT(!prctl(PR_SET_DUMPABLE, 0));
+	handle(SIGALRM, 0);
+	endure_ticks(NULL);
+}
+
+// Calls that would block without a supervisor must still be interrupted.
+static void blocked_calls(void)
+{
+	char name[32], text[16] = {};
+	int ends[2];
+	sprintf(name, "fifo.%d", getpid());
+	WANT(!mkfifo(name, 0600) && !pipe(ends) && dup2(ends[1], 1000) == 1000);
+	handle(SIGALRM, 0);
+	tick(2000);
+	WANT(open(name, O_RDONLY) < 0 && errno == EINTR && !unlink(name));
+	WANT(read(ends[0], text, 16) < 0 && errno == EINTR);
+	int written = 0;
+	while (write(1000, text, 16) == 16)
+		written += 16;
+	WANT(errno == EINTR && written > fcntl(1000, F_GETPIPE_SZ) - getpagesize());
+	WANT(epoll_wait(epoll_create(1), &(struct epoll_event){}, 1, -1) < 0 && errno == EINTR);
+}
+
+// A traced process is woken by signals that it ignores.
+static void ignored_signals(void)
+{
+#ifdef __x86_64__
+	sigset_t none, after;
+	handle(SIGUSR1, 0);
+	WANT(signal(SIGALRM, SIG_IGN) != SIG_ERR && !sigemptyset(&none));
+	pid_t parent = getpid(), child = fork();
+	if (child == 0) {
+		while (!kill(parent, SIGWINCH) && !kill(parent, SIGALRM))
+			usleep(1000);
+		exit(0);
+	}
+	WANT(epoll_wait(epoll_create(1), &(struct epoll_event){}, 1, 50) == 0);
+	WANT(sigtimedwait(&none, NULL, &(struct timespec){0, 50000000}) < 0 && errno == EAGAIN);
+	WANT(!sigprocmask(SIG_BLOCK, NULL, &after) && !sigismember(&after, SIGALRM) && !sigismember(&after, SIGWINCH));
+	WANT(!kill(child, SIGKILL));
+#endif
+}
+
+static void job_control(void)
+{
+	int status, ends[2];
+	char byte;
+	handle(SIGUSR1, 0);
+	WANT(!pipe2(ends, O_NONBLOCK));
+	pid_t child = fork();
+	if (child == 0)
+		exit(raise(SIGSTOP) || write(ends[1], "", 1) != 1 || handled != 1);
+	WANT(waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status) && WSTOPSIG(status) == SIGSTOP);
+	WANT(!kill(child, SIGUSR1) && !usleep(20000) && read(ends[0], &byte, 1) < 0 && !kill(child, SIGCONT));
+	await_exit(child);
+}
+
+// The program's own tracers get the threads that they ask for, wherever those are, and give them back.
+static void debuggers(void)
+{
+	int status;
+	handle(SIGALRM, 0);
+	pid_t child = fork();
+	if (child == 0)
+		exit(ptrace(PTRACE_TRACEME, 0, 0, 0) != 0);
+	await_exit(child);
+	for (int where = 0; where < 3; where++) {
+		int ends[2];
+		char byte;
+		struct rdma_cm_event *event;
+		WANT(!pipe(ends));
+		if ((child = fork()) == 0) {
+			struct rdma_event_channel *channel = rdma_create_event_channel();
+			prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY); // which only Yama knows
+			WANT(channel && write(ends[1], "", 1) == 1);
+			exit(where == 0 ? pause() : where == 1 ? raise(SIGSTOP) : rdma_get_cm_event(channel, &event));
+		}
+		WANT(read(ends[0], &byte, 1) == 1 && (where != 1 || waitpid(child, &status, WUNTRACED) == child));
+		WANT(!ptrace(where ? PTRACE_SEIZE : PTRACE_ATTACH, child, 0, 0) && !kill(child, SIGKILL));
+		do
+			WANT(waitpid(child, &status, 0) == child);
+		while (WIFSTOPPED(status));
+	}
+	pid_t parent = getpid();
+	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+	if ((child = fork()) == 0)
+		exit(ptrace(PTRACE_SEIZE, parent, 0, 0) != 0);
+	await_exit(child);
+	WANT(!stat("/", &(struct stat){}));
+	endure_ticks(NULL);
+}
+
+static atomic_int wait_result;
+
+static void *await_event(void *channel)
+{
+	struct rdma_cm_event *event;
+	wait_result = rdma_get_cm_event(channel, &event) ? errno : -1;
+	return NULL;
+}
+
+// A wait for an event ends just as a read would: for a signal to its own thread, whose handler lacks SA_RESTART.
 static void interrupted_wait(void)
 {
 	struct rdma_event_channel *channel = rdma_create_event_channel();
 	struct rdma_cm_event *event;
-	pthread_t other;
-	WANT(channel);
-	tick(0, 50000);
+	pthread_t waiter;
+	WANT(channel && !pthread_create(&waiter, NULL, await_event, channel));
+	mask_ticks(SIG_BLOCK);
+	handle(SIGALRM, SA_RESTART);
+	for (tick(2000); handled < 3 && !wait_result;)
+		usleep(1000);
+	WANT(!usleep(1000) && !wait_result);
+	handle(SIGALRM, 0);
+	WANT(!pthread_join(waiter, NULL) && wait_result == EINTR);
+	mask_ticks(SIG_UNBLOCK);
 	WANT(rdma_get_cm_event(channel, &event) && errno == EINTR);
-	tick(0, 0);
-	WANT(!pthread_create(&other, NULL, idle, NULL));
-	tick(0, 50000);
-	WANT(rdma_get_cm_event(channel, &event) && errno == EINTR);
-	tick(0, 0);
 	WANT(!fcntl(channel->fd, F_SETFL, O_NONBLOCK));
-	WANT(rdma_get_cm_event(channel, &event) && errno == EAGAIN);
+	for (handled = 0; handled < 20;)
+		WANT(rdma_get_cm_event(channel, &event) && errno == EAGAIN);
 }
 
 static int bind_port(void)
@@ -367,11 +531,10 @@ static const struct {
 	void (*run)(void);
 } scenarios[] = {
 	SCENARIO(just_copy), SCENARIO(threads), SCENARIO(duplicate), SCENARIO(high_descriptor), SCENARIO(signals),
-	SCENARIO(interrupted_wait), SCENARIO(killed), SCENARIO(replaced), SCENARIO(bad_addresses), SCENARIO(late_receive),
-	SCENARIO(unread_events), SCENARIO(mistakes), SCENARIO(undumpable),
-	SCENARIO(untidy_exit),
-	SCENARIO(early_post),
-	SCENARIO(inline_data),
+	SCENARIO(shared_handler), SCENARIO(undumpable_signals), SCENARIO(blocked_calls), SCENARIO(ignored_signals),
+	SCENARIO(job_control), SCENARIO(debuggers), SCENARIO(interrupted_wait), SCENARIO(killed), SCENARIO(replaced),
+	SCENARIO(bad_addresses), SCENARIO(late_receive), SCENARIO(unread_events), SCENARIO(mistakes), SCENARIO(undumpable),
+	SCENARIO(untidy_exit), SCENARIO(early_post), SCENARIO(inline_data),
 #ifdef WITH_FLUSH
 	SCENARIO(flush),
 #endif

@@ -4,9 +4,6 @@ package supervisor
 
 import (
 	"fmt"
-	"os"
-	"strconv"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -28,8 +25,6 @@ type call struct {
 
 // fd returns the first argument as a descriptor.
 func (c *call) fd() int { return int(int32(c.args[0])) }
-
-func (c *call) proc(name string) string { return "/proc/" + strconv.Itoa(int(c.thread)) + "/" + name }
 
 func (c *call) Read(p []byte, from pointer) error {
 	if n, _ := readProcess(int(c.thread), p, from); n < len(p) || !c.listener.isWaiting(c.id) {
@@ -64,64 +59,46 @@ func remote(at pointer, n int) []unix.RemoteIovec {
 	return []unix.RemoteIovec{{Base: uintptr(at), Len: n}}
 }
 
-// A report is a file of /proc whose lines are a name, a colon and a number.
-type report string
-
-func (c *call) report(name string) report {
-	text, _ := os.ReadFile(c.proc(name)) // if the read fails, every number is 0
-	return "\n" + report(text)
+func (c *call) isNonblocking() bool {
+	return c.report(fmt.Sprint("fdinfo/", c.fd())).number("flags", 8)&unix.O_NONBLOCK != 0
 }
 
-func (r report) number(name string, base int) uint64 {
-	_, rest, _ := strings.Cut(string(r), "\n"+name+":")
-	line, _, _ := strings.Cut(rest, "\n")
-	n, _ := strconv.ParseUint(strings.TrimSpace(line), base, 64)
-	return n
-}
-
-const (
-	// A signal does not interrupt a thread that waits for our answer, so Wait checks for pending signals at
-	// this interval.
-	signalInterval = 20 * time.Millisecond
-
-	// errRestart is the kernel's ERESTARTSYS. When the kernel delivers a signal, it turns this error into
-	// EINTR or repeats the call, as the program has chosen. If the thread has no signal to handle, the
-	// program would see the raw number.
-	errRestart unix.Errno = 512
-)
+// signalInterval is how often Wait looks for a signal, which does not end the wait for our answer by itself.
+const signalInterval = 20 * time.Millisecond
 
 func (c *call) Wait(ready <-chan struct{}) error {
-	if c.report(fmt.Sprint("fdinfo/", c.fd())).number("flags", 8)&unix.O_NONBLOCK != 0 {
+	if c.isNonblocking() {
 		return unix.EAGAIN
 	}
+	for {
+		if isReady, err := c.sleep(ready, signalInterval); isReady || err != nil {
+			return err
+		}
+	}
+}
+
+// sleep waits for ready, but no longer than a while. It then fails if the caller has died, or has a signal to
+// handle.
+func (c *call) sleep(ready <-chan struct{}, while time.Duration) (isReady bool, _ error) {
 	if !c.replaced {
 		c.replaced = true
 		go c.serve()
 	}
-	tick := time.NewTicker(signalInterval)
-	defer tick.Stop()
-	for unclaimed := 0; ; {
-		select {
-		case <-ready:
-			return nil
-		case <-tick.C:
-		}
-		status := c.report("status")
-		blocked := status.number("SigBlk", 16)
-		if unclaimed++; status.number("ShdPnd", 16)&^blocked == 0 {
-			unclaimed = 0
-		}
-		// /proc does not show which thread the kernel has chosen for a signal to the whole process. If the
-		// signal is still pending after a while, the chosen thread must be one that waits here, and the
-		// kernel prefers the main thread. Any other thread waits longer and gets EINTR, which is safe even if
-		// it was not chosen.
-		switch isFirst := status.number("Tgid", 10) == uint64(c.thread); {
-		case !c.listener.isWaiting(c.id):
-			return unix.ESRCH
-		case status.number("SigPnd", 16)&^blocked != 0, unclaimed > 0 && status.number("Threads", 10) == 1, unclaimed > 1 && isFirst:
-			return errRestart
-		case unclaimed > 3:
-			return unix.EINTR
-		}
+	select {
+	case <-ready:
+		return true, nil
+	case <-time.After(while):
 	}
+	// The caller sleeps interruptibly until the kernel chooses it for a signal, and from then on killably.
+	// Nothing else shows which thread was chosen for a signal to the whole process.
+	switch status := c.report("status"); {
+	case !c.listener.isWaiting(c.id):
+		return false, unix.ESRCH
+	case status.state() == uninterruptible:
+		if status.number("TracerPid", 10) != 0 {
+			c.interrupted.Store(c.thread, nil)
+		}
+		return false, errRestart
+	}
+	return false, nil
 }

@@ -37,22 +37,32 @@ const shortestCommand, longestCommand = 12, 512
 // The flags with which the libraries open a device.
 const deviceFlags = unix.O_RDWR | unix.O_CLOEXEC
 
-// A test is a condition on one argument of a system call. It masks the argument's low 32 bits, and compares
-// the result with value.
+// A test is a condition on one argument of a system call. It masks 32 bits of the argument, and compares the
+// result with value.
 type test struct {
-	argument    int
+	word        int // twice the argument's number, and one more for its high half
 	mask, value uint32
 	is          bpf.JumpTest
 }
 
-func equals(argument int, value uint32) test { return test{argument, ^uint32(0), value, bpf.JumpEqual} }
-func lacks(argument int, bits uint32) test   { return test{argument, bits, 0, bpf.JumpEqual} }
+const allBits = ^uint32(0)
+
+func masked(argument int, mask, value uint32) test {
+	return test{2 * argument, mask, value, bpf.JumpEqual}
+}
+func equals(argument int, value uint32) test { return masked(argument, allBits, value) }
+func lacks(argument int, bits uint32) test   { return masked(argument, bits, 0) }
 
 func within(argument int, first, end uint32) []test {
-	return []test{{argument, ^uint32(0), first, bpf.JumpGreaterOrEqual}, {argument, ^uint32(0), end, bpf.JumpLessThan}}
+	return []test{{2 * argument, allBits, first, bpf.JumpGreaterOrEqual}, {2 * argument, allBits, end, bpf.JumpLessThan}}
 }
 
-// A rule gives its verdict on a system call if all its tests hold.
+// isNull returns the tests that a pointer is null.
+func isNull(argument int) []test {
+	return []test{equals(argument, 0), {2*argument + 1, allBits, 0, bpf.JumpEqual}}
+}
+
+// A rule gives its verdict on a system call if all its tests hold, and no earlier rule has done so.
 type rule struct {
 	call    int32
 	tests   []test
@@ -69,15 +79,23 @@ func rules(reserved []fdRange) []rule {
 		// When RDMA netlink is refused, the libraries fall back on sysfs, where we hide the real devices.
 		{unix.SYS_SOCKET, []test{equals(0, unix.AF_NETLINK), equals(2, unix.NETLINK_RDMA)}, unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT)},
 
-		trap(unix.SYS_OPENAT, byPath, test{2, ^uint32(largeFile), deviceFlags, bpf.JumpEqual}),
+		trap(unix.SYS_OPENAT, byPath, masked(2, ^uint32(largeFile), deviceFlags)),
 		trap(unix.SYS_OPENAT, byPath, lacks(2, writing)),
-		trap(sysOpen, test{1, ^uint32(largeFile), deviceFlags, bpf.JumpEqual}),
+		trap(sysOpen, masked(1, ^uint32(largeFile), deviceFlags)),
 		trap(sysOpen, lacks(1, writing)),
 		trap(unix.SYS_NEWFSTATAT, byPath),
 		trap(unix.SYS_STATX, byPath),
 		trap(sysStat),
 		trap(sysAccess, equals(1, unix.R_OK|unix.W_OK)),
 		trap(unix.SYS_FACCESSAT, byPath, equals(2, unix.R_OK|unix.W_OK)),
+
+		// These tell the tracer when to attach, and when to make way.
+		{unix.SYS_RT_SIGACTION, isNull(1), unix.SECCOMP_RET_ALLOW},
+		trap(unix.SYS_RT_SIGACTION),
+		trap(unix.SYS_PRCTL, equals(0, unix.PR_SET_DUMPABLE), equals(1, 0)),
+		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_TRACEME)),
+		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_ATTACH)),
+		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_SEIZE)),
 	}
 	for _, r := range reserved {
 		ours := within(0, r.first, r.end)
@@ -91,6 +109,23 @@ func rules(reserved []fdRange) []rule {
 		)
 	}
 	return slices.DeleteFunc(all, func(r rule) bool { return r.call < 0 })
+}
+
+// isTrapped reports whether the filter for rules traps a call.
+func isTrapped(rules []rule, n *notification) bool {
+	fails := func(t test) bool {
+		word := uint32(n.args[t.word/2]>>(32*(t.word%2))) & t.mask
+		switch t.is {
+		case bpf.JumpGreaterOrEqual:
+			return word < t.value
+		case bpf.JumpLessThan:
+			return word >= t.value
+		default:
+			return word != t.value
+		}
+	}
+	i := slices.IndexFunc(rules, func(r rule) bool { return r.call == n.call && !slices.ContainsFunc(r.tests, fails) })
+	return i >= 0 && rules[i].verdict == unix.SECCOMP_RET_USER_NOTIF
 }
 
 // These are offsets in struct seccomp_data, the filter's input.
@@ -108,7 +143,7 @@ func compile(rules []rule) []unix.SockFilter {
 		block := []bpf.Instruction{bpf.RetConstant{Val: r.verdict}}
 		for _, t := range slices.Backward(r.tests) {
 			block = append([]bpf.Instruction{
-				bpf.LoadAbsolute{Off: uint32(argumentsOffset + 8*t.argument), Size: 4},
+				bpf.LoadAbsolute{Off: uint32(argumentsOffset + 4*t.word), Size: 4},
 				bpf.ALUOpConstant{Op: bpf.ALUOpAnd, Val: t.mask},
 				bpf.JumpIf{Cond: t.is, Val: t.value, SkipFalse: uint8(len(block))},
 			}, block...)

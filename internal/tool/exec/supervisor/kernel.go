@@ -110,3 +110,10 @@ func restoreDefault(signal unix.Signal) {
 	const maskLen = 8
 	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(signal), uintptr(unsafe.Pointer(&action)), 0, maskLen, 0, 0)
 }
+
+func ptrace(request, thread int, data uintptr) error {
+	if _, _, errno := unix.Syscall6(unix.SYS_PTRACE, uintptr(request), uintptr(thread), 0, data, 0, 0); errno != 0 {
+		return errno
+	}
+	return nil
+}

@@ -92,9 +92,13 @@ func Run(cfg Config, env []string) (unix.WaitStatus, error) {
 	if err := checkHost(); err != nil {
 		return 0, err
 	}
-	s := &supervisor{Config: cfg, files: files{open: make(map[inode]*file)}, memories: memories{byPID: make(map[int]*memory)}}
+	s := &supervisor{
+		Config: cfg, files: files{open: make(map[inode]*file)}, memories: memories{byPID: make(map[int]*memory)},
+		tracer: newTracer(), debuggers: debuggers{of: make(map[int]int)},
+	}
 	limit := inheritedLimit()
 	s.reserved, _ = reservedFDs(limit) // checkHost has already checked for an error
+	s.rules = rules(s.reserved)
 	for _, d := range cfg.Devices {
 		_, err := os.Stat(filepath.Dir(d.Path))
 		s.hasRealDevices = s.hasRealDevices || err == nil
@@ -152,10 +156,10 @@ func (s *supervisor) await(first int, signals <-chan os.Signal) (result unix.Wai
 		switch pid, err := unix.Wait4(-1, &status, unix.WNOHANG|unix.WALL, nil); {
 		case errors.Is(err, unix.ECHILD):
 			return result
-		case pid == first:
-			result, first, notice = status, -2, time.After(lingerNotice)
-			continue
 		case pid != 0:
+			if s.changed(pid, status); pid == first && !status.Stopped() {
+				result, first, notice = status, -2, time.After(lingerNotice)
+			}
 			continue
 		}
 		select {
@@ -198,8 +202,7 @@ func foregroundGroup() int {
 func children() (pids []int) {
 	names, _ := filepath.Glob("/proc/[0-9]*/status") // the pattern is valid
 	for _, name := range names {
-		text, _ := os.ReadFile(name) // it may have ended
-		if status := report(text); status.number("PPid", 10) == uint64(os.Getpid()) {
+		if status := readReport(name); status.number("PPid", 10) == uint64(os.Getpid()) {
 			pids = append(pids, int(status.number("Pid", 10)))
 		}
 	}

@@ -47,6 +47,13 @@ type supervisor struct {
 	files    files
 	memories memories
 
+	rules     []rule
+	tracer    *tracer
+	debuggers debuggers
+
+	// interrupted holds each traced thread whose latest call was waiting for an event when a signal ended it.
+	interrupted sync.Map
+
 	hasRealDevices bool
 	warnOnce       sync.Once
 }
@@ -69,6 +76,10 @@ func (s *supervisor) serve() {
 var errUnrelated = errors.New("the call is not about a device")
 
 func (c *call) answer() response {
+	c.interrupted.Delete(c.thread)
+	if c.debuggers.hasLeft(int(c.thread)) {
+		c.trace()
+	}
 	value, err := c.dispatch()
 	switch {
 	case err == nil:
@@ -106,6 +117,15 @@ func (c *call) dispatch() (value int, err error) {
 		return c.duplicate(c.fd(), 0, false)
 	case unix.SYS_FCNTL:
 		return c.duplicate(c.fd(), uint32(a[2]), uint32(a[1]) == unix.F_DUPFD_CLOEXEC)
+	case unix.SYS_RT_SIGACTION:
+		return 0, c.sigaction(unix.Signal(int32(a[0])), pointer(a[1]))
+	case unix.SYS_PRCTL:
+		c.trace() // once the process is not dumpable, we can neither see its handlers nor attach
+	case unix.SYS_PTRACE:
+		if a[0] == unix.PTRACE_TRACEME {
+			return 0, c.traceMe()
+		}
+		return 0, c.attach(int(int32(a[1])))
 	}
 	return 0, errUnrelated
 }
