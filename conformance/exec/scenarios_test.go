@@ -15,6 +15,9 @@ func runScenarios(t *testing.T, program string) {
 		unread_events undumpable untidy_exit early_post inline_data`) {
 		t.Run(name, func(t *testing.T) { want(t, "ulimit -n 1024; roce exec -- "+program+" "+name, 0) })
 	}
+	t.Run("unmapped", func(t *testing.T) {
+		want(t, "roce exec --log -- "+program+" unmapped", 0, "has unmapped or freed memory in the 8 bytes at")
+	})
 	t.Run("mistakes", func(t *testing.T) {
 		want(t, "roce exec --log -- "+program+" mistakes", 0, "RC needs MIN_RNR_TIMER in attr_mask", "sends need RTS", "a work request has failed")
 	})

@@ -15,6 +15,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
+#include <sys/shm.h>
 #include <sys/stat.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -43,6 +44,13 @@ struct rig {
 
 static void *map(void) { return mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
 
+static void to_init(struct rig *r)
+{
+	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = all_rights | FLUSH_GLOBAL};
+	int mask = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+	WANT(!ibv_modify_qp(r->qp, &attr, mask) && !ibv_modify_qp(r->peer, &attr, mask));
+}
+
 static struct rig in_init(void)
 {
 	struct rig r;
@@ -64,9 +72,7 @@ static struct rig in_init(void)
 	init.send_ops_flags |= IBV_QP_EX_WITH_FLUSH | IBV_QP_EX_WITH_ATOMIC_WRITE;
 #endif
 	WANT((r.qp = ibv_create_qp_ex(r.context, &init)) && (r.peer = ibv_create_qp_ex(r.context, &init)));
-	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = all_rights | FLUSH_GLOBAL};
-	int mask = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
-	WANT(!ibv_modify_qp(r.qp, &attr, mask) && !ibv_modify_qp(r.peer, &attr, mask));
+	to_init(&r);
 	return r;
 }
 
@@ -87,11 +93,16 @@ static void to_rts(struct ibv_qp *qp)
 	WANT(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
 }
 
+static void join_up(struct rig *r)
+{
+	WANT(!to_rtr(r->qp, r->peer, 0) && !to_rtr(r->peer, r->qp, 0));
+	to_rts(r->qp);
+}
+
 static struct rig connected(void)
 {
 	struct rig r = in_init();
-	WANT(!to_rtr(r.qp, r.peer, 0) && !to_rtr(r.peer, r.qp, 0));
-	to_rts(r.qp);
+	join_up(&r);
 	return r;
 }
 
@@ -431,6 +442,128 @@ static void bad_addresses(void)
 	WANT(write_all(&s, s.to->rkey) == IBV_WC_LOC_PROT_ERR);
 }
 
+enum { RW = PROT_READ | PROT_WRITE, PRIVATE = MAP_PRIVATE | MAP_ANONYMOUS, SHARED = MAP_SHARED | MAP_ANONYMOUS, HALF = SIZE / 2 };
+
+static struct ibv_mr *enrol(struct rig *r, void *at)
+{
+	struct ibv_mr *mr = ibv_reg_mr(r->pd, at, SIZE, all_rights);
+	WANT(mr);
+	return mr;
+}
+
+// Reports whether a request works on the first 8 bytes of a half of a region, which is at the peer or local.
+static int reaches(struct rig *r, enum ibv_wr_opcode op, struct ibv_mr *mr, int half, int is_local)
+{
+	struct ibv_mr *local = is_local ? mr : r->from, *remote = is_local ? r->to : mr;
+	struct ibv_sge sge = {(uintptr_t)local->addr + half * HALF, 8, local->lkey};
+	struct ibv_send_wr *bad, wr = {.opcode = op, .sg_list = &sge, .num_sge = 1, .wr.rdma = {(uintptr_t)remote->addr + half * HALF, remote->rkey}};
+	WANT(!ibv_post_send(r->qp, &wr, &bad));
+	enum ibv_wc_status status = next_status(r);
+	if (status == IBV_WC_SUCCESS)
+		return 1;
+	WANT(status == (is_local ? IBV_WC_LOC_PROT_ERR : IBV_WC_REM_OP_ERR));
+	struct ibv_qp_attr reset = {.qp_state = IBV_QPS_RESET};
+	WANT(!ibv_modify_qp(r->qp, &reset, IBV_QP_STATE) && !ibv_modify_qp(r->peer, &reset, IBV_QP_STATE));
+	to_init(r);
+	join_up(r);
+	return 0;
+}
+
+// Each half of a region either has new pages, which the device must leave alone, or still works.
+static void want_halves(int line, struct rig *r, struct ibv_mr *mr, int first, int second)
+{
+	for (int half = 0; half < 2; half++) {
+		int works = half ? second : first;
+		char *at = (char *)mr->addr + half * HALF;
+		for (int way = 0; way < 4; way++) {
+			if (reaches(r, way & 1 ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, mr, half, way & 2) != works || !*at != !works) {
+				fprintf(stderr, "line %d: half %d is wrong in way %d\n", line, half, way);
+				exit(1);
+			}
+		}
+	}
+	WANT(!ibv_dereg_mr(mr));
+}
+
+#define WANT_HALVES(first, second) want_halves(__LINE__, &r, mr, first, second)
+
+static int refill(char *at, size_t length, int rights) { return mmap(at, length, rights, PRIVATE | MAP_FIXED_NOREPLACE, -1, 0) == at; }
+
+static void *unmap_first_half(void *at) { return munmap(at, HALF) ? NULL : at; }
+
+static void unmapped(void)
+{
+	struct rig r = connected();
+	struct ibv_mr *mr;
+	char *at;
+	pthread_t thread;
+
+	mr = enrol(&r, at = map());
+	WANT(!munmap(at, SIZE) && refill(at, SIZE, PROT_READ));
+	WANT_HALVES(0, 0);
+
+	mr = enrol(&r, at = map());
+	WANT(!pthread_create(&thread, NULL, unmap_first_half, at) && !pthread_join(thread, NULL) && refill(at, HALF, RW));
+	WANT_HALVES(0, 1);
+
+	mr = enrol(&r, at = map());
+	WANT(mmap(at + HALF, HALF, RW, PRIVATE | MAP_FIXED, -1, 0) == at + HALF);
+	struct ibv_mr *again = enrol(&r, at);
+	WANT_HALVES(1, 0);
+	mr = again;
+	WANT_HALVES(1, 1);
+
+	// These calls fail, are another process's, or leave the pages where they are.
+	mr = enrol(&r, at = map());
+	WANT(munmap(at + 1, SIZE) && munmap(at, -(size_t)SIZE) && madvise(at, SIZE, MADV_REMOVE));
+	WANT(mremap(at, HALF, SIZE, 0) == MAP_FAILED && !mprotect(at, SIZE, PROT_READ));
+	pid_t child = fork();
+	if (child == 0)
+		exit(munmap(at, SIZE));
+	await_exit(child);
+	WANT(reaches(&r, IBV_WR_RDMA_READ, mr, 0, 0) && !mprotect(at, SIZE, RW));
+	memset(r.from->addr, 1, SIZE);
+	WANT_HALVES(1, 1);
+
+	mr = enrol(&r, at = map());
+	WANT(mremap(at, SIZE, HALF, 0) == at && mremap(at, HALF, SIZE, MREMAP_MAYMOVE) == at);
+	WANT_HALVES(1, 0);
+
+	mr = enrol(&r, at = map());
+	WANT(mremap(at, HALF, 2 * SIZE, MREMAP_MAYMOVE) != MAP_FAILED && refill(at, HALF, RW));
+	WANT_HALVES(0, 1);
+
+	mr = enrol(&r, at = map());
+	WANT(mremap(at, HALF, HALF, MREMAP_MAYMOVE | MREMAP_FIXED, at + HALF) == at + HALF && refill(at, HALF, RW));
+	WANT_HALVES(0, 0);
+
+	mr = enrol(&r, at = map());
+	WANT(mremap(at, HALF, HALF, MREMAP_MAYMOVE | MREMAP_DONTUNMAP, NULL) != MAP_FAILED);
+	WANT_HALVES(0, 1);
+
+	mr = enrol(&r, at = map());
+	WANT(!madvise(at, HALF, MADV_DONTNEED));
+	WANT_HALVES(0, 1);
+
+	mr = enrol(&r, at = mmap(NULL, SIZE, RW, SHARED, -1, 0));
+	WANT(!madvise(at, SIZE, MADV_DONTNEED) && !madvise(at + HALF, HALF, MADV_REMOVE));
+	WANT_HALVES(1, 0);
+
+	int segment = shmget(IPC_PRIVATE, HALF, 0600);
+	mr = enrol(&r, at = map());
+	WANT(shmat(segment, at, SHM_REMAP) == at && !shmctl(segment, IPC_RMID, NULL));
+	WANT_HALVES(0, 1);
+
+	mr = enrol(&r, at);
+	WANT(!shmdt(at) && refill(at, HALF, RW));
+	WANT_HALVES(0, 1);
+
+	sbrk(-(uintptr_t)sbrk(0) % getpagesize());
+	mr = enrol(&r, at = sbrk(SIZE));
+	WANT(sbrk(SIZE) == at + SIZE && !brk(at + HALF) && !brk(at + SIZE));
+	WANT_HALVES(1, 0);
+}
+
 static void late_receive(void)
 {
 	struct rig r = connected();
@@ -534,7 +667,7 @@ static const struct {
 	SCENARIO(shared_handler), SCENARIO(undumpable_signals), SCENARIO(blocked_calls), SCENARIO(ignored_signals),
 	SCENARIO(job_control), SCENARIO(debuggers), SCENARIO(interrupted_wait), SCENARIO(killed), SCENARIO(replaced),
 	SCENARIO(bad_addresses), SCENARIO(late_receive), SCENARIO(unread_events), SCENARIO(mistakes), SCENARIO(undumpable),
-	SCENARIO(untidy_exit), SCENARIO(early_post), SCENARIO(inline_data),
+	SCENARIO(untidy_exit), SCENARIO(early_post), SCENARIO(inline_data), SCENARIO(unmapped),
 #ifdef WITH_FLUSH
 	SCENARIO(flush),
 #endif

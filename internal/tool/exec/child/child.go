@@ -30,7 +30,7 @@ type Caller interface {
 	Read(p []byte, from abi.Address) error
 	Write(p []byte, to abi.Address) error
 
-	// Memory returns the caller's address space for use after the call. It fails unless the range is mapped
+	// Memory returns a range of the caller's memory for use after the call. It fails unless the range is mapped
 	// and, if writable is set, can be written. The result must be closed.
 	Memory(start abi.Address, length uint64, writable bool) (Memory, error)
 
@@ -46,8 +46,8 @@ type Caller interface {
 	Wait(ready <-chan struct{}) error
 }
 
-// Memory is the address space of one process. Once that process has ended or run another program,
-// every access fails. It is safe for concurrent use.
+// Memory is a range of one process's memory. An access fails if the process has since unmapped any of those
+// bytes, has ended, or has run another program. It is safe for concurrent use.
 type Memory interface {
 	Read(p []byte, from abi.Address) error
 	Write(p []byte, to abi.Address) error

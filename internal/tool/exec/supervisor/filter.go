@@ -75,6 +75,7 @@ func rules(reserved []fdRange) []rule {
 	cwd := int32(unix.AT_FDCWD)
 	byPath := equals(0, uint32(cwd))
 	const writing = unix.O_ACCMODE | unix.O_CREAT | unix.O_TRUNC | unix.O_PATH
+	const shmRemap = 0o40000
 	all := []rule{
 		// When RDMA netlink is refused, the libraries fall back on sysfs, where we hide the real devices.
 		{unix.SYS_SOCKET, []test{equals(0, unix.AF_NETLINK), equals(2, unix.NETLINK_RDMA)}, unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT)},
@@ -88,6 +89,20 @@ func rules(reserved []fdRange) []rule {
 		trap(sysStat),
 		trap(sysAccess, equals(1, unix.R_OK|unix.W_OK)),
 		trap(unix.SYS_FACCESSAT, byPath, equals(2, unix.R_OK|unix.W_OK)),
+
+		// These can give up registered memory. Only the dynamic loader asks for MAP_DENYWRITE, and it maps over
+		// nothing but what it has just reserved.
+		trap(unix.SYS_MUNMAP),
+		trap(unix.SYS_MMAP, masked(3, unix.MAP_FIXED|unix.MAP_DENYWRITE, unix.MAP_FIXED)),
+		trap(unix.SYS_MREMAP),
+		trap(unix.SYS_REMAP_FILE_PAGES),
+		trap(unix.SYS_MADVISE, equals(2, unix.MADV_DONTNEED)),
+		trap(unix.SYS_MADVISE, equals(2, unix.MADV_DONTNEED_LOCKED)),
+		trap(unix.SYS_MADVISE, equals(2, unix.MADV_REMOVE)),
+		{unix.SYS_BRK, isNull(0), unix.SECCOMP_RET_ALLOW},
+		trap(unix.SYS_BRK),
+		trap(unix.SYS_SHMAT, masked(2, shmRemap, shmRemap)),
+		trap(unix.SYS_SHMDT),
 
 		// These tell the tracer when to attach, and when to make way.
 		{unix.SYS_RT_SIGACTION, isNull(1), unix.SECCOMP_RET_ALLOW},

@@ -117,6 +117,8 @@ func (c *call) dispatch() (value int, err error) {
 		return c.duplicate(c.fd(), 0, false)
 	case unix.SYS_FCNTL:
 		return c.duplicate(c.fd(), uint32(a[2]), uint32(a[1]) == unix.F_DUPFD_CLOEXEC)
+	case unix.SYS_MUNMAP, unix.SYS_MMAP, unix.SYS_MREMAP, unix.SYS_REMAP_FILE_PAGES, unix.SYS_MADVISE, unix.SYS_BRK, unix.SYS_SHMAT, unix.SYS_SHMDT:
+		c.unmap()
 	case unix.SYS_RT_SIGACTION:
 		return 0, c.sigaction(unix.Signal(int32(a[0])), pointer(a[1]))
 	case unix.SYS_PRCTL:
