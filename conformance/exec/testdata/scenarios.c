@@ -639,6 +639,16 @@ static void inline_data(void)
 	WANT(!ibv_wr_complete(qp) && next_status(&r) == IBV_WC_SUCCESS && !memcmp(r.to->addr, "8 bytes!", 9));
 }
 
+// The supervisor cannot see these verbs, so they must fail.
+static void stray_descriptor(void)
+{
+	struct rig r = connected();
+	int original = r.context->cmd_fd;
+	WANT((r.context->cmd_fd = dup2(original, 100)) == 100 && !ibv_alloc_pd(r.context) && errno == EINVAL);
+	r.context->cmd_fd = original;
+	WANT(!prctl(PR_SET_DUMPABLE, 0) && ibv_req_notify_cq(r.cq, 0) == EINVAL);
+}
+
 // rdma-core has these calls from version 45.
 #ifdef WITH_FLUSH
 static void flush(void)
@@ -668,6 +678,7 @@ static const struct {
 	SCENARIO(job_control), SCENARIO(debuggers), SCENARIO(interrupted_wait), SCENARIO(killed), SCENARIO(replaced),
 	SCENARIO(bad_addresses), SCENARIO(late_receive), SCENARIO(unread_events), SCENARIO(mistakes), SCENARIO(undumpable),
 	SCENARIO(untidy_exit), SCENARIO(early_post), SCENARIO(inline_data), SCENARIO(unmapped),
+	SCENARIO(stray_descriptor),
 #ifdef WITH_FLUSH
 	SCENARIO(flush),
 #endif

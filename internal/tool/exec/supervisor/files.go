@@ -5,6 +5,8 @@ package supervisor
 import (
 	"errors"
 	"fmt"
+	"io"
+	"math"
 	"os"
 	"strconv"
 	"sync"
@@ -138,6 +140,9 @@ func (c *call) share(original *os.File, f *file, least uint32, closeOnExec bool)
 	if err := unix.Flock(int(opening.Fd()), unix.LOCK_SH|unix.LOCK_NB); err != nil {
 		return 0, err
 	}
+	// A write that the filter misses must fail, and not pass for a command that was carried out. No write fits
+	// at the greatest offset. A pipe has no offset, but is open only for reading.
+	_, _ = opening.Seek(math.MaxInt64, io.SeekStart)
 	if f.device == nil {
 		return c.listener.add(c.id, opening, -1, closeOnExec)
 	}

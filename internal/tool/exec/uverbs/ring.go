@@ -26,9 +26,7 @@ func newArena(bytes *quota) (*arena, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("memfd_create", err)
 	}
-	// A write that the supervisor does not trap lands at the start of the file, so the first page holds no
-	// ring.
-	a := &arena{file: os.NewFile(uintptr(fd), "uverbs"), quota: bytes, end: int64(os.Getpagesize()), free: make(map[int][]int64)}
+	a := &arena{file: os.NewFile(uintptr(fd), "uverbs"), quota: bytes, free: make(map[int][]int64)}
 
 	// Forbid shrinking. If the program could shorten the file, our next access to a ring would raise SIGBUS.
 	if _, err := unix.FcntlInt(a.file.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL); err != nil {
