@@ -29,10 +29,10 @@ func NewPipe() (*Pipe, error) {
 	return p, nil
 }
 
-// Put adds a short record, and reports whether there was room.
-func (p *Pipe) Put(record []byte) bool {
-	n, _ := unix.Write(p.sink, record)
-	return n == len(record)
+// Put adds records, and reports whether there was room.
+func (p *Pipe) Put(records []byte) bool {
+	n, _ := unix.Write(p.sink, records)
+	return n == len(records)
 }
 
 // Drain takes back all that the program has not read.

@@ -32,6 +32,8 @@ type completionQueue struct {
 	channel *eventPipe // or nil
 	users   int
 
+	eventsRead uint32 // from its channel, once it is destroyed
+
 	mu         sync.Mutex // guards what follows, and is taken within steps
 	ring       *ring
 	armed      arming
@@ -114,13 +116,14 @@ func (c *context) destroyCQ(_ child.Caller, in *abi.Object) (out abi.DestroyedCQ
 	if err != nil {
 		return out, err
 	}
-	return abi.DestroyedCQ{CompEvents: cq.channel.withdraw(cq.tag), AsyncEvents: c.events.withdraw(cq.tag)}, nil
+	return abi.DestroyedCQ{CompEvents: cq.eventsRead, AsyncEvents: c.events.withdraw(cq.tag)}, nil
 }
 
 func (cq *completionQueue) destroy() error {
 	if cq.users > 0 {
 		return child.Refuse(syscall.EBUSY, "%d queues still report to the CQ", cq.users)
 	}
+	cq.eventsRead = cq.channel.withdraw(cq.tag) // the channel may outlive the context
 	cq.ring.close()
 	cq.context.cqs.giveBack(1)
 	return nil

@@ -12,12 +12,8 @@ import (
 	"github.com/goroce/roce/internal/tool/exec/child"
 )
 
-const (
-	// Events that find the pipe full wait in a backlog of up to maxBacklog bytes, and are offered again after
-	// retryPause. The backlog has room for four events for each of maxQueuePairs.
-	maxBacklog = 1 << 20
-	retryPause = 10 * time.Millisecond
-)
+// retryPause is how long events that find the pipe full wait before they are offered again.
+const retryPause = 10 * time.Millisecond
 
 // An eventPipe carries events to the program. It is either a completion channel, which announces new
 // completions in CQs, or a context's descriptor for asynchronous events such as errors. It implements
@@ -25,11 +21,15 @@ const (
 type eventPipe struct {
 	recordLen int
 
-	mu       sync.Mutex
-	pipe     *child.Pipe // nil once it is released
-	backlog  []byte
+	mu     sync.Mutex
+	pipe   *child.Pipe        // nil once it is released
+	raised map[abi.Tag]uint32 // the number of events for each object
+
+	// The backlog has each event that waits for room only once, and owed says how often to deliver it. So its
+	// length depends on the number of objects, and not on how long the program leaves the pipe unread.
+	backlog  []abi.AsyncEvent
+	owed     map[abi.AsyncEvent]uint32
 	retrying bool
-	raised   map[abi.Tag]uint32 // the number of events for each object
 }
 
 func openEventPipe(caller child.Caller, recordLen int) (_ *eventPipe, fd int, err error) {
@@ -37,7 +37,7 @@ func openEventPipe(caller child.Caller, recordLen int) (_ *eventPipe, fd int, er
 	if err != nil {
 		return nil, 0, err
 	}
-	p := &eventPipe{recordLen: recordLen, pipe: pipe, raised: make(map[abi.Tag]uint32)}
+	p := &eventPipe{recordLen: recordLen, pipe: pipe, raised: make(map[abi.Tag]uint32), owed: make(map[abi.AsyncEvent]uint32)}
 	if fd, err = caller.Give(pipe.Source, p); err != nil {
 		pipe.Close()
 		return nil, 0, err
@@ -57,16 +57,25 @@ func (p *eventPipe) Release() {
 func (p *eventPipe) put(e abi.AsyncEvent) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.pipe != nil && len(p.backlog) < maxBacklog {
-		p.raised[e.Tag]++
-		p.backlog = append(p.backlog, abi.Bytes(&e)[:p.recordLen]...)
-		p.flush()
+	if p.pipe == nil {
+		return
 	}
+	p.raised[e.Tag]++
+	if p.owed[e]++; p.owed[e] == 1 {
+		p.backlog = append(p.backlog, e)
+	}
+	p.flush()
 }
 
 func (p *eventPipe) flush() {
-	for len(p.backlog) > 0 && p.pipe.Put(p.backlog[:p.recordLen]) {
-		p.backlog = p.backlog[p.recordLen:]
+	for len(p.backlog) > 0 && p.pipe.Put(abi.Bytes(&p.backlog[0])[:p.recordLen]) {
+		e := p.backlog[0]
+		p.backlog = p.backlog[1:]
+		if p.owed[e]--; p.owed[e] > 0 {
+			p.backlog = append(p.backlog, e) // taking turns keeps a port's ups and downs alternating
+		} else {
+			delete(p.owed, e)
+		}
 	}
 	if len(p.backlog) > 0 && !p.retrying {
 		p.retrying = true
@@ -91,15 +100,23 @@ func (p *eventPipe) withdraw(about abi.Tag) (read uint32) {
 	if delete(p.raised, about); read == 0 || p.pipe == nil {
 		return read
 	}
-	unread := slices.Concat(p.pipe.Drain(), p.backlog)
-	p.backlog = nil
+	p.backlog = slices.DeleteFunc(p.backlog, func(e abi.AsyncEvent) bool {
+		if e.Tag == about {
+			read -= p.owed[e]
+			delete(p.owed, e)
+		}
+		return e.Tag == about
+	})
+	unread := p.pipe.Drain()
+	kept := unread[:0]
 	for record := range slices.Chunk(unread[len(unread)%p.recordLen:], p.recordLen) { // the program may have read half of one
 		if tag, _ := abi.Read[abi.Tag](record); tag != about {
-			p.backlog = append(p.backlog, record...)
+			kept = append(kept, record...)
 		} else if read > 0 {
 			read--
 		}
 	}
+	p.pipe.Put(kept) // they have just come out, so they fit
 	p.flush()
 	return read
 }
