@@ -93,11 +93,12 @@ func (q RingQP) Address(route engine.Route, qpn packet.QPN, qkey packet.QKey) Ad
 	return AddressHandle{eng: q.eng, route: route, qpn: qpn, qkey: qkey}
 }
 
-// Draining reports whether the queue pair is in SQD, and has yet to finish what it had started.
-func (q RingQP) Draining() bool {
+// Progress returns the first PSN that the queue pair has not sent, and the one that it expects next.
+// It also reports whether the queue pair is in SQD, and has yet to finish what it had started.
+func (q RingQP) Progress() (send, receive packet.PSN, draining bool) {
 	q.task.Borrow()
 	defer q.task.Return()
-	return q.m.req.draining
+	return q.m.req.psnOf(q.m.req.high), q.m.resp.psn, q.m.req.draining
 }
 
 // takeFrom moves the oldest receive of the rings into w, if there is one.

@@ -649,6 +649,16 @@ static void stray_descriptor(void)
 	WANT(!prctl(PR_SET_DUMPABLE, 0) && ibv_req_notify_cq(r.cq, 0) == EINVAL);
 }
 
+static void current_psns(void)
+{
+	struct rig r = connected();
+	struct ibv_qp_attr attr;
+	struct ibv_qp_init_attr init;
+	WANT(write_all(&r, r.to->rkey) == IBV_WC_SUCCESS);
+	WANT(!ibv_query_qp(r.qp, &attr, IBV_QP_SQ_PSN | IBV_QP_RQ_PSN, &init) && attr.sq_psn == SIZE / 1024 && attr.rq_psn == 0);
+	WANT(!ibv_query_qp(r.peer, &attr, IBV_QP_SQ_PSN | IBV_QP_RQ_PSN, &init) && attr.sq_psn == 0 && attr.rq_psn == SIZE / 1024);
+}
+
 // rdma-core has these calls from version 45.
 #ifdef WITH_FLUSH
 static void flush(void)
@@ -679,6 +689,7 @@ static const struct {
 	SCENARIO(bad_addresses), SCENARIO(late_receive), SCENARIO(unread_events), SCENARIO(mistakes), SCENARIO(undumpable),
 	SCENARIO(untidy_exit), SCENARIO(early_post), SCENARIO(inline_data), SCENARIO(unmapped),
 	SCENARIO(stray_descriptor),
+	SCENARIO(current_psns),
 #ifdef WITH_FLUSH
 	SCENARIO(flush),
 #endif

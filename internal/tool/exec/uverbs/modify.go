@@ -198,9 +198,17 @@ func (c *context) queryQP(_ child.Caller, in *abi.Object) (out abi.QueriedQP, _ 
 		return out, err
 	}
 	out = q.shown
-	out.State = uint8(q.State())
-	if out.CurState = out.State; q.Draining() {
+	state := q.State()
+	out.State, out.CurState = uint8(state), uint8(state)
+	send, receive, draining := q.Progress()
+	if draining {
 		out.Draining = 1
+	}
+	if state >= qp.RTR {
+		out.RecvPSN = receive
+	}
+	if state >= qp.RTS {
+		out.SendPSN = send
 	}
 	return out, nil
 }
