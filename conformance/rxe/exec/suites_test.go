@@ -1,9 +1,11 @@
 package exec
 
 import (
+	"flag"
 	"os"
 	"path/filepath"
 	"regexp"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -33,5 +35,17 @@ func TestOpenMPI(t *testing.T) {
 	printed := l.Nobody.Run(t, append([]string{l.Build(t, roceCommand), "exec", "--"}, strings.Fields(mpirun+job)...)...)
 	if n := strings.Count(printed, "has the right data"); n != 3 {
 		t.Errorf("%d of 3 ranks have the right data:\n%s", n, printed)
+	}
+}
+
+var modelSeeds = flag.Int("model.seeds", 20, "how many seeds TestModelOnRxe plays")
+
+// This checks the model by which conformance/exec judges roce exec.
+func TestModelOnRxe(t *testing.T) {
+	l := lab.Shared(t)
+	model := l.BuildC(t, "../../exec/testdata/model.c", "-libverbs")
+	const batch = 50 // as many as surely end within the lab's patience
+	for first := 1; first <= *modelSeeds; first += batch {
+		l.Guest.Run(t, model, strconv.Itoa(first), strconv.Itoa(min(batch, *modelSeeds+1-first)), "rxe")
 	}
 }
