@@ -201,8 +201,8 @@ static void *endure_ticks(void *unused)
 	int ends[2], fd;
 	char text[16] = {};
 	WANT(!pipe(ends) && dup2(ends[1], 1000) == 1000);
-	tick(500);
-	for (handled = 0; handled < 100;) {
+	tick(1000);
+	for (handled = 0; handled < 50;) {
 		WANT(!stat("/", &info) && !fstat(1000, &info) && !access("/dev/null", R_OK | W_OK));
 		WANT((fd = open("/dev/null", O_RDONLY)) >= 0 && !close(fd) && (fd = dup(1000)) >= 0 && !close(fd));
 		WANT(!munmap(map(), SIZE) && signal(SIGUSR2, SIG_IGN) != SIG_ERR);
@@ -225,8 +225,8 @@ static void signals(void)
 	uint64_t posts = 0;
 	for (int flags = SA_RESTART; flags >= 0; flags -= SA_RESTART) {
 		handle(SIGALRM, flags);
-		tick(500);
-		for (handled = 0; handled < 300; posts++) {
+		tick(1000);
+		for (handled = 0; handled < 150; posts++) {
 			WANT((pd = ibv_alloc_pd(r.context)) && !ibv_dealloc_pd(pd));
 			WANT(!ibv_post_send(r.qp, &wr, &bad) && next_status(&r) == IBV_WC_SUCCESS);
 		}

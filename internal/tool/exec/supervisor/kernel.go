@@ -103,12 +103,13 @@ func (l listener) add(id uint64, file *os.File, fd int, closeOnExec bool) (int, 
 	}
 }
 
+const signalSetLen = 8
+
 // restoreDefault restores a signal's default action. The Go runtime's handler would print a stack trace for
 // some signals.
 func restoreDefault(signal unix.Signal) {
 	var action [4]uint64 // all zero is SIG_DFL
-	const maskLen = 8
-	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(signal), uintptr(unsafe.Pointer(&action)), 0, maskLen, 0, 0)
+	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(signal), uintptr(unsafe.Pointer(&action)), 0, signalSetLen, 0, 0)
 }
 
 func ptrace(request, thread int, data uintptr) error {
@@ -116,4 +117,9 @@ func ptrace(request, thread int, data uintptr) error {
 		return errno
 	}
 	return nil
+}
+
+// awaitSignal waits for a signal of a set that the thread has blocked. It may return sooner.
+func awaitSignal(set *unix.Sigset_t) {
+	_, _, _ = unix.Syscall6(unix.SYS_RT_SIGTIMEDWAIT, uintptr(unsafe.Pointer(set)), 0, 0, signalSetLen, 0, 0)
 }

@@ -65,5 +65,5 @@ func blockIgnored(thread int, repeated int32) resumption {
 }
 
 func setBlocked(thread int, set signalSet) {
-	_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_SETSIGMASK, uintptr(thread), unsafe.Sizeof(set), uintptr(unsafe.Pointer(&set)), 0, 0)
+	_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_SETSIGMASK, uintptr(thread), signalSetLen, uintptr(unsafe.Pointer(&set)), 0, 0)
 }

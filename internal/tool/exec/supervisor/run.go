@@ -11,6 +11,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -94,7 +95,7 @@ func Run(cfg Config, env []string) (unix.WaitStatus, error) {
 	}
 	s := &supervisor{
 		Config: cfg, files: files{open: make(map[inode]*file)}, memories: memories{byPID: make(map[int]*memory)},
-		tracer: newTracer(), debuggers: debuggers{of: make(map[int]int)},
+		tracer: tracer{atStep: make(map[int]func() resumption)}, debuggers: debuggers{of: make(map[int]int)},
 	}
 	limit := inheritedLimit()
 	s.reserved, _ = reservedFDs(limit) // checkHost has already checked for an error
@@ -144,31 +145,52 @@ var forwarded = []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM
 // lingerNotice is how long other processes may outlive the program before the user is told why we still wait.
 const lingerNotice = 3 * time.Second
 
-// await reaps children and forwards signals until no child is left. One goroutine does both, so that no
-// signal goes to a PID that has been reaped and perhaps reused.
-func (s *supervisor) await(first int, signals <-chan os.Signal) (result unix.WaitStatus) {
-	ended := make(chan os.Signal, 1)
-	signal.Notify(ended, unix.SIGCHLD)
-	defer signal.Stop(ended)
-	var notice <-chan time.Time
-	for {
-		var status unix.WaitStatus
-		switch pid, err := unix.Wait4(-1, &status, unix.WNOHANG|unix.WALL, nil); {
-		case errors.Is(err, unix.ECHILD):
-			return result
-		case pid != 0:
-			if s.changed(pid, status); pid == first && !status.Stopped() {
-				result, first, notice = status, -2, time.After(lingerNotice)
+// await reaps children and forwards signals until no child is left.
+func (s *supervisor) await(first int, signals <-chan os.Signal) unix.WaitStatus {
+	var result unix.WaitStatus
+	var mu sync.Mutex // keeps a signal from going to a PID that has been reaped and perhaps reused
+	over := make(chan unix.WaitStatus, 1)
+	reap := func() {
+		mu.Lock()
+		defer mu.Unlock()
+		for {
+			var status unix.WaitStatus
+			pid, err := unix.Wait4(-1, &status, unix.WNOHANG|unix.WALL, nil)
+			if errors.Is(err, unix.ECHILD) && len(over) == 0 {
+				over <- result
 			}
-			continue
+			if pid <= 0 {
+				return
+			}
+			if s.changed(pid, status); pid == first && !status.Stopped() {
+				result, first = status, -1
+				time.AfterFunc(lingerNotice, s.noteLingering)
+			}
 		}
+	}
+	// We get the signals that come while the tracer is busy. It may then be attaching to a process that is in
+	// an exec, which waits until its other threads have been reaped.
+	changed := make(chan os.Signal, 1)
+	signal.Notify(changed, unix.SIGCHLD)
+	defer signal.Stop(changed)
+	go s.tracer.run(reap)
+	for {
 		select {
-		case <-ended:
-		case <-notice:
-			s.Warn(fmt.Sprintf("the command has ended, but left processes that still need their supervisor: %v", children()))
+		case status := <-over:
+			return status
+		case <-changed:
+			reap()
 		case sig := <-signals:
+			mu.Lock()
 			forward(sig.(unix.Signal), first)
+			mu.Unlock()
 		}
+	}
+}
+
+func (s *supervisor) noteLingering() {
+	if left := children(); len(left) > 0 {
+		s.Warn(fmt.Sprintf("the command has ended, but left processes that still need their supervisor: %v", left))
 	}
 }
 

@@ -48,7 +48,7 @@ type supervisor struct {
 	memories memories
 
 	rules     []rule
-	tracer    *tracer
+	tracer    tracer
 	debuggers debuggers
 
 	// interrupted holds each traced thread whose latest call was waiting for an event when a signal ended it.

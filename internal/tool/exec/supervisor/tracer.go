@@ -6,6 +6,7 @@ import (
 	"os"
 	"runtime"
 	"strconv"
+	"sync"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
@@ -22,34 +23,51 @@ import (
 
 // A tracer owns the thread that traces, since the kernel takes ptrace requests from that thread alone.
 type tracer struct {
-	jobs chan func()
-
 	// atStep holds what to do for a thread that was resumed for one step. Only jobs use it.
 	atStep map[int]func() resumption
+
+	mu     sync.Mutex // guards what follows
+	thread int
+	jobs   []func()
 }
 
 // A resumption says how a stopped thread goes on. If then is set, the thread is resumed with stepRequest, and
 // then is called at the stop that this brings about.
 type resumption struct{ then func() resumption }
 
-func newTracer() *tracer {
-	// Attaching waits for an exec in the same process, which waits until we have reaped its other threads. The
-	// reaper must therefore be able to queue their stops without waiting for the tracer.
-	const queued = 1 << 12
-	t := &tracer{jobs: make(chan func(), queued), atStep: make(map[int]func() resumption)}
-	go func() {
-		runtime.LockOSThread()
-		for job := range t.jobs {
+// run calls reap for each SIGCHLD that reaches its thread, and runs the jobs. It never returns.
+//
+// The kernel sends the SIGCHLD for a stop to this thread, if it is waiting. That is several times as quick as
+// the way through os/signal, and a program whose timer is quicker than its stops would never get on.
+func (t *tracer) run(reap func()) {
+	runtime.LockOSThread()
+	set := unix.Sigset_t{Val: [16]uint64{uint64(setOf(unix.SIGCHLD))}}
+	_ = unix.PthreadSigmask(unix.SIG_BLOCK, &set, nil) // cannot fail
+	for thread := unix.Gettid(); ; awaitSignal(&set) {
+		reap()
+		t.mu.Lock()
+		jobs := t.jobs
+		t.thread, t.jobs = thread, nil
+		t.mu.Unlock()
+		for _, job := range jobs {
 			job()
 		}
-	}()
-	return t
+	}
+}
+
+// add queues a job for the tracer's thread.
+func (t *tracer) add(job func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.jobs = append(t.jobs, job); t.thread != unix.Gettid() {
+		_ = unix.Tgkill(os.Getpid(), t.thread, unix.SIGCHLD) // it fails until run has begun
+	}
 }
 
 // do runs a job on the tracer's thread, and waits for it.
 func (t *tracer) do(job func()) {
 	done := make(chan struct{})
-	t.jobs <- func() { job(); close(done) }
+	t.add(func() { job(); close(done) })
 	<-done
 }
 
@@ -92,12 +110,14 @@ func (c *call) trace() {
 
 // changed takes the news that a child or a traced thread has stopped or ended.
 func (s *supervisor) changed(thread int, status unix.WaitStatus) {
-	s.tracer.jobs <- func() {
+	s.tracer.add(func() {
 		then := s.tracer.atStep[thread]
 		if delete(s.tracer.atStep, thread); status.Stopped() {
 			s.resume(thread, status, then)
+		} else {
+			s.interrupted.Delete(uint32(thread))
 		}
-	}
+	})
 }
 
 // resume lets a stopped thread go on as if it were not traced.
