@@ -3,15 +3,19 @@
 package exec
 
 import (
+	"fmt"
 	"os/exec"
+	"runtime"
 	"testing"
 )
 
 // dash's handler for SIGCHLD lacks SA_RESTART.
+const backgroundJobs = `sh -c 'for job in $(seq %d); do
+	: & for try in 0 1 2 3 4 5 6 7 8 9 0 1 2 3 4 5 6 7 8 9; do [ -f /etc/passwd ] || exit 1; done
+done'`
+
 func TestBackgroundJobsFailNoCall(t *testing.T) {
-	want(t, `roce exec -- sh -c 'for job in $(seq 300); do
-		: & for try in 0 1 2 3 4 5 6 7 8 9 0 1 2 3 4 5 6 7 8 9; do [ -f /etc/passwd ] || exit 1; done
-	done'`, 0)
+	want(t, "roce exec -- "+fmt.Sprintf(backgroundJobs, 300), 0)
 }
 
 // Tracing keeps debuggers outside the job from attaching, so a program that needs none must have none.
@@ -29,6 +33,9 @@ func TestStockTracersWork(t *testing.T) {
 	t.Run("strace", func(t *testing.T) {
 		needs(t, "strace")
 		want(t, "roce exec -- strace -f -e trace=kill "+traps, 0, "--- SIGUSR1", "caught 42")
+		if runtime.GOARCH == "amd64" {
+			want(t, "roce exec -- strace -f -o /dev/null "+fmt.Sprintf(backgroundJobs, 50), 0)
+		}
 	})
 	t.Run("gdb", func(t *testing.T) {
 		needs(t, "gdb")

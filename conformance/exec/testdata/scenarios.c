@@ -278,7 +278,7 @@ static void blocked_calls(void)
 	sprintf(name, "fifo.%d", getpid());
 	WANT(!mkfifo(name, 0600) && !pipe(ends) && dup2(ends[1], 1000) == 1000);
 	handle(SIGALRM, 0);
-	tick(2000);
+	tick(10000);
 	WANT(open(name, O_RDONLY) < 0 && errno == EINTR && !unlink(name));
 	WANT(read(ends[0], text, 16) < 0 && errno == EINTR);
 	int written = 0;
@@ -355,6 +355,10 @@ static void debuggers(void)
 	await_exit(child);
 	WANT(!stat("/", &(struct stat){}));
 	endure_ticks(NULL);
+	if ((child = fork()) == 0)
+		exit(ptrace(PTRACE_TRACEME, 0, 0, 0) || raise(SIGSTOP) || stat("/", &(struct stat){}) || endure_ticks(NULL));
+	WANT(waitpid(child, &status, 0) == child && WIFSTOPPED(status) && !ptrace(PTRACE_DETACH, child, 0, 0));
+	await_exit(child);
 }
 
 static atomic_int wait_result;

@@ -3,6 +3,7 @@
 package supervisor
 
 import (
+	"errors"
 	"maps"
 	"os"
 	"path/filepath"
@@ -17,15 +18,17 @@ import (
 // This file makes way for the program's own tracers, such as gdb, strace and LeakSanitizer. A thread can have
 // only one.
 
-// debuggers records which threads the program's tracers have asked for. We leave such a thread alone for as
-// long as its debugger lives.
+// debuggers records which threads the program's tracers have asked for. We leave such a thread alone until its
+// debugger detaches or ends, and trace it from its next trapped call on.
 type debuggers struct {
+	mended sync.Map // the debuggers whose next request to deliver a signal may go ahead
+
 	mu      sync.Mutex
-	of      map[int]int // the debugger's thread, by the thread that it asked for
+	of      map[int]int // the debugger's thread, or 0 once it has detached, by the thread that it asked for
 	sweepAt int
 }
 
-func exists(thread int) bool { return unix.Kill(thread, 0) != unix.ESRCH } //nolint:errorlint // Kill returns a bare Errno
+func exists(thread int) bool { return thread > 0 && !errors.Is(unix.Kill(thread, 0), unix.ESRCH) }
 
 func (d *debuggers) add(thread, debugger int) {
 	d.mu.Lock()
@@ -44,7 +47,7 @@ func (d *debuggers) wants(thread int) bool {
 	return asked && exists(debugger)
 }
 
-// hasLeft reports, once, that a thread's debugger has ended.
+// hasLeft reports, once, that a thread's debugger has detached or ended.
 func (d *debuggers) hasLeft(thread int) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -56,16 +59,34 @@ func (d *debuggers) hasLeft(thread int) bool {
 	return true
 }
 
-// interrupt makes a thread stop, if we trace it, and reports whether we do.
-func (t *tracer) interrupt(thread int) (traced bool) {
-	t.do(func() { traced = ptrace(unix.PTRACE_INTERRUPT, thread, 0) == nil })
+// interrupt makes a thread stop, if we trace it, and reports whether we do. The thread then goes on as how says.
+func (t *tracer) interrupt(thread int, how resumption) (traced bool) {
+	t.do(func() {
+		if traced = ptrace(unix.PTRACE_INTERRUPT, thread, 0) == nil; traced && how.then != nil {
+			t.atStep[thread] = how.then
+		}
+	})
 	return traced
+}
+
+// debug handles a call of ptrace.
+func (c *call) debug(request uint64, target int, sig unix.Signal) error {
+	switch request {
+	case unix.PTRACE_TRACEME:
+		return c.traceMe()
+	case unix.PTRACE_ATTACH, unix.PTRACE_SEIZE:
+		return c.attach(target)
+	case unix.PTRACE_DETACH:
+		c.debuggers.add(c.findThread(target), 0)
+		return errUnrelated
+	}
+	return c.deliver(target, sig)
 }
 
 // traceMe handles PTRACE_TRACEME. We can detach from the caller only once it has left this call.
 func (c *call) traceMe() error {
 	c.debuggers.add(int(c.thread), int(c.report("status").number("PPid", 10)))
-	if c.tracer.interrupt(int(c.thread)) {
+	if c.tracer.interrupt(int(c.thread), resumption{}) {
 		return errRestartAlways
 	}
 	return errUnrelated
@@ -78,7 +99,7 @@ func (c *call) attach(target int) error {
 	}
 	c.debuggers.add(target, int(c.thread))
 	// A zombie never stops, and the kernel lets nobody attach to it anyway.
-	for c.tracer.interrupt(target) && readReport(proc(target, "status")).state() != zombie {
+	for c.tracer.interrupt(target, resumption{}) && readReport(proc(target, "status")).state() != zombie {
 		if _, err := c.sleep(nil, time.Millisecond); err != nil {
 			return err
 		}

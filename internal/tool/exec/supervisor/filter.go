@@ -111,6 +111,11 @@ func rules(reserved []fdRange) []rule {
 		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_TRACEME)),
 		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_ATTACH)),
 		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_SEIZE)),
+		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_DETACH)),
+		{unix.SYS_PTRACE, isNull(3), unix.SECCOMP_RET_ALLOW}, // it delivers no signal
+		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_CONT)),
+		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_SYSCALL)),
+		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_SINGLESTEP)),
 	}
 	for _, r := range reserved {
 		ours := within(0, r.first, r.end)

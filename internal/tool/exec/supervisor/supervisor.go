@@ -124,10 +124,7 @@ func (c *call) dispatch() (value int, err error) {
 	case unix.SYS_PRCTL:
 		c.trace() // once the process is not dumpable, we can neither see its handlers nor attach
 	case unix.SYS_PTRACE:
-		if a[0] == unix.PTRACE_TRACEME {
-			return 0, c.traceMe()
-		}
-		return 0, c.attach(int(int32(a[1])))
+		return 0, c.debug(a[0], int(int32(a[1])), unix.Signal(uint8(a[3])))
 	}
 	return 0, errUnrelated
 }

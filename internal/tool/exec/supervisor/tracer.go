@@ -132,7 +132,7 @@ func (s *supervisor) resume(thread int, status unix.WaitStatus, then func() resu
 	if stepped {
 		how = then()
 	} else if how = s.restart(thread, sig); how.then == nil {
-		how.then = then // another signal has come before the step
+		how.then = then // this stop has come before the step
 	}
 	request := unix.PTRACE_CONT
 	switch {
