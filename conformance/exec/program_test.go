@@ -85,6 +85,8 @@ func (p *program) File(fd int) child.File {
 	return p.files[fd]
 }
 
+func (*program) MayRepeat() {}
+
 func (*program) Wait(<-chan struct{}) error { return syscall.EAGAIN }
 
 // exit closes all files, after which the device must hold nothing of the program.

@@ -41,6 +41,9 @@ type Caller interface {
 	// File returns what one of the caller's descriptors stands for, or nil.
 	File(fd int) File
 
+	// MayRepeat says that the command can be carried out twice without harm, which makes the answer quicker.
+	MayRepeat()
+
 	// Wait returns nil once ready is closed. It returns an error instead if the caller asked
 	// not to block, has a signal to handle, or has died.
 	Wait(ready <-chan struct{}) error

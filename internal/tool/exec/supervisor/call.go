@@ -19,8 +19,9 @@ type pointer = abi.Address
 type call struct {
 	*supervisor
 	notification
-	buffer   [longestCommand]byte
-	replaced bool // another goroutine has taken over serving, because this one had to wait
+	buffer    [longestCommand]byte
+	mayRepeat bool // the command can be carried out twice
+	replaced  bool // another goroutine has taken over serving, because this one had to wait
 }
 
 // fd returns the first argument as a descriptor.
@@ -58,6 +59,8 @@ func local(p []byte) []unix.Iovec { return []unix.Iovec{{Base: &p[0], Len: uint6
 func remote(at pointer, n int) []unix.RemoteIovec {
 	return []unix.RemoteIovec{{Base: uintptr(at), Len: n}}
 }
+
+func (c *call) MayRepeat() { c.mayRepeat = true }
 
 func (c *call) isNonblocking() bool {
 	return c.report(fmt.Sprint("fdinfo/", c.fd())).number("flags", 8)&unix.O_NONBLOCK != 0

@@ -3,6 +3,7 @@
 package supervisor
 
 import (
+	"math"
 	"os"
 	"unsafe"
 
@@ -79,6 +80,14 @@ func (l listener) respond(r response) { _ = control(l, unix.SECCOMP_IOCTL_NOTIF_
 // reused by another process.
 func (l listener) isWaiting(id uint64) bool {
 	return control(l, unix.SECCOMP_IOCTL_NOTIF_ID_VALID, &id) == nil
+}
+
+// settle returns once a signal can no longer make a notification's thread miss our response. A kernel without
+// commit cce436aafc2a repeats the call if the response comes just as a signal wakes the thread. Asking the
+// thread to add an impossible descriptor waits until it has run, and from then on it ignores signals.
+func (l listener) settle(id uint64) {
+	a := addition{id: id, flags: unix.SECCOMP_ADDFD_FLAG_SETFD, source: uint32(l), fd: math.MaxInt32}
+	_ = control(l, unix.SECCOMP_IOCTL_NOTIF_ADDFD, &a) // fails on purpose
 }
 
 // add installs a file in the thread's process as descriptor fd, or as the lowest free descriptor if fd is

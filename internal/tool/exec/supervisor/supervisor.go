@@ -142,5 +142,10 @@ func (c *call) write(fd int, from pointer, n int) (int, error) {
 	if err := c.Read(command, from); err != nil {
 		return 0, err
 	}
-	return n, f.Write(c, command)
+	c.mayRepeat = false
+	err := f.Write(c, command)
+	if !c.mayRepeat {
+		c.listener.settle(c.id)
+	}
+	return n, err
 }

@@ -20,7 +20,7 @@ type verb struct {
 	run     func(c *context, caller child.Caller, body []byte) (response []byte, _ error)
 
 	provider int  // how much of an extended response is the provider's part
-	shares   bool // it changes nothing that context.mu guards, so a read lock is enough
+	shares   bool // it changes nothing that context.mu guards, so a read lock is enough, and it may be repeated
 }
 
 func define[In, Out any](name string, f func(*context, child.Caller, *In) (Out, error)) verb {
@@ -126,6 +126,7 @@ func (c *context) carryOut(v *verb, h abi.Header, caller child.Caller, command [
 		return err
 	}
 	if v.shares {
+		caller.MayRepeat()
 		c.mu.RLock()
 		defer c.mu.RUnlock()
 	} else {
