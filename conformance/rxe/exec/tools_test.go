@@ -2,11 +2,13 @@ package exec
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -25,6 +27,8 @@ type tool struct {
 	success        string // which the client prints
 	reliable       bool   // all its packets are sent again if they are lost
 
+	races bool // its ends need testdata/order.c
+
 	// Settings without which the tool does not work on rxe itself. Our end never gets them.
 	onRxe string
 }
@@ -41,7 +45,8 @@ func rdmaCoreTools() []tool {
 		for _, kind := range []string{"rc", "uc", "ud -s 1000", "srq -q 2"} {
 			typ, flags, _ := strings.Cut(kind, " ")
 			line := fmt.Sprintf("ibv_%s_pingpong -g 1 -c -n 50 %s%s", typ, flags, events)
-			tools = append(tools, tool{server: line, client: line + " S", tcp: 18515, success: "50 iters in", reliable: typ == "rc" || typ == "srq"})
+			reliable := typ == "rc" || typ == "srq"
+			tools = append(tools, tool{server: line, client: line + " S", tcp: 18515, success: "50 iters in", reliable: reliable, races: reliable})
 		}
 	}
 	return tools
@@ -52,12 +57,12 @@ func otherTools() (tools []tool) {
 		byHand, byCM := name+" -F -n 50 -x 1", name+" -F -n 50 -R"
 		tools = append(tools,
 			tool{server: byHand, client: byHand + " S", tcp: 18515, success: " 50 ", reliable: true},
-			tool{server: byCM, client: byCM + " S", cm: 18515, success: " 50 ", reliable: true})
+			tool{server: byCM, client: byCM + " S", cm: 18515, success: " 50 ", reliable: true, races: true})
 	}
 	for _, flags := range []string{"-p verbs -e msg -S 65536", "-p verbs;ofi_rxm -e rdm -S 65536", "-p verbs -e dgram -S 1024"} {
-		line := "fi_pingpong -c -I 20 " + flags
+		line, reliable := "fi_pingpong -c -I 20 "+flags, !strings.Contains(flags, "dgram")
 		tools = append(tools, tool{
-			server: line, client: line + " S", tcp: 47592, success: "=20", reliable: !strings.Contains(flags, "dgram"),
+			server: line, client: line + " S", tcp: 47592, success: "=20", reliable: reliable, races: reliable,
 			onRxe: "FI_VERBS_GID_IDX=1 FI_UNIVERSE_SIZE=4",
 		})
 	}
@@ -92,7 +97,24 @@ func (e end) start(t *testing.T, tl tool, line string, server netip.Addr) *lab.P
 	return l.Nobody.Start(t, slices.Concat(exec, e.flags, []string{"--", "env"}, e.env, words)...)
 }
 
+// inOrder returns the tool with testdata/order.c at both ends.
+func (tl tool) inOrder(t *testing.T) tool {
+	l := lab.Shared(t)
+	newFile := func() string {
+		f, err := os.CreateTemp(l.Dir, "order")
+		check(t, errors.Join(err, f.Chmod(0o666), f.Close()))
+		return f.Name()
+	}
+	const form = "LD_PRELOAD=%s OURS=%s THEIRS=%s %s"
+	library, servers, clients := l.BuildC(t, "testdata/order.c", "-shared", "-fPIC"), newFile(), newFile()
+	tl.server, tl.client = fmt.Sprintf(form, library, servers, clients, tl.server), fmt.Sprintf(form, library, clients, servers, tl.client)
+	return tl
+}
+
 func (tl tool) run(t *testing.T, server, client end) error {
+	if tl.races {
+		tl = tl.inOrder(t)
+	}
 	serving := server.start(t, tl, tl.server, server.addr)
 	defer serving.Kill()
 	switch {
@@ -104,11 +126,11 @@ func (tl tool) run(t *testing.T, server, client end) error {
 	default:
 		serving.WaitOutput("an ID listens")
 	}
-	printed, err := tl.result(client.start(t, tl, tl.client, server.addr))
+	printed, err := client.start(t, tl, tl.client, server.addr).Result()
 	if err != nil || !strings.Contains(printed, tl.success) {
 		return errors.Join(fmt.Errorf("the client failed, or printed no %q", tl.success), err)
 	}
-	served, err := tl.result(serving)
+	served, err := serving.Result()
 	for _, complaint := range []string{"invalid data", "mismatch", "verification failed"} {
 		if strings.Contains(printed+served, complaint) {
 			t.Errorf("the tool complains of %s", complaint)
@@ -117,37 +139,25 @@ func (tl tool) run(t *testing.T, server, client end) error {
 	return err
 }
 
-// result passes over a crash that libfabric's rxm now and then has while it closes, after its run.
-func (tl tool) result(p *lab.Process) (printed string, err error) {
-	printed, err = p.Result()
-	if strings.Contains(tl.server, "ofi_rxm") && strings.Contains(printed, tl.success) && strings.Contains(printed, "terminated with signal 11") {
-		return printed, nil
-	}
-	return printed, err
-}
+var (
+	lossShare = flag.String("loss", "1%", "the share of packets that our end loses")
+	lossSeeds = flag.Int("loss.seeds", 1, "with how many seeds each tool runs under loss")
+)
 
-// runLossy tries further seeds if one fails. A program that ends as soon as it has its last message
-// leaves its peer waiting if the acknowledgement is lost, on any device.
-func (tl tool) runLossy(t *testing.T, server, client end) (err error) {
+func (tl tool) runLossy(t *testing.T, server, client end, seed int) error {
 	ours := &client
 	if client.rxe {
 		ours = &server
 	}
-	for _, seed := range []string{"1", "2", "3", "4"} {
-		ours.flags = []string{"--loss", "1%", "--seed", seed}
-		if err = tl.run(t, server, client); err == nil {
-			break
-		}
-		t.Logf("with seed %s: %v", seed, err)
-	}
-	return err
+	ours.flags = []string{"--loss", *lossShare, "--seed", strconv.Itoa(seed)}
+	return tl.run(t, server, client)
 }
 
 func runAll(t *testing.T, tools []tool, server, client end) {
 	for _, tl := range tools {
 		t.Run(tl.server, func(t *testing.T) { check(t, tl.run(t, server, client)) })
-		if tl.reliable {
-			t.Run(tl.server+" with loss", func(t *testing.T) { check(t, tl.runLossy(t, server, client)) })
+		for seed := 1; tl.reliable && seed <= *lossSeeds; seed++ {
+			t.Run(fmt.Sprint(tl.server, " with loss ", seed), func(t *testing.T) { check(t, tl.runLossy(t, server, client, seed)) })
 		}
 	}
 }
@@ -162,7 +172,6 @@ func check(t *testing.T, err error) {
 func loopback(last byte) end { return end{addr: netip.AddrFrom4([4]byte{127, 0, 0, last})} }
 
 func TestAgainstAnotherExec(t *testing.T) {
-	loseRejections(t, lab.Shared(t), "ip")
 	runAll(t, append(rdmaCoreTools(), otherTools()...), loopback(1), loopback(2))
 }
 
@@ -170,21 +179,7 @@ func TestAgainstRxe(t *testing.T) {
 	l := lab.Shared(t)
 	ours, theirs, tools := end{addr: l.Host.IPv4}, end{addr: l.Guest.IPv4, rxe: true}, append(rdmaCoreTools(), otherTools()...)
 	t.Run("as server", func(t *testing.T) { runAll(t, tools, ours, theirs) })
-	t.Run("as client", func(t *testing.T) {
-		loseRejections(t, l, "bridge")
-		runAll(t, tools, theirs, ours)
-	})
-}
-
-// loseRejections drops REJ messages until t ends: the guest's with the nftables family "bridge", and those on
-// loopback with "ip". With -R, perftest's server listens twice, and nothing tells the client when. A client that
-// overtakes the server then asks again instead of failing.
-func loseRejections(t *testing.T, l *lab.Lab, family string) {
-	const toQP1, attributeREJ = "@th,104,24 1", "@th,352,16 0x12"
-	l.Host.Run(t, "nft", fmt.Sprintf(`table %s rejections {
-		chain arrivals { type filter hook prerouting priority 0; udp dport 4791 %s %s drop; }
-	}`, family, toQP1, attributeREJ))
-	t.Cleanup(func() { l.Host.Run(t, "nft", "delete table "+family+" rejections") })
+	t.Run("as client", func(t *testing.T) { runAll(t, tools, theirs, ours) })
 }
 
 func TestIPv6AgainstRxe(t *testing.T) {
