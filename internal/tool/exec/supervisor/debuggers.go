@@ -21,8 +21,6 @@ import (
 // debuggers records which threads the program's tracers have asked for. We leave such a thread alone until its
 // debugger detaches or ends, and trace it from its next trapped call on.
 type debuggers struct {
-	mended sync.Map // the debuggers whose next request to deliver a signal may go ahead
-
 	mu      sync.Mutex
 	of      map[int]int // the debugger's thread, or 0 once it has detached, by the thread that it asked for
 	sweepAt int

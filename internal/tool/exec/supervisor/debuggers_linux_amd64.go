@@ -3,6 +3,7 @@ package supervisor
 import (
 	"fmt"
 	"os"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -10,26 +11,27 @@ import (
 	"github.com/goroce/roce/internal/tool/exec/abi"
 )
 
+// mended holds each debugger whose next request to deliver a signal may go ahead.
+var mended sync.Map
+
 // deliver handles a debugger's request to resume a thread with a signal. If that signal has interrupted a
 // trapped call, the thread's result must change as in restart. Only the debugger can change it, so we trace the
 // debugger, and have it make two more requests before this one.
 func (c *call) deliver(target int, sig unix.Signal) error {
-	s, request := c.supervisor, c.notification
-	if _, done := s.debuggers.mended.LoadAndDelete(request.thread); done || !s.isSpurious(latestCall(c.findThread(target)), sig) {
+	request := c.notification
+	if _, done := mended.LoadAndDelete(request.thread); done || !c.isSpurious(latestCall(c.findThread(target)), sig) {
 		return errUnrelated
 	}
-	finish := func(uint64) resumption {
-		s.debuggers.mended.Store(request.thread, nil)
+	var mend func(result uint64) resumption
+	mend = func(result uint64) resumption {
+		if errno := errRestartAlways; unix.Errno(-result) == errRestart {
+			return substitute(request, unix.PTRACE_POKEUSR, -uint64(errno), mend)
+		}
+		mended.Store(request.thread, nil)
 		return resumption{}
 	}
-	mend := func(result uint64) resumption {
-		if errno := errRestartAlways; unix.Errno(-result) == errRestart {
-			return substitute(request, unix.PTRACE_POKEUSR, -uint64(errno), finish)
-		}
-		return finish(0)
-	}
 	c.trace()
-	if s.tracer.interrupt(int(c.thread), substitute(request, unix.PTRACE_PEEKUSR, 0, mend)) {
+	if c.tracer.interrupt(int(c.thread), substitute(request, unix.PTRACE_PEEKUSR, 0, mend)) {
 		return errRestartAlways
 	}
 	return errUnrelated
@@ -46,8 +48,8 @@ func latestCall(thread int) notification {
 }
 
 // substitute waits until a debugger enters the ptrace call n again. It has the debugger read or write the result
-// register of that call's target instead, sets it back to the start of n, and passes on what was read.
-func substitute(n notification, request, value uint64, then func(read uint64) resumption) resumption {
+// register of that call's target instead, sets it back to the start of n, and passes on the value.
+func substitute(n notification, request, value uint64, then func(value uint64) resumption) resumption {
 	const redZone, instructionLen = 128, 2
 	thread := int(n.thread)
 	return resumption{then: func() resumption {
@@ -61,7 +63,9 @@ func substitute(n notification, request, value uint64, then func(read uint64) re
 		}
 		_ = unix.PtraceSetRegs(thread, &changed) // these fail only if the debugger has been killed
 		return resumption{then: func() resumption {
-			_, _ = readProcess(thread, abi.Bytes(&value), pointer(scratch))
+			if request == unix.PTRACE_PEEKUSR {
+				_, _ = readProcess(thread, abi.Bytes(&value), pointer(scratch))
+			}
 			r.Rip, r.Rax, r.Orig_rax = r.Rip-instructionLen, r.Orig_rax, ^uint64(0)
 			_ = unix.PtraceSetRegs(thread, &r)
 			return then(value)
