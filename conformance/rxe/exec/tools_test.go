@@ -27,7 +27,7 @@ type tool struct {
 	success        string // which the client prints
 	reliable       bool   // all its packets are sent again if they are lost
 
-	races bool // its ends need testdata/order.c
+	hold string // the calls at which testdata/order.c makes its ends wait for each other
 
 	// Settings without which the tool does not work on rxe itself. Our end never gets them.
 	onRxe string
@@ -35,18 +35,17 @@ type tool struct {
 
 func rdmaCoreTools() []tool {
 	tools := []tool{
-		{server: "rping -s -V -a S -C 40 -S 5000", client: "rping -c -V -d -a S -C 40 -S 5000", cm: 7174, success: "rping_free_buffers", reliable: true},
-		{server: "ucmatose -c 3 -C 30 -S 3000", client: "ucmatose -c 3 -C 30 -S 3000 -s S", cm: 7471, success: "return status 0", reliable: true},
+		{server: "rping -s -V -a S -C 40 -S 5000", client: "rping -c -V -d -a S -C 40 -S 5000", cm: 7174, success: "rping_free_buffers", reliable: true, hold: "id"},
+		{server: "ucmatose -c 3 -C 30 -S 3000", client: "ucmatose -c 3 -C 30 -S 3000 -s S", cm: 7471, success: "return status 0", reliable: true, hold: "id"},
 		{server: "udaddy -b S -c 2", client: "udaddy -c 2 -s S", cm: 7174, success: "return status 0"},
 		{server: "mckey -m 239.7.7.7 -b S -C 1", client: "mckey -m 239.7.7.7 -b C -s -C 50", success: "return status 0"},
-		{server: "rstream -T v -T b -S 20000 -C 5 -I 4", client: "rstream -T v -T b -S 20000 -C 5 -I 4 -s S", cm: 7471, success: "custom", reliable: true},
+		{server: "rstream -T v -T b -S 20000 -C 5 -I 4", client: "rstream -T v -T b -S 20000 -C 5 -I 4 -s S", cm: 7471, success: "custom", reliable: true, hold: "qp"},
 	}
 	for _, events := range []string{"", " -e"} {
 		for _, kind := range []string{"rc", "uc", "ud -s 1000", "srq -q 2"} {
 			typ, flags, _ := strings.Cut(kind, " ")
 			line := fmt.Sprintf("ibv_%s_pingpong -g 1 -c -n 50 %s%s", typ, flags, events)
-			reliable := typ == "rc" || typ == "srq"
-			tools = append(tools, tool{server: line, client: line + " S", tcp: 18515, success: "50 iters in", reliable: reliable, races: reliable})
+			tools = append(tools, tool{server: line, client: line + " S", tcp: 18515, success: "50 iters in", reliable: typ == "rc" || typ == "srq", hold: "qp"})
 		}
 	}
 	return tools
@@ -57,12 +56,12 @@ func otherTools() (tools []tool) {
 		byHand, byCM := name+" -F -n 50 -x 1", name+" -F -n 50 -R"
 		tools = append(tools,
 			tool{server: byHand, client: byHand + " S", tcp: 18515, success: " 50 ", reliable: true},
-			tool{server: byCM, client: byCM + " S", cm: 18515, success: " 50 ", reliable: true, races: true})
+			tool{server: byCM, client: byCM + " S", cm: 18515, success: " 50 ", reliable: true, hold: "connect,qp"})
 	}
 	for _, flags := range []string{"-p verbs -e msg -S 65536", "-p verbs;ofi_rxm -e rdm -S 65536", "-p verbs -e dgram -S 1024"} {
-		line, reliable := "fi_pingpong -c -I 20 "+flags, !strings.Contains(flags, "dgram")
+		line := "fi_pingpong -c -I 20 " + flags
 		tools = append(tools, tool{
-			server: line, client: line + " S", tcp: 47592, success: "=20", reliable: reliable, races: reliable,
+			server: line, client: line + " S", tcp: 47592, success: "=20", reliable: !strings.Contains(flags, "dgram"), hold: "qp",
 			onRxe: "FI_VERBS_GID_IDX=1 FI_UNIVERSE_SIZE=4",
 		})
 	}
@@ -105,14 +104,15 @@ func (tl tool) inOrder(t *testing.T) tool {
 		check(t, errors.Join(err, f.Chmod(0o666), f.Close()))
 		return f.Name()
 	}
-	const form = "LD_PRELOAD=%s OURS=%s THEIRS=%s %s"
+	const form = "LD_PRELOAD=%s HOLD=%s OURS=%s THEIRS=%s %s"
 	library, servers, clients := l.BuildC(t, "testdata/order.c", "-shared", "-fPIC"), newFile(), newFile()
-	tl.server, tl.client = fmt.Sprintf(form, library, servers, clients, tl.server), fmt.Sprintf(form, library, clients, servers, tl.client)
+	tl.server = fmt.Sprintf(form, library, tl.hold, servers, clients, tl.server)
+	tl.client = fmt.Sprintf(form, library, tl.hold, clients, servers, tl.client)
 	return tl
 }
 
 func (tl tool) run(t *testing.T, server, client end) error {
-	if tl.races {
+	if tl.hold != "" {
 		tl = tl.inOrder(t)
 	}
 	serving := server.start(t, tl, tl.server, server.addr)

@@ -1,11 +1,13 @@
 // This library is preloaded at both ends of a stock tool. It makes them wait for each other where the tool
 // leaves the order to chance, and so would fail now and then on any device. Each end adds a letter for what it
-// has done to the file that OURS names, and reads the file that THEIRS names.
+// has done to the file that OURS names, and reads the file that THEIRS names. HOLD says which calls wait.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <rdma/rdma_cma.h>
+#include <stdbool.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define REAL(f, version) ((typeof(f) *)dlvsym(RTLD_NEXT, #f, version))
@@ -31,8 +33,10 @@ static void await(char what, int times)
 	}
 }
 
-// With -R, perftest's server tells the client to connect, and only then listens. A client that is quicker is
-// rejected.
+static bool holds(const char *calls) { return strstr(getenv("HOLD"), calls); }
+
+// HOLD=connect: with -R, perftest's server tells the client to connect, and only then listens. A client that
+// is quicker is rejected.
 
 int rdma_listen(struct rdma_cm_id *id, int backlog)
 {
@@ -44,12 +48,13 @@ int rdma_listen(struct rdma_cm_id *id, int backlog)
 int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *param)
 {
 	static int connects;
-	await(LISTENED, ++connects);
+	if (holds("connect"))
+		await(LISTENED, ++connects);
 	return REAL(rdma_connect, "RDMACM_1.0")(id, param);
 }
 
-// A tool that leaves as soon as it has its last message cannot acknowledge that again. If the acknowledgement
-// is lost, the peer's send fails.
+// A tool that leaves as soon as it is done cannot repeat its last packet, and its peer waits in vain if that
+// is lost.
 
 __attribute__((destructor)) static void finish(void)
 {
@@ -60,15 +65,27 @@ __attribute__((destructor)) static void finish(void)
 	}
 }
 
+// HOLD=qp: that packet is the acknowledgement of a message.
+
+int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
+{
+	if (holds("qp") && mask & IBV_QP_STATE && attr->qp_state == IBV_QPS_ERR)
+		finish();
+	return REAL(ibv_modify_qp, "IBVERBS_1.1")(qp, attr, mask);
+}
+
 int ibv_destroy_qp(struct ibv_qp *qp)
 {
-	if (qp->state == IBV_QPS_RTS)
+	if (holds("qp") && qp->state == IBV_QPS_RTS)
 		finish();
 	return REAL(ibv_destroy_qp, "IBVERBS_1.1")(qp);
 }
 
-int rdma_disconnect(struct rdma_cm_id *id)
+// HOLD=id: it is the request to disconnect, or the reply.
+
+int rdma_destroy_id(struct rdma_cm_id *id)
 {
-	finish();
-	return REAL(rdma_disconnect, "RDMACM_1.0")(id);
+	if (holds("id") && rdma_get_dst_port(id))
+		finish();
+	return REAL(rdma_destroy_id, "RDMACM_1.0")(id);
 }
