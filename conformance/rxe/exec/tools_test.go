@@ -139,6 +139,8 @@ func (tl tool) run(t *testing.T, server, client end) error {
 	return err
 }
 
+// At a higher loss, about one run in fifty against rxe hangs through a fault of Linux 6.12. If an ACK overtakes a
+// message that rxe is sending again, and the next ACK is lost, it neither completes the message nor repeats it.
 var (
 	lossShare = flag.String("loss", "1%", "the share of packets that our end loses")
 	lossSeeds = flag.Int("loss.seeds", 1, "with how many seeds each tool runs under loss")
