@@ -73,6 +73,13 @@ func (l listener) receive(n *notification) error {
 	return control(l, unix.SECCOMP_IOCTL_NOTIF_RECV, n)
 }
 
+// isUnused reports whether every thread that had the filter has ended.
+func (l listener) isUnused() bool {
+	fds := []unix.PollFd{{Fd: int32(l)}}
+	_, _ = unix.Poll(fds, 0) // a failure leaves no event
+	return fds[0].Revents&unix.POLLHUP != 0
+}
+
 // respond answers a notification. It ignores errors, because it can fail only if the thread has been killed.
 func (l listener) respond(r response) { _ = control(l, unix.SECCOMP_IOCTL_NOTIF_SEND, &r) }
 

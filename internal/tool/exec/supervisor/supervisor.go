@@ -68,6 +68,8 @@ func (s *supervisor) serve() {
 		case !errors.Is(err, unix.ENOENT): // ENOENT means that the thread was interrupted meanwhile
 			s.Warn("cannot receive the program's system calls: " + err.Error())
 			return
+		case s.listener.isUnused(): // from now on, receive fails at once
+			return
 		}
 	}
 }
