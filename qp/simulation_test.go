@@ -19,7 +19,7 @@ import (
 )
 
 var (
-	simSeeds = flag.Uint64("sim.seeds", 200, "how many seeds the simulation runs")
+	simSeeds = flag.Uint64("sim.seeds", 200, "how many seeds the simulation runs; -short runs a tenth of them")
 	simFirst = flag.Uint64("sim.first", 1, "the simulation's first seed")
 	simTrace = flag.Int("sim.trace", 40, "lines of trace to show for a seed that fails")
 	simEnds  = flag.Int("sim.extended", -1, "how many of the server and its clients speak extensions, from 0 to 2; by default the seed decides")
@@ -285,12 +285,20 @@ func (s *simulation) checkEnd() {
 	}
 }
 
+// shortened is for runs under an emulator, where a seed takes up to fifty times as long.
+func shortened(seeds uint64) uint64 {
+	if testing.Short() {
+		return (seeds + 9) / 10
+	}
+	return seeds
+}
+
 func TestSimulation(t *testing.T) {
 	if race.Enabled {
 		t.Skip("its traffic has one goroutine, so the race detector would only slow it down")
 	}
 	outcomes, requests, selective := make(map[Status]int), 0, 0
-	for seed := *simFirst; seed < *simFirst+*simSeeds; seed++ {
+	for seed := *simFirst; seed < *simFirst+shortened(*simSeeds); seed++ {
 		s, problem := simulate(t, seed, nil)
 		if problem != "" {
 			var trace bytes.Buffer
@@ -311,7 +319,7 @@ func TestSimulation(t *testing.T) {
 
 func TestSimulationRepeatsItself(t *testing.T) {
 	var previous []byte
-	for seed := range uint64(20) {
+	for seed := range shortened(20) {
 		var first, second bytes.Buffer
 		simulate(t, seed, &first)
 		simulate(t, seed, &second)
