@@ -308,6 +308,53 @@ static void ignored_signals(void)
 #endif
 }
 
+// Python's unbuffered output does not look at the count, so a write that a child's end cuts short loses data.
+static void whole_transfers(void)
+{
+#ifdef __x86_64__
+	enum { PIECE = 1 << 17 };
+	static char sent[1 << 20], got[sizeof sent];
+	ssize_t count;
+	int ends[2];
+	for (size_t i = 0; i < sizeof sent; i++)
+		sent[i] = i % 101;
+	handle(SIGALRM, 0);
+	WANT(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+	pid_t parent = getpid(), child = fork();
+	if (child == 0) {
+		WANT(!close(ends[0]));
+		for (size_t at = 0; at < 3 * sizeof sent; at += PIECE) {
+			char *piece = got + at % sizeof sent;
+			WANT(!usleep(1000) && !kill(parent, SIGWINCH) && !usleep(1000));
+			WANT((at < 2 * sizeof sent ? recv(ends[1], piece, PIECE, MSG_WAITALL) : write(ends[1], piece, PIECE)) == PIECE);
+		}
+		exit(memcmp(sent, got, sizeof sent) != 0);
+	}
+	WANT(write(ends[0], sent, sizeof sent) == sizeof sent && send(ends[0], sent, sizeof sent, 0) == sizeof sent);
+	WANT(recv(ends[0], got, sizeof got, MSG_WAITALL) == sizeof got && !memcmp(sent, got, sizeof sent));
+	await_exit(child);
+
+	// A stop may cut the call short, but no byte goes twice.
+	if ((child = fork()) == 0) {
+		WANT(!close(ends[0]));
+		for (size_t at = 0;; at = (at + count) % sizeof sent)
+			WANT((count = write(ends[1], sent + at, sizeof sent - at)) > 0);
+	}
+	for (size_t i = 0, at = 0; i < 50; i++, at = (at + PIECE) % sizeof sent) {
+		WANT(recv(ends[0], got, PIECE, MSG_WAITALL) == PIECE && !memcmp(got, sent + at, PIECE));
+		WANT(!usleep(100) && !kill(child, SIGCHLD) && !kill(child, SIGSTOP) && !usleep(200) && !kill(child, SIGCONT));
+	}
+	WANT(!kill(child, SIGKILL));
+
+	// A signal with a handler still ends the call.
+	if ((child = fork()) == 0)
+		exit(usleep(5000));
+	tick(20000);
+	count = write(ends[0], sent, sizeof sent);
+	WANT(count > 0 && count < (ssize_t)sizeof sent && handled);
+#endif
+}
+
 static void job_control(void)
 {
 	int status, ends[2];
@@ -692,8 +739,7 @@ static const struct {
 	SCENARIO(job_control), SCENARIO(debuggers), SCENARIO(interrupted_wait), SCENARIO(killed), SCENARIO(replaced),
 	SCENARIO(bad_addresses), SCENARIO(late_receive), SCENARIO(unread_events), SCENARIO(mistakes), SCENARIO(undumpable),
 	SCENARIO(untidy_exit), SCENARIO(early_post), SCENARIO(inline_data), SCENARIO(unmapped),
-	SCENARIO(stray_descriptor),
-	SCENARIO(current_psns),
+	SCENARIO(stray_descriptor), SCENARIO(current_psns), SCENARIO(whole_transfers),
 #ifdef WITH_FLUSH
 	SCENARIO(flush),
 #endif

@@ -50,7 +50,7 @@ func latestCall(thread int) notification {
 // substitute waits until a debugger enters the ptrace call n again. It has the debugger read or write the result
 // register of that call's target instead, sets it back to the start of n, and passes on the value.
 func substitute(n notification, request, value uint64, then func(value uint64) resumption) resumption {
-	const redZone, instructionLen = 128, 2
+	const redZone = 128
 	thread := int(n.thread)
 	return resumption{then: func() resumption {
 		r, entered := registers(thread)
@@ -66,7 +66,7 @@ func substitute(n notification, request, value uint64, then func(value uint64) r
 			if request == unix.PTRACE_PEEKUSR {
 				_, _ = readProcess(thread, abi.Bytes(&value), pointer(scratch))
 			}
-			r.Rip, r.Rax, r.Orig_rax = r.Rip-instructionLen, r.Orig_rax, ^uint64(0)
+			r = rewound(r)
 			_ = unix.PtraceSetRegs(thread, &r)
 			return then(value)
 		}}

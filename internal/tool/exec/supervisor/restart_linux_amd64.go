@@ -1,6 +1,8 @@
 package supervisor
 
 import (
+	"slices"
+	"strconv"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -23,6 +25,8 @@ func (s *supervisor) restart(thread int, sig unix.Signal) (how resumption) {
 		// A traced thread is woken even by signals that it ignores, and then a few calls fail by themselves,
 		// such as epoll_wait. A close has taken effect despite its error.
 		errno, how.then = errRestartUnhandled, func() resumption { return blockIgnored(thread, n.call) }
+	case sig != 0 && isCutShort(&n, r.Rax) && ignored(readReport(proc(thread, "status")))&setOf(sig) != 0 && !s.debuggers.wants(thread):
+		return finish(thread, r)
 	default:
 		return how
 	}
@@ -55,13 +59,65 @@ func blockIgnored(thread int, repeated int32) resumption {
 		return resumption{}
 	}
 	status := readReport(proc(thread, "status"))
-	byDefault := setOf(unix.SIGCHLD) | setOf(unix.SIGCONT) | setOf(unix.SIGURG) | setOf(unix.SIGWINCH)
 	blocked := status.signals("SigBlk")
-	setBlocked(thread, blocked|status.signals("SigIgn")|byDefault&^status.signals("SigCgt"))
+	setBlocked(thread, blocked|ignored(status))
 	return resumption{then: func() resumption {
 		setBlocked(thread, blocked)
 		return resumption{}
 	}}
+}
+
+// isCutShort reports whether a call that waits for all of its buffer has returned a lower count.
+func isCutShort(n *notification, count uint64) bool {
+	if int64(count) <= 0 || count >= n.args[2] {
+		return false
+	}
+	if n.call == unix.SYS_RECVFROM && n.args[3]&(unix.MSG_WAITALL|unix.MSG_PEEK) == unix.MSG_WAITALL {
+		// Only a stream is waited for. On any other socket, the count is that of a whole message.
+		name := make([]byte, 32)
+		_, _ = unix.Getxattr(proc(int(n.thread), "fd/"+strconv.Itoa(int(int32(n.args[0])))), "system.sockprotoname", name) // or it stays empty
+		return slices.Contains([]string{"TCP", "TCPv6", "UNIX-STREAM"}, unix.ByteSliceToString(name))
+	}
+	return n.call == unix.SYS_WRITE || n.call == unix.SYS_SENDTO
+}
+
+// finish has a thread repeat a call for the rest of its buffer, and then shows it the sum of the two counts.
+// No handler may run before the thread is back in the call, since we would lose track of it.
+func finish(thread int, r unix.PtraceRegs) resumption {
+	status := readReport(proc(thread, "status"))
+	blocked := status.signals("SigBlk")
+	setBlocked(thread, ^signalSet(0))
+	again := rewound(r)
+	_ = unix.PtraceSetRegs(thread, &again) // these fail only if the thread has been killed
+	return resumption{then: func() resumption {
+		setBlocked(thread, blocked|ignored(status))
+		rest, _ := registers(thread)
+		rest.Rsi, rest.Rdx = r.Rsi+r.Rax, r.Rdx-r.Rax
+		_ = unix.PtraceSetRegs(thread, &rest)
+		return resumption{then: func() resumption {
+			setBlocked(thread, blocked)
+			if after, _ := registers(thread); int64(after.Rax) > 0 {
+				r.Rax += after.Rax
+			}
+			r.Orig_rax = noCall // or the signals that were blocked meanwhile would have it repeated again
+			_ = unix.PtraceSetRegs(thread, &r)
+			return resumption{}
+		}}
+	}}
+}
+
+const noCall = ^uint64(0)
+
+// rewound returns the registers with which a thread makes its present call again.
+func rewound(r unix.PtraceRegs) unix.PtraceRegs {
+	const instructionLen = 2
+	r.Rip, r.Rax, r.Orig_rax = r.Rip-instructionLen, r.Orig_rax, noCall
+	return r
+}
+
+func ignored(status report) signalSet {
+	byDefault := setOf(unix.SIGCHLD) | setOf(unix.SIGCONT) | setOf(unix.SIGURG) | setOf(unix.SIGWINCH)
+	return status.signals("SigIgn") | byDefault&^status.signals("SigCgt")
 }
 
 func setBlocked(thread int, set signalSet) {

@@ -139,7 +139,7 @@ func (s *supervisor) resume(thread int, status unix.WaitStatus, then func() resu
 	case event == unix.PTRACE_EVENT_EXEC, !stepped && s.debuggers.wants(thread): // exec removes all handlers
 		request = unix.PTRACE_DETACH
 	case jobControl:
-		request = unix.PTRACE_LISTEN
+		request, s.tracer.atStep[thread] = unix.PTRACE_LISTEN, how.then
 	case how.then != nil:
 		request, s.tracer.atStep[thread] = stepRequest, how.then
 	}
