@@ -85,6 +85,13 @@ func TestSignalsPassBothWays(t *testing.T) {
 	}
 }
 
+// Editors and pagers restore the terminal on SIGTSTP, and then stop themselves. One that could do so only after
+// the job had been continued would stay stopped.
+func TestAJobStopsAfterItsHandlers(t *testing.T) {
+	const job = `roce exec -- sh -c 'trap "echo tidied; kill -STOP $$" TSTP; kill -TSTP 0; echo went on'`
+	want(t, `bash -c 'set -m; "$@"; echo stopped; fg >/dev/null' - `+job+` 2>/dev/null`, 0, "tidied\nstopped\nwent on\n")
+}
+
 func TestParallelJobsGetTheirOwnAddresses(t *testing.T) {
 	cmd, first, _ := start(t, `exec roce exec -- sh -c 'echo $ROCE_ADDR; exec sleep 100'`)
 	defer func() { _ = cmd.Process.Signal(syscall.SIGTERM); _ = cmd.Wait() }()

@@ -36,8 +36,8 @@ func (r report) number(name string, base int) uint64 {
 	return n
 }
 
-// These are states of a thread, as ps shows them.
-const uninterruptible, zombie = "D", "Z"
+// These are states of a thread, as ps shows them. A thread that is stopped and traced has a small "t".
+const uninterruptible, stopped, zombie = "D", "T", "Z"
 
 func (r report) state() string {
 	letter, _, _ := strings.Cut(r.text("State"), " ")

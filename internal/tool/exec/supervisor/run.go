@@ -9,6 +9,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -116,6 +117,11 @@ func Run(cfg Config, env []string) (unix.WaitStatus, error) {
 		}
 	}
 	defer signal.Stop(signals)
+	if readReport("/proc/self/status").signals("SigIgn")&setOf(unix.SIGTSTP) == 0 { // signal.Ignored does not know
+		stops := make(chan os.Signal, 1)
+		signal.Notify(stops, unix.SIGTSTP)
+		go s.followStops(stops)
+	}
 	first, err := s.start(env)
 	if err != nil {
 		return 0, err
@@ -184,6 +190,23 @@ func (s *supervisor) await(first int, signals <-chan os.Signal) unix.WaitStatus 
 			mu.Lock()
 			forward(sig.(unix.Signal), first)
 			mu.Unlock()
+		}
+	}
+}
+
+// followStops answers SIGTSTP by stopping this process once the program has stopped. Until then the program needs
+// us: its handler may restore the terminal and then stop it, and must not do that after the job has been continued.
+func (s *supervisor) followStops(stops <-chan os.Signal) {
+	const interval, tries = 100 * time.Millisecond, 20
+	isStopped := func(pid int) bool { return strings.EqualFold(readReport(proc(pid, "status")).state(), stopped) }
+	for range stops {
+		for try, done := 0, false; try < tries && !done; try++ {
+			time.Sleep(interval)
+			s.tracer.do(func() { // which first resumes the threads that have stopped only for the tracer
+				if done = slices.ContainsFunc(children(), isStopped); done {
+					_ = unix.Kill(os.Getpid(), unix.SIGSTOP) // cannot fail
+				}
+			})
 		}
 	}
 }
