@@ -29,7 +29,9 @@ func (s *connScene) closesEarly(c *transport.Conn) {
 }
 
 func TestConnCloseDeliversOverASlowOrLongLink(t *testing.T) {
-	for _, link := range []rocetest.Link{{Delay: time.Millisecond, Bandwidth: 500_000}, {Delay: 300 * time.Millisecond}} {
+	for _, link := range []rocetest.Link{
+		{Delay: time.Millisecond, Bandwidth: 500_000}, {Delay: time.Millisecond, Bandwidth: 128_000, MTU: 700}, {Delay: 300 * time.Millisecond},
+	} {
 		synctest.Test(t, func(t *testing.T) {
 			n := rocetest.NewNetwork(t, rocetest.Config{Link: link})
 			s := &connScene{t: t, ctx: t.Context()}

@@ -14,8 +14,9 @@ const (
 	handshakeBytes = 640
 
 	// On a slow link a flight takes far longer than the round trip of the short packets before it.
-	// Its first half asks for an ACK, so this rate, in bytes a second, allows for 128 kbit/s.
-	slowRate = 32 << 10
+	// This is 128 kbit/s, in bytes a second. A flight asks for an ACK about half way, which leaves
+	// time for the headers, probes and hellos that share the link.
+	slowRate = 16_000
 
 	// A window that takes longer than this was opened by round trips that were long too.
 	longestFlight = time.Second
