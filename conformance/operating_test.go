@@ -159,9 +159,11 @@ func TestAFullServerSaysSo(t *testing.T) {
 			time.Sleep(time.Second)
 			must(dial())
 		})
-		inService(t, transport.Config{Limits: transport.Limits{QPs: 1}}, func(t *testing.T, s *service) {
+		inService(t, transport.Config{Limits: transport.Limits{QPs: 2}}, func(t *testing.T, s *service) {
 			dial := listen(t, s, 0)
-			must(s.server.NewQP(s.server.NewPD(), qp.Config{SendCQ: must(s.server.NewCQ(1))}))
+			for range 2 {
+				must(s.server.NewQP(s.server.NewPD(), qp.Config{SendCQ: must(s.server.NewCQ(1))}))
+			}
 			if _, err := dial(); !errors.Is(err, transport.ErrFull) {
 				t.Errorf("a %s beyond the device's queue pairs: %v", name, err)
 			}

@@ -120,9 +120,8 @@ type Limits struct {
 	// UnreadMemory is how many received bytes all Conns and streams together may hold for Recv and
 	// Read; default 512 MiB. Beyond this limit their senders wait, and nothing is lost. Each Conn
 	// may always hold one message, and each stream 512 KiB, so a connection that is being read
-	// never stalls. A stream of framing version 1 whose Write waits for its peer may hold its
-	// Window. The default does not apply to a connection whose own settings say how much it may
-	// hold: a RecvDepth, a MaxMessage above 1 MiB, or a stream's Window.
+	// never stalls. The default does not apply to a connection whose own settings say how much it
+	// may hold: a RecvDepth, a MaxMessage above 1 MiB, or a stream's Window.
 	UnreadMemory int
 }
 

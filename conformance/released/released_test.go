@@ -13,31 +13,20 @@ import (
 )
 
 const (
-	plain     = `{}`
-	encrypted = `{"Key": "AQIDBAUGBwgJCgsMDQ4PEBESExQVFhcYGRobHB0eHyA="}`
-)
-
-// releases has the configurations that each commit knows.
-var releases = map[string][]string{"7413253": {plain}, "1a53ca1": {plain, encrypted}}
-
-const (
+	release = "1a53ca1"
 	root    = "../.."
 	program = "conformance/released/peer"
 
-	// patience only ends a test that hangs.
-	patience = time.Minute
+	// timeout only ends a test that hangs.
+	timeout = time.Minute
 )
 
-func TestStreamsInBothRoles(t *testing.T) {
-	for commit, configs := range releases {
-		t.Run(commit, func(t *testing.T) {
-			released, current := build(t, checkOut(t, commit)), build(t, root)
-			for _, config := range configs {
-				t.Setenv("PEER_CONFIG", config)
-				t.Run("as server", func(t *testing.T) { talk(t, released, current) })
-				t.Run("as client", func(t *testing.T) { talk(t, current, released) })
-			}
-		})
+func TestStreamsAndTransfersInBothRoles(t *testing.T) {
+	released, current := build(t, checkOut(t, release)), build(t, root)
+	for name, key := range map[string]string{"plain": "", "encrypted": strings.Repeat("k", 32)} {
+		t.Setenv("PEER_KEY", key)
+		t.Run(name+" as server", func(t *testing.T) { talk(t, released, current) })
+		t.Run(name+" as client", func(t *testing.T) { talk(t, current, released) })
 	}
 }
 
@@ -64,7 +53,7 @@ func build(t *testing.T, tree string) string {
 }
 
 func talk(t *testing.T, serverProgram, clientProgram string) {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	defer cancel()
 	server := command(ctx, "", serverProgram)
 	server.Stderr = t.Output()
@@ -77,9 +66,9 @@ func talk(t *testing.T, serverProgram, clientProgram string) {
 		check(t, input.Close())
 		check(t, server.Wait())
 	}()
-	addr, err := bufio.NewReader(output).ReadString('\n')
+	addrs, err := bufio.NewReader(output).ReadString('\n')
 	check(t, err)
-	run(t, command(ctx, "", clientProgram, strings.TrimSpace(addr)))
+	run(t, command(ctx, "", clientProgram, strings.Fields(addrs)...))
 }
 
 func command(ctx context.Context, dir, name string, args ...string) *exec.Cmd {

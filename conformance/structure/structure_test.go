@@ -33,7 +33,7 @@ var layers = [][]string{
 	{"transport/internal/accept", "transport/internal/channel", "transport/internal/pages"},
 	{"transport"},
 	{"transport/stream/internal/framing", "transport/stream/internal/pipe", "transport/transfer/internal/control"},
-	{"transport/stream/internal/ring", "transport/stream/internal/trunk"},
+	{"transport/stream/internal/trunk"},
 	{"transport/capture", "transport/rocetest", "transport/stream", "transport/transfer"},
 	{"internal/tool/stall", "internal/tool/exec/abi", "internal/tool/exec/faults"},
 	{"internal/tool/handshake", "internal/tool/exec/child"},

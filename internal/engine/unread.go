@@ -1,9 +1,6 @@
 package engine
 
-import (
-	"sync"
-	"sync/atomic"
-)
+import "sync"
 
 // An Account counts the memory in which one connection keeps data that its application
 // has not read yet, against the device's Limits.UnreadMemory. Beyond that limit the
@@ -13,10 +10,6 @@ type Account struct {
 	// Configured means that the connection's own settings say how much it may hold. They
 	// outrank the device's default limit, but not one that was set too.
 	Configured bool
-
-	// Urgent has messages admitted whatever the limit, while the application waits for
-	// something that may be queued behind them.
-	Urgent atomic.Bool
 
 	mu     sync.Mutex // guards what follows
 	device *Engine
@@ -65,7 +58,7 @@ func (a *Account) Admits() bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	e := a.engine
-	return e == nil || a.held == 0 || e.unread.Load() < int64(e.Limits.UnreadMemory) || a.Urgent.Load()
+	return e == nil || a.held == 0 || e.unread.Load() < int64(e.Limits.UnreadMemory)
 }
 
 // Engine returns the device that the account was opened on.

@@ -17,18 +17,14 @@ import (
 	"github.com/goroce/roce/transport/stream"
 )
 
-// inBothFramings runs f with a server that takes trunks, and with one whose limits rule them out.
-func inBothFramings(t *testing.T, link rocetest.Link, unread int, f func(*testing.T, *world)) {
-	for name, sges := range map[string]int{"trunk": 0, "ring": 1} {
-		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				w := newWorld(t, link)
-				w.serverHost = w.NewHost("10.0.0.3")
-				w.server = w.serverHost.Open(transport.Config{Addr: "10.0.0.3", Limits: transport.Limits{SGEs: sges, UnreadMemory: unread}})
-				f(t, w)
-			})
-		})
-	}
+// onLink runs f over a link, with a server that has some limit on unread data.
+func onLink(t *testing.T, link rocetest.Link, unread int, f func(*testing.T, *world)) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t, link)
+		w.serverHost = w.NewHost("10.0.0.3")
+		w.server = w.serverHost.Open(transport.Config{Addr: "10.0.0.3", Limits: transport.Limits{UnreadMemory: unread}})
+		f(t, w)
+	})
 }
 
 // cancellations are the ways in which a Close comes to cancel something.
@@ -55,7 +51,7 @@ func TestCloseDeliversOverASlowOrLongLink(t *testing.T) {
 		{Delay: time.Millisecond, Bandwidth: 500_000}, {Delay: time.Millisecond, Bandwidth: 128_000, MTU: 1500}, {Delay: 300 * time.Millisecond},
 	} {
 		for _, reading := range []bool{false, true} {
-			inBothFramings(t, link, 0, func(t *testing.T, w *world) {
+			onLink(t, link, 0, func(t *testing.T, w *world) {
 				a, b := w.pipe(t, stream.Config{})
 				data := noise(1 << 20)
 				if write(t, a, data); reading {
@@ -70,7 +66,7 @@ func TestCloseDeliversOverASlowOrLongLink(t *testing.T) {
 }
 
 func TestACloseWithoutDataDoesNotWaitForASilentPeer(t *testing.T) {
-	inBothFramings(t, near, 0, func(t *testing.T, w *world) {
+	onLink(t, near, 0, func(t *testing.T, w *world) {
 		a, b := w.pipe(t, stream.Config{})
 		w.cutFor(5 * time.Second)
 		start := time.Now()
@@ -82,7 +78,7 @@ func TestACloseWithoutDataDoesNotWaitForASilentPeer(t *testing.T) {
 }
 
 func TestManyClosingStreamsShareASlowLink(t *testing.T) {
-	inBothFramings(t, rocetest.Link{Delay: 5 * time.Millisecond, Bandwidth: 20e6}, 0, func(t *testing.T, w *world) {
+	onLink(t, rocetest.Link{Delay: 5 * time.Millisecond, Bandwidth: 20e6}, 0, func(t *testing.T, w *world) {
 		var downloads sync.WaitGroup
 		var ends [60][2]net.Conn
 		for i := range ends {
@@ -107,7 +103,7 @@ func (w *world) cutFor(d time.Duration) {
 }
 
 func TestCloseOutlastsAnOutage(t *testing.T) {
-	inBothFramings(t, near, 0, func(t *testing.T, w *world) {
+	onLink(t, near, 0, func(t *testing.T, w *world) {
 		a, b := w.pipe(t, stream.Config{})
 		data := noise(100_000)
 		w.cutFor(5500 * time.Millisecond)
@@ -120,7 +116,7 @@ func TestCloseOutlastsAnOutage(t *testing.T) {
 func TestACancellingCloseLeavesASilentPeerToTheDevice(t *testing.T) {
 	for name, cancel := range cancellations {
 		t.Run(name, func(t *testing.T) {
-			inBothFramings(t, near, 0, func(t *testing.T, w *world) {
+			onLink(t, near, 0, func(t *testing.T, w *world) {
 				a, b := w.pipe(t, stream.Config{})
 				data := noise(100_000)
 				w.cutFor(5500 * time.Millisecond)
@@ -153,7 +149,7 @@ func (w *world) fillUnreadMemory(t *testing.T) (unread []net.Conn) {
 func TestCloseWaitsForAPeerThatIsFull(t *testing.T) {
 	for pause, want := range map[time.Duration]error{110 * time.Second: nil, 130 * time.Second: transport.ErrUndelivered} {
 		t.Run(fmt.Sprint(pause), func(t *testing.T) {
-			inBothFramings(t, near, 2<<20, func(t *testing.T, w *world) {
+			onLink(t, near, 2<<20, func(t *testing.T, w *world) {
 				a, b := w.pipe(t, stream.Config{})
 				others, data := w.fillUnreadMemory(t), noise(1<<20)
 				write(t, a, data)

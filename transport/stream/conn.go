@@ -10,44 +10,16 @@ import (
 	"sync"
 	"time"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/internal/channel"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 	"github.com/goroce/roce/transport/stream/internal/pipe"
+	"github.com/goroce/roce/transport/stream/internal/trunk"
 )
 
 // ErrProtocol means that the peer does not speak the stream protocol, or has violated it.
 var ErrProtocol = framing.ErrProtocol
-
-// An end is one end of a stream, in either version of the framing.
-type end interface {
-	io.ReadWriter
-	Gates() (read, write *pipe.Gate)
-	Addrs() (local, remote transport.Addr)
-	Stats() qp.Stats
-	TLS() *tls.ConnectionState
-
-	// CloseWrite sends an end-of-stream mark after what has been written.
-	CloseWrite() error
-
-	// Flush begins to close. Its channel is closed once all is acknowledged, or never will be.
-	Flush() <-chan struct{}
-
-	// Progress tells whether written data is getting through.
-	Progress() engine.Progress
-
-	// Undelivered returns how many written bytes the peer is not known to have, and why the
-	// stream has ended, if it has.
-	Undelivered() (uint64, error)
-
-	// Release ends the stream at once, and frees everything. It may be called again.
-	Release()
-
-	// Confirm waits until the peer has confirmed the end that Release began.
-	Confirm(context.Context)
-}
 
 // A Conn is one end of a stream, and a [net.Conn]. It is safe for concurrent use,
 // and concurrent writes are not interleaved.
@@ -56,7 +28,7 @@ type end interface {
 // [errors.Is]: [os.ErrDeadlineExceeded], [net.ErrClosed], [ErrProtocol],
 // [transport.ErrClosedByPeer] or [transport.ErrUnreachable].
 type Conn struct {
-	end             end
+	stream          *trunk.Stream
 	reads, writes   *pipe.Gate
 	backgroundClose bool
 	released        func()
@@ -65,11 +37,11 @@ type Conn struct {
 	unregister func()
 }
 
-// newConn takes over e. It calls released, perhaps more than once, when e has been released. It
+// newConn takes over s. It calls released, perhaps more than once, when s has been released. It
 // fails if the device is shutting down.
-func newConn(dev *transport.Device, cfg Config, e end, released func()) (_ *Conn, err error) {
-	c := &Conn{end: e, released: released, backgroundClose: cfg.BackgroundClose}
-	c.reads, c.writes = e.Gates()
+func newConn(dev *transport.Device, cfg Config, s *trunk.Stream, released func()) (_ *Conn, err error) {
+	c := &Conn{stream: s, released: released, backgroundClose: cfg.BackgroundClose}
+	c.reads, c.writes = s.Gates()
 	c.mu.Lock()
 	c.unregister, err = dev.OnShutdown(c.shutDownWithDevice)
 	c.mu.Unlock()
@@ -83,7 +55,7 @@ func newConn(dev *transport.Device, cfg Config, e end, released func()) (_ *Conn
 // Read reads what has arrived, and waits if there is nothing. After all the data it
 // returns [io.EOF] if the peer closed its side, or else why the connection ended.
 func (c *Conn) Read(p []byte) (int, error) {
-	n, err := c.end.Read(p)
+	n, err := c.stream.Read(p)
 	if err == nil || err == io.EOF { //nolint:errorlint // only the receiver's own EOF is one
 		return n, err
 	}
@@ -93,13 +65,13 @@ func (c *Conn) Read(p []byte) (int, error) {
 // Write copies p and returns without waiting for it to be acknowledged. It waits
 // only while the peer has no room.
 func (c *Conn) Write(p []byte) (int, error) {
-	n, err := c.end.Write(p)
+	n, err := c.stream.Write(p)
 	return n, c.wrap("write", err)
 }
 
 // TLS returns the peer's verified identity, as [transport.ConnInfo] has it. It returns nil if the
 // device does not encrypt.
-func (c *Conn) TLS() *tls.ConnectionState { return c.end.TLS() }
+func (c *Conn) TLS() *tls.ConnectionState { return c.stream.TLS() }
 
 // CloseWrite ends this direction: the peer reads [io.EOF] after what was written.
 // It does not wait, and reading goes on.
@@ -107,7 +79,7 @@ func (c *Conn) CloseWrite() error {
 	if c.writes.IsClosed() {
 		return c.wrap("close", net.ErrClosed)
 	}
-	return c.wrap("close", c.end.CloseWrite())
+	return c.wrap("close", c.stream.CloseWrite())
 }
 
 // Close ends waiting calls at once, waits for the peer to acknowledge what was written, and
@@ -128,7 +100,7 @@ func (c *Conn) Close() error {
 	flushed, first := c.refuseCalls()
 	if !first {
 		if !c.backgroundClose {
-			channel.LingerBriefly(flushed, c.end.Progress) // its caller may be about to exit
+			channel.LingerBriefly(flushed, c.stream.Progress) // its caller may be about to exit
 		}
 		return c.wrap("close", net.ErrClosed)
 	}
@@ -136,7 +108,7 @@ func (c *Conn) Close() error {
 		go c.deliver(flushed) //nolint:errcheck // nobody is left to tell
 		return nil
 	}
-	if !channel.LingerBriefly(flushed, c.end.Progress) {
+	if !channel.LingerBriefly(flushed, c.stream.Progress) {
 		if err := c.undelivered(channel.ErrUnderWay); err == nil || cancels {
 			go c.deliver(flushed) //nolint:errcheck // nobody is left to tell
 			return err
@@ -147,14 +119,13 @@ func (c *Conn) Close() error {
 
 // deliver completes a Close.
 func (c *Conn) deliver(flushed <-chan struct{}) error {
-	if !channel.Linger(flushed, c.end.Progress) {
+	if !channel.Linger(flushed, c.stream.Progress) {
 		return c.finish(true, channel.ErrStalled)
 	}
 	return c.finish(true, nil)
 }
 
-// Shutdown is like [Conn.Close], but waits for as long as ctx allows. It also waits for the peer to
-// confirm the disconnection.
+// Shutdown is like [Conn.Close], but waits for as long as ctx allows.
 func (c *Conn) Shutdown(ctx context.Context) error {
 	flushed, first := c.refuseCalls()
 	var cause error
@@ -163,9 +134,7 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 	case <-ctx.Done():
 		cause = ctx.Err()
 	}
-	err := c.finish(first, cause)
-	c.end.Confirm(ctx)
-	return err
+	return c.finish(first, cause)
 }
 
 func (c *Conn) shutDownWithDevice(ctx context.Context) error {
@@ -177,7 +146,7 @@ func (c *Conn) shutDownWithDevice(ctx context.Context) error {
 func (c *Conn) refuseCalls() (flushed <-chan struct{}, first bool) {
 	c.reads.Close()
 	first = c.writes.Close()
-	return c.end.Flush(), first
+	return c.stream.Flush(), first
 }
 
 // finish completes a close. If the close gave up waiting, cause says why.
@@ -192,7 +161,7 @@ func (c *Conn) finish(first bool, cause error) error {
 // undelivered returns an error if the closed stream has left data undelivered. The error wraps
 // cause or, if cause is nil, the reason why the connection ended.
 func (c *Conn) undelivered(cause error) error {
-	if n, ended := c.end.Undelivered(); n > 0 {
+	if n, ended := c.stream.Undelivered(); n > 0 {
 		return c.wrap("close", fmt.Errorf("%w (the last %d bytes): %w", transport.ErrUndelivered, n, cmp.Or(cause, ended)))
 	}
 	return nil
@@ -201,7 +170,7 @@ func (c *Conn) undelivered(cause error) error {
 // abort disconnects, and frees everything.
 func (c *Conn) abort() {
 	c.reads.Close()
-	c.end.Release()
+	c.stream.Release()
 	c.released()
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -212,13 +181,13 @@ func (c *Conn) abort() {
 
 // LocalAddr returns this end's [transport.Addr].
 func (c *Conn) LocalAddr() net.Addr {
-	local, _ := c.end.Addrs()
+	local, _ := c.stream.Addrs()
 	return local
 }
 
 // RemoteAddr returns the peer's [transport.Addr].
 func (c *Conn) RemoteAddr() net.Addr {
-	_, remote := c.end.Addrs()
+	_, remote := c.stream.Addrs()
 	return remote
 }
 
@@ -236,7 +205,7 @@ func (c *Conn) SetWriteDeadline(t time.Time) error { return c.wrap("set", c.writ
 
 // Stats returns the counters of the queue pairs that carry the stream, which other streams
 // may share, and their view of the path.
-func (c *Conn) Stats() qp.Stats { return c.end.Stats() }
+func (c *Conn) Stats() qp.Stats { return c.stream.Stats() }
 
 func (c *Conn) wrap(op string, err error) error {
 	if err == nil {

@@ -25,11 +25,11 @@ func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Confi
 	if err := cfg.check(dev); err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}
-	e, err := dial(ctx, dev, addr, cfg)
+	s, err := dial(ctx, dev, addr, cfg)
 	if err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}
-	c, err := newConn(dev, cfg, e, func() {})
+	c, err := newConn(dev, cfg, s, func() {})
 	if err != nil {
 		return nil, opError("dial", nil, nil, err)
 	}
@@ -38,7 +38,7 @@ func DialWith(ctx context.Context, dev *transport.Device, addr string, cfg Confi
 
 // dial opens a stream on an existing trunk, or else makes a trunk through the connection manager.
 // Of several concurrent dials only one makes the trunk, and the others wait for it.
-func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (end, error) {
+func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (*trunk.Stream, error) {
 	targets, err := dev.Resolve(ctx, addr)
 	if err != nil || len(targets) == 0 || ctx.Err() != nil {
 		return nil, cmp.Or(ctx.Err(), err, fmt.Errorf("%w: %q has no address", transport.ErrUnreachable, addr))
@@ -46,8 +46,8 @@ func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 	for tried := []*trunk.Trunk(nil); ; {
 		t, pending, leads := trunks.next(dev, targets, hostIn(addr), cfg.trunkSettings(), tried)
 		if t != nil && leads {
-			if e := explore(ctx, dev, addr, cfg, pending); e != nil {
-				return e, nil
+			if s := explore(ctx, dev, addr, cfg, pending); s != nil {
+				return s, nil
 			}
 		}
 		if t != nil {
@@ -59,10 +59,9 @@ func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 			continue
 		}
 		if leads {
-			e, err := connect(ctx, dev, addr, cfg)
-			_, shared := e.(*trunk.Stream)
-			trunks.finish(pending, shared || ctx.Err() != nil, err)
-			return e, err
+			s, err := connect(ctx, dev, addr, cfg)
+			trunks.finish(pending, err == nil || ctx.Err() != nil, err)
+			return s, err
 		}
 		select {
 		case <-pending.done:
@@ -73,7 +72,7 @@ func dial(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 		case pending.tryAgain:
 		case errors.Is(pending.err, transport.ErrUnreachable):
 			return nil, pending.err
-		default: // the peer has no trunks, or its refusal may be older than this dial
+		default: // the refusal may be older than this dial
 			return connect(ctx, dev, addr, cfg)
 		}
 	}
@@ -85,18 +84,16 @@ const explorePatience = time.Second
 
 // explore dials a forwarded address again, in the hope of reaching another server. It returns nil
 // if the dial fails.
-func explore(ctx context.Context, dev *transport.Device, addr string, cfg Config, a *attempt) end {
+func explore(ctx context.Context, dev *transport.Device, addr string, cfg Config, a *attempt) *trunk.Stream {
 	patience := explorePatience
 	if deadline, ok := ctx.Deadline(); ok {
 		patience = min(patience, time.Until(deadline)/2)
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	e, err := connect(ctx, dev, addr, cfg)
-	if trunks.finish(a, true, err); err != nil {
-		return nil
-	}
-	return e
+	s, err := connect(ctx, dev, addr, cfg)
+	trunks.finish(a, true, err)
+	return s
 }
 
 // waitError is the error of a dial whose context ended while another's handshake was under way.

@@ -3,7 +3,6 @@ package stream_test
 import (
 	"bytes"
 	"context"
-	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
@@ -167,17 +166,6 @@ func TestListenerThatClosesDuringAHandshakeRefuses(t *testing.T) {
 			})
 		})
 	}
-}
-
-func TestFullServerDoesNotBlameTheHello(t *testing.T) {
-	simulate(t, func(t *testing.T, w *world) {
-		server := w.NewHost().Open(transport.Config{Addr: "10.0.0.3", Limits: transport.Limits{QPs: 1}})
-		pipe(t, w.client, server, stream.Config{})
-		_, err := stream.Dial(t.Context(), w.client, listen(t, server, stream.Config{}).Addr().String())
-		if rejection, ok := errors.AsType[*transport.RejectError](err); !ok || rejection.PrivateData[0] != 0 {
-			t.Errorf("got %#v", rejection)
-		}
-	})
 }
 
 func TestAStreamCrossesAHopThatDropsLongPacketsSilently(t *testing.T) {

@@ -59,6 +59,9 @@ func Listen(dev *transport.Device, addr string) (net.Listener, error) {
 func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Listener, err error) {
 	l := &listener{dev: dev, cfg: cfg.Conn, settings: cfg.Conn.trunkSettings(), allow: slices.Clone(cfg.Allow)}
 	if err = cfg.Conn.check(dev); err == nil {
+		err = trunk.CheckLimits(dev.Info().Limits) // or every request would be rejected
+	}
+	if err == nil {
 		// Passing the attributes in Conn makes the device check them now, and negotiate their MTU.
 		l.requests, err = dev.ListenWith(addr, transport.ListenConfig{
 			Allow: cfg.Allow, Backlog: cfg.Backlog, PerPeer: cfg.PerPeer, Conn: transport.ConnConfig{Attr: cfg.Conn.Attr},
@@ -139,11 +142,11 @@ func (l *listener) offer(s *trunk.Stream) {
 	}})
 }
 
-// settle uses a place in the backlog and one in the quota for e, or gives them back if e is nil.
-func (l *listener) settle(e end, giveBack func()) {
+// settle uses a place in the backlog and one in the quota for s, or gives them back if s is nil.
+func (l *listener) settle(s *trunk.Stream, giveBack func()) {
 	var c *Conn
-	if e != nil {
-		c, _ = newConn(l.dev, l.cfg, e, giveBack) // fails, and releases e, if the device is shutting down
+	if s != nil {
+		c, _ = newConn(l.dev, l.cfg, s, giveBack) // fails, and releases s, if the device is shutting down
 	} else {
 		giveBack()
 	}
@@ -156,7 +159,7 @@ func (l *listener) Accept() (net.Conn, error) {
 		if c == nil {
 			return nil, opError("accept", nil, l.Addr(), net.ErrClosed)
 		}
-		if s, shared := c.end.(*trunk.Stream); !shared || !s.IsWithdrawn() {
+		if !c.stream.IsWithdrawn() {
 			return c, nil
 		}
 		c.abort()

@@ -20,7 +20,7 @@ import (
 	"github.com/goroce/roce/transport/stream"
 )
 
-// These tests speak version 2 of the framing from its documentation, through plain verbs.
+// These tests speak the framing from its documentation, through plain verbs.
 
 const (
 	kindData = 1 + iota
@@ -143,7 +143,7 @@ const rawWindow = 1 << 20
 // newRawClient makes a trunk, and returns the server's end of stream 1.
 func newRawClient(t *testing.T, w *world, cfg stream.Config) (*rawClient, net.Conn) {
 	p := &rawClient{t: t, quick: newRawLane(t, w), bulk: newRawLane(t, w), ln: listen(t, w.server, cfg)}
-	ours, bulk := hello(2, mr.Remote{Length: rawWindow}), p.bulk.QP.Endpoint()
+	ours, bulk := hello(2, rawWindow), p.bulk.QP.Endpoint()
 	for _, l := range []*rawLane{p.quick, p.bulk} {
 		ours = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(ours, l.own.Addr), l.own.Key.Uint32())
 	}

@@ -17,6 +17,7 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/net/nettest"
 
+	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
@@ -124,12 +125,14 @@ func TestNetConn(t *testing.T) {
 	}
 }
 
+func notCM(p *packet.Packet) bool { return !rocetest.CM[mad.Message](p) }
+
 func TestBothWaysOnABadLink(t *testing.T) {
 	for name, tt := range map[string]struct{ window, size, sges int }{
-		"default":    {0, 5 << 20, 0},
-		"tiny ring":  {4096, 200 << 10, 0},
-		"odd ring":   {100_003, 1 << 20, 0},
-		"single SGE": {0, 1 << 20, 1},
+		"default":     {0, 5 << 20, 0},
+		"tiny window": {4096, 200 << 10, 0},
+		"odd window":  {100_003, 1 << 20, 0},
+		"two SGEs":    {0, 1 << 20, 2},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

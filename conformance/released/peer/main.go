@@ -1,15 +1,12 @@
-// Command peer is one end of the tests in package released. It may use only what the first
-// release has.
+// Command peer is one end of the tests in package released. It may use only what the last release has.
 //
-// Without arguments it prints its address, and echoes streams until its input ends. Given
-// such an address, it checks the echo. PEER_CONFIG holds fields of its transport.Config as JSON, so
-// that it can be given those that the first release lacks.
+// Without arguments it prints two addresses, and until its input ends it echoes streams at the first and
+// publishes memory at the second. Given such addresses, it checks both. It encrypts if PEER_KEY holds a key.
 package main
 
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -20,18 +17,22 @@ import (
 
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/stream"
+	"github.com/goroce/roce/transport/transfer"
 )
 
-// The longest is several windows, so it needs credit and wraps a ring.
+// The longest is several windows, so it needs credit.
 var sizes = []int{0, 1, 300, 5000, 100_003, 7 << 20}
 
 func main() {
 	cfg := transport.Config{Addr: "127.0.0.1:0"}
-	check(json.Unmarshal([]byte(os.Getenv("PEER_CONFIG")), &cfg))
+	if key := os.Getenv("PEER_KEY"); key != "" {
+		cfg.Key = []byte(key)
+	}
 	dev, err := transport.Open(cfg)
 	check(err)
 	if len(os.Args) > 1 {
 		dialAll(dev, os.Args[1])
+		storeAndFetch(dev, os.Args[2])
 	} else {
 		serve(dev)
 	}
@@ -41,7 +42,10 @@ func main() {
 func serve(dev *transport.Device) {
 	ln, err := stream.Listen(dev, ":80")
 	check(err)
-	fmt.Println(ln.Addr())
+	server, err := transfer.Listen(dev, ":81", transfer.ServerConfig{OnNotice: func(transfer.Notice) error { return nil }})
+	check(err)
+	check(server.Publish("memory", make([]byte, 8<<20), transfer.ReadWrite))
+	fmt.Println(ln.Addr(), server.Addr())
 	go func() {
 		for {
 			c, err := ln.Accept()
@@ -82,9 +86,7 @@ func echo(dev *transport.Device, addr string, size, window int) error {
 	if err != nil {
 		return err
 	}
-	sent := make([]byte, size)
-	_, _ = rand.NewChaCha8([32]byte{byte(size)}).Read(sent)
-	written := make(chan error, 1)
+	sent, written := noise(size), make(chan error, 1)
 	go func() {
 		_, err := c.Write(sent)
 		written <- errors.Join(err, c.(*stream.Conn).CloseWrite())
@@ -94,6 +96,27 @@ func echo(dev *transport.Device, addr string, size, window int) error {
 		err = fmt.Errorf("the echo of %d bytes is other %d bytes", size, len(got))
 	}
 	return errors.Join(err, <-written, c.Close())
+}
+
+func storeAndFetch(dev *transport.Device, addr string) {
+	ctx, client := context.Background(), transfer.NewClient(dev, transfer.ClientConfig{})
+	memory, err := client.Open(ctx, addr, "memory")
+	check(err)
+	for i, size := range sizes {
+		stored, fetched, offset := noise(size), make([]byte, size), int64(1000*i+1)
+		check(client.Submit(ctx, memory.Write(offset, stored), memory.Notice([]byte("stored"))).Wait())
+		check(client.Submit(ctx, memory.Read(offset, fetched)).Wait())
+		if !bytes.Equal(fetched, stored) {
+			log.Fatalf("%d bytes were stored, and others fetched", size)
+		}
+	}
+	check(client.Close())
+}
+
+func noise(size int) []byte {
+	b := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{byte(size)}).Read(b)
+	return b
 }
 
 func check(err error) {

@@ -1,5 +1,5 @@
 // Package framing encodes what a stream puts on the wire, as docs/framing.md defines it:
-// the hello of every version, and the records of version 2. None of it may change.
+// the hello and the records. None of it may change.
 package framing
 
 import (
@@ -20,14 +20,8 @@ func Violation(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", ErrProtocol, fmt.Sprintf(format, args...))
 }
 
-// A Version is a version of the framing.
-type Version uint8
-
-// The versions.
-const (
-	Ring   Version = 1 // each stream has a queue pair of its own
-	Shared Version = 2 // streams share a trunk
-)
+// Version is the version of the framing that this package speaks.
+const Version = 2
 
 // The bounds of a stream's window, in bytes.
 const (
@@ -37,27 +31,21 @@ const (
 
 // The layout of a hello.
 const (
-	magic       = "STRM"
-	ringOffset  = 8
-	trunkOffset = ringOffset + mr.RemoteLen
-	laneLen     = 12
-	helloLen    = trunkOffset + 2*laneLen + 8
+	magic        = "STRM"
+	windowOffset = 20
+	laneOffset   = windowOffset + 4
+	laneLen      = 12
+	helloLen     = laneOffset + 2*laneLen + 8
 )
 
-// A Hello is the private data of a request, and of its reply.
+// A Hello is the private data of a request, and of its reply. It has what one end brings to a trunk.
 type Hello struct {
-	Version Version
-	Ring    mr.Remote  // whose length is the stream's window
-	Trunk   TrunkOffer // from version 2
-}
-
-// A TrunkOffer is what one end brings to a trunk.
-type TrunkOffer struct {
+	Version      uint8
+	Terms        Terms      // of the stream that the handshake opens
 	Quick, Bulk  mr.Remote  // what each lane writes to, of MaxFrame bytes
 	QPN          packet.QPN // of the bulk lane
 	PSN          packet.PSN // the first that the bulk lane will send
 	TrafficClass uint8
-	Assured      bool // as in the Terms of the stream that the handshake opens
 }
 
 // Terms say how much one end of a stream can take.
@@ -74,21 +62,15 @@ func (t Terms) Check() error {
 	return nil
 }
 
-// Terms returns those of the stream that the handshake opens.
-func (h Hello) Terms() Terms { return Terms{Window: int(h.Ring.Length), Assured: h.Trunk.Assured} }
-
-// OffersTrunk reports whether the sender can speak version 2.
-func (h Hello) OffersTrunk() bool { return h.Version >= Shared && h.Trunk.QPN != 0 }
-
 // Encode returns the hello's bytes.
 func (h Hello) Encode() []byte {
-	t := &h.Trunk
-	b := append([]byte(magic), byte(h.Version), byte(FlagIf(t.Assured, Assured)), t.TrafficClass, 0)
-	b, _ = h.Ring.AppendBinary(b) // no ring is too long
-	for _, lane := range []mr.Remote{t.Quick, t.Bulk} {
+	b := make([]byte, windowOffset, helloLen)
+	copy(b, append([]byte(magic), h.Version, byte(FlagIf(h.Terms.Assured, Assured)), h.TrafficClass))
+	b = binary.BigEndian.AppendUint32(b, uint32(h.Terms.Window))
+	for _, lane := range []mr.Remote{h.Quick, h.Bulk} {
 		b = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(b, lane.Addr), lane.Key.Uint32())
 	}
-	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(b, uint32(t.QPN)), uint32(t.PSN))
+	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(b, uint32(h.QPN)), uint32(h.PSN))
 }
 
 // IsHello reports whether private data begins as a hello of any version does.
@@ -96,32 +78,26 @@ func IsHello(b []byte) bool {
 	return len(b) >= helloLen && bytes.HasPrefix(b, []byte(magic)) && b[len(magic)] != 0
 }
 
-// ParseHello decodes private data. The version is as it was sent, so it may be one that
-// this package does not know.
-func ParseHello(b []byte) (h Hello, err error) {
+// ParseHello decodes private data. The version is as it was sent, so it may be a later one.
+func ParseHello(b []byte) (Hello, error) {
 	if !IsHello(b) {
-		return h, Violation("its private data is not a stream's hello")
+		return Hello{}, Violation("its private data is not a stream's hello")
 	}
-	h.Version = Version(b[len(magic)])
-	if err := h.Ring.UnmarshalBinary(b[ringOffset:trunkOffset]); err != nil {
-		return h, Violation("%v", err)
-	}
-	if n := h.Ring.Length; n < MinWindow || n > MaxWindow || h.Ring.Addr+n < n {
-		return h, Violation("it offers a ring of %d bytes at %#x", n, h.Ring.Addr)
-	}
-	if h.Version < Shared {
-		return h, nil
-	}
-	numbers := b[trunkOffset+2*laneLen:]
-	h.Trunk = TrunkOffer{
-		Assured: Flags(b[5])&Assured != 0, TrafficClass: b[6],
-		Quick: parseLane(b[trunkOffset:]), Bulk: parseLane(b[trunkOffset+laneLen:]),
+	numbers := b[laneOffset+2*laneLen:]
+	h := Hello{
+		Version: b[4], TrafficClass: b[6],
+		Terms: Terms{Window: int(binary.BigEndian.Uint32(b[windowOffset:])), Assured: Flags(b[5])&Assured != 0},
+		Quick: parseLane(b[laneOffset:]), Bulk: parseLane(b[laneOffset+laneLen:]),
 		QPN: packet.QPN(binary.BigEndian.Uint32(numbers)), PSN: packet.PSN(binary.BigEndian.Uint32(numbers[4:])),
 	}
-	if h.Trunk.QPN >= packet.MulticastQPN || h.Trunk.PSN > packet.MaxPSN {
-		return h, Violation("it offers queue pair %v with PSN %v", h.Trunk.QPN, h.Trunk.PSN)
+	switch {
+	case h.Version < Version:
+		return h, Violation("it speaks only version %d of the framing, and this end needs %d; "+
+			"upgrade it, or raise its limits so that it has room for a trunk", h.Version, Version)
+	case h.QPN == 0 || h.QPN >= packet.MulticastQPN || h.PSN > packet.MaxPSN:
+		return h, Violation("it offers queue pair %v with PSN %v", h.QPN, h.PSN)
 	}
-	return h, nil
+	return h, h.Terms.Check()
 }
 
 func parseLane(b []byte) mr.Remote {

@@ -1,5 +1,5 @@
-// Package pipe has what the streams of every version share: how their calls wait, and
-// what Read takes its data from.
+// Package pipe has the parts of a stream that know nothing of its trunk: how its calls wait, what
+// Read takes its data from, and its addresses.
 package pipe
 
 import (

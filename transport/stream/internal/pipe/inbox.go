@@ -24,7 +24,7 @@ type Inbox struct {
 	Gate
 	Account engine.Account
 
-	// Woken, if set, counts the calls of Read that have been given data and have not run yet.
+	// Woken counts the calls of Read that have been given data and have not run yet.
 	Woken *atomic.Int32
 
 	mu     sync.Mutex
@@ -103,9 +103,7 @@ func (in *Inbox) callReader() {
 		return
 	}
 	in.called = true
-	if in.Woken != nil {
-		in.Woken.Add(1)
-	}
+	in.Woken.Add(1)
 	in.Wake()
 }
 
@@ -186,7 +184,7 @@ func (in *Inbox) takeOrLend(p []byte) (int, error) {
 func (in *Inbox) takeBack() (filled int) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if in.called && in.Woken != nil {
+	if in.called {
 		in.Woken.Add(-1)
 	}
 	filled, in.waiting, in.filled, in.called = in.filled, nil, 0, false

@@ -34,7 +34,7 @@ type bulkLine struct {
 	mostBuffered int // unless their own windows allow more
 	unposted     int // the part of those that is in no frame yet
 
-	headers [SendDepth][framing.RecordLen]byte // of the frames that are outstanding
+	headers [sendDepth][framing.RecordLen]byte // of the frames that are outstanding
 	turns   uint
 }
 
@@ -78,7 +78,7 @@ func (t *Trunk) takeTurn(s *Stream, n int) bool {
 	if n == 0 {
 		return false
 	}
-	l, header := &t.bulk, &t.headers[t.turns%SendDepth]
+	l, header := &t.bulk, &t.headers[t.turns%sendDepth]
 	t.turns++
 	from := len(l.sgl)
 	l.sgl, n = s.queue.Gather(append(l.sgl, mr.Bytes(header[:])), l.maxSGE-1, inFlight, n)

@@ -1,26 +1,45 @@
 package trunk
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/internal/channel"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 )
 
-// SendDepth is the depth that a lane's send queue needs.
-const SendDepth = 128
+const (
+	sendDepth = 128
 
-// maxFrames may be outstanding on a lane, which leaves a place for the keepalive.
-const maxFrames = SendDepth - 1
+	// maxFrames may be outstanding on a lane, which leaves a place for the keepalive.
+	maxFrames = sendDepth - 1
+)
+
+// CheckLimits returns an error unless a device with these limits has room for a trunk.
+func CheckLimits(limits transport.Limits) error {
+	const lanes, buffers = 2, 2 // a frame has a record and its data
+	for _, l := range []struct {
+		name      string
+		has, need int
+	}{
+		{"QPs", limits.QPs, lanes}, {"Regions", limits.Regions, lanes}, {"SGEs", limits.SGEs, buffers},
+		{"QueueDepth", limits.QueueDepth, sendDepth}, {"CQSize", limits.CQSize, sendDepth},
+	} {
+		if l.has < l.need {
+			return fmt.Errorf("%w: Limits.%s is %d, but streams need %d", transport.ErrLimit, l.name, l.has, l.need)
+		}
+	}
+	return nil
+}
 
 // A lane is one queue pair of a trunk. Each direction of it is a run of records, which is cut
 // into frames anywhere. A frame is one WRITE.
 type lane struct {
 	ch     *channel.Channel
-	region *mr.Region // what the peer writes to
-	remote mr.Remote  // what we write to
+	remote mr.Remote // what we write to
 	maxSGE int
 	parser
 
@@ -40,16 +59,14 @@ type receipt struct {
 	bytes  int // of its data, or 0 for its end
 }
 
-func (l *lane) init(t *Trunk, ch *channel.Channel) (err error) {
-	l.ch, l.trunk, l.maxSGE = ch, t, ch.QP.Query().Config.MaxSGE
-	l.region, err = ch.PD.RegisterStore(&l.parser, framing.MaxFrame, mr.Config{Access: mr.LocalWrite | mr.RemoteWrite})
-	return err
-}
-
-func (l *lane) deregister() {
-	if l.region != nil {
-		_ = l.region.Deregister() // no window is bound to it
+// init makes the lane's queue pair, and the region that the peer writes to.
+func (l *lane) init(t *Trunk, dev channel.Device, cfg channel.Config) (err error) {
+	cfg.SendDepth, cfg.RecvDepth = sendDepth, 1
+	cfg.Store, cfg.Size, cfg.Access = &l.parser, framing.MaxFrame, mr.LocalWrite|mr.RemoteWrite
+	if l.ch, err = channel.New(dev, cfg); err == nil {
+		l.trunk, l.maxSGE = t, l.ch.QP.Query().Config.MaxSGE
 	}
+	return err
 }
 
 func (l *lane) unacked() int { return int(l.framed - l.acked) }

@@ -1,7 +1,6 @@
 package trunk
 
 import (
-	"context"
 	"crypto/tls"
 	"net"
 
@@ -22,8 +21,7 @@ type Options struct {
 }
 
 // A Stream is one end of a stream. It has no goroutine, and no buffer while it is idle.
-// Package stream documents the methods that it calls through its interface. It is safe for
-// concurrent use.
+// It is safe for concurrent use.
 type Stream struct {
 	trunk *Trunk
 	id    framing.StreamID
@@ -201,7 +199,7 @@ func (s *Stream) Progress() engine.Progress {
 	return p
 }
 
-// Release aborts the stream unless all has been delivered, and frees everything.
+// Release aborts the stream unless all has been delivered, and frees everything. It may be called again.
 func (s *Stream) Release() {
 	s.in.Close()
 	t := s.trunk
@@ -216,9 +214,6 @@ func (s *Stream) Release() {
 	s.in.Discard()
 	s.in.Account.Close()
 }
-
-// Confirm has nothing to wait for, since the acknowledgement of the end has told the peer's side.
-func (*Stream) Confirm(context.Context) {}
 
 // Gates returns those of Read and Write.
 func (s *Stream) Gates() (read, write *pipe.Gate) { return &s.in.Gate, &s.out }

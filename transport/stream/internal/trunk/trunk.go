@@ -1,6 +1,5 @@
-// Package trunk is version 2 of the framing. A trunk carries the streams that one device
-// has dialled to another, over two queue pairs: the quick lane for short writes and all
-// control, and the bulk lane for the rest.
+// Package trunk carries the streams that one device has dialled to another. A trunk has two queue
+// pairs: the quick lane for short writes and all control, and the bulk lane for the rest.
 //
 // The engine hands each packet straight to the stream that it is for (inbound.go), and a
 // lone Write posts its own frame (quick.go), so neither passes through another goroutine.
@@ -9,6 +8,7 @@ package trunk
 import (
 	"cmp"
 	"crypto/tls"
+	"fmt"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -70,33 +70,36 @@ type Trunk struct {
 	reaper, idler alarm
 }
 
-// Offer prepares a trunk on ch, which is not connected yet and has [SendDepth] requests, and
-// its first stream. Either Start or Withdraw must follow. It returns nil if the device's
-// limits do not allow a trunk.
-func Offer(dev *transport.Device, ch *channel.Channel, attr qp.Attr, first Options) (*Trunk, *Stream) {
-	t := &Trunk{attr: attr, bell: make(chan struct{}, 1), streams: make(map[framing.StreamID]*Stream)}
-	second, err := channel.New(dev, channel.Config{PD: ch.PD, SendDepth: SendDepth, RecvDepth: 1})
-	if err != nil {
-		return nil, nil
+// Offer prepares a trunk and its first stream. Either Start or Withdraw must follow.
+func Offer(dev *transport.Device, attr qp.Attr, peerTimeout *time.Duration, first Options) (*Trunk, *Stream, error) {
+	if err := CheckLimits(dev.Info().Limits); err != nil {
+		return nil, nil, err
 	}
-	if err := cmp.Or(t.quick.init(t, ch), t.bulk.init(t, second)); err != nil || t.bulk.maxSGE < 2 {
-		t.free(nil)
-		return nil, nil
+	t := &Trunk{bell: make(chan struct{}, 1), streams: make(map[framing.StreamID]*Stream)}
+	if err := t.quick.init(t, dev, channel.Config{PeerTimeout: peerTimeout}); err != nil {
+		return nil, nil, err
 	}
-	t.eng = t.quick.account.Engine()
+	if err := t.bulk.init(t, dev, channel.Config{PD: t.quick.ch.PD}); err != nil {
+		t.quick.ch.Destroy()
+		return nil, nil, fmt.Errorf("streams need two queue pairs for each peer: %w", err)
+	}
+	t.eng, t.attr = t.quick.account.Engine(), t.quick.ch.Attr(attr)
 	t.reaper.ring, t.idler.ring, t.timer.ring = t.onReaper, t.onIdle, t.onAllowanceTimer
 	s := t.newStream()
 	s.configure(first)
-	return t, s
+	return t, s, nil
 }
 
-// Describe returns this end's part of the hello, with the terms of the first stream.
-func (t *Trunk) Describe(first *Stream) framing.TrunkOffer {
+// QP returns the queue pair that the handshake is to connect.
+func (t *Trunk) QP() *qp.QP { return t.quick.ch.QP }
+
+// Describe returns this end's part of the handshake, with the terms of the first stream.
+func (t *Trunk) Describe(first *Stream) transport.QPConnConfig {
 	end := t.bulk.ch.QP.Endpoint()
-	return framing.TrunkOffer{
-		Quick: t.quick.region.Remote(), Bulk: t.bulk.region.Remote(), QPN: end.QPN, PSN: end.PSN,
-		TrafficClass: *cmp.Or(t.attr.TrafficClass, new(uint8)), Assured: first.terms().Assured,
-	}
+	return transport.QPConnConfig{Attr: t.attr, PrivateData: framing.Hello{
+		Version: framing.Version, Terms: first.terms(), TrafficClass: *cmp.Or(t.attr.TrafficClass, new(uint8)),
+		Quick: t.quick.ch.Region.Remote(), Bulk: t.bulk.ch.Region.Remote(), QPN: end.QPN, PSN: end.PSN,
+	}.Encode()}
 }
 
 // Meet takes the peer's hello, and connects the bulk lane as the quick one is connected. A
@@ -120,22 +123,22 @@ func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Strea
 	attr := t.attr
 	attr.Source, attr.MTU = info.Local.Device.Addr(), info.MTU
 	if door != nil {
-		attr.TrafficClass = cmp.Or(attr.TrafficClass, &theirs.Trunk.TrafficClass)
+		attr.TrafficClass = cmp.Or(attr.TrafficClass, &theirs.TrafficClass)
 	}
 	t.mu.Lock()
 	t.local, t.remote, t.tls, t.way, t.door = info.Local, info.Remote, info.TLS, way, door
-	t.quick.remote, t.bulk.remote, t.mtu = theirs.Trunk.Quick, theirs.Trunk.Bulk, info.MTU
+	t.quick.remote, t.bulk.remote, t.mtu = theirs.Quick, theirs.Bulk, info.MTU
 	first.addrs = addrs
-	first.meet(theirs.Terms())
+	first.meet(theirs.Terms)
 	first.open = true
 	t.mu.Unlock()
 	if bulk := t.eng.Owner(t.bulk.ch.QP.QPN()); bulk != nil {
 		bulk.Follow(way)
 	}
-	return t.bulk.ch.QP.Connect(qp.Endpoint{Addr: info.Remote.Device, QPN: theirs.Trunk.QPN, PSN: theirs.Trunk.PSN}, attr)
+	return t.bulk.ch.QP.Connect(qp.Endpoint{Addr: info.Remote.Device, QPN: theirs.QPN, PSN: theirs.PSN}, attr)
 }
 
-// Start takes over the channel, which is now connected. It calls ended once the trunk has.
+// Start begins to serve a trunk whose handshake is over. It calls ended once the trunk has.
 func (t *Trunk) Start(conn *transport.QPConn, ended func()) {
 	var shared *path.Path
 	if quick, bulk := t.eng.Owner(t.quick.ch.QP.QPN()), t.eng.Owner(t.bulk.ch.QP.QPN()); quick != nil && bulk != nil {
@@ -190,8 +193,11 @@ func (t *Trunk) Retire() {
 	t.noteIdle()
 }
 
-// Withdraw frees a trunk that has not started, and leaves the first channel to the caller.
-func (t *Trunk) Withdraw(cause error) { t.free(cause) }
+// Withdraw frees a trunk that has not started, and its first stream.
+func (t *Trunk) Withdraw(first *Stream, cause error) {
+	t.free(cause)
+	first.Release()
+}
 
 // serve posts what writers have left to it, and what had to wait for an acknowledgement.
 func (t *Trunk) serve() {
@@ -205,7 +211,6 @@ func (t *Trunk) serve() {
 			t.quick.ch.QP.Fail(t.bulk.ch.QP.Err())
 			bulkFailed = nil
 		case <-t.conn.Done():
-			t.quick.ch.Destroy()
 			t.free(t.conn.Err())
 			return
 		}
@@ -215,12 +220,11 @@ func (t *Trunk) serve() {
 	}
 }
 
-// free ends all streams, and gives everything back but the first channel.
+// free ends all streams, and gives everything back.
 func (t *Trunk) free(cause error) {
+	t.quick.ch.Destroy()
 	t.bulk.ch.QP.Fail(cause) // which first takes what has arrived
 	t.bulk.ch.Destroy()
-	t.quick.deregister()
-	t.bulk.deregister()
 
 	t.mu.Lock()
 	defer t.mu.Unlock()

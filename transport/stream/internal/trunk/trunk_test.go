@@ -9,7 +9,6 @@ import (
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
-	"github.com/goroce/roce/transport/internal/channel"
 	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 )
@@ -32,8 +31,8 @@ func TestStartLetsAStepFinish(t *testing.T) {
 		n := rocetest.NewNetwork(t, rocetest.Config{})
 		host, client := n.NewHost(), n.NewHost().NewEnd(rocetest.EndConfig{})
 		dev := host.Open(transport.Config{})
-		ch := must(channel.New(dev, channel.Config{SendDepth: SendDepth, RecvDepth: 1}))
-		trunk, first := Offer(dev, ch, qp.Attr{}, Options{})
+		trunk, first, err := Offer(dev, qp.Attr{}, nil, Options{})
+		ch := must(trunk, err).quick.ch
 
 		listener := must(client.Device.Listen(netip.AddrPortFrom(client.Host.Addr(), 0).String()))
 		go func() {
@@ -44,7 +43,7 @@ func TestStartLetsAStepFinish(t *testing.T) {
 		sender, bulk := client.Host.NewEnd(rocetest.EndConfig{}), trunk.bulk.ch.QP
 		ours, theirs := bulk.Endpoint(), sender.QP.Endpoint()
 		ours.Addr = conn.Info().Local.Device
-		hello := framing.Hello{Trunk: framing.TrunkOffer{QPN: theirs.QPN, PSN: theirs.PSN}}
+		hello := framing.Hello{QPN: theirs.QPN, PSN: theirs.PSN}
 		must(0, trunk.Meet(conn.Info(), hello, first, func(*Stream) {}))
 		must(0, sender.QP.Connect(ours, qp.Attr{}))
 		slow := gate{opened: make(chan struct{})}
