@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"io"
+	"regexp"
 	"strings"
 	"sync"
 	"testing"
@@ -59,7 +60,10 @@ type server struct {
 	firstLine string
 	interrupt context.CancelFunc
 	wait      func() outcome
+	reported  <-chan struct{} // is closed once it has printed a row of figures, or has ended
 }
+
+var figures = regexp.MustCompile(`(?m)^ \d`)
 
 // serve returns once the command has printed a line, as a server does when it is
 // ready, or has ended.
@@ -76,12 +80,20 @@ func serve(t *testing.T, args ...string) server {
 	})
 	lines := bufio.NewReader(printed)
 	first, _ := lines.ReadString('\n')
+	reported := make(chan struct{})
 	running.Go(func() {
+		o.stdout = first
+		for err := error(nil); err == nil && !figures.MatchString(o.stdout); {
+			var line string
+			line, err = lines.ReadString('\n')
+			o.stdout += line
+		}
+		close(reported)
 		rest, _ := io.ReadAll(lines)
-		o.stdout = first + string(rest)
+		o.stdout += string(rest)
 	})
 	t.Cleanup(running.Wait)
-	return server{first, interrupt, func() outcome { running.Wait(); return o }}
+	return server{first, interrupt, func() outcome { running.Wait(); return o }, reported}
 }
 
 // lastWord is where a server says how to reach it.

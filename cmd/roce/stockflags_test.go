@@ -174,6 +174,9 @@ func TestARunUntilStopped(t *testing.T) {
 		options := "perf " + test + " --run_inf -D 10ms -s 64 "
 		s := serve(t, strings.Fields(options+"--bind 127.0.0.1:0 -p 0")...)
 		c := serve(t, strings.Fields(options+"--json 127.0.0.1 -p "+s.lastWord())...)
+		if strings.HasSuffix(test, "-b") {
+			<-s.reported // it measures its own requests, which may begin later than the client's
+		}
 		c.interrupt()
 		c.wait().succeeds(t, `"bytes":64`)
 		s.wait().succeeds(t, "\n 64 ")
