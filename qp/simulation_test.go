@@ -54,9 +54,6 @@ type setting struct {
 // simulate runs one seed, and returns what went wrong, if anything. It is in a bubble for the sake of
 // the encrypted handshakes. The bubble's clock stands still, so only the world's timers fire.
 func simulate(t *testing.T, seed uint64, trace *bytes.Buffer) (s *simulation, problem string) {
-	if race.Enabled {
-		t.Skip("its traffic has one goroutine, so the race detector would only slow it down")
-	}
 	synctest.Test(t, func(*testing.T) {
 		defer func() {
 			switch r := recover().(type) {
@@ -297,6 +294,9 @@ func shortened(seeds uint64) uint64 {
 }
 
 func TestSimulation(t *testing.T) {
+	if race.Enabled {
+		t.Skip("its traffic has one goroutine, so the race detector would only slow it down")
+	}
 	outcomes, requests, selective := make(map[Status]int), 0, 0
 	for seed := *simFirst; seed < *simFirst+shortened(*simSeeds); seed++ {
 		s, problem := simulate(t, seed, nil)
