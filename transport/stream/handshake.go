@@ -60,7 +60,7 @@ func explainRejection(err error) error {
 }
 
 // handshake accepts r if it comes from a stream, and otherwise returns nil.
-func (l *listener) handshake(ctx context.Context, r *transport.Request, later *porch) *trunk.Stream {
+func (l *listener) handshake(ctx context.Context, r *transport.Request, later *earlyQueue) *trunk.Stream {
 	theirs, err := framing.ParseHello(r.Info().PrivateData)
 	if err != nil {
 		// The rejection tells the peer which framing this end speaks. It fails only if the request
@@ -79,7 +79,7 @@ func (l *listener) handshake(ctx context.Context, r *transport.Request, later *p
 	return s
 }
 
-func (l *listener) accept(ctx context.Context, r *transport.Request, theirs framing.Hello, later *porch) (*trunk.Stream, error) {
+func (l *listener) accept(ctx context.Context, r *transport.Request, theirs framing.Hello, later *earlyQueue) (*trunk.Stream, error) {
 	t, first, err := trunk.Offer(l.dev, l.cfg.Attr, l.cfg.PeerTimeout, l.cfg.options())
 	if err != nil {
 		return nil, err

@@ -101,7 +101,7 @@ func (l *listener) answerRequests(ctx context.Context) {
 		select {
 		case <-placed:
 			l.workers.Go(func() {
-				later := &porch{door: listeners.door(l.dev, l.settings)}
+				later := &earlyQueue{door: listeners.door(l.dev, l.settings)}
 				l.settle(l.handshake(ctx, r, later), giveBack)
 				later.open()
 			})
