@@ -12,7 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goroce/roce/internal/tool/decode"
+	"github.com/goroce/roce/cmd/internal/decode"
 )
 
 func newDecodeCommand() *cobra.Command {

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/goroce/roce/internal/tool/decode"
+	"github.com/goroce/roce/cmd/internal/decode"
 	"github.com/goroce/roce/packet"
 )
 

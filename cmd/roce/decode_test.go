@@ -18,7 +18,7 @@ import (
 	"github.com/goroce/roce/transport/rocetest"
 )
 
-const captures = "../../internal/tool/decode/testdata/"
+const captures = "../internal/decode/testdata/"
 
 func readCapture(t *testing.T, name string) []byte {
 	t.Helper()

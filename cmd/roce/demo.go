@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goroce/roce/internal/tool/demo"
+	"github.com/goroce/roce/cmd/internal/demo"
 	"github.com/goroce/roce/transport"
 )
 

@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/goroce/roce/cmd/internal/exec"
 	"github.com/goroce/roce/gid"
-	"github.com/goroce/roce/internal/tool/exec"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/transport"
 )

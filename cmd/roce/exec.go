@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goroce/roce/internal/tool/exec"
+	"github.com/goroce/roce/cmd/internal/exec"
 	"github.com/goroce/roce/transport/capture"
 )
 

@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goroce/roce/internal/tool/perftest"
+	"github.com/goroce/roce/cmd/internal/perftest"
 	"github.com/goroce/roce/transport"
 )
 

@@ -16,7 +16,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/goroce/roce/internal/tool/handshake"
+	"github.com/goroce/roce/cmd/internal/handshake"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
 )

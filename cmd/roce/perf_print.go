@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/goroce/roce/internal/tool/perftest"
+	"github.com/goroce/roce/cmd/internal/perftest"
 )
 
 // A perfPrinter prints a run as perftest's table, or as figures and nothing else.

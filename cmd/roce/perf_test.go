@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/goroce/roce/internal/tool/perftest"
+	"github.com/goroce/roce/cmd/internal/perftest"
 )
 
 // perfPair runs both ends, which share options, and gives the client more.

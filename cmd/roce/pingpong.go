@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/goroce/roce/internal/tool/handshake"
-	"github.com/goroce/roce/internal/tool/pingpong"
+	"github.com/goroce/roce/cmd/internal/handshake"
+	"github.com/goroce/roce/cmd/internal/pingpong"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 )

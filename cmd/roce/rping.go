@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 	"go.uber.org/zap/zapcore"
 
-	"github.com/goroce/roce/internal/tool/rping"
+	"github.com/goroce/roce/cmd/internal/rping"
 	"github.com/goroce/roce/transport"
 )
 

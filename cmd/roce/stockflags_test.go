@@ -15,7 +15,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/goroce/roce/internal/tool/perftest"
+	"github.com/goroce/roce/cmd/internal/perftest"
 )
 
 // A stockTool has every flag in the help of some stock programs, from perftest 4.5 to 6.29 and rdma-core 44 to 65.

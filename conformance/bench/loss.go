@@ -7,7 +7,7 @@ import (
 	"regexp"
 	"strconv"
 
-	"github.com/goroce/roce/internal/tool/perftest"
+	"github.com/goroce/roce/cmd/internal/perftest"
 )
 
 func lossTrials() (trials []trial) {

@@ -6,7 +6,7 @@ import (
 	"io"
 	"time"
 
-	"github.com/goroce/roce/internal/tool/perftest"
+	"github.com/goroce/roce/cmd/internal/perftest"
 )
 
 const pace = time.Millisecond // 1,000 requests a second

@@ -7,8 +7,8 @@ import (
 	"crypto/tls"
 	"net"
 
+	"github.com/goroce/roce/cmd/internal/perftest"
 	"github.com/goroce/roce/internal/seal"
-	"github.com/goroce/roce/internal/tool/perftest"
 )
 
 // These trials compare encrypted ("sealed") devices with TLS 1.3 over TCP. Both use AES-128-GCM.

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/goroce/roce/internal/tool/perftest"
+	"github.com/goroce/roce/cmd/internal/perftest"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/transport"
 )

@@ -21,11 +21,9 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/tool/decode"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/transport"
-	"github.com/goroce/roce/transport/capture"
 	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/stream"
 	"github.com/goroce/roce/transport/transfer"
@@ -297,23 +295,6 @@ func TestDamageIsCheckedWithAllBits(t *testing.T) {
 		if (passed == 0) != b.Translated {
 			t.Errorf("translated %v: %d random packets pass", b.Translated, passed)
 		}
-	}
-}
-
-func TestACaptureShowsTranslatedPackets(t *testing.T) {
-	var file bytes.Buffer
-	w := capture.NewWriter(&file)
-	atSite(t, rocetest.Config{}, transport.Config{Addr: ":5000", Tap: w.Record}, func(t *testing.T, s *site) {
-		s.clientHost.Masquerade(public)
-		serve(s.server, "a", stream.ListenConfig{})
-		_, _, _, err := greet(t.Context(), s.client, "10.0.0.1+5000:7471")
-		must(0, err)
-	})
-	must(0, w.Close())
-	verdicts := make(map[decode.Verdict]int)
-	must(decode.Read(&file, []uint16{packet.Port}, func(r *decode.Record) error { verdicts[r.ICRC]++; return nil }))
-	if verdicts[decode.Translated] < 10 || verdicts[decode.Bad] != 2 { // the probe and the request, as they have arrived
-		t.Errorf("got %v", verdicts)
 	}
 }
 

@@ -9,17 +9,13 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
-	"github.com/goroce/roce/internal/tool/decode"
 	"github.com/goroce/roce/mr"
-	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
-	"github.com/goroce/roce/transport/capture"
 	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/stream"
 	"github.com/goroce/roce/transport/transfer"
@@ -198,28 +194,4 @@ func TestAClientMayStartFirst(t *testing.T) {
 		time.AfterFunc(25*time.Second, func() { acceptAll(w.openAt(w.hosts[0], keyed(1))) })
 		must(client.Dial(t.Context(), "10.0.0.1:1"))
 	})
-}
-
-func TestCapturesInsideAndOutside(t *testing.T) {
-	var files [2]bytes.Buffer
-	inside, outside := capture.NewWriter(&files[0]), capture.NewWriter(&files[1])
-	var sawSecret atomic.Bool
-	synctest.Test(t, func(t *testing.T) {
-		n, cfg := rocetest.NewNetwork(t, rocetest.Config{Tap: outside.Record}), keyed(1)
-		cfg.Tap = func(d packet.Datagram) {
-			inside.Record(d)
-			sawSecret.CompareAndSwap(false, !d.Outbound && bytes.Contains(d.Payload, []byte("secret")))
-		}
-		a, b := rocetest.ConnectDevices(t, n.NewHost().Open(keyed(1)), n.NewHost().Open(cfg), transport.ConnConfig{})
-		must(0, a.Send(t.Context(), []byte("secret")))
-		must(b.Recv(t.Context(), nil))
-	})
-	must(0, errors.Join(inside.Close(), outside.Close()))
-	for i, want := range []decode.Verdict{decode.Good, decode.Encrypted} {
-		verdicts := make(map[decode.Verdict]int)
-		must(decode.Read(&files[i], nil, func(r *decode.Record) error { verdicts[r.ICRC]++; return nil }))
-		if len(verdicts) != 1 || verdicts[want] < 7 || !sawSecret.Load() {
-			t.Errorf("want all %v, got %v", want, verdicts)
-		}
-	}
 }

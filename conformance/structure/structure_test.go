@@ -35,15 +35,15 @@ var layers = [][]string{
 	{"transport/stream/internal/framing", "transport/stream/internal/pipe", "transport/transfer/internal/control"},
 	{"transport/stream/internal/trunk"},
 	{"transport/capture", "transport/rocetest", "transport/stream", "transport/transfer"},
-	{"internal/tool/stall", "internal/tool/exec/abi", "internal/tool/exec/faults"},
-	{"internal/tool/handshake", "internal/tool/exec/child"},
-	{"internal/tool/exec/supervisor", "internal/tool/exec/uverbs", "internal/tool/exec/rdmacm"},
-	{"internal/tool/exec", "internal/tool/decode", "internal/tool/demo", "internal/tool/perftest", "internal/tool/pingpong", "internal/tool/rping"},
+	{"cmd/internal/stall", "cmd/internal/exec/abi", "cmd/internal/exec/faults"},
+	{"cmd/internal/handshake", "cmd/internal/exec/child"},
+	{"cmd/internal/exec/supervisor", "cmd/internal/exec/uverbs", "cmd/internal/exec/rdmacm"},
+	{"cmd/internal/exec", "cmd/internal/decode", "cmd/internal/demo", "cmd/internal/perftest", "cmd/internal/pingpong", "cmd/internal/rping"},
 	{"cmd/roce"},
 }
 
 // networks lists the importers of each network. All the rest knows only package link.
-var networks = map[string][]string{"internal/udp": {"transport", "internal/tool/exec", "cmd/roce"}, "internal/simnet": {"transport/rocetest"}}
+var networks = map[string][]string{"internal/udp": {"transport", "cmd/internal/exec", "cmd/roce"}, "internal/simnet": {"transport/rocetest"}}
 
 func layerOf(folder string) int {
 	return slices.IndexFunc(layers, func(row []string) bool { return slices.Contains(row, folder) })
@@ -51,7 +51,7 @@ func layerOf(folder string) int {
 
 // forTests reports whether a folder serves only tests and CI. It may import anything.
 func forTests(folder string) bool {
-	return strings.HasPrefix(folder, "internal/dev/") || strings.HasPrefix(folder, "conformance")
+	return strings.HasPrefix(folder, "internal/dev/") || slices.Contains(strings.Split(folder, "/"), "conformance")
 }
 
 func TestImportsPointOneWay(t *testing.T) {
@@ -85,8 +85,8 @@ func TestFoldersKeepToTheirSide(t *testing.T) {
 	for _, folder := range slices.Concat(layers...) {
 		var misplaced bool
 		switch layer := layerOf(folder); {
-		case strings.HasPrefix(folder, "internal/tool/"):
-			misplaced = layer <= layerOf("transport")
+		case strings.HasPrefix(folder, "cmd/"):
+			misplaced = layer <= layerOf("transport/stream")
 		case strings.HasPrefix(folder, "internal/"):
 			misplaced = layer >= layerOf("mr")
 		case strings.HasPrefix(folder, "transport/internal/"):

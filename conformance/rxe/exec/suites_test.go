@@ -40,10 +40,10 @@ func TestOpenMPI(t *testing.T) {
 
 var modelSeeds = flag.Int("model.seeds", 20, "how many seeds TestModelOnRxe plays")
 
-// This checks the model by which conformance/exec judges roce exec.
+// This checks the model by which cmd/internal/exec/conformance judges roce exec.
 func TestModelOnRxe(t *testing.T) {
 	l := lab.Shared(t)
-	model := l.BuildC(t, "../../exec/testdata/model.c", "-libverbs")
+	model := l.BuildC(t, "../../../cmd/internal/exec/conformance/testdata/model.c", "-libverbs")
 	const batch = 50 // as many as surely end within the lab's patience
 	for first := 1; first <= *modelSeeds; first += batch {
 		l.Guest.Run(t, model, strconv.Itoa(first), strconv.Itoa(min(batch, *modelSeeds+1-first)), "rxe")

@@ -1,0 +1,156 @@
+//go:build linux && (amd64 || arm64)
+
+package rdmacm
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"sync"
+	"syscall"
+
+	"go.uber.org/zap"
+
+	"github.com/goroce/roce/cmd/internal/exec/abi"
+	"github.com/goroce/roce/cmd/internal/exec/child"
+	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/engine"
+)
+
+// The limits of all programs together.
+const maxIDs, maxGroups = 1 << 16, 1 << 10
+
+const port = 1 // the device's only one
+
+// A Device is the rdma_cm device. It is safe for concurrent use.
+type Device struct {
+	eng  *engine.Engine
+	addr netip.Addr
+	guid [8]byte
+
+	// mu guards what follows, and all channels and IDs. It is held during calls on the connection
+	// manager, which never calls back.
+	mu        sync.Mutex
+	ids       map[abi.Handle]*id
+	groups    map[abi.Handle]*group
+	last      abi.Handle
+	bound     map[service][]*id
+	listeners map[service]*listener
+}
+
+// New returns the device for an engine that is bound to one address. The guid must be the uverbs device's
+// identifier, because librdmacm pairs the two devices by it.
+func New(eng *engine.Engine, guid [8]byte) *Device {
+	addr, _ := eng.Sockets.Addr()
+	return &Device{
+		eng: eng, addr: addr.Addr(), guid: guid,
+		ids: make(map[abi.Handle]*id), groups: make(map[abi.Handle]*group),
+		bound: make(map[service][]*id), listeners: make(map[service]*listener),
+	}
+}
+
+// Open returns a new event channel, and the pipe that its program is to see as the device's file.
+func (d *Device) Open() (child.File, *os.File, error) {
+	pipe, err := child.NewPipe()
+	if err != nil {
+		return nil, nil, err
+	}
+	return &channel{Device: d, pipe: pipe, arrived: make(chan struct{})}, pipe.Source, nil
+}
+
+func (d *Device) newHandle() abi.Handle {
+	for d.last++; d.last == 0 || d.ids[d.last] != nil || d.groups[d.last] != nil; d.last++ {
+	}
+	return d.last
+}
+
+// manage calls f on the connection manager's goroutine, unless that has stopped.
+func (d *Device) manage(f func(*cm.Machine)) {
+	// The error means that the manager has stopped. Every exchange is then gone, so nothing is left to do.
+	_ = d.eng.Manager.Do(func(m *cm.Machine) error { f(m); return nil })
+}
+
+// A command describes how to carry out one kind of command. Its run is called with the device's lock held.
+type command struct {
+	name string // of the librdmacm call
+	in   int    // the length of its body
+	run  func(*channel, *request) error
+}
+
+// A request is a command that has been written.
+type request struct {
+	child.Caller
+	body []byte
+	room int // for the response
+}
+
+// respond writes as much of a response as the program has room for. Older versions of librdmacm expect
+// shorter forms of some responses.
+func (r *request) respond(to abi.Address, response []byte) error {
+	return r.Write(response[:min(len(response), r.room)], to)
+}
+
+func define[In any](name string, f func(*channel, *request, *In) error) command {
+	return command{name, abi.Len[In](), func(ch *channel, r *request) error {
+		in, _ := abi.Read[In](r.body)
+		return f(ch, r, &in)
+	}}
+}
+
+// onID is like define, for a command that acts on an ID. handleOf extracts the ID's handle from the body.
+func onID[In any](name string, handleOf func(*In) abi.Handle, f func(*id, *request, *In) error) command {
+	return define(name, func(ch *channel, r *request, in *In) error {
+		i, err := ch.find(handleOf(in))
+		if err != nil {
+			return err
+		}
+		return f(i, r, in)
+	})
+}
+
+func asked(in *abi.Question) abi.Handle { return in.ID }
+func ordered(in *abi.Order) abi.Handle  { return in.ID }
+
+var commands = map[abi.CMCommand]command{
+	abi.CMCreateID:     define("rdma_create_id", (*channel).createID),
+	abi.CMGetEvent:     define("rdma_get_cm_event", (*channel).getEvent),
+	abi.CMMigrateID:    define("rdma_migrate_id", (*channel).migrate),
+	abi.CMLeave:        define("rdma_leave_multicast", (*channel).leave),
+	abi.CMDestroyID:    onID("rdma_destroy_id", asked, (*id).destroy),
+	abi.CMBindIP:       onID("rdma_bind_addr", func(in *abi.BindIP) abi.Handle { return in.ID }, (*id).bindIP),
+	abi.CMResolveIP:    onID("rdma_resolve_addr", func(in *abi.ResolveIP) abi.Handle { return in.ID }, (*id).resolveAddr),
+	abi.CMResolveRoute: onID("rdma_resolve_route", ordered, (*id).resolveRoute),
+	abi.CMQueryRoute:   onID("a query of the route", asked, (*id).queryRoute),
+	abi.CMSetOption:    onID("rdma_set_option", func(in *abi.SetOption) abi.Handle { return in.ID }, (*id).setOption),
+	abi.CMListen:       onID("rdma_listen", ordered, (*id).listen),
+	abi.CMConnect:      onID("rdma_connect", func(in *abi.Connect) abi.Handle { return in.ID }, (*id).connect),
+	abi.CMAccept:       onID("rdma_accept", func(in *abi.Accept) abi.Handle { return in.ID }, (*id).accept),
+	abi.CMReject:       onID("rdma_reject", func(in *abi.Reject) abi.Handle { return in.ID }, (*id).reject),
+	abi.CMNotify:       onID("rdma_notify", ordered, (*id).notify),
+	abi.CMDisconnect:   onID("rdma_disconnect", func(in *abi.Object) abi.Handle { return in.Handle }, (*id).disconnect),
+	abi.CMInitQPAttr:   onID("rdma_init_qp_attr", asked, (*id).initQPAttr),
+	abi.CMJoinIP:       onID("rdma_join_multicast", func(in *abi.JoinIP) abi.Handle { return in.ID }, (*id).join),
+}
+
+// Write implements [child.File].
+func (ch *channel) Write(caller child.Caller, written []byte) (err error) {
+	h, whole := abi.Read[abi.CMHeader](written)
+	r := &request{Caller: caller, body: written[min(len(written), abi.Len[abi.CMHeader]()):], room: int(h.Out)}
+	c, known := commands[h.Command]
+	switch {
+	case !known:
+		c.name, err = "a command of rdma_cm", child.Refuse(syscall.ENOSYS, "the device does not have command %d", h.Command)
+	case !whole || len(r.body) < max(int(h.In), c.in):
+		err = child.Invalid("the command is too short")
+	default:
+		ch.mu.Lock()
+		if err = errReleased; ch.pipe != nil {
+			err = c.run(ch, r)
+		}
+		ch.mu.Unlock()
+	}
+	if err != nil && h.Command != abi.CMGetEvent && !errors.Is(err, errInfiniBand) {
+		ch.eng.Log.Warn(c.name+" is refused", zap.String("errno", child.ErrnoName(err)), zap.String("why", err.Error()))
+	}
+	return err
+}

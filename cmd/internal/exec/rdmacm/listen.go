@@ -1,0 +1,218 @@
+//go:build linux && (amd64 || arm64)
+
+package rdmacm
+
+import (
+	"cmp"
+	"net"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/goroce/roce/cmd/internal/exec/abi"
+	"github.com/goroce/roce/cmd/internal/exec/child"
+	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/packet/mad"
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+)
+
+// This file handles the side that listens and accepts.
+
+const (
+	maxBacklog = 1024
+
+	// expiry is how long a request may stay undecided. Both Linux and this library give up on a request
+	// sooner, so only the request of a peer that has vanished expires.
+	expiry = 3 * time.Minute
+
+	// listenerLinger is how long a closed listener goes on taking requests. Some programs, perftest among
+	// them, listen anew just as their peer connects again. They win that race on Linux, whose calls are
+	// quicker than ours.
+	listenerLinger = time.Second
+
+	ackDelay mad.Timeout = 15
+)
+
+func (i *id) listen(_ *request, in *abi.Order) error {
+	if err := i.bindIfIdle(netip.AddrPort{}); err != nil {
+		return err
+	}
+	if len(i.bound[service{i.space, i.src.Port()}]) > 1 {
+		return child.Refuse(syscall.EADDRINUSE, "another ID is bound to port %d", i.src.Port())
+	}
+	if err := i.openListener(int(cmp.Or(min(in.Argument, maxBacklog), maxBacklog))); err != nil {
+		return err
+	}
+	i.state = listening
+	i.eng.Log.Info("an ID listens", zap.Stringer("addr", i.src))
+	i.takeRequests()
+	return nil
+}
+
+// A listener wraps the connection manager's listener for one service. It outlasts its ID by listenerLinger.
+type listener struct {
+	*cm.Listener
+	owner  *id // nil while it lingers
+	expiry *time.Timer
+}
+
+func (i *id) openListener(backlog int) error {
+	s := service{i.space, i.src.Port()}
+	if l := i.listeners[s]; l != nil {
+		l.owner, i.listener = i, l
+		l.expiry.Stop()
+		return nil
+	}
+	cfg := cm.ListenConfig{Service: mad.ServiceID(s.space)<<16 + mad.ServiceID(s.port), MTU: path.MaxMTU, Backlog: backlog, Expiry: expiry, SparesTaken: true}
+	l, d := &listener{owner: i}, i.Device
+	if err := d.eng.Manager.Do(func(m *cm.Machine) (err error) { l.Listener, err = m.Listen(cfg); return err }); err != nil {
+		return err
+	}
+	i.listener, d.listeners[s] = l, l
+	go d.watch(l)
+	return nil
+}
+
+func (d *Device) watch(l *listener) {
+	for {
+		select {
+		case <-l.Arrived():
+		case <-l.Closed():
+			return
+		}
+		d.mu.Lock()
+		if l.owner != nil {
+			l.owner.takeRequests()
+		}
+		d.mu.Unlock()
+	}
+}
+
+// closeListener detaches the ID from its listener. New requests wait up to listenerLinger for another ID to
+// listen.
+func (i *id) closeListener() {
+	l, d, s := i.listener, i.Device, service{i.space, i.src.Port()}
+	l.owner, l.expiry = nil, time.AfterFunc(listenerLinger, func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		if l.owner == nil && d.listeners[s] == l {
+			delete(d.listeners, s)
+			d.manage(func(m *cm.Machine) { m.Unlisten(l.Listener) })
+		}
+	})
+}
+
+func (i *id) takeRequests() {
+	for {
+		var x *cm.Exchange
+		if i.manage(func(m *cm.Machine) { x = m.Take(i.listener.Listener) }); x == nil {
+			return
+		}
+		i.announce(x)
+	}
+}
+
+// announce gives a listener's request an ID, and tells the program.
+func (i *id) announce(x *cm.Exchange) {
+	r, err := i.channel.newID(i.space)
+	if err != nil {
+		i.manage(func(m *cm.Machine) { m.Abandon(x, err) })
+		return
+	}
+	r.state, r.exchange, r.trafficClass, r.ackTimeout = requested, x, i.trafficClass, i.ackTimeout
+	r.src, r.dst = netip.AddrPortFrom(i.addr, i.src.Port()), netip.AddrPortFrom(x.Path.Dst.Addr(), x.IP.Src.Port())
+	r.route.Envelope, r.route.MTU = x.Path, path.MinMTU
+	var param []byte
+	switch req := x.Request.(type) {
+	case *mad.REQ:
+		r.req, r.peer, r.route.MTU = req, &req.Offer, req.MTU
+		r.trafficClass, r.ackTimeout = cmp.Or(r.trafficClass, req.TrafficClass), cmp.Or(r.ackTimeout, &req.AckTimeout)
+		param = describe(r.peer, req.Retries, req.Private[mad.IPHeaderLen:])
+	case *mad.SIDRREQ:
+		param = describeDatagram(abi.DatagramParam{}, req.Private[mad.IPHeaderLen:])
+	}
+	e := i.newEvent(abi.ConnectRequest, 0, param)
+	e.ID, e.request = r.handle, r
+	i.channel.add(e)
+	go func() {
+		r.follow()
+		r.locked(r.dropIfUnseen)
+	}()
+}
+
+// dropIfUnseen forgets a request that has ended before the program has read its event. Otherwise peers could
+// fill the channel of a program that reads nothing.
+func (i *id) dropIfUnseen() {
+	if i.tag == 0 && len(i.channel.takeAll(func(e *event) bool { return e.request == i })) > 0 {
+		i.close()
+	}
+}
+
+func (i *id) accept(_ *request, in *abi.Accept) error {
+	if in.Valid == 0 {
+		if err := i.expect(answered); err != nil {
+			return err
+		}
+		return i.confirm()
+	}
+	rep, answer := mad.REP{Offer: i.offer(&in.ConnParam), AckDelay: ackDelay}, mad.SIDRREP{QKey: transport.DatagramQKey}
+	room, next := rep.Private[:], accepted
+	if answer.QPN = rep.QPN; i.space == abi.SpaceUDP {
+		room, next = answer.Private[:], ended
+	}
+	data, err := privateData(&in.Private, in.PrivateLen, len(room))
+	if err = cmp.Or(i.expect(requested), err); err != nil {
+		return err
+	}
+	copy(room, data)
+	err = i.eng.Manager.Do(func(m *cm.Machine) error {
+		if i.space == abi.SpaceUDP {
+			return m.Answer(i.exchange, answer)
+		}
+		return m.Accept(i.exchange, rep)
+	})
+	if err == nil {
+		i.tag, i.state = in.Tag, next
+	}
+	return err
+}
+
+func (i *id) reject(_ *request, in *abi.Reject) error {
+	room := len(mad.REJ{}.Private)
+	if i.space == abi.SpaceUDP {
+		room = len(mad.SIDRREP{}.Private)
+	}
+	data, err := privateData(&in.Private, in.PrivateLen, room)
+	if i.state != answered {
+		err = cmp.Or(i.expect(requested), err)
+	}
+	if err != nil {
+		return err
+	}
+	i.state = ended
+	i.manage(func(m *cm.Machine) {
+		_ = m.Reject(i.exchange, data) // fails if the program rejects a reply, which Abandon handles
+		m.Abandon(i.exchange, net.ErrClosed)
+	})
+	return nil
+}
+
+// notify carries out rdma_notify, by which the program reports that data has arrived. The peer must then be
+// connected, and only its RTU is missing, so the connection counts as established.
+func (i *id) notify(_ *request, in *abi.Order) error {
+	switch {
+	case in.Argument != uint32(qp.EventEstablished):
+		return child.Invalid("the only event to tell of is IBV_EVENT_COMM_EST")
+	case i.state == connected:
+		return child.Refuse(syscall.EISCONN, "the connection is established already")
+	}
+	if err := i.expect(accepted); err != nil {
+		return err
+	}
+	i.manage(func(m *cm.Machine) { m.Establish(i.exchange) })
+	return nil
+}

@@ -1,0 +1,107 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goroce/roce/cmd/internal/exec/abi"
+	"github.com/goroce/roce/cmd/internal/exec/child"
+)
+
+type pointer = abi.Address
+
+// A call is the trapped system call that one server goroutine is answering. The goroutine reuses it for each
+// notification. It implements [child.Caller].
+type call struct {
+	*supervisor
+	notification
+	buffer    [longestCommand]byte
+	mayRepeat bool // the command can be carried out twice
+	replaced  bool // another goroutine has taken over serving, because this one had to wait
+}
+
+// fd returns the first argument as a descriptor.
+func (c *call) fd() int { return int(int32(c.args[0])) }
+
+func (c *call) Read(p []byte, from pointer) error {
+	if n, _ := readProcess(int(c.thread), p, from); n < len(p) || !c.listener.isWaiting(c.id) {
+		return child.Refuse(unix.EFAULT, "cannot read %d bytes at %#x", len(p), from)
+	}
+	return nil
+}
+
+func (c *call) Write(p []byte, to pointer) error {
+	if len(p) == 0 {
+		return nil
+	}
+	if c.listener.isWaiting(c.id) {
+		if n, _ := unix.ProcessVMWritev(int(c.thread), local(p), remote(to, len(p)), 0); n == len(p) {
+			return nil
+		}
+	}
+	return child.Refuse(unix.EFAULT, "cannot write %d bytes at %#x", len(p), to)
+}
+
+// readProcess copies another process's memory into p. It stops at the first page that it cannot read.
+func readProcess(pid int, p []byte, from pointer) (int, error) {
+	if len(p) == 0 {
+		return 0, nil
+	}
+	return unix.ProcessVMReadv(pid, local(p), remote(from, len(p)), 0)
+}
+
+func local(p []byte) []unix.Iovec { return []unix.Iovec{{Base: &p[0], Len: uint64(len(p))}} }
+
+func remote(at pointer, n int) []unix.RemoteIovec {
+	return []unix.RemoteIovec{{Base: uintptr(at), Len: n}}
+}
+
+func (c *call) MayRepeat() { c.mayRepeat = true }
+
+func (c *call) isNonblocking() bool {
+	return c.report(fmt.Sprint("fdinfo/", c.fd())).number("flags", 8)&unix.O_NONBLOCK != 0
+}
+
+// signalInterval is how often Wait looks for a signal, which does not end the wait for our answer by itself.
+const signalInterval = 20 * time.Millisecond
+
+func (c *call) Wait(ready <-chan struct{}) error {
+	if c.isNonblocking() {
+		return unix.EAGAIN
+	}
+	for {
+		if isReady, err := c.sleep(ready, signalInterval); isReady || err != nil {
+			return err
+		}
+	}
+}
+
+// sleep waits for ready, but no longer than a while. It then fails if the caller has died, or has a signal to
+// handle.
+func (c *call) sleep(ready <-chan struct{}, while time.Duration) (isReady bool, _ error) {
+	if !c.replaced {
+		c.replaced = true
+		go c.serve()
+	}
+	select {
+	case <-ready:
+		return true, nil
+	case <-time.After(while):
+	}
+	// The caller sleeps interruptibly until the kernel chooses it for a signal, and from then on killably.
+	// Nothing else shows which thread was chosen for a signal to the whole process.
+	switch status := c.report("status"); {
+	case !c.listener.isWaiting(c.id):
+		return false, unix.ESRCH
+	case status.state() == uninterruptible:
+		if status.number("TracerPid", 10) != 0 {
+			c.interrupted.Store(c.thread, nil)
+		}
+		return false, errRestart
+	}
+	return false, nil
+}

@@ -1,0 +1,150 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"sort"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/goroce/roce/cmd/internal/exec/child"
+)
+
+// A registration is a range of a process's memory that the device may use. It implements [child.Memory].
+type registration struct {
+	memory *memory
+	node   *intervals
+
+	// mu is held for reading during an access, so that a call that unmaps waits for that to end.
+	mu     sync.RWMutex
+	mapped []extent // the parts that still have their original pages, in order
+}
+
+func (c *call) Memory(start pointer, length uint64, writable bool) (child.Memory, error) {
+	e := extent{uint64(start), uint64(start) + length}
+	if e.end < e.start || e.end > math.MaxInt64 {
+		return nil, child.Invalid("%d bytes at %#x wrap the address space", length, start)
+	}
+	mappings, err := c.mappings(e)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkMapped(e, mappings, writable); err != nil {
+		return nil, err
+	}
+	m, err := c.memories.open(int(c.report("status").number("Tgid", 10)), c.proc("mem"))
+	if err != nil {
+		return nil, err
+	}
+	r := m.register(e, slices.ContainsFunc(mappings, mapping.isHeap))
+	if !c.listener.isWaiting(c.id) { // the thread's ID may have been reused by another process
+		r.Close()
+		return nil, unix.ESRCH
+	}
+	return r, nil
+}
+
+func checkMapped(e extent, mappings []mapping, writable bool) error {
+	rights := "r"
+	if writable {
+		rights = "rw"
+	}
+	for _, in := range mappings {
+		if in.start > e.start || !strings.HasPrefix(in.rights, rights) {
+			break
+		}
+		e.start = in.end
+	}
+	if e.start < e.end {
+		return child.Refuse(unix.EFAULT, "the memory at %#x is not mapped with the rights %q", e.start, rights)
+	}
+	return nil
+}
+
+func (m *memory) register(e extent, inHeap bool) *registration {
+	r := &registration{memory: m, mapped: []extent{e}}
+	r.node = newInterval(e, r)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.registered = m.registered.with(r.node); inHeap {
+		m.heapEnd = max(m.heapEnd, e.end)
+	}
+	return r
+}
+
+func (r *registration) Close() {
+	m := r.memory
+	m.mu.Lock()
+	m.registered = m.registered.without(r.node)
+	m.mu.Unlock()
+	m.close()
+}
+
+func (r *registration) Read(p []byte, from pointer) error { return r.access(r.memory.read, p, from) }
+func (r *registration) Write(p []byte, to pointer) error  { return r.access(r.memory.write, p, to) }
+
+func (r *registration) access(move func([]byte, pointer) error, p []byte, at pointer) error {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	e := extent{uint64(at), uint64(at) + uint64(len(p))}
+	if i := r.partAfter(e.start); len(p) > 0 && (i == len(r.mapped) || r.mapped[i].start > e.start || r.mapped[i].end < e.end) {
+		return fmt.Errorf("process %d has unmapped or freed memory in the %d bytes at %#x since it registered them", r.memory.pid, len(p), at)
+	}
+	return move(p, at)
+}
+
+// partAfter returns the index of the first mapped part that ends after an address.
+func (r *registration) partAfter(address uint64) int {
+	return sort.Search(len(r.mapped), func(i int) bool { return r.mapped[i].end > address })
+}
+
+// lose takes an extent out of the mapped parts, and reports whether any are left.
+func (r *registration) lose(e extent) (anyLeft bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	first := r.partAfter(e.start)
+	last := first
+	var kept []extent
+	for ; last < len(r.mapped) && r.mapped[last].overlaps(e); last++ {
+		part := r.mapped[last]
+		if part.start < e.start {
+			kept = append(kept, extent{part.start, e.start})
+		}
+		if part.end > e.end {
+			kept = append(kept, extent{e.end, part.end})
+		}
+	}
+	r.mapped = slices.Replace(r.mapped, first, last, kept...)
+	return len(r.mapped) > 0
+}
+
+// lose takes an extent away from all of a process's registrations.
+func (m *memory) lose(e extent) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, r := range m.registered.overlapping(e, nil) {
+		if !r.lose(e) {
+			m.registered = m.registered.without(r.node)
+		}
+	}
+}
+
+func (m *memory) isRegistered(e extent) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.registered.overlapping(e, nil) != nil
+}
+
+// shrinkHeap returns the part of the heap that may be registered, and that a new end cuts off.
+func (m *memory) shrinkHeap(end uint64) extent {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	cut := extent{end, m.heapEnd}
+	m.heapEnd = min(m.heapEnd, end)
+	return cut
+}

@@ -1,0 +1,47 @@
+package supervisor
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/goroce/roce/cmd/internal/exec/abi"
+)
+
+// A step that delivers a signal ends before the handler's first instruction.
+const stepRequest, stepSignal = unix.PTRACE_SINGLESTEP, unix.SIGTRAP
+
+// A signalFrame is the start of what the kernel puts on a handler's stack.
+type signalFrame struct {
+	_      [312]byte // the siginfo, and the ucontext up to its registers
+	x      [31]uint64
+	sp, pc uint64
+}
+
+// restart has a stopped thread repeat a call that was interrupted only because of us. The kernel has already
+// set the thread back to the start of the call, and undoes that as it enters a handler without SA_RESTART. So
+// we put the registers back in the handler's frame.
+func (s *supervisor) restart(thread int, sig unix.Signal) (how resumption) {
+	const svc, instructionLen = 0xd4000001, 4
+	var r unix.PtraceRegs
+	if sig == 0 || unix.PtraceGetRegs(thread, &r) != nil {
+		return how
+	}
+	var next uint32
+	_, _ = readProcess(thread, abi.Bytes(&next), pointer(r.Pc)) // what cannot be read stays zero
+	n := notification{thread: uint32(thread), call: int32(r.Regs[8]), args: [6]uint64(r.Regs[:6])}
+	if next != svc || !s.isSpurious(n, sig) {
+		return how
+	}
+	return resumption{then: func() resumption {
+		var handler unix.PtraceRegs
+		var frame signalFrame
+		if unix.PtraceGetRegs(thread, &handler) == nil {
+			_, _ = readProcess(thread, abi.Bytes(&frame), pointer(handler.Sp))
+		}
+		if frame.sp == r.Sp && frame.pc == r.Pc+instructionLen && unix.Errno(-frame.x[0]) == unix.EINTR {
+			frame.x[0], frame.pc = r.Regs[0], r.Pc
+			p := abi.Bytes(&frame)
+			_, _ = unix.ProcessVMWritev(thread, local(p), remote(pointer(handler.Sp), len(p)), 0) // as for reading
+		}
+		return resumption{}
+	}}
+}

@@ -1,0 +1,147 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"os"
+	"runtime"
+	"strconv"
+	"sync"
+
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	"github.com/goroce/roce/cmd/internal/exec/abi"
+)
+
+// This file keeps signals from failing the calls that we trap.
+//
+// A signal interrupts a trapped call until we have received it. The kernel restarts the call, unless the
+// signal's handler lacks SA_RESTART: then even a stat or a munmap fails with EINTR. No seccomp flag prevents
+// that. So we trace each process that installs such a handler, and its children until they call exec. A traced
+// thread stops before it handles a signal, and restart.go then has the call repeated.
+
+// A tracer owns the thread that traces, since the kernel takes ptrace requests from that thread alone.
+type tracer struct {
+	// atStep holds what to do for a thread that was resumed for one step. Only jobs use it.
+	atStep map[int]func() resumption
+
+	mu     sync.Mutex // guards what follows
+	thread int
+	jobs   []func()
+}
+
+// A resumption says how a stopped thread goes on. If then is set, the thread is resumed with stepRequest, and
+// then is called at the stop that this brings about.
+type resumption struct{ then func() resumption }
+
+// run calls reap for each SIGCHLD that reaches its thread, and runs the jobs. It never returns.
+//
+// The kernel sends the SIGCHLD for a stop to this thread, if it is waiting. That is several times as quick as
+// the way through os/signal, and a program whose timer is quicker than its stops would never get on.
+func (t *tracer) run(reap func()) {
+	runtime.LockOSThread()
+	set := unix.Sigset_t{Val: [16]uint64{uint64(setOf(unix.SIGCHLD))}}
+	_ = unix.PthreadSigmask(unix.SIG_BLOCK, &set, nil) // cannot fail
+	for thread := unix.Gettid(); ; awaitSignal(&set) {
+		reap()
+		t.mu.Lock()
+		jobs := t.jobs
+		t.thread, t.jobs = thread, nil
+		t.mu.Unlock()
+		for _, job := range jobs {
+			job()
+		}
+	}
+}
+
+// add queues a job for the tracer's thread.
+func (t *tracer) add(job func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.jobs = append(t.jobs, job); t.thread != unix.Gettid() {
+		_ = unix.Tgkill(os.Getpid(), t.thread, unix.SIGCHLD) // it fails until run has begun
+	}
+}
+
+// do runs a job on the tracer's thread, and waits for it.
+func (t *tracer) do(job func()) {
+	done := make(chan struct{})
+	t.add(func() { job(); close(done) })
+	<-done
+}
+
+// sigaction traces the caller if it is installing a handler that would make trapped calls fail.
+func (c *call) sigaction(sig unix.Signal, at pointer) error {
+	const ignore, restart = 1, 0x10000000 // SIG_IGN and SA_RESTART
+	switch sig {
+	case unix.SIGSEGV, unix.SIGBUS, unix.SIGFPE, unix.SIGILL, unix.SIGTRAP, unix.SIGSYS:
+		return errUnrelated // an instruction raises these, so they never come during a call
+	}
+	var action struct{ handler, flags uint64 }
+	if c.Read(abi.Bytes(&action), at) == nil && action.handler > ignore && action.flags&restart == 0 {
+		c.trace()
+	}
+	return errUnrelated
+}
+
+// trace attaches to the threads of the caller's process, unless the caller has a tracer.
+func (c *call) trace() {
+	if c.report("status").number("TracerPid", 10) != 0 {
+		return
+	}
+	const options = unix.PTRACE_O_TRACECLONE | unix.PTRACE_O_TRACEFORK | unix.PTRACE_O_TRACEVFORK |
+		unix.PTRACE_O_TRACEEXEC | unix.PTRACE_O_TRACESYSGOOD
+	c.tracer.do(func() {
+		// A thread that is not yet traced may start another, so list them until a listing brings nothing new.
+		for more := true; more; {
+			more = false
+			threads, _ := os.ReadDir(c.proc("task")) // it fails if the caller has been killed
+			for _, thread := range threads {
+				id, _ := strconv.Atoi(thread.Name())
+				more = !c.debuggers.wants(id) && ptrace(unix.PTRACE_SEIZE, id, options) == nil || more
+			}
+		}
+	})
+	if c.report("status").number("TracerPid", 10) == 0 {
+		c.Log.Warn("cannot trace a process, so its signals may make calls fail with EINTR", zap.Uint32("thread", c.thread))
+	}
+}
+
+// changed takes the news that a child or a traced thread has stopped or ended.
+func (s *supervisor) changed(thread int, status unix.WaitStatus) {
+	s.tracer.add(func() {
+		then := s.tracer.atStep[thread]
+		if delete(s.tracer.atStep, thread); status.Stopped() {
+			s.resume(thread, status, then)
+		} else {
+			s.interrupted.Delete(uint32(thread))
+		}
+	})
+}
+
+// resume lets a stopped thread go on as if it were not traced.
+func (s *supervisor) resume(thread int, status unix.WaitStatus, then func() resumption) {
+	event, sig := int(status>>16), status.StopSignal()
+	jobControl := event == unix.PTRACE_EVENT_STOP && sig != unix.SIGTRAP
+	stepped := then != nil && event == 0 && sig == stepSignal
+	if event != 0 || stepped {
+		sig = 0 // the stop is not for a signal that has yet to be delivered
+	}
+	var how resumption
+	if stepped {
+		how = then()
+	} else if how = s.restart(thread, sig); how.then == nil {
+		how.then = then // this stop has come before the step
+	}
+	request := unix.PTRACE_CONT
+	switch {
+	case event == unix.PTRACE_EVENT_EXEC, !stepped && s.debuggers.wants(thread): // exec removes all handlers
+		request = unix.PTRACE_DETACH
+	case jobControl:
+		request, s.tracer.atStep[thread] = unix.PTRACE_LISTEN, how.then
+	case how.then != nil:
+		request, s.tracer.atStep[thread] = stepRequest, how.then
+	}
+	_ = ptrace(request, thread, uintptr(sig)) // it fails if the thread has been killed
+}
