@@ -3,34 +3,11 @@ package qp
 import (
 	"time"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/packet"
 )
 
 // This file is how a connection that has been closed goes on delivering without its program, and
 // tells whether that still gets anywhere.
-
-func (o *owner) Progress() engine.Progress {
-	p := engine.Progress{Count: o.shown.progress.Load()}
-	if path := o.shown.getPath(); path != nil {
-		p.Overdue = path.Overdue(int(o.shown.inFlight.Load()))
-	}
-	return p
-}
-
-// Detach ends the calls of Do and the receives, and keeps the peer away from all memory.
-func (o *owner) Detach() {
-	q := (*QP)(o)
-	q.borrow()
-	defer q.giveBack()
-	if r := &q.m.resp; !r.detached && r.state != Err {
-		q.receiveNow()
-		r.detached, r.operation, r.lastRead.Length = true, 0, 0
-		r.set.rnrDelay = closedDelay
-		r.dropWork(engine.ErrDetached)
-		close(q.detached)
-	}
-}
 
 // closedDelay is the longest that an RNR NAK can ask for, and so what a detached responder does.
 var closedDelay = packet.RNRNAK(time.Hour).RNRDelay()

@@ -20,14 +20,6 @@ const (
 	maxUnhurried = 3 // messages
 )
 
-// AgreeToLeisure implements [engine.Owner].
-func (o *owner) AgreeToLeisure() {
-	q := (*QP)(o)
-	q.borrow()
-	defer q.giveBack()
-	q.m.leisurely = true
-}
-
 // canWaitForACK reports whether nothing hangs on the ACK for what has just been sent. The poster
 // says that something does by making the last request Solicited.
 func (r *requester) canWaitForACK(t *turn) bool {

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 )
@@ -85,19 +84,6 @@ func (m *machine) end(cause error, discard bool) {
 	m.flush()
 	m.results.discard = false
 	m.dma.UnbindAll()
-}
-
-// fromPeer reports whether the batch being handled is from this connection's peer.
-func (m *machine) fromPeer() bool {
-	arrived := &m.arrival.Envelope
-	if m.typ == UD {
-		return !arrived.Translated && arrived.IsFromClient() && arrived.MayBegin(0)
-	}
-	route, pin := &m.set.route, &m.req.seen.pin
-	if !route.Hears(arrived) || route.Session == nil && *pin == (link.Pin{}) && !arrived.MayBegin(m.now-m.connectedAt) {
-		return false
-	}
-	return pin.Admits(arrived)
 }
 
 // accept decodes a datagram into p, and reports whether it is this queue pair's business.

@@ -24,6 +24,8 @@ var errDestroyed = fmt.Errorf("queue pair is destroyed: %w", net.ErrClosed)
 // code that the engine calls, such as an [mr.Store], may use them. Such code may also post
 // requests.
 type QP struct {
+	handle
+
 	eng   *engine.Engine
 	slot  *engine.Slot
 	task  *sched.Task
@@ -37,8 +39,8 @@ type QP struct {
 	rq    *recvQueue
 	shown snapshot
 
-	nextWay  atomic.Pointer[link.Envelope] // for Connect
-	detached chan struct{}                 // see detach.go
+	nextTerms atomic.Pointer[engine.Terms] // for Connect
+	detached  chan struct{}                // see detach.go
 
 	// The task's step lock guards the rest. It is held by whoever runs a step, and
 	// between steps by calls that must take effect before they return (borrow.go).
@@ -49,6 +51,8 @@ type QP struct {
 	ended     error // why there are no more steps
 	destroyed bool
 }
+
+type handle = engine.Handle
 
 // New returns a queue pair in RESET. It is for package transport; programs call Device.NewQP.
 func New(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config) (*QP, error) {
@@ -70,6 +74,7 @@ func build(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, rings Ri
 		return nil, errors.New("it needs a CQ")
 	}
 	q := &QP{eng: eng, cfg: cfg, emit: emit, rings: rings, detached: make(chan struct{})}
+	q.handle = engine.NewHandle((*owner)(q))
 	if q.dma, err = mr.NewDMA(eng, pd); err != nil {
 		return nil, err
 	}

@@ -157,19 +157,18 @@ func (s *simulation) connect(a, b *simHost, out, back link.Envelope) {
 	mtu := path.MinMTU << w.rand.IntN(5)
 	ab, ba := s.newFlow(a, mtu), s.newFlow(b, mtu)
 	ab.to, ab.reverse, ba.to, ba.reverse = ba.from, ba, ab.from, ab
-	(*owner)(ab.from.q).Follow(out)
-	(*owner)(ba.from.q).Follow(back)
 	// Behind NAT a connection would end on a goroutine of its own when its peer fails.
 	isConnection, delaysACKs := !s.nat && w.chance(0.3), s.extended == 2 && w.chance(0.3)
-	for _, f := range []*flow{ab, ba} {
+	for i, f := range []*flow{ab, ba} {
+		if isConnection || s.nat {
+			(*owner)(f.from.q).Agree(engine.Terms{Route: []link.Envelope{out, back}[i]})
+		}
 		if delaysACKs {
-			(*owner)(f.from.q).AgreeToLeisure()
+			(*owner)(f.from.q).DelayACKs()
 		}
 		f.attr.ResponderDepth = f.reverse.attr.InitiatorDepth
 		succeed(f.from.q.Connect(Endpoint{Addr: f.to.host.public, QPN: f.to.q.QPN(), PSN: f.reverse.psn}, f.attr))
-		if isConnection {
-			(*owner)(f.from.q).MarkAsConnection()
-		}
+		f.from.q.m.set.isConnection = isConnection
 		s.flows, s.towards[destination{f.to.host, f.to.q.QPN()}] = append(s.flows, f), f
 		f.from.afterStep = func() {
 			f.reverse.checkResponder()

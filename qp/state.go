@@ -3,7 +3,6 @@ package qp
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 
 	"github.com/goroce/roce/internal/enum"
 )
@@ -97,7 +96,7 @@ func (q *QP) Modify(to State, attr Attr) (err error) {
 // such a message.
 func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 	defer wrap(&err, "connect")
-	way := q.nextWay.Swap(nil)
+	terms := q.nextTerms.Swap(nil)
 	q.borrow()
 	defer q.giveBack()
 	switch state := q.m.state; {
@@ -113,9 +112,8 @@ func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 	if err != nil {
 		return err
 	}
-	if way != nil {
-		next.route.Src = netip.AddrPortFrom(next.route.Src.Addr(), way.Src.Port())
-		next.route.Translated, next.route.Session = way.Translated, way.Session
+	if terms != nil {
+		q.attach(terms, &next)
 	}
 	q.enter(RTR, next)
 	q.enter(RTS, next)

@@ -125,7 +125,7 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QP
 	if c.ch, err = d.newChannel(cfg, c.inbox); err != nil {
 		return nil, fmt.Errorf("transport: new connection: %w", err)
 	}
-	c.owner = d.eng.Owner(c.ch.QP.QPN())
+	c.owner = engine.OwnerOf(c.ch.QP)
 	c.openInbox()
 	if c.qpConn, err = connect(c.ch.QP, QPConnConfig{PrivateData: cfg.PrivateData, Attr: c.ch.Attr(cfg.Attr)}); err != nil {
 		c.ch.Destroy()

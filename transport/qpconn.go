@@ -146,10 +146,8 @@ func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(
 		q.Fail(err)
 		return nil, err
 	}
-	if owner := d.eng.Owner(q.QPN()); owner != nil {
-		if path := owner.Path(); path != nil {
-			path.NoteHandshake(x.RoundTrip())
-		}
+	if path := engine.OwnerOf(q).Path(); path != nil {
+		path.NoteHandshake(x.RoundTrip())
 	}
 	return c, nil
 }
@@ -175,8 +173,8 @@ func (c *QPConn) follow(d *Device, failed <-chan struct{}) {
 	select {
 	case <-failed:
 	case <-c.exchange.Ended():
-		if owner := d.eng.Owner(c.qp.QPN()); owner != nil && d.sockets.queues() > 1 {
-			awaitLastAnswer(owner)
+		if d.sockets.queues() > 1 {
+			awaitLastAnswer(engine.OwnerOf(c.qp))
 		}
 		c.qp.Fail(c.exchange.Err())
 	}

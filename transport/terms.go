@@ -121,22 +121,11 @@ func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info ConnInfo) error {
 	// A handshake message names the first packet sequence number (PSN) that its sender expects to
 	// receive, so we start sending at the peer's.
 	attr.SendPSN = &peer.PSN
-	t.introduce(t.peerNamed(x, peer.GUID))
-	if owner := t.eng.Owner(t.offer.QPN); owner != nil {
-		owner.Follow(x.Path)
-	}
-	err := t.qp.Connect(qp.Endpoint{Addr: x.Path.Dst, QPN: peer.QPN, PSN: t.offer.PSN}, attr)
-	if err != nil {
-		t.introduce(nil)
-		return err
-	}
-	if owner := t.eng.Owner(t.offer.QPN); owner != nil && t.typ == qp.RC {
-		owner.MarkAsConnection()
-		if t.attr.InitiatorDepth == nil && info.InitiatorDepth >= *t.defaults.InitiatorDepth {
-			owner.UncapReads()
-		}
-	}
-	return nil
+	engine.OwnerOf(t.qp).Agree(engine.Terms{
+		Route: x.Path, Peer: t.peerNamed(x, peer.GUID),
+		UncappedReads: t.attr.InitiatorDepth == nil && info.InitiatorDepth >= *t.defaults.InitiatorDepth,
+	})
+	return t.qp.Connect(qp.Endpoint{Addr: x.Path.Dst, QPN: peer.QPN, PSN: t.offer.PSN}, attr)
 }
 
 // standardPeer is shared by all connections to devices without extensions.
@@ -152,10 +141,4 @@ func (t *terms) peerNamed(x *cm.Exchange, guid mad.GUID) *path.Peer {
 		return said
 	}
 	return nil
-}
-
-func (t *terms) introduce(peer *path.Peer) {
-	if owner := t.eng.Owner(t.offer.QPN); owner != nil && t.typ == qp.RC {
-		owner.Introduce(peer)
-	}
 }

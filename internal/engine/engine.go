@@ -210,12 +210,11 @@ func (e *Engine) Sending() bool {
 	return slices.ContainsFunc(e.Owners(), Owner.Sending)
 }
 
-// Owner returns the queue pair with a number, or nil.
-func (e *Engine) Owner(qpn packet.QPN) Owner {
+// Refuse is [Owner].Refuse for the queue pair with a number, if there is one.
+func (e *Engine) Refuse(qpn packet.QPN, status uint8) {
 	if s := e.slots.get(qpn); s != nil {
-		return s.owner
+		s.owner.Refuse(status)
 	}
-	return nil
 }
 
 // Owners returns all the queue pairs.

@@ -58,7 +58,7 @@ func (e *Engine) receiveHello(envelope link.Envelope, datagram []byte) {
 func (e *Engine) present(envelope link.Envelope, m *hello.Message) hello.Roll {
 	var names []hello.Name
 	for name := range m.Roll.All() {
-		if o := e.Owner(name.Asked); o != nil && o.IsConnectedTo(envelope, name.Asker) {
+		if s := e.slots.get(name.Asked); s != nil && s.owner.IsConnectedTo(envelope, name.Asker) {
 			names = append(names, name)
 		}
 	}

@@ -2,15 +2,11 @@ package engine
 
 import (
 	"fmt"
-	"net"
 	"net/netip"
 	"sync"
 	"sync/atomic"
-	"time"
 
-	"github.com/goroce/roce/internal/keepalive"
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 )
@@ -30,102 +26,27 @@ const (
 
 // An Owner is the queue pair behind a Slot.
 type Owner interface {
-	Stop()         // the device is closing; returns when the goroutine has ended
-	Sending() bool // a send request is outstanding
+	Stop() // the device is closing; returns when the goroutine has ended
 	AddressGone(addr netip.Addr)
-
-	keepalive.Conn
-
-	// MarkAsConnection says that a handshake has connected the RC queue pair, so that its
-	// peer was up. Bounced then tells it of a request that may have found the peer's port closed.
-	MarkAsConnection()
-	Bounced(packet.PSN)
-
-	// HasSent reports whether a quote is the start of one of the latest packets that went to a peer.
-	HasSent(peer netip.AddrPort, quote []byte) bool
-
-	// Reading does not wait.
-	Reading() Reading
-
-	// IsConnectedTo reports whether the queue pair works, and has this peer. It does not wait.
-	IsConnectedTo(arrived link.Envelope, qpn packet.QPN) bool
-
-	// Follow has the next Connect take the way of a handshake: from its port, in its form and its session.
-	Follow(way link.Envelope)
-
-	// Route returns the way to the peer, or the zero value if there is none. It does not wait.
-	Route() link.Envelope
-
-	// HeardIn returns the session of the peer's latest packet, if the queue pair is connected by hand.
-	HeardIn() link.Session
-
-	// Sever fails the queue pair as if its retries had run out, if its bond is broken.
-	Sever(isBroken func(Bond) bool, why error)
-
-	// Introduce is [path.Flow.Introduce], for the queue pair's flow.
-	Introduce(*path.Peer)
-	Introduced() *path.Peer
-
-	// Path returns the path of an RC queue pair that is connected, or else nil.
-	Path() *path.Path
-
-	// UncapReads says that the queue pair's InitiatorDepth came from a handshake between
-	// defaults, so that it is no limit on READs which take no slot at the peer.
-	UncapReads()
-
-	// AgreeToLeisure lets short messages of both ends go without asking for an ACK, which then
-	// follows within a few milliseconds. The peer's queue pair must be told the same.
-	AgreeToLeisure()
-
 	// Refuse makes the queue pair fail as if it had refused a request that its peer then
 	// completed with status, a qp.Status. It does not wait.
 	Refuse(status uint8)
 
-	// WindDown lets the peer begin no new operation, and tells how far it has come with
-	// those that it has begun. It may be called again and again.
-	WindDown() Service
-
-	// Progress does not wait.
-	Progress() Progress
-
-	// Detach makes the queue pair of a closed connection let go of the program's memory. Calls and
-	// receives fail with [ErrDetached], and the peer's requests are no longer carried out. Requests
-	// that have been posted go on from a copy, and Ping still works.
-	Detach()
+	Connection
+	Attached
 }
 
-// ErrDetached is the cause of the failures that [Owner].Detach brings about.
-var ErrDetached = fmt.Errorf("disconnecting: %w", net.ErrClosed)
+// A Handle leads from a qp.QP to its Owner. The QP embeds it under an unexported name, and so
+// has no method that is only for the engine.
+type Handle struct{ owner Owner }
 
-// A Reading is what a connected queue pair adds to the statistics of its peer.
-type Reading struct {
-	Sent, Resent uint64 // packets
-	MTU          int
-	Peer         *path.Peer // nil if unknown
-}
+// NewHandle returns the handle for a queue pair to embed.
+func NewHandle(o Owner) Handle { return Handle{o} }
 
-// A Progress tells a queue pair whose requests get through from one whose peer takes nothing.
-type Progress struct {
-	Count   uint64        // grows with each packet that gets through
-	Overdue time.Duration // how long it may stand still on a path that works
-}
+func (h Handle) engineOwner() Owner { return h.owner }
 
-// Plus returns the progress of two queue pairs together.
-func (p Progress) Plus(q Progress) Progress {
-	return Progress{p.Count + q.Count, max(p.Overdue, q.Overdue)}
-}
-
-// A Service is how far a responder has come with its peer's operations.
-type Service struct {
-	Busy       bool          // a message is partly received, or a reply partly sent
-	Unreliable bool          // the rest of that message may never come
-	Silence    time.Duration // since the last progress
-	CutOff     error         // if set, the queue pair failed while it was busy
-
-	ReadMayGoOn bool          // the last request may have been a piece of a longer READ
-	Reads       uint64        // counts such requests
-	ReadGap     time.Duration // the longest wait so far for a piece of that READ
-}
+// OwnerOf returns the engine's view of a *qp.QP.
+func OwnerOf(q interface{ engineOwner() Owner }) Owner { return q.engineOwner() }
 
 // A Slot is one queue pair's place in an Engine: its number, inbox and counters.
 type Slot struct {

@@ -82,9 +82,7 @@ func (n *Network) refuse(peer netip.AddrPort, qpn packet.QPN, status qp.Status) 
 	}
 	for _, dev := range n.hosts[i].open() {
 		if at := dev.Addr(); at.Port() == peer.Port() && (at.Addr() == peer.Addr() || at.Addr().IsUnspecified()) {
-			if owner := dev.engine.Owner(qpn); owner != nil {
-				owner.Refuse(uint8(status))
-			}
+			dev.engine.Refuse(qpn, uint8(status))
 		}
 	}
 }

@@ -131,8 +131,8 @@ func (c *Channel) Ping(ctx context.Context) error { return c.QP.Do(ctx, qp.SendW
 // KeepAlive sees to it that a dead peer makes the queue pair fail, which belongs to eng. That
 // takes one place in the send queue.
 func (c *Channel) KeepAlive(eng *engine.Engine) {
-	if owner := eng.Owner(c.QP.QPN()); owner != nil && c.peerTimeout > 0 {
-		c.keepalive.Store(eng.Keepalive.Watch(owner, c.peerTimeout))
+	if c.peerTimeout > 0 {
+		c.keepalive.Store(eng.Keepalive.Watch(engine.OwnerOf(c.QP), c.peerTimeout))
 	}
 }
 

@@ -24,13 +24,8 @@ var (
 	ErrUnderWay = errors.New("the peer is silent, and the data is still under way")
 )
 
-// Progress returns that of the queue pair, which belongs to eng.
-func (c *Channel) Progress(eng *engine.Engine) engine.Progress {
-	if owner := eng.Owner(c.QP.QPN()); owner != nil {
-		return owner.Progress()
-	}
-	return engine.Progress{}
-}
+// Progress returns that of the queue pair.
+func (c *Channel) Progress() engine.Progress { return engine.OwnerOf(c.QP).Progress() }
 
 // Linger waits until done is closed. It gives up, and returns false, after two minutes without
 // progress.

@@ -191,10 +191,10 @@ func (s *Stream) Progress() engine.Progress {
 	defer t.mu.Unlock()
 	p := engine.Progress{Count: s.delivered()}
 	if s.onQuick > 0 || s.ends > 0 {
-		p = p.Plus(t.quick.ch.Progress(t.eng))
+		p = p.Plus(t.quick.ch.Progress())
 	}
 	if s.queue.Len() > s.unposted || s.unposted > 0 && max(t.allowed, s.assuredRoom()) > 0 {
-		p = p.Plus(t.bulk.ch.Progress(t.eng))
+		p = p.Plus(t.bulk.ch.Progress())
 	}
 	return p
 }

@@ -117,9 +117,7 @@ func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Strea
 	if err != nil {
 		return err
 	}
-	if quick := t.eng.Owner(t.quick.ch.QP.QPN()); quick != nil {
-		quick.AgreeToLeisure()
-	}
+	engine.OwnerOf(t.quick.ch.QP).DelayACKs()
 	attr := t.attr
 	attr.Source, attr.MTU = info.Local.Device.Addr(), info.MTU
 	if door != nil {
@@ -132,20 +130,15 @@ func (t *Trunk) Meet(info transport.ConnInfo, theirs framing.Hello, first *Strea
 	first.meet(theirs.Terms)
 	first.open = true
 	t.mu.Unlock()
-	if bulk := t.eng.Owner(t.bulk.ch.QP.QPN()); bulk != nil {
-		bulk.Follow(way)
-	}
+	engine.OwnerOf(t.bulk.ch.QP).Agree(engine.Terms{Route: way})
 	return t.bulk.ch.QP.Connect(qp.Endpoint{Addr: info.Remote.Device, QPN: theirs.QPN, PSN: theirs.PSN}, attr)
 }
 
 // Start begins to serve a trunk whose handshake is over. It calls ended once the trunk has.
 func (t *Trunk) Start(conn *transport.QPConn, ended func()) {
-	var shared *path.Path
-	if quick, bulk := t.eng.Owner(t.quick.ch.QP.QPN()), t.eng.Owner(t.bulk.ch.QP.QPN()); quick != nil && bulk != nil {
-		bulk.Introduce(quick.Introduced())
-		bulk.MarkAsConnection()
-		shared = quick.Path()
-	}
+	quick := engine.OwnerOf(t.quick.ch.QP)
+	engine.OwnerOf(t.bulk.ch.QP).Introduce(quick.Introduced())
+	shared := quick.Path()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.path, t.conn, t.started = shared, conn, true
@@ -165,10 +158,7 @@ func (t *Trunk) Start(conn *transport.QPConn, ended func()) {
 
 // Peer returns what the server has said of itself, as far as that is known.
 func (t *Trunk) Peer() (peer path.Peer) {
-	if quick := t.eng.Owner(t.quick.ch.QP.QPN()); quick != nil {
-		return *cmp.Or(quick.Introduced(), &peer)
-	}
-	return peer
+	return *cmp.Or(engine.OwnerOf(t.quick.ch.QP).Introduced(), &peer)
 }
 
 // Serves reports whether the trunk takes new streams to a life of a device.

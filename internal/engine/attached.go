@@ -4,10 +4,44 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/goroce/roce/internal/keepalive"
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/packet"
 )
 
 // This file is what the engine does only for queue pairs that a handshake has connected.
+
+// Attached is what a peer needs of a queue pair that leads to it.
+type Attached interface {
+	keepalive.Conn
+	// Bounced tells a connection of a request that may have found the peer's port closed.
+	Bounced(packet.PSN)
+	// HasSent reports whether a quote is the start of one of the latest packets that went to a peer.
+	HasSent(peer netip.AddrPort, quote []byte) bool
+	// Reading does not wait.
+	Reading() Reading
+	// IsConnectedTo reports whether the queue pair works, and has this peer. It does not wait.
+	IsConnectedTo(arrived link.Envelope, qpn packet.QPN) bool
+	// Route returns the way to the peer, or the zero value if there is none. It does not wait.
+	Route() link.Envelope
+	// HeardIn returns the session of the peer's latest packet, if the queue pair is connected by hand.
+	HeardIn() link.Session
+	// Sever fails the queue pair as if its retries had run out, if its bond is broken.
+	Sever(isBroken func(Bond) bool, why error)
+	// Introduce is [path.Flow.Introduce], for the queue pair's flow.
+	Introduce(*path.Peer)
+	Introduced() *path.Peer
+	// Path returns the path of an RC queue pair that is connected, or else nil.
+	Path() *path.Path
+}
+
+// A Reading is what a connected queue pair adds to the statistics of its peer.
+type Reading struct {
+	Sent, Resent uint64 // packets
+	MTU          int
+	Peer         *path.Peer // nil if unknown
+}
 
 // A remoteQP is what the packets of a connection are addressed to.
 type remoteQP struct {

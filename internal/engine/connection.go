@@ -1,0 +1,68 @@
+package engine
+
+import (
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/path"
+)
+
+// Terms are what a handshake has agreed for a queue pair, beyond its attributes.
+type Terms struct {
+	// Route is the handshake's. The queue pair sends from its port, in its form and its session.
+	Route link.Envelope
+	// Peer is nil if the queue pair will have to ask.
+	Peer *path.Peer
+	// UncappedReads says that InitiatorDepth came from a handshake between defaults, so that it
+	// is no limit on READs which take no slot at the peer.
+	UncappedReads bool
+}
+
+// A Connection is what a connection needs of its queue pair.
+type Connection interface {
+	// Agree gives the queue pair its terms. They are for the next call of Connect, which makes an
+	// RC queue pair a connection: one whose peer is known to have been up.
+	Agree(Terms)
+	// DelayACKs lets short messages of both ends go without asking for an ACK, which then
+	// follows within a few milliseconds. The peer's queue pair must be told the same.
+	DelayACKs()
+
+	Sending() bool // a send request is outstanding
+	// WindDown lets the peer begin no new operation, and tells how far it has come with
+	// those that it has begun. It may be called again and again.
+	WindDown() Service
+	// Progress does not wait.
+	Progress() Progress
+	// Detach makes the queue pair of a closed connection let go of the program's memory. Calls and
+	// receives fail with [ErrDetached], and the peer's requests are no longer carried out. Requests
+	// that have been posted go on from a copy, and Ping still works.
+	Detach()
+}
+
+// ErrDetached is the cause of the failures that [Connection].Detach brings about.
+var ErrDetached = fmt.Errorf("disconnecting: %w", net.ErrClosed)
+
+// A Progress tells a queue pair whose requests get through from one whose peer takes nothing.
+type Progress struct {
+	Count   uint64        // grows with each packet that gets through
+	Overdue time.Duration // how long it may stand still on a path that works
+}
+
+// Plus returns the progress of two queue pairs together.
+func (p Progress) Plus(q Progress) Progress {
+	return Progress{p.Count + q.Count, max(p.Overdue, q.Overdue)}
+}
+
+// A Service is how far a responder has come with its peer's operations.
+type Service struct {
+	Busy       bool          // a message is partly received, or a reply partly sent
+	Unreliable bool          // the rest of that message may never come
+	Silence    time.Duration // since the last progress
+	CutOff     error         // if set, the queue pair failed while it was busy
+
+	ReadMayGoOn bool          // the last request may have been a piece of a longer READ
+	Reads       uint64        // counts such requests
+	ReadGap     time.Duration // the longest wait so far for a piece of that READ
+}
