@@ -44,7 +44,7 @@ func sum(drops map[packet.DropReason]uint64) (n uint64) {
 // strangeHello returns a hello, mostly with some of its bytes changed.
 func (v *victim) strangeHello() *packet.Packet {
 	m := hello.Message{
-		Answer: v.tape.next() > 200, Token: v.tape.number(1), Life: hello.Life(v.tape.number(1)), Room: uint32(v.tape.number(4)),
+		Answer: v.tape.next() > 200, Token: v.tape.number(1), Instance: hello.Instance(v.tape.number(1)), Room: uint32(v.tape.number(4)),
 		Len: pick(&v.tape, hello.MinLen, hello.MinLen+1, hello.ProbeLen(1024), hello.ProbeLen(4096), 8000),
 		Src: netip.AddrPortFrom(v.addrs.peer, packet.Port), Dst: v.dev.Addr(),
 	}

@@ -149,8 +149,8 @@ func TestFlushFromRxe(t *testing.T) {
 		if icrc, err := packet.ICRC(ip); err != nil || icrc == f.icrc() || icrc != f.flow().Seal(standard, f.Ident) {
 			t.Errorf("ICRC = %#x, %v; want Seal's, and not rxe's", icrc, err)
 		}
-		link.SealRxe(f.flow(), asRxe, f.Ident)
-		sameBytes(t, "SealRxe", asRxe, f.Payload)
+		link.SetRxeICRC(f.flow(), asRxe, f.Ident)
+		sameBytes(t, "SetRxeICRC", asRxe, f.Payload)
 		for _, datagram := range [][]byte{standard, asRxe} {
 			if ident, ok := f.flow().Verify(datagram, packet.Ident{}); !ok || ident != f.Ident {
 				t.Errorf("Verify(%x) = %v, %t; want %v", datagram, ident, ok, f.Ident)
@@ -162,8 +162,8 @@ func TestFlushFromRxe(t *testing.T) {
 		}
 	}
 	for _, f := range samples(t) {
-		if got := link.SealRxe(f.flow(), slices.Clone(f.Payload), f.Ident); got != f.icrc() {
-			t.Errorf("SealRxe of %v = %#x, want %#x", packet.Opcode(f.Payload[0]), got, f.icrc())
+		if got := link.SetRxeICRC(f.flow(), slices.Clone(f.Payload), f.Ident); got != f.icrc() {
+			t.Errorf("SetRxeICRC of %v = %#x, want %#x", packet.Opcode(f.Payload[0]), got, f.icrc())
 		}
 	}
 }

@@ -77,7 +77,7 @@ func (o *owner) Line() (keepalive.Line, hello.Name, bool) {
 	if peer == nil || !peer.RollCall {
 		return keepalive.Line{Envelope: set.route.Envelope}, hello.Name{}, false
 	}
-	line := keepalive.Line{Envelope: set.route.Envelope, Life: peer.Life, MTU: set.mtu, RetryAfter: set.timeout, Retries: set.retries}
+	line := keepalive.Line{Envelope: set.route.Envelope, Instance: peer.Instance, MTU: set.mtu, RetryAfter: set.timeout, Retries: set.retries}
 	line.Envelope.TrafficClass, line.Envelope.HopLimit = set.trafficClass, set.hopLimit
 	return line, hello.Name{Asker: o.slot.QPN, Asked: set.peer.QPN}, true
 }

@@ -23,7 +23,7 @@ func TestBothEndsKnowEachOtherThreeRoundTripsAfterBulkTrafficBegins(t *testing.T
 			}
 		})
 		w.run(time.Minute)
-		if !checked || a.q.flow.Peer().Life == b.q.flow.Peer().Life {
+		if !checked || a.q.flow.Peer().Instance == b.q.flow.Peer().Instance {
 			t.Errorf("%v: the two devices have one life", op)
 		}
 	}

@@ -15,7 +15,7 @@ import (
 // seen the packet can know.
 
 // receiveBounce is called by any goroutine that uses a socket, and does not wait.
-func (d *Device) receiveBounce(b link.Bounce) {
+func (d *Device) receiveBounce(b link.ICMPError) {
 	tooLarge := errors.Is(b.Cause, link.ErrTooLarge)
 	if tooLarge {
 		d.eng.TooLarge(b)

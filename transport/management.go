@@ -25,7 +25,7 @@ func (d *Device) startCM() {
 	}
 	var guid mad.GUID
 	if d.eng.Extensions {
-		guid = cm.MarkedGUID(uint64(d.eng.Paths.Life()))
+		guid = cm.MarkedGUID(uint64(d.eng.Paths.Instance()))
 	}
 	d.eng.Manager = cm.Start(cm.Config{
 		GUID: guid, ProbeCame: d.eng.Paths.ProbeCame,

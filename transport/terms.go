@@ -137,7 +137,7 @@ func (t *terms) peerNamed(x *cm.Exchange, guid mad.GUID) *path.Peer {
 	if !cm.IsMarked(guid) {
 		return &standardPeer
 	}
-	if said := t.eng.Paths.LastSaid(x.Path); said != nil && cm.MarkedGUID(uint64(said.Life)) == guid {
+	if said := t.eng.Paths.LastSaid(x.Path); said != nil && cm.MarkedGUID(uint64(said.Instance)) == guid {
 		return said
 	}
 	return nil

@@ -108,9 +108,9 @@ func TestForgeriesEndNothing(t *testing.T) {
 		},
 		"another life": func([]byte) {
 			for _, answer := range []bool{true, false} {
-				b := link.Batch{Buf: hello.AppendPacket(nil, &hello.Message{Answer: answer, Token: 1, Life: 2, Src: peer, Dst: dev.Addr()})}
+				b := link.Batch{Buf: hello.AppendPacket(nil, &hello.Message{Answer: answer, Token: 1, Instance: 2, Src: peer, Dst: dev.Addr()})}
 				b.Src, b.Dst = stranger.LocalAddr().(*net.UDPAddr).AddrPort(), dev.Addr()
-				b.Seal(false)
+				b.SetICRC(false)
 				must(stranger.WriteToUDPAddrPort(b.Buf, dev.Addr()))
 			}
 		},

@@ -194,7 +194,7 @@ func FuzzStrangers(f *testing.F) {
 				b := link.Batch{Envelope: link.Envelope{Src: from, Dst: netip.MustParseAddrPort(to)}, Buf: slices.Clone(input)}
 				w.attacker.Inject(b.Datagram(input, packet.Ident{}))
 				if len(input) >= packet.MinLen {
-					b.Seal(false)
+					b.SetICRC(false)
 					w.attacker.Inject(b.Datagram(b.Buf, packet.Ident{}))
 				}
 				time.Sleep(time.Second)

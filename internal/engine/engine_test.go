@@ -40,7 +40,7 @@ func arrival(payload int, qpns ...packet.QPN) *link.Batch {
 		p := packet.Packet{BTH: packet.BTH{Opcode: packet.RCSendOnly, DestQP: qpn}, Payload: make([]byte, payload)}
 		b.Buf = p.Append(b.Buf)
 	}
-	b.Seal(true)
+	b.SetICRC(true)
 	return b
 }
 

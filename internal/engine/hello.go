@@ -27,7 +27,7 @@ func (e *Engine) self(seed [32]byte) path.Self {
 		defer mu.Unlock()
 		return source.Uint64()
 	}
-	return path.Self{Extensions: e.Extensions, Life: hello.Life(random()), Room: e.MaxInFlight, Random: random}
+	return path.Self{Extensions: e.Extensions, Instance: hello.Instance(random()), Room: e.MaxInFlight, Random: random}
 }
 
 // receiveHello takes an intact packet for QP 0, on a socket's reader.

@@ -48,7 +48,7 @@ func (e *Engine) sendFeeler(route link.Envelope, id seal.ID) {
 
 func (e *Engine) sendInTheClear(route link.Envelope, datagram []byte) {
 	b := &link.Batch{Envelope: route, Buf: datagram}
-	b.Seal(false)
+	b.SetICRC(false)
 	_ = e.sendAsItIs(b) // the peer's next packet draws another
 }
 

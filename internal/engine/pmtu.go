@@ -62,7 +62,7 @@ func (e *Engine) checkPMTU(b *link.Batch) error {
 
 // TooLarge takes the news that a datagram was too large for a hop. It may be called within a step,
 // and so leaves the check to a goroutine, of which even a flood starts one at a time.
-func (e *Engine) TooLarge(b link.Bounce) {
+func (e *Engine) TooLarge(b link.ICMPError) {
 	peer := b.Dst.Addr()
 	fits := path.LargestMTU(peer, b.MTU-Overhead(e.TLS))
 	isNews := fits != 0 && fits != path.MaxMTU && b.MTU < e.pmtus.lower(b.MTU+1, peer)
@@ -81,7 +81,7 @@ func (e *Engine) TooLarge(b link.Bounce) {
 // isTrue checks a bounce which says that a path MTU does not fit. Without encryption, whoever can
 // quote a packet could end its connection in any case. With it, they must not be able to, so the
 // bounce counts only if probes of that size then get no answer, while short ones do.
-func (e *Engine) isTrue(b link.Bounce, mtu int) bool {
+func (e *Engine) isTrue(b link.ICMPError, mtu int) bool {
 	if e.Seal == nil {
 		return slices.ContainsFunc(e.Owners(), func(o Owner) bool { return o.HasSent(b.Dst, b.Quote) })
 	}

@@ -111,7 +111,7 @@ func (in *Ingress) Opened(b *link.Batch) {
 	e := in.engine
 	e.countReceived(b)
 	if e.Tap != nil {
-		b.Seal(false) // so that a capture's tools find the packets intact
+		b.SetICRC(false) // so that a capture's tools find the packets intact
 		for _, datagram := range b.All() {
 			e.Tap(b.Datagram(datagram, packet.Ident{}))
 		}

@@ -60,9 +60,9 @@ var (
 	ErrMalformed = errors.New("hello: unknown kind, or a broken list of extensions")
 )
 
-// A Life identifies one life of a device, from its opening to its closing. It is chosen at random
-// when the device opens, so a new Life shows that the peer has restarted.
-type Life uint64
+// An Instance identifies a device from its opening to its closing. It is chosen at random when the
+// device opens, so a new Instance shows that the peer has restarted.
+type Instance uint64
 
 // Versions is the range of an extension's versions that a device speaks. The zero value has none.
 type Versions struct{ Lowest, Highest uint8 }
@@ -84,7 +84,7 @@ type Message struct {
 	Token  uint64 // chosen for a question, and repeated by its answer
 	Len    int    // with the padding; at least MinLen
 
-	Life     Life
+	Instance Instance
 	Room     uint32         // bytes that the sender can take in a burst
 	Src, Dst netip.AddrPort // as the sender saw them
 
@@ -117,7 +117,7 @@ func (m *Message) String() string {
 	if m.Answer {
 		kind = "answer"
 	}
-	fmt.Fprintf(&b, "%s token=%#016x life=%#016x room=%d from=%v to=%v", kind, m.Token, uint64(m.Life), m.Room, m.Src, m.Dst)
+	fmt.Fprintf(&b, "%s token=%#016x life=%#016x room=%d from=%v to=%v", kind, m.Token, uint64(m.Instance), m.Room, m.Src, m.Dst)
 	if m.SelectiveRepeat != (Versions{}) {
 		fmt.Fprintf(&b, " selective-repeat=%v", m.SelectiveRepeat)
 	}
@@ -162,7 +162,7 @@ func (m *Message) payload() []byte {
 	b := append(make([]byte, 0, length), magic...)
 	b = append(b, version, kind, 0, 0)
 	b = binary.BigEndian.AppendUint64(b, m.Token)
-	b = binary.BigEndian.AppendUint64(b, uint64(m.Life))
+	b = binary.BigEndian.AppendUint64(b, uint64(m.Instance))
 	b = binary.BigEndian.AppendUint32(b, m.Room)
 	b = appendAddr(appendAddr(b, m.Src), m.Dst)
 	b = m.RollCall.appendEntry(m.SelectiveRepeat.appendEntry(b, selectiveRepeat), rollCall)
@@ -205,7 +205,7 @@ func Parse(b []byte) (Message, error) {
 	}
 	m := Message{
 		Answer: b[5] == kindAnswer, Token: binary.BigEndian.Uint64(b[8:]), Len: len(b),
-		Life: Life(binary.BigEndian.Uint64(b[16:])), Room: binary.BigEndian.Uint32(b[24:]),
+		Instance: Instance(binary.BigEndian.Uint64(b[16:])), Room: binary.BigEndian.Uint32(b[24:]),
 		Src: parseAddr(b[28:]), Dst: parseAddr(b[46:]),
 	}
 	if !m.parseList(b[fixedLen:]) {

@@ -13,7 +13,7 @@ import (
 )
 
 var sample = Message{
-	Answer: true, Token: 0x0102030405060708, Len: MinLen, Life: 0x1112131415161718, Room: 2 << 20,
+	Answer: true, Token: 0x0102030405060708, Len: MinLen, Instance: 0x1112131415161718, Room: 2 << 20,
 	Src: netip.MustParseAddrPort("10.0.0.1:4791"), Dst: netip.MustParseAddrPort("[fd00::2]:5000"),
 	SelectiveRepeat: Versions{Lowest: 1, Highest: 2},
 }

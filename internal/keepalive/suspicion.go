@@ -86,11 +86,11 @@ func (t *Table) TakeAnswer(m *hello.Message) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch r, s := t.byToken[m.Token], t.suspicionByToken[m.Token]; {
-	case r != nil && m.Life == r.Life:
+	case r != nil && m.Instance == r.Instance:
 		r.takeAnswer(m)
-	case s != nil && m.Life == s.line.Life && m.Roll != s.name:
+	case s != nil && m.Instance == s.line.Instance && m.Roll != s.name:
 		t.forsake(m.Token, errRemapped)
-	case s != nil && m.Life == s.line.Life:
+	case s != nil && m.Instance == s.line.Instance:
 		clear(s.conns) // s stays, to match the answers to its other questions
 	default:
 		return t.forsake(m.Token, errRestarted)

@@ -51,7 +51,7 @@ type Conn interface {
 // therefore stands for all.
 type Line struct {
 	Envelope link.Envelope
-	Life     hello.Life // of the peer
+	Instance hello.Instance // of the peer
 	MTU      int
 
 	// These decide how long a ping takes to fail.

@@ -59,8 +59,8 @@ type Batch struct {
 	Envelope
 	Buf     []byte
 	Segment int  // the length at which Buf is cut, or 0 if it is one datagram; read it through Size
-	Counted bool // set by Seal: it is for one segmented send, where datagram k gets IPv4 ID k
-	AsRxe   bool // Seal is to use [SealRxe]
+	Counted bool // set by SetICRC: it is for one segmented send, where datagram k gets IPv4 ID k
+	AsRxe   bool // SetICRC is to use [SetRxeICRC]
 
 	Arrived time.Duration // when the device read it, on the device's clock
 
@@ -131,22 +131,22 @@ func (b *Batch) All() iter.Seq2[int, []byte] {
 	}
 }
 
-// Seal writes each datagram's ICRC. That covers the IPv4 ID, which counts up
-// from 0 within a segmented send and is otherwise 0. So a batch is sealed
-// last, and the socket sends it in the way that it was sealed for.
-func (b *Batch) Seal(segmented bool) {
+// SetICRC writes each datagram's ICRC. That covers the IPv4 ID, which counts up
+// from 0 within a segmented send and is otherwise 0. So the ICRCs are set
+// last, and the socket sends the batch in the way that they were computed for.
+func (b *Batch) SetICRC(segmented bool) {
 	b.Counted = segmented
 	b.Prepare(&b.flow)
 	for i, datagram := range b.All() {
 		if b.AsRxe {
-			SealRxe(&b.flow, datagram, b.Ident(i))
+			SetRxeICRC(&b.flow, datagram, b.Ident(i))
 		} else {
 			b.flow.Seal(datagram, b.Ident(i))
 		}
 	}
 }
 
-// Ident returns the IPv4 ID and flags that datagram i was sealed for.
+// Ident returns the IPv4 ID and flags that the ICRC of datagram i covers.
 func (b *Batch) Ident(i int) packet.Ident {
 	if b.Counted {
 		return packet.Ident{ID: uint16(i)}

@@ -23,13 +23,13 @@ func DestQP(datagram []byte) packet.QPN {
 	return packet.QPN(binary.BigEndian.Uint32(datagram[4:]) & (1<<24 - 1))
 }
 
-// SetAckReq sets the AckReq bit of an encoded packet that is not yet sealed.
+// SetAckReq sets the AckReq bit of an encoded packet whose ICRC is not yet set.
 func SetAckReq(datagram []byte) { datagram[8] |= ackReqBit }
 
-// SealRxe is [packet.Flow.Seal] as Linux's rdma_rxe does it, which differs only
+// SetRxeICRC is [packet.Flow.Seal] as Linux's rdma_rxe does it, which differs only
 // for a FLUSH: rxe takes the headers of one for its payload too, and so runs the
 // CRC over them twice. It discards a FLUSH with the standard ICRC.
-func SealRxe(flow *packet.Flow, datagram []byte, ident packet.Ident) uint32 {
+func SetRxeICRC(flow *packet.Flow, datagram []byte, ident packet.Ident) uint32 {
 	icrc := flow.Seal(datagram, ident)
 	if len(datagram) == packet.RCFlush.Len(0) && packet.Opcode(datagram[0]) == packet.RCFlush {
 		end := len(datagram) - icrcLen

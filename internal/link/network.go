@@ -55,9 +55,9 @@ type Options struct {
 	NoGSO    bool // batched calls, but no segmentation
 	NoGRO    bool // nor coalescing
 
-	// Bounced is told of ICMP errors, where the socket can see them. It is called within a send or
+	// OnICMP is told of ICMP errors, where the socket can see them. It is called within a send or
 	// a receive, and must neither wait nor keep the quote.
-	Bounced func(Bounce)
+	OnICMP func(ICMPError)
 }
 
 // Info is what a Socket was granted.
@@ -76,7 +76,7 @@ type Socket interface {
 	// Receiver returns the socket's reading end. It is called once.
 	Receiver() Receiver
 
-	// Send sends b from b.Src, in the way that [Batch.Seal] sealed it for. If a
+	// Send sends b from b.Src, in the way that [Batch.SetICRC] has prepared it for. If a
 	// segmented send fails with [ErrNoGSO], sending singly may still work. Send
 	// waits a bounded time for buffer space. The caller keeps b.
 	Send(b *Batch) error

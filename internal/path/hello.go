@@ -14,7 +14,7 @@ import (
 // A Self is what a device says of itself in hellos.
 type Self struct {
 	Extensions bool // without it the device sends no hello, and the rest is unused
-	Life       hello.Life
+	Instance   hello.Instance
 	Room       int           // bytes that it can take in a burst
 	Random     func() uint64 // for tokens; safe for concurrent use
 }
@@ -49,13 +49,13 @@ func (t *Table) ReceiveHello(arrived link.Envelope, m *hello.Message) packet.Dro
 
 // noteLife keeps the first that each life of the peer says, since a life never changes its mind.
 func (p *Path) noteLife(m *hello.Message) {
-	if said := p.said.Load(); said == nil || said.Life != m.Life {
+	if said := p.said.Load(); said == nil || said.Instance != m.Instance {
 		p.said.Store(new(p.peerIn(m)))
 	}
 }
 
 // LastSaid returns what the latest hello from the peer that e leads to has said, or nil. That
-// may come from an earlier life, so check the Life. The caller must not change the result.
+// may come from an earlier life, so check the Instance. The caller must not change the result.
 func (t *Table) LastSaid(e link.Envelope) *Peer {
 	if p := t.find(e); p != nil {
 		return p.said.Load()
@@ -63,13 +63,13 @@ func (t *Table) LastSaid(e link.Envelope) *Peer {
 	return nil
 }
 
-// Life returns the ID of this life of the device.
-func (t *Table) Life() hello.Life { return t.cfg.Life }
+// Instance returns the ID of this life of the device.
+func (t *Table) Instance() hello.Instance { return t.cfg.Instance }
 
 // sendHello completes m and sends it. A failure is counted, and is like any other loss.
 func (p *Path) sendHello(e link.Envelope, m hello.Message) {
 	self := &p.table.cfg.Self
-	m.Life, m.Room, m.Src, m.Dst = self.Life, uint32(self.Room), e.Src, e.Dst
+	m.Instance, m.Room, m.Src, m.Dst = self.Instance, uint32(self.Room), e.Src, e.Dst
 	m.SelectiveRepeat = hello.Versions{Lowest: selectiveRepeatVersion, Highest: selectiveRepeatVersion}
 	m.RollCall = hello.Versions{Lowest: rollCallVersion, Highest: rollCallVersion}
 	e.TrafficClass &^= link.ECNMask // nothing would answer a mark

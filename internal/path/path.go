@@ -92,7 +92,7 @@ func (p *Path) send(b *link.Batch) error {
 
 func (p *Path) prepare(b *link.Batch, segmented bool) {
 	if b.Counted = segmented; !p.table.cfg.NoICRC {
-		b.Seal(segmented)
+		b.SetICRC(segmented)
 	}
 }
 

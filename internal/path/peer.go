@@ -36,7 +36,7 @@ type Peer struct {
 	SelectiveRepeat bool
 	RollCall        bool
 	Room            int // bytes that it can take in a burst; 0 if unknown, and otherwise at least 16 KiB
-	Life            hello.Life
+	Instance        hello.Instance
 	Forwarded       bool // the address by which we know it is not its own
 }
 
@@ -52,7 +52,7 @@ func (p *Peer) Extensions() (names []string) {
 }
 
 func (p *Path) peerIn(m *hello.Message) Peer {
-	peer := Peer{SelectiveRepeat: m.SelectiveRepeat.Has(selectiveRepeatVersion), RollCall: m.RollCall.Has(rollCallVersion), Life: m.Life}
+	peer := Peer{SelectiveRepeat: m.SelectiveRepeat.Has(selectiveRepeatVersion), RollCall: m.RollCall.Has(rollCallVersion), Instance: m.Instance}
 	peer.Forwarded = m.Src != netip.AddrPortFrom(p.peer.Addr().WithZone(""), p.peer.Port())
 	if m.Room != 0 {
 		peer.Room = int(min(max(m.Room, leastRoom), math.MaxInt32))

@@ -37,15 +37,15 @@ func newChannel(t *testing.T, delay time.Duration) *channel {
 	return c
 }
 
-func (c *channel) newTable(life hello.Life) *Table {
-	self := Self{Extensions: true, Life: life, Room: testRoom, Random: rand.New(rand.NewPCG(uint64(life), 0)).Uint64}
+func (c *channel) newTable(life hello.Instance) *Table {
+	self := Self{Extensions: true, Instance: life, Room: testRoom, Random: rand.New(rand.NewPCG(uint64(life), 0)).Uint64}
 	table := NewTable(Config{Clock: sched.NewClock(), Exit: c, MaxInFlight: testCeiling, Self: self})
 	c.t.Cleanup(table.Close)
 	return table
 }
 
 // restart gives the peer another life, or makes it a standard device if that is 0.
-func (c *channel) restart(life hello.Life) {
+func (c *channel) restart(life hello.Instance) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.far = nil
@@ -112,11 +112,11 @@ func pass(d time.Duration) {
 	synctest.Wait()
 }
 
-func wantPeer(t *testing.T, f *Flow, life hello.Life) {
+func wantPeer(t *testing.T, f *Flow, life hello.Instance) {
 	t.Helper()
 	var want Peer
 	if life != 0 {
-		want = Peer{SelectiveRepeat: true, RollCall: true, Room: testRoom, Life: life}
+		want = Peer{SelectiveRepeat: true, RollCall: true, Room: testRoom, Instance: life}
 	}
 	if got := f.Peer(); got != want {
 		t.Fatalf("the peer is %+v, want %+v", got, want)
@@ -281,7 +281,7 @@ func TestLiesAreCountedOrBounded(t *testing.T) {
 			{towards(2).Dst, hello.Message{Answer: true, Token: token}, packet.DropStaleResponse},
 			{netip.MustParseAddrPort("224.0.0.1:4791"), hello.Message{}, packet.DropWrongAddress},
 			{netip.MustParseAddrPort("10.1.0.1:0"), hello.Message{}, packet.DropWrongAddress},
-			{towards(1).Dst, hello.Message{Life: 9, Room: 1}, ""},
+			{towards(1).Dst, hello.Message{Instance: 9, Room: 1}, ""},
 		} {
 			if got := c.near.ReceiveHello(from(lie.src), &lie.m); got != lie.want {
 				t.Errorf("%v from %v: dropped as %q, want %q", &lie.m, lie.src, got, lie.want)

@@ -240,7 +240,7 @@ func (e *Endpoint) Explain(id ID, why error) bool {
 
 // Bounced passes an ICMP error to the handshake whose packet it quotes. Established sessions do not need
 // them, because they probe a silent peer in any case (watch.go).
-func (e *Endpoint) Bounced(b link.Bounce) {
+func (e *Endpoint) Bounced(b link.ICMPError) {
 	if header, ok := ParseHeader(b.Quote); ok {
 		e.Explain(header.Src, b.Cause)
 	}

@@ -85,7 +85,7 @@ func (s *station) batch(dst netip.AddrPort, first, count int) *link.Batch {
 		p := packet.Packet{BTH: packet.BTH{Opcode: packet.RCSendOnly, PSN: packet.PSN(first + i)}, Payload: make([]byte, 956)}
 		b.Buf = p.Append(b.Buf)
 	}
-	b.Seal(true)
+	b.SetICRC(true)
 	return b
 }
 

@@ -12,7 +12,7 @@ import (
 // number, whichever peer that call is for. So a failure says nothing until the queue has been read.
 
 // askForErrors also has the kernel tell of datagrams that a local queue has dropped.
-func (s *socket) askForErrors(report func(link.Bounce)) {
+func (s *socket) askForErrors(report func(link.ICMPError)) {
 	level, name := unix.SOL_IPV6, unix.IPV6_RECVERR
 	if s.is4() {
 		level, name = unix.SOL_IP, unix.IP_RECVERR
@@ -53,7 +53,7 @@ func (s *socket) readErrors() (found bool) {
 }
 
 // parseError reads a sock_extended_err. The cause is nil unless it is one that a bounce can have.
-func parseError(control []byte) (isICMP bool, _ link.Bounce) {
+func parseError(control []byte) (isICMP bool, _ link.ICMPError) {
 	for kind, data := range cmsgs(control) {
 		if kind != (cmsgKind{unix.SOL_IP, unix.IP_RECVERR}) && kind != (cmsgKind{unix.SOL_IPV6, unix.IPV6_RECVERR}) || len(data) < 12 {
 			continue
@@ -61,16 +61,16 @@ func parseError(control []byte) (isICMP bool, _ link.Bounce) {
 		switch errno, origin := unix.Errno(cmsgInt(data[:4])), data[4]; {
 		case origin != unix.SO_EE_ORIGIN_ICMP && origin != unix.SO_EE_ORIGIN_ICMP6:
 		case errno == unix.ECONNREFUSED:
-			return true, link.Bounce{Cause: link.ErrPortClosed}
+			return true, link.ICMPError{Cause: link.ErrPortClosed}
 		case errno == unix.EHOSTUNREACH || errno == unix.ENETUNREACH || errno == unix.EACCES:
-			return true, link.Bounce{Cause: link.ErrHostUnreachable}
+			return true, link.ICMPError{Cause: link.ErrHostUnreachable}
 		case errno == unix.EMSGSIZE:
-			return true, link.Bounce{Cause: link.ErrTooLarge, MTU: uint32In(data[8:12])} // ee_info
+			return true, link.ICMPError{Cause: link.ErrTooLarge, MTU: uint32In(data[8:12])} // ee_info
 		default:
-			return true, link.Bounce{}
+			return true, link.ICMPError{}
 		}
 	}
-	return false, link.Bounce{}
+	return false, link.ICMPError{}
 }
 
 // A suspicion decides whether the failures of one send are its own.

@@ -96,10 +96,10 @@ func (p *peer) Join(group, local netip.Addr) error {
 
 // Send seals b and sends it, segmented where that works.
 func (p *peer) Send(b *link.Batch) error {
-	b.Seal(b.Len() > 1 && p.granted.GSO)
+	b.SetICRC(b.Len() > 1 && p.granted.GSO)
 	err := p.socket.Send(b)
 	if errors.Is(err, link.ErrNoGSO) {
-		b.Seal(false)
+		b.SetICRC(false)
 		err = p.socket.Send(b)
 	}
 	return err

@@ -63,7 +63,7 @@ func (s *socket) enableBatching(opts link.Options) (err error) {
 	s.conn, s.raw = nil, s.parking.socket
 	s.granted.Batched = true
 	_ = s.raw.Control(func(fd uintptr) { s.fd = fd }) // nobody can have closed it yet
-	s.askForErrors(opts.Bounced)
+	s.askForErrors(opts.OnICMP)
 	if !opts.NoGSO {
 		_, err := s.get(unix.SOL_UDP, unix.UDP_SEGMENT)
 		s.granted.GSO = err == nil

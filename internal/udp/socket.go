@@ -107,7 +107,7 @@ func (s *socket) Close() error {
 
 // bounces is a socket's side of the queue in which Linux keeps ICMP errors.
 type bounces struct {
-	report func(link.Bounce)
+	report func(link.ICMPError)
 	mu     sync.Mutex    // makes a reader wait until all that another has taken is counted
 	count  atomic.Uint64 // of ICMP errors so far
 }

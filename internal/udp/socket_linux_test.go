@@ -68,9 +68,9 @@ func TestARefusedSegmentedSendCanGoSingly(t *testing.T) {
 	}
 	must(t, a.set(unix.SOL_SOCKET, unix.SO_NO_CHECK, 1))
 	b := batch(a.addr, z.addr, 1040, 5000)
-	b.Seal(true)
+	b.SetICRC(true)
 	wantError(t, "segmented", a.socket.Send(b), link.ErrNoGSO)
-	b.Seal(false)
+	b.SetICRC(false)
 	must(t, a.socket.Send(b))
 	z.expect(b)
 }

@@ -159,7 +159,7 @@ func TestCloseUnderSenders(t *testing.T) {
 func TestALatePortableSendGoesIfThereIsRoom(t *testing.T) {
 	a := listen(t, "127.0.0.1:0", link.Options{Buffer: 1 << 20, Portable: true})
 	b := batch(a.addr, a.addr, 100, 1000)
-	b.Seal(false)
+	b.SetICRC(false)
 	must(t, a.writeAll(time.Now().Add(-time.Second), b, nil, a.addr))
 	a.expect(b)
 }

@@ -122,7 +122,7 @@ func (d *trunkDirectory) start(key trunkKey, t *trunk.Trunk, conn *transport.QPC
 	})
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if peer := t.Peer(); peer.Forwarded && slices.ContainsFunc(d.open[key], func(other *trunk.Trunk) bool { return other.Serves(peer.Life) }) {
+	if peer := t.Peer(); peer.Forwarded && slices.ContainsFunc(d.open[key], func(other *trunk.Trunk) bool { return other.Serves(peer.Instance) }) {
 		t.Retire()
 		return
 	}

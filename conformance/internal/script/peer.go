@@ -157,7 +157,7 @@ func (p *Peer) sendBySocket(f *Frame, data []byte) {
 		p.t.Fatal("this packet needs Config.Send")
 	}
 	b := &link.Batch{Envelope: link.Envelope{Src: f.Src, Dst: f.Dst, TrafficClass: f.TrafficClass}, Buf: data}
-	b.Seal(false)
+	b.SetICRC(false)
 	if err := p.cfg.Socket.Send(b); err != nil {
 		p.t.Fatal(err)
 	}

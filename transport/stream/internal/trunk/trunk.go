@@ -162,10 +162,10 @@ func (t *Trunk) Peer() (peer path.Peer) {
 }
 
 // Serves reports whether the trunk takes new streams to a life of a device.
-func (t *Trunk) Serves(life hello.Life) bool {
+func (t *Trunk) Serves(life hello.Instance) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return !t.retired && t.way.MayBegin(0) && t.Peer().Life == life
+	return !t.retired && t.way.MayBegin(0) && t.Peer().Instance == life
 }
 
 // IsRetired reports whether the trunk takes no further streams.

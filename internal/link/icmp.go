@@ -15,9 +15,9 @@ var (
 // ErrPeerGone is why a connection ends whose packets have found the port closed.
 var ErrPeerGone = fmt.Errorf("the peer is gone: %w", ErrPortClosed)
 
-// A Bounce is a report, by ICMP, that a datagram has not been delivered. Anybody can forge one,
+// An ICMPError reports that a datagram has not been delivered. Anybody can forge one,
 // so it deserves belief only as far as it quotes something that a stranger cannot know.
-type Bounce struct {
+type ICMPError struct {
 	Dst   netip.AddrPort // of the datagram
 	Quote []byte         // its start, which may be empty
 	Cause error          // ErrPortClosed, ErrHostUnreachable or ErrTooLarge
