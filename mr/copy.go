@@ -3,8 +3,8 @@ package mr
 import (
 	"errors"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/memfault"
+	"github.com/goroce/roce/internal/verbs"
 )
 
 // This file has every access to the application's memory and every call of its callbacks, apart
@@ -71,7 +71,7 @@ func (m *memory) makeDurable(offset, length int) (err error) {
 }
 
 // changeWord applies change to the word at offset, atomically, and returns the word's old value.
-func (m *memory) changeWord(offset int, change engine.Change) (old uint64, err error) {
+func (m *memory) changeWord(offset int, change verbs.Change) (old uint64, err error) {
 	if store, ok := m.store.(AtomicStore); ok {
 		m.lend()
 		defer m.reclaim()

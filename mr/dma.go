@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -69,7 +70,7 @@ func (d *DMA) UnbindAll() {
 }
 
 // Check returns an error if any span in list cannot be read now.
-func (d *DMA) Check(list []Span, waiting engine.Waiting) error {
+func (d *DMA) Check(list []Span, waiting verbs.Waiting) error {
 	for i := range list {
 		if s := &list[i]; s.length > 0 {
 			if err := s.move(transfer{pd: d.pd, waiting: waiting}, nil, 0); err != nil {
@@ -81,7 +82,7 @@ func (d *DMA) Check(list []Span, waiting engine.Waiting) error {
 }
 
 // Gather fills p from list, starting at offset.
-func (d *DMA) Gather(p []byte, list []Span, offset int, waiting engine.Waiting) error {
+func (d *DMA) Gather(p []byte, list []Span, offset int, waiting verbs.Waiting) error {
 	if len(list) == 1 && list[0].mem == nil { // by far the most common list
 		return spanError(0, readSlice(p, list[0].buf, offset, false))
 	}
@@ -89,7 +90,7 @@ func (d *DMA) Gather(p []byte, list []Span, offset int, waiting engine.Waiting) 
 }
 
 // Inline fills p from list, whatever domain its regions are in.
-func (d *DMA) Inline(p []byte, list []Span, waiting engine.Waiting) error {
+func (d *DMA) Inline(p []byte, list []Span, waiting verbs.Waiting) error {
 	return moveList(transfer{waiting: waiting}, p, list, 0)
 }
 
@@ -154,15 +155,15 @@ func (d *DMA) Invalidate(key packet.RKey) error {
 }
 
 // Write places p at the start of the range at. The key must cover the whole range. If p is the
-// first packet of its message, the refusal may be [engine.NotReady].
-func (d *DMA) Write(at Remote, p []byte, first bool) *engine.Refusal {
+// first packet of its message, the refusal may be [verbs.NotReady].
+func (d *DMA) Write(at Remote, p []byte, first bool) *verbs.Refusal {
 	g, refusal := d.open(at, RemoteWrite)
 	if refusal != nil {
 		return refusal
 	}
 	if first && !g.mem.admits() {
 		g.mem.unlock()
-		return engine.NotReady
+		return verbs.NotReady
 	}
 	err := g.mem.write(p, g.offset)
 	g.mem.noteWrite()
@@ -171,7 +172,7 @@ func (d *DMA) Write(at Remote, p []byte, first bool) *engine.Refusal {
 
 // Read fills p from the start of the range at. The key must cover the whole range. Set repeated if
 // the peer has asked for these bytes before.
-func (d *DMA) Read(at Remote, p []byte, repeated bool) *engine.Refusal {
+func (d *DMA) Read(at Remote, p []byte, repeated bool) *verbs.Refusal {
 	g, refusal := d.open(at, RemoteRead)
 	switch {
 	case refusal != nil:
@@ -185,7 +186,7 @@ func (d *DMA) Read(at Remote, p []byte, repeated bool) *engine.Refusal {
 }
 
 // Atomic applies change to the aligned word that at names, and returns the word's old value.
-func (d *DMA) Atomic(at Remote, need Access, change engine.Change) (old uint64, _ *engine.Refusal) {
+func (d *DMA) Atomic(at Remote, need Access, change verbs.Change) (old uint64, _ *verbs.Refusal) {
 	g, refusal := d.open(at, need)
 	if refusal != nil {
 		return 0, refusal
@@ -198,7 +199,7 @@ func (d *DMA) Atomic(at Remote, need Access, change engine.Change) (old uint64, 
 }
 
 // Flush carries out a FLUSH of the range at or, if whole is set, of all that its key covers.
-func (d *DMA) Flush(at Remote, need Access, whole bool) *engine.Refusal {
+func (d *DMA) Flush(at Remote, need Access, whole bool) *verbs.Refusal {
 	if whole {
 		if v := d.lock(at.Key); v != nil {
 			at.Addr, at.Length = v.base, uint64(v.length)

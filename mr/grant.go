@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"math/bits"
 
-	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -23,7 +23,7 @@ type view struct {
 
 // open checks a peer's access to at. Unless it is refused, the memory stays
 // locked until close.
-func (d *DMA) open(at Remote, need Access) (grant, *engine.Refusal) {
+func (d *DMA) open(at Remote, need Access) (grant, *verbs.Refusal) {
 	v := d.lock(at.Key)
 	if v == nil {
 		return grant{}, d.unknown(at.Key)
@@ -36,34 +36,34 @@ func (d *DMA) open(at Remote, need Access) (grant, *engine.Refusal) {
 }
 
 // explain says why v does not allow an access.
-func (v *view) explain(at Remote, need Access) *engine.Refusal {
+func (v *view) explain(at Remote, need Access) *verbs.Refusal {
 	if !v.access.has(need) {
-		return engine.Refuse(packet.DropRKeyRights, fmt.Sprintf("rkey %v lacks a right", at.Key), v.access, need)
+		return verbs.Refuse(packet.DropRKeyRights, fmt.Sprintf("rkey %v lacks a right", at.Key), v.access, need)
 	}
 	const extent = "%d bytes at %#x"
-	return engine.Refuse(packet.DropRKeyRange, fmt.Sprintf("the request is out of range for rkey %v", at.Key),
+	return verbs.Refuse(packet.DropRKeyRange, fmt.Sprintf("the request is out of range for rkey %v", at.Key),
 		fmt.Sprintf("within "+extent, v.length, v.base), fmt.Sprintf(extent, at.Length, at.Addr))
 }
 
 // close unlocks g's region. If err, the result of accessing the memory, is set, it returns a
 // refusal.
-func (g grant) close(err error) *engine.Refusal {
+func (g grant) close(err error) *verbs.Refusal {
 	g.mem.unlock()
 	if err != nil {
-		return engine.Refuse(packet.DropMemoryFailed, "the region's memory failed", "success", err)
+		return verbs.Refuse(packet.DropMemoryFailed, "the region's memory failed", "success", err)
 	}
 	return nil
 }
 
 // unknown returns the refusal for a key that stands for no region or window.
-func (d *DMA) unknown(key packet.RKey) *engine.Refusal {
+func (d *DMA) unknown(key packet.RKey) *verbs.Refusal {
 	swapped := packet.RKeyFromUint32(bits.ReverseBytes32(key.Uint32()))
 	if v := d.lock(swapped); v != nil {
 		v.mem.unlock()
-		return engine.Refuse(packet.DropRKeySwapped, "the rkey looks byte-swapped: the peer converted its byte order once too often or too seldom",
+		return verbs.Refuse(packet.DropRKeySwapped, "the rkey looks byte-swapped: the peer converted its byte order once too often or too seldom",
 			swapped, fmt.Sprintf("%v, which looks byte-swapped", key))
 	}
-	return engine.Refuse(packet.DropRKeyUnknown, "the rkey is unknown: it is revoked, mistyped, or for another protection domain or QP",
+	return verbs.Refuse(packet.DropRKeyUnknown, "the rkey is unknown: it is revoked, mistyped, or for another protection domain or QP",
 		"a live rkey", key)
 }
 

@@ -16,6 +16,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -42,7 +43,7 @@ func newDomain(limits engine.Limits) domain {
 	return domain{pd, eng, must(mr.NewDMA(eng, pd))}
 }
 
-func reason(r *engine.Refusal) packet.DropReason {
+func reason(r *verbs.Refusal) packet.DropReason {
 	if r == nil {
 		return ""
 	}

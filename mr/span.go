@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/verbs"
 )
 
 // A Span names local memory for a work request. A request takes a list of spans (a scatter/gather
@@ -46,7 +46,7 @@ func (s *Span) check(pd *PD, need Access) error {
 type transfer struct {
 	pd      *PD    // the domain that their regions must be in, or nil for any
 	need    Access // LocalWrite to copy into them, and otherwise nothing
-	waiting engine.Waiting
+	waiting verbs.Waiting
 }
 
 // move copies between p and s at offset.
@@ -57,17 +57,17 @@ func (s *Span) move(t transfer, p []byte, offset int) error {
 		return writeSlice(s.buf, offset, p, false)
 	case m == nil:
 		return readSlice(p, s.buf, offset, false)
-	case t.waiting == engine.MayWait:
+	case t.waiting == verbs.MayWait:
 		m.lock()
 	case !m.tryLock():
-		return engine.ErrWouldWait
+		return verbs.ErrWouldWait
 	}
 	defer m.unlock()
 	switch err := s.check(t.pd, t.need); {
 	case err != nil || len(p) == 0:
 		return err
-	case m.store != nil && t.waiting == engine.NoWait:
-		return engine.ErrWouldWait
+	case m.store != nil && t.waiting == verbs.NoWait:
+		return verbs.ErrWouldWait
 	case t.need == LocalWrite:
 		return m.write(p, s.offset+offset)
 	}
@@ -100,7 +100,7 @@ func spanError(index int, err error) error {
 }
 
 func nameEntry(index int, err error) error {
-	if errors.Is(err, engine.ErrWouldWait) {
+	if errors.Is(err, verbs.ErrWouldWait) {
 		return err // this error is routine, so it must not allocate
 	}
 	return fmt.Errorf("local buffer %d: %w", index, err)

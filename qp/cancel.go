@@ -3,7 +3,7 @@ package qp
 import (
 	"fmt"
 
-	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 )
 
@@ -66,7 +66,7 @@ func (q *QP) keepCopy(w *sendWQE) {
 		return
 	}
 	data := make([]byte, w.length)
-	if err := q.dma.Gather(data, w.sgl.spans, 0, engine.MayWait); err != nil {
+	if err := q.dma.Gather(data, w.sgl.spans, 0, verbs.MayWait); err != nil {
 		w.loseData(LocalProtectionError, err)
 	}
 	w.sgl.release()

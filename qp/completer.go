@@ -4,8 +4,8 @@ import (
 	"encoding/binary"
 	"slices"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/selective"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -39,7 +39,7 @@ func (r *requester) receiveResponse(p *packet.Packet, datagram []byte) {
 		r.selective = true
 		r.receiveRanges(p.Payload, through)
 	case plain && !syndrome.IsACK() && !syndrome.IsRNR():
-		r.slot.Count(engine.NAKsReceived, 1)
+		r.slot.Count(verbs.NAKsReceived, 1)
 	}
 
 	answersProbe, first := r.probing && (s == r.unacked || hasRanges && s > r.unacked), !r.answered

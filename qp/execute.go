@@ -4,8 +4,8 @@ import (
 	"encoding/binary"
 	"fmt"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -148,7 +148,7 @@ func (r *responder) place(data []byte) *fault {
 func (r *responder) checkRoom(n int) *fault {
 	spans := r.recv.sgl.spans
 	if room, _ := measure(spans, len(spans)); r.placed+int64(n) > min(room, longestMessage) {
-		refusal := engine.Refuse(packet.DropBadReceive, "the message is longer than the posted receive",
+		refusal := verbs.Refuse(packet.DropBadReceive, "the message is longer than the posted receive",
 			fmt.Sprintf("at most %d bytes", room), fmt.Sprintf("at least %d", r.placed+int64(n)))
 		return &fault{Refusal: refusal, syndrome: packet.NAKInvalidRequest, status: LocalLengthError}
 	}
@@ -157,7 +157,7 @@ func (r *responder) checkRoom(n int) *fault {
 
 func (r *responder) scatter(offset int, data []byte) *fault {
 	if err := r.recvDMA.Scatter(r.recv.sgl.spans, offset, data); err != nil {
-		refusal := engine.Refuse(packet.DropBadReceive, "the posted receive is unusable", "writable memory", err)
+		refusal := verbs.Refuse(packet.DropBadReceive, "the posted receive is unusable", "writable memory", err)
 		return &fault{Refusal: refusal, syndrome: packet.NAKRemoteOperation, status: LocalProtectionError}
 	}
 	return nil
@@ -261,7 +261,7 @@ func (r *responder) executeAtomic(p *packet.Packet) (original uint64, f *fault) 
 	if at.Addr%wordSize != 0 {
 		return 0, invalid("an atomic's address is misaligned", "a multiple of 8", fmt.Sprintf("%#x", at.Addr))
 	}
-	change := engine.Change{Add: op == packet.OpFetchAdd, IfEqual: op == packet.OpCompareSwap, Operand: h.SwapAdd, Compare: h.Compare}
+	change := verbs.Change{Add: op == packet.OpFetchAdd, IfEqual: op == packet.OpCompareSwap, Operand: h.SwapAdd, Compare: h.Compare}
 	if op == packet.OpAtomicWrite {
 		change.Operand = binary.NativeEndian.Uint64(p.Payload)
 	}

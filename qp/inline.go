@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 )
 
@@ -21,7 +21,7 @@ func (d inlineData) at(index int) []byte {
 
 // prepareInline copies the data of wr into w. The send queue is locked, so it does not wait
 // for a region or call a Store, whose code may be posting too. It fails with
-// engine.ErrWouldWait instead, and the poster then tries again with [QP.readInline].
+// verbs.ErrWouldWait instead, and the poster then tries again with [QP.readInline].
 func (q *QP) prepareInline(w *sendWQE, wr *SendWR, readAhead []byte) error {
 	if w.class != classPush && wr.Op != AtomicWrite {
 		return fmt.Errorf("%v cannot be inline", wr.Op)
@@ -35,7 +35,7 @@ func (q *QP) prepareInline(w *sendWQE, wr *SendWR, readAhead []byte) error {
 	data := w.inline[:w.length]
 	if readAhead != nil {
 		copy(data, readAhead)
-	} else if err := q.dma.Inline(data, wr.SGL, engine.NoWait); err != nil {
+	} else if err := q.dma.Inline(data, wr.SGL, verbs.NoWait); err != nil {
 		return err
 	}
 	w.sgl.set([]mr.Span{mr.Bytes(data)})
@@ -43,7 +43,7 @@ func (q *QP) prepareInline(w *sendWQE, wr *SendWR, readAhead []byte) error {
 }
 
 // needsReadInline reports whether a post failed only because prepareInline could not wait.
-func needsReadInline(err error) bool { return err != nil && errors.Is(err, engine.ErrWouldWait) }
+func needsReadInline(err error) bool { return err != nil && errors.Is(err, verbs.ErrWouldWait) }
 
 // readInline reads the inline data of wrs, and waits for it if it must. If that of one
 // cannot be read, the result ends before that one.
@@ -56,7 +56,7 @@ func (q *QP) readInline(wrs []SendWR) (inlineData, error) {
 			continue // prepare refuses one that is invalid
 		}
 		data[i] = make([]byte, length)
-		if err := q.dma.Inline(data[i], wr.SGL, engine.MayWait); err != nil {
+		if err := q.dma.Inline(data[i], wr.SGL, verbs.MayWait); err != nil {
 			return data[:i], postError("send", i, err)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/sched"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -122,7 +123,7 @@ func (m *machine) dispatch(p *packet.Packet, datagram []byte) {
 	case p.Opcode.IsResponse():
 		m.req.receiveResponse(p, datagram)
 	case p.Opcode == packet.CongestionNotification:
-		m.slot.Count(engine.CNPsReceived, 1)
+		m.slot.Count(verbs.CNPsReceived, 1)
 		m.req.news.Marked = true
 	default:
 		m.resp.receiveRequest(p, datagram)

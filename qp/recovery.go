@@ -4,10 +4,10 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/cm"
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/internal/selective"
+	"github.com/goroce/roce/internal/verbs"
 )
 
 const (
@@ -221,7 +221,7 @@ func (r *requester) expire() {
 }
 
 func (r *requester) timeOut() {
-	r.slot.Count(engine.Timeouts, 1)
+	r.slot.Count(verbs.Timeouts, 1)
 	r.news.TimedOut = true
 	if r.spendRetry() {
 		r.repairing = false
@@ -251,8 +251,8 @@ func (r *requester) sendProbes(t *turn) {
 		r.probing, r.probeSerial, r.ambiguous = true, r.serial, r.high
 		r.probedAt, r.probeWeight = r.now, int(w.weight)
 		r.echoes = min(r.echoes+end-r.unacked, selective.MaxSpan)
-		r.slot.Count(engine.Probes, 1)
-		r.slot.Count(engine.Retransmitted, 1)
+		r.slot.Count(verbs.Probes, 1)
+		r.slot.Count(verbs.Retransmitted, 1)
 	}
 	r.probeDue = r.declined
 }
@@ -336,7 +336,7 @@ func (r *requester) receiverNotReady(delay time.Duration) {
 	if r.now < r.rnrUntil {
 		return
 	}
-	r.slot.Count(engine.RNRWaits, 1)
+	r.slot.Count(verbs.RNRWaits, 1)
 	switch r.rnrLeft {
 	case 0:
 		r.failHead(failure(RNRRetryExceeded, "no receive was posted at the peer: it sent %d RNR NAKs in a row for PSN %v",

@@ -4,8 +4,8 @@ import (
 	"math/bits"
 	"slices"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -174,7 +174,7 @@ func (r *responder) pullReplies(granted *path.Turn) {
 		r.movedAt = t.Now() // a Store may have taken long
 	}
 	if resent > 0 {
-		r.slot.Count(engine.Retransmitted, resent)
+		r.slot.Count(verbs.Retransmitted, resent)
 	}
 	if rs.pending == 0 && r.fatal != nil {
 		r.refuse(r.fatal)
@@ -227,7 +227,7 @@ func (r *responder) read(reply *reply, payload []byte) *fault {
 		reply.batching = refusal == nil && r.dma.LatestBatches()
 		return denied(refusal)
 	}
-	var refusal *engine.Refusal
+	var refusal *verbs.Refusal
 	_ = r.ahead.fill(payload, place{reply.first, reply.left.Addr}, int(min(reply.left.Length, batchBytes)), func(into []byte) error {
 		if refusal = r.dma.Read(reply.left, into, repeated); refusal != nil {
 			return refusal

@@ -4,10 +4,10 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/selective"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -58,7 +58,7 @@ type requester struct {
 	unaskedWeight, unaskedMessages int
 	unhurried                      bool // the latest packet has left its ACK to the peer's leisure
 
-	waiting  engine.Waiting // whether this step may wait for the application's code
+	waiting  verbs.Waiting  // whether this step may wait for the application's code
 	declined bool           // it would have had to
 	draining bool           // EventSQDrained is owed
 	word     [wordSize]byte // the result of an atomic, on its way to the SGL
@@ -143,7 +143,7 @@ func (r *requester) Pull(granted *path.Turn) {
 		r.cursor++
 	}
 	if r.resent > 0 {
-		r.slot.Count(engine.Retransmitted, r.resent)
+		r.slot.Count(verbs.Retransmitted, r.resent)
 		r.resent = 0
 	}
 	switch {
@@ -375,7 +375,7 @@ func (r *requester) pieceEnd(s seq) seq {
 
 // declines reports whether err only means that this step may not wait for the memory.
 func (r *requester) declines(err error) bool {
-	if err != nil && errors.Is(err, engine.ErrWouldWait) {
+	if err != nil && errors.Is(err, verbs.ErrWouldWait) {
 		r.declined = true
 		return true
 	}

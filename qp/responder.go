@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"time"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -108,26 +108,26 @@ func (r *responder) owe(syndrome packet.Syndrome, psn packet.PSN) {
 
 // A fault is a request that cannot be carried out.
 type fault struct {
-	*engine.Refusal
+	*verbs.Refusal
 	syndrome packet.Syndrome
 	status   Status // of the receive, if one is claimed
 	psn      packet.PSN
 }
 
 // errNoReceive is the one fault that a retry can cure.
-var errNoReceive = &fault{Refusal: engine.NotReady}
+var errNoReceive = &fault{Refusal: verbs.NotReady}
 
 func invalid[E, A any](summary string, expected E, actual A) *fault {
-	refusal := engine.Refuse(packet.DropInvalidRequest, summary, expected, actual)
+	refusal := verbs.Refuse(packet.DropInvalidRequest, summary, expected, actual)
 	return &fault{Refusal: refusal, syndrome: packet.NAKInvalidRequest, status: RemoteInvalidRequest}
 }
 
 // denied turns a refusal by the memory, if there is one, into a fault.
-func denied(refusal *engine.Refusal) *fault {
+func denied(refusal *verbs.Refusal) *fault {
 	switch {
 	case refusal == nil:
 		return nil
-	case refusal == engine.NotReady:
+	case refusal == verbs.NotReady:
 		return errNoReceive
 	case refusal.Reason == packet.DropMemoryFailed:
 		return &fault{Refusal: refusal, syndrome: packet.NAKRemoteOperation, status: LocalOperationError}
@@ -265,9 +265,9 @@ func (r *responder) putAcknowledge(t *turn, syndrome packet.Syndrome, psn packet
 	t.add(0)
 	switch {
 	case syndrome.IsRNR():
-		r.slot.Count(engine.RNRNAKsSent, 1)
+		r.slot.Count(verbs.RNRNAKsSent, 1)
 	case !syndrome.IsACK():
-		r.slot.Count(engine.NAKsSent, 1)
+		r.slot.Count(verbs.NAKsSent, 1)
 	}
 }
 
@@ -289,7 +289,7 @@ func (r *responder) putCNP(t *turn) {
 	t.add(0)
 	t.Aim(r.set.route.Envelope)
 	r.cnpOwed = false
-	r.slot.Count(engine.CNPsSent, 1)
+	r.slot.Count(verbs.CNPsSent, 1)
 }
 
 // refuse fails the queue pair, and leaves the NAK for f as its last packet.

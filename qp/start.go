@@ -5,6 +5,7 @@ import (
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -63,7 +64,7 @@ func (r *requester) prepareToStart(w *sendWQE) bool {
 	if w.withdrawn() || w.err != nil {
 		return true
 	}
-	if w.class == classLocal && r.waiting == engine.NoWait {
+	if w.class == classLocal && r.waiting == verbs.NoWait {
 		r.declined = true // it locks a region
 		return false
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/sched"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -194,9 +195,9 @@ func (q *QP) send(role sched.Role) (outcome sched.Outcome) {
 
 func (q *QP) sendRequests(role sched.Role, outcome *sched.Outcome) {
 	r := &q.m.req
-	r.waiting, r.declined = engine.MayWait, false
+	r.waiting, r.declined = verbs.MayWait, false
 	if role == sched.Poster {
-		r.waiting = engine.NoWait
+		r.waiting = verbs.NoWait
 	}
 	if r.high == 0 && r.head < r.posted {
 		q.chooseEpoch()

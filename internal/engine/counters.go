@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -29,29 +30,9 @@ type Counters struct {
 	Drops           map[packet.DropReason]uint64
 }
 
-// An Incident is something other than traffic or a drop that is counted.
-type Incident int
-
-// The incidents, each named after its field of Counters.
-const (
-	Retransmitted Incident = iota
-	Probes
-	Timeouts
-	NAKsSent
-	NAKsReceived
-	RNRNAKsSent
-	RNRWaits
-	CNPsSent
-	CNPsReceived
-	incidentKinds
-)
-
-func (c *Counters) incidents() [incidentKinds]*uint64 {
-	return [...]*uint64{
-		Retransmitted: &c.Retransmitted, Probes: &c.Probes, Timeouts: &c.Timeouts,
-		NAKsSent: &c.NAKsSent, NAKsReceived: &c.NAKsReceived, RNRNAKsSent: &c.RNRNAKsSent, RNRWaits: &c.RNRWaits,
-		CNPsSent: &c.CNPsSent, CNPsReceived: &c.CNPsReceived,
-	}
+// incidents lists the fields in the order of [verbs.Incident].
+func (c *Counters) incidents() [verbs.Incidents]*uint64 {
+	return [...]*uint64{&c.Retransmitted, &c.Probes, &c.Timeouts, &c.NAKsSent, &c.NAKsReceived, &c.RNRNAKsSent, &c.RNRWaits, &c.CNPsSent, &c.CNPsReceived}
 }
 
 // Add adds all of other to c.
@@ -80,7 +61,7 @@ type traffic struct {
 // A tally counts incidents and drops. It takes no lock, so that a flood of bad packets on one
 // socket does not slow the readers of the others.
 type tally struct {
-	incidents [incidentKinds]atomic.Uint64
+	incidents [verbs.Incidents]atomic.Uint64
 	drops     table[packet.DropReason, dropCount]
 }
 
@@ -135,7 +116,7 @@ func (e *Engine) InUse() (qps, regions int) {
 func (s *Slot) Counters() Counters { return s.tally.snapshot() }
 
 // Count counts n incidents of a kind, for s and for its device.
-func (s *Slot) Count(kind Incident, n uint64) {
+func (s *Slot) Count(kind verbs.Incident, n uint64) {
 	s.tally.incidents[kind].Add(n)
 	s.Engine.tally.incidents[kind].Add(n)
 }
@@ -161,13 +142,14 @@ func (e *Engine) Drop(d packet.Drop) {
 
 // Detail fills in d's expected and actual values, if anybody will read them.
 func Detail[E, A any](e *Engine, d packet.Drop, expected E, actual A) packet.Drop {
-	if e.wantsDetail(d.Reason) {
+	if e.WantsDetail(d.Reason) {
 		d.Expected, d.Actual = fmt.Sprint(expected), fmt.Sprint(actual)
 	}
 	return d
 }
 
-func (e *Engine) wantsDetail(reason packet.DropReason) bool {
+// WantsDetail reports whether anybody will read the details of a drop.
+func (e *Engine) WantsDetail(reason packet.DropReason) bool {
 	return e.OnDrop != nil || e.Log.Core().Enabled(levelFor(reason))
 }
 

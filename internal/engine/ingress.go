@@ -138,7 +138,7 @@ func (in *Ingress) reject(b *link.Batch, datagram []byte, ident packet.Ident) (u
 		e.Drop(Detail(e, d, packet.MinLen, len(datagram)))
 		return false
 	}
-	if e.wantsDetail(d.Reason) {
+	if e.WantsDetail(d.Reason) {
 		d.Actual = fmt.Sprintf("0x%08x", binary.LittleEndian.Uint32(datagram[len(datagram)-4:]))
 		d.Expected = fmt.Sprintf("0x%08x", in.flow.Seal(append([]byte(nil), datagram...), ident))
 		if c, differs := claimIn(datagram, b.Envelope); differs {

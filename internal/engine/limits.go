@@ -85,3 +85,15 @@ func (e *Engine) AddRegion() error {
 
 // RemoveRegion undoes AddRegion.
 func (e *Engine) RemoveRegion() { e.regions.Add(-1) }
+
+// A PostError says which request of a list is invalid.
+type PostError struct {
+	Queue string
+	Index int
+	Err   error
+}
+
+func (e *PostError) Error() string {
+	return fmt.Sprintf("qp: post %s: request %d: %v", e.Queue, e.Index, e.Err)
+}
+func (e *PostError) Unwrap() error { return e.Err }

@@ -1,4 +1,6 @@
-package engine
+// Package verbs has the words in which the engine, the protocol and packages mr and qp speak of
+// memory and counters. They are here so that no public package has to export them.
+package verbs
 
 import (
 	"errors"
@@ -6,9 +8,6 @@ import (
 
 	"github.com/goroce/roce/packet"
 )
-
-// This file has the words in which packages qp and mr speak of requests and memory.
-// They are here so that neither has to export them.
 
 // Waiting says whether an access may wait for the application's code, which is a
 // Store's method or whatever else holds the region.
@@ -64,14 +63,19 @@ func (r *Refusal) Error() string {
 	return fmt.Sprintf("%s (expected %s, got %s)", r.Summary, r.Expected, r.Actual)
 }
 
-// A PostError says which request of a list is invalid.
-type PostError struct {
-	Queue string
-	Index int
-	Err   error
-}
+// An Incident is something other than traffic or a drop that is counted.
+type Incident int
 
-func (e *PostError) Error() string {
-	return fmt.Sprintf("qp: post %s: request %d: %v", e.Queue, e.Index, e.Err)
-}
-func (e *PostError) Unwrap() error { return e.Err }
+// The incidents, each named after its field of qp.Counters.
+const (
+	Retransmitted Incident = iota
+	Probes
+	Timeouts
+	NAKsSent
+	NAKsReceived
+	RNRNAKsSent
+	RNRWaits
+	CNPsSent
+	CNPsReceived
+	Incidents // how many kinds there are
+)
