@@ -64,7 +64,7 @@ func (d *Device) negotiate(ctx context.Context, q *qp.QP, call cm.Call, req mad.
 	defer gauge.Close()
 	for stale := 0; ; {
 		req.MTU, call.Probed = gauge.Offer(req.MTU)
-		x, err := d.call(ctx, &call.Path, q.Failed(), func(m *cm.Machine) *cm.Exchange { return m.Connect(call, req) })
+		x, err := d.call(ctx, &call.Path, q.Failed(), func() *cm.Exchange { return d.eng.Manager.Connect(call, req) })
 		rejection, rejected := errors.AsType[*cm.RejectError](err)
 		switch {
 		case err == nil:
@@ -102,12 +102,10 @@ func (d *Device) confirm(x *cm.Exchange, t *terms) (*QPConn, error) {
 		info.ResponderDepth = min(int(rep.InitiatorDepth), d.eng.Limits.ReadDepth)
 	}
 	if err := t.connect(x, &rep.Offer, info); err != nil {
-		return nil, d.eng.Manager.Do(func(m *cm.Machine) error {
-			m.Abandon(x, err)
-			return err
-		})
+		x.Abandon(err)
+		return nil, err
 	}
-	return d.newQPConn(x, t.qp, info, func(m *cm.Machine) error { return m.Confirm(x) })
+	return d.newQPConn(x, t.qp, info, x.Confirm())
 }
 
 // Lookup asks the datagram service at addr (see [Addr]) for its UD queue pair,
@@ -121,7 +119,7 @@ func (d *Device) Lookup(ctx context.Context, addr string, data []byte) (to qp.De
 	}
 	x, err := d.callEach(ctx, addr, netip.Addr{}, func(*link.Envelope) {}, func(call cm.Call, _ int) (*cm.Exchange, error) {
 		call.Data = data
-		x, err := d.call(ctx, &call.Path, nil, func(m *cm.Machine) *cm.Exchange { return m.Lookup(call) })
+		x, err := d.call(ctx, &call.Path, nil, func() *cm.Exchange { return d.eng.Manager.Lookup(call) })
 		return x, publicError(err)
 	})
 	if err != nil {
@@ -142,7 +140,7 @@ func (d *Device) callEach(
 	}
 	routes, err := d.routesTo(ctx, t, source)
 	for i, route := range routes {
-		call := cm.Call{Path: route.Envelope, Port: t.port, Patience: patience(ctx, len(routes)-i)}
+		call := cm.Call{Path: route.Envelope, Port: t.port, Timeout: patience(ctx, len(routes)-i)}
 		steer(&call.Path)
 		x, failure := d.callInSession(ctx, t.name(), call, func(call cm.Call) (*cm.Exchange, error) { return try(call, route.MTU) })
 		if ctx.Err() != nil || !errors.Is(failure, ErrRefused) && !errors.Is(failure, ErrUnreachable) {
@@ -185,7 +183,7 @@ func (d *Device) routesTo(ctx context.Context, t target, source netip.Addr) (rou
 // patience returns how long to wait for the next address, when so many addresses remain.
 func patience(ctx context.Context, remaining int) time.Duration {
 	if remaining == 1 {
-		return cm.RequestPatience
+		return cm.RequestTimeout
 	}
 	if deadline, ok := ctx.Deadline(); ok {
 		return min(fallbackPatience, time.Until(deadline)/time.Duration(remaining))
@@ -194,13 +192,11 @@ func patience(ctx context.Context, remaining int) time.Duration {
 }
 
 // call begins an exchange and waits for the peer's answer.
-func (d *Device) call(ctx context.Context, path *link.Envelope, qpFailed <-chan struct{}, begin func(*cm.Machine) *cm.Exchange) (x *cm.Exchange, err error) {
+func (d *Device) call(ctx context.Context, path *link.Envelope, qpFailed <-chan struct{}, begin func() *cm.Exchange) (*cm.Exchange, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	if err := d.eng.Manager.Do(func(m *cm.Machine) error { x = begin(m); return nil }); err != nil {
-		return nil, err
-	}
+	x := begin()
 	select {
 	case <-x.Ready():
 	case <-x.Ended():
@@ -208,24 +204,7 @@ func (d *Device) call(ctx context.Context, path *link.Envelope, qpFailed <-chan 
 	case <-sessionEnded(path):
 	case <-ctx.Done():
 	}
-	if x.IsReady() {
-		return x, nil
-	}
-	return x, d.eng.Manager.Do(func(m *cm.Machine) error { return giveUp(ctx, m, x) })
+	return x, x.Cancel(cmp.Or(ctx.Err(), whyStopped(path)))
 }
 
 var errQPStopped = errors.New("the queue pair failed or was destroyed meanwhile")
-
-// giveUp ends a handshake whose caller has stopped waiting, and returns why.
-// It returns nil if the peer's answer has come after all.
-func giveUp(ctx context.Context, m *cm.Machine, x *cm.Exchange) error {
-	if x.IsReady() {
-		return nil
-	}
-	err := cmp.Or(ctx.Err(), whyStopped(&x.Path))
-	if errors.Is(err, context.DeadlineExceeded) {
-		err = fmt.Errorf("%w (%w)", err, m.Unanswered(x))
-	}
-	m.Abandon(x, err)
-	return x.Err()
-}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"sync"
 	"sync/atomic"
 
 	"go.uber.org/zap"
@@ -27,7 +26,6 @@ type Device struct {
 	addresses *addresses
 	events    *eventQueue
 	stopWatch func()
-	qpConns   sync.WaitGroup
 	shutdown  shutdownHooks
 
 	closing  atomic.Bool

@@ -54,7 +54,7 @@ func (d *Device) callInSession(ctx context.Context, host string, call cm.Call, t
 	if d.eng.Seal == nil {
 		return try(call)
 	}
-	patient, cancel := context.WithTimeout(ctx, call.Patience)
+	patient, cancel := context.WithTimeout(ctx, call.Timeout)
 	defer cancel()
 	for {
 		session, err := d.eng.Seal.Dial(patient, call.Path, host)

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"time"
@@ -82,7 +81,7 @@ func (d *Device) ListenWith(addr string, cfg ListenConfig) (_ *Listener, err err
 		return nil, err
 	}
 	l := &Listener{dev: d}
-	if err := d.eng.Manager.Do(func(m *cm.Machine) (err error) { l.cm, err = m.Listen(service); return err }); err != nil {
+	if l.cm, err = d.eng.Manager.Listen(service); err != nil {
 		return nil, err
 	}
 	l.addr = Addr{Device: netip.AddrPortFrom(cmp.Or(service.IP, d.Addr().Addr()), d.Addr().Port()), Port: l.cm.Port()}
@@ -145,24 +144,8 @@ func (l *Listener) Done() <-chan struct{} { return l.cm.Closed() }
 // holds a place in the backlog until then.
 func (l *Listener) Request(ctx context.Context) (_ *Request, err error) {
 	defer wrapCM(&err, "listen on", l.addr)
-	for {
-		select {
-		case <-l.cm.Arrived():
-		case <-l.cm.Closed():
-			return nil, net.ErrClosed
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		}
-		if r, err := l.take(); r != nil || err != nil {
-			return r, err
-		}
-	}
-}
-
-// take returns the next request, if there is one.
-func (l *Listener) take() (*Request, error) {
-	var x *cm.Exchange
-	if err := l.dev.eng.Manager.Do(func(m *cm.Machine) error { x = m.Take(l.cm); return nil }); x == nil {
+	x, err := l.cm.Take(ctx)
+	if err != nil {
 		return nil, err
 	}
 	return newRequest(l.dev, x), nil
@@ -171,10 +154,7 @@ func (l *Listener) take() (*Request, error) {
 // Close frees the port, refuses the requests that await a decision, and ends
 // waiting calls. Accepted connections live on. It always returns nil.
 func (l *Listener) Close() error {
-	_ = l.dev.eng.Manager.Do(func(m *cm.Machine) error { // a closed device has closed its listeners
-		m.Unlisten(l.cm)
-		return nil
-	})
+	l.cm.Close()
 	if l.conns != nil {
 		l.conns.Close()
 	}

@@ -57,12 +57,11 @@ func (r refusedRequest) String() string {
 
 // stopCM ends every listener, handshake and connection, and tells the peers.
 func (d *Device) stopCM() {
-	patience := cm.ClosePatience
+	timeout := cm.CloseTimeout
 	if host, ok := d.network.(interface{ Crashed() bool }); ok && host.Crashed() {
-		patience = 0 // no peer can hear a crashed test host, let alone confirm
+		timeout = 0 // no peer can hear a crashed test host, let alone confirm
 	}
-	d.eng.Manager.Close(patience)
-	d.qpConns.Wait()
+	d.eng.Manager.Close(timeout)
 }
 
 // receiveManagement handles an intact packet for QP 1, which is the connection manager's queue

@@ -43,15 +43,10 @@ func (d *Device) checkReply(ctx context.Context, q *qp.QP, g *path.Gauge, call c
 		return asked, nil
 	}
 	mtu, err := d.settleMTU(ctx, q, g, call, asked)
-	if mtu == asked {
-		return mtu, nil
+	if err != nil {
+		x.Abandon(err)
+	} else if mtu != asked {
+		x.RejectMTU()
 	}
-	return mtu, d.eng.Manager.Do(func(m *cm.Machine) error {
-		if err != nil {
-			m.Abandon(x, err)
-		} else {
-			m.RejectMTU(x)
-		}
-		return err
-	})
+	return mtu, err
 }

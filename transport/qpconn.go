@@ -126,21 +126,15 @@ func (c *QPConn) Disconnect(ctx context.Context) (err error) {
 	return nil
 }
 
-// newQPConn returns the connection for a connected queue pair, if settle, which runs on
-// the connection manager's goroutine, returns nil.
-func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, settle func(*cm.Machine) error) (*QPConn, error) {
+// newQPConn returns the connection for a connected queue pair, unless its handshake has ended with err.
+func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, err error) (*QPConn, error) {
 	c, failed := &QPConn{info: info, qp: q, exchange: x, done: make(chan struct{}), ended: make(chan struct{})}, q.Failed()
-	err := d.eng.Manager.Do(func(m *cm.Machine) error {
-		if err := settle(m); err != nil {
-			return err
-		}
-		// Starting the goroutine here orders it before the wait in Device.Close.
-		d.qpConns.Go(func() {
+	if err == nil {
+		err = d.eng.Manager.Go(func() {
 			c.log(d, "connected")
 			c.follow(d, failed)
 		})
-		return nil
-	})
+	}
 	if err != nil {
 		err = publicError(err)
 		q.Fail(err)
@@ -180,10 +174,7 @@ func (c *QPConn) follow(d *Device, failed <-chan struct{}) {
 	}
 	c.noteEnd(stopCause(c.qp))
 	c.log(d, "connection ended")
-	_ = d.eng.Manager.Do(func(m *cm.Machine) error { // fails only if the manager has stopped
-		m.Disconnect(c.exchange, c.err)
-		return nil
-	})
+	c.exchange.Disconnect(c.err)
 	close(c.done)
 }
 

@@ -72,17 +72,15 @@ func (r *Request) AcceptQP(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *
 	}
 	rep.Offer = t.offer
 	copy(rep.Private[:], cfg.PrivateData)
-	if err := r.dev.eng.Manager.Do(func(m *cm.Machine) error { return m.Accept(x, rep) }); err != nil {
+	if err := x.Accept(rep); err != nil {
 		q.Fail(err)
 		return nil, publicError(err)
 	}
 	r.awaitPeer(ctx, q, before)
-	return r.dev.newQPConn(x, q, info, func(m *cm.Machine) error {
-		if usefulPackets(q) > before {
-			m.Establish(x)
-		}
-		return giveUp(ctx, m, x)
-	})
+	if usefulPackets(q) > before {
+		x.Establish()
+	}
+	return r.dev.newQPConn(x, q, info, x.Cancel(cmp.Or(ctx.Err(), whyStopped(&x.Path))))
 }
 
 func (r *Request) check(t *terms) error {
@@ -160,7 +158,7 @@ func (r *Request) Answer(q *qp.QP, data []byte) (err error) {
 	}
 	rep.QPN, rep.QKey = q.QPN(), *info.Attr.QKey
 	copy(rep.Private[:], data)
-	return r.dev.eng.Manager.Do(func(m *cm.Machine) error { return m.Answer(r.exchange, rep) })
+	return r.exchange.Answer(rep)
 }
 
 // Reject turns the request down, with up to 148 bytes of private data, or 136
@@ -174,11 +172,11 @@ func (r *Request) Reject(data []byte) (err error) {
 	if err := checkData(data, room); err != nil {
 		return err
 	}
-	return r.dev.eng.Manager.Do(func(m *cm.Machine) error { return m.Reject(r.exchange, data) })
+	return r.exchange.Reject(mad.ReasonConsumer, data)
 }
 
 // RejectAsFull turns the request down for want of room. The peer's error matches [ErrFull].
 func (r *Request) RejectAsFull() (err error) {
 	defer wrapCM(&err, "reject", r.info.Remote)
-	return r.dev.eng.Manager.Do(func(m *cm.Machine) error { return m.RejectFor(r.exchange, mad.ReasonNoResources, nil) })
+	return r.exchange.Reject(mad.ReasonNoResources, nil)
 }

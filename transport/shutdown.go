@@ -10,7 +10,6 @@ import (
 	"sync"
 
 	"github.com/goroce/roce/internal/backoff"
-	"github.com/goroce/roce/internal/cm"
 )
 
 // shutdownHooks are what [Device.Shutdown] calls.
@@ -51,7 +50,7 @@ func (d *Device) OnShutdown(f func(context.Context) error) (cancel func(), err e
 // then calls [Device.Close]. If ctx or a connection ends before all that is over, the
 // error matches [ErrUndelivered]. The device is closed in any case.
 func (d *Device) Shutdown(ctx context.Context) error {
-	_ = d.eng.Manager.Do(func(m *cm.Machine) error { m.Retire(); return nil }) // fails only if closed
+	d.eng.Manager.Retire()
 	s := &d.shutdown
 	s.mu.Lock()
 	s.begun = true

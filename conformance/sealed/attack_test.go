@@ -165,10 +165,7 @@ func TestAServerCannotCallItsClientsListeners(t *testing.T) {
 		accepted, l := acceptAll(server), must(client.Listen(":2"))
 		must(client.Dial(t.Context(), "10.0.0.2:1"))
 		back := eng.Seal.Find((<-accepted).Info().TLS).Route()
-		must(0, eng.Manager.Do(func(m *cm.Machine) error {
-			m.Connect(cm.Call{Path: back, Port: 2, Patience: time.Second}, mad.REQ{Offer: mad.Offer{QPN: 99}, MTU: 256})
-			return nil
-		}))
+		eng.Manager.Connect(cm.Call{Path: back, Port: 2, Timeout: time.Second}, mad.REQ{Offer: mad.Offer{QPN: 99}, MTU: 256})
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		if _, err := l.Request(ctx); err == nil || client.Stats().Drops[packet.DropRefused] == 0 {

@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"cmp"
 	"net"
 	"net/netip"
 	"time"
@@ -13,46 +14,45 @@ import (
 
 // A Call says where a request goes.
 type Call struct {
-	Path     link.Envelope
-	Port     uint16 // of the service
-	From     uint16 // our own port; 0 for a free one
-	Data     []byte // private data, which must fit behind the IP header
-	Patience time.Duration
-	Probed   bool // the path MTU is a guess, and a probe packet of that size was sent first
+	Path    link.Envelope
+	Port    uint16 // of the service
+	From    uint16 // our own port; 0 for a free one
+	Data    []byte // private data, which must fit behind the IP header
+	Timeout time.Duration
+	Probed  bool // the path MTU is a guess, and a probe packet of that size was sent first
 }
 
-// defaultHopLimit must be above 1, since Linux takes a hop limit of 1 or less to mean a path within
-// an InfiniBand subnet.
-const defaultHopLimit = 64
+// maxCalls is how many requests at the front of the queue for one remote service are sent. More
+// would overflow the service's backlog, and then spend seconds waiting to be sent again. A request
+// leaves the queue when it is answered or first repeated, so a listener that is slow to decide
+// delays the others only a little.
+const maxCalls = 64
+
+type remoteService struct {
+	device netip.AddrPort
+	port   uint16
+}
 
 // Connect asks for a connection. The caller sets the fields of req that describe the queue pairs.
-// Once the exchange is ready, the caller connects its queue pair and calls [Machine.Confirm].
-func (m *Machine) Connect(call Call, req mad.REQ) *Exchange {
-	req.Service, req.GUID = mad.SpaceTCP+mad.ServiceID(call.Port), m.guid
+// Once the exchange is ready, the caller connects its queue pair and calls [Exchange.Confirm].
+func (m *Manager) Connect(call Call, req mad.REQ) *Exchange {
+	req.Service, req.GUID = mad.SpaceTCP+mad.ServiceID(call.Port), m.cfg.GUID
 	Address(&req, call.Path)
-	x := m.call(requesting, call, &req, req.Private[:])
-	x.qpn = req.QPN
-	return x
-}
-
-// Address fills in the fields of req that describe its path.
-func Address(req *mad.REQ, path link.Envelope) {
-	req.LocalTimeout, req.RemoteTimeout, req.MaxRetries = ourResponseTime, peerResponseTime, peerRetries
-	req.LocalLID, req.RemoteLID = lid(path.Src), lid(path.Dst)
-	req.LocalGID, req.RemoteGID = path.Src.Addr(), path.Dst.Addr()
-	req.TrafficClass, req.HopLimit, req.PKey = path.TrafficClass, defaultHopLimit, packet.DefaultPKey
+	return m.call(requesting, call, &req, req.Private[:], req.QPN)
 }
 
 // Lookup asks for the queue pair of a datagram service.
-func (m *Machine) Lookup(call Call) *Exchange {
+func (m *Manager) Lookup(call Call) *Exchange {
 	req := &mad.SIDRREQ{PKey: packet.DefaultPKey, Service: mad.SpaceUDP + mad.ServiceID(call.Port)}
 	if src := call.Path.Src; src.Port() != packet.Port {
 		req.LocalLID = src.Port()
 	}
-	return m.call(lookingUp, call, req, req.Private[:])
+	return m.call(lookingUp, call, req, req.Private[:], 0)
 }
 
-func (m *Machine) call(s state, call Call, request mad.Message, private []byte) *Exchange {
+func (m *Manager) call(s state, call Call, request mad.Message, private []byte, qpn packet.QPN) *Exchange {
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	var (
 		pair ports.Pair
 		err  error
@@ -69,97 +69,100 @@ func (m *Machine) call(s state, call Call, request mad.Message, private []byte) 
 	ip := mad.IPHeader{Src: netip.AddrPortFrom(call.Path.Src.Addr(), call.From), Dst: call.Path.Dst.Addr()}
 	copy(private, append(ip.Append(nil), call.Data...))
 	x := m.newExchange(s, call.Path, request, ip)
-	x.pair, x.transaction = pair, m.newTransaction(call.Probed)
+	x.qpn, x.pair, x.transaction = qpn, pair, m.newTransaction(call.Probed)
 	*request.Head() = x.header()
 	if err != nil {
-		m.finish(x, err, nil)
-	} else {
-		m.prepare(x, s, request, call.Patience)
-		m.lineUp(x, remoteService{call.Path.Dst, call.Port})
+		x.finish(err, nil)
+		return x
+	}
+	x.prepare(s, request, call.Timeout)
+	x.service = remoteService{call.Path.Dst, call.Port}
+	if m.calls[x.service] = append(m.calls[x.service], x); len(m.calls[x.service]) <= maxCalls {
+		x.transmit()
 	}
 	return x
 }
 
-func (m *Machine) receiveREP(x *Exchange, rep *mad.REP) {
+// leaveCalls takes x out of the queue for its service, and sends the request that moves up.
+func (x *Exchange) leaveCalls() {
+	calls := x.m.calls[x.service]
+	if len(calls) == 0 {
+		return
+	}
+	if calls = without(calls, x); len(calls) == 0 {
+		delete(x.m.calls, x.service)
+	} else {
+		x.m.calls[x.service] = calls
+	}
+	x.service = remoteService{}
+	if len(calls) >= maxCalls && calls[maxCalls-1].sentAt.IsZero() {
+		calls[maxCalls-1].transmit()
+	}
+}
+
+func (x *Exchange) receiveREP(rep *mad.REP) {
 	switch {
 	case x.state == requesting:
 		x.remoteID = rep.Local
-		m.enter(x, answered)
+		x.enter(answered)
 		switch {
 		case !validQPN(rep.QPN):
-			m.rejectReply(x, mad.ReasonNoQP, &RejectError{Reason: mad.ReasonNoQP})
-		case !m.claimPeerQP(x, &rep.Offer):
-			m.rejectReply(x, mad.ReasonStale, &RejectError{Reason: mad.ReasonStale})
+			x.rejectReply(mad.ReasonNoQP, nil)
+		case !x.claimPeerQP(&rep.Offer):
+			x.rejectReply(mad.ReasonStale, nil)
 		default:
 			x.reply = rep
-			m.noteAnswer(x)
+			x.noteAnswer()
 			close(x.ready)
 		}
 	case x.reply == nil: // we did not ask
 	case rep.Local != x.remoteID: // the peer took a repeat of our request for a new one
-		m.cfg.Send(x.Path, &mad.REJ{Header: answering(rep), Subject: mad.SubjectREP, Reason: mad.ReasonCommID})
+		x.send(&mad.REJ{Header: answering(rep), Subject: mad.SubjectREP, Reason: mad.ReasonCommID})
 	case x.state != answered: // our RTU was lost
-		m.cfg.Send(x.Path, &mad.RTU{Header: answering(rep)})
+		x.send(&mad.RTU{Header: answering(rep)})
 	}
 }
 
-func (m *Machine) rejectReply(x *Exchange, reason mad.Reason, err error) {
-	m.cfg.Send(x.Path, &mad.REJ{Header: x.header(), Subject: mad.SubjectREP, Reason: reason})
-	m.finish(x, err, nil)
+// rejectReply ends x with err, or if that is nil, with the reason that the peer is told.
+func (x *Exchange) rejectReply(reason mad.Reason, err error) {
+	x.send(&mad.REJ{Header: x.header(), Subject: mad.SubjectREP, Reason: reason})
+	x.finish(cmp.Or[error](err, &RejectError{Reason: reason}), nil)
+}
+
+// RejectMTU turns down the reply to a request whose path MTU has proved too large.
+func (x *Exchange) RejectMTU() {
+	x.m.mu.Lock()
+	defer x.m.mu.Unlock()
+	if x.state == answered {
+		x.rejectReply(mad.ReasonMTU, nil)
+	}
 }
 
 // Confirm establishes a connection that we asked for, unless it has ended.
-func (m *Machine) Confirm(x *Exchange) error {
+func (x *Exchange) Confirm() error {
+	x.m.mu.Lock()
+	defer x.m.mu.Unlock()
 	if x.state != answered {
 		return x.Err()
 	}
-
-	// Through NAT the server sends only a few copies of its REP, so a lost RTU might go unnoticed.
-	// The RTU is therefore repeated.
+	// A server that rations its REPs might not get to repair a lost RTU, which is therefore repeated.
 	if rtu := (&mad.RTU{Header: x.header()}); x.isRationed() {
-		m.insist(x, established, rtu, confirmationTime)
+		x.insist(established, rtu, confirmationTime)
 	} else {
-		m.enter(x, established)
-		m.cfg.Send(x.Path, rtu)
+		x.enter(established)
+		x.send(rtu)
 	}
 	return nil
 }
 
-func (m *Machine) receiveSIDRREP(x *Exchange, rep *mad.SIDRREP) {
-	if x.state != lookingUp {
-		return
-	}
-	if rep.Status == mad.StatusOK && validQPN(rep.QPN) {
+func (x *Exchange) receiveSIDRREP(rep *mad.SIDRREP) {
+	switch {
+	case x.state != lookingUp:
+	case rep.Status == mad.StatusOK && validQPN(rep.QPN):
 		x.reply = rep
 		close(x.ready)
-		m.finish(x, net.ErrClosed, nil)
-		return
-	}
-	m.finish(x, &RejectError{Reason: reasonFor(rep.Status), Data: rep.Private[:]}, nil)
-}
-
-// reasonFor translates the refusal of a lookup into that of a connection.
-func reasonFor(s mad.Status) mad.Reason {
-	switch s {
-	case mad.StatusUnsupported:
-		return mad.ReasonServiceID
-	case mad.StatusRejected:
-		return mad.ReasonConsumer
-	case mad.StatusOK, mad.StatusNoQP:
-		return mad.ReasonNoQP
+		x.finish(net.ErrClosed, nil)
 	default:
-		return mad.ReasonUnsupported
-	}
-}
-
-// StatusFor translates the refusal of a connection into that of a lookup.
-func StatusFor(r mad.Reason) mad.Status {
-	switch r {
-	case mad.ReasonServiceID:
-		return mad.StatusUnsupported
-	case mad.ReasonNoResources:
-		return mad.StatusNoQP
-	default:
-		return mad.StatusRejected
+		x.finish(&RejectError{Reason: cmp.Or(reasons[rep.Status], mad.ReasonUnsupported), Data: rep.Private[:]}, nil)
 	}
 }

@@ -1,7 +1,7 @@
 package cm
 
 import (
-	"container/heap"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -22,50 +22,67 @@ const (
 	established                // both QPs are connected
 	draining                   // a DREQ came; the owner is stopping its QP
 	disconnecting              // we sent a DREQ
-	finished
+	finished                   // in timewait, or forgotten
 )
 
-// An Exchange is a connection or a lookup, from its first message to its last. Its methods and
-// exported fields may be used from any goroutine.
+// An Exchange is a connection or a lookup, from its first message to its last.
 type Exchange struct {
-	// Path is the path on which we send. If the request is ours, it may change until the answer has
-	// come.
+	// Path is the path on which we send. If the request is ours, it may be read only once Ready or
+	// Ended is closed, since the answer may change it.
 	Path    link.Envelope
 	Request mad.Message  // a *mad.REQ or *mad.SIDRREQ, ours or the peer's
 	IP      mad.IPHeader // of Request
 
+	m                  *Manager
 	ready, ended, gone chan struct{}
-	reply              mad.Message // may be read once ready is closed
-	err                error       // may be read once ended is closed
-	unconfirmed        bool        // may be read once gone is closed
+	reply              mad.Message   // may be read once ready is closed
+	roundTrip          time.Duration // likewise
+	err                error         // may be read once ended is closed
+	unconfirmed        bool          // may be read once gone is closed
 
-	roundTrip time.Duration // may be read once ready is closed
-
-	// The rest belongs to the machine.
-	sentAt       time.Time // of the first copy of the message that waits for an answer
+	// The manager's lock guards the rest.
 	state        state
 	id, remoteID mad.CommID
 	transaction  uint64
 	qpn          packet.QPN
 	peerQP       peerQP
-	pair         ports.Pair    // zero unless the machine has chosen our port
-	key          requestKey    // zero if we began the exchange
-	service      mad.ServiceID // likewise
-	listener     *Listener     // while pending
-	placeIn      *line         // while its request holds a place in a line
-	acknowledged bool          // an MRA came
-	obstacle     error         // why a request has not arrived, if that is known
-	charged      *Listener     // the listener whose PerPeer limit it counts against
-	spare        int           // how many more REPs a client behind NAT may get before it confirms one
-	timer
+	resender
+
+	// These are for an exchange that we began.
+	service remoteService
+	pair    ports.Pair // zero unless the manager has chosen our port
+
+	// These are for one that the peer began.
+	key      requestKey
+	listener *Listener   // nil if the request was refused before it reached one
+	spare    int         // how many more REPs an unvalidated address may get before it confirms one
+	verdict  mad.Message // in timewait, the answer to a repeat of the request, or nil for none
+}
+
+// A peerQP identifies a queue pair of a peer. It can be in only one connection at a time.
+type peerQP struct {
+	addr    netip.Addr
+	session link.Session
+	guid    mad.GUID
+	qpn     packet.QPN
+}
+
+func (m *Manager) newExchange(s state, path link.Envelope, request mad.Message, ip mad.IPHeader) *Exchange {
+	x := &Exchange{
+		Path: path, Request: request, IP: ip, m: m, state: s,
+		ready: make(chan struct{}), ended: make(chan struct{}), gone: make(chan struct{}),
+	}
+	// Random IDs keep an attacker who cannot see the traffic from forging a message that ends the
+	// exchange.
+	for x.id == 0 || m.exchanges[x.id] != nil {
+		x.id = mad.CommID(m.cfg.Rand())
+	}
+	m.exchanges[x.id] = x
+	return x
 }
 
 // Ready is closed when the peer has answered our request or confirmed our reply.
 func (x *Exchange) Ready() <-chan struct{} { return x.ready }
-
-// RoundTrip returns how long the first answer to our request or reply took, once Ready is closed.
-// Loss and a slow peer make it longer than the path's.
-func (x *Exchange) RoundTrip() time.Duration { return x.roundTrip }
 
 // Ended is closed when the exchange has failed or either side has ended it.
 func (x *Exchange) Ended() <-chan struct{} { return x.ended }
@@ -78,6 +95,10 @@ func (x *Exchange) IsReady() bool { return isClosed(x.ready) }
 
 // Reply returns the peer's *mad.REP or *mad.SIDRREP, once Ready is closed.
 func (x *Exchange) Reply() mad.Message { return x.reply }
+
+// RoundTrip returns how long the first answer to our request or reply took, once Ready is closed.
+// Loss and a slow peer make it longer than the path's.
+func (x *Exchange) RoundTrip() time.Duration { return x.roundTrip }
 
 // Err returns why Ended was closed, or nil until then.
 func (x *Exchange) Err() error {
@@ -99,89 +120,108 @@ func isClosed(c chan struct{}) bool {
 	}
 }
 
-// end records the first reason for x to end.
-func (x *Exchange) end(err error) {
-	if !isClosed(x.ended) {
-		x.err = err
-		close(x.ended)
-	}
-}
+func (x *Exchange) isAsking() bool { return x.state == requesting || x.state == lookingUp }
 
 func (x *Exchange) header() mad.Header {
 	return mad.Header{Transaction: x.transaction, Local: x.id, Remote: x.remoteID}
 }
 
-// answering returns the header of an answer to msg.
-func answering(msg mad.Message) mad.Header {
-	h := msg.Head()
-	return mad.Header{Transaction: h.Transaction, Local: h.Remote, Remote: h.Local}
-}
+func (x *Exchange) send(msg mad.Message) { x.m.cfg.Send(x.Path, msg) }
 
-func (m *Machine) newExchange(s state, path link.Envelope, request mad.Message, ip mad.IPHeader) *Exchange {
-	x := &Exchange{
-		Path: path, Request: request, IP: ip, state: s, timer: timer{index: -1},
-		ready: make(chan struct{}), ended: make(chan struct{}), gone: make(chan struct{}),
+// receive handles a message from x's peer.
+func (x *Exchange) receive(msg mad.Message) {
+	switch msg := msg.(type) {
+	case *mad.MRA:
+		x.receiveMRA(msg)
+	case *mad.REP:
+		x.receiveREP(msg)
+	case *mad.REJ:
+		x.receiveREJ(msg)
+	case *mad.RTU:
+		if msg.Local == x.remoteID {
+			x.establish()
+		}
+	case *mad.DREQ:
+		x.receiveDREQ(msg)
+	case *mad.DREP:
+		if x.state == disconnecting && msg.Local == x.remoteID {
+			x.finish(nil, nil)
+		}
+	case *mad.SIDRREP:
+		x.receiveSIDRREP(msg)
 	}
-	// Random IDs keep an attacker who cannot see the traffic from forging a message that ends the
-	// exchange.
-	for x.id == 0 || m.exchanges[x.id] != nil || m.timewait.byID[x.id] != nil {
-		x.id = mad.CommID(m.cfg.Rand())
-	}
-	m.exchanges[x.id] = x
-	return x
 }
 
 // enter moves x to the state s, and stops its timer and its resending.
-func (m *Machine) enter(x *Exchange, s state) {
-	m.leaveLine(x)
-	if l := x.listener; l != nil {
-		l.queue = slices.DeleteFunc(l.queue, func(queued *Exchange) bool { return queued == x })
-		l.pending--
-		m.pending--
-		x.listener = nil
+func (x *Exchange) enter(s state) {
+	x.leaveCalls()
+	if x.state == pending && x.listener != nil {
+		x.listener.remove(x)
 	}
-	if x.index >= 0 {
-		heap.Remove(&m.timers, x.index)
-	}
+	x.stopTimer()
 	x.state, x.outgoing, x.obstacle = s, nil, nil
 }
 
-// finish ends x and moves it to timewait. While it is there, a repeat of the peer's request is
-// answered with verdict, or ignored if verdict is nil.
-func (m *Machine) finish(x *Exchange, err error, verdict mad.Message) {
-	m.enter(x, finished)
-	m.releasePeerQP(x)
+// end records the first reason for x to end, and frees the peer's queue pair for another connection.
+func (x *Exchange) end(err error) {
+	if !isClosed(x.ended) {
+		x.err = err
+		close(x.ended)
+	}
+	if x.m.claims[x.peerQP] == x {
+		delete(x.m.claims, x.peerQP)
+	}
+}
+
+// finish ends x and moves it to timewait.
+func (x *Exchange) finish(err error, verdict mad.Message) {
+	m := x.m
+	x.enter(finished)
 	m.ports.Release(x.pair)
-	x.uncharge()
-	delete(m.exchanges, x.id)
-	delete(m.requests, x.key)
-	m.timewait.add(&remnant{id: x.id, key: x.key, peer: x.Path.Dst, verdict: verdict, until: m.now.Add(timewaitPeriod)})
+	if x.listener != nil {
+		x.listener.count(x, -1)
+	}
+	if len(m.timewait) == maxTimewait {
+		m.timewait[0].forget()
+	}
+	m.timewait, x.verdict = append(m.timewait, x), verdict
+	x.expireAfter(timewaitPeriod)
 	x.end(err)
 	close(x.gone)
+}
+
+// forget takes x out of timewait.
+func (x *Exchange) forget() {
+	x.stopTimer()
+	x.m.timewait = without(x.m.timewait, x)
+	delete(x.m.exchanges, x.id)
+	delete(x.m.requests, x.key)
+}
+
+// without removes v from a queue, at a cost that grows only with the distance from its front.
+func without[T comparable](queue []T, v T) []T {
+	i := slices.Index(queue, v)
+	if i < 0 {
+		return queue
+	}
+	copy(queue[1:], queue[:i])
+	clear(queue[:1])
+	return queue[1:]
 }
 
 // claimPeerQP records that x uses the peer's queue pair. If an older exchange has that queue pair,
 // the peer has forgotten the older exchange, which therefore ends. The claim then fails, unless the
 // older exchange was a request that was still undecided.
-func (m *Machine) claimPeerQP(x *Exchange, offer *mad.Offer) bool {
+func (x *Exchange) claimPeerQP(offer *mad.Offer) bool {
 	qp := peerQP{x.Path.Dst.Addr(), x.Path.Session, offer.GUID, offer.QPN}
-	if old := m.claims[qp]; old != nil {
+	if old := x.m.claims[qp]; old != nil {
 		connected := old.state != pending
-		m.Abandon(old, ErrStale)
-		m.Disconnect(old, ErrStale)
+		old.abandon(ErrStale)
+		old.disconnect(ErrStale)
 		if connected {
 			return false
 		}
 	}
-	x.peerQP, m.claims[qp] = qp, x
+	x.peerQP, x.m.claims[qp] = qp, x
 	return true
 }
-
-func (m *Machine) releasePeerQP(x *Exchange) {
-	if m.claims[x.peerQP] == x {
-		delete(m.claims, x.peerQP)
-	}
-}
-
-// validQPN reports whether a connection or service may have the number n.
-func validQPN(n packet.QPN) bool { return n > packet.ManagementQPN && n != packet.MulticastQPN }

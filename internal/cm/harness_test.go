@@ -6,6 +6,7 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/goroce/roce/internal/link"
@@ -32,24 +33,28 @@ type sent struct {
 	class uint8
 }
 
-// A bench is a machine whose peer and clock are the test.
+// A bench is a manager whose peer is the test.
 type bench struct {
-	*Machine
-	t    testing.TB
+	*Manager
+	t    *testing.T
 	sent []sent
 }
 
-func newBench(t testing.TB) *bench {
-	b, start := &bench{t: t}, time.Unix(0, 0)
-	b.Machine = NewMachine(Config{
-		Send: func(p link.Envelope, msg mad.Message) {
-			b.sent = append(b.sent, sent{p.Dst, msg, b.now.Sub(start), p.TrafficClass})
-		},
-		MTU:     func(_, _ netip.Addr) (int, error) { return 2048, nil },
-		Refused: func(netip.AddrPort, mad.Message, string) {},
-		Rand:    rand.New(rand.NewPCG(1, 2)).Uint64, MaxPending: 6,
-	}, start)
-	return b
+// onBench runs a test in virtual time.
+func onBench(t *testing.T, test func(*testing.T, *bench)) {
+	synctest.Test(t, func(t *testing.T) {
+		b, start := &bench{t: t}, time.Now()
+		b.Manager = Start(Config{
+			Send: func(p link.Envelope, msg mad.Message) {
+				b.sent = append(b.sent, sent{p.Dst, msg, time.Since(start), p.TrafficClass})
+			},
+			MTU:     func(_, _ netip.Addr) (int, error) { return 2048, nil },
+			Refused: func(netip.AddrPort, mad.Message, string) {},
+			Rand:    rand.New(rand.NewPCG(1, 2)).Uint64, MaxPending: 6,
+		})
+		defer b.Close(0)
+		test(t, b)
+	})
 }
 
 func (b *bench) listen(cfg ListenConfig) *Listener {
@@ -70,12 +75,17 @@ func (b *bench) from(peer netip.AddrPort, msg mad.Message) {
 	b.Receive(link.Envelope{Src: netip.AddrPortFrom(peer.Addr(), 55555), Dst: here}, msg)
 }
 
+func (b *bench) Receive(arrived link.Envelope, msg mad.Message) {
+	b.Deliver(arrived, msg)
+	synctest.Wait()
+}
+
 func (b *bench) wait(d time.Duration) {
-	end := b.now.Add(d)
-	for due, ok := b.Next(); ok && due.Before(end); due, ok = b.Next() {
-		b.Advance(due)
-	}
-	b.Advance(end)
+	b.mu.Lock()
+	wake := time.After(d)
+	b.mu.Unlock() // which orders all that the test has read before the timers
+	<-wake
+	synctest.Wait()
 }
 
 // expect checks the kinds of message sent since it was last called.
@@ -102,14 +112,13 @@ func (b *bench) expectREJ(reason mad.Reason) *mad.REJ {
 	return rej
 }
 
-// expectEmpty checks that the machine holds nothing once its timers have run.
+// expectEmpty checks that the manager holds nothing once its timers have run.
 func (b *bench) expectEmpty() {
 	b.t.Helper()
 	b.wait(5 * time.Minute)
-	t := &b.timewait
-	held := []int{len(b.exchanges), len(b.requests), len(b.claims), len(b.timers), b.pending, len(t.queue), len(t.byID), len(t.byRequest)}
+	held := []int{len(b.exchanges), len(b.requests), len(b.claims), len(b.calls), b.pending, len(b.timewait)}
 	if !reflect.DeepEqual(held, make([]int, len(held))) {
-		b.t.Fatalf("machine still holds %v", held)
+		b.t.Fatalf("manager still holds %v", held)
 	}
 }
 
@@ -129,7 +138,7 @@ func replyTo(x *Exchange) *mad.REP {
 }
 
 func (b *bench) connect() *Exchange {
-	call := Call{Path: link.Envelope{Src: here, Dst: there}, Port: 7471, Patience: RequestPatience}
+	call := Call{Path: link.Envelope{Src: here, Dst: there}, Port: 7471, Timeout: RequestTimeout}
 	return b.Connect(call, mad.REQ{Offer: mad.Offer{QPN: ourQPN}, MTU: 1024})
 }
 
@@ -137,8 +146,8 @@ func (b *bench) connect() *Exchange {
 func (b *bench) accepted(l *Listener, req *mad.REQ) *Exchange {
 	b.t.Helper()
 	b.from(there, req)
-	x := b.Take(l)
-	if err := b.Accept(x, mad.REP{Offer: mad.Offer{QPN: ourQPN}}); err != nil {
+	x := l.pop()
+	if err := x.Accept(mad.REP{Offer: mad.Offer{QPN: ourQPN}}); err != nil {
 		b.t.Fatal(err)
 	}
 	b.expect("REP")

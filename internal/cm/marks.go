@@ -3,6 +3,7 @@ package cm
 import (
 	"bytes"
 
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet/mad"
 )
 
@@ -11,10 +12,10 @@ import (
 
 const (
 	// The GUID of such a device is guidMark, a locally administered prefix, and then the low bits
-	// of the ID of its life. A life lasts from the opening of a device to its closing.
-	guidMark = 0x72_6f_63 << lifeBits
-	lifeBits = 40
-	lifeMask = 1<<lifeBits - 1
+	// of its instance ID, which is new each time that the device is opened.
+	guidMark     = 0x72_6f_63 << instanceBits
+	instanceBits = 40
+	instanceMask = 1<<instanceBits - 1
 
 	// probedBit, in the transaction ID of such a device's REQ, says that the path MTU is not
 	// settled, and that a probe packet of that size was sent first.
@@ -28,12 +29,12 @@ const (
 	MustEncrypt = "roce: encryption is required"
 )
 
-// MarkedGUID returns the GUID for a life of a device with extensions.
-func MarkedGUID(life uint64) mad.GUID { return mad.GUID(guidMark | life&lifeMask) }
+// MarkedGUID returns the GUID for an instance of a device with extensions.
+func MarkedGUID(instance uint64) mad.GUID { return mad.GUID(guidMark | instance&instanceMask) }
 
 // IsMarked reports whether a GUID is that of a device with extensions. One random GUID in 16
 // million has the mark by chance, so a true result is a reason to ask the peer, and not proof.
-func IsMarked(guid mad.GUID) bool { return guid&^lifeMask == guidMark }
+func IsMarked(guid mad.GUID) bool { return guid&^instanceMask == guidMark }
 
 // ProbeMissing reports whether the peer asks for the path MTU to be settled first.
 func (r *RejectError) ProbeMissing() bool {
@@ -44,9 +45,9 @@ func (r *RejectError) ProbeMissing() bool {
 func DemandsEncryption(data []byte) bool { return bytes.HasPrefix(data, []byte(MustEncrypt)) }
 
 // newTransaction returns the transaction ID of a request.
-func (m *Machine) newTransaction(probed bool) uint64 {
+func (m *Manager) newTransaction(probed bool) uint64 {
 	switch id := m.cfg.Rand(); {
-	case !IsMarked(m.guid):
+	case !IsMarked(m.cfg.GUID):
 		return id
 	case probed:
 		return id | probedBit
@@ -55,26 +56,8 @@ func (m *Machine) newTransaction(probed bool) uint64 {
 	}
 }
 
-// screenProbe reports whether req may go on to the application. The application's queue pair would
-// use the request's path MTU unchecked, so a request whose probe has not come is refused.
-func (m *Machine) screenProbe(a arrival, ip mad.IPHeader, req *mad.REQ) bool {
-	probed := IsMarked(m.guid) && IsMarked(req.GUID) && req.Transaction&probedBit != 0
-	if !probed || m.cfg.ProbeCame(a.back, req.MTU) {
-		return true
-	}
-	rej := &mad.REJ{Header: answering(req)}
-	rej.SetMTU(req.MTU)
-	copy(rej.Private[:], probeMissing)
-
-	// The rejection is remembered. Otherwise a late probe would let in a repeat of the request,
-	// which the client no longer waits for.
-	m.conclude(m.admit(a, ip), rej, ErrDecided)
-	return false
-}
-
-// RejectMTU turns down the reply to a request whose path MTU has proved too large.
-func (m *Machine) RejectMTU(x *Exchange) {
-	if x.state == answered {
-		m.rejectReply(x, mad.ReasonMTU, &RejectError{Reason: mad.ReasonMTU})
-	}
+// lacksProbe reports whether req has announced a probe that has not come. Such a request is refused,
+// since the application's queue pair would use its path MTU unchecked.
+func (m *Manager) lacksProbe(back link.Envelope, req *mad.REQ) bool {
+	return IsMarked(m.cfg.GUID) && IsMarked(req.GUID) && req.Transaction&probedBit != 0 && !m.cfg.ProbeCame(back, req.MTU)
 }

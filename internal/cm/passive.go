@@ -1,8 +1,8 @@
 package cm
 
 import (
+	"cmp"
 	"fmt"
-	"net/netip"
 
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
@@ -14,222 +14,179 @@ import (
 // the immediate answer to a repeat, or for the rejection that ends an unconfirmed exchange.
 const sparePerRequest = 2
 
-// An arrival holds the fields that a REQ and a SIDR_REQ have in common.
+// A requestKey recognises a request that comes again.
+type requestKey struct {
+	from   sender
+	device uint64 // the GUID, or the UDP port for a lookup, which has no GUID
+	id     mad.CommID
+	space  mad.ServiceID // which tells a connection from a lookup
+}
+
+// An arrival is a REQ or a SIDR_REQ for which no state is kept yet.
 type arrival struct {
-	msg     mad.Message
-	back    link.Envelope
-	key     requestKey
-	service mad.ServiceID
-	pkey    uint16
-	private []byte
+	m    *Manager
+	msg  mad.Message
+	back link.Envelope
+	key  requestKey
+	ip   mad.IPHeader
 }
 
-func (m *Machine) receiveREQ(back link.Envelope, req *mad.REQ) {
-	a := arrival{
-		msg: req, back: back, service: req.Service, pkey: req.PKey, private: req.Private[:],
-		key: requestKey{from: senderOf(back), device: uint64(req.GUID), id: req.Local},
-	}
-	l, ip := m.screen(a, mad.SpaceTCP)
-	if l == nil || !m.screenPath(a, l, req) || !m.screenProbe(a, ip, req) {
-		return
-	}
-	if !m.hasRoom(a, l) {
+func (m *Manager) receiveREQ(back link.Envelope, req *mad.REQ) {
+	a := arrival{m: m, msg: req, back: back, key: requestKey{senderOf(back), uint64(req.GUID), req.Local, mad.SpaceTCP}}
+	switch l := a.screen(req.Service, req.PKey, req.Private[:]); {
+	case l == nil || !a.screenPath(l, req):
+	case m.lacksProbe(back, req):
+		// The rejection is remembered. Otherwise a late probe would let in a repeat of the request,
+		// which the client no longer waits for.
+		a.admit().conclude(mtuRefusal(req, req.MTU, probeMissing), ErrDecided)
+	case !a.hasRoom(l):
 		// An MRA is not a refusal: the peer asks again, so a burst of requests only has to wait.
-		m.cfg.Send(a.back, &mad.MRA{Header: answering(req), Timeout: backlogTime})
-		return
-	}
-	x := m.admit(a, ip)
-	if m.claimPeerQP(x, &req.Offer) {
-		m.enqueue(x, l)
-	} else {
-		m.refuse(x, mad.ReasonStale, nil, ErrStale)
-	}
-}
-
-func (m *Machine) receiveSIDRREQ(back link.Envelope, req *mad.SIDRREQ) {
-	a := arrival{
-		msg: req, back: back, service: req.Service, pkey: req.PKey, private: req.Private[:],
-		key: requestKey{from: senderOf(back), device: uint64(req.LocalLID), id: req.Local, lookup: true},
-	}
-	if l, ip := m.screen(a, mad.SpaceUDP); l != nil && m.hasRoom(a, l) {
-		m.enqueue(m.admit(a, ip), l)
-	}
-}
-
-// screen returns the listener for a new request. It answers a repeated or
-// unacceptable one itself, and keeps no state for it.
-func (m *Machine) screen(a arrival, space mad.ServiceID) (*Listener, mad.IPHeader) {
-	if m.answerRepeat(a) {
-		return nil, mad.IPHeader{}
-	}
-	l := m.listenerFor(a.service, a.back.Src.Addr())
-	ip, err := mad.ParseIPHeader(a.private)
-	switch {
-	case l == nil || a.service.Space() != space:
-		m.turnAway(a, mad.ReasonServiceID, "nothing listens")
-	case !l.allows(a.back.Dst.Addr()):
-		m.turnAway(a, mad.ReasonServiceID, "address is not allowed")
-	case a.pkey|0x8000 != packet.DefaultPKey:
-		m.turnAway(a, mad.ReasonGID, "unknown partition")
-	case err != nil:
-		m.turnAway(a, mad.ReasonUnsupported, "no IP header")
-	case l.isFullFor(a.back.Dst.Addr()):
-		m.turnAway(a, mad.ReasonNoResources, "the peer has its share of connections")
+		m.cfg.Send(back, &mad.MRA{Header: answering(req), Timeout: backlogTime})
 	default:
-		return l, ip
+		if x := a.admit(); x.claimPeerQP(&req.Offer) {
+			l.add(x)
+		} else {
+			x.refuse(mad.ReasonStale, ErrStale)
+		}
 	}
-	return nil, ip
 }
 
-func (m *Machine) answerRepeat(a arrival) bool {
-	if r := m.timewait.byRequest[a.key]; r != nil {
-		if r.verdict != nil {
-			m.cfg.Send(a.back, r.verdict)
-		}
-		return true
+func (m *Manager) receiveSIDRREQ(back link.Envelope, req *mad.SIDRREQ) {
+	a := arrival{m: m, msg: req, back: back, key: requestKey{senderOf(back), uint64(req.LocalLID), req.Local, mad.SpaceUDP}}
+	if l := a.screen(req.Service, req.PKey, req.Private[:]); l != nil && a.hasRoom(l) {
+		l.add(a.admit())
 	}
-	x := m.requests[a.key]
-	if x == nil {
-		return false
+}
+
+// screen returns the listener for a new request. It answers a repeated or unacceptable one itself.
+func (a *arrival) screen(service mad.ServiceID, pkey uint16, private []byte) *Listener {
+	var err error
+	a.ip, err = mad.ParseIPHeader(private)
+	l, peer := a.m.listenerFor(service, a.back.Src.Addr()), a.back.Dst.Addr()
+	switch x := a.m.requests[a.key]; {
+	case x != nil:
+		x.answerRepeat(a.back)
+	case l == nil || service.Space() != a.key.space:
+		a.turnAway(mad.ReasonServiceID, "nothing listens")
+	case !l.allows(peer):
+		a.turnAway(mad.ReasonServiceID, "address is not allowed")
+	case pkey|0x8000 != packet.DefaultPKey:
+		a.turnAway(mad.ReasonGID, "unknown partition")
+	case err != nil:
+		a.turnAway(mad.ReasonUnsupported, "no IP header")
+	case l.cfg.PerPeer > 0 && l.perPeer[peer] >= l.cfg.PerPeer:
+		a.turnAway(mad.ReasonNoResources, "the peer has its share of connections")
+	default:
+		return l
 	}
+	return nil
+}
+
+func (x *Exchange) answerRepeat(back link.Envelope) {
 	switch x.spare += sparePerRequest; {
-	case x.state == pending && !a.key.lookup:
-		m.cfg.Send(x.Path, &mad.MRA{Header: x.header(), Timeout: decisionTime})
+	case x.state == pending && x.key.space == mad.SpaceTCP:
+		x.send(&mad.MRA{Header: x.header(), Timeout: decisionTime})
 	case x.state == replied:
-		m.cfg.Send(x.Path, x.outgoing)
+		x.send(x.outgoing)
+	case x.verdict != nil:
+		x.m.cfg.Send(back, x.verdict)
 	}
-	return true
 }
 
 // screenPath reports whether a queue pair could be connected as req asks.
-func (m *Machine) screenPath(a arrival, l *Listener, req *mad.REQ) bool {
-	local, peer := a.back.Src.Addr(), a.back.Dst.Addr()
-	mtu, err := m.cfg.MTU(local, peer)
-	mtu = min(mtu, l.cfg.MTU)
-	switch {
+func (a *arrival) screenPath(l *Listener, req *mad.REQ) bool {
+	mtu, err := a.m.cfg.MTU(a.back.Src.Addr(), a.back.Dst.Addr())
+	switch mtu = min(mtu, l.cfg.MTU); {
 	case req.Transport != mad.RC && req.Transport != mad.UC:
-		m.turnAway(a, mad.ReasonTransport, "unknown transport")
+		a.turnAway(mad.ReasonTransport, "unknown transport")
 	case !validQPN(req.QPN):
-		m.turnAway(a, mad.ReasonNoQP, "reserved QP number")
-	case !a.back.Translated && (!isGID(req.LocalGID, peer) || !isGID(req.RemoteGID, local)):
-		m.turnAway(a, mad.ReasonGID, "GIDs differ from the packet's addresses")
+		a.turnAway(mad.ReasonNoQP, "reserved QP number")
+	case !namesItsPath(req, a.back):
+		a.turnAway(mad.ReasonGID, "GIDs differ from the packet's addresses")
 	case err != nil:
-		m.turnAway(a, mad.ReasonGID, err.Error())
+		a.turnAway(mad.ReasonGID, err.Error())
 	case req.MTU == 0 || req.MTU > mtu:
-		rej := &mad.REJ{Header: answering(req)}
-		rej.SetMTU(mtu)
-		m.cfg.Send(a.back, rej)
-		m.cfg.Refused(a.back.Dst, req, fmt.Sprintf("path MTU %d is asked for, and ours is %d", req.MTU, mtu))
+		a.m.cfg.Send(a.back, mtuRefusal(req, mtu, ""))
+		a.m.cfg.Refused(a.back.Dst, req, fmt.Sprintf("path MTU %d is asked for, and ours is %d", req.MTU, mtu))
 	default:
 		return true
 	}
 	return false
 }
 
-func isGID(gid, ip netip.Addr) bool { return gid.As16() == ip.As16() }
-
-func (m *Machine) hasRoom(a arrival, l *Listener) bool {
-	room := l.pending < l.cfg.Backlog && m.pending < m.cfg.MaxPending
+func (a *arrival) hasRoom(l *Listener) bool {
+	room := l.pending < l.cfg.Backlog && a.m.pending < a.m.cfg.MaxPending
 	if !room {
-		m.cfg.Refused(a.back.Dst, a.msg, "backlog is full")
+		a.m.cfg.Refused(a.back.Dst, a.msg, "backlog is full")
 	}
 	return room
 }
 
-func (m *Machine) turnAway(a arrival, reason mad.Reason, why string) {
-	m.cfg.Send(a.back, Refusal(a.msg, reason, nil))
-	m.cfg.Refused(a.back.Dst, a.msg, why)
+func (a *arrival) turnAway(reason mad.Reason, why string) {
+	a.m.cfg.Send(a.back, Refusal(a.msg, reason, nil))
+	a.m.cfg.Refused(a.back.Dst, a.msg, why)
 }
 
-// Refusal returns the message that turns a request down.
-func Refusal(request mad.Message, reason mad.Reason, data []byte) mad.Message {
-	if lookup, ok := request.(*mad.SIDRREQ); ok {
-		rep := &mad.SIDRREP{Header: answering(request), Status: StatusFor(reason), Service: lookup.Service}
-		copy(rep.Private[:], data)
-		return rep
-	}
-	rej := &mad.REJ{Header: answering(request), Reason: reason}
-	copy(rej.Private[:], data)
-	return rej
-}
-
-func (m *Machine) admit(a arrival, ip mad.IPHeader) *Exchange {
-	x := m.newExchange(pending, a.back, a.msg, ip)
-	x.key, x.service, x.remoteID, x.transaction = a.key, a.service, a.key.id, a.msg.Head().Transaction
-	m.requests[a.key], x.spare = x, sparePerRequest
+func (a *arrival) admit() *Exchange {
+	x := a.m.newExchange(pending, a.back, a.msg, a.ip)
+	x.key, x.remoteID, x.transaction, x.spare = a.key, a.key.id, a.msg.Head().Transaction, sparePerRequest
+	a.m.requests[a.key] = x
 	return x
 }
 
-func (m *Machine) enqueue(x *Exchange, l *Listener) {
-	x.listener, x.deadline = l, m.now.Add(l.cfg.Expiry)
-	m.wakeAfter(x, l.cfg.Expiry)
-	l.queue = append(l.queue, x)
-	l.charge(x)
-	l.pending++
-	m.pending++
-	l.signal()
-}
-
-// undecided returns nil if x still waits for Accept, Answer or Reject.
-func (x *Exchange) undecided() error {
-	if x.state == pending {
-		return nil
+// decide calls f if x still waits for Accept, Answer or Reject, and otherwise returns why not.
+func (x *Exchange) decide(f func()) error {
+	x.m.mu.Lock()
+	defer x.m.mu.Unlock()
+	if x.state != pending {
+		return cmp.Or(x.Err(), ErrDecided)
 	}
-	if err := x.Err(); err != nil {
-		return err
-	}
-	return ErrDecided
+	f()
+	return nil
 }
 
 // Accept replies to a pending REQ. The queue pair in rep must be connected.
-func (m *Machine) Accept(x *Exchange, rep mad.REP) error {
-	if err := x.undecided(); err != nil {
-		return err
-	}
-	rep.Header, rep.GUID, x.qpn = x.header(), m.guid, rep.QPN
-	m.insist(x, replied, &rep, replyPatience)
-	return nil
-}
-
-// Establish completes a connection that we accepted. The machine calls it when the RTU comes. The
-// owner should call it too when arriving data shows that the peer has our reply.
-func (m *Machine) Establish(x *Exchange) {
-	if x.state == replied {
-		m.enter(x, established)
-		m.noteAnswer(x)
-		close(x.ready)
-	}
+func (x *Exchange) Accept(rep mad.REP) error {
+	return x.decide(func() {
+		rep.Header, rep.GUID, x.qpn = x.header(), x.m.cfg.GUID, rep.QPN
+		x.insist(replied, &rep, replyTimeout)
+	})
 }
 
 // Answer replies to a pending SIDR_REQ.
-func (m *Machine) Answer(x *Exchange, rep mad.SIDRREP) error {
-	if err := x.undecided(); err != nil {
-		return err
+func (x *Exchange) Answer(rep mad.SIDRREP) error {
+	return x.decide(func() {
+		rep.Header, rep.Service = answering(x.Request), x.Request.(*mad.SIDRREQ).Service
+		x.conclude(&rep, ErrDecided)
+	})
+}
+
+// Reject refuses a pending request.
+func (x *Exchange) Reject(reason mad.Reason, data []byte) error {
+	return x.decide(func() { x.conclude(Refusal(x.Request, reason, data), ErrDecided) })
+}
+
+func (x *Exchange) refuse(reason mad.Reason, err error) {
+	x.conclude(Refusal(x.Request, reason, nil), err)
+}
+
+func (x *Exchange) conclude(verdict mad.Message, err error) {
+	x.send(verdict)
+	x.finish(err, verdict)
+}
+
+// Establish completes a connection that we accepted, as the RTU does. The owner should call it when
+// arriving data shows that the peer has our reply.
+func (x *Exchange) Establish() {
+	x.m.mu.Lock()
+	defer x.m.mu.Unlock()
+	x.establish()
+}
+
+func (x *Exchange) establish() {
+	if x.state == replied {
+		x.enter(established)
+		x.noteAnswer()
+		close(x.ready)
 	}
-	rep.Header, rep.Service = answering(x.Request), x.Request.(*mad.SIDRREQ).Service
-	m.conclude(x, &rep, ErrDecided)
-	return nil
-}
-
-// Reject refuses a pending request on the application's behalf.
-func (m *Machine) Reject(x *Exchange, data []byte) error {
-	return m.RejectFor(x, mad.ReasonConsumer, data)
-}
-
-// RejectFor is Reject with another reason.
-func (m *Machine) RejectFor(x *Exchange, reason mad.Reason, data []byte) error {
-	if err := x.undecided(); err != nil {
-		return err
-	}
-	m.refuse(x, reason, data, ErrDecided)
-	return nil
-}
-
-func (m *Machine) refuse(x *Exchange, reason mad.Reason, data []byte, err error) {
-	m.conclude(x, Refusal(x.Request, reason, data), err)
-}
-
-func (m *Machine) conclude(x *Exchange, verdict mad.Message, err error) {
-	m.cfg.Send(x.Path, verdict)
-	m.finish(x, err, verdict)
 }

@@ -1,10 +1,8 @@
 package cm
 
 import (
-	"container/heap"
 	"errors"
 	"fmt"
-	"net/netip"
 	"time"
 
 	"github.com/goroce/roce/internal/link"
@@ -21,16 +19,19 @@ const (
 	// to it, so they are replaced by closedPortResend.
 	closedPortResend = 250 * time.Millisecond
 
-	// RequestPatience is the usual wait for the answer to a request. It is
-	// Linux's, and also the most that an MRA can add to any wait.
-	RequestPatience = 70 * time.Second
+	// RequestTimeout is the usual wait for the answer to a request. It is Linux's, and also the
+	// most that an MRA can add to any wait.
+	RequestTimeout = 70 * time.Second
 
 	// A REP ties up a queue pair, and the peer answers both a REP and a DREQ without asking its
 	// application, so their waits are shorter.
-	replyPatience      = 20 * time.Second
-	disconnectPatience = 10 * time.Second
+	replyTimeout      = 20 * time.Second
+	disconnectTimeout = 10 * time.Second
 
-	// Through NAT an RTU is repeated for this long, which is five times.
+	// CloseTimeout is the usual wait of Close, which is long enough to send a DREQ three times.
+	CloseTimeout = 500 * time.Millisecond
+
+	// An RTU that is repeated at all is repeated for this long, which is five times.
 	confirmationTime = 2 * time.Second
 
 	// The timewait period covers three of Linux's resends. Past maxTimewait
@@ -40,197 +41,147 @@ const (
 	maxTimewait    = 1024
 )
 
-// These are the time-outs and the retry count that our messages tell the peer.
-const (
-	ourResponseTime  mad.Timeout = 18 // 1.07 s: Linux resends its REP and DREQ at this pace
-	peerResponseTime mad.Timeout = 20 // 4.3 s
+// A resender is what an exchange is waiting for, and its one timer.
+type resender struct {
+	outgoing     mad.Message // sent until answered; nil if there is only a deadline
+	sentAt       time.Time   // of the first copy of our request or reply
+	interval     time.Duration
+	deadline     time.Time
+	acknowledged bool  // an MRA came
+	obstacle     error // why a request has not arrived, if that is known
 
-	// Linux waits backlogTime for each of its 15 retries, so an MRA with this value does not make
-	// it give up sooner.
-	backlogTime  mad.Timeout = 20
-	decisionTime mad.Timeout = 24 // 69 s
-	peerRetries              = 15
-)
-
-// A timer is what an exchange is waiting for.
-type timer struct {
-	outgoing mad.Message // sent until answered; nil if there is only a deadline
-	interval time.Duration
-	deadline time.Time
-	due      time.Time
-	index    int // in the heap, or -1
+	timer *time.Timer
+	due   time.Time // zero while the timer is stopped
 }
 
-// insist enters s and sends msg until the state changes or patience runs out.
-func (m *Machine) insist(x *Exchange, s state, msg mad.Message, patience time.Duration) {
-	m.prepare(x, s, msg, patience)
-	m.transmit(x)
+// insist enters s and sends msg until the state changes or the time is up.
+func (x *Exchange) insist(s state, msg mad.Message, timeout time.Duration) {
+	x.prepare(s, msg, timeout)
+	x.transmit()
 }
 
 // prepare is insist without the first transmission.
-func (m *Machine) prepare(x *Exchange, s state, msg mad.Message, patience time.Duration) {
-	m.enter(x, s)
-	x.outgoing, x.interval, x.deadline = msg, firstResend, m.now.Add(patience)
+func (x *Exchange) prepare(s state, msg mad.Message, timeout time.Duration) {
+	x.enter(s)
+	x.outgoing, x.interval = msg, firstResend
+	x.expireAfter(timeout)
 }
 
-// isRationed reports whether the REPs of x are limited by sparePerRequest. That is so through NAT
-// without an encrypted session: the client's address has yet to show that it receives our packets,
-// and is one that a standard peer would not answer.
-func (x *Exchange) isRationed() bool { return x.Path.Translated && x.Path.Session == nil }
-
-func (m *Machine) noteAnswer(x *Exchange) {
-	if x.roundTrip == 0 {
-		x.roundTrip = max(1, m.now.Sub(x.sentAt))
-	}
-}
-
-func (m *Machine) transmit(x *Exchange) {
+func (x *Exchange) transmit() {
 	if x.sentAt.IsZero() {
-		x.sentAt = m.now
+		x.sentAt = time.Now()
 	}
-	if limited := x.state == replied && x.isRationed(); !limited || x.spare > 0 {
+	if x.state != replied || !x.isRationed() || x.spare > 0 {
 		x.spare--
-		m.cfg.Send(x.Path, x.outgoing)
+		x.send(x.outgoing)
 	}
 	// Jitter spreads out the exchanges that lost their messages in one burst.
-	jitter := time.Duration(m.cfg.Rand() % uint64(x.interval/4))
-	m.wakeAfter(x, min(x.interval-jitter, x.deadline.Sub(m.now)))
+	jitter := time.Duration(x.m.cfg.Rand() % uint64(x.interval/4))
+	x.setTimer(min(x.interval-jitter, time.Until(x.deadline)))
 	if x.interval = min(2*x.interval, lastResend); errors.Is(x.obstacle, link.ErrPortClosed) {
 		x.interval = closedPortResend
 	}
 }
 
-func (m *Machine) wakeAfter(x *Exchange, d time.Duration) {
-	x.due = m.now.Add(d)
-	heap.Push(&m.timers, x)
+func (x *Exchange) expireAfter(d time.Duration) {
+	x.deadline = time.Now().Add(d)
+	x.setTimer(d)
+}
+
+func (x *Exchange) setTimer(d time.Duration) {
+	// Under testing/synctest, Go 1.26 runs a timer that is already due on the goroutine that sets it.
+	// Two such runs at once crash the race detector (https://go.dev/issue/78156).
+	d = max(d, 1)
+	switch x.due = time.Now().Add(d); {
+	case isClosed(x.m.closed):
+		x.stopTimer()
+	case x.timer == nil:
+		x.timer = time.AfterFunc(d, x.fire)
+	default:
+		x.timer.Reset(d)
+	}
+}
+
+func (x *Exchange) stopTimer() {
+	if x.due = (time.Time{}); x.timer != nil {
+		x.timer.Stop()
+	}
+}
+
+func (x *Exchange) fire() {
+	x.m.mu.Lock()
+	defer x.m.mu.Unlock()
+	switch now := time.Now(); {
+	case x.due.IsZero() || now.Before(x.due): // the timer was changed while this call waited for the lock
+	case now.Before(x.deadline):
+		x.leaveCalls()
+		x.transmit()
+	default:
+		x.timeOut()
+	}
+}
+
+func (x *Exchange) timeOut() {
+	switch x.state {
+	case established:
+		x.enter(established)
+	case disconnecting:
+		x.unconfirmed = true
+		x.finish(nil, nil)
+	case finished:
+		x.forget()
+	case pending:
+		x.abandon(ErrExpired)
+	default:
+		x.abandon(x.unanswered())
+	}
+}
+
+func (x *Exchange) noteAnswer() {
+	if x.roundTrip == 0 {
+		x.roundTrip = max(1, time.Since(x.sentAt))
+	}
 }
 
 // receiveMRA extends a wait, once. Resending goes on, since nothing else would
 // recover a lost REJ.
-func (m *Machine) receiveMRA(x *Exchange, mra *mad.MRA) {
-	ofRequest := x.state == requesting && mra.Subject == mad.SubjectREQ
-	ofReply := x.state == replied && mra.Subject == mad.SubjectREP && mra.Local == x.remoteID
-	if ofRequest {
+func (x *Exchange) receiveMRA(mra *mad.MRA) {
+	more := RequestTimeout // a caller's shorter time-out applies only to a silent peer
+	switch {
+	case x.state == requesting && mra.Subject == mad.SubjectREQ:
 		x.obstacle = nil
-	}
-	if x.acknowledged || !ofRequest && !ofReply {
+	case x.state == replied && mra.Subject == mad.SubjectREP && mra.Local == x.remoteID:
+		more = min(mra.Timeout.Duration(), more)
+	default:
 		return
 	}
-	m.noteAnswer(x)
+	if !x.acknowledged && more > time.Until(x.deadline) {
+		x.deadline = time.Now().Add(more)
+	}
+	x.noteAnswer()
 	x.acknowledged = true
-	more := RequestPatience // a caller's shorter patience applies only to a silent peer
-	if ofReply {
-		more = min(mra.Timeout.Duration(), more)
-	}
-	if until := m.now.Add(more); until.After(x.deadline) {
-		x.deadline = until
+}
+
+func (x *Exchange) noteUndelivered(why error) {
+	switch {
+	case x.isAsking():
+		if x.obstacle = why; x.m.cfg.FailFast || link.IsFinal(why) {
+			x.finish(x.unanswered(), nil)
+		}
+	case x.state == disconnecting && (errors.Is(why, link.ErrPortClosed) || link.IsFinal(why)):
+		x.timeOut()
 	}
 }
 
-func (m *Machine) timeOut(x *Exchange) {
-	switch x.state {
-	case established:
-		x.outgoing = nil
-	case disconnecting:
-		x.unconfirmed = true
-		m.finish(x, nil, nil)
-	case pending:
-		m.Abandon(x, ErrExpired)
-	default:
-		m.Abandon(x, m.Unanswered(x))
-	}
-}
-
-// Unanswered returns the error for giving up on x now.
-func (m *Machine) Unanswered(x *Exchange) error {
+// unanswered returns the error for giving up on x now.
+func (x *Exchange) unanswered() error {
 	switch {
 	case x.obstacle != nil:
 		return fmt.Errorf("%w: %w", ErrSilent, x.obstacle)
 	case x.acknowledged:
 		return ErrBusy
-	case x.state == requesting && !x.Path.Translated && x.Path.Session == nil:
+	case x.state == requesting && x.isStandard():
 		return fmt.Errorf("%w; if it is up, suspect a firewall, or NAT, which a standard peer cannot cross", ErrSilent)
 	}
 	return ErrSilent
-}
-
-// Undelivered handles the news that a message of ours has not arrived. The random ID in the message
-// shows that the news is not forged.
-func (m *Machine) Undelivered(to netip.AddrPort, msg mad.Message, why error) {
-	x := m.exchanges[msg.Head().Local]
-	switch {
-	case x == nil || x.outgoing == nil || !sameHost(x.Path.Dst, to) || msg.Head().Transaction != x.outgoing.Head().Transaction:
-	case x.state == requesting || x.state == lookingUp:
-		if x.obstacle = why; m.cfg.FailFast || link.IsFinal(why) {
-			m.finish(x, m.Unanswered(x), nil)
-		}
-	case x.state == disconnecting && (errors.Is(why, link.ErrPortClosed) || link.IsFinal(why)):
-		m.timeOut(x)
-	}
-}
-
-type timerHeap []*Exchange
-
-func (h timerHeap) Len() int           { return len(h) }
-func (h timerHeap) Less(i, j int) bool { return h[i].due.Before(h[j].due) }
-
-func (h timerHeap) Swap(i, j int) {
-	h[i], h[j] = h[j], h[i]
-	h[i].index, h[j].index = i, j
-}
-
-func (h *timerHeap) Push(v any) {
-	x := v.(*Exchange)
-	x.index, *h = len(*h), append(*h, x)
-}
-
-func (h *timerHeap) Pop() any {
-	last := len(*h) - 1
-	x := (*h)[last]
-	(*h)[last], *h, x.index = nil, (*h)[:last], -1
-	return x
-}
-
-// A remnant is what it takes to answer the late messages of a finished exchange.
-type remnant struct {
-	id      mad.CommID
-	key     requestKey
-	peer    netip.AddrPort
-	verdict mad.Message
-	until   time.Time
-}
-
-type timewait struct {
-	queue     []*remnant // oldest first
-	byID      map[mad.CommID]*remnant
-	byRequest map[requestKey]*remnant
-}
-
-func (t *timewait) add(r *remnant) {
-	if len(t.queue) == maxTimewait {
-		t.dropOldest()
-	}
-	t.queue, t.byID[r.id] = append(t.queue, r), r
-	if r.key != (requestKey{}) {
-		t.byRequest[r.key] = r
-	}
-}
-
-func (t *timewait) expire(now time.Time) {
-	for len(t.queue) > 0 && !t.queue[0].until.After(now) {
-		t.dropOldest()
-	}
-}
-
-func (t *timewait) dropOldest() {
-	delete(t.byID, t.queue[0].id)
-	delete(t.byRequest, t.queue[0].key)
-	t.queue[0], t.queue = nil, t.queue[1:]
-}
-
-func (t *timewait) next() (time.Time, bool) {
-	if len(t.queue) == 0 {
-		return time.Time{}, false
-	}
-	return t.queue[0].until, true
 }

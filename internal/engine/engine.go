@@ -78,7 +78,7 @@ type Engine struct {
 	Paths       *path.Table
 	Keepalive   *keepalive.Table
 	Seal        *seal.Endpoint // nil without TLS
-	Manager     *cm.Driver     // the device sets it before Start
+	Manager     *cm.Manager    // the device sets it before Start
 	MaxInFlight int            // bytes that may be in flight to one peer
 	Extensions  bool           // the device speaks more than standard RoCEv2 to peers that do
 	StreamPorts ports.Table

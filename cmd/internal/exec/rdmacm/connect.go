@@ -78,22 +78,17 @@ func (i *id) connect(_ *request, in *abi.Connect) error {
 	if i.route.Dst.Addr().IsMulticast() {
 		return child.Invalid("%v is a multicast group", i.route.Dst.Addr())
 	}
-	call := cm.Call{Path: i.route.Envelope, Port: i.dst.Port(), From: i.src.Port(), Data: data, Patience: cm.RequestPatience}
+	call := cm.Call{Path: i.route.Envelope, Port: i.dst.Port(), From: i.src.Port(), Data: data, Timeout: cm.RequestTimeout}
 	call.Path.TrafficClass = i.trafficClass &^ link.ECNMask
 	i.req = &mad.REQ{Offer: i.offer(&in.ConnParam), MTU: i.route.MTU, Retries: min(in.Retries, mostRetries), AckTimeout: i.timeout()}
-	err = i.eng.Manager.Do(func(m *cm.Machine) error {
-		if i.space == abi.SpaceUDP {
-			i.exchange = m.Lookup(call)
-		} else {
-			i.exchange = m.Connect(call, *i.req)
-		}
-		return nil
-	})
-	if err == nil {
-		i.state = asking
-		go i.follow()
+	if i.space == abi.SpaceUDP {
+		i.exchange = i.eng.Manager.Lookup(call)
+	} else {
+		i.exchange = i.eng.Manager.Connect(call, *i.req)
 	}
-	return err
+	i.state = asking
+	go i.follow()
+	return nil
 }
 
 // follow turns what happens to the ID's exchange into events.
@@ -170,7 +165,7 @@ func (i *id) noteEnd(why error) (wasConnected bool) {
 
 // confirm sends the RTU. It carries out rdma_accept or rdma_establish on the side that connects.
 func (i *id) confirm() error {
-	if err := i.eng.Manager.Do(func(m *cm.Machine) error { return m.Confirm(i.exchange) }); err != nil {
+	if err := i.exchange.Confirm(); err != nil {
 		return err
 	}
 	i.state = connected
@@ -181,9 +176,7 @@ func (i *id) disconnect(*request, *abi.Object) error {
 	if i.exchange == nil || i.space != abi.SpaceTCP {
 		return child.Invalid("the ID is %v, and has no connection", i.state)
 	}
-	i.manage(func(m *cm.Machine) {
-		m.Establish(i.exchange) // a peer that has been accepted may think itself connected already
-		m.Disconnect(i.exchange, net.ErrClosed)
-	})
+	i.exchange.Establish() // a peer that has been accepted may think itself connected already
+	i.exchange.Disconnect(net.ErrClosed)
 	return nil
 }

@@ -13,7 +13,6 @@ import (
 
 	"github.com/goroce/roce/cmd/internal/exec/abi"
 	"github.com/goroce/roce/cmd/internal/exec/child"
-	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 )
 
@@ -62,12 +61,6 @@ func (d *Device) newHandle() abi.Handle {
 	for d.last++; d.last == 0 || d.ids[d.last] != nil || d.groups[d.last] != nil; d.last++ {
 	}
 	return d.last
-}
-
-// manage calls f on the connection manager's goroutine, unless that has stopped.
-func (d *Device) manage(f func(*cm.Machine)) {
-	// The error means that the manager has stopped. Every exchange is then gone, so nothing is left to do.
-	_ = d.eng.Manager.Do(func(m *cm.Machine) error { f(m); return nil })
 }
 
 // A command describes how to carry out one kind of command. Its run is called with the device's lock held.

@@ -135,11 +135,9 @@ func (i *id) close() {
 		i.closeListener()
 	}
 	if x := i.exchange; x != nil {
-		i.manage(func(m *cm.Machine) {
-			_ = m.Reject(x, nil) // fails unless x is an undecided request
-			m.Abandon(x, net.ErrClosed)
-			m.Disconnect(x, net.ErrClosed)
-		})
+		_ = x.Reject(mad.ReasonConsumer, nil) // fails unless x is an undecided request
+		x.Abandon(net.ErrClosed)
+		x.Disconnect(net.ErrClosed)
 	}
 	i.state = destroyed
 	delete(i.ids, i.handle)

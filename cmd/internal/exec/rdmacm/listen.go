@@ -4,6 +4,7 @@ package rdmacm
 
 import (
 	"cmp"
+	"context"
 	"net"
 	"net/netip"
 	"syscall"
@@ -56,8 +57,9 @@ func (i *id) listen(_ *request, in *abi.Order) error {
 // A listener wraps the connection manager's listener for one service. It outlasts its ID by listenerLinger.
 type listener struct {
 	*cm.Listener
-	owner  *id // nil while it lingers
-	expiry *time.Timer
+	owner   *id // nil while it lingers
+	expiry  *time.Timer
+	waiting []*cm.Exchange // the requests that have come while it lingers
 }
 
 func (i *id) openListener(backlog int) error {
@@ -68,27 +70,32 @@ func (i *id) openListener(backlog int) error {
 		return nil
 	}
 	cfg := cm.ListenConfig{Service: mad.ServiceID(s.space)<<16 + mad.ServiceID(s.port), MTU: path.MaxMTU, Backlog: backlog, Expiry: expiry, SparesTaken: true}
-	l, d := &listener{owner: i}, i.Device
-	if err := d.eng.Manager.Do(func(m *cm.Machine) (err error) { l.Listener, err = m.Listen(cfg); return err }); err != nil {
+	port, err := i.eng.Manager.Listen(cfg)
+	if err != nil {
 		return err
 	}
-	i.listener, d.listeners[s] = l, l
-	go d.watch(l)
+	l := &listener{Listener: port, owner: i}
+	i.listener, i.listeners[s] = l, l
+	go i.watch(l)
 	return nil
 }
 
 func (d *Device) watch(l *listener) {
 	for {
-		select {
-		case <-l.Arrived():
-		case <-l.Closed():
-			return
+		x, err := l.Take(context.Background())
+		if err != nil {
+			break
 		}
 		d.mu.Lock()
-		if l.owner != nil {
+		if l.waiting = append(l.waiting, x); l.owner != nil {
 			l.owner.takeRequests()
 		}
 		d.mu.Unlock()
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, x := range l.waiting {
+		_ = x.Reject(mad.ReasonServiceID, nil) // fails if its client has given up
 	}
 }
 
@@ -101,26 +108,25 @@ func (i *id) closeListener() {
 		defer d.mu.Unlock()
 		if l.owner == nil && d.listeners[s] == l {
 			delete(d.listeners, s)
-			d.manage(func(m *cm.Machine) { m.Unlisten(l.Listener) })
+			l.Close()
 		}
 	})
 }
 
 func (i *id) takeRequests() {
-	for {
-		var x *cm.Exchange
-		if i.manage(func(m *cm.Machine) { x = m.Take(i.listener.Listener) }); x == nil {
-			return
+	for _, x := range i.listener.waiting {
+		if x.Err() == nil {
+			i.announce(x)
 		}
-		i.announce(x)
 	}
+	i.listener.waiting = nil
 }
 
 // announce gives a listener's request an ID, and tells the program.
 func (i *id) announce(x *cm.Exchange) {
 	r, err := i.channel.newID(i.space)
 	if err != nil {
-		i.manage(func(m *cm.Machine) { m.Abandon(x, err) })
+		x.Abandon(err)
 		return
 	}
 	r.state, r.exchange, r.trafficClass, r.ackTimeout = requested, x, i.trafficClass, i.ackTimeout
@@ -169,12 +175,11 @@ func (i *id) accept(_ *request, in *abi.Accept) error {
 		return err
 	}
 	copy(room, data)
-	err = i.eng.Manager.Do(func(m *cm.Machine) error {
-		if i.space == abi.SpaceUDP {
-			return m.Answer(i.exchange, answer)
-		}
-		return m.Accept(i.exchange, rep)
-	})
+	if i.space == abi.SpaceUDP {
+		err = i.exchange.Answer(answer)
+	} else {
+		err = i.exchange.Accept(rep)
+	}
 	if err == nil {
 		i.tag, i.state = in.Tag, next
 	}
@@ -194,10 +199,8 @@ func (i *id) reject(_ *request, in *abi.Reject) error {
 		return err
 	}
 	i.state = ended
-	i.manage(func(m *cm.Machine) {
-		_ = m.Reject(i.exchange, data) // fails if the program rejects a reply, which Abandon handles
-		m.Abandon(i.exchange, net.ErrClosed)
-	})
+	_ = i.exchange.Reject(mad.ReasonConsumer, data) // fails if the program rejects a reply, which Abandon handles
+	i.exchange.Abandon(net.ErrClosed)
 	return nil
 }
 
@@ -213,6 +216,6 @@ func (i *id) notify(_ *request, in *abi.Order) error {
 	if err := i.expect(accepted); err != nil {
 		return err
 	}
-	i.manage(func(m *cm.Machine) { m.Establish(i.exchange) })
+	i.exchange.Establish()
 	return nil
 }
