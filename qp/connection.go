@@ -1,12 +1,52 @@
 package qp
 
-import "github.com/goroce/roce/internal/engine"
+import (
+	"context"
+	"time"
+
+	"github.com/goroce/roce/internal/engine"
+)
 
 // This file is a queue pair as an [engine.Connection].
 
 func (o *owner) Agree(terms engine.Terms) { o.nextTerms.Store(&terms) }
 
-func (o *owner) Sending() bool { return o.sq.head.Load() != o.sq.tail.Load() }
+func (o *owner) When(c engine.Condition) <-chan struct{} {
+	q := (*QP)(o)
+	q.borrow()
+	defer q.giveBack() // which calls notify
+	if q.awaited == nil {
+		q.awaited = make(map[engine.Condition]chan struct{})
+	}
+	if q.awaited[c] == nil {
+		q.awaited[c] = make(chan struct{})
+	}
+	return q.awaited[c]
+}
+
+// notify ends the waits whose conditions hold. Steps and borrowers call it while there are any.
+func (q *QP) notify() {
+	m, service := &q.m, q.m.resp.service()
+	holds := [...]bool{
+		// A packet with the wrong PSN may be left over from an earlier connection.
+		engine.Heard:    m.req.seen.heard && (m.typ != RC || m.resp.expected > 0 || m.req.unacked > 0),
+		engine.Sent:     q.sq.head.Load() == q.sq.tail.Load(),
+		engine.Served:   !service.Busy,
+		engine.ReadOver: !service.ReadMayGoOn,
+	}
+	for c, met := range q.awaited {
+		if holds[c] {
+			close(met)
+			delete(q.awaited, c)
+		}
+	}
+	if len(q.awaited) == 0 {
+		q.awaited = nil
+	}
+}
+
+// Flush posts an empty WRITE, which names no memory and takes no receive. Requests complete in order.
+func (o *owner) Flush(ctx context.Context) error { return (*QP)(o).do(ctx, nil, []SendWR{{Op: Write}}) }
 
 func (o *owner) WindDown() engine.Service {
 	q := (*QP)(o)
@@ -20,7 +60,7 @@ func (o *owner) WindDown() engine.Service {
 }
 
 func (o *owner) Progress() engine.Progress {
-	p := engine.Progress{Count: o.shown.progress.Load()}
+	p := engine.Progress{Silence: o.eng.Clock.Now() - time.Duration(o.shown.progressAt.Load())}
 	if path := o.shown.getPath(); path != nil {
 		p.Overdue = path.Overdue(int(o.shown.inFlight.Load()))
 	}
@@ -39,11 +79,4 @@ func (o *owner) Detach() {
 		r.dropWork(engine.ErrDetached)
 		close(q.detached)
 	}
-}
-
-func (o *owner) DelayACKs() {
-	q := (*QP)(o)
-	q.borrow()
-	defer q.giveBack()
-	q.m.leisurely = true
 }

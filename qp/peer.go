@@ -192,6 +192,7 @@ func (q *QP) attach(terms *engine.Terms, next *settings) {
 	next.route.Translated, next.route.Session = terms.Route.Translated, terms.Route.Session
 	if q.cfg.Type == RC {
 		next.isConnection, next.capsReads = true, next.capsReads && !terms.UncappedReads
+		q.m.leisurely = terms.DelayedACK
 		q.flow.Introduce(terms.Peer)
 		q.slot.BecomeConnection(next.route.Dst, next.peer.QPN)
 	}

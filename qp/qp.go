@@ -48,7 +48,8 @@ type QP struct {
 	flow      *path.Flow
 	inbox     []*link.Batch // taken from the slot, and not yet handled
 	ack       ackHold
-	ended     error // why there are no more steps
+	awaited   map[engine.Condition]chan struct{} // nil while nobody waits; see connection.go
+	ended     error                              // why there are no more steps
 	destroyed bool
 }
 

@@ -163,12 +163,9 @@ func (s *simulation) connect(a, b *simHost, out, back link.Envelope) {
 		if isConnection || s.nat {
 			(*owner)(f.from.q).Agree(engine.Terms{Route: []link.Envelope{out, back}[i]})
 		}
-		if delaysACKs {
-			(*owner)(f.from.q).DelayACKs()
-		}
 		f.attr.ResponderDepth = f.reverse.attr.InitiatorDepth
 		succeed(f.from.q.Connect(Endpoint{Addr: f.to.host.public, QPN: f.to.q.QPN(), PSN: f.reverse.psn}, f.attr))
-		f.from.q.m.set.isConnection = isConnection
+		f.from.q.m.set.isConnection, f.from.q.m.leisurely = isConnection, delaysACKs
 		s.flows, s.towards[destination{f.to.host, f.to.q.QPN()}] = append(s.flows, f), f
 		f.from.afterStep = func() {
 			f.reverse.checkResponder()

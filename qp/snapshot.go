@@ -12,7 +12,8 @@ import (
 type snapshot struct {
 	state                          atomic.Uint32
 	inFlight                       atomic.Int64
-	progress                       atomic.Uint64
+	progressAt                     atomic.Int64 // when a packet last got through
+	progress                       seq          // how many had then; guarded by the step lock
 	packetsReceived, bytesReceived atomic.Uint64
 	starved                        atomic.Bool // see starvation.go
 	failedEarly                    atomic.Bool // the state is ERR here, but not yet in the machine
@@ -106,7 +107,8 @@ func (s *snapshot) setFlight(r *requester) {
 	if s.inFlight.Load() != int64(r.inFlight) {
 		s.inFlight.Store(int64(r.inFlight))
 	}
-	if n := uint64(r.unacked + r.echoed); s.progress.Load() != n {
-		s.progress.Store(n)
+	if n := r.unacked + r.echoed; s.progress != n {
+		s.progress = n
+		s.progressAt.Store(int64(r.now))
 	}
 }

@@ -243,6 +243,9 @@ func (q *QP) publish() bool {
 	if n := q.sq.retire(m.req.head); n > 0 && q.rings != nil {
 		q.rings.Retire(n)
 	}
+	if q.awaited != nil {
+		q.notify()
+	}
 	if !r.any {
 		return false
 	}

@@ -2,16 +2,16 @@ package transport
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"math"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
-	"github.com/goroce/roce/transport/internal/channel"
+	"github.com/goroce/roce/transport/internal/conn"
 )
 
 const (
@@ -68,7 +68,7 @@ func (cfg ConnConfig) withDefaults() (ConnConfig, error) {
 	case cfg.SendDepth < minConnSendDepth:
 		return cfg, fmt.Errorf("SendDepth is %d, but must be at least %d", cfg.SendDepth, minConnSendDepth)
 	}
-	return cfg, channel.CheckPeerTimeout(cfg.PeerTimeout)
+	return cfg, conn.CheckPeerTimeout(cfg.PeerTimeout)
 }
 
 // A Conn is a reliable connection for messages and one-sided operations on plain slices. It adds no
@@ -90,86 +90,42 @@ func (cfg ConnConfig) withDefaults() (ConnConfig, error) {
 //
 // A Conn must be closed even after it has ended.
 type Conn struct {
-	cfg        ConnConfig
-	ch         *channel.Channel
-	owner      engine.Owner // the channel's queue pair, as the engine sees it
-	inbox      *inbox
-	qpConn     *QPConn
-	unregister func()
-	discarding atomic.Bool // Close has been called
+	dev      *Device
+	cfg      ConnConfig
+	end      *conn.Endpoint
+	qpConn   *QPConn
+	shutdown conn.Hook
 
+	messages messages
 	recvTurn chan struct{} // full while a Recv is at work; guards nextSlot
 	nextSlot int
 
-	endOnce sync.Once
-	endErr  error
+	closed   atomic.Bool // Close has been called
+	detached atomic.Bool // and has left calls to finish in the background
+	released sync.Once
+	result   error // of closing; may be read after released
 
-	mu       sync.Mutex
-	drained  chan struct{} // made when closing begins, and closed once calls is 0
-	calls    int           // under way, including cancelled ones that are still finishing
-	pushes   int           // those of them that send data to the peer
-	lost     bool          // a call has failed in the background, or while closing waited for it
-	detached bool          // Close has returned, and left calls to finish in the background
-	exposed  map[*Exposure]struct{}
-}
-
-// newConn builds a Conn, and calls connect to connect its queue pair.
-func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QPConn, error)) (*Conn, error) {
-	in := &inbox{account: engine.Account{Configured: cfg.RecvDepth != 0 || cfg.MaxMessage > defaultMaxMessage}}
-	cfg, err := cfg.withDefaults()
-	if err != nil {
-		return nil, fmt.Errorf("transport: %w", err)
-	}
-	in.slotSize = cfg.MaxMessage
-	c := &Conn{cfg: cfg, inbox: in, recvTurn: make(chan struct{}, 1)}
-	if c.ch, err = d.newChannel(cfg, c.inbox); err != nil {
-		return nil, fmt.Errorf("transport: new connection: %w", err)
-	}
-	c.owner = engine.OwnerOf(c.ch.QP)
-	c.openInbox()
-	if c.qpConn, err = connect(c.ch.QP, QPConnConfig{PrivateData: cfg.PrivateData, Attr: c.ch.Attr(cfg.Attr)}); err != nil {
-		c.ch.Destroy()
-		return nil, err
-	}
-	c.ch.KeepAlive(d.eng)
-	c.mu.Lock()
-	c.unregister, err = d.OnShutdown(c.Shutdown)
-	c.mu.Unlock()
-	if err != nil {
-		_ = c.qpConn.Close()
-		c.ch.Destroy()
-		return nil, err
-	}
-	return c, nil
-}
-
-func (d *Device) newChannel(cfg ConnConfig, in *inbox) (*channel.Channel, error) {
-	return channel.New(d, channel.Config{
-		PD: cfg.PD, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth, PeerTimeout: cfg.PeerTimeout,
-		Store: in, Size: cfg.RecvDepth * cfg.MaxMessage, Access: mr.LocalWrite,
-	})
+	mu      sync.Mutex
+	flushed chan struct{} // made when closing begins, and closed once calls is 0
+	calls   int           // under way, including cancelled ones that are still finishing
+	sends   int           // those of them that send data to the peer
+	lost    bool          // such a call has failed in the background, or while closing waited for it
+	exposed map[*Exposure]struct{}
 }
 
 // Info returns the two addresses, the peer's private data and what was agreed.
 func (c *Conn) Info() ConnInfo { return c.qpConn.Info() }
 
 // Stats returns the connection's counters and its view of the path.
-func (c *Conn) Stats() qp.Stats { return c.ch.QP.Stats() }
+func (c *Conn) Stats() qp.Stats { return c.end.QP.Stats() }
 
 // Done returns a channel that is closed once the connection has ended, for any
 // reason. Messages may still be waiting for [Conn.Recv].
-func (c *Conn) Done() <-chan struct{} { return c.qpConn.ended }
+func (c *Conn) Done() <-chan struct{} { return c.qpConn.ended.Done() }
 
 // Err returns nil until Done is closed, and then the reason why the connection ended. By the time
 // any call returns an error that has ended the connection, Done is closed.
-func (c *Conn) Err() error {
-	select {
-	case <-c.qpConn.ended:
-		return channel.Explain(c.qpConn.err)
-	default:
-		return nil
-	}
-}
+func (c *Conn) Err() error { return conn.Explain(context.Cause(c.qpConn.ended)) }
 
 // opError returns the error of an operation. If the queue pair has failed, it first makes Err and
 // Done report the failure, which they would otherwise do only a moment later.
@@ -177,8 +133,8 @@ func (c *Conn) opError(operation string, err error) error {
 	if err == nil {
 		return nil
 	}
-	if cause := c.ch.QP.Err(); cause != nil {
-		c.qpConn.noteEnd(cause)
+	if cause := c.end.QP.Err(); cause != nil {
+		c.qpConn.end(cause)
 	}
-	return fmt.Errorf("transport: %s: %w", operation, channel.Explain(err))
+	return fmt.Errorf("transport: %s: %w", operation, conn.Explain(err))
 }

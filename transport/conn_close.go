@@ -9,7 +9,7 @@ import (
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/qp"
-	"github.com/goroce/roce/transport/internal/channel"
+	"github.com/goroce/roce/transport/internal/conn"
 )
 
 // This file is how a Conn keeps count of its calls, and ends without losing their data.
@@ -17,59 +17,52 @@ import (
 // ErrUndelivered means that a connection was closed before the peer had acknowledged all that was
 // sent, or before an operation of the peer was over. Any part of the unfinished operations may have
 // taken effect.
-var ErrUndelivered = errors.New("data may not have been delivered")
+var ErrUndelivered = conn.ErrUndelivered
 
 var (
 	errConnClosed = &qp.Error{Status: qp.Flushed, Cause: net.ErrClosed}
-	errUnderWay   = undelivered(channel.ErrUnderWay)
+	errUnderWay   = undelivered(conn.ErrUnderWay)
 )
 
 func undelivered(cause error) error {
-	return fmt.Errorf("transport: close: %w: %w", ErrUndelivered, channel.Explain(cause))
+	return fmt.Errorf("transport: close: %w: %w", ErrUndelivered, conn.Explain(cause))
 }
 
-// begin counts a call as under way, or fails if the connection is closing.
-func (c *Conn) begin(pushes bool) error {
+// begin counts a call as under way, or fails if the connection is closing. Only a call that sends
+// data to the peer can leave any undelivered.
+func (c *Conn) begin(sends bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.drained != nil {
+	if c.flushed != nil {
 		return errConnClosed
 	}
-	c.calls++
-	if pushes {
-		c.pushes++
+	if c.calls++; sends {
+		c.sends++
 	}
 	return nil
 }
 
-// finish ends a call that begin has counted. Only a call that pushes data to the peer can leave any
-// undelivered.
-func (c *Conn) finish(pushes bool, err error) {
+// finish ends a call that begin has counted.
+func (c *Conn) finish(sends bool, err error) {
 	failed, posted := errors.AsType[*qp.Error](err)
 	cancelled := errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
-	if posted && pushes && failed.Sent && (cancelled || errors.Is(err, engine.ErrDetached)) {
-		// The cancelled request goes on in the background. Requests complete in order, so it has
-		// been delivered once a later ping has.
-		go func() {
-			delivered, _ := c.owner.Ping()
-			c.leave(true, !delivered, true)
-		}()
+	if posted && sends && failed.Sent && (cancelled || errors.Is(err, engine.ErrDetached)) {
+		go func() { c.leave(true, c.end.Flush(context.Background()) != nil, true) }() // its requests go on
 		return
 	}
-	c.leave(pushes, posted && pushes && !cancelled, false)
+	c.leave(sends, posted && sends && !cancelled, false)
 }
 
-func (c *Conn) leave(pushes, failed, unseen bool) {
+func (c *Conn) leave(sends, failed, unseen bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	closing := c.drained != nil
+	closing := c.flushed != nil
 	c.lost = c.lost || failed && (unseen || closing)
-	if pushes {
-		c.pushes--
+	if c.calls--; sends {
+		c.sends--
 	}
-	c.calls--
 	if c.calls == 0 && closing {
-		close(c.drained)
+		close(c.flushed)
 	}
 }
 
@@ -79,12 +72,8 @@ func (c *Conn) leave(pushes, failed, unseen bool) {
 // before all is delivered, the error matches [ErrUndelivered]. Either way the connection
 // is closed and its exposed memory revoked. Messages that had arrived can still be received.
 func (c *Conn) Shutdown(ctx context.Context) error {
-	select {
-	case <-c.refuseCalls():
-	case <-ctx.Done():
-	}
-	cutOff := finisher{owner: c.owner, ping: c.ch.Ping}.wait(ctx)
-	err := c.end(ctx.Err(), cutOff)
+	gaveUp := conn.Await(ctx, closer{c}.Flush())
+	err := c.release(gaveUp, conn.FinishServing(ctx, c.end, true))
 	_ = c.qpConn.Disconnect(ctx) // a missing confirmation loses nothing
 	return err
 }
@@ -98,78 +87,61 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 // way, and their errors have Sent set. The device delivers it from a copy, unless the connection
 // fails or the peer takes nothing for two minutes, and [Device.Shutdown] waits for that.
 func (c *Conn) Close() error {
-	c.discarding.Store(true)
-	defer c.emptyInbox()
-	drained := c.refuseCalls()
-	if c.isDetached() {
+	c.closed.Store(true)
+	defer c.discardMessages()
+	if c.detached.Load() {
 		return errUnderWay
 	}
-	if !channel.LingerBriefly(drained, c.owner.Progress) && c.detach(drained) {
-		return errUnderWay
-	}
-	return c.end(nil, nil)
+	return conn.Close(closer{c}, c.detach)
 }
 
-func (c *Conn) isDetached() bool {
+// detach ends the calls that wait for a silent peer. Those that send data go on in the background.
+func (c *Conn) detach() (bool, error) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.detached
-}
-
-// detach leaves the calls that send data to the background, and reports whether there are any.
-func (c *Conn) detach(drained <-chan struct{}) bool {
-	c.mu.Lock()
-	first, detached := !c.detached, c.detached || c.pushes > 0
-	c.detached = detached
+	sends := c.sends
 	c.mu.Unlock()
-	if !detached {
-		return false
+	if sends == 0 {
+		return false, c.qpConn.Close()
 	}
-	c.qpConn.noteEnd(errDisconnected)
-	c.owner.Detach()
+	c.qpConn.end(errDisconnected)
+	c.end.Detach()
 	c.revokeAll()
-	if first {
-		go func() {
-			var gaveUp error
-			if !channel.Linger(drained, c.owner.Progress) {
-				gaveUp = channel.ErrStalled
-			}
-			_ = c.end(gaveUp, nil) // only a shutdown can still report it
-		}()
-	}
-	return true
+	c.detached.Store(true)
+	return true, errUnderWay
 }
 
-// end disconnects and frees everything. If set, gaveUp is why the calls were not waited for, and
-// cutOff is why an operation of the peer was not finished.
-func (c *Conn) end(gaveUp, cutOff error) error {
+// release disconnects and frees everything. If set, gaveUp is why the calls were not waited for,
+// and cutOff is why an operation of the peer was not finished.
+func (c *Conn) release(gaveUp, cutOff error) error {
 	_ = c.qpConn.Close()
-	<-c.refuseCalls() // closing has ended the calls that were left
-	c.endOnce.Do(func() {
-		c.ch.Destroy()
+	<-closer{c}.Flush() // closing has ended the calls that were left, so lost is final
+	c.released.Do(func() {
+		c.end.Destroy()
 		c.revokeAll()
-		c.mu.Lock() // a shutdown of the device can overtake newConn
-		defer c.mu.Unlock()
-		c.unregister()
-		cause := cutOff
+		c.dev.conns().Unregister(&c.shutdown)
 		if c.lost {
-			cause = cmp.Or(gaveUp, c.ch.QP.Err())
-		}
-		if cause != nil {
-			c.endErr = undelivered(cause)
+			c.result = undelivered(cmp.Or(gaveUp, c.end.QP.Err()))
+		} else if cutOff != nil {
+			c.result = undelivered(cutOff)
 		}
 	})
-	return c.endErr
+	return c.result
 }
 
-func (c *Conn) refuseCalls() (drained <-chan struct{}) {
+// A closer is a Conn as a [conn.Closer].
+type closer struct{ *Conn }
+
+func (c closer) Progress() engine.Progress  { return c.end.Progress() }
+func (c closer) Release(gaveUp error) error { return c.release(gaveUp, nil) }
+
+func (c closer) Flush() <-chan struct{} {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.drained == nil {
-		c.drained = make(chan struct{})
+	if c.flushed == nil {
+		c.flushed = make(chan struct{})
 		if c.calls == 0 {
-			close(c.drained)
+			close(c.flushed)
 		}
 	}
-	return c.drained
+	return c.flushed
 }

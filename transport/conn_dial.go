@@ -3,14 +3,13 @@ package transport
 import (
 	"cmp"
 	"context"
-	"errors"
+	"fmt"
 	"reflect"
 
-	"go.uber.org/zap"
-
+	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
-	"github.com/goroce/roce/transport/internal/accept"
+	"github.com/goroce/roce/transport/internal/conn"
 )
 
 // Dial connects to the listener at addr (see [Addr]), which may be any program
@@ -31,63 +30,62 @@ func (r *Request) Accept(ctx context.Context, cfg ConnConfig) (*Conn, error) {
 	return r.dev.newConn(cfg, func(q *qp.QP, own QPConnConfig) (*QPConn, error) { return r.AcceptQP(ctx, q, own) })
 }
 
-// checkConns returns an error if a listener could make no Conn with cfg.
-func (d *Device) checkConns(cfg ConnConfig) error {
-	full, err := cfg.withDefaults()
-	if err == nil && !reflect.ValueOf(cfg).IsZero() {
-		err = d.tryOut(full)
+// newConn builds a Conn, and calls connect to connect its queue pair.
+func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QPConn, error)) (*Conn, error) {
+	c, err := d.buildConn(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("transport: new connection: %w", err)
 	}
-	return cmp.Or(err, checkData(cfg.PrivateData, len(mad.REP{}.Private)))
+	if c.qpConn, err = connect(c.end.QP, QPConnConfig{PrivateData: cfg.PrivateData, Attr: c.end.Attr}); err != nil {
+		c.end.Destroy()
+		return nil, err
+	}
+	c.end.KeepAlive()
+	c.shutdown = c.Shutdown
+	if err := d.conns().Register(&c.shutdown); err != nil {
+		_ = c.Close() // nothing was sent
+		return nil, err
+	}
+	return c, nil
 }
 
-// tryOut finds the faults in cfg that only the device can see, which would
-// otherwise show as every request being rejected.
-func (d *Device) tryOut(cfg ConnConfig) error {
-	if cfg.Attr.Source.IsValid() {
+// buildConn returns a Conn whose queue pair is in INIT, with its receives posted.
+func (d *Device) buildConn(asked ConnConfig) (*Conn, error) {
+	cfg, err := asked.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	c := &Conn{dev: d, cfg: cfg, recvTurn: make(chan struct{}, 1)}
+	c.messages.slotSize, c.messages.account.Configured = cfg.MaxMessage, asked.RecvDepth != 0 || cfg.MaxMessage > defaultMaxMessage
+	c.end, err = d.conns().NewEndpoint(conn.Config{
+		PD: cfg.PD, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth, CQSize: cfg.RecvDepth, PeerTimeout: cfg.PeerTimeout, Attr: cfg.Attr,
+		Store: &c.messages, Size: cfg.RecvDepth * cfg.MaxMessage, Access: mr.LocalWrite,
+	})
+	if err != nil {
+		return nil, err
+	}
+	c.messages.slots = make([]conn.Unread, cfg.RecvDepth)
+	for slot := range c.messages.slots {
+		c.messages.slots[slot].ChargeTo(&c.messages.account)
+		c.postRecv(slot)
+	}
+	return c, nil
+}
+
+// checkConns returns an error if a listener could make no Conn with cfg, which would otherwise show
+// as every request being rejected. Some faults only the device can see, so it builds one.
+func (d *Device) checkConns(cfg ConnConfig) error {
+	switch {
+	case reflect.ValueOf(cfg).IsZero():
+		return nil
+	case cfg.Attr.Source.IsValid():
 		return errSourceIsFixed
 	}
-	ch, err := d.newChannel(cfg, new(inbox))
+	c, err := d.buildConn(cfg)
 	if err != nil {
 		return err
 	}
-	defer ch.Destroy()
-	_, err = d.newTerms(ch.QP, cfg.Attr)
-	return err
-}
-
-// Accept waits for the next connection, which has the settings in [ListenConfig.Conn]. While it
-// waits it answers every request, up to the backlog, so a peer that stalls its handshake holds up
-// no other. Further connections that result are kept for later calls. To choose among requests, use
-// [Listener.Request] and [Request.Accept] instead.
-func (l *Listener) Accept(ctx context.Context) (_ *Conn, err error) {
-	defer wrapCM(&err, "accept on", l.addr)
-	if l.conns == nil {
-		return nil, errors.New("a datagram service has no connections")
-	}
-	return l.conns.Take(ctx)
-}
-
-// newConnQueue returns the queue behind [Listener.Accept].
-func (l *Listener) newConnQueue(cfg ListenConfig) *accept.Queue[*Request, *Conn] {
-	return accept.NewQueue(accept.Config[*Request, *Conn]{
-		Backlog: cfg.Backlog, Closed: l.Done(), Request: l.Request,
-		Handshake: func(ctx context.Context, r *Request) (*Conn, bool) {
-			c, err := r.Accept(ctx, cfg.Conn)
-			if err != nil {
-				r.turnDown(err)
-			}
-			return c, err == nil
-		},
-		Discard: func(c *Conn) { _ = c.Close() }, // nothing was sent
-	})
-}
-
-// turnDown rejects a request that could not be accepted, and logs why.
-func (r *Request) turnDown(why error) {
-	level := zap.DebugLevel
-	undecided := errors.Is(why, ErrLimit) && r.RejectAsFull() == nil || r.Reject(nil) == nil
-	if undecided && r.info.Type == qp.RC { // the fault is at this end
-		level = zap.WarnLevel
-	}
-	r.dev.log.Log(level, "cannot accept a connection", zap.Error(why))
+	defer c.end.Destroy()
+	_, err = d.newTerms(c.end.QP, QPConnConfig{Attr: cfg.Attr})
+	return cmp.Or(err, checkData(cfg.PrivateData, len(mad.REP{}.Private)))
 }

@@ -22,10 +22,10 @@ func (c *Conn) Expose(buf []byte, cfg mr.Config) (*Exposure, error) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.drained != nil {
+	if c.flushed != nil {
 		return nil, c.opError("expose", errConnClosed.Cause)
 	}
-	region, err := c.ch.PD.Register(buf, cfg)
+	region, err := c.end.PD.Register(buf, cfg)
 	if err != nil {
 		return nil, c.opError("expose", err)
 	}

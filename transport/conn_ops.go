@@ -97,7 +97,7 @@ func (c *Conn) ReadRecord(ctx context.Context, record mr.Remote, buf []byte) (ve
 		return 0, c.opError("read record", errNoReads)
 	}
 	if err = c.begin(false); err == nil {
-		version, err = c.ch.QP.ReadRecord(ctx, record, buf)
+		version, err = c.end.QP.ReadRecord(ctx, record, buf)
 		c.finish(false, err)
 	}
 	return version, c.opError("read record", err)
@@ -129,23 +129,23 @@ func (c *Conn) do(ctx context.Context, ops ...Op) error {
 // run carries out ops. It returns the index of the operation that its error is about, or -1 if the
 // error is about them all.
 func (c *Conn) run(ctx context.Context, ops []Op) (culprit int, _ error) {
-	pushes := false
+	sends := false
 	for i := range ops {
 		if err := c.check(&ops[i]); err != nil {
 			return i, err
 		}
-		pushes = pushes || ops[i].code != qp.Read
+		sends = sends || ops[i].code != qp.Read
 	}
-	err := c.begin(pushes)
+	err := c.begin(sends)
 	if err != nil {
 		return -1, err
 	}
 	b := batches.Get().(*batch)
-	if err = c.ch.QP.Do(ctx, b.requests(ops)...); err == nil {
+	if err = c.end.QP.Do(ctx, b.requests(ops)...); err == nil {
 		b.storeResults(ops)
 	}
 	b.free()
-	if c.finish(pushes, err); err == nil {
+	if c.finish(sends, err); err == nil {
 		return -1, nil
 	}
 	if failed, ok := errors.AsType[*qp.Error](err); ok {

@@ -2,10 +2,13 @@ package transport
 
 import (
 	"context"
+	"errors"
+	"sync"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
-	"github.com/goroce/roce/transport/internal/pages"
+	"github.com/goroce/roce/transport/internal/conn"
 )
 
 // A Message is what [Conn.Recv] returns. It is either a message or the notice of a [Conn.WriteImm].
@@ -46,13 +49,19 @@ func (c *Conn) Recv(ctx context.Context, buf []byte) (Message, error) {
 
 // receiveNext is Recv for the one caller whose turn it is.
 func (c *Conn) receiveNext(ctx context.Context, buf []byte) (Message, error) {
-	if c.discarding.Load() {
+	if c.closed.Load() {
 		return Message{}, errConnClosed
 	}
-	var completions [1]qp.Completion
-	c.inbox.lend(c.nextSlot, buf)
-	if _, err := c.ch.RecvCQ.Wait(ctx, completions[:]); err != nil {
-		if fault := c.inbox.recall(); fault != nil {
+	var done [1]qp.Completion
+	slot := &c.messages.slots[c.nextSlot]
+	c.messages.mu.Lock()
+	slot.Lend(buf)
+	c.messages.mu.Unlock()
+	if _, err := c.end.CQ.Wait(ctx, done[:]); err != nil {
+		c.messages.mu.Lock()
+		fault := slot.Recall()
+		c.messages.mu.Unlock()
+		if fault != nil {
 			return Message{}, &qp.Error{Status: qp.LocalProtectionError, Cause: fault}
 		}
 		if ctx.Err() == nil { // the CQ is destroyed, and the connection's error tells why
@@ -61,37 +70,76 @@ func (c *Conn) receiveNext(ctx context.Context, buf []byte) (Message, error) {
 		}
 		return Message{}, err
 	}
-	done := &completions[0]
-	m, err := c.inbox.take(done, buf)
-	c.nextSlot = (int(done.ID) + 1) % c.cfg.RecvDepth
-	c.postRecv(int(done.ID)) // even after a failure, so that every later call gets a completion
+	m, err := takeMessage(slot, &done[0], buf)
+	slot.Return()
+	slot.Discard()
+	c.postRecv(c.nextSlot) // even after a failure, so that every later call gets a completion
+	c.nextSlot = (c.nextSlot + 1) % c.cfg.RecvDepth
 	return m, err
 }
 
-// openInbox posts all the receives.
-func (c *Conn) openInbox() {
-	c.inbox.slots = make([]pages.Queue, c.cfg.RecvDepth)
-	for slot := range c.inbox.slots {
-		c.inbox.slots[slot].Account = &c.inbox.account
-		c.postRecv(slot)
+var errBufferVanished = errors.New("a buffer was unmapped while Recv was filling it")
+
+// takeMessage returns what a completed receive has brought.
+func takeMessage(slot *conn.Unread, done *qp.Completion, buf []byte) (Message, error) {
+	switch {
+	case done.Err != nil:
+		return Message{}, done.Err
+	case done.Op == qp.CompletedRecvWriteImm:
+		return Message{Op: qp.WriteImm, Imm: done.Imm, Written: done.Len}, nil
+	case slot.Len() != done.Len:
+		return Message{}, &qp.Error{Status: qp.LocalProtectionError, Cause: errBufferVanished}
+	case len(buf) < done.Len:
+		buf = make([]byte, done.Len)
 	}
+	m := Message{Op: qp.Send, Data: buf[:done.Len]}
+	if done.Flags&qp.WithImm != 0 {
+		m.Op, m.Imm = qp.SendImm, done.Imm
+	}
+	if _, err := slot.Take(m.Data); err != nil {
+		m.Data = make([]byte, done.Len)
+		_, _ = slot.Take(m.Data) // what buf has of it was just written, and so is readable
+		return m, &qp.Error{Status: qp.LocalProtectionError, Cause: err}
+	}
+	return m, nil
 }
 
 func (c *Conn) postRecv(slot int) {
-	span := c.ch.Region.Span(slot*c.cfg.MaxMessage, c.cfg.MaxMessage)
+	span := c.end.Region.Span(slot*c.cfg.MaxMessage, c.cfg.MaxMessage)
 	// There is always room, and a queue pair that is gone needs no receives.
-	_, _ = c.ch.QP.PostRecv(qp.RecvWR{ID: uint64(slot), SGL: []mr.Span{span}})
+	_, _ = c.end.QP.PostRecv(qp.RecvWR{ID: uint64(slot), SGL: []mr.Span{span}})
 }
 
-// emptyInbox discards the unread messages of a connection that is closed.
-func (c *Conn) emptyInbox() {
-	c.recvTurn <- struct{}{} // a Recv that still waits needs its completion
+// discardMessages frees the unread messages of a connection that is closed.
+func (c *Conn) discardMessages() {
+	c.recvTurn <- struct{}{} // a Recv that still waits needs its slot
 	defer func() { <-c.recvTurn }()
-	var done [1]qp.Completion
-	for {
-		if n, _ := c.ch.RecvCQ.Poll(done[:]); n == 0 {
-			return
-		}
-		c.inbox.discard(int(done[0].ID))
+	c.messages.mu.Lock()
+	defer c.messages.mu.Unlock()
+	for slot := range c.messages.slots {
+		c.messages.slots[slot].Discard()
 	}
+}
+
+// messages is the [mr.Store] behind a Conn's receives. It has a slot for each, which holds one
+// message. The receives complete in order, starting again after the last.
+type messages struct {
+	slotSize int
+	account  engine.Account
+
+	mu    sync.Mutex // guards a slot until its receive has completed
+	slots []conn.Unread
+}
+
+// UnreadAccount implements [engine.AccountHolder].
+func (m *messages) UnreadAccount() *engine.Account { return &m.account }
+
+func (*messages) ReadAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
+
+// WriteAt stores a part of a message. It relies on the packets of a message being placed in order.
+func (m *messages) WriteAt(p []byte, offset int64) (int, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.slots[int(offset)/m.slotSize].Put(p)
+	return len(p), nil
 }

@@ -39,7 +39,7 @@ const (
 // in ERR.
 func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, cfg QPConnConfig) (c *QPConn, err error) {
 	defer wrapCM(&err, "connect to", addr)
-	t, err := d.newTerms(q, cfg.Attr)
+	t, err := d.newTerms(q, cfg)
 	if err != nil {
 		return nil, err
 	}

@@ -2,6 +2,7 @@ package transport
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -14,11 +15,14 @@ import (
 	"github.com/goroce/roce/internal/udp"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/conn"
 )
 
 // A Device is an RDMA device: it does in software what an RDMA NIC with one network port does. It
 // is safe for concurrent use.
 type Device struct {
+	shared // with its connections
+
 	log       *zap.Logger
 	network   link.Network
 	eng       *engine.Engine
@@ -26,12 +30,15 @@ type Device struct {
 	addresses *addresses
 	events    *eventQueue
 	stopWatch func()
-	shutdown  shutdownHooks
 
 	closing  atomic.Bool
 	closed   chan struct{}
 	closeErr error // may be read once closed is closed
 }
+
+type shared = conn.Hidden[conn.Device]
+
+func (d *Device) conns() *conn.Device { return conn.Reveal(d) }
 
 // Open opens a device on the host's network.
 func Open(cfg Config) (*Device, error) {
@@ -82,6 +89,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 		NoExtensions: cfg.NoExtensions, TLS: encryption, FailFast: cfg.FailFast,
 	})
 
+	d.conns().Engine, d.conns().Emit = d.eng, d.events.emit
 	// Watching starts before the addresses are listed, so that no change is missed.
 	if d.stopWatch, err = env.Network.Watch(d.followAddresses); err == nil {
 		if _, err = d.addresses.refresh(); err != nil {
@@ -112,6 +120,31 @@ func (d *Device) followAddresses() {
 	}
 }
 
+// OnShutdown makes [Device.Shutdown] call f on a goroutine of its own and wait for it, unless
+// cancel is called first. It is for protocols built on the verbs level; f must return soon after
+// its context ends. [Device.Close] does not call f. OnShutdown fails with [net.ErrClosed] once a
+// shutdown or a close has begun.
+func (d *Device) OnShutdown(f func(context.Context) error) (cancel func(), err error) {
+	if f == nil {
+		return nil, errors.New("transport: the shutdown hook is nil")
+	}
+	hook := conn.Hook(f)
+	if err := d.conns().Register(&hook); err != nil {
+		return nil, err
+	}
+	return func() { d.conns().Unregister(&hook) }, nil
+}
+
+// Shutdown closes the device gracefully. It closes the listeners, refuses to
+// dial, shuts down every [Conn] and stream, waits until the other queue pairs have
+// completed their send requests and the operations that their peers have begun, and
+// then calls [Device.Close]. If ctx or a connection ends before all that is over, the
+// error matches [ErrUndelivered]. The device is closed in any case.
+func (d *Device) Shutdown(ctx context.Context) error {
+	d.eng.Manager.Retire()
+	return errors.Join(d.conns().Shutdown(ctx), d.Close())
+}
+
 // Close ends the device at once. It sends the acknowledgements that are owed, fails all outstanding
 // requests with [qp.Flushed], wakes every waiter, and returns when the device's goroutines have
 // ended. Later calls return the same result.
@@ -121,6 +154,7 @@ func (d *Device) Close() error {
 	// A sync.Once will not do: a second caller would wait on its mutex, which stops the virtual
 	// time of testing/synctest while the first caller waits for time to pass.
 	if !d.closing.Swap(true) {
+		d.conns().Retire()
 		d.stopWatch()
 		d.stopCM()
 		d.eng.Close()

@@ -9,7 +9,7 @@ import (
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/packet/mad"
-	"github.com/goroce/roce/transport/internal/channel"
+	"github.com/goroce/roce/transport/internal/conn"
 )
 
 // These are the errors of a device, for [errors.Is]. Once a device is closed, every call that would
@@ -35,7 +35,7 @@ var (
 
 	// ErrUnreachable means that there is no route to the peer or no answer, or that it has
 	// gone or restarted.
-	ErrUnreachable = channel.ErrUnreachable
+	ErrUnreachable = conn.ErrUnreachable
 
 	// ErrEncryption means that only one end encrypts, or that one end has refused the other's
 	// certificate or key. The underlying error of package tls or x509 is wrapped too.

@@ -7,12 +7,16 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
+
+	"go.uber.org/zap"
 
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/packet/mad"
-	"github.com/goroce/roce/transport/internal/accept"
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/conn"
 )
 
 const defaultExpiry = 30 * time.Second
@@ -55,7 +59,8 @@ type Listener struct {
 	dev   *Device
 	addr  Addr
 	cm    *cm.Listener
-	conns *accept.Queue[*Request, *Conn] // nil for a datagram service
+	cfg   ListenConfig
+	conns *conn.AcceptQueue[Conn]
 }
 
 // Listen listens for connections at addr (see [Addr]). An empty or wildcard
@@ -80,14 +85,12 @@ func (d *Device) ListenWith(addr string, cfg ListenConfig) (_ *Listener, err err
 	if err := d.checkConns(cfg.Conn); err != nil {
 		return nil, err
 	}
-	l := &Listener{dev: d}
+	l := &Listener{dev: d, cfg: cfg}
 	if l.cm, err = d.eng.Manager.Listen(service); err != nil {
 		return nil, err
 	}
 	l.addr = Addr{Device: netip.AddrPortFrom(cmp.Or(service.IP, d.Addr().Addr()), d.Addr().Port()), Port: l.cm.Port()}
-	if !cfg.Datagram {
-		l.conns = l.newConnQueue(cfg)
-	}
+	l.conns = conn.NewAcceptQueue(cfg.Backlog, l.Done(), func(c *Conn) { _ = c.Close() }) // nothing was sent
 	return l, nil
 }
 
@@ -95,7 +98,7 @@ func (cfg ListenConfig) forCM() (cm.ListenConfig, error) {
 	service := cm.ListenConfig{
 		Service: mad.SpaceTCP, Allow: slices.Clone(cfg.Allow), PerPeer: cfg.PerPeer,
 		MTU:     min(cmp.Or(cfg.MTU, path.MaxMTU), cmp.Or(cfg.Conn.Attr.MTU, path.MaxMTU)),
-		Backlog: cmp.Or(cfg.Backlog, accept.DefaultBacklog), Expiry: cmp.Or(cfg.Expiry, defaultExpiry),
+		Backlog: cmp.Or(cfg.Backlog, conn.DefaultBacklog), Expiry: cmp.Or(cfg.Expiry, defaultExpiry),
 	}
 	if cfg.Datagram {
 		service.Service = mad.SpaceUDP
@@ -151,12 +154,41 @@ func (l *Listener) Request(ctx context.Context) (_ *Request, err error) {
 	return newRequest(l.dev, x), nil
 }
 
+// Accept waits for the next connection, which has the settings in [ListenConfig.Conn]. While it
+// waits it answers every request, up to the backlog, so a peer that stalls its handshake holds up
+// no other. Further connections that result are kept for later calls. To choose among requests, use
+// [Listener.Request] and [Request.Accept] instead.
+func (l *Listener) Accept(ctx context.Context) (_ *Conn, err error) {
+	defer wrapCM(&err, "accept on", l.addr)
+	if l.cfg.Datagram {
+		return nil, errors.New("a datagram service has no connections")
+	}
+	var answering sync.WaitGroup
+	defer answering.Wait() // later requests are the program's again
+	waiting, stop := context.WithCancel(ctx)
+	defer stop()
+	answering.Go(func() { conn.Answer(waiting, l.conns, l.Request, l.handshake) })
+	return l.conns.Take(ctx)
+}
+
+// handshake makes a Conn for Accept. If it cannot, it rejects the request and logs why.
+func (l *Listener) handshake(ctx context.Context, r *Request) {
+	c, err := r.Accept(ctx, l.cfg.Conn)
+	if err != nil {
+		level := zap.DebugLevel
+		undecided := errors.Is(err, ErrLimit) && r.RejectAsFull() == nil || r.Reject(nil) == nil
+		if undecided && r.info.Type == qp.RC { // the fault is at this end
+			level = zap.WarnLevel
+		}
+		l.dev.log.Log(level, "cannot accept a connection", zap.Error(err))
+	}
+	l.conns.Fill(c)
+}
+
 // Close frees the port, refuses the requests that await a decision, and ends
 // waiting calls. Accepted connections live on. It always returns nil.
 func (l *Listener) Close() error {
 	l.cm.Close()
-	if l.conns != nil {
-		l.conns.Close()
-	}
+	l.conns.Close()
 	return nil
 }

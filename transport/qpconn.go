@@ -7,16 +7,15 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"sync"
 	"time"
 
 	"go.uber.org/zap"
 
-	"github.com/goroce/roce/internal/backoff"
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/conn"
 )
 
 var errDisconnected = fmt.Errorf("disconnected: %w", net.ErrClosed)
@@ -30,17 +29,16 @@ type QPConn struct {
 	qp       *qp.QP
 	exchange *cm.Exchange
 	done     chan struct{}
-	err      error // may be read once done or ended is closed
 
-	// ended is closed no later than done, and as soon as a call of a Conn has found the queue pair
-	// failed. The queue pair may then still be flushing (failing) its outstanding requests.
-	ended   chan struct{}
-	endOnce sync.Once
+	// ended has the reason. It ends no later than done is closed, and as soon as a call of a Conn has
+	// found the queue pair failed, which may then still be flushing its outstanding requests.
+	ended context.Context
+	end   context.CancelCauseFunc
 }
 
 // A QPConnConfig holds the settings of one end of a [QPConn].
 type QPConnConfig struct {
-	_ struct{} // keyed literals only
+	amendment // which also allows only keyed literals
 
 	// PrivateData is for the peer: up to 56 bytes from [Device.Connect], and
 	// 196 from [Request.AcceptQP].
@@ -52,6 +50,13 @@ type QPConnConfig struct {
 	// protocol carries them, and Linux applies them to its own queue pair.
 	Attr qp.Attr
 }
+
+// An amendFunc sees a connection's terms just before its queue pair is given them. It may add to
+// them, or fail the handshake. Package stream has one.
+type (
+	amendFunc = func(ConnInfo, *engine.Terms) error
+	amendment = conn.Hidden[amendFunc]
+)
 
 // ConnInfo describes a [Conn] or a [QPConn], or what a [Request] asks for.
 type ConnInfo struct {
@@ -91,12 +96,10 @@ func (c *QPConn) Done() <-chan struct{} { return c.done }
 // [net.ErrClosed], or the failure of the queue pair. Flushed requests have the
 // same cause.
 func (c *QPConn) Err() error {
-	select {
-	case <-c.done:
-		return c.err
-	default:
+	if !conn.IsClosed(c.done) {
 		return nil
 	}
+	return context.Cause(c.ended)
 }
 
 // Close ends the connection without waiting for the peer. It sends any acknowledgement that the
@@ -115,25 +118,18 @@ func (c *QPConn) Close() error {
 func (c *QPConn) Disconnect(ctx context.Context) (err error) {
 	defer wrapCM(&err, "disconnect from", c.info.Remote)
 	_ = c.Close()
-	select {
-	case <-c.exchange.Gone():
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	if !c.exchange.Confirmed() {
+	if err = conn.Await(ctx, c.exchange.Gone()); err == nil && !c.exchange.Confirmed() {
 		return publicError(cm.ErrSilent)
 	}
-	return nil
+	return err
 }
 
 // newQPConn returns the connection for a connected queue pair, unless its handshake has ended with err.
 func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, err error) (*QPConn, error) {
-	c, failed := &QPConn{info: info, qp: q, exchange: x, done: make(chan struct{}), ended: make(chan struct{})}, q.Failed()
+	c, failed := &QPConn{info: info, qp: q, exchange: x, done: make(chan struct{})}, q.Failed()
+	c.ended, c.end = context.WithCancelCause(context.Background())
 	if err == nil {
-		err = d.eng.Manager.Go(func() {
-			c.log(d, "connected")
-			c.follow(d, failed)
-		})
+		err = d.eng.Manager.Go(func() { c.follow(d, failed) })
 	}
 	if err != nil {
 		err = publicError(err)
@@ -146,58 +142,37 @@ func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, err error) (
 	return c, nil
 }
 
-func (c *QPConn) log(d *Device, what string) {
-	entry := d.log.Check(zap.DebugLevel, what)
-	if entry == nil {
-		return
-	}
-	var why error
-	select {
-	case <-c.ended:
-		why = c.err
-	default:
-	}
-	entry.Write(zap.Stringer("local", c.info.Local), zap.Stringer("remote", c.info.Remote), zap.Stringer("qp", c.qp.QPN()),
-		zap.Int("mtu", c.info.MTU), zap.Error(why))
-}
+// lastAnswerTimeout is how long the peer's last ACK or NAK may take to catch up with its DREQ, if the
+// two can arrive at different sockets.
+const lastAnswerTimeout = 50 * time.Millisecond
 
 // follow makes the queue pair and the connection manager's exchange end together. The queue pair
 // ends first, so that its last ACK leaves ahead of the disconnect request (DREQ) or reply (DREP).
 func (c *QPConn) follow(d *Device, failed <-chan struct{}) {
+	c.log(d, "connected")
 	select {
 	case <-failed:
 	case <-c.exchange.Ended():
 		if d.sockets.queues() > 1 {
-			awaitLastAnswer(engine.OwnerOf(c.qp))
+			select {
+			case <-engine.OwnerOf(c.qp).When(engine.Sent):
+			case <-time.After(lastAnswerTimeout):
+			}
 		}
 		c.qp.Fail(c.exchange.Err())
 	}
-	c.noteEnd(stopCause(c.qp))
+	c.end(cmp.Or(c.qp.Err(), errDisconnected)) // a reset makes the queue pair forget the cause
 	c.log(d, "connection ended")
-	c.exchange.Disconnect(c.err)
+	c.exchange.Disconnect(context.Cause(c.ended))
 	close(c.done)
 }
 
-// awaitLastAnswer gives the peer's last ACK or NAK a moment to catch up with its DREQ, since the
-// two may have arrived at different sockets.
-func awaitLastAnswer(owner engine.Owner) {
-	const patience = 50 * time.Millisecond
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	// If the time runs out, no answer is coming.
-	_ = backoff.Until(ctx, func() (bool, error) { return !owner.Sending(), nil })
+func (c *QPConn) log(d *Device, what string) {
+	if entry := d.log.Check(zap.DebugLevel, what); entry != nil {
+		entry.Write(zap.Stringer("local", c.info.Local), zap.Stringer("remote", c.info.Remote), zap.Stringer("qp", c.qp.QPN()),
+			zap.Int("mtu", c.info.MTU), zap.Error(context.Cause(c.ended)))
+	}
 }
-
-func (c *QPConn) noteEnd(cause error) {
-	c.endOnce.Do(func() {
-		c.err = cause
-		close(c.ended)
-	})
-}
-
-// stopCause returns why q.Failed was closed. A reset makes q forget the cause, so there is a
-// default.
-func stopCause(q *qp.QP) error { return cmp.Or(q.Err(), errDisconnected) }
 
 // describeRequest returns a request's addresses as this end sees them. This end sent the request if
 // ours is set.

@@ -5,16 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/conn"
 )
-
-// dataCheckInterval is how often AcceptQP looks for data that has overtaken the peer's
-// confirmation, the "ready to use" message (RTU).
-const dataCheckInterval = 50 * time.Millisecond
 
 var errSourceIsFixed = errors.New("the request fixes Attr.Source")
 
@@ -57,12 +54,11 @@ func (r *Request) Info() ConnInfo { return r.info }
 // other errors q may be in ERR.
 func (r *Request) AcceptQP(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *QPConn, err error) {
 	defer wrapCM(&err, "accept", r.info.Remote)
-	t, err := r.dev.newTerms(q, cfg.Attr)
+	t, err := r.dev.newTerms(q, cfg)
 	if err != nil {
 		return nil, err
 	}
-	x, before := r.exchange, usefulPackets(q)
-	rep := mad.REP{AckDelay: ackDelay}
+	x, rep := r.exchange, mad.REP{AckDelay: ackDelay}
 	if err := cmp.Or(r.check(t), checkData(cfg.PrivateData, len(rep.Private)), ctx.Err(), x.Err()); err != nil {
 		return nil, publicError(err)
 	}
@@ -70,14 +66,21 @@ func (r *Request) AcceptQP(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *
 	if err != nil {
 		return nil, err
 	}
+	heard := engine.OwnerOf(q).When(engine.Heard)
 	rep.Offer = t.offer
 	copy(rep.Private[:], cfg.PrivateData)
 	if err := x.Accept(rep); err != nil {
 		q.Fail(err)
 		return nil, publicError(err)
 	}
-	r.awaitPeer(ctx, q, before)
-	if usefulPackets(q) > before {
+	select {
+	case <-x.Ready():
+	case <-heard:
+	case <-x.Ended():
+	case <-q.Failed():
+	case <-ctx.Done():
+	}
+	if conn.IsClosed(heard) { // the peer's data has overtaken its confirmation
 		x.Establish()
 	}
 	return r.dev.newQPConn(x, q, info, x.Cancel(cmp.Or(ctx.Err(), whyStopped(&x.Path))))
@@ -112,35 +115,6 @@ func (r *Request) agree(t *terms) (ConnInfo, error) {
 		t.attr.Timeout = &asked
 	}
 	return info, t.connect(r.exchange, &req.Offer, info)
-}
-
-// awaitPeer returns when there is no reason to wait for the RTU any longer.
-func (r *Request) awaitPeer(ctx context.Context, q *qp.QP, before int64) {
-	tick := time.NewTicker(dataCheckInterval)
-	defer tick.Stop()
-	for {
-		select {
-		case <-tick.C:
-			if usefulPackets(q) <= before {
-				continue
-			}
-		case <-r.exchange.Ready():
-		case <-r.exchange.Ended():
-		case <-q.Failed():
-		case <-ctx.Done():
-		}
-		return
-	}
-}
-
-// usefulPackets returns a count that grows only when q accepts a packet from its peer.
-func usefulPackets(q *qp.QP) int64 {
-	stats := q.Stats()
-	n := int64(stats.PacketsReceived)
-	for _, dropped := range stats.Drops {
-		n -= int64(dropped)
-	}
-	return n
 }
 
 // Answer replies to a request for a datagram service with the number and Q_Key

@@ -11,6 +11,7 @@ import (
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/conn"
 )
 
 const (
@@ -36,9 +37,11 @@ type terms struct {
 	defaults qp.Attr // of the queue pair
 	offer    mad.Offer
 	retries  uint8
+	amend    amendFunc // nil but for a stream
 }
 
-func (d *Device) newTerms(q *qp.QP, attr qp.Attr) (*terms, error) {
+func (d *Device) newTerms(q *qp.QP, cfg QPConnConfig) (*terms, error) {
+	attr := cfg.Attr
 	info, err := d.inspect(q)
 	switch {
 	case err != nil:
@@ -55,7 +58,7 @@ func (d *Device) newTerms(q *qp.QP, attr qp.Attr) (*terms, error) {
 	if err := path.CheckMTU(attr.MTU); err != nil {
 		return nil, err
 	}
-	t := &terms{eng: d.eng, qp: q, typ: info.Config.Type, attr: attr, defaults: info.Attr}
+	t := &terms{eng: d.eng, qp: q, typ: info.Config.Type, attr: attr, defaults: info.Attr, amend: *conn.Reveal(&cfg)}
 	t.offer = mad.Offer{QPN: q.QPN(), PSN: q.Endpoint().PSN, SRQ: info.Config.SRQ != nil}
 	if t.typ == qp.UC {
 		return t, nil
@@ -121,10 +124,16 @@ func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info ConnInfo) error {
 	// A handshake message names the first packet sequence number (PSN) that its sender expects to
 	// receive, so we start sending at the peer's.
 	attr.SendPSN = &peer.PSN
-	engine.OwnerOf(t.qp).Agree(engine.Terms{
+	agreed := engine.Terms{
 		Route: x.Path, Peer: t.peerNamed(x, peer.GUID),
 		UncappedReads: t.attr.InitiatorDepth == nil && info.InitiatorDepth >= *t.defaults.InitiatorDepth,
-	})
+	}
+	if t.amend != nil {
+		if err := t.amend(info, &agreed); err != nil {
+			return err
+		}
+	}
+	engine.OwnerOf(t.qp).Agree(agreed)
 	return t.qp.Connect(qp.Endpoint{Addr: x.Path.Dst, QPN: peer.QPN, PSN: t.offer.PSN}, attr)
 }
 

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"time"
@@ -18,6 +19,9 @@ type Terms struct {
 	// UncappedReads says that InitiatorDepth came from a handshake between defaults, so that it
 	// is no limit on READs which take no slot at the peer.
 	UncappedReads bool
+	// DelayedACK lets short messages of both ends go without asking for an ACK, which then
+	// follows within a few milliseconds.
+	DelayedACK bool
 }
 
 // A Connection is what a connection needs of its queue pair.
@@ -25,11 +29,8 @@ type Connection interface {
 	// Agree gives the queue pair its terms. They are for the next call of Connect, which makes an
 	// RC queue pair a connection: one whose peer is known to have been up.
 	Agree(Terms)
-	// DelayACKs lets short messages of both ends go without asking for an ACK, which then
-	// follows within a few milliseconds. The peer's queue pair must be told the same.
-	DelayACKs()
-
-	Sending() bool // a send request is outstanding
+	// When returns a channel that is closed once a condition holds, which it may already.
+	When(Condition) <-chan struct{}
 	// WindDown lets the peer begin no new operation, and tells how far it has come with
 	// those that it has begun. It may be called again and again.
 	WindDown() Service
@@ -37,22 +38,36 @@ type Connection interface {
 	Progress() Progress
 	// Detach makes the queue pair of a closed connection let go of the program's memory. Calls and
 	// receives fail with [ErrDetached], and the peer's requests are no longer carried out. Requests
-	// that have been posted go on from a copy, and Ping still works.
+	// that have been posted go on from a copy.
 	Detach()
+	// Flush returns once the peer has all that was posted before, even after Detach.
+	Flush(context.Context) error
 }
+
+// A Condition is something about a queue pair that its connection can wait for. All but Heard
+// come true when the queue pair fails.
+type Condition uint8
+
+// The conditions.
+const (
+	Heard    Condition = iota // the peer has shown that it is connected
+	Sent                      // no send request is outstanding
+	Served                    // [Service].Busy is false
+	ReadOver                  // [Service].ReadMayGoOn is false
+)
 
 // ErrDetached is the cause of the failures that [Connection].Detach brings about.
 var ErrDetached = fmt.Errorf("disconnecting: %w", net.ErrClosed)
 
 // A Progress tells a queue pair whose requests get through from one whose peer takes nothing.
 type Progress struct {
-	Count   uint64        // grows with each packet that gets through
-	Overdue time.Duration // how long it may stand still on a path that works
+	Silence time.Duration // since a packet last got through
+	Overdue time.Duration // the longest silence of a path that works
 }
 
 // Plus returns the progress of two queue pairs together.
 func (p Progress) Plus(q Progress) Progress {
-	return Progress{p.Count + q.Count, max(p.Overdue, q.Overdue)}
+	return Progress{min(p.Silence, q.Silence), max(p.Overdue, q.Overdue)}
 }
 
 // A Service is how far a responder has come with its peer's operations.

@@ -22,7 +22,6 @@ import (
 	"github.com/goroce/roce/internal/keepalive"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
-	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/packet"
@@ -81,7 +80,6 @@ type Engine struct {
 	Manager     *cm.Manager    // the device sets it before Start
 	MaxInFlight int            // bytes that may be in flight to one peer
 	Extensions  bool           // the device speaks more than standard RoCEv2 to peers that do
-	StreamPorts ports.Table
 
 	goroutines sync.WaitGroup // the readers and the gatherer
 	done       chan struct{}
@@ -204,11 +202,6 @@ func (e *Engine) Close() {
 // Wait returns when the goroutines of Start have ended, which takes Close and closing
 // the sockets.
 func (e *Engine) Wait() { e.goroutines.Wait() }
-
-// Sending reports whether any queue pair has a send request outstanding.
-func (e *Engine) Sending() bool {
-	return slices.ContainsFunc(e.Owners(), Owner.Sending)
-}
 
 // Refuse is [Owner].Refuse for the queue pair with a number, if there is one.
 func (e *Engine) Refuse(qpn packet.QPN, status uint8) {

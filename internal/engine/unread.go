@@ -12,8 +12,7 @@ type Account struct {
 	Configured bool
 
 	mu     sync.Mutex // guards what follows
-	device *Engine
-	engine *Engine // the same, or nil if the limit does not apply
+	engine *Engine    // nil if the limit does not apply
 	held   int64
 }
 
@@ -25,7 +24,6 @@ type AccountHolder interface{ UnreadAccount() *Account }
 func (a *Account) Open(e *Engine) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.device = e
 	if !a.Configured || e.UnreadLimitIsSet {
 		a.engine = e
 	}
@@ -59,13 +57,6 @@ func (a *Account) Admits() bool {
 	defer a.mu.Unlock()
 	e := a.engine
 	return e == nil || a.held == 0 || e.unread.Load() < int64(e.Limits.UnreadMemory)
-}
-
-// Engine returns the device that the account was opened on.
-func (a *Account) Engine() *Engine {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return a.device
 }
 
 // Promise sets aside a share of the memory for unread data that is neither held nor

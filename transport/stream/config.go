@@ -10,9 +10,8 @@ import (
 
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
-	"github.com/goroce/roce/transport/internal/channel"
+	"github.com/goroce/roce/transport/internal/conn"
 	"github.com/goroce/roce/transport/stream/internal/framing"
-	"github.com/goroce/roce/transport/stream/internal/trunk"
 )
 
 const defaultWindow = 2 << 20
@@ -50,11 +49,14 @@ func (cfg Config) check(dev *transport.Device) error {
 	if window := cfg.window(); window < framing.MinWindow || window > framing.MaxWindow {
 		return fmt.Errorf("a Window of %d is outside %d to %d", window, framing.MinWindow, framing.MaxWindow)
 	}
-	return channel.CheckPeerTimeout(cfg.PeerTimeout)
+	return cmp.Or(conn.CheckPeerTimeout(cfg.PeerTimeout), checkLimits(dev.Info().Limits))
 }
 
-func (cfg Config) options() trunk.Options {
-	return trunk.Options{Window: cfg.window(), Fixed: cfg.Window != 0}
+// options are the part of a Config that each stream has for itself.
+type options struct {
+	window          int
+	fixed           bool // the user has chosen the window, so it never grows and the default limit does not apply
+	backgroundClose bool
 }
 
 // trunkSettings is the part of a Config that all streams on a trunk have in common. It is a string

@@ -4,18 +4,17 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
-	"io"
 	"net"
-	"sync"
 	"time"
 
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
-	"github.com/goroce/roce/transport/internal/channel"
+	"github.com/goroce/roce/transport/internal/conn"
 	"github.com/goroce/roce/transport/stream/internal/framing"
-	"github.com/goroce/roce/transport/stream/internal/pipe"
-	"github.com/goroce/roce/transport/stream/internal/trunk"
 )
 
 // ErrProtocol means that the peer does not speak the stream protocol, or has violated it.
@@ -28,168 +27,68 @@ var ErrProtocol = framing.ErrProtocol
 // [errors.Is]: [os.ErrDeadlineExceeded], [net.ErrClosed], [ErrProtocol],
 // [transport.ErrClosedByPeer] or [transport.ErrUnreachable].
 type Conn struct {
-	stream          *trunk.Stream
-	reads, writes   *pipe.Gate
-	backgroundClose bool
-	released        func()
+	trunk    *trunk
+	id       framing.StreamID
+	addrs            // final once the stream is open
+	opts     options // likewise
+	in       reassembler
+	out      gate
+	shutdown conn.Hook
+	uncount  func() // if set, takes the stream off its peer's count at its listener
 
-	mu         sync.Mutex
-	unregister func()
+	// The trunk's lock guards the rest, except where it says otherwise.
+	sender
+	receiver
+	ending
+	answered  chan struct{} // while the client waits for the server's answer
+	open      bool
+	withdrawn bool
+	failure   error // why the trunk has forgotten it, if so
 }
 
-// newConn takes over s. It calls released, perhaps more than once, when s has been released. It
-// fails if the device is shutting down.
-func newConn(dev *transport.Device, cfg Config, s *trunk.Stream, released func()) (_ *Conn, err error) {
-	c := &Conn{stream: s, released: released, backgroundClose: cfg.BackgroundClose}
-	c.reads, c.writes = s.Gates()
-	c.mu.Lock()
-	c.unregister, err = dev.OnShutdown(c.shutDownWithDevice)
-	c.mu.Unlock()
+// newStream adds the next stream. It has no goroutine, and no buffer while it is idle.
+func (t *trunk) newStream(a addrs) *Conn {
+	t.lastID++
+	c := &Conn{trunk: t, id: t.lastID, addrs: a}
+	c.in.init()
+	c.out.init()
+	c.in.woken, c.in.early.Account = &t.woken, &c.in.account
+	c.in.unread.ChargeTo(&c.in.account)
+	t.streams[c.id] = c
+	return c
+}
+
+// addrs are the two addresses of a stream.
+type addrs struct {
+	local, remote transport.Addr
+	ports         ports.Pair // zero unless they are taken; guarded by the trunk's lock
+}
+
+// takeAddrs returns addresses that no other open stream of the device has. The client's port
+// differs from the one that is given only if that is in use. At a server that is rare: the client
+// has then closed or lost a stream that the server still has.
+func (t *trunk) takeAddrs(local, remote transport.Addr) (addrs, error) {
+	client, server := &remote, &local
+	if t.isClient() {
+		client, server = server, client
+	}
+	pair, err := t.dev.ports.Take(ports.Pair{Client: ports.Addr(*client), Server: ports.Addr(*server), Dialled: t.isClient()})
 	if err != nil {
-		c.abort()
-		return nil, err
+		return addrs{}, fmt.Errorf("%w: %w", transport.ErrLimit, err)
 	}
-	return c, nil
-}
-
-// Read reads what has arrived, and waits if there is nothing. After all the data it
-// returns [io.EOF] if the peer closed its side, or else why the connection ended.
-func (c *Conn) Read(p []byte) (int, error) {
-	n, err := c.stream.Read(p)
-	if err == nil || err == io.EOF { //nolint:errorlint // only the receiver's own EOF is one
-		return n, err
-	}
-	return n, c.wrap("read", err)
-}
-
-// Write copies p and returns without waiting for it to be acknowledged. It waits
-// only while the peer has no room.
-func (c *Conn) Write(p []byte) (int, error) {
-	n, err := c.stream.Write(p)
-	return n, c.wrap("write", err)
+	client.Port = pair.Client.Port
+	return addrs{local, remote, pair}, nil
 }
 
 // TLS returns the peer's verified identity, as [transport.ConnInfo] has it. It returns nil if the
 // device does not encrypt.
-func (c *Conn) TLS() *tls.ConnectionState { return c.stream.TLS() }
-
-// CloseWrite ends this direction: the peer reads [io.EOF] after what was written.
-// It does not wait, and reading goes on.
-func (c *Conn) CloseWrite() error {
-	if c.writes.IsClosed() {
-		return c.wrap("close", net.ErrClosed)
-	}
-	return c.wrap("close", c.stream.CloseWrite())
-}
-
-// Close ends waiting calls at once, waits for the peer to acknowledge what was written, and
-// disconnects. The peer's program need not be reading, unless its device is at its limit of unread
-// data. Close gives up only if the connection fails, or the peer takes nothing for two minutes. If
-// data is left, the error matches [transport.ErrUndelivered], and the peer reads an error instead
-// of [io.EOF].
-//
-// A Close that ends a waiting call, or follows a deadline that has passed, returns once the peer has
-// taken nothing for a few round trips, or at least 100 ms. Its error then matches
-// [transport.ErrUndelivered] too, but the device goes on delivering, and [transport.Device.Shutdown]
-// waits for that. A Close whose data has all been acknowledged returns as soon, without an error.
-//
-// With [Config.BackgroundClose] it returns at once, and does the rest in the background without
-// reporting errors.
-func (c *Conn) Close() error {
-	cancels := c.reads.IsCancelling() || c.writes.IsCancelling()
-	flushed, first := c.refuseCalls()
-	if !first {
-		if !c.backgroundClose {
-			channel.LingerBriefly(flushed, c.stream.Progress) // its caller may be about to exit
-		}
-		return c.wrap("close", net.ErrClosed)
-	}
-	if c.backgroundClose {
-		go c.deliver(flushed) //nolint:errcheck // nobody is left to tell
-		return nil
-	}
-	if !channel.LingerBriefly(flushed, c.stream.Progress) {
-		if err := c.undelivered(channel.ErrUnderWay); err == nil || cancels {
-			go c.deliver(flushed) //nolint:errcheck // nobody is left to tell
-			return err
-		}
-	}
-	return c.deliver(flushed)
-}
-
-// deliver completes a Close.
-func (c *Conn) deliver(flushed <-chan struct{}) error {
-	if !channel.Linger(flushed, c.stream.Progress) {
-		return c.finish(true, channel.ErrStalled)
-	}
-	return c.finish(true, nil)
-}
-
-// Shutdown is like [Conn.Close], but waits for as long as ctx allows.
-func (c *Conn) Shutdown(ctx context.Context) error {
-	flushed, first := c.refuseCalls()
-	var cause error
-	select {
-	case <-flushed:
-	case <-ctx.Done():
-		cause = ctx.Err()
-	}
-	return c.finish(first, cause)
-}
-
-func (c *Conn) shutDownWithDevice(ctx context.Context) error {
-	_ = c.Shutdown(ctx) // its error misses lost data if the owner is closing c too
-	return c.undelivered(ctx.Err())
-}
-
-// refuseCalls begins to close the stream, and reports whether this is the first call to do so.
-func (c *Conn) refuseCalls() (flushed <-chan struct{}, first bool) {
-	c.reads.Close()
-	first = c.writes.Close()
-	return c.stream.Flush(), first
-}
-
-// finish completes a close. If the close gave up waiting, cause says why.
-func (c *Conn) finish(first bool, cause error) error {
-	c.abort()
-	if !first {
-		return c.wrap("close", net.ErrClosed)
-	}
-	return c.undelivered(cause)
-}
-
-// undelivered returns an error if the closed stream has left data undelivered. The error wraps
-// cause or, if cause is nil, the reason why the connection ended.
-func (c *Conn) undelivered(cause error) error {
-	if n, ended := c.stream.Undelivered(); n > 0 {
-		return c.wrap("close", fmt.Errorf("%w (the last %d bytes): %w", transport.ErrUndelivered, n, cmp.Or(cause, ended)))
-	}
-	return nil
-}
-
-// abort disconnects, and frees everything.
-func (c *Conn) abort() {
-	c.reads.Close()
-	c.stream.Release()
-	c.released()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.unregister != nil {
-		c.unregister()
-	}
-}
+func (c *Conn) TLS() *tls.ConnectionState { return c.trunk.info.TLS }
 
 // LocalAddr returns this end's [transport.Addr].
-func (c *Conn) LocalAddr() net.Addr {
-	local, _ := c.stream.Addrs()
-	return local
-}
+func (c *Conn) LocalAddr() net.Addr { return c.local }
 
 // RemoteAddr returns the peer's [transport.Addr].
-func (c *Conn) RemoteAddr() net.Addr {
-	_, remote := c.stream.Addrs()
-	return remote
-}
+func (c *Conn) RemoteAddr() net.Addr { return c.remote }
 
 // SetDeadline sets both deadlines, as [net.Conn] describes.
 func (c *Conn) SetDeadline(t time.Time) error {
@@ -197,19 +96,38 @@ func (c *Conn) SetDeadline(t time.Time) error {
 }
 
 // SetReadDeadline sets when Read gives up. The stream stays usable.
-func (c *Conn) SetReadDeadline(t time.Time) error { return c.wrap("set", c.reads.SetDeadline(t)) }
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.wrap("set", c.in.setDeadline(t)) }
 
 // SetWriteDeadline sets when Write gives up. The stream stays usable, and the
 // bytes that Write counted are sent.
-func (c *Conn) SetWriteDeadline(t time.Time) error { return c.wrap("set", c.writes.SetDeadline(t)) }
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.wrap("set", c.out.setDeadline(t)) }
 
 // Stats returns the counters of the queue pairs that carry the stream, which other streams
 // may share, and their view of the path.
-func (c *Conn) Stats() qp.Stats { return c.stream.Stats() }
+func (c *Conn) Stats() qp.Stats {
+	sum, bulk := c.trunk.quick.QP.Stats(), c.trunk.bulk.QP.Stats()
+	(*engine.Counters)(&sum.Counters).Add(engine.Counters(bulk.Counters))
+	sum.InFlight += bulk.InFlight
+	return sum
+}
 
 func (c *Conn) wrap(op string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return opError(op, c.LocalAddr(), c.RemoteAddr(), err)
+	return opError(op, c.local, c.remote, err)
 }
+
+func opError(op string, source, addr net.Addr, err error) error {
+	err = conn.Explain(err)
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = timeoutError{err}
+	}
+	return &net.OpError{Op: op, Net: transport.Addr{}.Network(), Source: source, Addr: addr, Err: err}
+}
+
+// A timeoutError makes [net.OpError.Timeout] report true, since that method does not unwrap errors.
+type timeoutError struct{ error }
+
+func (timeoutError) Timeout() bool   { return true }
+func (e timeoutError) Unwrap() error { return e.error }

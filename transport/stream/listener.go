@@ -1,16 +1,17 @@
 package stream
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"slices"
 	"sync"
 
+	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
-	"github.com/goroce/roce/transport/internal/accept"
-	"github.com/goroce/roce/transport/stream/internal/trunk"
+	"github.com/goroce/roce/transport/internal/conn"
+	"github.com/goroce/roce/transport/stream/internal/framing"
 )
 
 // A ListenConfig holds the settings of a stream listener.
@@ -36,16 +37,14 @@ type ListenConfig struct {
 // A listener completes handshakes ahead of Accept, as TCP does. Streams come to it through the
 // connection manager, and over the trunks that its device has already.
 type listener struct {
-	dev      *transport.Device
-	cfg      Config
+	dev      *device
+	cfg      ListenConfig
 	settings trunkSettings
-	allow    []netip.Prefix
 	requests *transport.Listener
-	backlog  backlog
-	quota    quota
+	queue    *conn.AcceptQueue[Conn]
 
-	cancel  context.CancelFunc // ends the handshakes
-	workers sync.WaitGroup
+	mu   sync.Mutex
+	held map[netip.Addr]int // how many streams each peer has, if there is a limit
 }
 
 // Listen listens for streams at addr, as [transport.Device.Listen] does. Dials
@@ -57,11 +56,9 @@ func Listen(dev *transport.Device, addr string) (net.Listener, error) {
 
 // ListenWith is [Listen] with settings.
 func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Listener, err error) {
-	l := &listener{dev: dev, cfg: cfg.Conn, settings: cfg.Conn.trunkSettings(), allow: slices.Clone(cfg.Allow)}
+	cfg.Allow = slices.Clone(cfg.Allow)
+	l := &listener{cfg: cfg, settings: cfg.Conn.trunkSettings(), held: make(map[netip.Addr]int)}
 	if err = cfg.Conn.check(dev); err == nil {
-		err = trunk.CheckLimits(dev.Info().Limits) // or every request would be rejected
-	}
-	if err == nil {
 		// Passing the attributes in Conn makes the device check them now, and negotiate their MTU.
 		l.requests, err = dev.ListenWith(addr, transport.ListenConfig{
 			Allow: cfg.Allow, Backlog: cfg.Backlog, PerPeer: cfg.PerPeer, Conn: transport.ConnConfig{Attr: cfg.Conn.Attr},
@@ -70,106 +67,138 @@ func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Lis
 	if err != nil {
 		return nil, opError("listen", nil, nil, err)
 	}
-	l.backlog.init(cmp.Or(cfg.Backlog, accept.DefaultBacklog))
-	l.quota.most, l.quota.held = cfg.PerPeer, make(map[netip.Addr]int)
-	var ctx context.Context
-	ctx, l.cancel = context.WithCancel(context.Background())
-	listeners.add(l)
-	l.workers.Go(func() {
-		l.answerRequests(ctx)
-		listeners.remove(l)
-		l.backlog.close()
-	})
+	l.dev, l.queue = deviceOf(dev), conn.NewAcceptQueue(cfg.Backlog, l.requests.Done(), (*Conn).release)
+	l.dev.mu.Lock()
+	defer l.dev.mu.Unlock()
+	port := l.requests.Addr().Port
+	l.dev.listeners[port] = append(l.dev.listeners[port], l)
+	go func() {
+		conn.Answer(context.Background(), l.queue, l.requests.Request, l.handshake)
+		_ = l.Close() // it may be the device that has closed
+	}()
 	return l, nil
 }
 
-// answerRequests starts a handshake for each request, until the listener or its device closes.
-// Each has a goroutine of its own, so a peer that stalls holds up no other.
-func (l *listener) answerRequests(ctx context.Context) {
-	for {
-		r, err := l.requests.Request(ctx)
-		if err != nil {
-			return
-		}
-		giveBack := l.quota.take(r.Info().Remote.Device.Addr())
-		if giveBack == nil {
-			_ = r.RejectAsFull() // fails only if the request has been withdrawn
-			continue
-		}
-		placed := make(chan struct{})
-		l.backlog.join(applicant{admit: func() { close(placed) }})
-		select {
-		case <-placed:
-			l.workers.Go(func() {
-				later := &earlyQueue{door: listeners.door(l.dev, l.settings)}
-				l.settle(l.handshake(ctx, r, later), giveBack)
-				later.open()
-			})
-		case <-l.requests.Done():
-			return
-		}
+// handshake accepts or rejects a request for a trunk. A rejection does nothing if the request is
+// decided or withdrawn already.
+func (l *listener) handshake(ctx context.Context, r *transport.Request) {
+	switch err := l.acceptTrunk(ctx, r); {
+	case errors.Is(err, ErrProtocol): // the hello tells the peer which framing this end speaks
+		_ = r.Reject(framing.Hello{Version: framing.Version}.Encode())
+	case errors.Is(err, transport.ErrLimit):
+		_ = r.RejectAsFull()
+	case err != nil:
+		_ = r.Reject(nil)
 	}
 }
 
-// takes reports whether this listener accepts a stream on a trunk with these settings. Any other
-// stream is referred to the connection manager, so that all refusals come from there.
-func (l *listener) takes(s *trunk.Stream, settings trunkSettings) bool {
-	select {
-	case <-l.requests.Done():
-		return false
-	default:
+// acceptTrunk makes a trunk, and fills the request's place in the backlog with its first stream.
+func (l *listener) acceptTrunk(ctx context.Context, r *transport.Request) error {
+	var once sync.Once
+	fill := func(c *Conn) { once.Do(func() { l.fill(c) }) }
+	defer fill(nil)
+	if _, err := framing.ParseHello(r.Info().PrivateData); err != nil {
+		return err
 	}
-	local, remote := s.Addrs()
-	own, peer := l.requests.Addr().Device.Addr(), remote.Device.Addr().WithZone("")
-	return settings == l.settings && (own.IsUnspecified() || own.WithZone("") == local.Device.Addr().WithZone("")) &&
-		(len(l.allow) == 0 || slices.ContainsFunc(l.allow, func(p netip.Prefix) bool { return p.Contains(peer) }))
+	uncount, ok := l.count(r.Info().Remote)
+	if !ok {
+		return transport.ErrLimit
+	}
+	first, err := l.dev.newTrunk(l.cfg.Conn)
+	if err != nil {
+		uncount()
+		return err
+	}
+	t := first.trunk
+	first.uncount, t.accept = uncount, func(c *Conn) {
+		// The client may be ahead of our handshake. Its dials are still accepted in their order.
+		fill(first)
+		if taker := l.dev.listenerFor(c, l.settings); taker != nil {
+			taker.offer(c)
+		} else {
+			c.refer() // so that all refusals come from the connection manager
+		}
+	}
+	err = t.handshake(first, func(q *qp.QP, cfg transport.QPConnConfig) (*transport.QPConn, error) { return r.AcceptQP(ctx, q, cfg) })
+	if err == nil {
+		go t.serve()
+		fill(first)
+	}
+	return err
 }
 
-// offer takes a stream from a trunk. The trunk calls it while handling its traffic, so it never
-// waits.
-func (l *listener) offer(s *trunk.Stream) {
-	l.backlog.join(applicant{stream: s, admit: func() {
-		_, remote := s.Addrs()
-		switch giveBack := l.quota.take(remote.Device.Addr()); {
-		case giveBack == nil:
-			s.Refer()
-			l.backlog.fill(nil)
-		case s.Accept(l.cfg.options()):
-			l.settle(s, giveBack)
-		default:
-			l.settle(nil, giveBack)
+// takes reports whether the connection manager would give this listener a request with c's addresses.
+func (l *listener) takes(c *Conn) bool {
+	own, peer := l.requests.Addr().Device.Addr(), c.remote.Device.Addr().WithZone("")
+	return !conn.IsClosed(l.requests.Done()) && (own.IsUnspecified() || own.WithZone("") == c.local.Device.Addr().WithZone("")) &&
+		(len(l.cfg.Allow) == 0 || slices.ContainsFunc(l.cfg.Allow, func(p netip.Prefix) bool { return p.Contains(peer) }))
+}
+
+// offer takes a stream from a trunk. It runs within a step, and so never waits.
+func (l *listener) offer(c *Conn) {
+	l.queue.Join(conn.Dial{Refuse: c.refer, Withdrawn: c.isWithdrawn, Admit: func() {
+		var ok bool
+		if c.uncount, ok = l.count(c.remote); ok && c.accept(l.cfg.Conn) {
+			l.fill(c)
+			return
 		}
+		c.refer()
+		c.release()
+		l.fill(nil)
 	}})
 }
 
-// settle uses a place in the backlog and one in the quota for s, or gives them back if s is nil.
-func (l *listener) settle(s *trunk.Stream, giveBack func()) {
-	var c *Conn
-	if s != nil {
-		c, _ = newConn(l.dev, l.cfg, s, giveBack) // fails, and releases s, if the device is shutting down
-	} else {
-		giveBack()
+func (l *listener) fill(c *Conn) {
+	if c != nil && c.register() != nil {
+		c = nil
 	}
-	l.backlog.fill(c)
+	l.queue.Fill(c)
+}
+
+// count counts one more stream against a peer's limit, unless it has reached that. It returns a
+// function that undoes this, and may be called again.
+func (l *listener) count(remote transport.Addr) (uncount func(), ok bool) {
+	if l.cfg.PerPeer == 0 {
+		return func() {}, true
+	}
+	peer := remote.Device.Addr()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.held[peer] >= l.cfg.PerPeer {
+		return nil, false
+	}
+	l.held[peer]++
+	return sync.OnceFunc(func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if l.held[peer]--; l.held[peer] == 0 {
+			delete(l.held, peer)
+		}
+	}), true
 }
 
 func (l *listener) Accept() (net.Conn, error) {
 	for {
-		c := l.backlog.take(l.requests.Done())
-		if c == nil {
-			return nil, opError("accept", nil, l.Addr(), net.ErrClosed)
+		c, err := l.queue.Take(context.Background())
+		if err != nil {
+			return nil, opError("accept", nil, l.Addr(), err)
 		}
-		if !c.stream.IsWithdrawn() {
+		if !c.isWithdrawn() {
 			return c, nil
 		}
-		c.abort()
+		c.release()
 	}
 }
 
 func (l *listener) Close() error {
-	err := l.requests.Close() // first, so that peers in mid-handshake are told of a refusal
-	l.cancel()
-	l.workers.Wait()
+	err := l.requests.Close()
+	l.queue.Close()
+	l.dev.mu.Lock()
+	defer l.dev.mu.Unlock()
+	port := l.requests.Addr().Port
+	if l.dev.listeners[port] = without(l.dev.listeners[port], l); len(l.dev.listeners[port]) == 0 {
+		delete(l.dev.listeners, port)
+	}
 	return err
 }
 

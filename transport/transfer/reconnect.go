@@ -10,7 +10,7 @@ import (
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/transport"
-	"github.com/goroce/roce/transport/internal/channel"
+	"github.com/goroce/roce/transport/internal/conn"
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
@@ -127,11 +127,15 @@ func (s *session) serve(conn *transport.Conn) {
 // server that is silent.
 func (s *session) goodbyeContext() (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithTimeout(context.Background(), goodbyePatience)
-	if conn := s.latest; s.client.cancelled.Load() {
+	if latest := s.latest; s.client.cancelled.Load() {
 		s.client.workers.Go(func() {
-			channel.LingerBriefly(ctx.Done(), func() engine.Progress {
-				stats := conn.Stats()
-				return engine.Progress{Count: stats.PacketsReceived, Overdue: goodbyeTrips * stats.RTT}
+			heard, at := latest.Stats().PacketsReceived, time.Now()
+			conn.AwaitWhileMoving(ctx.Done(), func() engine.Progress {
+				stats := latest.Stats()
+				if stats.PacketsReceived != heard {
+					heard, at = stats.PacketsReceived, time.Now()
+				}
+				return engine.Progress{Silence: time.Since(at), Overdue: goodbyeTrips * stats.RTT}
 			})
 			cancel()
 		})

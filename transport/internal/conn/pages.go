@@ -1,6 +1,4 @@
-// Package pages queues bytes in memory from a pool, so that a connection with
-// nothing queued holds none.
-package pages
+package conn
 
 import (
 	"iter"
@@ -12,17 +10,17 @@ import (
 	"github.com/goroce/roce/mr"
 )
 
-// Size is the length of a page in bytes.
-const Size = 32 << 10
+const pageSize = 32 << 10
 
-type page [Size]byte
+type page [pageSize]byte
 
-// Pages are not cleared: a Queue never shows a byte that was not written to it.
+// Pages are not cleared, since no byte is shown that was not written.
 var pool = sync.Pool{New: func() any { return new(page) }}
 
-// A Queue is a first-in, first-out run of bytes, which stay in place until they
-// are read or discarded. The zero Queue is empty. It is not safe for concurrent use.
-type Queue struct {
+// Pages is a queue of bytes in memory from a pool, so that a connection with nothing queued holds
+// none. The bytes stay in place until they are discarded. The zero Pages is empty. It is not safe
+// for concurrent use.
+type Pages struct {
 	// Account, if set, is charged for the pages that the queue holds.
 	Account *engine.Account
 
@@ -32,13 +30,10 @@ type Queue struct {
 }
 
 // Len returns how many bytes are queued.
-func (q *Queue) Len() int { return q.length }
-
-// Pages returns how many pages are held.
-func (q *Queue) Pages() int { return len(q.pages) }
+func (q *Pages) Len() int { return q.length }
 
 // Append adds a copy of the parts to the end. If one has a memory fault, it adds nothing.
-func (q *Queue) Append(parts ...[]byte) error {
+func (q *Pages) Append(parts ...[]byte) error {
 	end, err := q.fill(q.start+q.length, parts)
 	if err != nil {
 		q.Discard(0) // which frees the pages of a queue that is still empty
@@ -48,15 +43,15 @@ func (q *Queue) Append(parts ...[]byte) error {
 	return nil
 }
 
-func (q *Queue) fill(at int, parts [][]byte) (end int, err error) {
+func (q *Pages) fill(at int, parts [][]byte) (end int, err error) {
 	defer memfault.Catch(&err, memfault.Arm())
 	for _, p := range parts {
 		for len(p) > 0 {
-			if at/Size == len(q.pages) {
+			if at/pageSize == len(q.pages) {
 				q.pages = append(q.pages, pool.Get().(*page))
 				q.charge(1)
 			}
-			n := copy(q.pages[at/Size][at%Size:], p)
+			n := copy(q.pages[at/pageSize][at%pageSize:], p)
 			p, at = p[n:], at+n
 		}
 	}
@@ -65,7 +60,7 @@ func (q *Queue) fill(at int, parts [][]byte) (end int, err error) {
 
 // Gather appends the memory of the n bytes at offset to sgl, as far as they fit in so many
 // entries, and returns how many bytes that was.
-func (q *Queue) Gather(sgl []mr.Span, entries, offset, n int) (_ []mr.Span, listed int) {
+func (q *Pages) Gather(sgl []mr.Span, entries, offset, n int) (_ []mr.Span, listed int) {
 	for part := range q.Slices(offset, n) {
 		if entries--; entries < 0 {
 			break
@@ -76,10 +71,10 @@ func (q *Queue) Gather(sgl []mr.Span, entries, offset, n int) (_ []mr.Span, list
 }
 
 // Slices yields the memory of the n bytes at offset, which must all be queued.
-func (q *Queue) Slices(offset, n int) iter.Seq[[]byte] {
+func (q *Pages) Slices(offset, n int) iter.Seq[[]byte] {
 	return func(yield func([]byte) bool) {
 		for at, end := q.start+offset, q.start+offset+n; at < end; {
-			part := q.pages[at/Size][at%Size:]
+			part := q.pages[at/pageSize][at%pageSize:]
 			part = part[:min(len(part), end-at)]
 			at += len(part)
 			if !yield(part) {
@@ -89,23 +84,19 @@ func (q *Queue) Slices(offset, n int) iter.Seq[[]byte] {
 	}
 }
 
-// Take moves the oldest bytes into p, and returns how many. If p has a memory fault,
-// they stay queued.
-func (q *Queue) Take(p []byte) (_ int, err error) {
-	defer memfault.Catch(&err, memfault.Arm())
-	n := 0
-	for part := range q.Slices(0, min(len(p), q.length)) {
+// copyTo fills p with the bytes at offset, as far as there are any, and returns how many.
+func (q *Pages) copyTo(p []byte, offset int) (n int) {
+	for part := range q.Slices(offset, min(len(p), q.length-offset)) {
 		n += copy(p[n:], part)
 	}
-	q.Discard(n)
-	return n, nil
+	return n
 }
 
 // Discard drops the oldest n bytes, which must all be queued.
-func (q *Queue) Discard(n int) {
+func (q *Pages) Discard(n int) {
 	q.start, q.length = q.start+n, q.length-n
-	spent := q.start / Size
-	q.start %= Size
+	spent := q.start / pageSize
+	q.start %= pageSize
 	if q.length == 0 {
 		spent, q.start = len(q.pages), 0
 	}
@@ -117,9 +108,9 @@ func (q *Queue) Discard(n int) {
 }
 
 // Truncate keeps only the oldest n bytes.
-func (q *Queue) Truncate(n int) {
+func (q *Pages) Truncate(n int) {
 	q.length = n
-	kept := min(len(q.pages), (q.start+n+Size-1)/Size)
+	kept := min(len(q.pages), (q.start+n+pageSize-1)/pageSize)
 	for _, p := range q.pages[kept:] {
 		pool.Put(p)
 	}
@@ -128,8 +119,8 @@ func (q *Queue) Truncate(n int) {
 	q.Discard(0) // which frees the last page of a queue that is now empty
 }
 
-func (q *Queue) charge(pages int) {
+func (q *Pages) charge(pages int) {
 	if q.Account != nil && pages != 0 {
-		q.Account.Add(pages * Size)
+		q.Account.Add(pages * pageSize)
 	}
 }

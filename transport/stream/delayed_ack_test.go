@@ -31,7 +31,7 @@ func warmPair(t *testing.T, w *world) (a, b net.Conn) {
 	return a, b
 }
 
-func TestAShortMessageIsAcknowledgedAtLeisure(t *testing.T) {
+func TestTheACKOfAShortMessageIsDelayed(t *testing.T) {
 	simulate(t, func(t *testing.T, w *world) {
 		a, b := warmPair(t, w)
 		acks := w.Duplicate(rocetest.Match{From: w.serverHost, If: rocetest.ACK, Count: rocetest.All})

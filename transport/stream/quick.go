@@ -1,8 +1,8 @@
-package trunk
+package stream
 
 import (
 	"github.com/goroce/roce/qp"
-	"github.com/goroce/roce/transport/internal/pages"
+	"github.com/goroce/roce/transport/internal/conn"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 )
 
@@ -20,10 +20,9 @@ const (
 	maxAnswers = 1 << 17
 )
 
-// outgoing is the quick lane's data, from its first unacknowledged byte.
-type outgoing struct {
-	queue     pages.Queue
-	mtu       int
+// A quickSender has the quick lane's data, from its first unacknowledged byte.
+type quickSender struct {
+	queue     conn.Pages
 	reaperSet bool
 
 	answers   int    // since the queue ended at answersAt
@@ -36,16 +35,16 @@ type outgoing struct {
 // zeros is padding.
 var zeros [4 * maxPieces]byte
 
-func (t *Trunk) unframed() int { return t.queue.Len() - t.quick.unacked() }
+func (t *trunk) unframed() int { return t.queue.Len() - t.quick.unacked() }
 
 // queueEnd returns the lane's position after all that is queued.
-func (t *Trunk) queueEnd() uint64 { return t.quick.acked + uint64(t.queue.Len()) }
+func (t *trunk) queueEnd() uint64 { return t.quick.acked + uint64(t.queue.Len()) }
 
 // send queues a record that has no data.
-func (t *Trunk) send(r framing.Record) { _ = t.sendData(r, nil) }
+func (t *trunk) send(r framing.Record) { _ = t.sendData(r, nil) }
 
 // sendData queues a record and its data, unless that has a memory fault.
-func (t *Trunk) sendData(r framing.Record, data []byte) error {
+func (t *trunk) sendData(r framing.Record, data []byte) error {
 	if t.err != nil {
 		return nil
 	}
@@ -53,15 +52,15 @@ func (t *Trunk) sendData(r framing.Record, data []byte) error {
 	return t.queue.Append(t.header[:], data)
 }
 
-// expect has s told when all that is queued has been acknowledged.
-func (t *Trunk) expect(s *Stream, bytes int) {
-	t.quick.receipts = append(t.quick.receipts, receipt{t.queueEnd(), s, bytes})
+// expect has c told when all that is queued has been acknowledged.
+func (t *trunk) expect(c *Conn, bytes int) {
+	t.quick.receipts = append(t.quick.receipts, receipt{t.queueEnd(), c, bytes})
 }
 
-func (t *Trunk) pad(n int) { _ = t.queue.Append(zeros[:n]) }
+func (t *trunk) pad(n int) { _ = t.queue.Append(zeros[:n]) }
 
 // noteRequest bounds the memory that a peer can fill with our answers.
-func (t *Trunk) noteRequest() error {
+func (t *trunk) noteRequest() error {
 	if t.quick.acked >= t.answersAt {
 		t.answers, t.answersAt = 0, t.queueEnd()+framing.RecordLen
 	}
@@ -76,10 +75,10 @@ func (t *Trunk) noteRequest() error {
 // One send takes packets of one size and a shorter last one. A WRITE of several packets has
 // a long first one and a short last one, so it would need up to two sends, and the ACK that
 // is owed a third. Equal WRITEs of one packet each need only one, with that ACK.
-func (t *Trunk) frameQuick() {
+func (t *trunk) frameQuick() {
 	l, size := &t.quick, framing.MaxFrame
 	n := t.unframed()
-	if pieces := (n + t.mtu - 1) / t.mtu; pieces > 1 && pieces <= maxPieces && l.frames+pieces <= maxFrames/2 {
+	if pieces := (n + t.info.MTU - 1) / t.info.MTU; pieces > 1 && pieces <= maxPieces && l.frames+pieces <= maxFrames/2 {
 		size = ((n+pieces-1)/pieces + 3) &^ 3
 		t.pad(pieces*size - n)
 	}

@@ -1,4 +1,4 @@
-package trunk
+package stream
 
 import (
 	"fmt"
@@ -7,7 +7,7 @@ import (
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
-	"github.com/goroce/roce/transport/internal/channel"
+	"github.com/goroce/roce/transport/internal/conn"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 )
 
@@ -18,8 +18,8 @@ const (
 	maxFrames = sendDepth - 1
 )
 
-// CheckLimits returns an error unless a device with these limits has room for a trunk.
-func CheckLimits(limits transport.Limits) error {
+// checkLimits returns an error unless a device with these limits has room for a trunk.
+func checkLimits(limits transport.Limits) error {
 	const lanes, buffers = 2, 2 // a frame has a record and its data
 	for _, l := range []struct {
 		name      string
@@ -38,10 +38,9 @@ func CheckLimits(limits transport.Limits) error {
 // A lane is one queue pair of a trunk. Each direction of it is a run of records, which is cut
 // into frames anywhere. A frame is one WRITE.
 type lane struct {
-	ch     *channel.Channel
+	*conn.Endpoint
 	remote mr.Remote // what we write to
 	maxSGE int
-	parser
 
 	frames        int    // that are ready or outstanding
 	acked, framed uint64 // positions in the lane
@@ -55,16 +54,16 @@ type lane struct {
 // A receipt says what a stream is to learn once its lane is acknowledged up to some position.
 type receipt struct {
 	end    uint64
-	stream *Stream
+	stream *Conn
 	bytes  int // of its data, or 0 for its end
 }
 
 // init makes the lane's queue pair, and the region that the peer writes to.
-func (l *lane) init(t *Trunk, dev channel.Device, cfg channel.Config) (err error) {
-	cfg.SendDepth, cfg.RecvDepth = sendDepth, 1
-	cfg.Store, cfg.Size, cfg.Access = &l.parser, framing.MaxFrame, mr.LocalWrite|mr.RemoteWrite
-	if l.ch, err = channel.New(dev, cfg); err == nil {
-		l.trunk, l.maxSGE = t, l.ch.QP.Query().Config.MaxSGE
+func (l *lane) init(t *trunk, cfg conn.Config) (err error) {
+	cfg.SendDepth, cfg.RecvDepth, cfg.CQSize = sendDepth, 1, sendDepth
+	cfg.Store, cfg.Size, cfg.Access = &parser{trunk: t}, framing.MaxFrame, mr.LocalWrite|mr.RemoteWrite
+	if l.Endpoint, err = t.dev.NewEndpoint(cfg); err == nil {
+		l.maxSGE = l.QP.Query().Config.MaxSGE
 	}
 	return err
 }
@@ -84,7 +83,7 @@ func (l *lane) post() {
 		return
 	}
 	// There is always room, and a queue pair that is gone has ended the trunk.
-	_, _ = l.ch.QP.PostSend(l.ready...)
+	_, _ = l.QP.PostSend(l.ready...)
 	clear(l.ready)
 	clear(l.sgl)
 	l.ready, l.sgl = l.ready[:0], l.sgl[:0]
@@ -92,9 +91,9 @@ func (l *lane) post() {
 
 // reap takes the lane's completions, calls settle for each receipt that is then due, and
 // returns how many bytes were acknowledged.
-func (l *lane) reap(done []qp.Completion, settle func(s *Stream, bytes int)) (acked int) {
+func (l *lane) reap(done []qp.Completion, settle func(c *Conn, bytes int)) (acked int) {
 	for n := len(done); l.frames > 0 && n == len(done); l.frames -= n {
-		n, _ = l.ch.SendCQ.Poll(done) // a queue ends only after its trunk
+		n, _ = l.CQ.Poll(done) // a queue ends only after its trunk
 		for i := range done[:n] {
 			if done[i].Err == nil { // the end of the trunk follows a failure
 				acked += done[i].Len

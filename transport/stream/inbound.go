@@ -1,10 +1,10 @@
-package trunk
+package stream
 
 import (
 	"cmp"
 	"errors"
 
-	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 )
 
@@ -13,10 +13,7 @@ import (
 
 // A parser is the memory that the peer writes to, as an mr.Store. It keeps none.
 type parser struct {
-	trunk *Trunk
-
-	// The account holds nothing, so the lane is never made to wait. It tells the trunk its engine.
-	account engine.Account
+	trunk *trunk
 
 	header [framing.RecordLen]byte
 	have   int  // bytes of the header
@@ -25,11 +22,8 @@ type parser struct {
 	// The data of the latest record.
 	left   int
 	offset uint64
-	into   *Stream // nil if it is to be skipped
+	into   *Conn // nil if it is to be skipped
 }
-
-// UnreadAccount implements [engine.AccountHolder].
-func (p *parser) UnreadAccount() *engine.Account { return &p.account }
 
 func (*parser) ReadAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
 
@@ -44,7 +38,7 @@ func (p *parser) WriteAt(packet []byte, _ int64) (int, error) {
 			continue
 		}
 		if p.have == 0 && framing.Kind(b[0]) == framing.Padding {
-			b, mayOwe = b[1:], t.notePadding(p) || mayOwe
+			b, mayOwe, p.padded = b[1:], mayOwe || !p.padded, true
 			continue
 		}
 		n := copy(p.header[p.have:], b)
@@ -60,6 +54,7 @@ func (p *parser) WriteAt(packet []byte, _ int64) (int, error) {
 	if mayOwe {
 		t.mu.Lock()
 		defer t.mu.Unlock()
+		t.peerIsReady = t.peerIsReady || p.padded // the first padding shows that a client is
 		t.advance()
 	}
 	return len(packet), nil
@@ -67,38 +62,37 @@ func (p *parser) WriteAt(packet []byte, _ int64) (int, error) {
 
 // place hands on a part of the latest record's data.
 func (p *parser) place(data []byte) {
-	s, offset := p.into, p.offset
+	c, offset := p.into, p.offset
 	if p.left, p.offset = p.left-len(data), offset+uint64(len(data)); p.left == 0 {
 		p.into = nil
 	}
-	if s == nil {
+	if c == nil {
 		return
 	}
-	if complete, err := s.in.Put(offset, data, p.left > 0); complete || err != nil {
-		s.trunk.mu.Lock()
-		defer s.trunk.mu.Unlock()
-		s.noteEnd(complete, err)
+	if complete, err := c.in.put(offset, data, p.left > 0); complete || err != nil {
+		c.trunk.mu.Lock()
+		defer c.trunk.mu.Unlock()
+		c.noteEnd(complete, err)
 	}
 }
 
 // receive takes a record. It fails if the fault is not that of one stream.
-func (t *Trunk) receive(p *parser, r framing.Record) error {
+func (t *trunk) receive(p *parser, r framing.Record) error {
 	t.mu.Lock()
 	opened, err := t.dispatch(p, r)
 	t.err = cmp.Or(t.err, err)
-	t.retired = t.retired || err != nil
 	t.mu.Unlock()
 	switch {
 	case opened == nil || err != nil:
-	case t.way.MayBegin(0):
-		t.door(opened)
+	case t.route.MayBegin(0):
+		t.accept(opened)
 	default:
-		opened.Refer()
+		opened.refer()
 	}
 	return err
 }
 
-func (t *Trunk) dispatch(p *parser, r framing.Record) (opened *Stream, err error) {
+func (t *trunk) dispatch(p *parser, r framing.Record) (opened *Conn, err error) {
 	switch {
 	case t.err != nil:
 		return nil, t.err
@@ -117,22 +111,22 @@ func (t *Trunk) dispatch(p *parser, r framing.Record) (opened *Stream, err error
 	case r.Kind == framing.Data:
 		return nil, t.beginData(p, r)
 	}
-	if s := t.streams[r.Stream]; s != nil {
-		s.failIf(s.receive(r))
+	if c := t.streams[r.Stream]; c != nil {
+		c.failIf(c.receive(r))
 	}
 	return nil, nil
 }
 
-func (t *Trunk) beginData(p *parser, r framing.Record) (err error) {
+func (t *trunk) beginData(p *parser, r framing.Record) (err error) {
 	if r.B > framing.MaxFrame {
 		return framing.Violation("it sent a record of %d bytes", r.B)
 	}
 	p.left, p.into = int(r.B), nil
-	if s := t.streams[r.Stream]; s != nil {
-		if p.offset, err = s.admit(r); err == nil && p.left > 0 {
-			p.into = s
+	if c := t.streams[r.Stream]; c != nil {
+		if p.offset, err = c.admit(r); err == nil && p.left > 0 {
+			p.into = c
 		}
-		s.failIf(err)
+		c.failIf(err)
 	}
 	if r.Flags&framing.Allowed != 0 {
 		return t.redeem(r.B)
@@ -140,13 +134,25 @@ func (t *Trunk) beginData(p *parser, r framing.Record) (err error) {
 	return nil
 }
 
-// notePadding reports whether this is the first, with which a client shows that it is ready.
-func (t *Trunk) notePadding(p *parser) (first bool) {
-	if p.padded {
-		return false
+// receive takes any record for c but data.
+func (c *Conn) receive(r framing.Record) error {
+	switch {
+	case r.Kind == framing.Abort:
+		c.withdrawn = r.Flags&framing.Withdrawn != 0
+		c.noteReceived(r.B)
+		c.stop(transport.ErrClosedByPeer)
+	case r.Kind == framing.Accept || r.Kind == framing.Refer:
+		return c.receiveAnswer(r)
+	case !c.open:
+		return framing.Violation("it used a stream that is not open")
+	case r.Kind == framing.Credit:
+		return c.receiveCredit(r)
+	default:
+		if r.Kind == framing.Close {
+			c.peerClosed = true
+			c.noteReceived(r.B)
+		}
+		c.noteEnd(c.in.end(framing.Widen(r.A, c.reported)))
 	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	p.padded, t.peerIsReady = true, true
-	return true
+	return nil
 }

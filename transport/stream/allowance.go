@@ -1,4 +1,4 @@
-package trunk
+package stream
 
 import (
 	"time"
@@ -31,81 +31,81 @@ const (
 type allowance struct {
 	granted int // to the peer, and not yet used
 
-	allowed int       // by the peer, and not yet used
-	asking  bool      // an answer is awaited, or the time to ask again
-	refused bool      // the latter
-	used    bool      // since the timer was set
-	starved []*Stream // that wait for it
-	timer   alarm
+	allowed int     // by the peer, and not yet used
+	asking  bool    // an answer is awaited, or the time to ask again
+	refused bool    // the latter
+	used    bool    // since the timer was set
+	starved []*Conn // that wait for it
+	timer   *time.Timer
 }
 
-// permit returns how many of the next n bytes of s may be sent now, and whether they are assured.
-func (t *Trunk) permit(s *Stream, n int) (_ int, assured bool) {
-	if int(s.written-s.credited) > s.peerAssured {
+// permit returns how many of the next n bytes of c may be sent now, and whether they are assured.
+func (t *trunk) permit(c *Conn, n int) (_ int, assured bool) {
+	if int(c.written-c.credited) > c.peerAssured {
 		t.ask()
 	}
-	assuredRoom := s.assuredRoom()
+	assuredRoom := c.assuredRoom()
 	switch {
 	case n <= assuredRoom:
 		return n, true
 	case t.allowed > assuredRoom:
 		return min(n, t.allowed), false
-	case assuredRoom == 0 && !s.starved:
-		s.starved, t.starved = true, append(t.starved, s)
+	case assuredRoom == 0 && !c.starved:
+		c.starved, t.starved = true, append(t.starved, c)
 	}
 	return assuredRoom, true
 }
 
-// assuredRoom returns how much more s may post without an allowance.
-func (s *Stream) assuredRoom() int {
-	return max(0, s.peerAssured-(int(s.written-s.credited)-s.unposted))
+// assuredRoom returns how much more c may post without an allowance.
+func (c *Conn) assuredRoom() int {
+	return max(0, c.peerAssured-(int(c.written-c.credited)-c.unposted))
 }
 
-func (t *Trunk) spend(n int) { t.allowed, t.used = t.allowed-n, true }
+func (t *trunk) spend(n int) { t.allowed, t.used = t.allowed-n, true }
 
 // ask tops the allowance up once half of it is gone.
-func (t *Trunk) ask() {
+func (t *trunk) ask() {
 	if wanted := max(wantedWindows*t.window, leastWanted); !t.asking && t.allowed < wanted/2 {
 		t.asking = true
 		t.send(framing.Record{Kind: framing.Ask, A: uint32(wanted - t.allowed)})
 	}
 }
 
-func (t *Trunk) receiveAsk(wanted uint32) error {
-	most := min(t.eng.Limits.UnreadMemory/grantShare, framing.MaxWindow) - t.granted
-	n := t.eng.Promise(leastGrant, int(min(int64(wanted), int64(most))))
+func (t *trunk) receiveAsk(wanted uint32) error {
+	most := min(t.dev.Engine.Limits.UnreadMemory/grantShare, framing.MaxWindow) - t.granted
+	n := t.dev.Engine.Promise(leastGrant, int(min(int64(wanted), int64(most))))
 	t.granted += n
 	t.send(framing.Record{Kind: framing.Grant, A: uint32(n)})
 	return t.noteRequest()
 }
 
-func (t *Trunk) receiveGrant(n uint32) error {
+func (t *trunk) receiveGrant(n uint32) error {
 	switch {
 	case !t.asking || t.refused || int64(n) > int64(framing.MaxWindow-t.allowed):
 		return framing.Violation("it granted %d bytes that were not asked for", n)
 	case n == 0:
 		t.refused = true
-		t.timer.reset(askAgainAfter)
+		t.timer.Reset(askAgainAfter)
 	default:
 		t.allowed += int(n)
-		t.timer.reset(returnAfter)
+		t.timer.Reset(returnAfter)
 		t.endAsking()
 	}
 	return nil
 }
 
-func (t *Trunk) endAsking() {
+func (t *trunk) endAsking() {
 	t.asking, t.refused = false, false
-	for _, s := range t.starved {
-		s.starved = false
-		t.lineUp(s)
+	for _, c := range t.starved {
+		c.starved = false
+		t.schedule(c)
 	}
 	clear(t.starved)
 	t.starved = t.starved[:0]
 }
 
 // onAllowanceTimer asks again after a refusal, or gives back what has lain unused.
-func (t *Trunk) onAllowanceTimer() {
+func (t *trunk) onAllowanceTimer() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	switch {
@@ -116,25 +116,23 @@ func (t *Trunk) onAllowanceTimer() {
 		t.allowed = 0
 	}
 	if t.used = false; t.allowed > 0 && t.err == nil {
-		t.timer.reset(returnAfter)
+		t.timer.Reset(returnAfter)
 	}
 	t.advance()
 }
 
 // redeem notes that the peer has used n bytes of its allowance, or has given them back.
-func (t *Trunk) redeem(n uint32) error {
+func (t *trunk) redeem(n uint32) error {
 	if int64(n) > int64(t.granted) {
 		return framing.Violation("it used %d bytes of an allowance of %d", n, t.granted)
 	}
 	t.granted -= int(n)
-	t.eng.Redeem(int(n))
+	t.dev.Engine.Redeem(int(n))
 	return nil
 }
 
-func (t *Trunk) endAllowance() {
-	if t.granted > 0 {
-		t.eng.Redeem(t.granted)
-	}
+func (t *trunk) endAllowance() {
+	t.dev.Engine.Redeem(t.granted)
 	t.granted = 0
-	t.timer.stop()
+	t.timer.Stop()
 }

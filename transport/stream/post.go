@@ -1,4 +1,6 @@
-package trunk
+package stream
+
+import "github.com/goroce/roce/transport/internal/conn"
 
 // This file is when frames are posted and reaped. All here runs with the trunk's lock held.
 
@@ -12,24 +14,19 @@ const (
 
 // advanceSoon is advance, unless other writes are likely to follow at once. Then they all
 // share a send, which serve makes when the goroutines that can run now have had their turn.
-func (t *Trunk) advanceSoon() {
+func (t *trunk) advanceSoon() {
 	if t.unframed() < worthASend && (t.woken.Load() > 0 || t.quick.frames >= busyFrames) {
-		t.ring()
+		t.wakeServe()
 	} else {
 		t.advance()
 	}
 }
 
-func (t *Trunk) ring() {
-	select {
-	case t.bell <- struct{}{}:
-	default:
-	}
-}
+func (t *trunk) wakeServe() { conn.Signal(t.wakeup) }
 
 // advance posts all that it can. It releases the lock meanwhile, since a post may send.
-func (t *Trunk) advance() {
-	if t.postAgain = t.posting; t.posting || !t.started || t.err != nil {
+func (t *trunk) advance() {
+	if t.postAgain = t.posting; t.posting || t.conn == nil || t.err != nil {
 		return
 	}
 	t.reap()
@@ -44,29 +41,29 @@ func (t *Trunk) advance() {
 		t.posting = false
 	}
 	if t.err == nil && (t.watch() || t.postAgain) {
-		t.ring()
+		t.wakeServe()
 	}
 }
 
 // watch sees to it that the frames will be reaped, and reports whether some just were. While
 // nothing hangs on them the next write does that, so a ping-pong wakes nobody.
-func (t *Trunk) watch() (reaped bool) {
+func (t *trunk) watch() (reaped bool) {
 	quick := t.quick.frames > 0 && (t.watchers > 0 || t.quick.frames == maxFrames)
 	bulk := t.bulk.frames > 0 && (t.watchers > 0 || t.unposted > 0)
 	if quick {
-		t.quick.ch.SendCQ.Arm()
+		t.quick.CQ.Arm()
 	}
 	if bulk {
-		t.bulk.ch.SendCQ.Arm()
+		t.bulk.CQ.Arm()
 	}
 	if !t.reaperSet && t.quick.frames+t.bulk.frames > 0 {
 		t.reaperSet = true
-		t.reaper.reset(reapDelay)
+		t.reaper.Reset(reapDelay)
 	}
 	return (quick || bulk) && t.reap()
 }
 
-func (t *Trunk) onReaper() {
+func (t *trunk) onReaper() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.reaperSet = false
@@ -74,20 +71,20 @@ func (t *Trunk) onReaper() {
 }
 
 // reap frees what has been acknowledged, and reports whether there was any.
-func (t *Trunk) reap() bool {
-	quick := t.quick.reap(t.done[:], (*Stream).settleQuick)
+func (t *trunk) reap() bool {
+	quick := t.quick.reap(t.done[:], (*Conn).settleQuick)
 	if quick > 0 {
 		t.queue.Discard(quick)
 	}
-	return quick+t.bulk.reap(t.done[:], (*Stream).settleBulk) > 0
+	return quick+t.bulk.reap(t.done[:], (*Conn).settleBulk) > 0
 }
 
 // dropFrames frees what the lanes were sending, once their queue pairs are gone.
-func (t *Trunk) dropFrames() {
+func (t *trunk) dropFrames() {
 	for _, r := range t.bulk.receipts {
 		r.stream.settleBulk(r.bytes)
 	}
 	t.queue.Discard(t.queue.Len())
 	t.quick.frames, t.bulk.frames = 0, 0
-	t.quick.receipts, t.bulk.receipts, t.line, t.starved = nil, nil, nil, nil
+	t.quick.receipts, t.bulk.receipts, t.turns, t.starved = nil, nil, nil, nil
 }

@@ -1,0 +1,191 @@
+package conn
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"sync"
+)
+
+const (
+	// DefaultBacklog is how many requests or connections may wait if a listener does not say.
+	DefaultBacklog = 128
+
+	// maxWaiting is how many dials may wait for a place in one backlog.
+	maxWaiting = 1 << 14
+)
+
+// A Dial needs a place in the backlog. Its functions must not wait.
+type Dial struct {
+	// Admit is called when it has a place. One call of [AcceptQueue.Fill] must follow.
+	Admit func()
+
+	// Refuse is called instead if too many wait or the queue closes, and Withdrawn reports that its
+	// client has given up. Both are nil for a request to the connection manager, which sees to that.
+	Refuse    func()
+	Withdrawn func() bool
+}
+
+// An AcceptQueue holds a listener's connections until they are accepted. Each has a place in the
+// backlog, from the start of its handshake. Further dials wait for one, in their order. It is safe
+// for concurrent use.
+type AcceptQueue[C any] struct {
+	done    <-chan struct{}
+	discard func(*C)
+	turn    chan struct{} // full while Answer waits for a request, and until that has a place
+	arrived chan struct{} // wakes one caller of Take, which wakes the next if more is ready
+
+	handshakes context.Context // ends with Close
+	cancel     context.CancelFunc
+
+	mu        sync.Mutex
+	free      int // places
+	ready     []*C
+	waiting   []Dial
+	admitting bool // a goroutine is serving those
+}
+
+// NewAcceptQueue returns the queue of a listener that is closed once done is. It calls discard for
+// each connection that nobody will take.
+func NewAcceptQueue[C any](backlog int, done <-chan struct{}, discard func(*C)) *AcceptQueue[C] {
+	q := &AcceptQueue[C]{
+		done: done, discard: discard, free: cmp.Or(backlog, DefaultBacklog), turn: make(chan struct{}, 1), arrived: make(chan struct{}, 1),
+	}
+	q.handshakes, q.cancel = context.WithCancel(context.Background())
+	return q
+}
+
+// Answer takes the connection manager's requests until ctx ends or the listener closes. As each
+// gets a place, it calls handshake, which must fill that. Each call has a goroutine of its own, so
+// a peer that stalls holds up no other.
+func Answer[C, R any](ctx context.Context, q *AcceptQueue[C], next func(context.Context) (R, error), handshake func(context.Context, R)) {
+	for {
+		select {
+		case q.turn <- struct{}{}:
+		case <-q.done:
+			return
+		case <-ctx.Done():
+			return
+		}
+		request, err := next(ctx)
+		if err != nil {
+			<-q.turn
+			return
+		}
+		q.Join(Dial{Admit: func() {
+			<-q.turn
+			go handshake(q.handshakes, request)
+		}})
+	}
+}
+
+// Join has d wait for a place. It never waits itself.
+func (q *AcceptQueue[C]) Join(d Dial) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for len(q.waiting) > 0 && q.waiting[0].Withdrawn != nil && q.waiting[0].Withdrawn() {
+		pop(&q.waiting)
+	}
+	if d.Refuse != nil && (IsClosed(q.done) || len(q.waiting) >= maxWaiting) {
+		d.Refuse()
+		return
+	}
+	q.waiting = append(q.waiting, d)
+	q.admit()
+}
+
+// admit gives the free places to the dials that wait. It releases the lock while it calls each.
+func (q *AcceptQueue[C]) admit() {
+	if q.admitting {
+		return
+	}
+	q.admitting = true
+	for q.free > 0 && len(q.waiting) > 0 && !IsClosed(q.done) {
+		q.free--
+		d := pop(&q.waiting)
+		q.mu.Unlock()
+		d.Admit()
+		q.mu.Lock()
+	}
+	q.admitting = false
+}
+
+// Fill puts c in the place that its dial was given, or frees the place if c is nil.
+func (q *AcceptQueue[C]) Fill(c *C) {
+	q.mu.Lock()
+	closed := IsClosed(q.done)
+	if c == nil {
+		q.free++
+		q.admit()
+	} else if !closed {
+		q.ready = append(q.ready, c)
+		Signal(q.arrived)
+	}
+	q.mu.Unlock()
+	if c != nil && closed {
+		q.discard(c)
+	}
+}
+
+// Take waits for the next connection. It fails with [net.ErrClosed] once the listener is closed.
+func (q *AcceptQueue[C]) Take(ctx context.Context) (*C, error) {
+	for !IsClosed(q.done) {
+		if c := q.tryTake(); c != nil {
+			return c, nil
+		}
+		select {
+		case <-q.arrived:
+		case <-q.done:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+	return nil, net.ErrClosed
+}
+
+func (q *AcceptQueue[C]) tryTake() *C {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if len(q.ready) == 0 {
+		return nil
+	}
+	c := pop(&q.ready)
+	if len(q.ready) > 0 {
+		Signal(q.arrived)
+	}
+	q.free++
+	q.admit()
+	return c
+}
+
+// Close ends the handshakes, discards the connections that were not taken, and refuses the dials
+// that wait. The listener must be closed first, so that peers in mid-handshake are told of a refusal.
+func (q *AcceptQueue[C]) Close() {
+	q.cancel()
+	q.mu.Lock()
+	ready, waiting := q.ready, q.waiting
+	q.ready, q.waiting = nil, nil
+	q.mu.Unlock()
+	for _, c := range ready {
+		q.discard(c)
+	}
+	for _, d := range waiting {
+		if d.Refuse != nil {
+			d.Refuse()
+		}
+	}
+}
+
+func pop[T any](list *[]T) (first T) {
+	first, (*list)[0] = (*list)[0], first
+	*list = (*list)[1:]
+	return first
+}
+
+// Signal leaves a token in c, which has room for one.
+func Signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,135 @@
+package conn
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/keepalive"
+	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp"
+)
+
+const (
+	defaultPeerTimeout = 15 * time.Second
+	minPeerTimeout     = 10 * time.Millisecond
+)
+
+// CheckPeerTimeout returns an error unless d will do as [Config].PeerTimeout.
+func CheckPeerTimeout(d *time.Duration) error {
+	if d != nil && *d != 0 && *d < minPeerTimeout {
+		return fmt.Errorf("PeerTimeout is %v, but must be 0 or at least %v", *d, minPeerTimeout)
+	}
+	return nil
+}
+
+// A Config describes an [Endpoint].
+type Config struct {
+	PD                           *mr.PD // nil for one of its own
+	SendDepth, RecvDepth, CQSize int
+	PeerTimeout                  *time.Duration
+	Attr                         qp.Attr
+
+	// The memory that the peer's data goes to.
+	Store  mr.Store
+	Size   int
+	Access mr.Access
+}
+
+// An Endpoint is an RC queue pair that the library has made for a connection, and all that it needs.
+type Endpoint struct {
+	engine.Owner
+
+	PD     *mr.PD
+	CQ     *qp.CQ
+	QP     *qp.QP
+	Region *mr.Region
+	Attr   qp.Attr // to connect with
+
+	peerTimeout time.Duration
+	keepalive   atomic.Pointer[keepalive.Watch]
+	eng         *engine.Engine
+}
+
+// NewEndpoint returns an endpoint whose queue pair is in INIT.
+func (d *Device) NewEndpoint(cfg Config) (*Endpoint, error) {
+	e := &Endpoint{eng: d.Engine, PD: cfg.PD, Attr: cfg.Attr, peerTimeout: *cmp.Or(cfg.PeerTimeout, new(defaultPeerTimeout))}
+	if e.PD == nil {
+		e.PD = mr.NewPD(d.Engine)
+	}
+	if e.Attr.Timeout == nil && e.peerTimeout > 0 {
+		// The last of a request's seven retries then leaves after half the peer time-out, which a
+		// shorter pause has ended by. The request fails one time-out later, and that plus the wait
+		// for a keepalive is still within the whole.
+		e.Attr.Timeout = new(e.peerTimeout / 14)
+	}
+	if err := e.build(d, cfg); err != nil {
+		e.Destroy()
+		return nil, err
+	}
+	return e, nil
+}
+
+func (e *Endpoint) build(d *Device, cfg Config) (err error) {
+	if e.Region, err = e.PD.RegisterStore(cfg.Store, cfg.Size, mr.Config{Access: cfg.Access}); err != nil {
+		return err
+	}
+	if e.CQ, err = qp.NewCQ(d.Engine, d.Emit, cfg.CQSize); err != nil {
+		return err
+	}
+	if e.QP, err = qp.New(d.Engine, d.Emit, e.PD, qp.Config{SendCQ: e.CQ, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth}); err != nil {
+		return err
+	}
+	e.Owner = engine.OwnerOf(e.QP)
+	return e.QP.Modify(qp.Init, qp.Attr{})
+}
+
+// KeepAlive sees to it that a dead peer makes the queue pair fail. That takes one place in the send
+// queue.
+func (e *Endpoint) KeepAlive() {
+	if e.peerTimeout > 0 {
+		e.keepalive.Store(e.eng.Keepalive.Watch(e.Owner, e.peerTimeout))
+	}
+}
+
+// Destroy gives everything back to the device. Completions stay readable. It may be called again.
+func (e *Endpoint) Destroy() {
+	if watch := e.keepalive.Swap(nil); watch != nil {
+		watch.Stop()
+	}
+	// In this order nothing is busy, which is the only way for these to fail.
+	if e.QP != nil {
+		_ = e.QP.Destroy()
+	}
+	if e.CQ != nil {
+		_ = e.CQ.Destroy()
+	}
+	if e.Region != nil {
+		_ = e.Region.Deregister()
+	}
+}
+
+// ErrUnreachable is transport.ErrUnreachable.
+var ErrUnreachable = errors.New("peer is unreachable")
+
+// Explain puts an error of a queue pair in a connection's words: it matches [ErrUnreachable] if it
+// came of a peer's silence, and a flushed request tells only of its cause.
+func Explain(err error) error {
+	//nolint:errorlint // one that is wrapped is already part of a text
+	if failed, ok := err.(*qp.Error); ok && failed.Status == qp.Flushed && failed.Cause != nil {
+		err = flushedError{failed}
+	}
+	if errors.Is(err, qp.RetryExceeded) {
+		return fmt.Errorf("%w: %w", ErrUnreachable, err)
+	}
+	return err
+}
+
+// A flushedError leaves out WR_FLUSH_ERR, which makes a clean close read like a fault.
+type flushedError struct{ failed *qp.Error }
+
+func (e flushedError) Error() string { return e.failed.Cause.Error() }
+func (e flushedError) Unwrap() error { return e.failed }

@@ -1,0 +1,170 @@
+package stream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/ports"
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/internal/conn"
+	"github.com/goroce/roce/transport/stream/internal/framing"
+)
+
+// This file is how a stream begins on a trunk that exists.
+
+const (
+	// A trunk on which nothing at all arrives for this long, and four round trips, may lead to
+	// a peer that has restarted. Only the connection manager would reach its new instance.
+	silenceTimeout = 100 * time.Millisecond
+
+	// backlogTimeout is how long a dial waits on a trunk for a place in the backlog.
+	backlogTimeout = 30 * time.Second
+)
+
+// errElsewhere means that a trunk cannot serve a dial, and that another way may.
+var errElsewhere = errors.New("the trunk cannot open the stream")
+
+// dial opens a stream to a service port of the server, in one round trip.
+func (t *trunk) dial(ctx context.Context, port uint16, cfg Config) (*Conn, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.takesDials() {
+		return nil, errElsewhere
+	}
+	local, remote := t.info.Local, t.info.Remote
+	local.Port, remote.Port = ports.FirstDynamic+uint16((uint32(local.Port)+uint32(t.lastID))%ports.Dynamic), port
+	addrs, err := t.takeAddrs(local, remote)
+	if err != nil {
+		return nil, err
+	}
+	c := t.newStream(addrs)
+	c.configure(cfg)
+	c.answered = make(chan struct{})
+	c.sendTerms(framing.Open, framing.Ports(port, c.local.Port))
+	if err := t.awaitAnswer(ctx, c.answered); !c.open {
+		c.failIf(err)
+		t.dev.ports.Release(c.ports)
+		return nil, err
+	}
+	return c, nil
+}
+
+// awaitAnswer sends the request that was queued last, and releases the lock until that is answered.
+// It returns the error for the case that the stream is not open by then.
+func (t *trunk) awaitAnswer(ctx context.Context, answered <-chan struct{}) error {
+	request, timeout := t.queueEnd(), silenceTimeout+4*t.path.View().RTT
+	t.advanceSoon()
+	for waited := time.Duration(0); waited < backlogTimeout; waited += timeout {
+		t.mu.Unlock()
+		heard := t.quick.QP.Stats().PacketsReceived
+		select {
+		case <-answered:
+		case <-ctx.Done():
+		case <-time.After(timeout):
+		}
+		t.mu.Lock()
+		if conn.IsClosed(answered) {
+			break
+		}
+		t.advance()
+		switch arrived, err := t.quick.acked >= request, ctx.Err(); {
+		case errors.Is(err, context.Canceled):
+			return err
+		case err != nil && arrived: // these two are in the words of the connection manager
+			return fmt.Errorf("%w (%w)", err, cm.ErrBusy)
+		case err != nil:
+			return fmt.Errorf("%w: %w (%w)", transport.ErrUnreachable, err, cm.ErrSilent)
+		case !arrived && t.quick.QP.Stats().PacketsReceived == heard:
+			t.retired = true
+			return errElsewhere
+		}
+	}
+	return errElsewhere
+}
+
+// receiveAnswer takes the server's Accept or Refer.
+func (c *Conn) receiveAnswer(r framing.Record) error {
+	if c.answered == nil {
+		return framing.Violation("it answered a request that was not made")
+	}
+	if r.Kind == framing.Refer {
+		c.stop(errElsewhere)
+		return nil
+	}
+	if err := r.Terms().Check(); err != nil {
+		return err
+	}
+	c.setPeerTerms(r.Terms())
+	c.open = true
+	c.endDial()
+	return nil
+}
+
+func (c *Conn) endDial() {
+	if c.answered != nil {
+		close(c.answered)
+		c.answered = nil
+	}
+}
+
+func (t *trunk) receiveOpen(r framing.Record) (*Conn, error) {
+	if t.isClient() || r.Stream == 0 || r.Stream != t.lastID+1 {
+		return nil, framing.Violation("it opened stream %d out of turn", r.Stream)
+	}
+	c := t.newStream(addrs{local: t.info.Local, remote: t.info.Remote})
+	c.local.Port, c.remote.Port = r.Ports()
+	if err := r.Terms().Check(); err != nil {
+		c.failIf(err)
+		return nil, t.noteRequest()
+	}
+	c.setPeerTerms(r.Terms())
+	return c, t.noteRequest()
+}
+
+// accept opens a stream that the client has asked for, unless that has given up or no addresses are
+// left. It never waits.
+func (c *Conn) accept(cfg Config) bool {
+	t := c.trunk
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if c.failure != nil {
+		return false
+	}
+	addrs, err := t.takeAddrs(c.local, c.remote)
+	if err != nil {
+		return false
+	}
+	c.configure(cfg)
+	c.addrs, c.open = addrs, true
+	c.sendTerms(framing.Accept, 0)
+	t.advanceSoon()
+	return true
+}
+
+// refer sends the client of a stream that is not open to the connection manager, which will serve
+// or refuse it. It never waits.
+func (c *Conn) refer() {
+	t := c.trunk
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if c.failure == nil {
+		t.send(framing.Record{Kind: framing.Refer, Stream: c.id})
+		c.stop(errElsewhere)
+		t.advanceSoon()
+	}
+}
+
+// isWithdrawn reports whether the client gave up before it learned that the stream was open.
+func (c *Conn) isWithdrawn() bool {
+	c.trunk.mu.Lock()
+	defer c.trunk.mu.Unlock()
+	return c.withdrawn || !c.open && c.failure != nil
+}
+
+func (c *Conn) sendTerms(kind framing.Kind, b uint32) {
+	terms := c.terms()
+	c.trunk.send(framing.Record{Kind: kind, Flags: framing.FlagIf(terms.Assured, framing.Assured), Stream: c.id, A: uint32(terms.Window), B: b})
+}
