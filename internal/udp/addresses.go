@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/internal/link"
@@ -84,71 +84,42 @@ const (
 // without a system call or an allocation for each. The zero value is ready, and
 // safe for concurrent use.
 type addressCache struct {
-	refreshing sync.Mutex
-	current    atomic.Pointer[listing]
-}
-
-type listing struct {
+	mu        sync.Mutex
 	addresses []link.Address
-	made      time.Time
+	listed    time.Time
 }
 
-func (c *addressCache) find(match func(*link.Address) bool) (link.Address, bool) {
-	l := c.current.Load()
-	if l == nil || time.Since(l.made) > trustHit {
-		l = c.refresh(l)
-	}
-	if a, ok := l.find(match); ok || time.Since(l.made) < trustMiss {
-		return a, ok
-	}
-	return c.refresh(l).find(match)
-}
-
-func (l *listing) find(match func(*link.Address) bool) (link.Address, bool) {
-	for i := range l.addresses {
-		if match(&l.addresses[i]) {
-			return l.addresses[i], true
+func (c *addressCache) find(match func(link.Address) bool) (link.Address, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	i := slices.IndexFunc(c.addresses, match)
+	if age := time.Since(c.listed); age > trustHit || i < 0 && age > trustMiss {
+		// If the host cannot be asked, the old addresses are the best that is known.
+		if all, err := (Network{}).Addresses(); err == nil {
+			c.addresses, i = all, slices.IndexFunc(all, match)
 		}
+		c.listed = time.Now()
 	}
-	return link.Address{}, false
-}
-
-// refresh replaces stale, unless another goroutine just has. If the host cannot
-// be asked, the old addresses are the best that is known.
-func (c *addressCache) refresh(stale *listing) *listing {
-	c.refreshing.Lock()
-	defer c.refreshing.Unlock()
-	if c.current.Load() == stale {
-		addresses, err := Network{}.Addresses()
-		if err != nil && stale != nil {
-			addresses = stale.addresses
-		}
-		c.current.Store(&listing{addresses, time.Now()})
+	if i < 0 {
+		return link.Address{}, link.ErrNoSource
 	}
-	return c.current.Load()
+	return c.addresses[i], nil
 }
 
 // owner returns the host's entry for ip, or ErrNoSource. Loopback's entry stands
 // for every loopback address.
 func (c *addressCache) owner(ip netip.Addr) (link.Address, error) {
-	a, ok := c.find(func(a *link.Address) bool {
+	return c.find(func(a link.Address) bool {
 		if ip.IsLoopback() {
 			return a.IP.IsLoopback() && a.IP.Is4() == ip.Is4()
 		}
 		return a.IP == ip || a.IP.WithZone("") == ip
 	})
-	if !ok {
-		return a, link.ErrNoSource
-	}
-	return a, nil
 }
 
 // index returns the interface that a zone names or numbers, or 0.
 func (c *addressCache) index(zone string) int {
-	if zone == "" {
-		return 0
-	}
-	if a, ok := c.find(func(a *link.Address) bool { return a.Interface == zone }); ok {
+	if a, err := c.find(func(a link.Address) bool { return a.Interface == zone }); err == nil {
 		return a.Index
 	}
 	index, _ := strconv.ParseUint(zone, 10, 31)
@@ -161,7 +132,7 @@ func (c *addressCache) zoned(ip netip.Addr, index int) netip.Addr {
 	if index == 0 || !ip.Is6() || !ip.IsLinkLocalUnicast() {
 		return ip
 	}
-	if a, ok := c.find(func(a *link.Address) bool { return a.Index == index }); ok {
+	if a, err := c.find(func(a link.Address) bool { return a.Index == index }); err == nil {
 		return ip.WithZone(a.Interface)
 	}
 	return ip.WithZone(strconv.Itoa(index))

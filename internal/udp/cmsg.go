@@ -17,7 +17,7 @@ const (
 )
 
 // A cmsgKind says what a control message holds.
-type cmsgKind struct{ level, typ uint32 }
+type cmsgKind struct{ level, typ int }
 
 func alignUp(n, to int) int { return (n + to - 1) &^ (to - 1) }
 
@@ -27,8 +27,8 @@ func appendCmsg(control []byte, kind cmsgKind, data []byte) []byte {
 	} else {
 		control = binary.NativeEndian.AppendUint32(control, uint32(size))
 	}
-	control = binary.NativeEndian.AppendUint32(control, kind.level)
-	control = binary.NativeEndian.AppendUint32(control, kind.typ)
+	control = binary.NativeEndian.AppendUint32(control, uint32(kind.level))
+	control = binary.NativeEndian.AppendUint32(control, uint32(kind.typ))
 	var padding [wordSize]byte
 	return append(append(control, data...), padding[:alignUp(len(data), wordSize)-len(data)]...)
 }
@@ -37,11 +37,11 @@ func appendCmsg(control []byte, kind cmsgKind, data []byte) []byte {
 func cmsgs(control []byte) iter.Seq2[cmsgKind, []byte] {
 	return func(yield func(cmsgKind, []byte) bool) {
 		for rest := control; len(rest) >= cmsgHeaderSize; {
-			size := cmsgInt(rest[:wordSize])
+			size := nativeInt(rest[:wordSize])
 			if size < cmsgHeaderSize || size > len(rest) {
 				return
 			}
-			kind := cmsgKind{binary.NativeEndian.Uint32(rest[wordSize:]), binary.NativeEndian.Uint32(rest[wordSize+4:])}
+			kind := cmsgKind{int(binary.NativeEndian.Uint32(rest[wordSize:])), int(binary.NativeEndian.Uint32(rest[wordSize+4:]))}
 			if !yield(kind, rest[cmsgHeaderSize:size]) {
 				return
 			}
@@ -50,8 +50,8 @@ func cmsgs(control []byte) iter.Seq2[cmsgKind, []byte] {
 	}
 }
 
-// cmsgInt reads a native integer of whatever width data has.
-func cmsgInt(data []byte) int {
+// nativeInt reads a native integer of whatever width data has. It returns 0 for one that is missing.
+func nativeInt(data []byte) int {
 	switch len(data) {
 	case 1:
 		return int(data[0])

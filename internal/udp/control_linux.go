@@ -21,19 +21,15 @@ func (s *socket) mark(p link.Envelope, ifindex int) ([]byte, error) {
 // appendControl adds a message for each part of p that the socket would not
 // choose by itself.
 func (s *socket) appendControl(control []byte, p link.Envelope, ifindex int) []byte {
-	class, hops := cmsgKind{unix.SOL_IP, unix.IP_TOS}, cmsgKind{unix.SOL_IP, unix.IP_TTL}
-	if !s.is4() {
-		class, hops = cmsgKind{unix.SOL_IPV6, unix.IPV6_TCLASS}, cmsgKind{unix.SOL_IPV6, unix.IPV6_HOPLIMIT}
-	}
 	if s.wildcard() || ifindex != 0 {
 		control = appendSource(control, p.Src.Addr(), ifindex)
 	}
 	var value [4]byte
 	if p.TrafficClass != 0 {
-		control = appendCmsg(control, class, binary.NativeEndian.AppendUint32(value[:0], uint32(p.TrafficClass)))
+		control = appendCmsg(control, cmsgKind{s.ip().level, s.ip().trafficClass}, binary.NativeEndian.AppendUint32(value[:0], uint32(p.TrafficClass)))
 	}
 	if p.HopLimit != 0 {
-		control = appendCmsg(control, hops, binary.NativeEndian.AppendUint32(value[:0], uint32(p.HopLimit)))
+		control = appendCmsg(control, cmsgKind{s.ip().level, s.ip().hopLimit}, binary.NativeEndian.AppendUint32(value[:0], uint32(p.HopLimit)))
 	}
 	return control
 }
@@ -49,28 +45,22 @@ func appendSource(control []byte, src netip.Addr, ifindex int) []byte {
 	return appendCmsg(control, cmsgKind{unix.SOL_IP, unix.IP_PKTINFO}, info[:])
 }
 
-func appendSegmentSize(control []byte, size int) []byte {
-	var value [2]byte
-	binary.NativeEndian.PutUint16(value[:], uint16(size))
-	return appendCmsg(control, cmsgKind{unix.SOL_UDP, unix.UDP_SEGMENT}, value[:])
-}
-
 func parseControl(control []byte) (a arrival) {
 	for kind, data := range cmsgs(control) {
 		switch kind {
 		case cmsgKind{unix.SOL_UDP, unix.UDP_GRO}:
-			a.segmentSize = cmsgInt(data)
+			a.segmentSize = nativeInt(data)
 		case cmsgKind{unix.SOL_IP, unix.IP_TOS}, cmsgKind{unix.SOL_IPV6, unix.IPV6_TCLASS}:
-			a.trafficClass = uint8(cmsgInt(data))
+			a.trafficClass = uint8(nativeInt(data))
 		case cmsgKind{unix.SOL_IP, unix.IP_TTL}, cmsgKind{unix.SOL_IPV6, unix.IPV6_HOPLIMIT}:
-			a.hopLimit = uint8(cmsgInt(data))
+			a.hopLimit = uint8(nativeInt(data))
 		case cmsgKind{unix.SOL_IP, unix.IP_PKTINFO}:
 			if len(data) == unix.SizeofInet4Pktinfo {
-				a.ifindex, a.dst = cmsgInt(data[:4]), netip.AddrFrom4([4]byte(data[8:]))
+				a.ifindex, a.dst = nativeInt(data[:4]), netip.AddrFrom4([4]byte(data[8:]))
 			}
 		case cmsgKind{unix.SOL_IPV6, unix.IPV6_PKTINFO}:
 			if len(data) == unix.SizeofInet6Pktinfo {
-				a.dst, a.ifindex = netip.AddrFrom16([16]byte(data)), cmsgInt(data[16:])
+				a.dst, a.ifindex = netip.AddrFrom16([16]byte(data)), nativeInt(data[16:])
 			}
 		}
 	}

@@ -6,11 +6,20 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
+	"syscall"
 
 	"github.com/goroce/roce/internal/link"
 )
 
-// cause returns the link error that err amounts to, or else err.
+// wrap puts what was attempted before *err, if that is set, and replaces a system's error by the
+// link error that it amounts to.
+func wrap(err *error, format string, args ...any) {
+	if *err != nil {
+		*err = fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), cause(*err))
+	}
+}
+
 func cause(err error) error {
 	switch {
 	case errors.Is(err, net.ErrClosed):
@@ -31,19 +40,15 @@ func cause(err error) error {
 // invalid. Systems use the same few errors for a missing route and for a source
 // address that has gone, so it looks which it is.
 func pathCause(err error, src netip.Addr) error {
-	if errors.Is(err, os.ErrPermission) {
+	switch errno, _ := errors.AsType[syscall.Errno](err); {
+	case errors.Is(err, os.ErrPermission):
 		return fmt.Errorf("%w (%w)", link.ErrBlocked, err)
+	case !slices.Contains(errsUnreachable, errno):
+		return cause(err)
+	case src.IsValid() && !src.IsUnspecified() && vanished(src):
+		return link.ErrNoSource
 	}
-	for _, unreachable := range errsUnreachable {
-		if !errors.Is(err, unreachable) {
-			continue
-		}
-		if src.IsValid() && vanished(src) {
-			return link.ErrNoSource
-		}
-		return link.ErrNoRoute
-	}
-	return cause(err)
+	return link.ErrNoRoute
 }
 
 func vanished(ip netip.Addr) bool {

@@ -15,8 +15,8 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// patience only bounds a test that is failing anyway.
-const patience = 10 * time.Second
+// testTimeout only bounds a test that is failing anyway.
+const testTimeout = 10 * time.Second
 
 var ip = netip.MustParseAddr
 
@@ -30,6 +30,7 @@ func eachMode(t *testing.T, test func(*testing.T, link.Options)) {
 // A peer is a socket whose arrivals queue up for the test.
 type peer struct {
 	*socket
+	outer    link.Socket // the same, or the batched socket around it
 	t        *testing.T
 	arrivals chan *link.Batch
 }
@@ -44,8 +45,12 @@ func open(t *testing.T, addr string, opts link.Options) *peer {
 	}
 	must(t, err)
 	t.Cleanup(func() { _ = s.Close() })
-	return &peer{s.(*socket), t, make(chan *link.Batch, 4096)}
+	return &peer{s.(interface{ portable() *socket }).portable(), s, t, make(chan *link.Batch, 4096)}
 }
+
+func (s *socket) portable() *socket { return s }
+
+func (p *peer) Close() error { return p.outer.Close() }
 
 func listen(t *testing.T, addr string, opts link.Options) *peer {
 	t.Helper()
@@ -60,7 +65,7 @@ func (p *peer) queue(b *link.Batch) bool {
 }
 
 // serve hands each arrival to receive, which reports whether it keeps the batch.
-func (p *peer) serve(receive func(*link.Batch) bool) { p.read(p.Receiver(), receive) }
+func (p *peer) serve(receive func(*link.Batch) bool) { p.read(p.outer.Receiver(), receive) }
 
 func (p *peer) read(from link.Receiver, receive func(*link.Batch) bool) {
 	done := make(chan struct{})
@@ -94,13 +99,13 @@ func (p *peer) Join(group, local netip.Addr) error {
 	return err
 }
 
-// Send seals b and sends it, segmented where that works.
+// Send sets the ICRCs of b and sends it, segmented where that works.
 func (p *peer) Send(b *link.Batch) error {
 	b.SetICRC(b.Len() > 1 && p.granted.GSO)
-	err := p.socket.Send(b)
+	err := p.outer.Send(b)
 	if errors.Is(err, link.ErrNoGSO) {
 		b.SetICRC(false)
-		err = p.socket.Send(b)
+		err = p.outer.Send(b)
 	}
 	return err
 }
@@ -144,7 +149,7 @@ func await[T any](t *testing.T, c <-chan T) (value T) {
 	t.Helper()
 	select {
 	case value = <-c:
-	case <-time.After(patience):
+	case <-time.After(testTimeout):
 		t.Fatal("timed out")
 	}
 	return value

@@ -6,10 +6,9 @@ import (
 	"errors"
 	"net"
 	"os"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -26,34 +25,23 @@ func subscribe(changed func()) (stop func(), err error) {
 		return nil, err
 	}
 	file := os.NewFile(uintptr(fd), "netlink")
-	var stopped atomic.Bool
+	raw, _ := file.SyscallConn() // fails only for a nil file
 	var watcher sync.WaitGroup
-	news := make(chan struct{}, 1) // all that comes during one call shares the next
 	watcher.Go(func() {
-		for range news {
-			changed()
-		}
-	})
-	watcher.Go(func() {
-		defer close(news)
-		// That a message came is all that matters, so it may be cut short.
-		var head [unix.SizeofNlMsghdr]byte
-		for {
-			_, err := file.Read(head[:])
-			if stopped.Load() {
-				return
+		_ = raw.Read(func(uintptr) (done bool) { // until the file is closed
+			// That messages have come is all that matters, so they may be cut short, or lost (ENOBUFS).
+			var head [unix.SizeofNlMsghdr]byte
+			for news := false; ; news = true {
+				if _, err := unix.Read(fd, head[:]); err != nil && !errors.Is(err, unix.ENOBUFS) {
+					if news {
+						changed()
+					}
+					return false
+				}
 			}
-			select {
-			case news <- struct{}{}:
-			default:
-			}
-			if err != nil && !errors.Is(err, unix.ENOBUFS) { // ENOBUFS: messages were lost
-				time.Sleep(watchInterval)
-			}
-		}
+		})
 	})
 	return func() {
-		stopped.Store(true)
 		_ = file.Close()
 		watcher.Wait()
 	}, nil
@@ -63,64 +51,42 @@ func subscribe(changed func()) (stop func(), err error) {
 // addresses for each interface, and fails on any attribute that it cannot parse. An emulator of the
 // other byte order (qemu-user 7.2) leaves a link's last attribute unswapped if that is empty.
 func listInterfaces() ([]iface, error) {
-	dump, err := syscall.NetlinkRIB(unix.RTM_GETLINK, unix.AF_UNSPEC)
-	if err != nil {
-		return nil, err
-	}
-	all, linksErr := parseLinks(dump)
-	addrs, err := listAddresses()
-	for i := range all {
-		all[i].addrs = addrs[all[i].Index]
-	}
-	return all, cmp.Or(linksErr, err)
-}
-
-// listAddresses returns the host's addresses by the index of their interface.
-func listAddresses() (map[int][]net.Addr, error) {
-	dump, err := syscall.NetlinkRIB(unix.RTM_GETADDR, unix.AF_UNSPEC)
-	if err != nil {
-		return nil, err
-	}
-	messages, err := syscall.ParseNetlinkMessage(dump)
-	addrs := make(map[int][]net.Addr)
-	for _, m := range messages {
-		if m.Header.Type != unix.RTM_NEWADDR || len(m.Data) < unix.SizeofIfAddrmsg {
-			continue
-		}
+	links, linksErr := dump(unix.RTM_GETLINK, unix.RTM_NEWLINK, unix.SizeofIfInfomsg)
+	addresses, err := dump(unix.RTM_GETADDR, unix.RTM_NEWADDR, unix.SizeofIfAddrmsg)
+	byIndex := make(map[int][]net.Addr)
+	for _, m := range addresses {
 		// On a point-to-point link IFA_ADDRESS is the peer's.
 		ip := attribute(m.Data[unix.SizeofIfAddrmsg:], unix.IFA_LOCAL)
 		if ip == nil {
 			ip = attribute(m.Data[unix.SizeofIfAddrmsg:], unix.IFA_ADDRESS)
 		}
-		index := int(binary.NativeEndian.Uint32(m.Data[4:])) // ifa_index
-		addrs[index] = append(addrs[index], &net.IPNet{IP: ip})
+		index := nativeInt(m.Data[4:8]) // ifa_index
+		byIndex[index] = append(byIndex[index], &net.IPNet{IP: ip})
 	}
-	return addrs, err
+	all := make([]iface, len(links))
+	for i, m := range links {
+		all[i] = parseLink(m.Data[:unix.SizeofIfInfomsg], m.Data[unix.SizeofIfInfomsg:])
+		all[i].addrs = byIndex[all[i].Index]
+	}
+	return all, cmp.Or(linksErr, err)
 }
 
-func parseLinks(dump []byte) ([]iface, error) {
-	messages, err := syscall.ParseNetlinkMessage(dump)
-	if err != nil {
-		return nil, err
-	}
-	var all []iface
-	for _, m := range messages {
-		if m.Header.Type == unix.RTM_NEWLINK && len(m.Data) >= unix.SizeofIfInfomsg {
-			all = append(all, parseLink(m.Data[:unix.SizeofIfInfomsg], m.Data[unix.SizeofIfInfomsg:]))
-		}
-	}
-	return all, nil
+// dump returns the answers to a request that are of a kind and have a whole header.
+func dump(request int, kind uint16, headerLen int) ([]syscall.NetlinkMessage, error) {
+	answer, err := syscall.NetlinkRIB(request, unix.AF_UNSPEC)
+	messages, parseErr := syscall.ParseNetlinkMessage(answer)
+	isOther := func(m syscall.NetlinkMessage) bool { return m.Header.Type != kind || len(m.Data) < headerLen }
+	return slices.DeleteFunc(messages, isOther), cmp.Or(err, parseErr)
 }
 
 func parseLink(header, attributes []byte) (ifi iface) {
-	ifi.Index = int(binary.NativeEndian.Uint32(header[4:])) // ifi_index
-	flags := binary.NativeEndian.Uint32(header[8:])         // ifi_flags
-	if flags&unix.IFF_UP != 0 {
+	ifi.Index = nativeInt(header[4:8])            // ifi_index
+	if nativeInt(header[8:12])&unix.IFF_UP != 0 { // ifi_flags
 		ifi.Flags |= net.FlagUp
 	}
 	ifi.Name = unix.ByteSliceToString(attribute(attributes, unix.IFLA_IFNAME))
 	ifi.HardwareAddr = attribute(attributes, unix.IFLA_ADDRESS)
-	ifi.MTU = uint32In(attribute(attributes, unix.IFLA_MTU))
+	ifi.MTU = nativeInt(attribute(attributes, unix.IFLA_MTU))
 	info := attribute(attributes, unix.IFLA_LINKINFO)
 	id := attribute(attribute(info, unix.IFLA_INFO_DATA), unix.IFLA_VLAN_ID)
 	if unix.ByteSliceToString(attribute(info, unix.IFLA_INFO_KIND)) == "vlan" && len(id) == 2 {

@@ -7,11 +7,12 @@
 package udp
 
 import (
-	"fmt"
+	"context"
 	"net"
 	"net/netip"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet"
 )
 
 // Network is the host's own network. The zero value is ready for use.
@@ -20,56 +21,56 @@ type Network struct{}
 var _ link.Network = Network{}
 
 // Listen implements [link.Network].
-func (Network) Listen(addr netip.AddrPort, opts link.Options) (link.Socket, error) {
+func (Network) Listen(addr netip.AddrPort, opts link.Options) (_ link.Socket, err error) {
+	defer wrap(&err, "listen on %v", addr)
 	ip := addr.Addr().Unmap()
 	if !ip.IsValid() || ip.IsMulticast() {
-		return nil, fmt.Errorf("listen on %v: %w", addr, link.ErrNoSource)
+		return nil, link.ErrNoSource
 	}
 	conn, err := bind(ip, addr.Port())
 	if err != nil {
-		return nil, fmt.Errorf("listen on %v: %w", addr, cause(err))
+		return nil, err
 	}
-	s, err := newSocket(conn, ip, opts)
-	if err != nil {
-		_ = conn.Close()
-		return nil, fmt.Errorf("listen on %v: %w", addr, err)
-	}
-	return s, nil
+	return adopt(conn, ip, opts)
 }
 
-// Route implements [link.Network].
+// adopt turns conn, which is bound to ip, into the kind of socket that opts ask for, or else closes it.
+func adopt(conn *net.UDPConn, ip netip.Addr, opts link.Options) (link.Socket, error) {
+	switch s, err := newSocket(conn, ip, opts.Buffer); {
+	case err != nil:
+		return nil, err
+	case opts.Portable:
+		return s, nil
+	default:
+		return batched(s, opts)
+	}
+}
+
+// Resolve returns the addresses of a host name, from the system's resolver.
+func (Network) Resolve(ctx context.Context, host string) ([]netip.Addr, error) {
+	return net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+}
+
+// Route implements [link.Network]. It asks the kernel by connecting a UDP socket, which sends nothing.
 func (Network) Route(from, dst netip.Addr) (src netip.Addr, mtu int, err error) {
-	src, mtu, err = route(from.Unmap(), dst.Unmap())
-	if err != nil {
-		return netip.Addr{}, 0, fmt.Errorf("route to %v: %w", dst, err)
-	}
-	return src, mtu, nil
-}
-
-// routePort only makes an address that a socket can be connected to.
-const routePort = 4791
-
-// route asks the kernel by connecting a UDP socket, which sends nothing.
-func route(from, dst netip.Addr) (src netip.Addr, mtu int, err error) {
+	defer wrap(&err, "route to %v", dst)
+	from, dst = from.Unmap(), dst.Unmap()
 	if !dst.IsValid() || dst.IsUnspecified() || from.IsValid() && from.Is4() != dst.Is4() {
 		return src, 0, link.ErrNoRoute
 	}
-	if from.IsUnspecified() {
-		from = netip.Addr{}
-	}
 	var local *net.UDPAddr
-	if from.IsValid() {
+	if from.IsValid() && !from.IsUnspecified() {
 		if dst.IsMulticast() { // leaves by the source's interface, whatever the routes say
 			mtu, err = interfaceMTU(from)
 			return from, mtu, err
 		}
 		local, dst = udpAddr(from, 0), inZoneOf(dst, from)
 	}
-	conn, err := net.DialUDP(family(dst), local, udpAddr(dst, routePort))
+	conn, err := net.DialUDP(family(dst), local, udpAddr(dst, packet.Port))
 	if err != nil {
 		return src, 0, pathCause(err, from)
 	}
-	defer func() { _ = conn.Close() }()
+	defer conn.Close()
 	src = localAddr(conn).Addr()
 	mtu, err = pathMTU(conn, src, dst)
 	return src, mtu, err

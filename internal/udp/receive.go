@@ -28,25 +28,19 @@ type arrival struct {
 	segmentSize            int
 }
 
-func (s *socket) Receiver() link.Receiver {
-	if s.granted.Batched {
-		return s.newBatchReader()
-	}
-	return &singleReader{socket: s, from: s.endpoint}
-}
+func (s *socket) Receiver() link.Receiver { return &singleReader{socket: s} }
 
 // A singleReader is the portable [link.Receiver]. It reads one datagram a call.
 type singleReader struct {
-	socket  *socket
-	from    *endpoint
-	group   *membership // if set, datagrams for anything else are skipped
+	*socket
+	only    *membership // if set, datagrams for anything else are skipped
 	control [controlSize]byte
 }
 
 func (r *singleReader) Receive(batches *link.Batches) (int, error) {
 	b := readyToRead(&batches[0])
 	for {
-		n, controlLen, _, src, err := r.from.conn.ReadMsgUDPAddrPort(b.Buf[:readSize], r.control[:])
+		n, controlLen, _, src, err := r.conn.ReadMsgUDPAddrPort(b.Buf[:readSize], r.control[:])
 		if errors.Is(err, net.ErrClosed) {
 			return 0, net.ErrClosed
 		}
@@ -57,8 +51,9 @@ func (r *singleReader) Receive(batches *link.Batches) (int, error) {
 		if n == readSize { // only a truncated datagram fills the buffer
 			n = 0
 		}
-		if a := parseControl(r.control[:controlLen]); r.group == nil || r.group.covers(a) {
-			r.socket.describe(b, n, netip.AddrPortFrom(src.Addr().Unmap(), src.Port()), a)
+		// Some systems show a socket every group that the host has joined, on every interface.
+		if a, m := parseControl(r.control[:controlLen]), r.only; m == nil || a.dst == m.group && (a.ifindex == m.ifindex || a.ifindex == 0) {
+			r.describe(b, n, netip.AddrPortFrom(src.Addr().Unmap(), src.Port()), a)
 			return 1, nil
 		}
 	}

@@ -2,7 +2,9 @@ package udp
 
 import (
 	"net"
+	"syscall"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -11,10 +13,17 @@ import (
 
 // A batchReader is the [link.Poller] of the batched path. It reads with recvmmsg.
 type batchReader struct {
-	socket   *socket
+	*batchSocket
 	messages [len(link.Batches{})]mmsghdr
 	parts    [len(link.Batches{})]messageParts
 	dry      bool // the last poll found nothing
+
+	// These are for parking. The function is bound once, since a new closure would be allocated.
+	poller  syscall.RawConn
+	step    func(epoll uintptr) bool
+	event   unix.EpollEvent
+	armed   bool
+	parkErr error
 }
 
 // messageParts are what one message of recvmmsg points to.
@@ -25,19 +34,24 @@ type messageParts struct {
 	name    sockaddr
 }
 
-func (s *socket) newBatchReader() link.Poller { return &batchReader{socket: s} }
+func (s *batchSocket) Receiver() link.Receiver {
+	r := &batchReader{batchSocket: s}
+	r.poller, _ = s.epoll.SyscallConn() // fails only for a nil file
+	r.step = r.watch
+	return r
+}
 
 // Receive parks before it reads, because its caller has usually just polled in vain.
 func (r *batchReader) Receive(batches *link.Batches) (int, error) {
 	for {
-		if r.socket.parking.untilReadable() != nil {
+		if r.park(unix.EPOLLIN) != nil {
 			time.Sleep(errorPause)
 		}
 		r.dry = false // much may have arrived while the thread was waking
 		if n, err := r.Poll(batches); n > 0 || err != nil {
 			return n, err
 		}
-		r.socket.readErrors() // which would wake the reader again and again
+		r.readErrors() // which would wake the reader again and again
 	}
 }
 
@@ -50,17 +64,17 @@ func (r *batchReader) Poll(batches *link.Batches) (int, error) {
 	}
 	for i := range wanted {
 		if b, parts := readyToRead(&batches[i]), &r.parts[i]; b != parts.batch {
-			parts.batch, parts.data = b, iovec(b.Buf[:readSize])
-			r.messages[i].point(&parts.name, &parts.data, parts.control[:])
+			parts.batch = b
+			r.messages[i].point(&parts.name, &parts.data, b.Buf[:readSize], parts.control[:])
 		}
 	}
-	filled, errno := r.socket.mmsg(unix.SYS_RECVMMSG, r.messages[:wanted], 0)
+	filled, errno := r.mmsg(unix.SYS_RECVMMSG, r.messages[:wanted], 0)
 	switch errno {
 	case 0, unix.EAGAIN:
 	case errClosed:
 		return 0, net.ErrClosed
 	default:
-		if !r.socket.readErrors() && errno != unix.ECONNREFUSED { // which a sender may have read
+		if found, _ := r.readErrors(); !found && errno != unix.ECONNREFUSED { // which a sender may have read
 			time.Sleep(errorPause)
 		}
 	}
@@ -71,10 +85,33 @@ func (r *batchReader) Poll(batches *link.Batches) (int, error) {
 		if m.Flags&(unix.MSG_TRUNC|unix.MSG_CTRUNC) != 0 {
 			n = 0
 		}
-		r.socket.describe(batches[i], n, parts.name.get(&r.socket.addresses), parseControl(parts.control[:m.Controllen]))
+		r.describe(batches[i], n, parts.name.get(&r.addresses), parseControl(parts.control[:m.Controllen]))
 		parts.batch = nil // the kernel has overwritten the message's lengths
 	}
 	return filled, nil
 }
 
-func (r *batchReader) Yield() { r.socket.parking.passThrough() }
+// Yield parks and comes straight back, since a socket is writable unless its buffer is half full. On
+// the way, the runtime wakes everyone else whose socket is ready.
+func (r *batchReader) Yield() { _ = r.park(unix.EPOLLIN | unix.EPOLLOUT) }
+
+func (r *batchReader) park(events uint32) error {
+	r.event.Events, r.armed = events|unix.EPOLLONESHOT, false
+	if err := r.poller.Read(r.step); err != nil {
+		return err
+	}
+	return r.parkErr
+}
+
+// watch arms the epoll instance and asks to wait. Called again after that wait, it takes the event,
+// which disarms the instance.
+func (r *batchReader) watch(epoll uintptr) (done bool) {
+	if !r.armed {
+		r.armed, r.parkErr = true, unix.EpollCtl(int(epoll), unix.EPOLL_CTL_MOD, r.fd, &r.event)
+		return r.parkErr != nil
+	}
+	// This call never waits, and telling the scheduler would wake the runtime's monitor thread each time.
+	var event unix.EpollEvent
+	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, epoll, uintptr(unsafe.Pointer(&event)), 1, 0, 0, 0)
+	return errno == 0 && n > 0
+}

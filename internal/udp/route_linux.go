@@ -17,15 +17,9 @@ const ampleMTU = 4205
 // pathMTU returns the MTU of a connected socket's route. It leaves out what the kernel has learned
 // from ICMP, since anybody can teach it that.
 func pathMTU(conn *net.UDPConn, src, dst netip.Addr) (int, error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	level, name := unix.SOL_IP, unix.IP_MTU
-	if src.Is6() {
-		level, name = unix.SOL_IPV6, unix.IPV6_MTU
-	}
-	mtu, err := (&endpoint{raw: raw}).get(level, name)
+	s := &socket{addr: netip.AddrPortFrom(src, 0)}
+	s.raw, _ = conn.SyscallConn() // fails only for a nil conn
+	mtu, err := s.get(s.ip().level, s.ip().routeMTU)
 	if err != nil {
 		return interfaceMTU(src)
 	}
@@ -48,7 +42,7 @@ func configuredMTU(src, dst netip.Addr) int {
 		return 0
 	}
 	configured := routeMTU(lookUpRoute(fd, src, dst, unix.RTM_F_FIB_MATCH))
-	ifi, err := net.InterfaceByIndex(uint32In(attribute(inForce, unix.RTA_OIF)))
+	ifi, err := net.InterfaceByIndex(nativeInt(attribute(inForce, unix.RTA_OIF)))
 	if err != nil || configured == routeMTU(inForce) {
 		return 0
 	}
@@ -95,13 +89,5 @@ func lookUpRoute(fd int, src, dst netip.Addr, flags uint32) []byte {
 }
 
 func routeMTU(route []byte) int {
-	return uint32In(attribute(attribute(route, unix.RTA_METRICS), unix.RTAX_MTU))
-}
-
-// uint32In returns the value of an attribute of 32 bits, or 0 if it is missing.
-func uint32In(value []byte) int {
-	if len(value) != 4 {
-		return 0
-	}
-	return int(binary.NativeEndian.Uint32(value))
+	return nativeInt(attribute(attribute(route, unix.RTA_METRICS), unix.RTAX_MTU))
 }

@@ -11,55 +11,34 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// sendPatience is how long a send waits for buffer space. After that the batch
+// sendTimeout is how long a send waits for buffer space. After that the batch
 // counts as lost, and its queue pair gets on with its timers.
-const sendPatience = 40 * time.Millisecond
+const sendTimeout = 40 * time.Millisecond
 
 // lastChance is how long a datagram on the portable path may still wait after that.
 const lastChance = 5 * time.Millisecond
 
-func (s *socket) Send(b *link.Batch) error {
-	if err := s.send(b); err != nil {
-		return fmt.Errorf("send from %v to %v: %w", b.Src, b.Dst, err)
-	}
-	return nil
-}
+func (s *socket) Send(b *link.Batch) error { return s.send(b, s.sendSingly) }
 
-func (s *socket) send(b *link.Batch) error {
-	if err := s.check(b); err != nil || len(b.Buf) == 0 {
-		return err
-	}
-	ifindex, err := s.exit(b.Src.Addr(), b.Dst.Addr())
-	if err != nil {
-		return err
-	}
-	if s.granted.Batched {
-		err = s.sendBatched(b, ifindex)
-	} else {
-		err = s.sendSingly(b, ifindex)
-	}
-	if err != nil {
-		return pathCause(err, b.Src.Addr())
-	}
-	return nil
-}
-
-// check refuses what the kernel would send with other addresses than b is
-// sealed for.
-func (s *socket) check(b *link.Batch) error {
+// send has write send b, unless the kernel would give it other headers than its ICRCs are for.
+func (s *socket) send(b *link.Batch, write func(b *link.Batch, ifindex int) error) error {
 	src, dst := b.Src.Addr(), b.Dst.Addr()
+	ifindex, err := s.exit(src, dst)
 	switch {
 	case s.closed.Load():
-		return net.ErrClosed
+		err = net.ErrClosed
 	case b.Counted && (!s.granted.GSO || b.Len() > link.MaxSegments || len(b.Buf) > link.MaxBytes):
-		return link.ErrNoGSO
+		err = link.ErrNoGSO
 	case !s.carries(dst) || b.Dst.Port() == 0:
-		return link.ErrNoRoute
-	case b.Src == s.addr && !s.wildcard():
-		return nil
+		err = link.ErrNoRoute
 	case !s.carries(src) || b.Src.Port() != s.addr.Port(),
-		!s.wildcard() && src.WithZone("") != s.addr.Addr().WithZone(""):
-		return link.ErrNoSource
+		src != s.addr.Addr() && !s.wildcard() && src.WithZone("") != s.addr.Addr().WithZone(""):
+		err = link.ErrNoSource
+	case err == nil && len(b.Buf) > 0:
+		err = write(b, ifindex)
+	}
+	if err != nil {
+		return fmt.Errorf("send from %v to %v: %w", b.Src, b.Dst, pathCause(err, src))
 	}
 	return nil
 }
@@ -76,8 +55,7 @@ func (s *socket) exit(src, dst netip.Addr) (ifindex int, err error) {
 		owner, err := s.addresses.owner(src)
 		return owner.Index, err
 	case dst.Zone() != "":
-		ifindex = s.addresses.index(dst.Zone())
-		if ifindex == 0 {
+		if ifindex = s.addresses.index(dst.Zone()); ifindex == 0 {
 			return 0, link.ErrNoRoute
 		}
 	}
@@ -86,7 +64,7 @@ func (s *socket) exit(src, dst netip.Addr) (ifindex int, err error) {
 
 // sendSingly is the portable send.
 func (s *socket) sendSingly(b *link.Batch, ifindex int) error {
-	deadline := time.Now().Add(sendPatience)
+	deadline := time.Now().Add(sendTimeout)
 	s.writer.Lock()
 	defer s.writer.Unlock()
 	control, err := s.mark(b.Envelope, ifindex)

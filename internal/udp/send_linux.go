@@ -1,6 +1,7 @@
 package udp
 
 import (
+	"encoding/binary"
 	"errors"
 	"net"
 	"sync"
@@ -22,7 +23,9 @@ type sendCall struct {
 
 var sendCalls = sync.Pool{New: func() any { return new(sendCall) }}
 
-func (s *socket) sendBatched(b *link.Batch, ifindex int) error {
+func (s *batchSocket) Send(b *link.Batch) error { return s.send(b, s.sendBatched) }
+
+func (s *batchSocket) sendBatched(b *link.Batch, ifindex int) error {
 	c := sendCalls.Get().(*sendCall)
 	defer sendCalls.Put(c)
 	c.name.set(b.Dst, ifindex)
@@ -30,7 +33,9 @@ func (s *socket) sendBatched(b *link.Batch, ifindex int) error {
 	if !b.Counted {
 		return s.transmit(c, b.Buf, b.Size(), 1, control)
 	}
-	err := s.transmit(c, b.Buf, len(b.Buf), b.Len(), appendSegmentSize(control, b.Size()))
+	var size [2]byte
+	binary.NativeEndian.PutUint16(size[:], uint16(b.Size()))
+	err := s.transmit(c, b.Buf, len(b.Buf), b.Len(), appendCmsg(control, cmsgKind{unix.SOL_UDP, unix.UDP_SEGMENT}, size[:]))
 	// A route without GSO gives EIO or EINVAL. So does, on some kernels, a segment
 	// above the MTU or a bad source. Only sending singly tells which it is.
 	if errors.Is(err, unix.EIO) || errors.Is(err, unix.EINVAL) {
@@ -39,63 +44,51 @@ func (s *socket) sendBatched(b *link.Batch, ifindex int) error {
 	return err
 }
 
-// transmit sends buf as messages of size bytes, each of so many datagrams.
-func (s *socket) transmit(c *sendCall, buf []byte, size, datagrams int, control []byte) error {
-	for len(buf) > 0 {
-		n := 0
-		for ; n < len(c.messages) && len(buf) > 0; n++ {
-			end := min(size, len(buf))
-			c.data[n], buf = iovec(buf[:end]), buf[end:]
-			c.messages[n].point(&c.name, &c.data[n], control)
-		}
-		if err := s.sendAll(c.messages[:n], datagrams); err != nil {
-			return err
-		}
-	}
-	return nil
-}
+var errFlooded = errors.New("a flood of ICMP errors keeps the socket from sending")
 
-// sendAll sends messages of so many datagrams each, and waits up to sendPatience in all if the
-// buffer is full.
-func (s *socket) sendAll(messages []mmsghdr, datagrams int) error {
+// transmit sends buf as messages of size bytes, each of so many datagrams. It waits up to
+// sendTimeout in all if the socket's buffer is full.
+func (s *batchSocket) transmit(c *sendCall, buf []byte, size, datagrams int, control []byte) error {
 	const mostFailures = 64
 	var (
 		deadline time.Time
-		failures suspicion
+		failures int
+		seen     uint64 // the count of ICMP errors after the last failure
 	)
-	for len(messages) > 0 {
-		n, errno := s.mmsg(unix.SYS_SENDMMSG, messages, 0)
-		messages = messages[n:]
+	for len(buf) > 0 {
+		n := 0
+		for ; n < len(c.messages) && n*size < len(buf); n++ {
+			c.messages[n].point(&c.name, &c.data[n], buf[n*size:min((n+1)*size, len(buf))], control)
+		}
+		sent, errno := s.mmsg(unix.SYS_SENDMMSG, c.messages[:n], 0)
 		switch {
 		case errno == 0:
-			failures = suspicion{}
+			failures = 0
 		case errno == errClosed:
 			return net.ErrClosed
 		case errno == unix.ENOBUFS: // a loss like any other, which congestion control must see
 			s.queueDrops.Add(uint64(datagrams))
-			messages = messages[1:]
-		case errno != unix.EAGAIN && failures.isOwn(s):
-			return errno
-		case failures.failures > mostFailures:
+			sent = 1
+		case failures > mostFailures:
 			return errFlooded
 		case errno != unix.EAGAIN:
+			// A failure is the send's own if it comes again with no ICMP error in between.
+			_, count := s.readErrors()
+			if failures > 0 && count == seen {
+				return errno
+			}
+			failures, seen = failures+1, count
 		case deadline.IsZero():
-			deadline = time.Now().Add(sendPatience)
+			deadline = time.Now().Add(sendTimeout)
 		case time.Now().After(deadline):
 			return link.ErrSendFull
 		default:
-			s.awaitRoom()
+			_ = s.withFD(func(fd int) error {
+				_, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, int(errorPause.Milliseconds()))
+				return err // the next try tells
+			})
 		}
+		buf = buf[min(sent*size, len(buf)):]
 	}
 	return nil
-}
-
-var errFlooded = errors.New("a flood of ICMP errors keeps the socket from sending")
-
-// awaitRoom waits a moment for the socket's buffer.
-func (s *socket) awaitRoom() {
-	_ = s.withFD(func(fd uintptr) error {
-		_, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, int(errorPause.Milliseconds()))
-		return err // the next try tells
-	})
 }

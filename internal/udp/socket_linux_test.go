@@ -69,16 +69,16 @@ func TestARefusedSegmentedSendCanGoSingly(t *testing.T) {
 	must(t, a.set(unix.SOL_SOCKET, unix.SO_NO_CHECK, 1))
 	b := batch(a.addr, z.addr, 1040, 5000)
 	b.SetICRC(true)
-	wantError(t, "segmented", a.socket.Send(b), link.ErrNoGSO)
+	wantError(t, "segmented", a.outer.Send(b), link.ErrNoGSO)
 	b.SetICRC(false)
-	must(t, a.socket.Send(b))
+	must(t, a.outer.Send(b))
 	z.expect(b)
 }
 
 func TestYieldAlwaysEnds(t *testing.T) {
-	parking := open(t, "127.0.0.1:0", link.Options{}).parking
-	must(t, parking.file.SetReadDeadline(time.Now().Add(patience)))
-	n := testing.AllocsPerRun(1000, func() { must(t, parking.until(unix.EPOLLOUT)) })
+	r := open(t, "127.0.0.1:0", link.Options{}).outer.Receiver().(*batchReader)
+	must(t, r.epoll.SetReadDeadline(time.Now().Add(testTimeout)))
+	n := testing.AllocsPerRun(1000, func() { must(t, r.park(unix.EPOLLOUT)) })
 	if n != 0 && !race.Enabled {
 		t.Errorf("%v allocations a break", n)
 	}
@@ -112,23 +112,17 @@ func TestParseVLANs(t *testing.T) {
 		b := append(native.AppendUint16(native.AppendUint16(nil, uint16(4+len(value))), kind), value...)
 		return append(b, make([]byte, -len(b)&3)...)
 	}
-	message := func(index int32, kind string, id uint16) []byte {
+	parsed := func(index int32, kind string, id uint16) iface {
 		attrs := append(attr(unix.IFLA_IFNAME, []byte("eth0\x00")), attr(unix.IFLA_LINKINFO|unix.NLA_F_NESTED, append(
 			attr(unix.IFLA_INFO_KIND, []byte(kind+"\x00")),
 			attr(unix.IFLA_INFO_DATA, attr(unix.IFLA_VLAN_ID, native.AppendUint16(nil, id)))...))...)
-		b, err := binary.Append(nil, native, struct {
-			unix.NlMsghdr
-			unix.IfInfomsg
-		}{
-			unix.NlMsghdr{Len: uint32(unix.SizeofNlMsghdr + unix.SizeofIfInfomsg + len(attrs)), Type: unix.RTM_NEWLINK},
-			unix.IfInfomsg{Index: index},
-		})
+		header, err := binary.Append(nil, native, unix.IfInfomsg{Index: index})
 		must(t, err)
-		return append(b, attrs...)
+		return parseLink(header, attrs)
 	}
-	got, err := parseLinks(append(message(2, "vxlan", 9), message(3, "vlan", 300)...))
-	if err != nil || len(got) != 2 || got[0].Index != 2 || got[0].vlan != 0 || got[1].Index != 3 || got[1].vlan != 300 {
-		t.Errorf("got %v, %v", got, err)
+	got := []iface{parsed(2, "vxlan", 9), parsed(3, "vlan", 300)}
+	if got[0].Index != 2 || got[0].vlan != 0 || got[1].Index != 3 || got[1].vlan != 300 {
+		t.Errorf("got %v", got)
 	}
 }
 

@@ -3,8 +3,6 @@
 package udp
 
 import (
-	"errors"
-	"fmt"
 	"net/netip"
 	"runtime"
 	"unsafe"
@@ -18,38 +16,18 @@ import (
 // the systems that this file builds for.
 var recvTOS = map[string]int{"darwin": 27, "freebsd": 68}[runtime.GOOS]
 
-func (e *endpoint) configure(askDestination bool) error {
-	var err error
-	if e.is4() {
-		c := ipv4.NewPacketConn(e.conn)
-		_ = c.SetControlMessage(ipv4.FlagTTL, true)
-		if recvTOS != 0 {
-			_ = e.withFD(func(fd uintptr) error { return unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, recvTOS, 1) })
-		}
-		if askDestination {
-			err = c.SetControlMessage(ipv4.FlagDst|ipv4.FlagInterface, true)
-		}
-	} else {
-		c := ipv6.NewPacketConn(e.conn)
+func (s *socket) configure(askDestination bool) error {
+	if !s.is4() {
+		c := ipv6.NewPacketConn(s.conn)
 		_ = c.SetControlMessage(ipv6.FlagTrafficClass|ipv6.FlagHopLimit, true)
-		if askDestination {
-			err = c.SetControlMessage(ipv6.FlagDst|ipv6.FlagInterface, true)
-		}
+		return c.SetControlMessage(ipv6.FlagDst|ipv6.FlagInterface, askDestination)
 	}
-	if err != nil {
-		return fmt.Errorf("ask for destination addresses: %w", err)
+	c := ipv4.NewPacketConn(s.conn)
+	_ = c.SetControlMessage(ipv4.FlagTTL, true)
+	if recvTOS != 0 {
+		_ = s.set(unix.IPPROTO_IP, recvTOS, 1)
 	}
-	return nil
-}
-
-func (e *endpoint) bufferSizes() (receive, send int, err error) {
-	err = e.withFD(func(fd uintptr) error {
-		var receiveErr, sendErr error
-		receive, receiveErr = unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUF)
-		send, sendErr = unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUF)
-		return errors.Join(receiveErr, sendErr)
-	})
-	return receive, send, err
+	return c.SetControlMessage(ipv4.FlagDst|ipv4.FlagInterface, askDestination)
 }
 
 // parseControl merges both families' views: each skips the other's messages.

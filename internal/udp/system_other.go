@@ -15,14 +15,11 @@ import (
 
 // Only Linux has the batched path, polling, drop counts and netlink.
 
-type parking struct{}
+const bufferFactor = 1
 
-func (*parking) close() error                      { return nil }
-func (*socket) enableBatching(link.Options) error  { return nil }
-func (*socket) newBatchReader() link.Poller        { return nil }
-func (*socket) sendBatched(*link.Batch, int) error { return errors.ErrUnsupported }
-func (*endpoint) overflows() uint64                { return 0 }
-func subscribe(func()) (stop func(), err error)    { return nil, errors.ErrUnsupported }
+func batched(s *socket, _ link.Options) (link.Socket, error) { return s, nil }
+func (*socket) overflows() uint64                            { return 0 }
+func subscribe(func()) (stop func(), err error)              { return nil, errors.ErrUnsupported }
 
 func listInterfaces() ([]iface, error) {
 	interfaces, err := net.Interfaces()
@@ -39,8 +36,8 @@ func pathMTU(_ *net.UDPConn, src, _ netip.Addr) (int, error) { return interfaceM
 
 // growBuffers asks for less until it is granted, since these systems refuse a
 // size above their limit.
-func (e *endpoint) growBuffers(size int) {
-	for _, set := range []func(int) error{e.conn.SetReadBuffer, e.conn.SetWriteBuffer} {
+func (s *socket) growBuffers(size int) {
+	for _, set := range []func(int) error{s.conn.SetReadBuffer, s.conn.SetWriteBuffer} {
 		for n := size; set(n) != nil && n > readSize; {
 			n -= n / 8
 		}
@@ -83,27 +80,27 @@ func (s *socket) mark(p link.Envelope, ifindex int) ([]byte, error) {
 	return sourceControl(p.Src.Addr(), ifindex), nil
 }
 
-func (e *endpoint) setHeader(class, hops int) {
+func (s *socket) setHeader(class, hops int) {
 	groupHops := max(hops, 1)
 	if hops == 0 {
 		hops = defaultHopLimit
 	}
-	if e.is4() {
-		c := ipv4.NewPacketConn(e.conn)
+	if s.is4() {
+		c := ipv4.NewPacketConn(s.conn)
 		_, _, _ = c.SetTOS(class), c.SetTTL(hops), c.SetMulticastTTL(groupHops)
 	} else {
-		c := ipv6.NewPacketConn(e.conn)
+		c := ipv6.NewPacketConn(s.conn)
 		_, _, _ = c.SetTrafficClass(class), c.SetHopLimit(hops), c.SetMulticastHopLimit(groupHops)
 	}
 }
 
-func (e *endpoint) setMulticastExit(ifindex int) error {
+func (s *socket) setMulticastExit(ifindex int) error {
 	ifi, err := net.InterfaceByIndex(ifindex)
 	if err != nil {
 		return link.ErrNoSource
 	}
-	if e.is4() {
-		return ipv4.NewPacketConn(e.conn).SetMulticastInterface(ifi)
+	if s.is4() {
+		return ipv4.NewPacketConn(s.conn).SetMulticastInterface(ifi)
 	}
-	return ipv6.NewPacketConn(e.conn).SetMulticastInterface(ifi)
+	return ipv6.NewPacketConn(s.conn).SetMulticastInterface(ifi)
 }

@@ -1,12 +1,26 @@
 package udp
 
 import (
-	"errors"
-	"fmt"
 	"net/netip"
+	"syscall"
 
 	"golang.org/x/sys/windows"
 )
+
+// A handle is a socket as package syscall takes it.
+type handle = syscall.Handle
+
+const (
+	errAddrInUse        = windows.WSAEADDRINUSE
+	errAddrNotAvailable = windows.WSAEADDRNOTAVAIL
+	errMessageSize      = windows.WSAEMSGSIZE
+	errNoBuffers        = windows.WSAENOBUFS
+)
+
+var errsUnreachable = []syscall.Errno{
+	windows.WSAENETUNREACH, windows.WSAEHOSTUNREACH, windows.WSAENETDOWN, windows.WSAEINVAL,
+	windows.ERROR_NETWORK_UNREACHABLE, windows.ERROR_HOST_UNREACHABLE, errAddrNotAvailable,
+}
 
 // From ws2ipdef.h. The first two have the same number in both families.
 const (
@@ -15,31 +29,16 @@ const (
 	optTrafficClass = 39 // IPV6_TCLASS
 )
 
-func (e *endpoint) configure(askDestination bool) error {
+func (s *socket) configure(askDestination bool) error {
 	level, destination := windows.IPPROTO_IP, windows.IP_PKTINFO
-	if !e.is4() {
+	if !s.is4() {
 		level, destination = windows.IPPROTO_IPV6, windows.IPV6_PKTINFO
 	}
-	enable := func(name int) error {
-		return e.withFD(func(fd uintptr) error { return windows.SetsockoptInt(windows.Handle(fd), level, name, 1) })
-	}
-	_, _ = enable(optHopLimit), enable(optReceiveClass) // older versions lack them
+	_, _ = s.set(level, optHopLimit, 1), s.set(level, optReceiveClass, 1) // older versions lack them
 	if askDestination {
-		if err := enable(destination); err != nil {
-			return fmt.Errorf("ask for destination addresses: %w", err)
-		}
+		return s.set(level, destination, 1)
 	}
 	return nil
-}
-
-func (e *endpoint) bufferSizes() (receive, send int, err error) {
-	err = e.withFD(func(fd uintptr) error {
-		var receiveErr, sendErr error
-		receive, receiveErr = windows.GetsockoptInt(windows.Handle(fd), windows.SOL_SOCKET, windows.SO_RCVBUF)
-		send, sendErr = windows.GetsockoptInt(windows.Handle(fd), windows.SOL_SOCKET, windows.SO_SNDBUF)
-		return errors.Join(receiveErr, sendErr)
-	})
-	return receive, send, err
 }
 
 func parseControl(control []byte) (a arrival) {
@@ -47,13 +46,13 @@ func parseControl(control []byte) (a arrival) {
 	for kind, data := range cmsgs(control) {
 		switch kind {
 		case cmsgKind{v4, windows.IP_TOS}, cmsgKind{v6, optTrafficClass}:
-			a.trafficClass = uint8(cmsgInt(data))
+			a.trafficClass = uint8(nativeInt(data))
 		case cmsgKind{v4, windows.IP_TTL}, cmsgKind{v4, optHopLimit}, cmsgKind{v6, optHopLimit}:
-			a.hopLimit = uint8(cmsgInt(data))
+			a.hopLimit = uint8(nativeInt(data))
 		case cmsgKind{v4, windows.IP_PKTINFO}, cmsgKind{v6, windows.IPV6_PKTINFO}:
 			if split := len(data) - 4; split > 0 {
 				a.dst, _ = netip.AddrFromSlice(data[:split])
-				a.ifindex = cmsgInt(data[split:])
+				a.ifindex = nativeInt(data[split:])
 			}
 		}
 	}

@@ -14,7 +14,7 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// A receiving socket accepts any IPv4 ID, so only a capture shows that we seal
+// A receiving socket accepts any IPv4 ID, so only a capture shows that our ICRCs are
 // for the header which the kernel really writes.
 func TestICRCMatchesTheHeaderOnTheWire(t *testing.T) {
 	if !enterTwoSubnets(t) {
@@ -60,7 +60,7 @@ func capture(t *testing.T, name string) (next func() []byte) {
 	t.Cleanup(func() { _ = file.Close() })
 	everything := binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})
 	must(t, unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everything, Ifindex: ifi.Index}))
-	must(t, file.SetReadDeadline(time.Now().Add(patience)))
+	must(t, file.SetReadDeadline(time.Now().Add(testTimeout)))
 	return func() []byte {
 		for frame := make([]byte, readSize); ; {
 			n, err := file.Read(frame)

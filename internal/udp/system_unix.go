@@ -2,7 +2,14 @@
 
 package udp
 
-import "golang.org/x/sys/unix"
+import (
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// A handle is a socket as package syscall takes it.
+type handle = int
 
 const (
 	errAddrInUse        = unix.EADDRINUSE
@@ -13,6 +20,6 @@ const (
 
 // Linux gives EINVAL for a blackhole route and for a loopback source with a
 // remote destination.
-var errsUnreachable = []error{
+var errsUnreachable = []syscall.Errno{
 	unix.ENETUNREACH, unix.EHOSTUNREACH, unix.ENETDOWN, unix.ENODEV, unix.EINVAL, errAddrNotAvailable,
 }
