@@ -58,7 +58,7 @@ func (d *Device) buildConn(asked ConnConfig) (*Conn, error) {
 	c := &Conn{dev: d, cfg: cfg, recvTurn: make(chan struct{}, 1)}
 	c.messages.slotSize, c.messages.account.Configured = cfg.MaxMessage, asked.RecvDepth != 0 || cfg.MaxMessage > defaultMaxMessage
 	c.end, err = d.conns().NewEndpoint(conn.Config{
-		PD: cfg.PD, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth, CQSize: cfg.RecvDepth, PeerTimeout: cfg.PeerTimeout, Attr: cfg.Attr,
+		PD: cfg.PD, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth, PeerTimeout: cfg.PeerTimeout, Attr: cfg.Attr,
 		Store: &c.messages, Size: cfg.RecvDepth * cfg.MaxMessage, Access: mr.LocalWrite,
 	})
 	if err != nil {

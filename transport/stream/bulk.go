@@ -35,7 +35,6 @@ type bulkSender struct {
 	unposted     int // the part of those that is in no frame yet
 
 	headers [sendDepth][framing.RecordLen]byte // of the frames that are outstanding
-	framed  uint
 }
 
 // schedule gives c a turn, if it has a use for one.
@@ -58,7 +57,7 @@ func (t *trunk) frameBulk() {
 		turn = min(turn, room/turnShare)
 	}
 	served := 0
-	for ; served < len(t.turns) && t.bulk.frames < maxFrames && t.bulk.unacked() < room; served++ {
+	for ; served < len(t.turns) && t.bulk.outstanding() < maxFrames && t.bulk.unacked() < room; served++ {
 		c := t.turns[served]
 		if c.scheduled = false; t.takeTurn(c, turn) {
 			t.schedule(c)
@@ -78,8 +77,7 @@ func (t *trunk) takeTurn(c *Conn, n int) bool {
 	if n == 0 {
 		return false
 	}
-	l, header := &t.bulk, &t.headers[t.framed%sendDepth]
-	t.framed++
+	l, header := &t.bulk, &t.headers[t.bulk.frames%sendDepth]
 	from := len(l.sgl)
 	l.sgl, n = c.queue.Gather(append(l.sgl, mr.Bytes(header[:])), l.maxSGE-1, inFlight, n)
 	framing.Record{

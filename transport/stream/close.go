@@ -58,11 +58,11 @@ func (c *Conn) Close() error {
 	flushed := end.Flush()
 	switch {
 	case !first:
-		if !c.opts.backgroundClose {
+		if !c.cfg.BackgroundClose {
 			conn.AwaitWhileMoving(flushed, end.Progress) // its caller may be about to exit
 		}
 		return c.wrap("close", net.ErrClosed)
-	case c.opts.backgroundClose:
+	case c.cfg.BackgroundClose:
 		go conn.Deliver(end) //nolint:errcheck // only a shutdown can still report it
 		return nil
 	}
@@ -103,7 +103,6 @@ func (c closer) Flush() <-chan struct{} {
 	defer c.trunk.mu.Unlock()
 	if !c.closing {
 		c.closing, c.flushed = true, make(chan struct{})
-		c.trunk.watchers++
 		if c.sendEnd(framing.Close); c.failure != nil {
 			c.endFlush()
 		}
@@ -173,7 +172,9 @@ func (c *Conn) sendEnd(kind framing.Kind) {
 	}
 	t.send(framing.Record{Kind: kind, Stream: c.id, A: uint32(c.written), B: c.in.received()})
 	t.expect(c, 0)
-	c.ends++
+	if c.ends++; c.closing {
+		t.urgent = t.queueEnd()
+	}
 	t.schedule(c) // data no longer waits to fill a frame
 	t.advanceSoon()
 }
@@ -183,7 +184,6 @@ func (c *Conn) isFlushed() bool { return c.closing && c.ends == 0 && c.delivered
 func (c *Conn) endFlush() {
 	if c.closing && !conn.IsClosed(c.flushed) {
 		close(c.flushed)
-		c.trunk.watchers--
 	}
 }
 

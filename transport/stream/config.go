@@ -39,10 +39,14 @@ type Config struct {
 	Attr qp.Attr
 }
 
-func (cfg Config) window() int { return cmp.Or(cfg.Window, defaultWindow) }
+func (cfg *Config) window() int { return cmp.Or(cfg.Window, defaultWindow) }
+
+// isFixed reports whether the user has chosen the window. It then never grows, and the device's
+// default limit on unread data does not apply.
+func (cfg *Config) isFixed() bool { return cfg.Window != 0 }
 
 // check says why cfg cannot be used on dev.
-func (cfg Config) check(dev *transport.Device) error {
+func (cfg *Config) check(dev *transport.Device) error {
 	if dev == nil {
 		return errors.New("the device is nil")
 	}
@@ -52,18 +56,11 @@ func (cfg Config) check(dev *transport.Device) error {
 	return cmp.Or(conn.CheckPeerTimeout(cfg.PeerTimeout), checkLimits(dev.Info().Limits))
 }
 
-// options are the part of a Config that each stream has for itself.
-type options struct {
-	window          int
-	fixed           bool // the user has chosen the window, so it never grows and the default limit does not apply
-	backgroundClose bool
-}
-
 // trunkSettings is the part of a Config that all streams on a trunk have in common. It is a string
 // so that it can be compared, and does not change with what the Config points to.
 type trunkSettings string
 
-func (cfg Config) trunkSettings() trunkSettings {
+func (cfg *Config) trunkSettings() trunkSettings {
 	if cfg.PeerTimeout == nil && reflect.ValueOf(cfg.Attr).IsZero() {
 		return ""
 	}

@@ -29,8 +29,8 @@ var ErrProtocol = framing.ErrProtocol
 type Conn struct {
 	trunk    *trunk
 	id       framing.StreamID
-	addrs            // final once the stream is open
-	opts     options // likewise
+	addrs           // final once the stream is open
+	cfg      Config // likewise
 	in       reassembler
 	out      gate
 	shutdown conn.Hook
@@ -40,7 +40,7 @@ type Conn struct {
 	sender
 	receiver
 	ending
-	answered  chan struct{} // while the client waits for the server's answer
+	answered  func() // ends the client's wait for the server's answer, while that lasts
 	open      bool
 	withdrawn bool
 	failure   error // why the trunk has forgotten it, if so

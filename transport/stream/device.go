@@ -19,7 +19,7 @@ type device struct {
 	ports ports.Table
 
 	mu        sync.Mutex // is taken before a trunk's
-	listeners map[uint16][]*listener
+	listeners []*listener
 	trunks    map[trunkKey]*trunkSet
 	attempts  map[attemptKey]*attempt
 }
@@ -27,9 +27,7 @@ type device struct {
 func deviceOf(dev *transport.Device) *device {
 	shared := conn.Reveal(dev)
 	shared.StreamsOnce.Do(func() {
-		shared.Streams = &device{
-			Device: shared, listeners: make(map[uint16][]*listener), trunks: make(map[trunkKey]*trunkSet), attempts: make(map[attemptKey]*attempt),
-		}
+		shared.Streams = &device{Device: shared, trunks: make(map[trunkKey]*trunkSet), attempts: make(map[attemptKey]*attempt)}
 	})
 	return shared.Streams.(*device)
 }
@@ -115,8 +113,8 @@ func without[T comparable](list []T, gone T) []T {
 func (d *device) listenerFor(c *Conn, settings trunkSettings) *listener {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for _, l := range d.listeners[c.local.Port] {
-		if l.settings == settings && l.takes(c) {
+	for _, l := range d.listeners {
+		if l.requests.Addr().Port == c.local.Port && l.settings == settings && l.takes(c) {
 			return l
 		}
 	}

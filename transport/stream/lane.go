@@ -3,6 +3,7 @@ package stream
 import (
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
@@ -25,8 +26,7 @@ func checkLimits(limits transport.Limits) error {
 		name      string
 		has, need int
 	}{
-		{"QPs", limits.QPs, lanes}, {"Regions", limits.Regions, lanes}, {"SGEs", limits.SGEs, buffers},
-		{"QueueDepth", limits.QueueDepth, sendDepth}, {"CQSize", limits.CQSize, sendDepth},
+		{"QPs", limits.QPs, lanes}, {"Regions", limits.Regions, lanes}, {"SGEs", limits.SGEs, buffers}, {"QueueDepth", limits.QueueDepth, sendDepth},
 	} {
 		if l.has < l.need {
 			return fmt.Errorf("%w: Limits.%s is %d, but streams need %d", transport.ErrLimit, l.name, l.has, l.need)
@@ -42,7 +42,10 @@ type lane struct {
 	remote mr.Remote // what we write to
 	maxSGE int
 
-	frames        int    // that are ready or outstanding
+	// The queue pair's steps count what the peer has acknowledged, without the trunk's lock.
+	sentFrames, sentBytes atomic.Uint64
+
+	frames        uint64 // so far
 	acked, framed uint64 // positions in the lane
 	receipts      []receipt
 
@@ -60,15 +63,23 @@ type receipt struct {
 
 // init makes the lane's queue pair, and the region that the peer writes to.
 func (l *lane) init(t *trunk, cfg conn.Config) (err error) {
-	cfg.SendDepth, cfg.RecvDepth, cfg.CQSize = sendDepth, 1, sendDepth
+	cfg.SendDepth, cfg.RecvDepth = sendDepth, 1
 	cfg.Store, cfg.Size, cfg.Access = &parser{trunk: t}, framing.MaxFrame, mr.LocalWrite|mr.RemoteWrite
-	if l.Endpoint, err = t.dev.NewEndpoint(cfg); err == nil {
-		l.maxSGE = l.QP.Query().Config.MaxSGE
+	if l.Endpoint, err = t.dev.NewEndpoint(cfg); err != nil {
+		return err
 	}
-	return err
+	l.maxSGE = l.QP.Query().Config.MaxSGE
+	l.OnSent(func(frames, bytes int) {
+		l.sentFrames.Add(uint64(frames))
+		l.sentBytes.Add(uint64(bytes))
+		t.onSent()
+	})
+	return nil
 }
 
-func (l *lane) unacked() int { return int(l.framed - l.acked) }
+// outstanding returns how many frames are ready or on their way, and unacked how many bytes.
+func (l *lane) outstanding() int { return int(l.frames - l.sentFrames.Load()) }
+func (l *lane) unacked() int     { return int(l.framed - l.acked) }
 
 // addFrame makes a frame of the n bytes that l.sgl has from some index on.
 func (l *lane) addFrame(from, n int) {
@@ -89,22 +100,12 @@ func (l *lane) post() {
 	l.ready, l.sgl = l.ready[:0], l.sgl[:0]
 }
 
-// reap takes the lane's completions, calls settle for each receipt that is then due, and
-// returns how many bytes were acknowledged.
-func (l *lane) reap(done []qp.Completion, settle func(c *Conn, bytes int)) (acked int) {
-	for n := len(done); l.frames > 0 && n == len(done); l.frames -= n {
-		n, _ = l.CQ.Poll(done) // a queue ends only after its trunk
-		for i := range done[:n] {
-			if done[i].Err == nil { // the end of the trunk follows a failure
-				acked += done[i].Len
-			}
-		}
-	}
-	l.acked += uint64(acked)
-	due := 0
-	for ; due < len(l.receipts) && l.receipts[due].end <= l.acked; due++ {
+// reap calls settle for each receipt that has come due, and returns how many more bytes are acknowledged.
+func (l *lane) reap(settle func(c *Conn, bytes int)) int {
+	before, due := l.acked, 0
+	for l.acked = l.sentBytes.Load(); due < len(l.receipts) && l.receipts[due].end <= l.acked; due++ {
 		settle(l.receipts[due].stream, l.receipts[due].bytes)
 	}
 	l.receipts = slices.Delete(l.receipts, 0, due)
-	return acked
+	return int(l.acked - before)
 }

@@ -70,8 +70,7 @@ func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Lis
 	l.dev, l.queue = deviceOf(dev), conn.NewAcceptQueue(cfg.Backlog, l.requests.Done(), (*Conn).release)
 	l.dev.mu.Lock()
 	defer l.dev.mu.Unlock()
-	port := l.requests.Addr().Port
-	l.dev.listeners[port] = append(l.dev.listeners[port], l)
+	l.dev.listeners = append(l.dev.listeners, l)
 	go func() {
 		conn.Answer(context.Background(), l.queue, l.requests.Request, l.handshake)
 		_ = l.Close() // it may be the device that has closed
@@ -195,10 +194,7 @@ func (l *listener) Close() error {
 	l.queue.Close()
 	l.dev.mu.Lock()
 	defer l.dev.mu.Unlock()
-	port := l.requests.Addr().Port
-	if l.dev.listeners[port] = without(l.dev.listeners[port], l); len(l.dev.listeners[port]) == 0 {
-		delete(l.dev.listeners, port)
-	}
+	l.dev.listeners = without(l.dev.listeners, l)
 	return err
 }
 

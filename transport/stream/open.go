@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/cm"
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/internal/conn"
@@ -16,8 +17,8 @@ import (
 // This file is how a stream begins on a trunk that exists.
 
 const (
-	// A trunk on which nothing at all arrives for this long, and four round trips, may lead to
-	// a peer that has restarted. Only the connection manager would reach its new instance.
+	// A trunk whose peer takes nothing for this long, and a few round trips, may lead to
+	// one that has restarted. Only the connection manager would reach its new instance.
 	silenceTimeout = 100 * time.Millisecond
 
 	// backlogTimeout is how long a dial waits on a trunk for a place in the backlog.
@@ -42,9 +43,8 @@ func (t *trunk) dial(ctx context.Context, port uint16, cfg Config) (*Conn, error
 	}
 	c := t.newStream(addrs)
 	c.configure(cfg)
-	c.answered = make(chan struct{})
 	c.sendTerms(framing.Open, framing.Ports(port, c.local.Port))
-	if err := t.awaitAnswer(ctx, c.answered); !c.open {
+	if err := c.awaitAnswer(ctx); !c.open {
 		c.failIf(err)
 		t.dev.ports.Release(c.ports)
 		return nil, err
@@ -54,35 +54,34 @@ func (t *trunk) dial(ctx context.Context, port uint16, cfg Config) (*Conn, error
 
 // awaitAnswer sends the request that was queued last, and releases the lock until that is answered.
 // It returns the error for the case that the stream is not open by then.
-func (t *trunk) awaitAnswer(ctx context.Context, answered <-chan struct{}) error {
-	request, timeout := t.queueEnd(), silenceTimeout+4*t.path.View().RTT
+func (c *Conn) awaitAnswer(ctx context.Context) error {
+	t, request := c.trunk, c.trunk.queueEnd()
+	arrived := func() bool { return t.quick.sentBytes.Load() >= request }
+	waiting, stop := context.WithTimeout(ctx, backlogTimeout)
+	defer stop()
+	c.answered = stop
 	t.advanceSoon()
-	for waited := time.Duration(0); waited < backlogTimeout; waited += timeout {
-		t.mu.Unlock()
-		heard := t.quick.QP.Stats().PacketsReceived
-		select {
-		case <-answered:
-		case <-ctx.Done():
-		case <-time.After(timeout):
+	t.mu.Unlock()
+	moving := conn.AwaitWhileMoving(waiting.Done(), func() engine.Progress {
+		if arrived() {
+			return engine.Progress{Overdue: backlogTimeout}
 		}
-		t.mu.Lock()
-		if conn.IsClosed(answered) {
-			break
-		}
-		t.advance()
-		switch arrived, err := t.quick.acked >= request, ctx.Err(); {
-		case errors.Is(err, context.Canceled):
-			return err
-		case err != nil && arrived: // these two are in the words of the connection manager
-			return fmt.Errorf("%w (%w)", err, cm.ErrBusy)
-		case err != nil:
-			return fmt.Errorf("%w: %w (%w)", transport.ErrUnreachable, err, cm.ErrSilent)
-		case !arrived && t.quick.QP.Stats().PacketsReceived == heard:
-			t.retired = true
-			return errElsewhere
-		}
+		p := t.quick.Progress()
+		p.Overdue += silenceTimeout
+		return p
+	})
+	t.mu.Lock()
+	switch err := ctx.Err(); {
+	case err == nil:
+		t.retired = t.retired || !moving
+		return errElsewhere
+	case !errors.Is(err, context.DeadlineExceeded):
+		return err
+	case arrived(): // these two are in the words of the connection manager
+		return fmt.Errorf("%w (%w)", err, cm.ErrBusy)
+	default:
+		return fmt.Errorf("%w: %w (%w)", transport.ErrUnreachable, err, cm.ErrSilent)
 	}
-	return errElsewhere
 }
 
 // receiveAnswer takes the server's Accept or Refer.
@@ -105,7 +104,7 @@ func (c *Conn) receiveAnswer(r framing.Record) error {
 
 func (c *Conn) endDial() {
 	if c.answered != nil {
-		close(c.answered)
+		c.answered()
 		c.answered = nil
 	}
 }

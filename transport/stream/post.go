@@ -2,7 +2,7 @@ package stream
 
 import "github.com/goroce/roce/transport/internal/conn"
 
-// This file is when frames are posted and reaped. All here runs with the trunk's lock held.
+// This file is when frames are posted and reaped. All but onSent runs with the trunk's lock held.
 
 const (
 	// With busyFrames outstanding, writes come faster than they can travel singly.
@@ -15,7 +15,7 @@ const (
 // advanceSoon is advance, unless other writes are likely to follow at once. Then they all
 // share a send, which serve makes when the goroutines that can run now have had their turn.
 func (t *trunk) advanceSoon() {
-	if t.unframed() < worthASend && (t.woken.Load() > 0 || t.quick.frames >= busyFrames) {
+	if t.unframed() < worthASend && (t.woken.Load() > 0 || t.quick.outstanding() >= busyFrames) {
 		t.wakeServe()
 	} else {
 		t.advance()
@@ -40,51 +40,31 @@ func (t *trunk) advance() {
 		t.mu.Lock()
 		t.posting = false
 	}
-	if t.err == nil && (t.watch() || t.postAgain) {
+	if t.postAgain {
 		t.wakeServe()
 	}
 }
 
-// watch sees to it that the frames will be reaped, and reports whether some just were. While
-// nothing hangs on them the next write does that, so a ping-pong wakes nobody.
-func (t *trunk) watch() (reaped bool) {
-	quick := t.quick.frames > 0 && (t.watchers > 0 || t.quick.frames == maxFrames)
-	bulk := t.bulk.frames > 0 && (t.watchers > 0 || t.unposted > 0)
-	if quick {
-		t.quick.CQ.Arm()
+// onSent runs within the step that has taken an acknowledgement, and so does not wait for the lock.
+// It wakes serve only if there is more to post, so a ping-pong wakes nobody.
+func (t *trunk) onSent() {
+	if t.copying.Load() {
+		return
 	}
-	if bulk {
-		t.bulk.CQ.Arm()
+	if !t.mu.TryLock() {
+		t.wakeServe()
+		return
 	}
-	if !t.reaperSet && t.quick.frames+t.bulk.frames > 0 {
-		t.reaperSet = true
-		t.reaper.Reset(reapDelay)
-	}
-	return (quick || bulk) && t.reap()
-}
-
-func (t *trunk) onReaper() {
-	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.reaperSet = false
-	t.advance()
+	if t.reap(); len(t.turns)+t.unframed() > 0 {
+		t.wakeServe()
+	}
 }
 
-// reap frees what has been acknowledged, and reports whether there was any.
-func (t *trunk) reap() bool {
-	quick := t.quick.reap(t.done[:], (*Conn).settleQuick)
-	if quick > 0 {
-		t.queue.Discard(quick)
+// reap frees what has been acknowledged.
+func (t *trunk) reap() {
+	if acked := t.quick.reap((*Conn).settleQuick); acked > 0 {
+		t.queue.Discard(acked)
 	}
-	return quick+t.bulk.reap(t.done[:], (*Conn).settleBulk) > 0
-}
-
-// dropFrames frees what the lanes were sending, once their queue pairs are gone.
-func (t *trunk) dropFrames() {
-	for _, r := range t.bulk.receipts {
-		r.stream.settleBulk(r.bytes)
-	}
-	t.queue.Discard(t.queue.Len())
-	t.quick.frames, t.bulk.frames = 0, 0
-	t.quick.receipts, t.bulk.receipts, t.turns, t.starved = nil, nil, nil, nil
+	t.bulk.reap((*Conn).settleBulk)
 }

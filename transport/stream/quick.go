@@ -22,14 +22,13 @@ const (
 
 // A quickSender has the quick lane's data, from its first unacknowledged byte.
 type quickSender struct {
-	queue     conn.Pages
-	reaperSet bool
+	queue  conn.Pages
+	urgent uint64 // a call waits for the lane to be acknowledged up to here
 
 	answers   int    // since the queue ended at answersAt
 	answersAt uint64 // a position in the lane
 
 	header [framing.RecordLen]byte
-	done   [16]qp.Completion
 }
 
 // zeros is padding.
@@ -78,16 +77,16 @@ func (t *trunk) noteRequest() error {
 func (t *trunk) frameQuick() {
 	l, size := &t.quick, framing.MaxFrame
 	n := t.unframed()
-	if pieces := (n + t.info.MTU - 1) / t.info.MTU; pieces > 1 && pieces <= maxPieces && l.frames+pieces <= maxFrames/2 {
+	if pieces := (n + t.info.MTU - 1) / t.info.MTU; pieces > 1 && pieces <= maxPieces && l.outstanding()+pieces <= maxFrames/2 {
 		size = ((n+pieces-1)/pieces + 3) &^ 3
 		t.pad(pieces*size - n)
 	}
-	for t.unframed() > 0 && l.frames < maxFrames {
+	for t.unframed() > 0 && l.outstanding() < maxFrames {
 		from := len(l.sgl)
 		l.sgl, n = t.queue.Gather(l.sgl, l.maxSGE, l.unacked(), min(size, t.unframed()))
 		l.addFrame(from, n)
 	}
-	if len(l.ready) > 0 && t.watchers > 0 {
+	if len(l.ready) > 0 && t.urgent > l.acked {
 		l.ready[len(l.ready)-1].Flags |= qp.Solicited // which has the ACK sent at once
 	}
 }

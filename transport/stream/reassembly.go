@@ -68,7 +68,7 @@ func (r *reassembler) placeEarly() {
 		r.unread.Put(part)
 	}
 	r.placed = r.earlyEnd()
-	r.early.Discard(r.early.Len())
+	r.early.Truncate(0)
 }
 
 // end notes the length of the stream, and reports whether all of it has come.
@@ -157,5 +157,5 @@ func (r *reassembler) discard() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.unread.Discard()
-	r.early.Discard(r.early.Len())
+	r.early.Truncate(0)
 }

@@ -31,13 +31,12 @@ type receiver struct {
 }
 
 func (c *Conn) configure(cfg Config) {
-	c.opts = options{window: cfg.window(), fixed: cfg.Window != 0, backgroundClose: cfg.BackgroundClose}
-	c.window, c.in.account.Configured = c.opts.window, c.opts.fixed
+	c.cfg, c.window, c.in.account.Configured = cfg, cfg.window(), cfg.isFixed()
 	c.in.account.Open(c.trunk.dev.Engine)
 }
 
 func (c *Conn) terms() framing.Terms {
-	return framing.Terms{Window: c.opts.window, Assured: c.opts.fixed && !c.trunk.dev.Engine.UnreadLimitIsSet}
+	return framing.Terms{Window: c.cfg.window(), Assured: c.cfg.isFixed() && !c.trunk.dev.Engine.UnreadLimitIsSet}
 }
 
 // admit checks a record of data against the stream's credit, and returns its offset.
@@ -71,7 +70,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 
 // mostOwed is never more than the assured part of the window, or a sender without an
 // allowance would wait for ever.
-func (c *Conn) mostOwed() int64 { return int64(min(c.opts.window/aloneShare, framing.AssuredBytes)) }
+func (c *Conn) mostOwed() int64 { return int64(min(c.cfg.window()/aloneShare, framing.AssuredBytes)) }
 
 // creditAlong adds credit to a write, which spares it a send of its own later.
 func (c *Conn) creditAlong() {
@@ -91,7 +90,7 @@ func (c *Conn) sendCredit() {
 // how much it has grown. It never shrinks, since only the data that waits takes memory.
 func (c *Conn) grow() int {
 	trip, elapsed := c.trunk.path.View().LeastRTT, time.Since(c.since)
-	if c.opts.fixed || elapsed < trip || trip == 0 {
+	if c.cfg.isFixed() || elapsed < trip || trip == 0 {
 		return 0
 	}
 	perTrip := float64(c.reported-c.reportedSince) * float64(trip) / float64(elapsed)

@@ -42,7 +42,6 @@ type sender struct {
 
 	scheduled, starved bool
 	sleeping           bool // Write has found no room
-	watching           bool // and an acknowledgement would make some
 }
 
 func (c *Conn) setPeerTerms(peer framing.Terms) {
@@ -63,9 +62,6 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 	defer c.out.leave()
 	for {
 		if err := c.out.err(); err != nil {
-			c.trunk.mu.Lock()
-			defer c.trunk.mu.Unlock()
-			c.setWatching(false)
 			return n, c.wrap("write", err)
 		}
 		taken, err := c.put(p[n:])
@@ -84,10 +80,6 @@ func (c *Conn) put(p []byte) (n int, err error) {
 	t := c.trunk
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	c.setWatching(false)
-	if t.reap() && len(t.turns)+t.unframed() > 0 {
-		t.wakeServe() // others were waiting for that, and the completion will not tell serve
-	}
 	switch {
 	case c.writeClosed:
 		return 0, cmp.Or(c.out.err(), errWriteClosed) // Close may have just done both
@@ -96,8 +88,9 @@ func (c *Conn) put(p []byte) (n int, err error) {
 	}
 	switch n = min(len(p), c.credit(), c.space(), maxCopy); {
 	case n <= 0:
-		c.sleeping = true
-		c.setWatching(c.credit() > 0)
+		if c.sleeping = true; c.credit() > 0 {
+			t.urgent = t.queueEnd()
+		}
 		t.advance()
 		return 0, nil
 	case c.isQuick(len(p)):
@@ -116,8 +109,8 @@ func (c *Conn) credit() int { return c.peerWindow - int(c.written-c.credited) }
 
 // space returns how much more may wait to be acknowledged.
 func (c *Conn) space() int {
-	space := c.opts.window - c.onQuick - c.queue.Len()
-	if c.opts.fixed {
+	space := c.cfg.window() - c.onQuick - c.queue.Len()
+	if c.cfg.isFixed() {
 		return space
 	}
 	return max(space, c.trunk.mostBuffered-c.trunk.buffered)
@@ -145,13 +138,15 @@ func (c *Conn) putQuick(p []byte) error {
 
 func (c *Conn) putBulk(p []byte) error {
 	t := c.trunk
+	defer t.advance()
+	t.copying.Store(true)
+	defer t.copying.Store(false)
 	if err := c.queue.Append(p); err != nil {
 		return err
 	}
 	c.written += uint64(len(p))
 	c.unposted, t.unposted, t.buffered = c.unposted+len(p), t.unposted+len(p), t.buffered+len(p)
 	t.schedule(c)
-	t.advance()
 	return nil
 }
 
@@ -189,11 +184,10 @@ func (c *Conn) settleBulk(bytes int) {
 }
 
 func (c *Conn) settle() {
-	c.feedWriter()
-	if c.closing {
-		c.settledAt = time.Now()
+	if c.feedWriter(); !c.closing {
+		return
 	}
-	if c.isFlushed() {
+	if c.settledAt = time.Now(); c.isFlushed() {
 		c.endFlush()
 	}
 }
@@ -217,23 +211,8 @@ func (c *Conn) dropUnposted() {
 }
 
 func (c *Conn) feedWriter() {
-	switch {
-	case !c.sleeping:
-	case c.failure != nil || min(c.credit(), c.space()) > 0:
+	if c.sleeping && (c.failure != nil || min(c.credit(), c.space()) > 0) {
 		c.sleeping = false
-		c.setWatching(false)
 		c.out.wake()
-	default:
-		c.setWatching(c.credit() > 0)
 	}
-}
-
-func (c *Conn) setWatching(watching bool) {
-	switch {
-	case watching && !c.watching:
-		c.trunk.watchers++
-	case !watching && c.watching:
-		c.trunk.watchers--
-	}
-	c.watching = watching
 }

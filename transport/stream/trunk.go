@@ -23,9 +23,6 @@ const (
 	// ends it, so that no dial crosses the end. The server's time is for a client that is gone.
 	clientLinger = 500 * time.Millisecond
 	serverLinger = time.Minute
-
-	// reapDelay is how long an idle trunk may keep the pages of its last writes.
-	reapDelay = 100 * time.Millisecond
 )
 
 // A trunk carries the streams that one device has dialled to another. It has two queue pairs: the
@@ -40,6 +37,7 @@ type trunk struct {
 	accept      func(*Conn)   // is shown each stream that the client opens; nil at the client
 	wakeup      chan struct{} // has serve post what is waiting
 	woken       atomic.Int32  // calls of Read that have data, and have not run yet
+	copying     atomic.Bool   // a Write holds the lock for long, and will call advance afterwards
 
 	// These are set before the quick lane connects.
 	info  transport.ConnInfo
@@ -57,11 +55,10 @@ type trunk struct {
 	err     error // why it has ended, or is about to
 
 	posting, postAgain bool // a goroutine is posting, and another has left it more
-	watchers           int  // calls that wait for an acknowledgement
 	quickSender
 	bulkSender
 	allowance
-	reaper, idler *time.Timer
+	idler *time.Timer
 }
 
 // newTrunk makes a trunk, and returns its first stream. The handshake must follow.
@@ -74,7 +71,7 @@ func (d *device) newTrunk(cfg Config) (*Conn, error) {
 		t.quick.Destroy()
 		return nil, fmt.Errorf("streams need two queue pairs for each peer: %w", err)
 	}
-	t.reaper, t.idler, t.timer = stoppedTimer(t.onReaper), stoppedTimer(t.onIdle), stoppedTimer(t.onAllowanceTimer)
+	t.idler, t.timer = stoppedTimer(t.onIdle), stoppedTimer(t.onAllowanceTimer)
 	first := t.newStream(addrs{})
 	first.configure(cfg)
 	return first, nil
@@ -153,8 +150,6 @@ func (t *trunk) serve() {
 		select {
 		case <-t.wakeup:
 			runtime.Gosched() // so that all who can run now add their writes first
-		case <-t.quick.CQ.Notify():
-		case <-t.bulk.CQ.Notify():
 		case <-bulkFailed:
 			t.quick.QP.Fail(t.bulk.QP.Err())
 			bulkFailed = nil
@@ -181,9 +176,12 @@ func (t *trunk) free(cause error) {
 	for _, c := range t.streams {
 		c.stop(t.err)
 	}
-	t.dropFrames()
+	for _, r := range t.bulk.receipts {
+		r.stream.queue.Truncate(0)
+	}
+	t.queue.Truncate(0)
+	t.quick.receipts, t.bulk.receipts, t.turns, t.starved = nil, nil, nil, nil
 	t.endAllowance()
-	t.reaper.Stop()
 	t.idler.Stop()
 }
 

@@ -28,10 +28,10 @@ func CheckPeerTimeout(d *time.Duration) error {
 
 // A Config describes an [Endpoint].
 type Config struct {
-	PD                           *mr.PD // nil for one of its own
-	SendDepth, RecvDepth, CQSize int
-	PeerTimeout                  *time.Duration
-	Attr                         qp.Attr
+	PD                   *mr.PD // nil for one of its own
+	SendDepth, RecvDepth int
+	PeerTimeout          *time.Duration
+	Attr                 qp.Attr
 
 	// The memory that the peer's data goes to.
 	Store  mr.Store
@@ -44,7 +44,7 @@ type Endpoint struct {
 	engine.Owner
 
 	PD     *mr.PD
-	CQ     *qp.CQ
+	CQ     *qp.CQ // has room only for the receives
 	QP     *qp.QP
 	Region *mr.Region
 	Attr   qp.Attr // to connect with
@@ -77,7 +77,7 @@ func (e *Endpoint) build(d *Device, cfg Config) (err error) {
 	if e.Region, err = e.PD.RegisterStore(cfg.Store, cfg.Size, mr.Config{Access: cfg.Access}); err != nil {
 		return err
 	}
-	if e.CQ, err = qp.NewCQ(d.Engine, d.Emit, cfg.CQSize); err != nil {
+	if e.CQ, err = qp.NewCQ(d.Engine, d.Emit, cfg.RecvDepth); err != nil {
 		return err
 	}
 	if e.QP, err = qp.New(d.Engine, d.Emit, e.PD, qp.Config{SendCQ: e.CQ, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth}); err != nil {

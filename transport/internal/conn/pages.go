@@ -33,18 +33,14 @@ type Pages struct {
 func (q *Pages) Len() int { return q.length }
 
 // Append adds a copy of the parts to the end. If one has a memory fault, it adds nothing.
-func (q *Pages) Append(parts ...[]byte) error {
-	end, err := q.fill(q.start+q.length, parts)
-	if err != nil {
-		q.Discard(0) // which frees the pages of a queue that is still empty
-		return err
-	}
-	q.length = end - q.start
-	return nil
-}
-
-func (q *Pages) fill(at int, parts [][]byte) (end int, err error) {
+func (q *Pages) Append(parts ...[]byte) (err error) {
+	defer func() {
+		if err != nil {
+			q.Truncate(q.length) // which frees the pages that were taken in vain
+		}
+	}()
 	defer memfault.Catch(&err, memfault.Arm())
+	at := q.start + q.length
 	for _, p := range parts {
 		for len(p) > 0 {
 			if at/pageSize == len(q.pages) {
@@ -55,7 +51,8 @@ func (q *Pages) fill(at int, parts [][]byte) (end int, err error) {
 			p, at = p[n:], at+n
 		}
 	}
-	return at, nil
+	q.length = at - q.start
+	return nil
 }
 
 // Gather appends the memory of the n bytes at offset to sgl, as far as they fit in so many
@@ -95,28 +92,28 @@ func (q *Pages) copyTo(p []byte, offset int) (n int) {
 // Discard drops the oldest n bytes, which must all be queued.
 func (q *Pages) Discard(n int) {
 	q.start, q.length = q.start+n, q.length-n
-	spent := q.start / pageSize
-	q.start %= pageSize
 	if q.length == 0 {
-		spent, q.start = len(q.pages), 0
+		q.Truncate(0)
+		return
 	}
-	for _, p := range q.pages[:spent] {
-		pool.Put(p)
-	}
-	q.pages = slices.Delete(q.pages, 0, spent)
-	q.charge(-spent)
+	q.free(0, q.start/pageSize)
+	q.start %= pageSize
 }
 
 // Truncate keeps only the oldest n bytes.
 func (q *Pages) Truncate(n int) {
-	q.length = n
-	kept := min(len(q.pages), (q.start+n+pageSize-1)/pageSize)
-	for _, p := range q.pages[kept:] {
+	if q.length = n; n == 0 {
+		q.start = 0
+	}
+	q.free((q.start+n+pageSize-1)/pageSize, len(q.pages))
+}
+
+func (q *Pages) free(from, to int) {
+	for _, p := range q.pages[from:to] {
 		pool.Put(p)
 	}
-	q.charge(kept - len(q.pages))
-	q.pages = slices.Delete(q.pages, kept, len(q.pages))
-	q.Discard(0) // which frees the last page of a queue that is now empty
+	q.pages = slices.Delete(q.pages, from, to)
+	q.charge(from - to)
 }
 
 func (q *Pages) charge(pages int) {

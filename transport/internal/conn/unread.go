@@ -77,4 +77,4 @@ func (u *Unread) Take(p []byte) (_ int, err error) {
 }
 
 // Discard frees the pages. The reader keeps what is in its buffer.
-func (u *Unread) Discard() { u.pages.Discard(u.pages.Len()) }
+func (u *Unread) Discard() { u.pages.Truncate(0) }
