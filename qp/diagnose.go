@@ -15,9 +15,8 @@ const surelyFits = 1024
 type evidence struct {
 	heard    bool          // an acceptable packet has come from the peer
 	stranger link.Envelope // of the latest packet with the wrong addresses
-	pin      link.Pin
-	badICRCs uint64 // the count before this connection
-	largest  int    // payload that is known to have crossed the path
+	badICRCs uint64        // the count before this connection
+	largest  int           // payload that is known to have crossed the path
 
 	answered    bool // a response has come while unacked was answeredAt
 	answeredAt  seq
@@ -176,7 +175,7 @@ func (o origin) String() string {
 	if o.Session == nil {
 		return text
 	}
-	if _, doubt := o.Session.Vouch(); doubt != nil {
+	if doubt := o.Session.Doubt(); doubt != nil {
 		return fmt.Sprintf("%s (unverified: %v)", text, doubt)
 	}
 	return fmt.Sprintf("%s (in another session or a stale one, from UDP port %d)", text, o.Src.Port())

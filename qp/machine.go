@@ -20,8 +20,7 @@ type machine struct {
 	req  requester
 	resp responder
 
-	connectedAt time.Duration
-	flushed     bool // the entry to ERR has been dealt with
+	flushed bool // the entry to ERR has been dealt with
 }
 
 // reset returns to RESET. Nothing may be outstanding.
@@ -41,7 +40,7 @@ func (m *machine) enter(to State, next settings) {
 	m.shown.setSettings(next)
 	m.setState(to, nil)
 	if to == RTR {
-		m.resp.psn, m.connectedAt = next.peer.PSN, m.now
+		m.resp.psn = next.peer.PSN
 	}
 	if to == SQD && from == RTS {
 		m.req.draining = true

@@ -17,13 +17,13 @@ func TestBothEndsKnowEachOtherThreeRoundTripsAfterBulkTrafficBegins(t *testing.T
 		w.after(6*w.weather.delay+time.Millisecond, func() {
 			checked = true
 			for _, d := range []*simDriver{a, b} {
-				if peer := d.q.flow.Peer(); !peer.SelectiveRepeat || peer.Room == 0 {
+				if peer := d.q.member.Load().Info(); !peer.SelectiveRepeat || peer.Room == 0 {
 					t.Errorf("%v: %v knows its peer as %+v", op, d.host.addr, peer)
 				}
 			}
 		})
 		w.run(time.Minute)
-		if !checked || a.q.flow.Peer().Instance == b.q.flow.Peer().Instance {
+		if !checked || a.q.member.Load().Info().Instance == b.q.member.Load().Info().Instance {
 			t.Errorf("%v: the two devices have one life", op)
 		}
 	}

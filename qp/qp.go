@@ -10,6 +10,7 @@ import (
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/peer"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
@@ -39,6 +40,7 @@ type QP struct {
 	rq    *recvQueue
 	shown snapshot
 
+	member    atomic.Pointer[peer.Member]  // see peer.go
 	nextTerms atomic.Pointer[engine.Terms] // for Connect
 	detached  chan struct{}                // see detach.go
 
@@ -81,7 +83,7 @@ func build(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, rings Ri
 	}
 	q.task = eng.Sched.NewTask((*stepper)(q))
 	defer q.task.Return() // the engine may call as soon as q has a slot
-	q.flow = eng.Paths.NewFlow(q.task)
+	q.flow = eng.Peers.NewFlow(q.task)
 	q.sq.init(cfg.SendDepth)
 	recvDMA, err := q.attachQueues()
 	if err == nil {
@@ -172,6 +174,7 @@ func (q *QP) endRequests(cause error, discard bool) {
 	q.m.req.posted = q.sq.tail.Load()
 	q.m.end(cause, discard)
 	q.conclude()
+	q.member.Store(nil) // which it has left in conclude
 	q.flow.Close()
 	q.inbox = q.slot.Free(q.slot.Take(q.inbox))
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/packet/mad"
 )
 
 const (
@@ -79,13 +80,10 @@ type settings struct {
 	initiatorDepth int
 
 	given        fields       // those that are not defaults
-	isConnection bool         // see peerdeath.go
+	isConnection bool         // a handshake has connected the RC queue pair
+	peerGUID     mad.GUID     // of a connection
 	capsReads    bool         // initiatorDepth is the application's choice, and so holds for any peer
 	route        engine.Route // from RTR on, except for UD
-
-	// See session.go.
-	heardIn      link.Session
-	firstHeardAt time.Duration
 }
 
 func defaultSettings(eng *engine.Engine) settings {

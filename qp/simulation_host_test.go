@@ -3,7 +3,6 @@ package qp
 import (
 	"bytes"
 	"context"
-	"crypto/tls"
 	"hash/crc32"
 	"net"
 	"net/netip"
@@ -248,11 +247,10 @@ func (w *world) shakeHands(client, server *simHost) (out, back link.Envelope) {
 		next()
 	}
 	c.open = false
-	server.EndSessions(func(peer netip.AddrPort, state *tls.ConnectionState) bool { // which lists them
-		if s := server.Seal.Find(state); peer == client.public && !s.Dialled() {
+	for _, s := range server.Seal.Sessions() {
+		if s.Route().Dst == client.public && !s.Dialled() {
 			back = s.Route()
 		}
-		return false
-	})
+	}
 	return out, back
 }

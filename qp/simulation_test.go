@@ -161,7 +161,7 @@ func (s *simulation) connect(a, b *simHost, out, back link.Envelope) {
 	isConnection, delaysACKs := !s.nat && w.chance(0.3), s.extended == 2 && w.chance(0.3)
 	for i, f := range []*flow{ab, ba} {
 		if isConnection || s.nat {
-			(*owner)(f.from.q).Agree(engine.Terms{Route: []link.Envelope{out, back}[i]})
+			(*owner)(f.from.q).Agree(engine.Terms{Route: []link.Envelope{out, back}[i], GUID: f.to.host.Peers.GUID()})
 		}
 		f.attr.ResponderDepth = f.reverse.attr.InitiatorDepth
 		succeed(f.from.q.Connect(Endpoint{Addr: f.to.host.public, QPN: f.to.q.QPN(), PSN: f.reverse.psn}, f.attr))

@@ -139,11 +139,10 @@ func (q *QP) enter(to State, next settings) {
 
 // followSettings aims the flow at the peer, and has a reliable one join the path's window.
 func (q *QP) followSettings(to State, next *settings) {
-	if next.route.Dst.IsValid() {
+	if to == RTR && q.cfg.Type != UD {
+		q.joinPeer(next)
+	} else if next.route.Dst.IsValid() {
 		q.flow.Aim(next.route.Envelope)
-	}
-	if q.cfg.Type == RC && q.m.state == Init && to == RTR && !next.route.Translated {
-		q.flow.Spread() // only RC could tell that its port is blocked
 	}
 	if q.cfg.Type == RC && q.m.state == RTR && to == RTS {
 		q.flow.JoinWindow(next.mtu)

@@ -55,7 +55,7 @@ func (q *QP) begin(role sched.Role) {
 	m.req.departed(q.flow.Begin(role == sched.InRound && m.typ == RC))
 	m.now = q.eng.Clock.Now()
 	if !m.selective && m.typ == RC && m.state >= RTR && m.state != Err {
-		m.selective = q.flow.Peer().SelectiveRepeat
+		m.selective = q.member.Load().Learn()
 	}
 	q.followCancellation()
 	if q.rings == nil && (q.cfg.SendCQ.overflowed.Load() || q.cfg.RecvCQ.overflowed.Load()) {
@@ -118,10 +118,7 @@ func (q *QP) receive() {
 func (q *QP) receiveBatch(b *link.Batch) {
 	m := &q.m
 	m.arrival = b
-	fromPeer := m.fromPeer()
-	if fromPeer {
-		q.noteSession(b.Session)
-	}
+	fromPeer := q.hears(b)
 	var p packet.Packet
 	for _, datagram := range b.All() {
 		q.followCancellation()
@@ -183,6 +180,7 @@ func (q *QP) send(role sched.Role) (outcome sched.Outcome) {
 		q.flow.SendFreely(path.Burst, m.resp.pullACK)
 	}
 	held, sent := q.flow.End()
+	q.member.Load().Negotiate()
 	if m.state == Err {
 		q.flow.SendHeld() // the application may exit as soon as it hears of the failure
 	}
@@ -200,7 +198,7 @@ func (q *QP) sendRequests(role sched.Role, outcome *sched.Outcome) {
 		r.waiting = verbs.NoWait
 	}
 	if r.high == 0 && r.head < r.posted {
-		q.chooseEpoch()
+		q.member.Load().BeginSending()
 	}
 	switch {
 	case r.state != RTS && r.state != SQD, r.isIdle() && q.flow.IsIdle():
@@ -222,6 +220,7 @@ func (q *QP) flush() {
 	q.m.flush()
 	if q.m.state == Err {
 		q.flow.LeaveWindow(&q.m.req)
+		q.leavePeer()
 	}
 }
 

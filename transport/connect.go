@@ -8,10 +8,14 @@ import (
 	"net/netip"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/peer"
+	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
@@ -22,8 +26,8 @@ import (
 const DatagramQKey packet.QKey = 0x01234567
 
 const (
-	// fallbackPatience is how long to wait for a silent address before trying the host's next one.
-	fallbackPatience = 2 * time.Second
+	// fallbackTimeout is how long to wait for a silent address before trying the host's next one.
+	fallbackTimeout = 2 * time.Second
 
 	// staleRetries is how often a request is repeated after a "stale connection" rejection. Linux
 	// needs a moment to end the old connection.
@@ -47,7 +51,7 @@ func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, cfg QPConnC
 	if err := checkData(cfg.PrivateData, len(req.Private)-mad.IPHeaderLen); err != nil {
 		return nil, err
 	}
-	x, err := d.callEach(ctx, addr, cfg.Attr.Source, d.chooseDoor, func(call cm.Call, mtu int) (*cm.Exchange, error) {
+	x, err := d.callEach(ctx, addr, cfg.Attr.Source, d.chooseSourcePort, func(call cm.Call, mtu int) (*cm.Exchange, error) {
 		call.Data, call.Path.TrafficClass = cfg.PrivateData, *cmp.Or(cfg.Attr.TrafficClass, t.defaults.TrafficClass)&^link.ECNMask
 		req.MTU = min(mtu, cmp.Or(cfg.Attr.MTU, mtu))
 		return d.negotiate(ctx, q, call, req)
@@ -60,25 +64,38 @@ func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, cfg QPConnC
 
 // negotiate sends requests until one is answered, or asking again cannot help.
 func (d *Device) negotiate(ctx context.Context, q *qp.QP, call cm.Call, req mad.REQ) (*cm.Exchange, error) {
-	gauge := d.eng.Paths.NewGauge(call.Path)
-	defer gauge.Close()
+	remote := d.eng.Peers.Open(call.Path)
+	defer remote.Release()
+	known := 0 // this attempt stands by an MTU, even if the peer forgets it meanwhile
 	for stale := 0; ; {
-		req.MTU, call.Probed = gauge.Offer(req.MTU)
-		x, err := d.call(ctx, &call.Path, q.Failed(), func() *cm.Exchange { return d.eng.Manager.Connect(call, req) })
+		offer, began := peer.Offer{MTU: req.MTU, Known: true}, time.Now()
+		if req.MTU > known {
+			offer = remote.OfferMTU(call.Path, req.MTU)
+		}
+		req.MTU, call.Probed = offer.MTU, offer.Probed
+		x, err := d.call(ctx, call.Path, q.Failed(), func() *cm.Exchange { return d.eng.Manager.Connect(call, req) })
 		rejection, rejected := errors.AsType[*cm.RejectError](err)
 		switch {
-		case err == nil:
-			mtu, err := d.checkReply(ctx, q, gauge, call, x)
-			if err != nil || mtu == req.MTU {
-				return x, publicError(err)
-			}
-			req.MTU = mtu
-		case rejected && rejection.Reason == mad.ReasonStale && stale < staleRetries:
-			stale++
-		case rejected && call.Probed && rejection.ProbeMissing():
-			if req.MTU, err = d.settleMTU(ctx, q, gauge, call, req.MTU); err != nil {
+		case err == nil && !cm.IsMarked(x.Reply().(*mad.REP).GUID):
+			remote.NoteStandard()
+			return x, nil
+		case err == nil && offer.Known:
+			return x, nil
+		case err == nil, rejected && call.Probed && rejection.ProbeMissing():
+			if known = remote.FindMTU(ctx, q.Failed(), call.Path, req.MTU, time.Since(began)); known == 0 {
+				err = cmp.Or(ctx.Err(), fmt.Errorf("%w: %w", errQPStopped, cmp.Or(q.Err(), engine.ErrClosed)))
+				x.Abandon(err)
 				return nil, err
 			}
+			if known < req.MTU {
+				d.log.Info("path MTU lowered: longer packets do not pass", zap.Stringer("peer", call.Path.Dst), zap.Int("from", req.MTU), zap.Int("to", known))
+				x.RejectMTU() // if the peer has accepted
+			} else if err == nil {
+				return x, nil
+			}
+			req.MTU = known
+		case rejected && rejection.Reason == mad.ReasonStale && stale < staleRetries:
+			stale++
 		case rejected && rejection.Reason == mad.ReasonMTU:
 			if req.MTU == path.MinMTU {
 				return nil, fmt.Errorf("path MTU %d is the lowest: %w", req.MTU, publicError(err))
@@ -119,7 +136,7 @@ func (d *Device) Lookup(ctx context.Context, addr string, data []byte) (to qp.De
 	}
 	x, err := d.callEach(ctx, addr, netip.Addr{}, func(*link.Envelope) {}, func(call cm.Call, _ int) (*cm.Exchange, error) {
 		call.Data = data
-		x, err := d.call(ctx, &call.Path, nil, func() *cm.Exchange { return d.eng.Manager.Lookup(call) })
+		x, err := d.call(ctx, call.Path, nil, func() *cm.Exchange { return d.eng.Manager.Lookup(call) })
 		return x, publicError(err)
 	})
 	if err != nil {
@@ -140,7 +157,7 @@ func (d *Device) callEach(
 	}
 	routes, err := d.routesTo(ctx, t, source)
 	for i, route := range routes {
-		call := cm.Call{Path: route.Envelope, Port: t.port, Timeout: patience(ctx, len(routes)-i)}
+		call := cm.Call{Path: route.Envelope, Port: t.port, Timeout: timeoutFor(ctx, len(routes)-i)}
 		steer(&call.Path)
 		x, failure := d.callInSession(ctx, t.name(), call, func(call cm.Call) (*cm.Exchange, error) { return try(call, route.MTU) })
 		if ctx.Err() != nil || !errors.Is(failure, ErrRefused) && !errors.Is(failure, ErrUnreachable) {
@@ -180,19 +197,19 @@ func (d *Device) routesTo(ctx context.Context, t target, source netip.Addr) (rou
 	return routes, nil
 }
 
-// patience returns how long to wait for the next address, when so many addresses remain.
-func patience(ctx context.Context, remaining int) time.Duration {
+// timeoutFor returns how long to wait for the next address, when so many addresses remain.
+func timeoutFor(ctx context.Context, remaining int) time.Duration {
 	if remaining == 1 {
 		return cm.RequestTimeout
 	}
 	if deadline, ok := ctx.Deadline(); ok {
-		return min(fallbackPatience, time.Until(deadline)/time.Duration(remaining))
+		return min(fallbackTimeout, time.Until(deadline)/time.Duration(remaining))
 	}
-	return fallbackPatience
+	return fallbackTimeout
 }
 
 // call begins an exchange and waits for the peer's answer.
-func (d *Device) call(ctx context.Context, path *link.Envelope, qpFailed <-chan struct{}, begin func() *cm.Exchange) (*cm.Exchange, error) {
+func (d *Device) call(ctx context.Context, route link.Envelope, qpFailed <-chan struct{}, begin func() *cm.Exchange) (*cm.Exchange, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
@@ -201,10 +218,20 @@ func (d *Device) call(ctx context.Context, path *link.Envelope, qpFailed <-chan 
 	case <-x.Ready():
 	case <-x.Ended():
 	case <-qpFailed:
-	case <-sessionEnded(path):
+	case <-seal.Of(&route).Retired():
 	case <-ctx.Done():
 	}
-	return x, x.Cancel(cmp.Or(ctx.Err(), whyStopped(path)))
+	return x, x.Cancel(cmp.Or(ctx.Err(), whyStopped(&route)))
 }
 
 var errQPStopped = errors.New("the queue pair failed or was destroyed meanwhile")
+
+// whyStopped returns why a handshake was given up, when the reason is not its context.
+func whyStopped(route *link.Envelope) error {
+	select {
+	case <-seal.Of(route).Retired():
+		return link.ErrSessionOver
+	default:
+		return errQPStopped
+	}
+}

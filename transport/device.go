@@ -68,7 +68,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	opts := link.Options{Buffer: cmp.Or(cfg.SocketBuffer, defaultSocketBuffer), Portable: cfg.Portable, NoGSO: cfg.NoGSO, OnICMP: d.receiveBounce}
+	opts := link.Options{Buffer: cmp.Or(cfg.SocketBuffer, defaultSocketBuffer), Portable: cfg.Portable, NoGSO: cfg.NoGSO, OnICMP: d.receiveICMP}
 	poll := *cmp.Or(cfg.Poll, new(defaultPoll))
 	if opts.Buffer < 0 || poll < 0 {
 		return errors.New("neither SocketBuffer nor Poll can be negative")

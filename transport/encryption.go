@@ -44,7 +44,7 @@ func (d *Device) EndSessions(match func(peer netip.AddrPort, state *tls.Connecti
 	if d.eng.Seal == nil || match == nil {
 		return 0
 	}
-	return d.eng.EndSessions(match)
+	return d.eng.Peers.EndSessions(match)
 }
 
 // callInSession calls try to make a call. On a device that encrypts, it first gets an encrypted
@@ -54,10 +54,10 @@ func (d *Device) callInSession(ctx context.Context, host string, call cm.Call, t
 	if d.eng.Seal == nil {
 		return try(call)
 	}
-	patient, cancel := context.WithTimeout(ctx, call.Timeout)
+	bounded, cancel := context.WithTimeout(ctx, call.Timeout)
 	defer cancel()
 	for {
-		session, err := d.eng.Seal.Dial(patient, call.Path, host)
+		session, err := d.eng.Seal.Dial(bounded, call.Path, host)
 		switch {
 		case errors.Is(ctx.Err(), context.Canceled):
 			return nil, ctx.Err()
@@ -71,7 +71,7 @@ func (d *Device) callInSession(ctx context.Context, host string, call cm.Call, t
 		}
 		sealed := call
 		sealed.Path = session.Route()
-		if x, err := try(sealed); !errors.Is(err, link.ErrSessionOver) || patient.Err() != nil {
+		if x, err := try(sealed); !errors.Is(err, link.ErrSessionOver) || bounded.Err() != nil {
 			return x, err
 		}
 	}
@@ -83,35 +83,4 @@ func (t target) name() string {
 		return ""
 	}
 	return t.host
-}
-
-func sessionOf(path *link.Envelope) *seal.Session {
-	s, _ := path.Session.(*seal.Session)
-	return s
-}
-
-// tlsOf returns the state of the TLS handshake behind a path, or nil if the path is not encrypted.
-func tlsOf(path *link.Envelope) *tls.ConnectionState {
-	if s := sessionOf(path); s != nil {
-		return s.State()
-	}
-	return nil
-}
-
-// sessionEnded returns a channel that is closed when a path's session is of no more use to a dial.
-func sessionEnded(path *link.Envelope) <-chan struct{} {
-	if s := sessionOf(path); s != nil {
-		return s.Unlisted()
-	}
-	return nil
-}
-
-// whyStopped returns why a handshake was given up, when the reason is not its context.
-func whyStopped(path *link.Envelope) error {
-	select {
-	case <-sessionEnded(path):
-		return link.ErrSessionOver
-	default:
-		return errQPStopped
-	}
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 )
@@ -23,12 +24,8 @@ func (d *Device) startCM() {
 	for range 4 {
 		seed = binary.LittleEndian.AppendUint64(seed, d.eng.Random())
 	}
-	var guid mad.GUID
-	if d.eng.Extensions {
-		guid = cm.MarkedGUID(uint64(d.eng.Paths.Instance()))
-	}
 	d.eng.Manager = cm.Start(cm.Config{
-		GUID: guid, ProbeCame: d.eng.Paths.ProbeCame,
+		GUID: d.eng.Peers.GUID(), ProbeCame: d.eng.Peers.ProbeCame,
 		Send: d.sendManagement,
 		MTU: func(local, peer netip.Addr) (int, error) {
 			route, err := d.eng.Route(local, netip.AddrPortFrom(peer, 0))
@@ -69,7 +66,7 @@ func (d *Device) stopCM() {
 func (d *Device) receiveManagement(envelope link.Envelope, datagram []byte) {
 	var p packet.Packet
 	drop := packet.Drop{Reason: engine.Decode(&p, datagram), Peer: envelope.Src, QPN: packet.ManagementQPN}
-	switch {
+	switch msg, err := mad.Parse(p.Payload); {
 	case drop.Reason != "":
 	case p.Opcode != packet.UDSendOnly:
 		drop.Reason = packet.DropWrongTransport
@@ -77,27 +74,17 @@ func (d *Device) receiveManagement(envelope link.Envelope, datagram []byte) {
 	case p.DETH.QKey != mad.QKey:
 		drop.Reason = packet.DropBadQKey
 		drop = engine.Detail(d.eng, drop, mad.QKey, p.DETH.QKey)
+	case err != nil:
+		drop.Reason, drop.Actual = packet.DropBadMAD, err.Error()
+	case isRequest(msg) && envelope.Dst.Port() != d.Addr().Port():
+		drop.Reason, drop.Actual = packet.DropRefused, "a request at a port that is only for dialling"
+	case isRequest(msg) && !envelope.IsFromClient():
+		drop.Reason, drop.Actual = packet.DropRefused, "a request from a peer that is verified only as a server"
+	case isRequest(msg) && !envelope.MayBegin():
+		drop.Reason, drop.Actual = packet.DropRefused, "a request in a session that is too old for new connections"
+	case d.eng.Manager.Deliver(envelope, msg):
+		return
 	default:
-		msg, err := mad.Parse(p.Payload)
-		if err != nil {
-			drop.Reason, drop.Actual = packet.DropBadMAD, err.Error()
-			break
-		}
-		if isRequest(msg) && envelope.Dst.Port() != d.Addr().Port() {
-			drop.Reason, drop.Actual = packet.DropRefused, "a request at a port that is only for dialling"
-			break
-		}
-		if isRequest(msg) && !envelope.IsFromClient() {
-			drop.Reason, drop.Actual = packet.DropRefused, "a request from a peer that is verified only as a server"
-			break
-		}
-		if isRequest(msg) && !envelope.MayBegin(0) {
-			drop.Reason, drop.Actual = packet.DropRefused, "a request in a session that is too old for new connections"
-			break
-		}
-		if d.eng.Manager.Deliver(envelope, msg) {
-			return
-		}
 		drop.Reason = packet.DropInboxFull
 	}
 	d.eng.Drop(drop)
@@ -111,13 +98,28 @@ func isRequest(msg mad.Message) bool {
 	return false
 }
 
+// receiveICMP takes an error to the part of the device that sent the quoted packet, which checks it for a
+// number that a forger cannot know. It is called by any goroutine that uses a socket, and does not wait.
+func (d *Device) receiveICMP(report link.ICMPError) {
+	var p packet.Packet
+	if header, ok := seal.ParseHeader(report.Quote); ok && d.eng.Seal != nil {
+		d.eng.Seal.Explain(header.Src, report.Cause)
+	} else if d.eng.Seal != nil || link.DestQP(report.Quote) != packet.ManagementQPN {
+		d.eng.Peers.ReceiveICMP(report)
+	} else if !errors.Is(report.Cause, link.ErrTooLarge) && engine.Decode(&p, report.Quote) == "" {
+		if msg, err := mad.Parse(p.Payload); err == nil {
+			d.eng.Manager.Undelivered(report.Dst, msg, report.Cause)
+		}
+	}
+}
+
 // sendManagement sends one message to a peer's QP 1. A failure is counted,
 // and repaired like any other loss.
 func (d *Device) sendManagement(envelope link.Envelope, msg mad.Message) {
 	b := link.NewBatch(packet.UDSendOnly.Len(mad.Len))
 	defer b.Free()
 	b.Envelope, b.Buf = envelope, cm.AppendPacket(b.Buf, msg)
-	switch err := d.eng.Paths.Send(b); {
+	switch err := d.eng.Peers.Send(b); {
 	case errors.Is(err, link.ErrBlocked):
 		d.eng.Manager.Undelivered(envelope.Dst, msg, link.ErrBlocked)
 	case link.IsFinal(err):

@@ -1,13 +1,8 @@
 package transport
 
 import (
-	"cmp"
 	"net/netip"
-	"slices"
 	"time"
-
-	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/internal/path"
 )
 
 // PeerStats is a snapshot of the network path to one remote device.
@@ -33,29 +28,17 @@ type PeerStats struct {
 // Peers returns a snapshot for each device to which an RC queue pair is connected, in the order of
 // their addresses. It does not hold up traffic, but its cost grows with the number of queue pairs.
 func (d *Device) Peers() []PeerStats {
-	byPath := make(map[*path.Path][]engine.Reading)
-	for _, owner := range d.eng.Owners() {
-		if p := owner.Path(); p != nil && !owner.Ended() {
-			byPath[p] = append(byPath[p], owner.Reading())
+	var all []PeerStats
+	for _, p := range d.eng.Peers.Stats() {
+		s := PeerStats{Addr: p.Addr, QPs: p.QPs, RTT: p.RTT, Rate: p.Rate, Window: p.Window, MTU: p.MTU}
+		s.Loss = float64(p.Resent) / float64(max(p.Sent, p.Resent, 1))
+		if p.Info.SelectiveRepeat {
+			s.Extensions = append(s.Extensions, "selective repeat")
 		}
-	}
-	var peers []PeerStats
-	for p, readings := range byPath {
-		peers = append(peers, describePeer(p.View(), readings))
-	}
-	slices.SortFunc(peers, func(a, b PeerStats) int { return a.Addr.Compare(b.Addr) })
-	return peers
-}
-
-func describePeer(view path.View, readings []engine.Reading) PeerStats {
-	s := PeerStats{Addr: view.Addr, QPs: len(readings), RTT: view.RTT, Rate: view.Rate, Window: view.Window}
-	var sent, resent uint64
-	for _, r := range readings {
-		sent, resent, s.MTU = sent+r.Sent, resent+r.Resent, min(r.MTU, cmp.Or(s.MTU, r.MTU))
-		if r.Peer != nil && s.Extensions == nil {
-			s.Extensions = r.Peer.Extensions()
+		if p.Info.RollCall {
+			s.Extensions = append(s.Extensions, "roll call")
 		}
+		all = append(all, s)
 	}
-	s.Loss = float64(resent) / float64(max(sent, resent, 1))
-	return s
+	return all
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport/internal/conn"
@@ -136,7 +137,7 @@ func (d *Device) newQPConn(x *cm.Exchange, q *qp.QP, info ConnInfo, err error) (
 		q.Fail(err)
 		return nil, err
 	}
-	if path := engine.OwnerOf(q).Path(); path != nil {
+	if path := engine.OwnerOf(q).Member().Path(); path != nil {
 		path.NoteHandshake(x.RoundTrip())
 	}
 	return c, nil
@@ -183,5 +184,5 @@ func describeRequest(x *cm.Exchange, service mad.ServiceID, ours bool) ConnInfo 
 		}
 		return Addr{Device: device, Port: service.Port()}
 	}
-	return ConnInfo{Local: end(x.Path.Src, ours), Remote: end(x.Path.Dst, !ours), Translated: x.Path.Translated, TLS: tlsOf(&x.Path)}
+	return ConnInfo{Local: end(x.Path.Src, ours), Remote: end(x.Path.Dst, !ours), Translated: x.Path.Translated, TLS: seal.Of(&x.Path).State()}
 }

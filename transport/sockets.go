@@ -1,18 +1,25 @@
 package transport
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
 	"runtime"
 	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
 )
 
-const maxQueues, maxDefaultQueues = 64, 8
+const (
+	maxQueues, maxDefaultQueues = 64, 8
+
+	// A forwarded address, such as a load balancer's, leads all packets from one UDP port to the same server.
+	// So the device dials such an address from further ports in turn, which it opens as they are needed.
+	maxDiallingPorts = 32
+)
 
 // sockets holds a device's sockets, for each address family that it serves.
 type sockets struct {
@@ -21,13 +28,53 @@ type sockets struct {
 	v4, v6 *family
 }
 
-// A family is the sockets of one IP version. The first of each list is the same socket, which is
-// the only one in a device with one queue.
+// A family is the sockets of one IP version.
 type family struct {
 	receiving []link.Socket // all at the device's port
-	sending   []link.Socket // each at a port of its own
-	ports     []uint16      // the ports of the sending sockets
-	doors     doors
+	ports     []uint16      // from which its queues send; the first is the device's
+
+	// sending has a socket for each of those ports, and then those for dialling. It is only added to.
+	sending atomic.Pointer[[]sender]
+
+	mu     sync.Mutex // guards what follows, and additions to sending
+	dials  int
+	closed bool
+}
+
+type sender struct {
+	link.Socket
+	port uint16
+}
+
+// addSender opens a socket at a free port.
+func (f *family) addSender(network link.Network, opts link.Options) (sender, error) {
+	socket, err := network.Listen(netip.AddrPortFrom(f.receiving[0].Info().Addr.Addr(), 0), opts)
+	if err != nil {
+		return sender{}, err
+	}
+	s := sender{socket, socket.Info().Addr.Port()}
+	f.sending.Store(new(append(*f.sending.Load(), s)))
+	return s, nil
+}
+
+// chooseSourcePort makes a route start at the next port for dialling, if its destination is known to be forwarded.
+func (d *Device) chooseSourcePort(route *link.Envelope) {
+	f := d.sockets.forFamily(route.Src.Addr())
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.closed || !d.eng.Peers.IsForwarded(*route) {
+		return
+	}
+	next := len(f.ports) + f.dials%maxDiallingPorts
+	if next == len(*f.sending.Load()) {
+		s, err := f.addSender(d.network, d.sockets.opts)
+		if err != nil {
+			return // the device's own port still reaches one of the servers
+		}
+		d.eng.StartReader(s.Receiver())
+	}
+	f.dials++
+	route.Src = netip.AddrPortFrom(route.Src.Addr(), (*f.sending.Load())[next].port)
 }
 
 // listen opens a device's sockets. With 0 queues it chooses how many.
@@ -84,7 +131,8 @@ func listenOnce(network link.Network, addr netip.AddrPort, opts link.Options) (*
 		}
 		s.addr = socket.Info().Addr
 		port = s.addr.Port()
-		f := &family{receiving: []link.Socket{socket}, sending: []link.Socket{socket}, ports: []uint16{port}}
+		f := &family{receiving: []link.Socket{socket}, ports: []uint16{port}}
+		f.sending.Store(&[]sender{{socket, port}})
 		if ip.Is4() {
 			s.v4 = f
 		} else {
@@ -100,14 +148,13 @@ func listenOnce(network link.Network, addr netip.AddrPort, opts link.Options) (*
 // grow adds sockets until f has so many queues. On a system where sockets cannot share a port, the
 // added queues only send.
 func (f *family) grow(network link.Network, opts link.Options, queues int) error {
-	first := f.receiving[0]
-	for len(f.sending) < queues {
-		sender, err := network.Listen(netip.AddrPortFrom(first.Info().Addr.Addr(), 0), opts)
+	for len(f.ports) < queues {
+		s, err := f.addSender(network, opts)
 		if err != nil {
 			return err
 		}
-		f.sending, f.ports = append(f.sending, sender), append(f.ports, sender.Info().Addr.Port())
-		if sharer, ok := first.(link.Sharer); ok {
+		f.ports = append(f.ports, s.port)
+		if sharer, ok := f.receiving[0].(link.Sharer); ok {
 			receiver, err := sharer.Share(opts)
 			if err != nil {
 				return err
@@ -137,7 +184,7 @@ func (s *sockets) receiving() (all []link.Socket) {
 	return all
 }
 
-func (s *sockets) queues() int { return len(s.families()[0].sending) }
+func (s *sockets) queues() int { return len(s.families()[0].ports) }
 
 // info returns the offloads that all the sockets have, and the totals of their drops.
 func (s *sockets) info() link.Info {
@@ -150,7 +197,7 @@ func (s *sockets) info() link.Info {
 	}
 	info.QueueDrops = 0
 	for _, f := range s.families() {
-		for _, socket := range f.sending {
+		for _, socket := range *f.sending.Load() {
 			info.QueueDrops += socket.Info().QueueDrops
 		}
 	}
@@ -159,7 +206,13 @@ func (s *sockets) info() link.Info {
 
 func (s *sockets) close() (err error) {
 	for _, f := range s.families() {
-		for _, socket := range slices.Concat(f.receiving, f.sending[1:], f.doors.close()) {
+		f.mu.Lock()
+		f.closed = true
+		f.mu.Unlock()
+		for _, socket := range f.receiving[1:] {
+			err = errors.Join(err, socket.Close())
+		}
+		for _, socket := range *f.sending.Load() {
 			err = errors.Join(err, socket.Close())
 		}
 	}
@@ -188,8 +241,10 @@ func (s engineSockets) SourcePorts(local netip.Addr) []uint16 {
 
 func (s engineSockets) Socket(local netip.AddrPort) link.Socket {
 	f := s.sockets.forFamily(local.Addr())
-	if i := slices.Index(f.ports, local.Port()); i >= 0 {
-		return f.sending[i]
+	for _, s := range *f.sending.Load() {
+		if s.port == local.Port() {
+			return s.Socket
+		}
 	}
-	return cmp.Or(f.doors.at(local.Port()), f.sending[0])
+	return f.receiving[0]
 }

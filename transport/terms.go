@@ -125,7 +125,7 @@ func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info ConnInfo) error {
 	// receive, so we start sending at the peer's.
 	attr.SendPSN = &peer.PSN
 	agreed := engine.Terms{
-		Route: x.Path, Peer: t.peerNamed(x, peer.GUID),
+		Route: x.Path, GUID: peer.GUID,
 		UncappedReads: t.attr.InitiatorDepth == nil && info.InitiatorDepth >= *t.defaults.InitiatorDepth,
 	}
 	if t.amend != nil {
@@ -135,19 +135,4 @@ func (t *terms) connect(x *cm.Exchange, peer *mad.Offer, info ConnInfo) error {
 	}
 	engine.OwnerOf(t.qp).Agree(agreed)
 	return t.qp.Connect(qp.Endpoint{Addr: x.Path.Dst, QPN: peer.QPN, PSN: t.offer.PSN}, attr)
-}
-
-// standardPeer is shared by all connections to devices without extensions.
-var standardPeer path.Peer
-
-// peerNamed returns what is known about the peer that has a GUID (a device's identifier), or nil if
-// the queue pair will have to ask the peer. What the peer said before a restart does not count.
-func (t *terms) peerNamed(x *cm.Exchange, guid mad.GUID) *path.Peer {
-	if !cm.IsMarked(guid) {
-		return &standardPeer
-	}
-	if said := t.eng.Paths.LastSaid(x.Path); said != nil && cm.MarkedGUID(uint64(said.Instance)) == guid {
-		return said
-	}
-	return nil
 }

@@ -164,7 +164,8 @@ func TestAServerCannotCallItsClientsListeners(t *testing.T) {
 		defer server.Close()
 		accepted, l := acceptAll(server), must(client.Listen(":2"))
 		must(client.Dial(t.Context(), "10.0.0.2:1"))
-		back := eng.Seal.Find((<-accepted).Info().TLS).Route()
+		<-accepted
+		back := eng.Seal.Sessions()[0].Route()
 		eng.Manager.Connect(cm.Call{Path: back, Port: 2, Timeout: time.Second}, mad.REQ{Offer: mad.Offer{QPN: 99}, MTU: 256})
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()

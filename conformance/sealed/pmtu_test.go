@@ -28,7 +28,7 @@ func TestSilenceDoesNotConfirmASmallerMTU(t *testing.T) {
 		})]
 
 		w.hosts[0].Crash()
-		eng.TooLarge(link.ICMPError{Dst: overheard.Dst, Quote: overheard.Payload, Cause: link.ErrTooLarge, MTU: 1500})
+		eng.Peers.ReceiveICMP(link.ICMPError{Dst: overheard.Dst, Quote: overheard.Payload, Cause: link.ErrTooLarge, MTU: 1500})
 		time.Sleep(time.Minute)
 		if mtu := must(client.Route(overheard.Dst.Addr())).MTU; mtu != 4096 {
 			t.Errorf("the path MTU is %d", mtu)

@@ -25,8 +25,9 @@ const (
 var layers = [][]string{
 	{"packet", "internal/enum", "internal/backoff", "internal/memfault", "internal/pcap", "internal/ports"},
 	{"packet/mad", "gid", "internal/hello", "internal/link", "internal/selective"},
-	{"internal/udp", "internal/keepalive", "internal/simnet", "internal/cm", "internal/sched", "internal/seal"},
+	{"internal/udp", "internal/simnet", "internal/cm", "internal/sched", "internal/seal"},
 	{"internal/path"},
+	{"internal/peer"},
 	{"internal/engine"},
 	{"mr"},
 	{"qp"},

@@ -146,7 +146,7 @@ func (x *Exchange) Confirm() error {
 		return x.Err()
 	}
 	// A server that rations its REPs might not get to repair a lost RTU, which is therefore repeated.
-	if rtu := (&mad.RTU{Header: x.header()}); x.isRationed() {
+	if rtu := (&mad.RTU{Header: x.header()}); x.Path.IsUnproven() {
 		x.insist(established, rtu, confirmationTime)
 	} else {
 		x.enter(established)

@@ -142,7 +142,7 @@ func (m *Manager) Deliver(path link.Envelope, msg mad.Message) bool {
 func (m *Manager) Undelivered(to netip.AddrPort, msg mad.Message, why error) {
 	trySend(m.backlog, func() {
 		x := m.live(msg.Head().Local)
-		if x != nil && x.outgoing != nil && sameHost(x.Path.Dst, to) && msg.Head().Transaction == x.outgoing.Head().Transaction {
+		if x != nil && x.outgoing != nil && link.SameHost(x.Path.Dst, to) && msg.Head().Transaction == x.outgoing.Head().Transaction {
 			x.noteUndelivered(why)
 		}
 	})

@@ -115,7 +115,7 @@ func (x *Exchange) receiveDREQ(dreq *mad.DREQ) {
 // would otherwise wait, whose UDP port is known only if the exchange is still in timewait.
 func (m *Manager) receiveStray(back link.Envelope, msg mad.Message) {
 	answerTo := back
-	if x := m.exchanges[msg.Head().Remote]; x != nil && sameHost(x.Path.Dst, back.Dst) {
+	if x := m.exchanges[msg.Head().Remote]; x != nil && link.SameHost(x.Path.Dst, back.Dst) {
 		answerTo.Dst = x.Path.Dst
 	}
 	switch msg := msg.(type) {

@@ -71,7 +71,7 @@ func (x *Exchange) transmit() {
 	if x.sentAt.IsZero() {
 		x.sentAt = time.Now()
 	}
-	if x.state != replied || !x.isRationed() || x.spare > 0 {
+	if x.state != replied || !x.Path.IsUnproven() || x.spare > 0 {
 		x.spare--
 		x.send(x.outgoing)
 	}
@@ -180,7 +180,7 @@ func (x *Exchange) unanswered() error {
 		return fmt.Errorf("%w: %w", ErrSilent, x.obstacle)
 	case x.acknowledged:
 		return ErrBusy
-	case x.state == requesting && x.isStandard():
+	case x.state == requesting && x.Path.IsStandard():
 		return fmt.Errorf("%w; if it is up, suspect a firewall, or NAT, which a standard peer cannot cross", ErrSilent)
 	}
 	return ErrSilent

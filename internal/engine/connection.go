@@ -7,15 +7,15 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/packet/mad"
 )
 
 // Terms are what a handshake has agreed for a queue pair, beyond its attributes.
 type Terms struct {
 	// Route is the handshake's. The queue pair sends from its port, in its form and its session.
 	Route link.Envelope
-	// Peer is nil if the queue pair will have to ask.
-	Peer *path.Peer
+	// GUID is the peer's, which tells whether it has extensions, and which instance it is.
+	GUID mad.GUID
 	// UncappedReads says that InitiatorDepth came from a handshake between defaults, so that it
 	// is no limit on READs which take no slot at the peer.
 	UncappedReads bool

@@ -19,9 +19,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/goroce/roce/internal/cm"
-	"github.com/goroce/roce/internal/keepalive"
 	"github.com/goroce/roce/internal/link"
-	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/peer"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/packet"
@@ -74,8 +73,7 @@ type Config struct {
 type Engine struct {
 	Config
 	Sched       *sched.Scheduler
-	Paths       *path.Table
-	Keepalive   *keepalive.Table
+	Peers       *peer.Table
 	Seal        *seal.Endpoint // nil without TLS
 	Manager     *cm.Manager    // the device sets it before Start
 	MaxInFlight int            // bytes that may be in flight to one peer
@@ -95,9 +93,6 @@ type Engine struct {
 
 	randomMu sync.Mutex
 	random   *rand.ChaCha8
-
-	connections table[remoteQP, Slot]
-	pmtus       pmtus
 
 	groupsMu sync.Mutex // serialises joining and leaving
 	groups   table[netip.Addr, group]
@@ -133,14 +128,7 @@ func New(cfg Config) *Engine {
 		random:      rand.NewChaCha8(seed),
 		closers:     make(map[*func()]struct{}),
 	}
-	if cfg.TLS != nil {
-		e.Seal = e.newSeal()
-	}
-	e.Paths = path.NewTable(path.Config{
-		Clock: cfg.Clock, Exit: (*exit)(e), GSO: cfg.Granted.GSO, MaxInFlight: e.MaxInFlight, Self: e.self(seed),
-		Overhead: Overhead(cfg.TLS), NoICRC: cfg.TLS != nil && cfg.Tap == nil,
-	})
-	e.Keepalive = keepalive.NewTable(e.Paths.Ask, streamFor("keepalive", seed))
+	e.openPeers(seed)
 	return e
 }
 
@@ -192,7 +180,7 @@ func (e *Engine) Close() {
 		(*f)()
 	}
 	e.Sched.Close()
-	e.Paths.Close()
+	e.Peers.Close()
 	if e.Seal != nil {
 		e.Seal.Close()
 	}

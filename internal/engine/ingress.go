@@ -83,12 +83,8 @@ func (in *Ingress) sort(b *link.Batch) (taken bool) {
 	}
 	in.guessForm(b)
 
-	// A run is a stretch of intact datagrams for one queue pair.
-	var (
-		guess    packet.Ident
-		runQP    packet.QPN
-		runStart int
-	)
+	var guess packet.Ident
+	from := 0 // where the intact datagrams begin that have yet to be delivered
 	for i, datagram := range b.All() {
 		ident, intact := in.flow.Verify(datagram, guess)
 		guess = ident
@@ -103,21 +99,44 @@ func (in *Ingress) sort(b *link.Batch) (taken bool) {
 			intact = false
 		case intact:
 		case in.isIntactAs(b.Envelope, !b.Translated, datagram):
-			in.deliver(b, runQP, runStart, at)
-			runStart, intact, b.Translated = at, true, !b.Translated
+			in.split(b, from, at)
+			from, intact, b.Translated = at, true, !b.Translated
 			in.useForm(b)
 		default:
 			intact = in.reject(b, datagram, ident)
 		}
-		if qpn := link.DestQP(datagram); qpn != runQP || !intact {
-			in.deliver(b, runQP, runStart, at)
-			runQP, runStart = qpn, at
-		}
 		if !intact {
-			runStart += len(datagram)
+			in.split(b, from, at)
+			from = at + len(datagram)
 		}
 	}
-	return in.deliver(b, runQP, runStart, len(b.Buf))
+	return in.split(b, from, len(b.Buf))
+}
+
+// Opened sorts authentic packets into inboxes, for [seal.Receiver].
+func (in *Ingress) Opened(b *link.Batch) {
+	e := in.engine
+	if e.countReceived(b); e.Tap != nil {
+		b.SetICRC(false) // so that a capture's tools find the packets intact
+		for _, datagram := range b.All() {
+			e.Tap(b.Datagram(datagram, packet.Ident{}))
+		}
+	}
+	if !in.split(b, 0, len(b.Buf)) {
+		b.Free()
+	}
+}
+
+// split delivers b.Buf[from:to] in runs for one queue pair each, and reports whether it gave b itself away.
+func (in *Ingress) split(b *link.Batch, from, to int) (taken bool) {
+	for size := b.Size(); from < to; {
+		qpn, end := link.DestQP(b.Buf[from:]), from+size
+		for end < to && link.DestQP(b.Buf[end:]) == qpn {
+			end += size
+		}
+		taken, from = in.deliver(b, qpn, from, min(end, to)), end
+	}
+	return taken
 }
 
 func (e *Engine) countReceived(b *link.Batch) {
@@ -155,9 +174,6 @@ func (in *Ingress) reject(b *link.Batch, datagram []byte, ident packet.Ident) (u
 
 // deliver hands on b.Buf[from:to], and reports whether it gave b itself away.
 func (in *Ingress) deliver(b *link.Batch, qpn packet.QPN, from, to int) (taken bool) {
-	if from == to {
-		return false
-	}
 	e := in.engine
 	switch multicast := b.Dst.Addr().IsMulticast(); {
 	case multicast != (qpn == packet.MulticastQPN):
@@ -169,14 +185,9 @@ func (in *Ingress) deliver(b *link.Batch, qpn packet.QPN, from, to int) (taken b
 		if len(members) > 0 {
 			return false
 		}
-	case qpn == packet.ManagementQPN:
+	case qpn == packet.ManagementQPN || qpn == hello.QPN && e.Extensions:
 		for at := from; at < to; at += b.Size() {
-			e.Management(b.Envelope, b.Buf[at:min(at+b.Size(), to)])
-		}
-		return false
-	case qpn == hello.QPN && e.Extensions:
-		for at := from; at < to; at += b.Size() {
-			e.receiveHello(b.Envelope, b.Buf[at:min(at+b.Size(), to)])
+			e.receiveControl(b.Envelope, b.Buf[at:min(at+b.Size(), to)])
 		}
 		return false
 	default:
@@ -196,6 +207,29 @@ func (in *Ingress) deliver(b *link.Batch, qpn packet.QPN, from, to int) (taken b
 		e.Drop(packet.Drop{Reason: packet.DropUnknownQP, Peer: b.Src, QPN: qpn})
 	}
 	return false
+}
+
+// receiveControl takes an intact packet for the connection manager, or one for QP 0, which should be a hello.
+func (e *Engine) receiveControl(arrived link.Envelope, datagram []byte) {
+	if link.DestQP(datagram) == packet.ManagementQPN {
+		e.Management(arrived, datagram)
+		return
+	}
+	drop := packet.Drop{Reason: packet.DropUnknownQP, Peer: arrived.Src}
+	if p := (packet.Packet{}); Decode(&p, datagram) == "" && hello.Is(&p) {
+		if m, err := hello.Parse(p.Payload); err != nil {
+			drop.Reason, drop.Actual = badHellos[err], err.Error()
+		} else {
+			drop.Reason, drop.Actual = e.Peers.ReceiveHello(arrived, &m), "a hello"
+		}
+	}
+	if drop.Reason != "" {
+		e.Drop(drop)
+	}
+}
+
+var badHellos = map[error]packet.DropReason{
+	hello.ErrShort: packet.DropTruncated, hello.ErrVersion: packet.DropBadVersion, hello.ErrMalformed: packet.DropInvalidRequest,
 }
 
 // queue gives b to a queue pair's inbox, and sees to it that a step will follow.

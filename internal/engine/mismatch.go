@@ -24,8 +24,8 @@ var (
 )
 
 const (
-	// A feeler is a request for a service that nobody has, which every standard peer rejects.
-	feelerService mad.ServiceID = 0x02_72_6f_63_65_00_00_01
+	// Nobody has probeService, so every standard peer rejects a request for it.
+	probeService mad.ServiceID = 0x02_72_6f_63_65_00_00_01
 
 	noticeGap = 10 * time.Millisecond
 )
@@ -38,9 +38,9 @@ func (g *gate) isOpen(now time.Duration) bool {
 	return now >= time.Duration(next) && g.next.CompareAndSwap(next, int64(now+noticeGap))
 }
 
-// sendFeeler asks whether a peer that ignores the handshake with an ID speaks plain RoCE.
-func (e *Engine) sendFeeler(route link.Envelope, id seal.ID) {
-	req := mad.REQ{Service: feelerService, MTU: path.MinMTU}
+// probeCleartext asks whether a peer that ignores the handshake with an ID speaks plain RoCE.
+func (e *Engine) probeCleartext(route link.Envelope, id seal.ID) {
+	req := mad.REQ{Service: probeService, MTU: path.MinMTU}
 	req.Transaction, req.Local, req.GUID = uint64(id), mad.CommID(id)|1, cm.MarkedGUID(0)
 	cm.Address(&req, route)
 	e.sendInTheClear(route, cm.AppendPacket(nil, &req))
@@ -55,13 +55,13 @@ func (e *Engine) sendInTheClear(route link.Envelope, datagram []byte) {
 // Unsealed counts what a device that encrypts cannot open, for [seal.Receiver].
 func (in *Ingress) Unsealed(arrived link.Envelope, datagram []byte) {
 	e, drop := in.engine, packet.Drop{Reason: packet.DropCleartext, Peer: arrived.Src}
-	back := link.Envelope{Src: arrived.Dst, Dst: arrived.Src, TrafficClass: arrived.TrafficClass &^ link.ECNMask}
+	back := arrived.Back()
 	c, translated := claimIn(datagram, arrived)
 	var p packet.Packet
 	switch {
-	case Decode(&p, datagram) != "" || !translated && !in.isPlain(arrived, datagram):
+	case Decode(&p, datagram) != "" || !translated && !in.isIntactAs(arrived, false, datagram) && !in.isIntactAs(arrived, true, datagram):
 		drop.Reason = packet.DropUnknownSession
-	case !seal.CanAnswer(arrived):
+	case !arrived.CanAnswer():
 	case p.DestQP == packet.ManagementQPN:
 		back.Translated = translated && c.isOurs
 		if msg, err := mad.Parse(p.Payload); err == nil && e.takeInTheClear(back, msg) {
@@ -77,11 +77,7 @@ func (in *Ingress) Unsealed(arrived link.Envelope, datagram []byte) {
 	e.Drop(drop)
 }
 
-func (in *Ingress) isPlain(arrived link.Envelope, datagram []byte) bool {
-	return in.isIntactAs(arrived, false, datagram) || in.isIntactAs(arrived, true, datagram)
-}
-
-// takeInTheClear refuses a request, or takes the answer to a feeler. It reports whether the message
+// takeInTheClear refuses a request, or takes the answer to probeCleartext. It reports whether the message
 // was part of a handshake, and so is no drop.
 func (e *Engine) takeInTheClear(back link.Envelope, msg mad.Message) bool {
 	var lid uint16
@@ -89,23 +85,21 @@ func (e *Engine) takeInTheClear(back link.Envelope, msg mad.Message) bool {
 	case *mad.REJ:
 		return !cm.DemandsEncryption(msg.Private[:]) && e.Seal.Explain(seal.ID(msg.Transaction), errPeerIsPlain)
 	case *mad.REQ:
-		if lid = msg.LocalLID; msg.Service == feelerService {
-			return true // its sender's knock was lost or slow
+		if lid = msg.LocalLID; msg.Service == probeService {
+			return true // its sender's retry request was lost or slow
 		}
 	case *mad.SIDRREQ:
 		lid = msg.LocalLID
 	default:
 		return false
 	}
-	if !back.Translated {
-		back.Dst = netip.AddrPortFrom(back.Dst.Addr(), link.PortOfSender(lid, back.Dst.Port()))
-	}
+	back.FollowLID(lid)
 	e.sendInTheClear(back, cm.AppendPacket(nil, cm.Refusal(msg, mad.ReasonConsumer, []byte(cm.MustEncrypt))))
 	return false
 }
 
 // takeSealed counts a datagram if it is from a device that encrypts, as this one does not, and
-// reports whether it was. Like an ICMP error, a notice needs the QP number that it is about.
+// reports whether it was.
 func (e *Engine) takeSealed(from netip.AddrPort, datagram []byte) bool {
 	header, isSealed := seal.ParseHeader(datagram)
 	if !isSealed {
@@ -113,8 +107,7 @@ func (e *Engine) takeSealed(from netip.AddrPort, datagram []byte) bool {
 	}
 	e.Drop(packet.Drop{Reason: packet.DropEncrypted, Peer: from, Actual: "the peer encrypts, and this device has no key or TLS settings"})
 	if header.Kind == seal.Notice && e.notices.isOpen(e.Clock.Now()) {
-		qpn := link.DestQP(seal.QuoteIn(datagram))
-		e.sever(from, func(b Bond) bool { return b.Unheard && b.QPN == qpn }, ErrPeerEncrypts)
+		e.Peers.RefusedAsCleartext(from, seal.QuoteIn(datagram), ErrPeerEncrypts)
 	}
 	return true
 }

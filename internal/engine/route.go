@@ -37,7 +37,7 @@ func (e *Engine) Route(from netip.Addr, dst netip.AddrPort) (Route, error) {
 		return Route{}, fmt.Errorf("route to %v: %w", ip, err)
 	}
 	own, _ := e.Sockets.Addr()
-	r := Route{LinkMTU: e.pmtus.lower(linkMTU, ip), overhead: Overhead(e.TLS)}
+	r := Route{LinkMTU: e.Peers.LinkMTU(linkMTU, ip), overhead: Overhead(e.TLS)}
 	r.MTU = path.LargestMTU(ip, r.LinkMTU-r.overhead)
 	r.Src, r.Dst = netip.AddrPortFrom(src, own.Port()), netip.AddrPortFrom(ip, port)
 	if r.MTU == 0 {

@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/peer"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 )
@@ -33,7 +33,10 @@ type Owner interface {
 	Refuse(status uint8)
 
 	Connection
-	Attached
+
+	peer.QP
+	// Member returns the queue pair's place at its peer, or nil if it has no peer. It does not wait.
+	Member() *peer.Member
 }
 
 // A Handle leads from a qp.QP to its Owner. The QP embeds it under an unexported name, and so
@@ -53,8 +56,8 @@ type Slot struct {
 	Engine *Engine
 	QPN    packet.QPN
 
-	remote       remoteQP // of its latest connection, if any; guarded by the step lock
-	checksBounce atomic.Bool
+	// WasConnection says that a handshake has connected the queue pair. The step lock guards it.
+	WasConnection bool
 
 	owner Owner
 	task  *sched.Task
@@ -95,8 +98,7 @@ func (e *Engine) OpenSlot(qpn packet.QPN, owner Owner, task *sched.Task) (*Slot,
 func (s *Slot) Close() {
 	s.LeaveAll()
 	s.Engine.mu.Lock()
-	if s.remote != (remoteQP{}) {
-		s.Engine.connections.removeIf(s.remote, s)
+	if s.WasConnection {
 		s.Engine.departed.add(s.QPN, s.Engine.Clock.Now())
 	}
 	s.Engine.slots.remove(s.QPN)

@@ -24,8 +24,6 @@ func (t *table[K, V]) put(key K, value *V) { t.m.Store(key, value) }
 
 func (t *table[K, V]) remove(key K) { t.m.Delete(key) }
 
-func (t *table[K, V]) removeIf(key K, value *V) { t.m.CompareAndDelete(key, value) }
-
 func (t *table[K, V]) all() iter.Seq2[K, *V] {
 	return func(yield func(K, *V) bool) {
 		t.m.Range(func(key, value any) bool { return yield(key.(K), value.(*V)) })

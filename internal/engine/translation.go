@@ -59,11 +59,8 @@ func (in *Ingress) takeOpening(b *link.Batch, datagram []byte) bool {
 		return false
 	}
 	arrived := b.Envelope
-	if arrived.Translated = true; link.DestQP(datagram) == hello.QPN {
-		e.receiveHello(arrived, datagram)
-	} else {
-		e.Management(arrived, datagram)
-	}
+	arrived.Translated = true
+	e.receiveControl(arrived, datagram)
 	return true
 }
 

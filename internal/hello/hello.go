@@ -237,12 +237,12 @@ func (m *Message) parseList(list []byte) (ok bool) {
 	return ok
 }
 
-// QuotedToken returns the token of a question, given the start of its packet as an ICMP error
-// quotes it.
-func QuotedToken(datagram []byte) (token uint64, ok bool) {
-	const headers, tokenEnd = 20, 16 // the BTH and the DETH
-	if len(datagram) < headers+tokenEnd || datagram[headers+5] != kindQuestion {
-		return 0, false
+// ParseQuote returns the token and the source of a question, given the start of its packet as an ICMP
+// error quotes it.
+func ParseQuote(datagram []byte) (token uint64, src netip.AddrPort, ok bool) {
+	const headers, srcEnd = 20, 46 // the BTH and the DETH
+	if len(datagram) < headers+srcEnd || datagram[headers+5] != kindQuestion {
+		return 0, src, false
 	}
-	return binary.BigEndian.Uint64(datagram[headers+8:]), true
+	return binary.BigEndian.Uint64(datagram[headers+8:]), parseAddr(datagram[headers+28:]), true
 }

@@ -3,7 +3,6 @@ package link
 import (
 	"iter"
 	"math/bits"
-	"net/netip"
 	"sync"
 	"time"
 
@@ -25,33 +24,6 @@ const (
 	ECNCapable    = 0x02
 	ECNCongestion = 0x03
 )
-
-// An Envelope is what the IP and UDP headers say of a datagram.
-type Envelope struct {
-	Src, Dst     netip.AddrPort // never IPv4-mapped or wildcards
-	TrafficClass uint8          // DSCP and ECN
-	HopLimit     uint8          // 0 for the system's default, or if unknown
-
-	// Translated means that NAT rewrites the addresses on the way, so the ICRC leaves them out.
-	Translated bool
-
-	// Session is that of a packet which a device that encrypts has opened. On a route, nil leaves it
-	// to the device to find one: that of the Epoch, or without one the latest.
-	Epoch   Epoch
-	Session Session
-}
-
-// nowhere stands for both addresses in a translated ICRC. As IPv6 it has no ID that could hide damage.
-var nowhere = netip.AddrPortFrom(netip.IPv6Unspecified(), 0)
-
-// Prepare sets a flow up for the ICRCs of datagrams in e.
-func (e *Envelope) Prepare(flow *packet.Flow) {
-	if e.Translated {
-		flow.Reset(nowhere, nowhere)
-	} else {
-		flow.Reset(e.Src, e.Dst)
-	}
-}
 
 // A Batch is a run of datagrams with one envelope, back to back in one buffer, as GSO
 // and GRO have them: all of one size, except that the last may be shorter.
@@ -152,20 +124,4 @@ func (b *Batch) Ident(i int) packet.Ident {
 		return packet.Ident{ID: uint16(i)}
 	}
 	return packet.Ident{}
-}
-
-// Datagram describes payload, which travels in e, for a tap.
-func (e Envelope) Datagram(payload []byte, ident packet.Ident) packet.Datagram {
-	return packet.Datagram{
-		Src: e.Src, Dst: e.Dst, TrafficClass: e.TrafficClass, HopLimit: e.HopLimit,
-		Ident: ident, Payload: payload,
-	}
-}
-
-// IsTranslated reports whether a datagram has the ICRC of a translated path.
-func IsTranslated(datagram []byte) bool {
-	var flow packet.Flow
-	flow.Reset(nowhere, nowhere)
-	_, intact := flow.Verify(datagram, packet.Ident{})
-	return intact
 }

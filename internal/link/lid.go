@@ -1,6 +1,10 @@
 package link
 
-import "github.com/goroce/roce/packet"
+import (
+	"net/netip"
+
+	"github.com/goroce/roce/packet"
+)
 
 // PermissiveLID is the LID that Linux's connection manager sends on RoCE.
 const PermissiveLID = 0xFFFF
@@ -17,15 +21,16 @@ func PortInLID(lid uint16) uint16 {
 	return lid
 }
 
-// PortOfSender is PortInLID for a LID in a packet from a source port. Our devices send that from the port
-// at which they listen, so a privileged port counts only then. Otherwise it is some driver's own number.
-func PortOfSender(lid, source uint16) uint16 {
+// FollowLID aims the way back from a request at the port that its sender listens at, since a standard peer's
+// source port says nothing about that. Our devices do send from there, so a privileged port in the LID counts only
+// if it is the source. Otherwise it is some driver's own number.
+func (e *Envelope) FollowLID(lid uint16) {
 	const firstUnprivileged = 1024
 	switch {
-	case lid >= firstUnprivileged:
-		return PortInLID(lid)
-	case lid == source && lid != 0:
-		return lid
+	case !e.IsStandard(), lid != 0 && lid < firstUnprivileged && lid == e.Dst.Port():
+	case lid < firstUnprivileged:
+		e.Dst = netip.AddrPortFrom(e.Dst.Addr(), packet.Port)
+	default:
+		e.Dst = netip.AddrPortFrom(e.Dst.Addr(), PortInLID(lid))
 	}
-	return packet.Port
 }

@@ -31,16 +31,16 @@ func (p *Path) learn(f *Flow, news *News, now time.Duration) {
 	}
 	p.disorder.add(news.Late, now, &p.rtt)
 	b := p.bbr
-	b.slack = p.table.timers.slack()
-	peer := f.meeting.peer.Load()
-	b.goesBack = peer == nil || !peer.SelectiveRepeat
-	if peer != nil && peer.Room > 0 {
-		b.room = min(peer.Room, p.table.cfg.MaxInFlight) // a READ's responses come to us
+	b.slack = p.device.timers.slack()
+	b.goesBack = !f.selective
+	if f.peerRoom > 0 {
+		b.room = min(f.peerRoom, p.device.MaxInFlight) // a READ's responses come to us
 	}
 	b.update(&signals{News: *news, Now: now, InFlight: p.charged + p.express, RTT: p.rtt})
 }
 
-func (p *Path) patience() time.Duration {
+// ProbeTimeout returns after how long an answer is overdue: about two round trips.
+func (p *Path) ProbeTimeout() time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.rtt.patience()

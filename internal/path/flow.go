@@ -63,20 +63,25 @@ type News struct {
 // A Flow is one queue pair's handle on its path. Only that queue pair's step may use
 // it, except for Sent.
 type Flow struct {
-	table    *Table
+	device   *Device
 	waker    Waker
 	path     *Path         // nil until Aim
 	aim      link.Envelope // from the listening port
 	port     uint16        // that it sends from instead, or 0
+	tunnel   link.Tunnel   // that it sends through, or nil
 	reliable bool          // it has a share of the path's window
 	active   bool          // it holds or awaits some of that
 	report   Report
 	timing   Timing
 	turn     Turn
 	writer   writer
-	meeting  meeting
-	share    share // guarded by the path's lock
-	heldIn   span  // guarded by the outbox's lock
+
+	// What the peer has said of itself; see [Flow.SetPeer].
+	peerRoom  int
+	selective bool
+
+	share  share // guarded by the path's lock
+	heldIn span  // guarded by the outbox's lock
 
 	packets, bytes atomic.Uint64
 	failure        atomic.Pointer[error] // of the latest send that failed
@@ -87,8 +92,8 @@ type Flow struct {
 }
 
 // NewFlow returns a flow that has no path yet.
-func (t *Table) NewFlow(waker Waker) *Flow {
-	f := &Flow{table: t, waker: waker}
+func (d *Device) NewFlow(waker Waker) *Flow {
+	f := &Flow{device: d, waker: waker}
 	f.turn.flow, f.writer.flow = f, f
 	f.share.waiting.member, f.share.holding.member = f, f
 	return f
@@ -102,10 +107,20 @@ func (f *Flow) Aim(e link.Envelope) {
 	}
 	f.aim = e
 	f.address()
-	if peer := peerOf(e); f.path == nil || f.path.peer != peer {
+	if key := KeyOf(e); f.path == nil || f.path.key != key {
 		f.releasePath()
-		f.path = f.table.open(peer)
+		f.path = f.device.Open(key)
 	}
+}
+
+// SetPeer tells the flow how many bytes its peer can take in a burst, or 0 if that is unknown, and
+// whether the peer speaks selective repeat. Both hold until Close.
+func (f *Flow) SetPeer(room int, selective bool) { f.peerRoom, f.selective = room, selective }
+
+// SetTunnel has the flow's packets sent through a tunnel until Close.
+func (f *Flow) SetTunnel(t link.Tunnel) {
+	f.tunnel = t
+	f.address()
 }
 
 // Path returns the flow's path, or nil if it has none. The caller may keep the path,
@@ -118,7 +133,7 @@ func (f *Flow) JoinWindow(mtu int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.bbr == nil {
-		p.bbr = newBBR(host{room: f.table.cfg.MaxInFlight, slack: f.table.timers.slack()}, p.now())
+		p.bbr = newBBR(host{room: f.device.MaxInFlight, slack: f.device.timers.slack()}, p.now())
 	}
 	p.reliable++
 	f.timing = p.timing()
@@ -144,12 +159,12 @@ func (f *Flow) Close() {
 	f.failure.Store(nil)
 	f.connected.Store(false)
 	f.tooLarge.Store(false)
-	f.forgetPeer()
+	f.tunnel, f.peerRoom, f.selective = nil, 0, false
 }
 
 func (f *Flow) releasePath() {
 	if f.path != nil {
-		f.table.release(f.path)
+		f.path.release()
 		f.path = nil
 	}
 }
@@ -218,13 +233,12 @@ func (f *Flow) Begin(mayHold bool) (leftAt time.Duration) {
 func (f *Flow) End() (held *Path, sent bool) {
 	w := &f.writer
 	w.flush()
-	f.meetPeer()
 	sent, w.sent = w.sent, false
 	if f.held.Load() {
 		return f.path, sent
 	}
 	if sent {
-		f.leftAt.Store(int64(f.table.cfg.Clock.Now()))
+		f.leftAt.Store(int64(f.device.Clock.Now()))
 	}
 	return nil, sent
 }
@@ -238,7 +252,6 @@ func (f *Flow) SendHeld() {
 
 // NoteArrival tells the path of a batch from its peer.
 func (f *Flow) NoteArrival(b *link.Batch) {
-	f.meeting.heard += uint64(b.Len())
 	if len(b.Buf) > link.MaxBytes/2 && !f.path.coalesces.Load() {
 		f.path.coalesces.Store(true)
 	}

@@ -62,7 +62,9 @@ func (p *Path) batchFor(e link.Envelope, size, from int) int {
 	return len(o.batches) - 1
 }
 
-func (p *Path) hasRoom(b *link.Batch) bool { return len(b.Buf) < b.Segment*p.table.segments(b.Segment) }
+func (p *Path) hasRoom(b *link.Batch) bool {
+	return len(b.Buf) < b.Segment*p.device.segments(b.Segment)
+}
 
 // Flush sends what waits in the outbox.
 func (p *Path) Flush() {

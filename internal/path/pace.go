@@ -73,7 +73,7 @@ func (p *Path) awaitPace(now time.Duration) {
 	}
 	pacer.timerSet, pacer.timerDue = true, pacer.due
 	if pacer.timer == nil {
-		pacer.timer = p.table.cfg.Clock.AfterFunc(pacer.due-now, p.resume)
+		pacer.timer = p.device.Clock.AfterFunc(pacer.due-now, p.resume)
 	} else {
 		pacer.timer.Reset(pacer.due - now)
 	}

@@ -14,15 +14,11 @@ import (
 // send. Routes change, so it tries again after that.
 const gsoPause = time.Minute
 
-// A Path is what a device knows about one remote device. It is safe for concurrent use.
+// A Path is the way to one remote device. It is safe for concurrent use.
 type Path struct {
-	table *Table
-	peer  key
-
-	// The table's lock guards these.
-	users int
-	idle  place[Path]
-	swept bool // it has been idle since the last sweep
+	device  *Device
+	key     Key
+	release func()
 
 	singlyUntil atomic.Int64 // the end of a gsoPause, or 0
 	coalesces   atomic.Bool  // the peer's packets arrive in large batches
@@ -30,10 +26,7 @@ type Path struct {
 	spreadFlows atomic.Uint32 // how many flows have been given a source port
 	spreadFrom  atomic.Int64  // the end of a spreadPause, or 0
 
-	outbox  outbox
-	inquiry inquiry
-	survey  survey
-	said    atomic.Pointer[Peer] // by the latest life to send a hello
+	outbox outbox
 
 	mu sync.Mutex // guards what follows, and each flow's share
 	congestion
@@ -41,16 +34,15 @@ type Path struct {
 	handshake time.Duration // the shortest round trip of one, or 0
 }
 
-func newPath(t *Table, peer key) *Path {
-	p := &Path{table: t, peer: peer}
-	p.idle.member = p
-	return p
+// NewPath returns a path. Whoever has had it from [Config.Open] ends their use of it with release.
+func (d *Device) NewPath(key Key, release func()) *Path {
+	return &Path{device: d, key: key, release: release}
 }
 
-func (p *Path) now() time.Duration { return p.table.cfg.Clock.Now() }
+func (p *Path) now() time.Duration { return p.device.Clock.Now() }
 
-// hasLearned reports whether forgetting p would lose anything.
-func (p *Path) hasLearned() bool {
+// HasLearned reports whether forgetting p would lose anything.
+func (p *Path) HasLearned() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.bbr != nil || p.singlyUntil.Load() != 0
@@ -70,12 +62,19 @@ type View struct {
 func (p *Path) View() View {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return View{Addr: p.peer.AddrPort, Rate: float64(p.bbr.rate()), RTT: p.rtt.Smoothed, LeastRTT: p.rtt.Least, Window: p.bbr.window, Charged: p.charged + p.express}
+	return View{Addr: p.key.Addr, Rate: float64(p.bbr.rate()), RTT: p.rtt.Smoothed, LeastRTT: p.rtt.Least, Window: p.bbr.window, Charged: p.charged + p.express}
 }
 
-// send seals b and sends it, in one segmented send if the route allows.
+// Send sends a batch that belongs to no queue pair, such as the connection manager's. It leaves after
+// all that queue pairs have sent along the path. The caller keeps b.
+func (p *Path) Send(b *link.Batch) error {
+	p.Flush()
+	return p.send(b)
+}
+
+// send sets the ICRCs of b and sends it, in one segmented send if the route allows.
 func (p *Path) send(b *link.Batch) error {
-	exit := p.table.cfg.Exit
+	exit := p.device.Exit
 	p.prepare(b, b.Len() > 1 && p.canSegment())
 	exit.Leaving(b)
 	err := exit.Send(b)
@@ -91,12 +90,12 @@ func (p *Path) send(b *link.Batch) error {
 }
 
 func (p *Path) prepare(b *link.Batch, segmented bool) {
-	if b.Counted = segmented; !p.table.cfg.NoICRC {
+	if b.Counted = segmented; !p.device.NoICRC {
 		b.SetICRC(segmented)
 	}
 }
 
 func (p *Path) canSegment() bool {
 	until := p.singlyUntil.Load()
-	return p.table.cfg.GSO && (until == 0 || p.now() >= time.Duration(until))
+	return p.device.GSO && (until == 0 || p.now() >= time.Duration(until))
 }

@@ -1,6 +1,7 @@
 package path
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"slices"
@@ -51,9 +52,14 @@ func (r *recorder) want(t *testing.T, what string, sends ...[]int) {
 
 const testCeiling = 1 << 20
 
-func newTable() (*Table, *recorder) {
-	exit := new(recorder)
-	return NewTable(Config{Clock: sched.NewClock(), Exit: exit, GSO: true, MaxInFlight: testCeiling}), exit
+// newDevice returns one that keeps its paths for ever.
+func newDevice() (d *Device, exit *recorder) {
+	exit, paths := new(recorder), make(map[Key]*Path)
+	d = NewDevice(Config{Clock: sched.NewClock(), Exit: exit, GSO: true, MaxInFlight: testCeiling, Open: func(key Key) *Path {
+		paths[key] = cmp.Or(paths[key], d.NewPath(key, func() {}))
+		return paths[key]
+	}})
+	return d, exit
 }
 
 // towards returns an envelope for the nth peer.
@@ -62,8 +68,8 @@ func towards(n int) link.Envelope {
 	return link.Envelope{Src: netip.MustParseAddrPort("10.0.0.1:4791"), Dst: netip.AddrPortFrom(dst, 4791)}
 }
 
-func aimed(table *Table, e link.Envelope) *Flow {
-	f := table.NewFlow(nil)
+func aimed(device *Device, e link.Envelope) *Flow {
+	f := device.NewFlow(nil)
 	f.Aim(e)
 	return f
 }
@@ -87,8 +93,8 @@ func TestAFlowKeepsToTheRulesOfSegmentation(t *testing.T) {
 		"at most 64 segments":           {slices.Repeat([]int{20}, 64), {20}},
 		"at most 65,507 bytes":          {slices.Repeat([]int{4112}, 15), {4112}},
 	} {
-		table, exit := newTable()
-		step(aimed(table, towards(1)), false, slices.Concat(want...)...)
+		device, exit := newDevice()
+		step(aimed(device, towards(1)), false, slices.Concat(want...)...)
 		exit.want(t, name, want...)
 	}
 }
@@ -102,10 +108,10 @@ func TestFlowsShareSends(t *testing.T) {
 		"a longer one follows":   {[][]int{{20, 100}, {20, 100}}, [][]int{{20, 20}, {100, 100}}},
 		"a full batch goes":      {slices.Repeat([][]int{{4112}}, 16), [][]int{slices.Repeat([]int{4112}, 15), {4112}}},
 	} {
-		table, exit := newTable()
+		device, exit := newDevice()
 		var held *Path
 		for _, sizes := range c.steps {
-			held = step(aimed(table, towards(1)), true, sizes...)
+			held = step(aimed(device, towards(1)), true, sizes...)
 		}
 		held.Flush()
 		exit.want(t, name, c.want...)
@@ -118,19 +124,19 @@ func TestOnlyLikeEnvelopesShare(t *testing.T) {
 		"traffic class": func(e *link.Envelope) { e.TrafficClass = 4 },
 		"hop limit":     func(e *link.Envelope) { e.HopLimit = 9 },
 	} {
-		table, exit := newTable()
+		device, exit := newDevice()
 		other := towards(1)
 		change(&other)
-		step(aimed(table, towards(1)), true, 100)
-		step(aimed(table, other), true, 20)
-		step(aimed(table, towards(1)), true, 100).Flush()
+		step(aimed(device, towards(1)), true, 100)
+		step(aimed(device, other), true, 20)
+		step(aimed(device, towards(1)), true, 100).Flush()
 		exit.want(t, name, []int{100, 100}, []int{20})
 	}
 }
 
 func TestNothingOvertakesWhatIsHeld(t *testing.T) {
-	table, exit := newTable()
-	f := aimed(table, towards(1))
+	device, exit := newDevice()
+	f := aimed(device, towards(1))
 	step(f, true, 20)
 	step(f, false, 100)
 	exit.want(t, "the flow's next step", []int{20}, []int{100})
@@ -139,21 +145,21 @@ func TestNothingOvertakesWhatIsHeld(t *testing.T) {
 	exit.want(t, "a long batch in the same step", []int{20}, slices.Repeat([]int{4112}, 8))
 
 	step(f, true, 20)
-	if err := table.Send(&link.Batch{Envelope: towards(1), Buf: make([]byte, 280)}); err != nil {
+	if err := f.Path().Send(&link.Batch{Envelope: towards(1), Buf: make([]byte, 280)}); err != nil {
 		t.Fatal(err)
 	}
 	exit.want(t, "the connection manager", []int{20}, []int{280})
 }
 
 func TestAFailedSendIsBlamedOnItsFlows(t *testing.T) {
-	table, exit := newTable()
+	device, exit := newDevice()
 	exit.refuse = func(b *link.Batch) error {
 		if b.Size() > 1500 {
 			return link.ErrTooLarge
 		}
 		return nil
 	}
-	short, long := aimed(table, towards(1)), aimed(table, towards(1))
+	short, long := aimed(device, towards(1)), aimed(device, towards(1))
 	step(long, true, 4112)
 	step(short, true, 100).Flush()
 	if short.Err() != nil || !errors.Is(long.Err(), link.ErrTooLarge) {
@@ -161,7 +167,7 @@ func TestAFailedSendIsBlamedOnItsFlows(t *testing.T) {
 	}
 	exit.want(t, "beside one that is too large", []int{100})
 
-	step(aimed(table, towards(1)), true, 20, 4112)
+	step(aimed(device, towards(1)), true, 20, 4112)
 	step(short, true, 20, 100).Flush()
 	if short.Err() != nil {
 		t.Errorf("a flow with packets on both sides of it has %v", short.Err())
@@ -170,8 +176,8 @@ func TestAFailedSendIsBlamedOnItsFlows(t *testing.T) {
 
 func TestGSOIsOffForOnePathAndForAWhile(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		table, exit := newTable()
-		bad, good, refusals := aimed(table, towards(1)), aimed(table, towards(2)), 0
+		device, exit := newDevice()
+		bad, good, refusals := aimed(device, towards(1)), aimed(device, towards(2)), 0
 		exit.refuse = func(b *link.Batch) error {
 			if b.Counted && b.Dst == towards(1).Dst {
 				refusals++
@@ -201,34 +207,10 @@ func TestGSOIsOffForOnePathAndForAWhile(t *testing.T) {
 	})
 }
 
-func TestPathsAreBoundedAndFreed(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		table, _ := newTable()
-		inUse, known := aimed(table, towards(0)), aimed(table, towards(1))
-		known.JoinWindow(MaxMTU)
-		remembered := known.Path()
-		known.Close()
-		for stranger := range 5 * maxIdle {
-			_ = table.Send(&link.Batch{Envelope: towards(2 + stranger), Buf: make([]byte, 280)})
-		}
-		known.Aim(towards(1))
-		if len(table.paths) > maxIdle+1 || known.Path() != remembered {
-			t.Errorf("%d paths, and the known peer's is kept: %t", len(table.paths), known.Path() == remembered)
-		}
-		known.Close()
-		time.Sleep(2*idleTime + time.Second)
-		table.mu.Lock()
-		defer table.mu.Unlock()
-		if len(table.paths) != 1 || table.paths[peerOf(towards(0))] != inUse.Path() {
-			t.Errorf("%d paths are left, want just the one in use", len(table.paths))
-		}
-	})
-}
-
 func TestWhatMakesAPeer(t *testing.T) {
-	table, _ := newTable()
+	device, _ := newDevice()
 	pathOf := func(src, dst string) *Path {
-		return aimed(table, link.Envelope{Src: netip.MustParseAddrPort(src), Dst: netip.MustParseAddrPort(dst)}).Path()
+		return aimed(device, link.Envelope{Src: netip.MustParseAddrPort(src), Dst: netip.MustParseAddrPort(dst)}).Path()
 	}
 	switch first := pathOf("10.0.0.1:1", "10.0.0.2:2"); {
 	case first != pathOf("10.0.0.9:1", "10.0.0.2:2"):

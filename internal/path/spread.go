@@ -15,7 +15,7 @@ const spreadPause = time.Minute
 // It stays there until Close or Unspread.
 func (f *Flow) Spread() {
 	p := f.path
-	ports := f.table.cfg.Exit.SourcePorts(f.aim.Src.Addr())
+	ports := f.device.Exit.SourcePorts(f.aim.Src.Addr())
 	if len(ports) > 1 && p.now() >= time.Duration(p.spreadFrom.Load()) {
 		f.port = ports[(p.spreadFlows.Add(1)-1)%uint32(len(ports))]
 		f.address()
@@ -37,6 +37,7 @@ func (f *Flow) Unspread() {
 func (f *Flow) address() {
 	f.writer.flush()
 	f.writer.envelope = f.aim
+	f.writer.envelope.Tunnel = f.tunnel
 	if f.port != 0 {
 		f.writer.envelope.Src = netip.AddrPortFrom(f.aim.Src.Addr(), f.port)
 	}

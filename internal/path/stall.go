@@ -14,7 +14,7 @@ func (p *Path) watchStalls() {
 	}
 	p.timerSet = true
 	if p.timer == nil {
-		p.timer = p.table.cfg.Clock.AfterFunc(p.checkInterval(), p.checkStalls)
+		p.timer = p.device.Clock.AfterFunc(p.checkInterval(), p.checkStalls)
 	} else {
 		p.timer.Reset(p.checkInterval())
 	}

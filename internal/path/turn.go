@@ -68,11 +68,11 @@ func (t *Turn) RequestSize(pieces int) int {
 // HasSmallSocket reports whether the window is held down by a small socket buffer, although the
 // peer's packets arrive in large batches, which take less of such a buffer.
 func (t *Turn) HasSmallSocket() bool {
-	return t.flow.table.cfg.MaxInFlight < 2*Burst && t.flow.path.coalesces.Load()
+	return t.flow.device.MaxInFlight < 2*Burst && t.flow.path.coalesces.Load()
 }
 
 // Now returns the time, for timing a packet. A step's own idea of it may be old.
-func (t *Turn) Now() time.Duration { return t.flow.table.cfg.Clock.Now() }
+func (t *Turn) Now() time.Duration { return t.flow.device.Clock.Now() }
 
 // Aim addresses the packets that follow. It is for UD, where each has its own peer, and for a CNP.
 func (t *Turn) Aim(e link.Envelope) { t.flow.Aim(e) }

@@ -36,7 +36,7 @@ func (w *writer) startBatch(size int) {
 	} else {
 		w.send()
 	}
-	w.batch.Segment, w.room = size, w.flow.table.segments(size)
+	w.batch.Segment, w.room = size, w.flow.device.segments(size)
 }
 
 func (w *writer) undo(n int) { w.batch.Buf = w.batch.Buf[:len(w.batch.Buf)-n] }

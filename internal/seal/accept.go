@@ -15,7 +15,7 @@ import (
 
 // This file is the server's end of a handshake.
 //
-// A client first knocks. The server answers with a retry, which is shorter than the knock and holds the
+// A client first asks for a retry. The server answers with one, which is shorter than the request and holds the
 // server's ID for the session. That ID is a MAC of the client's address. The server therefore keeps no state,
 // and sends nothing more, until the client repeats the ID and so proves that it receives at that address.
 // Section 8.1 of RFC 9000 describes this use of a Retry and of an ID.
@@ -38,29 +38,22 @@ func (e *Endpoint) idFor(arrived link.Envelope, client, epoch ID) ID {
 	return max(idAt(mac.Sum(nil)), 1)
 }
 
-func (e *Endpoint) answerKnock(arrived link.Envelope, header Header, datagram []byte) {
+func (e *Endpoint) sendRetry(arrived link.Envelope, header Header, datagram []byte) {
 	fromClient, fromServer := initialKeys(header.Src)
 	frame := openLong(fromClient, datagram)
 	id := e.idFor(arrived, header.Src, e.epoch())
 	switch {
-	case len(frame) <= idLen || frame[0] != knockFrame || header.Src == 0:
+	case len(frame) <= idLen || frame[0] != requestFrame || header.Src == 0:
 		e.drop(packet.DropForged, arrived.Src, "")
-	case !CanAnswer(arrived) || arrived.Dst.Port() != e.cfg.Port:
-		e.drop(packet.DropWrongAddress, arrived.Src, "a knock")
+	case !arrived.CanAnswer() || arrived.Dst.Port() != e.cfg.Port:
+		e.drop(packet.DropWrongAddress, arrived.Src, "a retry request")
 	case e.session(id) != nil:
-		e.drop(packet.DropReplayed, arrived.Src, "a knock")
+		e.drop(packet.DropReplayed, arrived.Src, "a retry request")
 	case e.stillHas(idAt(frame[1:])): // the old session is alive, as the client's pings will show
 	default:
-		// The client knocks again if this fails.
+		// The client asks again if this fails.
 		_ = e.sendLong(arrived.Dst, arrived.Src, sealLong(fromServer, Header{Initial, header.Src, id}, 0, []byte{retryFrame}))
 	}
-}
-
-// CanAnswer reports whether a datagram may be answered: it must have come from a unicast address and a
-// non-zero port, and not have been sent to a multicast group.
-func CanAnswer(arrived link.Envelope) bool {
-	from := arrived.Src
-	return from.Port() != 0 && !from.Addr().IsMulticast() && !from.Addr().IsUnspecified() && !arrived.Dst.Addr().IsMulticast()
 }
 
 // handshakeFor returns the handshake that a packet belongs to, and starts a new one if the packet has a valid
@@ -82,7 +75,7 @@ func (e *Endpoint) handshakeFor(arrived link.Envelope, header Header) (*handshak
 	case e.accepting >= maxAccepting || e.accepts[host] >= maxAcceptingPerHost:
 		return nil, packet.DropRefused
 	}
-	h := e.newHandshake(e.newSession(line{local: arrived.Dst, remote: arrived.Src}, header.Dst, header.Src))
+	h := e.newHandshake(target{local: arrived.Dst, remote: arrived.Src}, header.Dst, header.Src)
 	e.accepting++
 	e.accepts[host]++
 	e.running.Go(func() { h.endAccept(h.accept()) })
@@ -90,7 +83,7 @@ func (e *Endpoint) handshakeFor(arrived link.Envelope, header Header) (*handshak
 }
 
 func (h *handshake) accept() error {
-	defer h.closeTLS()
+	defer h.unregister()
 	initial := &h.levels[Initial]
 	initial.read, initial.write = initialKeys(h.peerID)
 	initial.number = 1 // the retry took number 0
@@ -116,16 +109,7 @@ func (h *handshake) accept() error {
 func isRepeat(frame []byte) bool { return bytes.HasPrefix(frame, []byte{dataFrame, 0, 0}) }
 
 func (h *handshake) endAccept(err error) {
-	e, host := h.endpoint, hostOf(h.remote)
-	h.cancel()
-	e.mu.Lock()
-	delete(e.handshakes, h.id)
-	e.accepting--
-	if e.accepts[host]--; e.accepts[host] == 0 {
-		delete(e.accepts, host)
-	}
-	e.mu.Unlock()
-	switch {
+	switch e := h.endpoint; {
 	case err == nil:
 		h.signal(pong, 0, netip.AddrPort{}) // tells the client that it is accepted
 	case errors.Is(err, context.DeadlineExceeded):

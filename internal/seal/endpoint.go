@@ -11,11 +11,10 @@
 //   - A standard RoCE packet starts with a header, the BTH, and ends with a checksum, the ICRC. Sealing drops
 //     the ICRC, because the authentication tag does its job.
 //   - As in QUIC, the packets of a handshake have a long header, and those of a session have a short one.
-//   - A knock is a client's first packet, which the server answers with a retry (accept.go).
+//   - A client's first packet is a retry request, which the server answers with a retry (accept.go).
 //   - A notice is an unencrypted packet which tells the sender of a standard packet that it must encrypt.
 //   - A queue pair is connected by hand if its program supplied the peer's address and number, instead of
-//     dialling. Its packets name no session, so the endpoint finds or makes one for them (queue.go).
-//   - A holder identifies a peer by a digest of the public key in its certificate.
+//     dialling. Its packets name no session, so they go through a [Tunnel], which finds or makes one.
 package seal
 
 import (
@@ -23,11 +22,11 @@ import (
 	"crypto/rand"
 	"crypto/tls"
 	"errors"
-	"iter"
 	"maps"
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/internal/link"
@@ -56,25 +55,25 @@ type Config struct {
 	// Drop counts a datagram that has been dropped.
 	Drop func(packet.Drop)
 
-	// Routes yields the routes on which the device's queue pairs send or receive, which show the sessions that
-	// are in use.
-	Routes iter.Seq[link.Envelope]
-
-	// Unanswered is called for each knock that has had no answer. It may find out why, and call
+	// Unanswered is called for each retry request that has had no answer. It may find out why, and call
 	// [Endpoint.Explain].
 	Unanswered func(route link.Envelope, id ID)
 
-	// Failed is called when a handshake fails in a way that no retry would mend, if packets without a session
-	// were waiting for it.
-	Failed func(peer netip.AddrPort, epoch link.Epoch, why error)
+	Device Device
+}
 
-	// Ended is called when a session ends, unless it was idle or the endpoint is closing. It must not block.
-	Ended func(*Session)
+// A Device is told of what concerns its queue pairs. It is a *peer.Table.
+type Device interface {
+	// SessionEnded does not wait.
+	SessionEnded(*Session)
 
-	// Introduce is called with the holder that answers at an address in an epoch from now on, before packets
-	// without a session go there. It fails that epoch's queue pairs that have known another holder for at
-	// least some time, and reports whether there were any.
-	Introduce func(peer netip.AddrPort, epoch link.Epoch, holder link.Holder, knownFor time.Duration) bool
+	// TunnelRefused says that packets have waited for a handshake which failed in a way that no retry would mend.
+	TunnelRefused(t *Tunnel, why error)
+
+	// Displace is called with the holder that a tunnel leads to from now on, before its packets go there. It
+	// fails the tunnel's queue pairs that have known another holder for at least some time, and reports whether
+	// there were any.
+	Displace(t *Tunnel, holder Holder, knownFor time.Duration) bool
 }
 
 // An Endpoint has the sessions of one device. It is safe for concurrent use.
@@ -89,18 +88,15 @@ type Endpoint struct {
 	cancel  context.CancelFunc
 	running sync.WaitGroup
 
+	waiting atomic.Int64 // bytes of packets that wait for handshakes
+
 	mu         sync.RWMutex // guards what follows
 	sessions   map[ID]*Session
-	byState    map[*tls.ConnectionState]*Session
-	lines      map[line]*Session // those that this end has dialled, once they are confirmed
-	latest     map[line]*Session // the newest of those, whatever its epoch
+	tunnels    map[target]*Tunnel // those that take new connections
 	handshakes map[ID]*handshake
-	dialling   map[line]*handshake
-	failures   map[line]error       // handshakes that failed within the last failurePause
 	accepting  int                  // how many handshakes peers have begun
 	accepts    map[netip.Prefix]int // the same for each host
-	waiting    int                  // bytes of packets that wait for handshakes
-	sweeper    *time.Timer          // nil while there are no sessions
+	sweeper    *time.Timer
 	purgedAt   time.Time
 	ends       uint64 // counts the calls of End
 }
@@ -111,13 +107,12 @@ func Available() error {
 	return err
 }
 
-// New returns an endpoint without sessions, provided that encryption is [Available].
+// New returns an endpoint without sessions, provided that encryption is [Available]. The caller closes it.
 func New(cfg Config) *Endpoint {
 	e := &Endpoint{
-		cfg: cfg, trust: newTrust(cfg.TLS), keyLimit: keyLimit, opened: time.Now(),
-		sessions: make(map[ID]*Session), byState: make(map[*tls.ConnectionState]*Session), lines: make(map[line]*Session),
-		handshakes: make(map[ID]*handshake), dialling: make(map[line]*handshake), failures: make(map[line]error),
-		accepts: make(map[netip.Prefix]int), latest: make(map[line]*Session),
+		cfg: cfg, trust: trust{adapt(cfg.TLS)}, keyLimit: keyLimit, opened: time.Now(),
+		sessions: make(map[ID]*Session), tunnels: make(map[target]*Tunnel),
+		handshakes: make(map[ID]*handshake), accepts: make(map[netip.Prefix]int),
 	}
 	_, _ = rand.Read(e.secret[:]) // never fails
 	e.ctx, e.cancel = context.WithCancel(context.Background())
@@ -127,28 +122,14 @@ func New(cfg Config) *Endpoint {
 // Close ends the handshakes and the sessions, and tells the peers.
 func (e *Endpoint) Close() {
 	e.mu.Lock()
-	e.cancel()
-	if e.sweeper != nil {
+	if e.cancel(); e.sweeper != nil {
 		e.sweeper.Stop()
 	}
 	e.mu.Unlock()
 	e.running.Wait()
-	for _, s := range e.all() {
-		s.close()
+	for _, s := range e.Sessions() {
+		s.close(errIdle)
 	}
-}
-
-func (s *Session) close() {
-	s.signal(farewell, 0, netip.AddrPort{})
-	s.end(errIdle)
-}
-
-// Find returns the session whose [Session.State] is state, or nil if that session has ended and been
-// forgotten.
-func (e *Endpoint) Find(state *tls.ConnectionState) *Session {
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	return e.byState[state]
 }
 
 func (e *Endpoint) session(id ID) *Session {
@@ -157,10 +138,21 @@ func (e *Endpoint) session(id ID) *Session {
 	return e.sessions[id]
 }
 
-func (e *Endpoint) all() []*Session {
+// Sessions returns those whose packets are opened, some of which may have ended.
+func (e *Endpoint) Sessions() []*Session {
 	e.mu.RLock()
 	defer e.mu.RUnlock()
 	return slices.Collect(maps.Values(e.sessions))
+}
+
+// Quoted returns the session whose packet an ICMP error quotes, or nil.
+func (e *Endpoint) Quoted(report link.ICMPError) *Session {
+	for _, s := range e.Sessions() {
+		if q := report.Quote; len(q) >= shortHeaderLen && q[0]&longForm == 0 && s.peerID == idAt(q[1:]) && s.Err() == nil && link.SameHost(s.remote, report.Dst) {
+			return s
+		}
+	}
+	return nil
 }
 
 func (e *Endpoint) drop(reason packet.DropReason, peer netip.AddrPort, detail string) {
@@ -174,99 +166,60 @@ var (
 
 // list registers the session of h, so that incoming packets with its ID are opened from now on.
 func (e *Endpoint) list(h *handshake) error {
-	s := h.Session
-	if e.needsPurge() {
-		for _, other := range e.unheld(false) {
-			other.close()
-			e.forget(other)
-		}
-	}
+	e.purgeIfFull()
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if len(e.sessions) >= maxSessions {
+	switch {
+	case len(e.sessions) >= maxSessions:
 		return errTooManySessions
-	}
-	if h.ends != e.ends {
+	case h.ends != e.ends:
 		h.ends = e.ends
 		return errOvertaken
 	}
-	s.noteActivity()
-	e.sessions[s.id], e.byState[s.State()] = s, s
-	if e.sweeper == nil && e.ctx.Err() == nil {
-		e.sweeper = time.AfterFunc(idleTime, e.sweep)
-	}
+	h.active.Store(true)
+	e.sessions[h.id] = h.Session
+	e.planSweep()
 	return nil
 }
 
-func (e *Endpoint) needsPurge() bool {
+func (e *Endpoint) purgeIfFull() {
 	e.mu.Lock()
-	defer e.mu.Unlock()
-	if len(e.sessions) < maxSessions || time.Since(e.purgedAt) < purgeGap {
-		return false
+	isDue := len(e.sessions) >= maxSessions && time.Since(e.purgedAt) >= purgeGap
+	if isDue {
+		e.purgedAt = time.Now()
 	}
-	e.purgedAt = time.Now()
-	return true
-}
-
-// retire keeps new dials and outgoing packets from choosing a session that has ended, and tells the device.
-func (e *Endpoint) retire(s *Session) {
-	e.unlist(s)
-	if e.ctx.Err() == nil && !errors.Is(s.why, errIdle) { // an idle session has no queue pairs to tell
-		e.cfg.Ended(s)
+	if e.mu.Unlock(); !isDue {
+		return
 	}
-}
-
-func (e *Endpoint) unlist(s *Session) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.lines[s.line] == s {
-		delete(e.lines, s.line)
-	}
-	if l := s.inAnyEpoch(); e.latest[l] == s {
-		delete(e.latest, l)
-	}
-	s.unlistOnce.Do(func() { close(s.unlisted) })
-}
-
-func (e *Endpoint) forget(s *Session) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	delete(e.sessions, s.id)
-	delete(e.byState, s.State())
-}
-
-// unheld returns the sessions that have ended, or that no queue pair depends on. A queue pair that is
-// connected by hand can start a new session, so it counts as depending on one only if spareByHand is set.
-func (e *Endpoint) unheld(spareByHand bool) []*Session {
-	held, byHand := make(map[link.Session]bool), make(map[line]bool)
-	for route := range e.cfg.Routes {
-		if route.Session != nil {
-			held[route.Session] = true
-		} else {
-			byHand[line{remote: route.Dst, epoch: route.Epoch}] = spareByHand && route.Epoch != 0
+	for _, s := range e.Sessions() {
+		if !s.isNeeded(false) {
+			s.discard(errIdle)
 		}
 	}
-	return slices.DeleteFunc(e.all(), func(s *Session) bool {
-		return s.Err() == nil && (held[s] || byHand[line{remote: s.remote, epoch: s.epoch}] && s.doubt == nil)
-	})
+}
+
+// planSweep sees to it that sweep will run. The caller holds e.mu.
+func (e *Endpoint) planSweep() {
+	if e.sweeper == nil && e.ctx.Err() == nil {
+		e.sweeper = time.AfterFunc(idleTime, e.sweep)
+	}
 }
 
 // sweep ends the sessions that have been idle since the last sweep, and forgets those that had ended.
 func (e *Endpoint) sweep() {
-	for _, s := range e.unheld(true) {
+	for _, s := range e.Sessions() {
 		switch {
-		case s.active.Swap(false):
+		case s.isNeeded(true) || s.active.Swap(false):
 		case s.Err() == nil:
-			s.close()
+			s.close(errIdle)
 		default:
-			e.forget(s)
+			s.discard(errIdle)
 		}
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if len(e.sessions) == 0 || e.ctx.Err() != nil {
-		e.sweeper = nil
-	} else {
-		e.sweeper.Reset(idleTime)
+	maps.DeleteFunc(e.tunnels, func(_ target, t *Tunnel) bool { return t.isEmpty() })
+	if e.sweeper = nil; len(e.sessions)+len(e.handshakes) > 0 {
+		e.planSweep()
 	}
 }

@@ -20,13 +20,13 @@ import (
 // handshakeTime is how long a handshake may take.
 const handshakeTime = 10 * time.Second
 
-// A handshake makes a session. It runs on its own goroutine. Other goroutines use only its channels, its
-// context, its atomic fields, and the fields that the endpoint's lock guards.
+// A handshake makes a session. It runs on its own goroutine, and others use only its channels.
 type handshake struct {
 	*Session
 	ctx    context.Context
 	cancel context.CancelFunc
 	inbox  chan []byte
+	signs  chan error // for a client: unauthenticated signs of failure, which are refusals and ICMP errors
 
 	began       time.Time
 	ends        uint64 // the endpoint's, before the peer was last verified
@@ -35,16 +35,31 @@ type handshake struct {
 	finished    bool     // TLS is done, and the endpoint lists the session
 	answers     int      // how often a server has repeated its frames
 	predecessor *Session // the session to replace, which the peer seems to have forgotten, or nil
-
-	dial
 }
 
-// newHandshake creates and registers the handshake for s. The caller holds e.mu.
-func (e *Endpoint) newHandshake(s *Session) *handshake {
-	h := &handshake{Session: s, inbox: make(chan []byte, mostFragments), began: time.Now(), ends: e.ends}
+// newHandshake creates and registers a handshake. The caller holds e.mu.
+func (e *Endpoint) newHandshake(t target, id, peerID ID) *handshake {
+	h := &handshake{Session: e.newSession(t, id, peerID), inbox: make(chan []byte, mostFragments), began: time.Now(), ends: e.ends}
 	h.ctx, h.cancel = context.WithTimeout(e.ctx, handshakeTime)
-	e.handshakes[s.id] = h
+	e.handshakes[id] = h
 	return h
+}
+
+// unregister undoes newHandshake, and ends the goroutine that crypto/tls runs for the handshake.
+func (h *handshake) unregister() {
+	if h.cancel(); h.conn != nil {
+		_ = h.conn.Close() // it repeats an error that has been dealt with
+	}
+	e := h.endpoint
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if delete(e.handshakes, h.id); !h.Dialled() {
+		e.accepting--
+		host := hostOf(h.remote)
+		if e.accepts[host]--; e.accepts[host] == 0 {
+			delete(e.accepts, host)
+		}
+	}
 }
 
 // receiveLong handles a datagram with a long header. It runs on the goroutine that reads the socket.
@@ -54,7 +69,7 @@ func (e *Endpoint) receiveLong(arrived link.Envelope, header Header, datagram []
 		return
 	}
 	if header.Dst == 0 {
-		e.answerKnock(arrived, header, datagram)
+		e.sendRetry(arrived, header, datagram)
 		return
 	}
 	h, reason := e.handshakeFor(arrived, header)
@@ -81,13 +96,6 @@ func (h *handshake) startTLS() error {
 		return h.refuse(err)
 	}
 	return h.followTLS()
-}
-
-// closeTLS ends the goroutine that crypto/tls runs for the handshake.
-func (h *handshake) closeTLS() {
-	if h.conn != nil {
-		_ = h.conn.Close() // it repeats an error that has been dealt with
-	}
 }
 
 // receive opens a datagram, and returns its header and its frame. The frame is nil if the datagram is
@@ -127,7 +135,7 @@ func (h *handshake) take(kind Kind, frame []byte) error {
 		return nil
 	}
 	if !h.Dialled() && h.levels[Handshake].read == nil && h.endpoint.trust.given.GetConfigForClient != nil {
-		h.hello = append(h.hello, data...)
+		h.clientHello = append(h.clientHello, data...)
 	}
 	if err := h.conn.HandleData(tlsLevels[kind], data); err != nil {
 		return h.refuse(err)
@@ -207,15 +215,15 @@ func (h *handshake) sendFrames(again bool) {
 			l.sent = 0
 		}
 		for ; l.sent < len(l.frames); l.sent++ {
-			_ = h.sendFrame(Kind(kind), l.frames[l.sent]) // a failure is like any other loss
+			_ = h.sendFrame(Kind(kind), h.peerID, l.frames[l.sent]) // a failure is like any other loss
 		}
 	}
 }
 
-func (h *handshake) sendFrame(kind Kind, frame []byte) error {
+func (h *handshake) sendFrame(kind Kind, to ID, frame []byte) error {
 	l := &h.levels[kind]
 	l.number++
-	return h.endpoint.sendLong(h.local, h.remote, sealLong(l.write, Header{kind, h.peerID, h.id}, l.number-1, frame))
+	return h.endpoint.sendLong(h.local, h.remote, sealLong(l.write, Header{kind, to, h.id}, l.number-1, frame))
 }
 
 func (e *Endpoint) sendLong(from, to netip.AddrPort, datagram []byte) error {
@@ -237,7 +245,7 @@ func (h *handshake) refuse(err error) error {
 		kind = Handshake
 	}
 	for range 2 {
-		_ = h.sendFrame(kind, []byte{alertFrame, byte(alert)}) // if both fail, the peer times out
+		_ = h.sendFrame(kind, h.peerID, []byte{alertFrame, byte(alert)}) // if both fail, the peer times out
 	}
 	return h.endpoint.trust.explain(err)
 }

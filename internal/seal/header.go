@@ -71,7 +71,7 @@ const (
 // A Header is a long header.
 type Header struct {
 	Kind     Kind
-	Dst, Src ID // Dst is 0 in a knock, and a notice has neither
+	Dst, Src ID // Dst is 0 in a retry request, and a notice has neither
 }
 
 func (h Header) append(b []byte) []byte {
@@ -117,7 +117,7 @@ func QuoteIn(notice []byte) []byte { return notice[1+len(version):] }
 
 // Under a long header, the payload is one frame. Its first byte is one of these types.
 const (
-	knockFrame byte = iota + 1
+	requestFrame byte = iota + 1
 	retryFrame
 	dataFrame
 	alertFrame
@@ -135,7 +135,7 @@ type signal byte
 const (
 	ping signal = iota + 1
 	pong        // repeats the value of a ping
-	farewell
+	closing
 	renew // the server takes no new connections in this session
 )
 

@@ -47,6 +47,10 @@ func (n *node) Unsealed(link.Envelope, []byte) {
 	n.count(packet.Drop{Reason: packet.DropUnknownSession})
 }
 
+func (n *node) SessionEnded(*Session)                        {}
+func (n *node) TunnelRefused(*Tunnel, error)                 {}
+func (n *node) Displace(*Tunnel, Holder, time.Duration) bool { return false }
+
 func (n *node) count(d packet.Drop) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -93,9 +97,7 @@ func onWire(t *testing.T, f func(*testing.T, *wire)) {
 			n := &node{addr: netip.MustParseAddrPort(addr), wire: w, drops: make(map[packet.DropReason]int)}
 			n.Endpoint = New(Config{
 				TLS: certainly(ConfigFor(bytes.Repeat([]byte{1}, KeyLen))), Port: packet.Port, Send: w.send, Drop: n.count,
-				Routes: func(func(link.Envelope) bool) {}, Unanswered: func(link.Envelope, ID) {},
-				Failed: func(netip.AddrPort, link.Epoch, error) {}, Ended: func(*Session) {},
-				Introduce: func(netip.AddrPort, link.Epoch, link.Holder, time.Duration) bool { return false },
+				Unanswered: func(link.Envelope, ID) {}, Device: n,
 			})
 			return n
 		}
@@ -228,14 +230,14 @@ func TestARelayDoesNotKeepThePath(t *testing.T) {
 	})
 }
 
-func knockFrom(id ID) []byte {
+func requestFrom(id ID) []byte {
 	k, _ := initialKeys(id)
-	return sealLong(k, Header{Src: id}, 0, ID(0).append([]byte{knockFrame}))
+	return sealLong(k, Header{Src: id}, 0, ID(0).append([]byte{requestFrame}))
 }
 
-// enter knocks, and returns what seals frames for the handshake that the answer allows.
+// enter asks for a retry, and returns what seals frames for the handshake that the answer allows.
 func (w *wire) enter(from netip.AddrPort, id ID) func(Kind, []byte) []byte {
-	answer, _ := ParseHeader(w.capture(func() { w.server.hear(from, knockFrom(id)) })[0].Buf)
+	answer, _ := ParseHeader(w.capture(func() { w.server.hear(from, requestFrom(id)) })[0].Buf)
 	k, _ := initialKeys(id)
 	return func(kind Kind, frame []byte) []byte { return sealLong(k, Header{kind, answer.Src, id}, 1, frame) }
 }
@@ -251,12 +253,12 @@ func TestAnUnprovenAddressCostsNothing(t *testing.T) {
 		own, forged := netip.MustParseAddrPort("10.0.0.3:1"), netip.MustParseAddrPort("10.0.0.4:1")
 		first := w.enter(own, 7)(Initial, []byte{dataFrame, 0, 0, 1})
 		sent := w.capture(func() {
-			w.server.hear(forged, knockFrom(7))
+			w.server.hear(forged, requestFrom(7))
 			w.server.hear(forged, first)
 			time.Sleep(2 * handshakeTime)
 			w.server.hear(own, first) // too late
 		})
-		if len(sent) != 1 || len(sent[0].Buf) > len(knockFrom(7)) || w.server.underWay() != 0 || w.server.drops[packet.DropUnknownSession] != 2 {
+		if len(sent) != 1 || len(sent[0].Buf) > len(requestFrom(7)) || w.server.underWay() != 0 || w.server.drops[packet.DropUnknownSession] != 2 {
 			t.Errorf("%d packets were sent, and the drops are %v", len(sent), w.server.drops)
 		}
 	})
@@ -303,7 +305,7 @@ func TestADeadPeerLeavesRoomForOthers(t *testing.T) {
 func TestIdleSessionsAreForgotten(t *testing.T) {
 	onWire(t, func(t *testing.T, w *wire) {
 		old, _ := w.connect(t)
-		if time.Sleep(5 * idleTime); len(w.client.all())+len(w.server.all()) > 0 {
+		if time.Sleep(5 * idleTime); len(w.client.Sessions())+len(w.server.Sessions()) > 0 {
 			t.Error("a session is left")
 		}
 		if next, _ := w.connect(t); next == old {
@@ -315,13 +317,13 @@ func TestIdleSessionsAreForgotten(t *testing.T) {
 func TestAForgedRefusalDoesNotStopAHandshake(t *testing.T) {
 	onWire(t, func(t *testing.T, w *wire) {
 		done := make(chan error)
-		knock := w.capture(func() {
+		request := w.capture(func() {
 			go func() {
 				_, err := w.client.Dial(t.Context(), link.Envelope{Src: w.client.addr, Dst: w.server.addr}, "")
 				done <- err
 			}()
 		})[0]
-		header, _ := ParseHeader(knock.Buf)
+		header, _ := ParseHeader(request.Buf)
 		_, k := initialKeys(header.Src)
 		w.client.hear(w.server.addr, sealLong(k, Header{Dst: header.Src, Src: 1}, 0, []byte{alertFrame, 40}))
 		w.client.Explain(header.Src, link.ErrEncryption)
@@ -335,13 +337,13 @@ func TestAForgedRefusalDoesNotStopAHandshake(t *testing.T) {
 // with the keys that anybody can derive. A session beside them must carry on.
 func FuzzHandshake(f *testing.F) {
 	f.Add([]byte{4, dataFrame, 0, 0, 1, 7, dataFrame, 0, 1, 0, 0, 1, 0, 2, alertFrame, 40, 1, retryFrame})
-	f.Add(append([]byte{byte(len(knockFrom(9)))}, knockFrom(9)...))
+	f.Add(append([]byte{byte(len(requestFrom(9)))}, requestFrom(9)...))
 	f.Fuzz(func(t *testing.T, input []byte) {
 		onWire(t, func(t *testing.T, w *wire) {
 			a, b := w.connect(t)
 			stranger := netip.MustParseAddrPort("10.0.0.3:1")
 			toServer := w.enter(stranger, 7)
-			_, h, _ := w.client.findOrBegin(line{local: w.client.addr, remote: stranger, name: "x"})
+			h := certainly(w.client.current(target{w.client.addr, stranger, "x"}).begin(nil))
 			_, k := initialKeys(h.id)
 			for rest := input; len(rest) > 1; synctest.Wait() {
 				n := min(max(int(rest[0]), 1), len(rest)-1)
@@ -352,7 +354,7 @@ func FuzzHandshake(f *testing.F) {
 				w.server.hear(w.client.addr, append(b.id.append([]byte{shortFlags}), frame...))
 				w.client.hear(stranger, sealLong(k, Header{kind, h.id, 5}, 0, frame))
 			}
-			if errors.Join(say(a, 1), say(b, 1)) != nil || len(w.server.opened) != 1 || len(w.client.opened) != 1 || len(w.server.all()) != 1 {
+			if errors.Join(say(a, 1), say(b, 1)) != nil || len(w.server.opened) != 1 || len(w.client.opened) != 1 || len(w.server.Sessions()) != 1 {
 				t.Error("the session has not been left alone")
 			}
 		})

@@ -144,8 +144,7 @@ func (s *Session) open(spare *scratch, dst, datagram []byte, from netip.AddrPort
 	switch {
 	case !authentic:
 		if in.forgeries.Add(1) >= forgeryLimit {
-			s.end(errWornOut)
-			s.endpoint.forget(s)
+			s.discard(errWornOut)
 		}
 		return dst, packet.DropForged
 	case datagram[0]&^keyPhase != shortFlags:
@@ -183,8 +182,8 @@ func (s *Session) admit(k *keys, number uint64, from netip.AddrPort) bool {
 	if challenge != 0 {
 		s.signal(ping, challenge, from)
 	}
-	s.noteActivity()
-	s.watch.noteAnswer()
+	set(&s.active, true)
+	set(&s.watch.unanswered, false)
 	return true
 }
 
@@ -208,8 +207,8 @@ func (s *Session) obey(what signal, value uint64) {
 	case pong:
 		s.out.notePong(value)
 		s.migrateIfProven(value)
-	case farewell:
-		s.end(errFarewell)
+	case closing:
+		s.end(errClosed)
 	case renew:
 		s.takeRenew()
 	}

@@ -81,7 +81,7 @@ func (s *Session) send(b *link.Batch) error {
 	if err := s.transmit(b, icrcLen, netip.AddrPort{}); err != nil {
 		return err
 	}
-	s.noteActivity()
+	set(&s.active, true)
 	if s.Dialled() {
 		s.expectAnswer()
 	}

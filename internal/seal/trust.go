@@ -22,14 +22,12 @@ import (
 // A trust is the user's settings for TLS.
 type trust struct{ given *tls.Config }
 
-func newTrust(given *tls.Config) trust { return trust{adapt(given)} }
-
 // forServer returns the settings for accepting s. It records in s whether they leave the client anonymous.
 func (t trust) forServer(s *Session) *tls.Config {
 	c := serve(t.given.Clone(), s)
 	if choose := c.GetConfigForClient; choose != nil {
 		c.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
-			hello.Conn = addresses{line: s.line}
+			hello.Conn = addresses{target: s.target}
 			chosen, err := choose(hello)
 			if chosen != nil {
 				chosen = serve(adapt(chosen), s)
@@ -43,7 +41,7 @@ func (t trust) forServer(s *Session) *tls.Config {
 // addresses stands in for the net.Conn that TLS callbacks expect. Only LocalAddr and RemoteAddr work.
 type addresses struct {
 	net.Conn
-	line
+	target
 }
 
 func (a addresses) LocalAddr() net.Addr  { return net.UDPAddrFromAddrPort(a.local) }
@@ -62,7 +60,7 @@ func adapt(given *tls.Config) *tls.Config {
 func serve(c *tls.Config, s *Session) *tls.Config {
 	if get := c.GetCertificate; get != nil {
 		c.GetCertificate = func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
-			hello.Conn = addresses{line: s.line}
+			hello.Conn = addresses{target: s.target}
 			return get(hello)
 		}
 	}
@@ -160,7 +158,7 @@ func (t trust) verifyAgain(s *Session) error {
 		return t.verifyAsServer(s.verified, s.name)
 	}
 	c, state := t.given, s.verified
-	if s.hello != nil {
+	if s.clientHello != nil {
 		chosen, err := t.chooseAgain(s)
 		if err != nil {
 			return err
@@ -188,7 +186,7 @@ func (t trust) chooseAgain(s *Session) (chosen *tls.Config, err error) {
 	errStop := errors.New("the hello is only repeated")
 	c, err := t.given.Clone(), errStop
 	c.GetConfigForClient = func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
-		hello.Conn = addresses{line: s.line}
+		hello.Conn = addresses{target: s.target}
 		chosen, err = t.given.GetConfigForClient(hello)
 		return nil, errStop
 	}
@@ -196,7 +194,7 @@ func (t trust) chooseAgain(s *Session) (chosen *tls.Config, err error) {
 	defer cancel()
 	conn := tls.QUICServer(&tls.QUICConfig{TLSConfig: c})
 	if conn.Start(ctx) == nil {
-		_ = conn.HandleData(tls.QUICEncryptionLevelInitial, s.hello) // which fails with errStop
+		_ = conn.HandleData(tls.QUICEncryptionLevelInitial, s.clientHello) // which fails with errStop
 	}
 	_ = conn.Close()
 	return chosen, err

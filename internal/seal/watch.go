@@ -1,15 +1,13 @@
 package seal
 
 import (
-	"sync"
 	"sync/atomic"
 	"time"
 )
 
 // This file detects that the peer has lost a session, as after a restart. Such a peer has no keys, so only a
 // new handshake can prove the loss. When packets get no answer, the end that has dialled first pings, and
-// then knocks to start a successor: a handshake that would replace the session. A peer that still has the
-// session ignores that knock.
+// then also begins a handshake that would replace the session. A peer that still has the session ignores that.
 
 const (
 	leastSilence = 30 * time.Millisecond
@@ -20,19 +18,12 @@ const (
 
 // A watch runs a timer for as long as a session has received nothing since its latest send.
 type watch struct {
-	unanswered, running atomic.Bool
+	unanswered atomic.Bool
+	running    atomic.Bool // whoever has set it owns what follows, and passes that on to the timer
 
-	mu        sync.Mutex // guards what follows
-	timer     *time.Timer
-	heard     uint64 // how far the peer's packet numbers had come at the last look
-	pings     int    // pings sent since heard last changed
-	successor *handshake
-}
-
-func (w *watch) noteAnswer() {
-	if w.unanswered.Load() {
-		w.unanswered.Store(false)
-	}
+	timer *time.Timer
+	heard uint64 // how far the peer's packet numbers had come at the last check
+	pings int    // sent since heard last changed
 }
 
 func (s *Session) silence() time.Duration { return max(leastSilence, 3*s.roundTrip) }
@@ -40,65 +31,27 @@ func (s *Session) silence() time.Duration { return max(leastSilence, 3*s.roundTr
 // expectAnswer starts the watch unless it is running. The end that has dialled calls it after each send.
 func (s *Session) expectAnswer() {
 	w := &s.watch
-	if !w.unanswered.Load() {
-		w.unanswered.Store(true)
-	}
-	if w.running.Load() || w.running.Swap(true) {
-		return
-	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.heard, w.pings = s.in.expected.Load(), 0
-	if w.timer == nil {
-		w.timer = time.AfterFunc(s.silence(), s.look)
-	} else {
+	if set(&w.unanswered, true); !w.running.Load() && !w.running.Swap(true) {
+		w.heard, w.pings = s.in.expected.Load(), 0
 		w.timer.Reset(s.silence())
 	}
 }
 
-// look runs when the watch's timer fires, and pings a silent peer.
-func (s *Session) look() {
-	if s.isSilent() {
-		s.ping()
-	}
-}
-
-// isSilent plans the next look, and reports whether to ping.
-func (s *Session) isSilent() bool {
-	w := &s.watch
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	heard := s.in.expected.Load()
-	silent := heard == w.heard
-	if !silent {
-		w.heard, w.pings = heard, 0
-		w.cancelSuccessor()
-	}
-	if !w.unanswered.Load() || w.pings == mostPings || s.Err() != nil {
+func (s *Session) checkSilence() {
+	w, pause := &s.watch, s.silence()
+	switch heard := s.in.expected.Load(); {
+	case !w.unanswered.Load() || s.Err() != nil || heard == w.heard && w.pings == mostPings:
 		w.running.Store(false)
-		return false
+		return
+	case heard != w.heard:
+		w.heard, w.pings = heard, 0
+	default:
+		if w.pings > 0 {
+			s.tunnel.replace(s)
+		}
+		s.ping()
+		pause <<= w.pings
+		w.pings++
 	}
-	w.timer.Reset(s.silence() << w.pings)
-	if !silent {
-		return false
-	}
-	if w.pings++; w.pings > 1 {
-		w.successor = s.endpoint.succeed(s)
-	}
-	return true
-}
-
-func (w *watch) cancelSuccessor() {
-	if w.successor != nil {
-		w.successor.cancel()
-		w.successor = nil
-	}
-}
-
-func (w *watch) stop() {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.timer != nil {
-		w.timer.Stop()
-	}
+	w.timer.Reset(pause)
 }

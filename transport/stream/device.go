@@ -6,7 +6,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/peer"
 	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/internal/conn"
@@ -77,7 +77,7 @@ func (s *trunkSet) dropRetired() {
 }
 
 // peer returns what the server has said of itself, as far as that is known.
-func (t *trunk) peer() path.Peer { return *cmp.Or(t.quick.Introduced(), new(path.Peer)) }
+func (t *trunk) peer() peer.Info { return t.quick.Member().Info() }
 
 // list offers a client's new trunk to further dials, unless another leads to the same server.
 func (d *device) list(key trunkKey, t *trunk) {

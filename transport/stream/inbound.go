@@ -84,7 +84,7 @@ func (t *trunk) receive(p *parser, r framing.Record) error {
 	t.mu.Unlock()
 	switch {
 	case opened == nil || err != nil:
-	case t.route.MayBegin(0):
+	case t.route.MayBegin():
 		t.accept(opened)
 	default:
 		opened.refer()

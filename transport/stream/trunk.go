@@ -139,7 +139,7 @@ func (t *trunk) agree(first *Conn, info transport.ConnInfo, terms *engine.Terms)
 	}
 	t.bulk.Agree(*terms)
 	err = t.bulk.QP.Connect(qp.Endpoint{Addr: info.Remote.Device, QPN: theirs.QPN, PSN: theirs.PSN}, attr)
-	t.path, terms.DelayedACK = t.bulk.Path(), true
+	t.path, terms.DelayedACK = t.bulk.Member().Path(), true
 	return err
 }
 
@@ -188,7 +188,7 @@ func (t *trunk) free(cause error) {
 // takesDials reports whether a client may open another stream. If not, the trunk ends with its
 // last. The lock must be held.
 func (t *trunk) takesDials() bool {
-	if !t.retired && (t.err != nil || t.lastID == math.MaxUint32 || !t.route.MayBegin(0)) {
+	if !t.retired && (t.err != nil || t.lastID == math.MaxUint32 || !t.route.MayBegin()) {
 		t.retire()
 	}
 	return !t.retired

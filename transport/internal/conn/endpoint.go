@@ -4,11 +4,9 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/internal/keepalive"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 )
@@ -50,13 +48,11 @@ type Endpoint struct {
 	Attr   qp.Attr // to connect with
 
 	peerTimeout time.Duration
-	keepalive   atomic.Pointer[keepalive.Watch]
-	eng         *engine.Engine
 }
 
 // NewEndpoint returns an endpoint whose queue pair is in INIT.
 func (d *Device) NewEndpoint(cfg Config) (*Endpoint, error) {
-	e := &Endpoint{eng: d.Engine, PD: cfg.PD, Attr: cfg.Attr, peerTimeout: *cmp.Or(cfg.PeerTimeout, new(defaultPeerTimeout))}
+	e := &Endpoint{PD: cfg.PD, Attr: cfg.Attr, peerTimeout: *cmp.Or(cfg.PeerTimeout, new(defaultPeerTimeout))}
 	if e.PD == nil {
 		e.PD = mr.NewPD(d.Engine)
 	}
@@ -91,15 +87,12 @@ func (e *Endpoint) build(d *Device, cfg Config) (err error) {
 // queue.
 func (e *Endpoint) KeepAlive() {
 	if e.peerTimeout > 0 {
-		e.keepalive.Store(e.eng.Keepalive.Watch(e.Owner, e.peerTimeout))
+		e.Member().KeepAlive(e.peerTimeout)
 	}
 }
 
 // Destroy gives everything back to the device. Completions stay readable. It may be called again.
 func (e *Endpoint) Destroy() {
-	if watch := e.keepalive.Swap(nil); watch != nil {
-		watch.Stop()
-	}
 	// In this order nothing is busy, which is the only way for these to fail.
 	if e.QP != nil {
 		_ = e.QP.Destroy()

@@ -1,4 +1,4 @@
-package path
+package peer
 
 import (
 	"math"
@@ -11,6 +11,7 @@ import (
 
 	"github.com/goroce/roce/internal/hello"
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 )
@@ -37,20 +38,24 @@ func newChannel(t *testing.T, delay time.Duration) *channel {
 	return c
 }
 
-func (c *channel) newTable(life hello.Instance) *Table {
-	self := Self{Extensions: true, Instance: life, Room: testRoom, Random: rand.New(rand.NewPCG(uint64(life), 0)).Uint64}
-	table := NewTable(Config{Clock: sched.NewClock(), Exit: c, MaxInFlight: testCeiling, Self: self})
-	c.t.Cleanup(table.Close)
+func (c *channel) newTable(instance hello.Instance) *Table {
+	table := NewTable(Config{Paths: path.Config{Clock: sched.NewClock(), Exit: c, MaxInFlight: testRoom}, Extensions: true, Seed: [32]byte{byte(instance)}})
+	table.instance = instance
+	c.t.Cleanup(func() {
+		if !table.isClosed() {
+			table.Close()
+		}
+	})
 	return table
 }
 
-// restart gives the peer another life, or makes it a standard device if that is 0.
-func (c *channel) restart(life hello.Instance) {
+// restart gives the peer another instance, or makes it a standard device if that is 0.
+func (c *channel) restart(instance hello.Instance) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.far = nil
-	if life != 0 {
-		c.far = c.newTable(life)
+	if instance != 0 {
+		c.far = c.newTable(instance)
 	}
 }
 
@@ -94,16 +99,55 @@ func (c *channel) Send(b *link.Batch) error {
 	return nil
 }
 
-// hear has f take a step in which n packets come from the other queue pair.
-func hear(f *Flow, n int) {
-	f.Begin(false)
-	f.NoteArrival(&link.Batch{Buf: make([]byte, 20*n), Segment: 20})
-	f.End()
+// towards returns the route to the nth peer.
+func towards(n int) link.Envelope {
+	dst := netip.AddrFrom4([4]byte{10, 1, byte(n >> 8), byte(n)})
+	return link.Envelope{Src: netip.MustParseAddrPort("10.0.0.1:4791"), Dst: netip.AddrPortFrom(dst, 4791)}
 }
 
-func (c *channel) busyFlow() *Flow {
-	f := aimed(c.near, towards(1))
-	hear(f, trickle)
+// An end stands for an RC queue pair that is connected by hand.
+type end struct {
+	*Member
+	flow *path.Flow
+}
+
+func join(table *Table, route link.Envelope) *end {
+	e := &end{flow: table.NewFlow(nil)}
+	e.join(table, route)
+	return e
+}
+
+func (e *end) join(table *Table, route link.Envelope) {
+	name := hello.Name{Asker: packet.QPN(table.between(2, 1<<24-2))}
+	e.Member = table.Join(nil, e.flow, Terms{Route: route, Name: name, Reliable: true})
+}
+
+func (e *end) close() {
+	e.Leave(nil)
+	e.flow.Close()
+}
+
+func (e *end) peer() Info {
+	e.Learn()
+	return e.Info()
+}
+
+func (e *end) send() {
+	e.flow.SendFreely(path.Burst, func(t *path.Turn) { t.Add(100, 100) })
+	e.flow.End()
+	e.Negotiate()
+}
+
+// hear has e take a step in which n packets come from the other queue pair.
+func hear(e *end, n int) {
+	e.Learn()
+	e.Hears(&link.Batch{Envelope: e.Route.Back(), Buf: make([]byte, 20*n), Segment: 20})
+	e.Negotiate()
+}
+
+func (c *channel) busyEnd() *end {
+	f := join(c.near, towards(1))
+	hear(f, packetsBeforeAsking)
 	return f
 }
 
@@ -112,13 +156,13 @@ func pass(d time.Duration) {
 	synctest.Wait()
 }
 
-func wantPeer(t *testing.T, f *Flow, life hello.Instance) {
+func wantPeer(t *testing.T, f *end, instance hello.Instance) {
 	t.Helper()
-	var want Peer
-	if life != 0 {
-		want = Peer{SelectiveRepeat: true, RollCall: true, Room: testRoom, Instance: life}
+	var want Info
+	if instance != 0 {
+		want = Info{SelectiveRepeat: true, RollCall: true, Room: testRoom, Instance: instance}
 	}
-	if got := f.Peer(); got != want {
+	if got := f.peer(); got != want {
 		t.Fatalf("the peer is %+v, want %+v", got, want)
 	}
 }
@@ -130,13 +174,13 @@ func (c *channel) wantQuestions(what string, n int) {
 	}
 }
 
-func TestAFlowAsksOnceItHasHeardAndCarriesMoreThanATrickle(t *testing.T) {
+func TestAQueuePairAsksOnceItHasHeardAndCarriesMoreThanAFewPackets(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newChannel(t, time.Millisecond)
-		quiet, unheard := aimed(c.near, towards(1)), aimed(c.near, towards(1))
-		hear(quiet, trickle-1)
-		for range 10 * trickle {
-			step(unheard, false, 100)
+		quiet, unheard := join(c.near, towards(1)), join(c.near, towards(1))
+		hear(quiet, packetsBeforeAsking-1)
+		for range 10 * packetsBeforeAsking {
+			unheard.send()
 		}
 		pass(time.Second)
 		c.wantQuestions("at first", 0)
@@ -151,12 +195,12 @@ func TestAFlowAsksOnceItHasHeardAndCarriesMoreThanATrickle(t *testing.T) {
 	})
 }
 
-func TestACrowdOfFlowsSharesItsQuestions(t *testing.T) {
+func TestACrowdOfQueuePairsSharesItsQuestions(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newChannel(t, time.Millisecond)
-		var flows []*Flow
+		var flows []*end
 		for range 1000 {
-			flows = append(flows, c.busyFlow())
+			flows = append(flows, c.busyEnd())
 		}
 		pass(4 * time.Millisecond)
 		for _, f := range flows {
@@ -167,21 +211,21 @@ func TestACrowdOfFlowsSharesItsQuestions(t *testing.T) {
 	})
 }
 
-func TestAFlowBelievesNoEarlierLife(t *testing.T) {
+func TestAQueuePairBelievesNoEarlierInstance(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newChannel(t, time.Millisecond)
-		f := c.busyFlow()
-		c.restart(0) // the first life's answer is still to come
-		second := c.busyFlow()
+		f := c.busyEnd()
+		c.restart(0) // the first instance's answer is still to come
+		second := c.busyEnd()
 		pass(time.Minute)
 		wantPeer(t, f, 2)
 		wantPeer(t, second, 0)
 
-		f.Close()
-		f.Aim(towards(1))
+		f.close()
+		f.join(c.near, towards(1))
 		wantPeer(t, f, 0)
 		c.restart(3)
-		hear(f, trickle)
+		hear(f, packetsBeforeAsking)
 		pass(2 * time.Millisecond)
 		wantPeer(t, f, 3)
 	})
@@ -191,10 +235,10 @@ func TestAStandardPeerIsAskedLittle(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newChannel(t, time.Millisecond)
 		c.restart(0)
-		f := c.busyFlow()
+		f := c.busyEnd()
 		pass(time.Hour)
 		c.wantQuestions("by the first flow", 1+mostRepeats)
-		c.busyFlow()
+		c.busyEnd()
 		pass(time.Hour)
 		c.wantQuestions("by the second", 1)
 		for range 1 << 14 {
@@ -206,14 +250,14 @@ func TestAStandardPeerIsAskedLittle(t *testing.T) {
 	})
 }
 
-func TestAFlowAsksAgainAfterAnOutage(t *testing.T) {
+func TestAQueuePairAsksAgainAfterAnOutage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newChannel(t, time.Millisecond)
 		c.lose(func(*hello.Message) bool { return true })
-		f := c.busyFlow()
+		f := c.busyEnd()
 		pass(time.Minute)
 		c.lose(nil)
-		hear(f, askAgainFactor*trickle)
+		hear(f, askAgainFactor*packetsBeforeAsking)
 		pass(2 * time.Millisecond)
 		wantPeer(t, f, 2)
 	})
@@ -226,14 +270,14 @@ func TestLossCostsAFractionOfALongRoundTrip(t *testing.T) {
 		c.lose(func(*hello.Message) bool { return c.random.Float64() < 0.05 })
 		late := 0
 		for range 500 {
-			f := c.busyFlow()
+			f := c.busyEnd()
 			pass(roundTrip * 6 / 5)
-			if f.Peer() == (Peer{}) {
+			if f.peer() == (Info{}) {
 				late++
 			}
 			pass(2 * roundTrip)
 			wantPeer(t, f, 2)
-			f.Close()
+			f.close()
 			pass(time.Second)
 		}
 		if late > 5 {
@@ -244,20 +288,20 @@ func TestLossCostsAFractionOfALongRoundTrip(t *testing.T) {
 
 func TestAnAnswerCountsAfterTheLastRepeat(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newChannel(t, 5*time.Second).busyFlow()
+		f := newChannel(t, 5*time.Second).busyEnd()
 		pass(10 * time.Second)
 		wantPeer(t, f, 2)
 	})
 }
 
-func TestQuestionsEndWithTheFlowsAndTheTable(t *testing.T) {
+func TestQuestionsEndWithTheQueuePairsAndTheTable(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := newChannel(t, time.Millisecond)
 		c.restart(0)
-		c.busyFlow().Close()
+		c.busyEnd().close()
 		pass(time.Second)
 		c.wantQuestions("after the flow has closed", 1)
-		c.busyFlow()
+		c.busyEnd()
 		c.near.Close()
 		pass(time.Second)
 		c.wantQuestions("after the table has closed", 1)
@@ -269,7 +313,7 @@ func TestLiesAreCountedOrBounded(t *testing.T) {
 		c := newChannel(t, time.Millisecond)
 		c.restart(0)
 		from := func(src netip.AddrPort) link.Envelope { return link.Envelope{Src: src, Dst: towards(1).Src} }
-		f := c.busyFlow()
+		f := c.busyEnd()
 		token := c.asked()[0].Token
 		for _, lie := range []struct {
 			src  netip.AddrPort
@@ -289,16 +333,38 @@ func TestLiesAreCountedOrBounded(t *testing.T) {
 			wantPeer(t, f, 0)
 		}
 		for n := range 3 * maxIdle {
-			c.near.ReceiveHello(from(towards(2+n).Dst), &hello.Message{Len: hello.ProbeLen(MinMTU)})
+			c.near.ReceiveHello(from(towards(2+n).Dst), &hello.Message{Len: hello.ProbeLen(path.MinMTU)})
 		}
-		if n := len(c.near.paths); n > maxIdle+1 {
+		if n := len(c.near.peers); n > maxIdle+1 {
 			t.Errorf("strangers have left %d paths", n)
 		}
 	})
 	for room, want := range map[uint32]int{0: 0, 1: leastRoom, math.MaxUint32: math.MaxInt32} {
 		m := hello.Message{Room: room, SelectiveRepeat: hello.Versions{Lowest: 2, Highest: 3}}
-		if got := new(Path).peerIn(&m); got != (Peer{Room: want}) {
+		if got := new(Peer).infoIn(&m); got != (Info{Room: want}) {
 			t.Errorf("%v gives %+v", &m, got)
 		}
 	}
+}
+
+func TestIdlePeersAreBoundedAndFreed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		table := newChannel(t, 0).near
+		inUse, known := join(table, towards(0)), join(table, towards(1))
+		known.flow.JoinWindow(path.MaxMTU)
+		remembered := known.Path()
+		known.close()
+		for stranger := range 5 * maxIdle {
+			_ = table.Send(&link.Batch{Envelope: towards(2 + stranger), Buf: make([]byte, 280)})
+		}
+		known.join(table, towards(1))
+		if len(table.peers) > maxIdle+1 || known.Path() != remembered {
+			t.Errorf("%d peers, and the known one is kept: %t", len(table.peers), known.Path() == remembered)
+		}
+		known.close()
+		pass(2*idleTime + time.Second)
+		if len(table.peers) != 1 || table.find(towards(0)).path != inUse.Path() {
+			t.Errorf("%d peers are left, want just the one in use", len(table.peers))
+		}
+	})
 }

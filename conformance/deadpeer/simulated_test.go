@@ -1,0 +1,138 @@
+package deadpeer
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/rocetest"
+	"github.com/goroce/roce/transport/transfer"
+)
+
+// A restartable is a server that accepts connections at port 1, and can crash and come back.
+type restartable struct {
+	*rocetest.Host
+	cfg transport.Config
+}
+
+func (r restartable) open(t *testing.T) {
+	l, err := r.Open(r.cfg).Listen(":1")
+	if err != nil {
+		t.Error(err)
+		return
+	}
+	go func() {
+		for err == nil {
+			_, err = l.Accept(context.Background())
+		}
+	}()
+}
+
+func (r restartable) restart(t *testing.T, downFor time.Duration) {
+	r.Crash()
+	time.Sleep(downFor)
+	r.Restart()
+	r.open(t)
+}
+
+func withServer(t *testing.T, cfg transport.Config, f func(t *testing.T, server restartable, dial func() *transport.Conn)) {
+	synctest.Test(t, func(t *testing.T) {
+		n := rocetest.NewNetwork(t, rocetest.Config{Link: rocetest.Link{Delay: time.Millisecond}})
+		server, client := restartable{n.NewHost(), cfg}, n.NewHost().Open(cfg)
+		server.open(t)
+		f(t, server, func() *transport.Conn {
+			conn, err := client.Dial(t.Context(), server.Addr().String()+":1")
+			if err != nil {
+				t.Fatal(err)
+			}
+			return conn
+		})
+	})
+}
+
+var keyed = transport.Config{Key: bytes.Repeat([]byte{1}, 32)}
+
+func TestARestartInTheMiddleOfAnEncryptedHandshake(t *testing.T) {
+	for at := time.Millisecond / 2; at < 9*time.Millisecond; at += time.Millisecond {
+		withServer(t, keyed, func(t *testing.T, server restartable, dial func() *transport.Conn) {
+			start := time.Now()
+			time.AfterFunc(at, func() { server.restart(t, 7*time.Millisecond) })
+			if dial(); time.Since(start) > time.Second {
+				t.Errorf("with a restart after %v the dial takes %v", at, time.Since(start))
+			}
+			time.Sleep(time.Second) // until the server is back
+		})
+	}
+}
+
+func TestEachOfSeveralQuickRestartsIsNoticed(t *testing.T) {
+	for name, cfg := range map[string]transport.Config{"plain": {}, "encrypted": keyed} {
+		for busy, within := range map[bool]time.Duration{true: 300 * time.Millisecond, false: 1200 * time.Millisecond} {
+			t.Run(fmt.Sprint(name, " busy ", busy), func(t *testing.T) {
+				withServer(t, cfg, func(t *testing.T, server restartable, dial func() *transport.Conn) {
+					for nth := range 4 {
+						conn := dial()
+						server.restart(t, 7*time.Millisecond)
+						start := time.Now()
+						if busy {
+							_ = conn.Send(t.Context(), nil) // its error is the connection's
+						}
+						<-conn.Done()
+						if err := conn.Err(); time.Since(start) > within || !errors.Is(err, transport.ErrUnreachable) || !strings.Contains(err.Error(), "restarted") {
+							t.Errorf("restart %d is noticed after %v: %v", nth+1, time.Since(start), err)
+						}
+					}
+				})
+			})
+		}
+	}
+}
+
+func TestAFailureClearsWhatWasKnownOfThePathMTU(t *testing.T) {
+	for _, op := range []string{"write", "read"} {
+		synctest.Test(t, func(t *testing.T) {
+			link := rocetest.Link{Delay: time.Millisecond}
+			n := rocetest.NewNetwork(t, rocetest.Config{Link: link})
+			core, warnings := observer.New(zap.WarnLevel)
+			server, err := transfer.Listen(n.NewHost().Open(transport.Config{}), ":1", transfer.ServerConfig{})
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer server.Close()
+			client := transfer.NewClient(n.NewHost().Open(transport.Config{Logger: zap.New(core)}), transfer.ClientConfig{})
+			defer client.Close()
+			remote, local := bytes.Repeat([]byte("far "), 1<<18), bytes.Repeat([]byte("near"), 1<<18)
+			err = server.Publish("m", remote, transfer.ReadWrite)
+			segment, refusal := client.Open(t.Context(), "10.0.0.1:1", "m")
+			if err = errors.Join(err, refusal); err != nil {
+				t.Fatal(err)
+			}
+			batch := segment.Write(0, local)
+			if op == "read" {
+				batch = segment.Read(0, local)
+			}
+
+			// The second fall is below the limit that the first has left.
+			for _, link.HiddenMTU = range []int{3000, 1450} {
+				n.SetLink(nil, nil, link)
+				start := time.Now()
+				err := client.Submit(t.Context(), batch).Wait()
+				if took := time.Since(start); err != nil || took > 10*time.Second || !bytes.Equal(local, remote) {
+					t.Errorf("a %s through a hop of %d bytes takes %v: %v", op, link.HiddenMTU, took, err)
+				}
+				if got := warnings.TakeAll(); len(got) != 1 || !strings.Contains(got[0].Message, "path MTU") {
+					t.Errorf("after a %s through a hop of %d bytes the warnings are %v", op, link.HiddenMTU, got)
+				}
+			}
+		})
+	}
+}
