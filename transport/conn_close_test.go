@@ -82,8 +82,8 @@ func TestConnsThatCloseTogetherDoNotWaitForEachOther(t *testing.T) {
 	})
 }
 
-// fillInbox leaves a SEND of a under way, since b does not receive.
-func (s *connScene) fillInbox() {
+// fillReceives leaves a SEND of a under way, since b does not receive.
+func (s *connScene) fillReceives() {
 	s.is(s.a.Send(s.ctx, []byte("first")), nil)
 	s.failed(s.a.Send(s.within(time.Second), []byte("second")), context.DeadlineExceeded, true)
 }
@@ -91,7 +91,7 @@ func (s *connScene) fillInbox() {
 func TestAClosedConnWaitsTwoMinutesForItsPeer(t *testing.T) {
 	for pause, delivered := range map[time.Duration]bool{115 * time.Second: true, 125 * time.Second: false} {
 		runConn(t, transport.ConnConfig{RecvDepth: 1}, func(s *connScene) {
-			s.fillInbox()
+			s.fillReceives()
 			s.closesEarly(s.a)
 			time.Sleep(pause)
 			if s.receives(s.b, []byte("first")); delivered {
@@ -117,7 +117,7 @@ func TestAClosedConnServesNoRequests(t *testing.T) {
 				ln := must(s.devB.ListenWith(":1", transport.ListenConfig{Conn: transport.ConnConfig{RecvDepth: 1}}))
 				accept := inBackground(func() (*transport.Conn, error) { return ln.Accept(s.ctx) })
 				s.a, s.b = must(s.devA.DialWith(s.ctx, ln.Addr().String(), transport.ConnConfig{PD: pd})), must(accept())
-				s.fillInbox()
+				s.fillReceives()
 				s.closesEarly(s.a)
 
 				request := s.start(func() error { return s.b.Do(s.ctx, op(remote)) })
@@ -130,4 +130,15 @@ func TestAClosedConnServesNoRequests(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestCloseEndsAReadFromASilentPeer(t *testing.T) {
+	runConn(t, transport.ConnConfig{}, func(s *connScene) {
+		_, remote := s.expose(8)
+		s.Partition(s.hostA, s.hostB)
+		read := s.start(func() error { return s.a.Read(s.ctx, remote, make([]byte, 8)) })
+		defer s.took(time.Now(), 150*time.Millisecond)
+		s.is(s.a.Close(), nil) // no data is lost
+		s.failed(read(), net.ErrClosed, true)
+	})
 }

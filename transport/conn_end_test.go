@@ -28,7 +28,7 @@ func (s *connScene) stillWorks() {
 }
 
 func TestConnCancel(t *testing.T) {
-	const patience = 10 * time.Millisecond
+	const timeout = 10 * time.Millisecond
 	for name, body := range map[string]func(s *connScene, outage *rocetest.Rule){
 		"before the call": func(s *connScene, outage *rocetest.Rule) {
 			s.failed(s.a.Send(s.within(0), []byte("never")), context.DeadlineExceeded, false)
@@ -36,20 +36,20 @@ func TestConnCancel(t *testing.T) {
 		},
 		"waiting for room": func(s *connScene, outage *rocetest.Rule) {
 			wait := s.start(func() error { return s.a.Do(s.ctx, make([]transport.Op, 3)...) })
-			s.failed(s.a.Send(s.within(patience), []byte("never")), context.DeadlineExceeded, false)
+			s.failed(s.a.Send(s.within(timeout), []byte("never")), context.DeadlineExceeded, false)
 			outage.Release()
 			s.is(wait(), nil)
 		},
 		"posted behind a full window": func(s *connScene, outage *rocetest.Rule) {
 			_, remote := s.expose(8 << 20)
 			wait := s.start(func() error { return s.a.Write(s.ctx, remote, make([]byte, 8<<20)) })
-			s.failed(s.a.Send(s.within(patience), []byte("never")), context.DeadlineExceeded, false)
+			s.failed(s.a.Send(s.within(timeout), []byte("never")), context.DeadlineExceeded, false)
 			outage.Release()
 			s.is(wait(), nil)
 		},
 		"sending": func(s *connScene, outage *rocetest.Rule) {
 			data := randomBytes(qp.MaxCancelCopy)
-			s.failed(s.a.Send(s.within(patience), data), context.DeadlineExceeded, true)
+			s.failed(s.a.Send(s.within(timeout), data), context.DeadlineExceeded, true)
 			clear(data)
 			outage.Release()
 			s.receives(s.b, randomBytes(qp.MaxCancelCopy))
@@ -57,7 +57,7 @@ func TestConnCancel(t *testing.T) {
 		"reading": func(s *connScene, outage *rocetest.Rule) {
 			_, remote := s.expose(2 << 20)
 			buf := randomBytes(2 << 20)
-			s.failed(s.a.Read(s.within(patience), remote, buf), context.DeadlineExceeded, true)
+			s.failed(s.a.Read(s.within(timeout), remote, buf), context.DeadlineExceeded, true)
 			outage.Release()
 			if s.stillWorks(); !slices.Equal(buf, randomBytes(2<<20)) {
 				s.t.Error("the buffer was written after the call")
@@ -65,7 +65,7 @@ func TestConnCancel(t *testing.T) {
 		},
 		"adding": func(s *connScene, outage *rocetest.Rule) {
 			_, remote := s.expose(8)
-			_, err := s.a.FetchAdd(s.within(patience), remote, 1)
+			_, err := s.a.FetchAdd(s.within(timeout), remote, 1)
 			s.failed(err, context.DeadlineExceeded, true)
 			outage.Release()
 			if sum := must(s.a.FetchAdd(s.ctx, remote, 0)); sum != 1 {
@@ -76,7 +76,7 @@ func TestConnCancel(t *testing.T) {
 			outage.Release()
 			tail := s.Drop(rocetest.Match{If: rocetest.Opcode(packet.RCSendLast), Count: rocetest.All})
 			wait := s.start(func() error { return s.a.Send(s.ctx, randomBytes(10_000)) })
-			_, err := s.b.Recv(s.within(patience), make([]byte, 10_000))
+			_, err := s.b.Recv(s.within(timeout), make([]byte, 10_000))
 			s.is(err, context.DeadlineExceeded)
 			tail.Release()
 			s.receives(s.b, randomBytes(10_000))
@@ -210,11 +210,11 @@ func TestClosingReportsUndeliveredData(t *testing.T) {
 		"Shutdown":        func(s *connScene) error { return s.a.Shutdown(s.within(time.Second)) },
 		"Device.Shutdown": func(s *connScene) error { return s.devA.Shutdown(s.within(time.Second)) },
 	} {
-		for _, patience := range []time.Duration{time.Millisecond, time.Hour} {
+		for _, timeout := range []time.Duration{time.Millisecond, time.Hour} {
 			t.Run(name, func(t *testing.T) {
 				runConn(t, transport.ConnConfig{}, func(s *connScene) {
 					s.dropData()
-					send := s.start(func() error { return s.a.Send(s.within(patience), []byte("lost")) })
+					send := s.start(func() error { return s.a.Send(s.within(timeout), []byte("lost")) })
 					recv := s.start(func() error { _, err := s.a.Recv(s.ctx, nil); return err })
 					time.Sleep(time.Second)
 					start := time.Now()

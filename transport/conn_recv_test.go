@@ -42,7 +42,7 @@ func TestAWaitingRecvIsFilledDirectly(t *testing.T) {
 }
 
 // Calls come and go in the middle of messages, with buffers that are too short or long enough.
-func TestImpatientReceiversLoseNothing(t *testing.T) {
+func TestReceiversThatTimeOutLoseNothing(t *testing.T) {
 	const messages, receivers, longest = 200, 3, 60_000
 	runConn(t, transport.ConnConfig{RecvDepth: 4}, func(s *connScene) {
 		s.SetLink(s.hostA, s.hostB, rocetest.Link{Bandwidth: 1e8, Loss: 0.02})

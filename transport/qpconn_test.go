@@ -363,3 +363,16 @@ func TestJunkOnQP1IsCounted(t *testing.T) {
 		t.Errorf("dropped as %v", d)
 	}
 }
+
+func TestDataConfirmsAConnectionAtOnce(t *testing.T) {
+	runCM(t, cmSetup{}, func(s *cmScene) {
+		s.Drop(rocetest.Match{If: rocetest.CM[*mad.RTU], Count: rocetest.All})
+		dialed, accepted := s.dial(transport.QPConnConfig{}), s.accept()
+		must(dialed())
+		start := time.Now()
+		must(s.client.QP.PostSend(qp.SendWR{Op: qp.Send}))
+		if must(accepted()); time.Since(start) != time.Millisecond {
+			s.t.Errorf("AcceptQP returned %v after the message left", time.Since(start))
+		}
+	})
+}

@@ -66,7 +66,6 @@ func (r *Request) AcceptQP(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *
 	if err != nil {
 		return nil, err
 	}
-	heard := engine.OwnerOf(q).When(engine.Heard)
 	rep.Offer = t.offer
 	copy(rep.Private[:], cfg.PrivateData)
 	if err := x.Accept(rep); err != nil {
@@ -75,13 +74,14 @@ func (r *Request) AcceptQP(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *
 	}
 	select {
 	case <-x.Ready():
-	case <-heard:
+	case <-engine.OwnerOf(q).When(engine.Heard):
 	case <-x.Ended():
 	case <-q.Failed():
 	case <-ctx.Done():
 	}
-	if conn.IsClosed(heard) { // the peer's data has overtaken its confirmation
-		x.Establish()
+	// Asking again waits for a step that is under way, whose data the program may have seen already.
+	if !conn.IsClosed(x.Ready()) && conn.IsClosed(engine.OwnerOf(q).When(engine.Heard)) {
+		x.Establish() // the peer's data has overtaken its confirmation
 	}
 	return r.dev.newQPConn(x, q, info, x.Cancel(cmp.Or(ctx.Err(), whyStopped(&x.Path))))
 }

@@ -97,14 +97,14 @@ func TestShutdownEndsBetweenTwoOperationsOfABusyPeer(t *testing.T) {
 
 func TestShutdownAfterAReadThatIsOver(t *testing.T) {
 	const piece = 8 << 10
-	for _, patience := range []time.Duration{10 * time.Millisecond, time.Minute} {
+	for _, timeout := range []time.Duration{10 * time.Millisecond, time.Minute} {
 		runConn(t, transport.ConnConfig{PeerTimeout: new(100 * time.Millisecond)}, func(s *connScene) {
 			remote := must(s.b.Expose(make([]byte, 3*piece), mr.Config{Access: allRights})).Remote()
 			for i := range uint64(2) {
 				time.Sleep(20 * time.Millisecond)
 				s.is(s.a.Read(s.ctx, remote.Slice(i*piece, piece), make([]byte, piece)), nil)
 			}
-			s.is(s.b.Shutdown(s.within(patience)), nil)
+			s.is(s.b.Shutdown(s.within(timeout)), nil)
 			_, err := s.a.Recv(s.ctx, nil)
 			s.is(err, transport.ErrClosedByPeer) // and not that its keepalives went unanswered
 		})

@@ -90,7 +90,7 @@ func TestUnreadMessagesStopAtTheDefaultLimit(t *testing.T) {
 		if err := dialed.Close(); err != nil {
 			t.Errorf("a stream's own Window was not honoured: %v", err)
 		}
-		_ = client.Close() // which spares each Conn its second of patience
+		_ = client.Close() // which spares each Conn its wait for the peer
 	})
 }
 

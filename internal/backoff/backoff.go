@@ -1,5 +1,4 @@
-// Package backoff repeats an attempt with growing pauses. It serves optimistic reads that a writer
-// got in the way of, and waits for conditions that nothing signals.
+// Package backoff repeats an optimistic read that a writer got in the way of, with growing pauses.
 package backoff
 
 import (

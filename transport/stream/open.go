@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,38 +31,13 @@ var errElsewhere = errors.New("the trunk cannot open the stream")
 
 // dial opens a stream to a service port of the server, in one round trip.
 func (t *trunk) dial(ctx context.Context, port uint16, cfg Config) (*Conn, error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if !t.takesDials() {
-		return nil, errElsewhere
-	}
-	local, remote := t.info.Local, t.info.Remote
-	local.Port, remote.Port = ports.FirstDynamic+uint16((uint32(local.Port)+uint32(t.lastID))%ports.Dynamic), port
-	addrs, err := t.takeAddrs(local, remote)
+	waiting, answered := context.WithTimeout(ctx, backlogTimeout)
+	defer answered()
+	c, position, err := t.request(port, cfg, answered)
 	if err != nil {
 		return nil, err
 	}
-	c := t.newStream(addrs)
-	c.configure(cfg)
-	c.sendTerms(framing.Open, framing.Ports(port, c.local.Port))
-	if err := c.awaitAnswer(ctx); !c.open {
-		c.failIf(err)
-		t.dev.ports.Release(c.ports)
-		return nil, err
-	}
-	return c, nil
-}
-
-// awaitAnswer sends the request that was queued last, and releases the lock until that is answered.
-// It returns the error for the case that the stream is not open by then.
-func (c *Conn) awaitAnswer(ctx context.Context) error {
-	t, request := c.trunk, c.trunk.queueEnd()
-	arrived := func() bool { return t.quick.sentBytes.Load() >= request }
-	waiting, stop := context.WithTimeout(ctx, backlogTimeout)
-	defer stop()
-	c.answered = stop
-	t.advanceSoon()
-	t.mu.Unlock()
+	arrived := func() bool { return t.quick.sentBytes.Load() >= position }
 	moving := conn.AwaitWhileMoving(waiting.Done(), func() engine.Progress {
 		if arrived() {
 			return engine.Progress{Overdue: backlogTimeout}
@@ -71,17 +47,41 @@ func (c *Conn) awaitAnswer(ctx context.Context) error {
 		return p
 	})
 	t.mu.Lock()
-	switch err := ctx.Err(); {
-	case err == nil:
-		t.retired = t.retired || !moving
-		return errElsewhere
-	case !errors.Is(err, context.DeadlineExceeded):
-		return err
-	case arrived(): // these two are in the words of the connection manager
-		return fmt.Errorf("%w (%w)", err, cm.ErrBusy)
-	default:
-		return fmt.Errorf("%w: %w (%w)", transport.ErrUnreachable, err, cm.ErrSilent)
+	open := c.open
+	t.retired = t.retired || !moving
+	t.mu.Unlock()
+	if open {
+		return c, nil
 	}
+	c.release()
+	switch err = ctx.Err(); {
+	case !errors.Is(err, context.DeadlineExceeded):
+		return nil, cmp.Or(err, errElsewhere)
+	case arrived(): // these two are in the words of the connection manager
+		return nil, fmt.Errorf("%w (%w)", err, cm.ErrBusy)
+	}
+	return nil, fmt.Errorf("%w: %w (%w)", transport.ErrUnreachable, err, cm.ErrSilent)
+}
+
+// request asks the server for a stream, and returns where on the quick lane the request ends.
+func (t *trunk) request(port uint16, cfg Config, answered func()) (_ *Conn, position uint64, _ error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.takesDials() {
+		return nil, 0, errElsewhere
+	}
+	local, remote := t.info.Local, t.info.Remote
+	local.Port, remote.Port = ports.FirstDynamic+uint16((uint32(local.Port)+uint32(t.lastID))%ports.Dynamic), port
+	addrs, err := t.takeAddrs(local, remote)
+	if err != nil {
+		return nil, 0, err
+	}
+	c := t.newStream(addrs)
+	c.configure(cfg)
+	c.answered = answered
+	c.sendTerms(framing.Open, framing.Ports(port, c.local.Port))
+	defer t.advanceSoon()
+	return c, t.queueEnd(), nil
 }
 
 // receiveAnswer takes the server's Accept or Refer.

@@ -374,23 +374,26 @@ func TestBadConfig(t *testing.T) {
 }
 
 func TestDialsAreAcceptedInTheirOrder(t *testing.T) {
-	simulate(t, func(t *testing.T, w *world) {
-		ln := listen(t, w.server, stream.Config{})
-		w.Drop(rocetest.Match{If: rocetest.CM[*mad.RTU]}) // which holds up the end of the first handshake
-		for i := range byte(3) {
-			c, err := stream.Dial(t.Context(), w.client, ln.Addr().String())
-			check(t, err)
-			defer c.Close()
-			write(t, c, []byte{i})
-		}
-		for i := range byte(3) {
-			c, err := ln.Accept()
-			check(t, err)
-			defer c.Close()
-			got := make([]byte, 1)
-			if _, err := c.Read(got); err != nil || got[0] != i {
-				t.Errorf("Accept %d returned dial %d, and %v", i, got[0], err)
+	for _, padding := range []func(*packet.Packet) bool{func(*packet.Packet) bool { return false }, rocetest.Opcode(packet.RCWriteOnly)} {
+		simulate(t, func(t *testing.T, w *world) {
+			ln := listen(t, w.server, stream.Config{})
+			w.Drop(rocetest.Match{If: rocetest.CM[*mad.RTU]}) // which holds up the end of the first handshake
+			w.Drop(rocetest.Match{If: padding})               // so that the second dial is the first that the server hears
+			for i := range byte(3) {
+				c, err := stream.Dial(t.Context(), w.client, ln.Addr().String())
+				check(t, err)
+				defer c.Close()
+				write(t, c, []byte{i})
 			}
-		}
-	})
+			for i := range byte(3) {
+				c, err := ln.Accept()
+				check(t, err)
+				defer c.Close()
+				got := make([]byte, 1)
+				if _, err := c.Read(got); err != nil || got[0] != i {
+					t.Errorf("Accept %d returned dial %d, and %v", i, got[0], err)
+				}
+			}
+		})
+	}
 }

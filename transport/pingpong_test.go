@@ -13,11 +13,11 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// A rally is a ping-pong without time-outs, so that no probe makes up for a packet
+// A pingPong has no time-outs, so that no probe makes up for a packet
 // that was dropped on its way from one reader to the next.
-type rally struct{ ends [2]*udpEnd }
+type pingPong struct{ ends [2]*udpEnd }
 
-func newRally(t *testing.T, a, b *transport.Device) (r rally) {
+func newPingPong(t *testing.T, a, b *transport.Device) (r pingPong) {
 	for i, dev := range []*transport.Device{a, b} {
 		pd, e := dev.NewPD(), &udpEnd{cq: must(dev.NewCQ(8)), buf: make([]byte, 64)}
 		e.qp, e.region = must(dev.NewQP(pd, qp.Config{SendCQ: e.cq})), must(pd.Register(e.buf, mr.Config{Access: mr.LocalWrite}))
@@ -33,7 +33,7 @@ func newRally(t *testing.T, a, b *transport.Device) (r rally) {
 
 // play has one side return the ball until n is reached or a call fails. Now and
 // then it sends twice, so that the other side holds an ACK for a reply in vain.
-func (r rally) play(ctx context.Context, side, n int, each func(round int)) (err error) {
+func (r pingPong) play(ctx context.Context, side, n int, each func(round int)) (err error) {
 	e := r.ends[side]
 	sgl := []mr.Span{e.region.Span(0, len(e.buf))}
 	for round := 0; round < n && err == nil; round++ {
@@ -64,16 +64,16 @@ func TestRalliesOutlastStallsAndEndOnClose(t *testing.T) {
 			defer cancel()
 			a, b := udpPair(t, transport.Config{Poll: poll}, 8)
 			var finite, endless sync.WaitGroup
-			cutShort := newRally(t, a.dev, b.dev)
+			cutShort := newPingPong(t, a.dev, b.dev)
 			for side := range 2 {
 				endless.Go(func() {
 					if err := cutShort.play(ctx, side, 1<<30, func(int) {}); !errors.Is(err, net.ErrClosed) {
-						t.Errorf("closing the devices ended a rally with %v", err)
+						t.Errorf("closing the devices ended a ping-pong with %v", err)
 					}
 				})
 			}
 			for range 2 {
-				r := newRally(t, a.dev, b.dev)
+				r := newPingPong(t, a.dev, b.dev)
 				for side := range 2 {
 					// Holding the other side's region for this long has its reader relieved.
 					stall := func(round int) {
