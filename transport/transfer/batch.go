@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"slices"
 	"sync"
 
@@ -33,71 +32,66 @@ type Batch struct {
 // after a later WRITE to the same [Segment].
 func (c *Client) Submit(ctx context.Context, ops ...Op) *Batch {
 	b := &Batch{ops: slices.Clone(ops), done: make(chan struct{}), results: make([]error, len(ops))}
-	sessions := b.admit(c)
-	finish := func() {
-		for _, s := range sessions {
-			s.endBatch()
-		}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	servers := b.admit(c)
+	if c.closed.Err() != nil { // and so every operation has failed
 		close(b.done)
+		return b
 	}
-	started := c.start(func() {
-		defer finish()
+	c.workers.Go(func() {
+		defer close(b.done)
 		ctx, cancel := c.bound(ctx)
-		defer cancel()
 		b.move(ctx)
 		b.notify(ctx)
-	})
-	if !started {
-		for i := range ops {
-			b.fail(i, net.ErrClosed)
+		cancel()
+		for a := range servers {
+			a.update(func() { a.batches-- })
 		}
-		finish()
-	}
+	})
 	return b
 }
 
-// admit fails the operations that cannot succeed, and returns the sessions that have taken the rest.
-func (b *Batch) admit(c *Client) (sessions []*session) {
-	verdicts := make(map[*session]error)
+// admit fails the operations that cannot succeed, and returns the associations that have taken the
+// rest. The caller holds the client's lock.
+func (b *Batch) admit(c *Client) map[*association]bool {
+	servers := make(map[*association]bool)
 	for i := range b.ops {
 		op := &b.ops[i]
 		if op.action != notifying {
 			b.total += int64(len(op.data))
 		}
-		if b.results[i] = op.check(c); b.results[i] != nil {
+		if b.results[i] = op.check(c); b.results[i] != nil || servers[op.segment.server] {
 			continue
 		}
-		s := op.segment.session
-		if _, asked := verdicts[s]; !asked {
-			if verdicts[s] = s.beginBatch(); verdicts[s] == nil {
-				sessions = append(sessions, s)
-			}
+		if b.results[i] = op.segment.server.refusal(); b.results[i] == nil {
+			servers[op.segment.server] = true
+			op.segment.server.batches++
 		}
-		b.results[i] = verdicts[s]
 	}
-	return sessions
+	return servers
 }
 
 // notify sends the notices, if all the data is in place.
 func (b *Batch) notify(ctx context.Context) {
-	complete, notices := true, make(map[*session][]int)
+	complete, notices := true, make(map[*association][]int)
 	for i, op := range b.ops {
 		if op.action == notifying && b.results[i] == nil {
-			notices[op.segment.session] = append(notices[op.segment.session], i)
+			notices[op.segment.server] = append(notices[op.segment.server], i)
 		}
 		complete = complete && (b.results[i] == nil || op.action == notifying)
 	}
-	var sessions sync.WaitGroup
+	var running sync.WaitGroup
 	for _, own := range notices {
 		if complete {
-			sessions.Go(func() { b.notifyOne(ctx, own) })
+			running.Go(func() { b.notifyOne(ctx, own) })
 			continue
 		}
 		for _, i := range own {
 			b.fail(i, cmp.Or(context.Cause(ctx), ErrIncomplete))
 		}
 	}
-	sessions.Wait()
+	running.Wait()
 }
 
 // notifyOne sends the notices for one server, at most control.Window at a time.
@@ -111,7 +105,7 @@ func (b *Batch) notifyOne(ctx context.Context, notices []int) {
 				op := &b.ops[i]
 				err := op.segment.err()
 				if err == nil {
-					_, err = op.segment.session.call(ctx, &control.Message{Kind: control.Notify, Segment: op.segment.serial, Body: op.data})
+					_, err = op.segment.server.call(ctx, &control.Message{Kind: control.Notify, Segment: op.segment.serial, Body: op.data})
 				}
 				if errors.Is(err, ErrRevoked) {
 					err = cmp.Or(op.segment.err(), err) // it may have been closed meanwhile

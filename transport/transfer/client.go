@@ -45,14 +45,14 @@ type Client struct {
 	calls     atomic.Int64 // batches and calls of Open that are under way
 	cancelled atomic.Bool  // the latest was ended by its context, or by Close
 
-	mu       sync.Mutex // guards what follows, and the start of workers against Close
-	sessions map[string]*session
+	mu      sync.Mutex // guards what follows, the marked fields of associations, and the start of workers against Close
+	servers map[string]*association
 }
 
 // NewClient returns a client without connections.
 func NewClient(dev *transport.Device, cfg ClientConfig) *Client {
 	cfg.Patience = cmp.Or(cfg.Patience, defaultPatience)
-	c := &Client{dev: dev, cfg: cfg, sessions: make(map[string]*session)}
+	c := &Client{dev: dev, cfg: cfg, servers: make(map[string]*association)}
 	c.closed, c.close = context.WithCancelCause(context.Background())
 	return c
 }
@@ -69,15 +69,16 @@ func (c *Client) Open(ctx context.Context, addr, name string) (*Segment, error) 
 	ctx, cancel := c.bound(ctx)
 	defer cancel()
 	for {
-		s, isNew, err := c.join(addr)
-		var seg *Segment
+		a, isNew, err := c.join(addr)
 		if err == nil {
-			if seg, err = s.open(ctx, name); err == nil {
-				return seg, nil
+			var answer *control.Message
+			if answer, err = a.call(ctx, &control.Message{Kind: control.Open, Name: name, Body: []byte(c.cfg.Token)}); err == nil {
+				// The segment takes over this call's place among the users.
+				return &Segment{server: a, name: name, serial: answer.Serial, memory: answer.Memory, writable: answer.Writable}, nil
 			}
-			s.leave()
+			a.update(func() { a.users-- })
 		}
-		// A session that existed already may date from before a restart of the server, so a new one
+		// An association that existed already may date from before a restart of the server, so a new one
 		// is tried.
 		if isNew || !errors.Is(err, ErrRestarted) && !errors.Is(err, errForgotten) {
 			return nil, fmt.Errorf("transfer: open %q at %s: %w", name, addr, err)
@@ -96,40 +97,6 @@ func (c *Client) bound(ctx context.Context) (context.Context, func()) {
 		stop()
 		cancel(nil)
 	}
-}
-
-// join returns the session for an address. The caller must call its leave method when done.
-func (c *Client) join(addr string) (s *session, isNew bool, _ error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed.Err() != nil {
-		return nil, true, net.ErrClosed
-	}
-	if s = c.sessions[addr]; s != nil && s.join() {
-		return s, false, nil
-	}
-	s = newSession(c, addr)
-	c.sessions[addr] = s
-	c.workers.Go(func() {
-		s.run()
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.sessions[addr] == s {
-			delete(c.sessions, addr)
-		}
-	})
-	return s, true, nil
-}
-
-// start runs f on a goroutine that Close waits for, and reports false if the client is closed.
-func (c *Client) start(f func()) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed.Err() != nil {
-		return false
-	}
-	c.workers.Go(f)
-	return true
 }
 
 // Close ends all batches with [net.ErrClosed] and closes all segments. Nothing of those batches is

@@ -3,6 +3,7 @@ package transfer
 import (
 	"errors"
 	"fmt"
+	"net"
 
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/transfer/internal/control"
@@ -36,8 +37,9 @@ var (
 )
 
 var (
-	errForgotten = fmt.Errorf("%w, since the client was away for too long", ErrRevoked)
-	errNoDevice  = errors.New("transfer: the device is nil")
+	errForgotten     = fmt.Errorf("%w, since the client was away for too long", ErrRevoked)
+	errSegmentClosed = fmt.Errorf("the segment is closed: %w", net.ErrClosed)
+	errNoDevice      = errors.New("transfer: the device is nil")
 )
 
 var statusErrors = map[control.Status]error{
@@ -65,7 +67,7 @@ func errorIn(answer *control.Message) error {
 func refusal(status control.Status, why error) control.Message {
 	answer := control.Message{Status: status}
 	if why != nil {
-		const longest = 256 // short, since each session keeps its latest answers
+		const longest = 256 // short, since each lease keeps its latest answers
 		text := why.Error()
 		answer.Body = []byte(text[:min(len(text), longest)])
 	}

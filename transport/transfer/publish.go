@@ -81,7 +81,7 @@ func (s *Server) publish(name string, access Access, register func(*mr.PD, mr.Co
 	switch {
 	case len(name) > control.MaxName:
 		return fmt.Errorf("transfer: publish: the name has %d bytes, but may have at most %d", len(name), control.MaxName)
-	case s.closed:
+	case s.closed.Err() != nil:
 		err = net.ErrClosed
 	case access != ReadOnly && access != ReadWrite:
 		err = errors.New("the access must be ReadOnly or ReadWrite")
@@ -107,9 +107,7 @@ func (s *Server) Withdraw(name string) {
 	}
 	delete(s.published, name)
 	s.mu.Unlock()
-	for _, g := range grants {
-		s.takeBack(g)
-	}
+	s.takeBack(grants...)
 }
 
 // Revoke takes a name away from the clients that have it open and for which from returns true, or
@@ -126,51 +124,52 @@ func (s *Server) Revoke(name string, from func(Peer) bool) {
 	}
 }
 
-// takeBack revokes g. Deregistering its region may wait for a store, so no lock is held meanwhile.
-// The grant stays listed until its region is gone, so that a concurrent revocation waits too.
-func (s *Server) takeBack(g *grant) {
-	s.mu.Lock()
-	region := g.region
-	g.revoked = true
-	s.mu.Unlock()
-	if region != nil {
-		_ = region.Deregister() // fails only if memory windows are bound, and none are
-	}
+// takeBack revokes grants. Deregistering a region may wait for a store, so no lock is held meanwhile.
+// A grant stays listed until its region is gone, so that a concurrent revocation waits too.
+func (s *Server) takeBack(grants ...*grant) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	g.region = nil
-	s.grants.remove(g)
+	for _, g := range grants {
+		g.revoked = true
+		if region := g.region; region != nil {
+			s.mu.Unlock()
+			_ = region.Deregister() // fails only if memory windows are bound, and none are
+			s.mu.Lock()
+		}
+		g.region = nil
+		s.grants.remove(g)
+	}
 }
 
 // open answers a request to open a name. If the name is revoked from that client while Authorize is
 // deciding, the decision may be out of date, so Authorize is called again.
-func (v *visit) open(m *control.Message) control.Message {
+func (l *lease) open(m *control.Message) control.Message {
 	const tries = 8
-	s := v.server
+	s := l.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(v.grants) >= maxSegments {
+	if len(l.grants) >= maxSegments {
 		return refusal(control.Full, fmt.Errorf("a client may have %d segments open", maxSegments))
 	}
 	for range tries {
-		g := &grant{name: m.Name, to: Peer{Addr: v.addr, Token: string(m.Body), TLS: v.tls}}
+		g := &grant{name: m.Name, to: Peer{Addr: l.addr, Token: string(m.Body), TLS: l.tls}}
 		s.grants.add(g)
 		s.mu.Unlock()
 		access, err := s.cfg.Authorize(g.to, g.name)
 		s.mu.Lock()
 		s.grants.remove(g)
 		switch {
-		case err != nil || access == NoAccess || v.isEnded:
+		case err != nil || access == NoAccess || l.over.Err() != nil:
 			return refusal(control.Denied, err)
 		case !g.revoked:
-			return v.register(g, m.Serial, access)
+			return l.register(g, m.Serial, access)
 		}
 	}
 	return refusal(control.Revoked, nil)
 }
 
-func (v *visit) register(g *grant, serial control.Serial, access Access) control.Message {
-	p := v.server.published[g.name]
+func (l *lease) register(g *grant, serial control.Serial, access Access) control.Message {
+	p := l.server.published[g.name]
 	if p == nil {
 		return refusal(control.NotFound, nil)
 	}
@@ -178,11 +177,11 @@ func (v *visit) register(g *grant, serial control.Serial, access Access) control
 	if writable {
 		rights |= mr.LocalWrite | mr.RemoteWrite
 	}
-	region, err := p.register(v.pd, mr.Config{Access: rights})
+	region, err := p.register(l.pd, mr.Config{Access: rights})
 	if err != nil {
 		return refusal(control.Full, err)
 	}
-	g.region, v.grants[serial] = region, g
-	v.server.grants.add(g)
+	g.region, l.grants[serial] = region, g
+	l.server.grants.add(g)
 	return control.Message{Writable: writable, Memory: region.Remote()}
 }

@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,7 +15,7 @@ import (
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
-// This file makes a session's connections, one after another.
+// This file makes an association's connections, one after another.
 
 const (
 	sendDepth = 1024
@@ -26,181 +27,155 @@ const (
 	// operations fail.
 	maxFruitless = 8
 
-	goodbyePatience = time.Second
-	goodbyeTrips    = 4 // enough to dial, and then to say it
+	goodbyeTimeout = time.Second
+	goodbyeTrips   = 4 // enough to dial, and then to say it
 )
 
-var (
-	errSegmentClosed = fmt.Errorf("the segment is closed: %w", net.ErrClosed)
-	errFruitless     = fmt.Errorf("%w: its connections keep breaking", transport.ErrUnreachable)
-)
+var errFruitless = fmt.Errorf("%w: its connections keep breaking", transport.ErrUnreachable)
 
 // An attempt is one connection, or the failure to make it.
 type attempt struct {
-	wanted  chan struct{} // holds a token once somebody needs it
 	settled chan struct{} // is closed once conn and err may be read
-	retired chan struct{} // is closed when the next attempt has taken its place
+	retired chan struct{} // is closed when the connection is gone
 	conn    *transport.Conn
 	err     error
 }
 
-func newAttempt() *attempt {
-	return &attempt{wanted: make(chan struct{}, 1), settled: make(chan struct{}), retired: make(chan struct{})}
-}
-
 // connection returns the current attempt, whose connection was working a moment ago. If there is no
 // connection, it asks for one and waits.
-func (s *session) connection(ctx context.Context) (*attempt, error) {
-	s.mu.Lock()
-	a := s.attempt
-	s.mu.Unlock()
-	select {
-	case a.wanted <- struct{}{}:
-	default:
+func (a *association) connection(ctx context.Context) (*attempt, error) {
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
 	}
+	a.client.mu.Lock()
+	if a.attempt == nil {
+		a.attempt = &attempt{settled: make(chan struct{}), retired: make(chan struct{})}
+		a.wanted <- a.attempt
+	}
+	try := a.attempt
+	a.client.mu.Unlock()
 	select {
-	case <-a.settled:
-	case <-s.over.Done():
+	case <-try.settled:
+	case <-a.over.Done():
 	case <-ctx.Done():
 	}
-	switch {
-	case ctx.Err() != nil:
-		return nil, context.Cause(ctx)
-	case s.over.Err() != nil:
-		return nil, context.Cause(s.over)
+	if err := cmp.Or(context.Cause(ctx), context.Cause(a.over)); err != nil {
+		return nil, err
 	}
-	return a, a.err
+	return try, try.err
 }
 
-// run makes a connection whenever one is wanted, until the session is over.
-func (s *session) run() {
-	defer s.returnToLeave()
-	for a := s.attempt; s.over.Err() == nil; {
+// run makes a connection whenever one is wanted, until the association is over.
+func (a *association) run() {
+	var latest *transport.Conn
+	for a.over.Err() == nil {
 		select {
-		case <-a.wanted:
-		case <-s.over.Done():
-			return
+		case try := <-a.wanted:
+			if try.conn, try.err = a.connect(); try.err == nil {
+				latest = try.conn
+				a.serve(try)
+			} else {
+				a.update(func() { a.attempt = nil })
+				close(try.settled)
+			}
+		case <-a.over.Done():
 		}
-		if a.conn, a.err = s.connect(); a.err == nil {
-			close(a.settled)
-			s.serve(a.conn)
-		}
-		next := newAttempt()
-		s.mu.Lock()
-		if s.fruitless++; s.progress || a.err != nil {
-			s.fruitless = 0
-		}
-		s.attempt, s.line, s.progress = next, nil, false
-		s.mu.Unlock()
-		if a.err != nil {
-			close(a.settled)
-		}
-		close(a.retired)
-		a = next
+	}
+	if latest != nil {
+		a.leave(latest)
 	}
 }
 
-// serve returns once conn has ended and is closed.
-func (s *session) serve(conn *transport.Conn) {
-	l, left := newLine(conn), make(chan struct{})
-	s.latest = conn
-	s.mu.Lock()
-	s.moveTo(l)
-	s.mu.Unlock()
-	stop := context.AfterFunc(s.over, func() {
-		defer close(left)
-		ctx, cancel := s.goodbyeContext()
-		defer cancel()
-		s.sayGoodbye(ctx, conn)
-	})
-	err := l.run(s.take)
-	if !stop() {
-		<-left
+// serve returns when the attempt's connection has ended and is closed, or the association is over.
+func (a *association) serve(try *attempt) {
+	defer close(try.retired)
+	c := newControlConn(try.conn, &a.client.workers)
+	a.update(func() { a.moveTo(c) })
+	close(try.settled)
+	if err := c.receive(a.over, a.take); errors.Is(err, control.ErrMalformed) {
+		a.end(err)
 	}
-	l.cutOff()
-	if errors.Is(err, control.ErrMalformed) {
-		s.end(err)
+	if a.over.Err() == nil {
+		abort(try.conn)
 	}
+	a.update(func() { a.attempt, a.conn = nil, nil })
 }
 
-// goodbyeContext bounds the time for leaving. A caller who cancels does not want to wait for a
-// server that is silent.
-func (s *session) goodbyeContext() (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithTimeout(context.Background(), goodbyePatience)
-	if latest := s.latest; s.client.cancelled.Load() {
-		s.client.workers.Go(func() {
-			heard, at := latest.Stats().PacketsReceived, time.Now()
-			conn.AwaitWhileMoving(ctx.Done(), func() engine.Progress {
-				stats := latest.Stats()
-				if stats.PacketsReceived != heard {
-					heard, at = stats.PacketsReceived, time.Now()
-				}
-				return engine.Progress{Silence: time.Since(at), Overdue: goodbyeTrips * stats.RTT}
-			})
+// leave tells the server that the association is over, if need be on a new connection. If the message
+// is lost, the server forgets the association after a time-out.
+func (a *association) leave(latest *transport.Conn) {
+	defer abort(latest)
+	if why := context.Cause(a.over); !errors.Is(why, net.ErrClosed) && !errors.Is(why, ErrDraining) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), goodbyeTimeout)
+	defer cancel()
+	if a.client.cancelled.Load() { // a caller who cancels does not want to wait for a silent server
+		a.client.workers.Go(func() {
+			awaitSilence(ctx, latest)
 			cancel()
 		})
 	}
-	return ctx, cancel
-}
-
-// sayGoodbye tells the server that the session is over, and closes conn. If the message is lost,
-// the server forgets the session after a time-out.
-func (s *session) sayGoodbye(ctx context.Context, conn *transport.Conn) {
-	s.hasLeft = true
-	_ = conn.Send(ctx, (&control.Message{Kind: control.Goodbye}).Encode())
-	_ = conn.Shutdown(ctx)
-}
-
-// returnToLeave reconnects just to say goodbye, if the session has ended while it had no
-// connection.
-func (s *session) returnToLeave() {
-	if why := context.Cause(s.over); s.latest == nil || s.hasLeft || !errors.Is(why, net.ErrClosed) && !errors.Is(why, ErrDraining) {
-		return
+	c, err := latest, latest.Err()
+	if err != nil {
+		c, err = a.dial(ctx, control.Resume)
 	}
-	ctx, cancel := s.goodbyeContext()
-	defer cancel()
-	if conn, err := s.dial(ctx, control.Resume); err == nil {
-		s.sayGoodbye(ctx, conn)
+	if err == nil {
+		_ = c.Send(ctx, (&control.Message{Kind: control.Goodbye}).Encode())
+		_, _ = c.Shutdown(ctx), c.Close()
 	}
 }
 
-// connect dials once for a new session, and for as long as the client's patience lasts for one that
+// awaitSilence returns when nothing has come on c for a few round trips, or ctx has ended.
+func awaitSilence(ctx context.Context, c *transport.Conn) {
+	heard, at := c.Stats().PacketsReceived, time.Now()
+	conn.AwaitWhileMoving(ctx.Done(), func() engine.Progress {
+		stats := c.Stats()
+		if stats.PacketsReceived != heard {
+			heard, at = stats.PacketsReceived, time.Now()
+		}
+		return engine.Progress{Silence: time.Since(at), Overdue: goodbyeTrips * stats.RTT}
+	})
+}
+
+// connect dials once for a new association, and for as long as ClientConfig.Patience says for one that
 // has had a connection.
-func (s *session) connect() (*transport.Conn, error) {
-	switch {
-	case s.fruitless >= maxFruitless:
-		return nil, errFruitless
-	case !s.hasLife:
-		return s.dial(s.over, control.Begin)
+func (a *association) connect() (*transport.Conn, error) {
+	if a.instance == nil {
+		return a.dial(a.over, control.Begin)
 	}
-	ctx, cancel := context.WithTimeout(s.over, s.client.cfg.Patience)
+	if a.fruitless.CompareAndSwap(maxFruitless, 0) {
+		return nil, errFruitless
+	}
+	ctx, cancel := context.WithTimeout(a.over, a.client.cfg.Patience)
 	defer cancel()
 	for {
-		conn, err := s.dial(ctx, control.Resume)
-		if err == nil || errors.Is(err, net.ErrClosed) || s.over.Err() != nil {
+		conn, err := a.dial(ctx, control.Resume)
+		if err == nil || errors.Is(err, net.ErrClosed) || a.over.Err() != nil {
 			return conn, err
 		}
 		select {
 		case <-time.After(redialPause):
 		case <-ctx.Done():
+			a.fruitless.Store(0)
 			//nolint:errorlint // the deadline in it is not the caller's, and must not match
-			return nil, fmt.Errorf("%w: no new connection within %v: %v", transport.ErrUnreachable, s.client.cfg.Patience, err)
+			return nil, fmt.Errorf("%w: no new connection within %v: %v", transport.ErrUnreachable, a.client.cfg.Patience, err)
 		}
 	}
 }
 
-// dial makes one connection. It ends the session if the server's answer shows that it will never
-// accept the session.
-func (s *session) dial(ctx context.Context, purpose control.Purpose) (*transport.Conn, error) {
-	conn, err := s.client.dev.DialWith(ctx, s.addr, transport.ConnConfig{
-		PrivateData: control.Greeting{Purpose: purpose, ID: s.id}.Encode(),
-		MaxMessage:  control.MaxLen, SendDepth: sendDepth, PeerTimeout: s.client.cfg.PeerTimeout,
+// dial makes one connection. It ends the association if the server's answer shows that it will never
+// accept the association.
+func (a *association) dial(ctx context.Context, purpose control.Purpose) (*transport.Conn, error) {
+	conn, err := a.client.dev.DialWith(ctx, a.addr, transport.ConnConfig{
+		PrivateData: control.Greeting{Purpose: purpose, ID: a.id}.Encode(),
+		MaxMessage:  control.MaxLen, SendDepth: sendDepth, PeerTimeout: a.client.cfg.PeerTimeout,
 	})
 	if rejection, ok := errors.AsType[*transport.RejectError](err); ok {
-		switch verdict := s.checkGreeting(rejection.PrivateData); {
+		switch verdict := a.checkGreeting(rejection.PrivateData); {
 		case verdict == nil:
 		case !errors.Is(verdict, control.ErrForeign):
-			s.end(verdict)
+			a.end(verdict)
 		case len(bytes.Trim(rejection.PrivateData, "\x00")) > 0:
 			err = fmt.Errorf("%w: %w", verdict, err)
 		}
@@ -208,27 +183,28 @@ func (s *session) dial(ctx context.Context, purpose control.Purpose) (*transport
 	if err != nil {
 		return nil, err
 	}
-	if verdict := s.checkGreeting(conn.Info().PrivateData); verdict != nil {
-		s.end(verdict)
+	if verdict := a.checkGreeting(conn.Info().PrivateData); verdict != nil {
+		a.end(verdict)
 		_ = conn.Close() // nothing was sent
 		return nil, verdict
 	}
+	a.fruitless.Add(1)
 	return conn, nil
 }
 
-// checkGreeting returns nil if a server's greeting welcomes this session, and otherwise the reason.
-func (s *session) checkGreeting(privateData []byte) error {
+// checkGreeting returns nil if a server's greeting welcomes this association, and otherwise the reason.
+func (a *association) checkGreeting(privateData []byte) error {
 	g, err := control.ParseGreeting(privateData)
 	switch {
 	case err != nil:
 		return err
-	case s.hasLife && g.ID != s.life:
+	case a.instance != nil && g.ID != *a.instance:
 		return ErrRestarted
 	case g.Purpose == control.NotNow:
 		return ErrDraining
 	case g.Purpose != control.Welcome:
 		return errForgotten
 	}
-	s.life, s.hasLife = g.ID, true
+	a.instance = &g.ID
 	return nil
 }

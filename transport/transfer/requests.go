@@ -7,13 +7,13 @@ import (
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
-// requests holds a session's control requests to its server. Each keeps its serial number when it
-// is sent again on a new line, so that the server can tell whether it has carried the request out
+// requests holds an association's control requests to its server. Each keeps its serial number when it
+// is sent again on a new connection, so that the server can tell whether it has carried the request out
 // already.
 type requests struct {
-	line    *line      // nil while there is none
-	asked   []*request // sent and not yet answered, oldest first
-	waiting list.List  // of those not yet sent
+	conn    *controlConn // nil while there is none
+	asked   []*request   // sent and not yet answered, oldest first
+	waiting list.List    // of those not yet sent
 	last    control.Serial
 }
 
@@ -29,20 +29,20 @@ func (q *requests) enqueue(r *request) {
 }
 
 func (q *requests) advance() {
-	for q.line != nil && q.waiting.Len() > 0 && len(q.asked) < control.Window {
+	for q.conn != nil && q.waiting.Len() > 0 && len(q.asked) < control.Window {
 		r := q.waiting.Remove(q.waiting.Front()).(*request)
 		q.asked = append(q.asked, r)
 		q.last++
 		r.message.Serial = q.last
-		q.line.send(r.message)
+		q.conn.send(r.message)
 	}
 }
 
-// moveTo switches to a new line, and sends the unanswered requests again.
-func (q *requests) moveTo(l *line) {
-	q.line = l
+// moveTo switches to a new connection, and sends the unanswered requests again.
+func (q *requests) moveTo(c *controlConn) {
+	q.conn = c
 	for _, r := range q.asked {
-		l.send(r.message)
+		c.send(r.message)
 	}
 	q.advance()
 }
@@ -59,10 +59,13 @@ func (q *requests) takeAnswer(m *control.Message) error {
 	return nil
 }
 
-// abandon keeps r from being carried out, unless it is on its way already. An Open that may have
+// abandon keeps r from being carried out, unless it is answered or on its way already. An Open that may have
 // been carried out is followed by a Close.
 func (q *requests) abandon(r *request) {
 	serial := r.message.Serial
+	if len(r.answer) > 0 {
+		return
+	}
 	if serial == 0 {
 		q.waiting.Remove(r.place)
 		return
@@ -74,32 +77,27 @@ func (q *requests) abandon(r *request) {
 }
 
 // call sends a request and waits for its answer, on as many connections as that takes.
-func (s *session) call(ctx context.Context, m *control.Message) (*control.Message, error) {
+func (a *association) call(ctx context.Context, m *control.Message) (*control.Message, error) {
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
 	r := &request{message: m, answer: make(chan *control.Message, 1)}
-	s.mu.Lock()
-	s.enqueue(r)
-	s.mu.Unlock()
-	var err error
-	for err == nil && len(r.answer) == 0 {
-		var a *attempt
-		if a, err = s.connection(ctx); err == nil {
-			select {
-			case answer := <-r.answer:
-				return answer, errorIn(answer)
-			case <-a.retired:
-			case <-ctx.Done():
+	a.update(func() { a.enqueue(r) })
+	for len(r.answer) == 0 {
+		try, err := a.connection(ctx)
+		if err != nil {
+			if a.update(func() { a.abandon(r) }); len(r.answer) == 0 {
+				return nil, err
 			}
+			break
+		}
+		select {
+		case answer := <-r.answer:
+			return answer, errorIn(answer)
+		case <-try.retired:
+		case <-ctx.Done():
 		}
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if len(r.answer) > 0 {
-		answer := <-r.answer
-		return answer, errorIn(answer)
-	}
-	s.abandon(r)
-	return nil, err
+	answer := <-r.answer
+	return answer, errorIn(answer)
 }

@@ -2,9 +2,9 @@ package transfer
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport/transfer/internal/control"
@@ -13,13 +13,13 @@ import (
 // A Segment is published memory that a client has opened. Its methods Read, Write and Notice only
 // describe operations, for [Client.Submit].
 type Segment struct {
-	session  *session
+	server   *association
 	name     string
 	serial   control.Serial
 	memory   mr.Remote
 	writable bool
 
-	gone error // why it can no longer be used; guarded by the session's lock
+	closed, revoked atomic.Bool
 }
 
 // Size returns the segment's length in bytes.
@@ -31,14 +31,19 @@ func (s *Segment) Writable() bool { return s.writable }
 // Close gives the segment back, without waiting. Its operations that have not ended may fail with
 // [net.ErrClosed]. It always returns nil.
 func (s *Segment) Close() error {
-	if s.isOpened() {
-		s.session.closeSegment(s)
+	if s.isOpened() && !s.closed.Swap(true) {
+		s.server.update(func() {
+			// The last user's goodbye closes all.
+			if s.server.users--; s.server.users+s.server.batches > 0 {
+				s.server.enqueue(&request{message: &control.Message{Kind: control.Close, Segment: s.serial}})
+			}
+		})
 	}
 	return nil
 }
 
 // isOpened reports whether s comes from [Client.Open], and so is neither nil nor zero.
-func (s *Segment) isOpened() bool { return s != nil && s.session != nil }
+func (s *Segment) isOpened() bool { return s != nil && s.server != nil }
 
 // Read returns an operation that fills buf from an offset of the segment.
 func (s *Segment) Read(offset int64, buf []byte) Op { return Op{s, reading, offset, buf} }
@@ -71,7 +76,7 @@ type Op struct {
 // check returns why op cannot succeed, as far as the client knows.
 func (op *Op) check(c *Client) error {
 	switch s := op.segment; {
-	case !s.isOpened() || s.session.client != c:
+	case !s.isOpened() || s.server.client != c:
 		return errors.New("this client has not opened its segment")
 	case op.action == notifying && len(op.data) > control.MaxBody:
 		return fmt.Errorf("a notice may have at most %d bytes", control.MaxBody)
@@ -86,15 +91,13 @@ func (op *Op) check(c *Client) error {
 
 // err returns why the segment can no longer be used, or nil.
 func (s *Segment) err() error {
-	s.session.mu.Lock()
-	defer s.session.mu.Unlock()
-	return s.gone
-}
-
-func (s *Segment) lose(why error) {
-	s.session.mu.Lock()
-	defer s.session.mu.Unlock()
-	s.gone = cmp.Or(s.gone, why)
+	switch {
+	case s.closed.Load():
+		return errSegmentClosed
+	case s.revoked.Load():
+		return ErrRevoked
+	}
+	return nil
 }
 
 func (op *Op) describe() string {
@@ -105,5 +108,5 @@ func (op *Op) describe() string {
 	if op.action != notifying {
 		what = fmt.Sprintf("%s of %d bytes at %d", [...]string{reading: "READ", writing: "WRITE"}[op.action], len(op.data), op.offset)
 	}
-	return fmt.Sprintf("%s in %q at %s", what, op.segment.name, op.segment.session.addr)
+	return fmt.Sprintf("%s in %q at %s", what, op.segment.name, op.segment.server.addr)
 }

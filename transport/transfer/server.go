@@ -33,8 +33,8 @@ type ServerConfig struct {
 	// unread.
 	OnNotice func(Notice) error
 
-	// MaxClients bounds the number of sessions; default 1,024. A [Client] has one session with each
-	// server, which lasts across broken connections. PerPeer bounds the sessions of one IP address;
+	// MaxClients bounds the number of clients; default 1,024. A [Client] counts once, and keeps its
+	// place across broken connections. PerPeer bounds the clients at one IP address;
 	// by default there is no such limit. Further clients get [transport.ErrFull].
 	MaxClients, PerPeer int
 
@@ -67,18 +67,19 @@ type Notice struct {
 type Server struct {
 	dev      *transport.Device
 	cfg      ServerConfig
-	life     control.ID
+	instance control.ID
 	listener *transport.Listener
 	workers  sync.WaitGroup
 
-	mu        sync.Mutex // guards what follows, and the marked fields of visits and grants
+	// Each context ends when the server has come that far.
+	draining, drained, closed             context.Context
+	markDraining, markDrained, markClosed context.CancelFunc
+
+	mu        sync.Mutex // guards what follows, and the marked fields of leases and grants
 	published map[string]*publication
-	visits    map[control.ID]*visit
-	perPeer   map[netip.Addr]int // counts the visits
+	leases    map[control.ID]*lease
+	perPeer   map[netip.Addr]int // counts the leases
 	grants    grants
-	draining  bool
-	closed    bool
-	drained   chan struct{} // is closed once it is draining and has no visits
 }
 
 // Listen starts a server at addr, as [transport.Device.Listen] does. It has published nothing yet.
@@ -99,10 +100,13 @@ func Listen(dev *transport.Device, addr string, cfg ServerConfig) (*Server, erro
 	}
 	s := &Server{
 		dev: dev, cfg: cfg, listener: listener,
-		published: make(map[string]*publication), visits: make(map[control.ID]*visit), perPeer: make(map[netip.Addr]int),
-		grants: make(grants), drained: make(chan struct{}),
+		published: make(map[string]*publication), leases: make(map[control.ID]*lease), perPeer: make(map[netip.Addr]int),
+		grants: make(grants),
 	}
-	_, _ = rand.Read(s.life[:]) // never fails
+	s.closed, s.markClosed = context.WithCancel(context.Background())
+	s.drained, s.markDrained = context.WithCancel(s.closed)
+	s.draining, s.markDraining = context.WithCancel(context.Background())
+	_, _ = rand.Read(s.instance[:]) // never fails
 	s.workers.Go(s.admitAll)
 	return s, nil
 }
@@ -121,47 +125,43 @@ func (s *Server) admitAll() {
 	}
 }
 
-// admit gives a connection request to its visit, or rejects it. A rejection fails only if the
+// admit gives a connection request to its lease, or rejects it. A rejection fails only if the
 // client has withdrawn the request, so such errors are ignored.
 func (s *Server) admit(r *transport.Request) {
 	asked, err := control.ParseGreeting(r.Info().PrivateData)
 	from := r.Info().Remote.Device.Addr()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	switch v := s.visits[asked.ID]; {
-	case err == nil && v != nil && v.addr == from && isSamePeer(v.tls, r.Info().TLS):
-		v.attach(r)
-	case err != nil || v != nil || asked.Purpose != control.Begin:
-		_ = r.Reject(s.greeting(control.UnknownSession))
-	case s.draining:
+	switch l := s.leases[asked.ID]; {
+	case err == nil && l != nil && l.addr == from && isSamePeer(l.tls, r.Info().TLS):
+		l.attach(r)
+	case err != nil || l != nil || asked.Purpose != control.Begin:
+		_ = r.Reject(s.greeting(control.Unknown))
+	case s.draining.Err() != nil:
 		_ = r.Reject(s.greeting(control.NotNow))
 	case !s.makeRoomFor(from):
 		_ = r.RejectAsFull()
 	default:
-		v = &visit{server: s, id: asked.ID, addr: from, pd: s.dev.NewPD()}
-		v.grants, v.turn = make(map[control.Serial]*grant), make(chan struct{}, 1)
-		s.visits[v.id] = v
-		s.perPeer[from]++
-		v.attach(r)
+		s.beginLease(asked.ID, from, r)
 	}
 }
 
 func (s *Server) greeting(purpose control.Purpose) []byte {
-	return control.Greeting{Purpose: purpose, ID: s.life}.Encode()
+	return control.Greeting{Purpose: purpose, ID: s.instance}.Encode()
 }
 
-// makeRoomFor reports whether a peer may begin another visit. At a limit, it ends the visit that
+// makeRoomFor reports whether a peer may begin another lease. At a limit, it ends the lease that
 // has been without a connection for longest, unless that time is so short that the client may be
 // reconnecting.
 func (s *Server) makeRoomFor(peer netip.Addr) bool {
 	atOwnLimit := s.cfg.PerPeer > 0 && s.perPeer[peer] >= s.cfg.PerPeer
-	if !atOwnLimit && len(s.visits) < s.cfg.MaxClients {
+	if !atOwnLimit && len(s.leases) < s.cfg.MaxClients {
 		return true
 	}
-	var oldest *visit
-	for _, v := range s.visits {
-		if v.isAway() && time.Since(v.leftAt) >= returnPatience && (v.addr == peer || !atOwnLimit) && (oldest == nil || v.leftAt.Before(oldest.leftAt)) {
-			oldest = v
+	var oldest *lease
+	for _, l := range s.leases {
+		if !l.leftAt.IsZero() && time.Since(l.leftAt) >= returnTimeout && (l.addr == peer || !atOwnLimit) && (oldest == nil || l.leftAt.Before(oldest.leftAt)) {
+			oldest = l
 		}
 	}
 	if oldest != nil {
@@ -176,31 +176,21 @@ func (s *Server) makeRoomFor(peer netip.Addr) bool {
 // on another goroutine, as they may Close.
 func (s *Server) Drain(ctx context.Context) error {
 	s.mu.Lock()
-	s.beginDraining()
+	s.markDraining()
+	s.checkDrained()
 	s.mu.Unlock()
 	defer s.Close()
 	select {
-	case <-s.drained:
+	case <-s.drained.Done():
 		return nil
 	case <-ctx.Done():
 		return fmt.Errorf("transfer: drain: %w", ctx.Err())
 	}
 }
 
-func (s *Server) beginDraining() {
-	if s.draining {
-		return
-	}
-	s.draining = true
-	for _, v := range s.visits {
-		v.noteDraining()
-	}
-	s.checkDrained()
-}
-
 func (s *Server) checkDrained() {
-	if s.draining && len(s.visits) == 0 {
-		close(s.drained)
+	if s.draining.Err() != nil && len(s.leases) == 0 {
+		s.markDrained()
 	}
 }
 
@@ -209,13 +199,7 @@ func (s *Server) checkDrained() {
 // returns nil.
 func (s *Server) Close() error {
 	_ = s.listener.Close()
-	s.mu.Lock()
-	s.closed = true
-	for _, v := range s.visits {
-		v.end()
-	}
-	s.beginDraining()
-	s.mu.Unlock()
+	s.markClosed()
 	s.workers.Wait()
 	return nil
 }

@@ -1,5 +1,5 @@
 // Package control encodes and decodes the messages that a transfer client and its server exchange
-// apart from the data. A session is one client's state at a server, and lasts across connections.
+// apart from the data. An association is one client's state at a server, and lasts across connections.
 // docs/transfer.md has the formats.
 package control
 
@@ -39,7 +39,7 @@ var (
 	ErrMalformed = errors.New("the peer has broken the transfer protocol")
 )
 
-// An ID is 16 random bytes that name a session, or one life of a server, from its start to its end.
+// An ID is 16 random bytes that name an association, or one instance of a server, from its start to its end.
 type ID [16]byte
 
 // A Purpose is what a greeting asks for, or how it answers.
@@ -50,7 +50,7 @@ const (
 	Begin Purpose = 1 + iota
 	Resume
 	Welcome
-	UnknownSession
+	Unknown
 	NotNow // the server is draining
 )
 
@@ -58,7 +58,7 @@ const (
 // reply, or of its rejection.
 type Greeting struct {
 	Purpose Purpose
-	ID      ID // a client sends its session's ID, and a server its life's
+	ID      ID // a client sends its association's ID, and a server its instance's
 }
 
 // Encode returns the wire form of g.
@@ -104,7 +104,7 @@ const (
 	Failed // the server's program has refused a notice
 )
 
-// A Serial numbers a session's requests from 1. The serial of an Open also names the segment that
+// A Serial numbers an association's requests from 1. The serial of an Open also names the segment that
 // it opens.
 type Serial uint64
 

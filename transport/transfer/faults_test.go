@@ -87,12 +87,12 @@ func TestThreeServersThroughEveryTrouble(t *testing.T) {
 		t.Run(fmt.Sprint("seed ", seed+1), func(t *testing.T) {
 			link := farLink
 			link.Loss = 0.01
-			inWorld(t, rocetest.Config{Seed: seed + 1, Link: link}, ordeal)
+			inWorld(t, rocetest.Config{Seed: seed + 1, Link: link}, everyTrouble)
 		})
 	}
 }
 
-func ordeal(w *world) {
+func everyTrouble(w *world) {
 	const size = 6 << 20
 	var (
 		sites [3]*site
@@ -146,7 +146,7 @@ func ordeal(w *world) {
 	reborn := w.siteOn(sites[2].host, size, transfer.ServerConfig{})
 	untouched := bytes.Clone(reborn.memory)
 	if w.verify(j, all[2].Segment, transfer.ErrRestarted); !bytes.Equal(reborn.memory, untouched) {
-		w.Error("a WRITE for the former life has reached the new one")
+		w.Error("a WRITE for the former instance has reached the new one")
 	}
 	all[2] = target{w.open(reborn, "m"), reborn.memory}
 	w.verify(w.submit(w.Context(), "reopened", all...), nil, nil)
