@@ -182,20 +182,26 @@ func (x *Exchange) finish(err error, verdict mad.Message) {
 		x.listener.count(x, -1)
 	}
 	if len(m.timewait) == maxTimewait {
-		m.timewait[0].forget()
+		m.forgetOldest()
 	}
-	m.timewait, x.verdict = append(m.timewait, x), verdict
-	x.expireAfter(timewaitPeriod)
+	x.verdict, x.deadline = verdict, time.Now().Add(timewaitPeriod)
+	if m.timewait = append(m.timewait, x); len(m.timewait) == 1 {
+		x.setTimer(timewaitPeriod)
+	}
 	x.end(err)
 	close(x.gone)
 }
 
-// forget takes x out of timewait.
-func (x *Exchange) forget() {
+// forgetOldest takes an exchange out of timewait. Only the oldest has its timer set, since every timer
+// that fires takes a goroutine, and the runtime never frees those of a burst.
+func (m *Manager) forgetOldest() {
+	x := m.timewait[0]
 	x.stopTimer()
-	x.m.timewait = without(x.m.timewait, x)
-	delete(x.m.exchanges, x.id)
-	delete(x.m.requests, x.key)
+	delete(m.exchanges, x.id)
+	delete(m.requests, x.key)
+	if m.timewait = without(m.timewait, x); len(m.timewait) > 0 {
+		m.timewait[0].setTimer(time.Until(m.timewait[0].deadline))
+	}
 }
 
 // without removes v from a queue, at a cost that grows only with the distance from its front.

@@ -129,7 +129,7 @@ func (x *Exchange) timeOut() {
 		x.unconfirmed = true
 		x.finish(nil, nil)
 	case finished:
-		x.forget()
+		x.m.forgetOldest()
 	case pending:
 		x.abandon(ErrExpired)
 	default:
