@@ -83,9 +83,9 @@ type Info struct {
 func (q *QP) Query() Info {
 	s := q.shown.settings()
 	return Info{State: q.State(), Config: q.cfg, Attr: Attr{
-		Access: &s.access, QKey: &s.qkey, Peer: s.peer, Source: s.source, MTU: s.mtu,
-		ResponderDepth: &s.responderDepth, RNRDelay: s.rnrDelay,
-		TrafficClass: &s.trafficClass, HopLimit: s.hopLimit, ECN: &s.ecn, SendPSN: &s.sendPSN,
-		Timeout: &s.timeout, Retries: &s.retries, RNRRetries: &s.rnrRetries, InitiatorDepth: &s.initiatorDepth,
+		Access: &s.Access, QKey: &s.QKey, Peer: s.peer, Source: s.source, MTU: s.MTU,
+		ResponderDepth: &s.ResponderDepth, RNRDelay: s.RNRDelay,
+		TrafficClass: &s.trafficClass, HopLimit: s.hopLimit, ECN: &s.ecn, SendPSN: &s.SendPSN,
+		Timeout: &s.Timeout, Retries: &s.Retries, RNRRetries: &s.RNRRetries, InitiatorDepth: &s.InitiatorDepth,
 	}}
 }

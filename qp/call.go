@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 // MaxCancelCopy is 1 MiB, the length of the longest SEND or WRITE that [QP.Do] can cancel after it
@@ -22,12 +23,12 @@ type call struct {
 	// mu guards what follows and the requests' buffers, so a step holds it while it copies
 	// to or from those.
 	mu        sync.Mutex
-	end       uint64 // in the send queue, of the last request
-	pending   int    // requests before end that have not completed
-	sent      bool   // of those that have
-	err       *Error // of the first that failed
-	succeeded int    // before that
-	whyLost   *Error // for the first whose dataLost is set
+	end       uint64          // in the send queue, of the last request
+	pending   int             // requests before end that have not completed
+	sent      bool            // of those that have
+	err       *Error          // of the first that failed
+	succeeded int             // before that
+	whyLost   *protocol.Error // for the first whose dataLost is set
 	abandoned atomic.Bool
 	goesOn    atomic.Bool // although it is abandoned, and even where it has not started
 }
@@ -79,7 +80,7 @@ func (q *QP) do(ctx context.Context, detached <-chan struct{}, wrs []SendWR) err
 		return err
 	}
 	// Requests that have completed by now count, even though the context has ended.
-	if !await(ctx, detached, c.done) && !tryTake(c.done) {
+	if !await(ctx, detached, c.done) && !isReady(c.done) {
 		sent, succeeded := q.abandon(c, ctx.Err() == nil)
 		return &Error{Status: Flushed, Sent: sent, Index: min(succeeded, len(wrs)-1), Cause: q.whyLeft(ctx)}
 	}
@@ -132,9 +133,9 @@ func (q *QP) tryCall(wrs []SendWR, inline inlineData) (*call, error) {
 		q.sq.mu.Unlock()
 		return nil, err
 	}
-	post := q.sq.publish(len(wrs))
+	bytes, alone := q.sq.publish(len(wrs))
 	q.sq.mu.Unlock()
-	q.task.Posted(post)
+	q.task.Posted(bytes, alone)
 	return c, nil
 }
 
@@ -160,7 +161,8 @@ func (q *QP) fillCall(wrs []SendWR, inline inlineData) (*call, error) {
 	}
 	c.end, c.pending, c.succeeded, c.sent, c.err = tail+uint64(n), n, 0, false, nil
 	for i := range uint64(n) {
-		sq.at(tail + i).call = c
+		w := sq.at(tail + i)
+		w.call, w.Cancellable = c, true
 	}
 	return c, nil
 }

@@ -5,10 +5,11 @@ import (
 
 	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 // This file is how a caller of Do takes its memory back. It does so under its call's own
-// lock and without borrowing the machine, whose step may be waiting in the application's
+// lock and without the step lock, since a step may be waiting in the application's
 // code for another request, or for the peer's.
 
 // lock keeps w's caller from taking its buffers back until unlock. Only a request of Do
@@ -38,7 +39,7 @@ func (w *sendWQE) goesOn() bool { return w.op != Read && w.call.goesOn.Load() }
 // of them was sent, and how many had succeeded. Those that were sent go on unseen, since the peer
 // expects the rest. If the queue pair has been detached, so do the others, and they count as sent.
 func (q *QP) abandon(c *call, detached bool) (sent bool, succeeded int) {
-	defer q.task.Wake() // to skip the requests that are withdrawn
+	defer q.task.Wake(0) // to skip the requests that are withdrawn
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.goesOn.Store(detached)
@@ -47,7 +48,7 @@ func (q *QP) abandon(c *call, detached bool) (sent bool, succeeded int) {
 	for i := c.end - uint64(c.pending); i < c.end; i++ {
 		w := q.sq.at(i)
 		sent = sent || !w.withdrawn()
-		if !w.withdrawn() && (w.class == classPush || w.op == AtomicWrite) {
+		if !w.withdrawn() && (w.Kind == protocol.SendOrWrite || w.op == AtomicWrite) {
 			q.keepCopy(w)
 		} else {
 			w.sgl.release()
@@ -58,14 +59,14 @@ func (q *QP) abandon(c *call, detached bool) (sent bool, succeeded int) {
 
 // keepCopy has w go on from memory of its own, or fails the queue pair if it is too long.
 func (q *QP) keepCopy(w *sendWQE) {
-	if w.length > MaxCancelCopy && !w.goesOn() {
-		cause := fmt.Errorf("a transfer of %d bytes was cancelled under way, and only up to %d can be left behind", w.length, MaxCancelCopy)
+	if w.Length > MaxCancelCopy && !w.goesOn() {
+		cause := fmt.Errorf("a transfer of %d bytes was cancelled under way, and only up to %d can be left behind", w.Length, MaxCancelCopy)
 		w.loseData(Flushed, cause)
 		w.sgl.release()
-		q.shown.failEarly(cause)
+		q.shown.setState(Err, cause)
 		return
 	}
-	data := make([]byte, w.length)
+	data := make([]byte, w.Length)
 	if err := q.dma.Gather(data, w.sgl.spans, 0, verbs.MayWait); err != nil {
 		w.loseData(LocalProtectionError, err)
 	}
@@ -76,6 +77,6 @@ func (q *QP) keepCopy(w *sendWQE) {
 func (w *sendWQE) loseData(status Status, cause error) {
 	w.dataLost = true
 	if w.call.whyLost == nil {
-		w.call.whyLost = &Error{Status: status, Cause: cause}
+		w.call.whyLost = status.because(cause)
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/packet"
 )
 
 // This file is a queue pair as an [engine.Connection].
@@ -13,8 +14,8 @@ func (o *owner) Agree(terms engine.Terms) { o.nextTerms.Store(&terms) }
 
 func (o *owner) When(c engine.Condition) <-chan struct{} {
 	q := (*QP)(o)
-	q.borrow()
-	defer q.giveBack() // which calls notify
+	q.lock()
+	defer q.unlock() // which calls notify
 	if q.awaited == nil {
 		q.awaited = make(map[engine.Condition]chan struct{})
 	}
@@ -24,12 +25,14 @@ func (o *owner) When(c engine.Condition) <-chan struct{} {
 	return q.awaited[c]
 }
 
-// notify ends the waits whose conditions hold. Steps and borrowers call it while there are any.
+// notify ends the waits whose conditions hold. Steps and calls between them call it while there are any.
 func (q *QP) notify() {
-	m, service := &q.m, q.m.resp.service()
+	service := q.service()
+	unacked, _ := q.m.Requester.Span()
+	_, expected := q.m.Responder.Expected()
 	holds := [...]bool{
 		// A packet with the wrong PSN may be left over from an earlier connection.
-		engine.Heard:    m.req.seen.heard && (m.typ != RC || m.resp.expected > 0 || m.req.unacked > 0),
+		engine.Heard:    q.heard && (q.cfg.Type != RC || expected > 0 || unacked > 0),
 		engine.Sent:     q.sq.head.Load() == q.sq.tail.Load(),
 		engine.Served:   !service.Busy,
 		engine.ReadOver: !service.ReadMayGoOn,
@@ -60,13 +63,21 @@ func (o *owner) Flush(ctx context.Context) error { return (*QP)(o).do(ctx, nil, 
 
 func (o *owner) WindDown() engine.Service {
 	q := (*QP)(o)
-	q.borrow()
-	defer q.giveBack()
-	if q.m.state != Err {
-		q.receiveNow() // what has arrived has begun
-		q.m.resp.closing = q.m.state != Err
+	q.lock()
+	defer q.unlock()
+	if q.receiveNow(); q.State() != Err { // what has arrived has begun
+		q.m.Responder.WindDown()
 	}
-	return q.m.resp.service()
+	return q.service()
+}
+
+func (q *QP) service() engine.Service {
+	r := &q.m.Responder
+	mayGoOn, reads, gap := r.LastRead()
+	if q.State() == Err {
+		return engine.Service{CutOff: q.cutOff, Reads: reads}
+	}
+	return engine.Service{Busy: r.IsBusy(), Unreliable: q.cfg.Type != RC, Silence: q.now - r.MovedAt(), ReadMayGoOn: mayGoOn, Reads: reads, ReadGap: gap}
 }
 
 func (o *owner) Progress() engine.Progress {
@@ -80,13 +91,16 @@ func (o *owner) Progress() engine.Progress {
 // Detach ends the calls of Do and the receives, and keeps the peer away from all memory.
 func (o *owner) Detach() {
 	q := (*QP)(o)
-	q.borrow()
-	defer q.giveBack()
-	if r := &q.m.resp; !r.detached && r.state != Err {
+	q.lock()
+	defer q.unlock()
+	if !isReady(q.detached) && q.State() != Err {
 		q.receiveNow()
-		r.detached, r.operation, r.lastRead.Length = true, 0, 0
-		r.set.rnrDelay = closedDelay
-		r.dropWork(engine.ErrDetached)
+		q.m.Responder.Detach()
+		q.m.RNRDelay = closedDelay
+		q.flushReceives(engine.ErrDetached)
 		close(q.detached)
 	}
 }
+
+// closedDelay is the longest that an RNR NAK can ask for, and so what a detached responder does.
+var closedDelay = packet.RNRNAK(time.Hour).RNRDelay()

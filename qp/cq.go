@@ -210,7 +210,7 @@ func (cq *CQ) overflow() {
 	cq.endLocked(fmt.Errorf("%w: it holds %d; poll sooner or make it larger", ErrOverflow, cq.size))
 	cq.emit(Event{Type: EventCQError, CQ: cq, Err: cq.err})
 	for q := range cq.users {
-		q.task.Wake()
+		q.task.Wake(0)
 	}
 }
 

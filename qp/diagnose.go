@@ -1,165 +1,82 @@
 package qp
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 
+	"go.uber.org/zap"
+
+	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
-// surelyFits is the largest payload that passes on any link fit for IPv6.
-const surelyFits = 1024
-
-// evidence is what a queue pair has noticed, kept to explain a failure.
-type evidence struct {
-	heard    bool          // an acceptable packet has come from the peer
-	stranger link.Envelope // of the latest packet with the wrong addresses
-	badICRCs uint64        // the count before this connection
-	largest  int           // payload that is known to have crossed the path
-
-	answered    bool // a response has come while unacked was answeredAt
-	answeredAt  seq
-	laterResult bool // among those was the result of a later READ or atomic
-	stray       bool // a response named strayPSN, which was never sent
-	strayPSN    packet.PSN
-
-	testedSmall bool // sendSmallTest has sent its packet
-}
-
-func (r *requester) noteResponse(p *packet.Packet, s seq) {
-	e := &r.seen
-	later := len(r.fetches) > 0 && s >= r.fetches[0] && p.Opcode != packet.RCAcknowledge
-	e.laterResult = later || e.laterResult && e.answeredAt == r.unacked
-	e.answered, e.answeredAt = true, r.unacked
-	if p.Opcode == packet.RCAcknowledge && !p.AETH.Syndrome.IsACK() && s > r.unacked && s < r.high {
-		e.answeredAt = s
-	}
-	// Until it has executed a request, rxe acknowledges a duplicate with the PSN before 0.
-	if e.testedSmall && p.PSN == packet.MaxPSN {
-		return
-	}
-	if s >= r.high || s < -1 || s == -1 && !p.AETH.Syndrome.IsACK() {
-		e.stray, e.strayPSN = true, p.PSN
-	}
-}
-
-// noteSizePassed records the size of w's first packet, or response, if that has crossed the path.
-func (r *requester) noteSizePassed(w *sendWQE) {
-	if min(r.unacked, w.end) > w.first {
-		r.seen.largest = max(r.seen.largest, int(min(w.length, uint32(r.set.mtu))))
-	}
-}
-
-// stuckSize returns the payload of the packet, or response, that is not getting through.
-func (r *requester) stuckSize() int {
-	w := r.sq.at(r.head)
-	if w.class != classPush && w.op != Read {
-		return 0
-	}
-	return int(min(w.length-uint32(r.unacked-w.first)*uint32(r.set.mtu), uint32(r.set.mtu)))
-}
-
-// planSmallTest tells a dead peer from a path that loses large packets, before the last
-// retry. The test is an empty WRITE that looks like a duplicate, which a live peer
-// answers and does not execute.
-func (r *requester) planSmallTest() {
-	if r.retriesLeft == 0 && r.stuckSize() > max(r.seen.largest, surelyFits) {
-		r.smallTestDue = true
-		r.repairing = true // the answer may be a NAK
-	}
-}
-
-func (r *requester) sendSmallTest(t *turn) {
-	p := t.compose(r.set.peer.QPN, packet.RCWriteOnly, r.psnOf(r.unacked-1))
-	p.AckReq, p.RETH = true, packet.RETH{}
-	t.add(0)
-	r.smallTestDue, r.seen.testedSmall = false, true
-}
+// This file adds what the queue pair knows of the network to the protocol's account of a failure.
 
 // explainSilence returns the likely reason why the retries ran out.
-func (r *requester) explainSilence() error {
-	e, peer := &r.seen, r.set.peer
-	what := fmt.Sprintf("PSN %v to QP %v at %v went unacknowledged through %d retries", r.psnOf(r.unacked), peer.QPN, peer.Addr, r.set.retries)
-	badICRCs := r.slot.Counters().Drops[packet.DropBadICRC] - e.badICRCs
-	sendErr := r.sendErr()
-	alive := e.answered && e.answeredAt == r.unacked
-	switch size := r.stuckSize(); {
-	case !e.heard && badICRCs > 0:
-		return fmt.Errorf("%s: every packet from the peer (%d) failed its ICRC; NAT or a proxy is likely rewriting addresses or ports", what, badICRCs)
-	case !e.heard && e.stranger.Src.IsValid():
-		return fmt.Errorf("%s: packets came from an unexpected address, %v instead of %v; pin the peer's source address, or connect to that one",
-			what, origin(e.stranger), direction{r.set.route.Dst, r.set.route.Src})
-	case r.unacked == 0 && e.stray:
-		return fmt.Errorf("%s: the peer answered for PSN %v, which was never sent; the first PSN is wrong at one end", what, e.strayPSN)
-	case alive && e.laterResult && len(r.fetches) > 1 && (!r.selective || r.sq.at(r.head).op != Read): // an extended READ takes no slot
-		return fmt.Errorf("%s: the peer answered later READs or atomics, but will not repeat this response; InitiatorDepth %d is likely above its ResponderDepth",
-			what, r.set.initiatorDepth)
-	case alive && size > max(e.largest, surelyFits/2):
-		return fmt.Errorf("%s: small packets pass but those with %d bytes of payload do not; a link on the path likely has too small an MTU for path MTU %d",
-			what, size, r.set.mtu)
-	case !e.heard && sendErr != nil:
-		return fmt.Errorf("%s: sending failed: %w", what, sendErr)
-	case !e.heard && size > surelyFits:
-		return fmt.Errorf("%s: the peer never answered; check that it is running, its address, UDP port and QP number, that its QP is connected, for firewalls and NAT, and that path MTU %d fits every link", what, r.set.mtu)
-	case !e.heard:
-		return fmt.Errorf("%s: the peer never answered; check that it is running, its address, UDP port and QP number, that its QP is connected, and for firewalls and NAT", what)
-	case alive:
-		return fmt.Errorf("%s: the peer answers, but this packet or its response keeps being lost", what)
+func (q *QP) explainSilence(s *protocol.Silence) error {
+	const check = "the peer never answered; check that it is running, its address, UDP port and QP number, that its QP is connected, "
+	peer, why := q.set.peer, errors.New(s.Reason)
+	switch badICRCs := q.badICRCs() - q.earlierICRCs; {
+	case q.heard:
+	case badICRCs > 0:
+		why = fmt.Errorf("every packet from the peer (%d) failed its ICRC; NAT or a proxy is likely rewriting addresses or ports", badICRCs)
+	case q.stranger.Src.IsValid():
+		why = fmt.Errorf("packets came from an unexpected address, %v instead of %v; pin the peer's source address, or connect to that one",
+			origin(q.stranger), direction{q.set.route.Dst, q.set.route.Src})
+	case q.flow.Err() != nil:
+		why = fmt.Errorf("sending failed: %w", q.flow.Err())
+	case s.Large:
+		why = fmt.Errorf(check+"for firewalls and NAT, and that path MTU %d fits every link", q.set.MTU)
+	default:
+		why = errors.New(check + "and for firewalls and NAT")
 	}
-	return fmt.Errorf("%s: the peer stopped answering; it has exited, its QP has failed, or the path is down", what)
+	return fmt.Errorf("PSN %v to QP %v at %v went unacknowledged through %d retries: %w", s.PSN, peer.QPN, peer.Addr, q.set.Retries, why)
 }
 
-// giveUpOnMTU ends a connection whose own packets the route refuses for their size. Retries
-// cannot help, since the path MTU is fixed for its life.
-func (m *machine) giveUpOnMTU() {
-	if m.state == Err {
+func (q *QP) badICRCs() uint64 { return q.slot.Counters().Drops[packet.DropBadICRC] }
+
+// failForMTU ends a connection whose own packets the route refuses for their size. Retries cannot
+// help, since the path MTU is fixed for its life.
+func (q *QP) failForMTU() {
+	cause := fmt.Errorf("packets at path MTU %d no longer fit the route (%w); lower the MTU", q.set.MTU, q.flow.Err())
+	if q.State() != Err && !q.m.Requester.IsDrained() {
+		q.m.Requester.Fail(RetryExceeded.because(cause))
+	}
+	q.failWith(EventQPFatal, cause)
+}
+
+// A peer's lack of receives is named in errors after notReadyTime, and logged after notReadyWarning.
+const notReadyTime, notReadyWarning = 100 * time.Millisecond, time.Second
+
+var errNotReceiving = errors.New("the peer is not receiving its messages, and all that follows them waits")
+
+// followRNR acts on a peer that keeps answering that it has no receive.
+func (q *QP) followRNR() {
+	waited, asked := q.m.Requester.NotReady()
+	// Two ends that are both detached would wait for each other in vain. A standard peer means nothing
+	// by the delay.
+	if asked == closedDelay && q.m.IsSelective() && isReady(q.detached) {
+		q.fail(cm.ErrClosedByPeer)
+	}
+	before := time.Duration(q.shown.notReady.Load())
+	if waited == before {
 		return
 	}
-	cause := fmt.Errorf("packets at path MTU %d no longer fit the route (%w); lower the MTU", m.set.mtu, m.req.sendErr())
-	if m.req.head < m.req.started {
-		m.req.failHead(&Error{Status: RetryExceeded, Cause: cause})
-	} else {
-		m.failWith(EventQPFatal, cause)
+	if q.shown.notReady.Store(int64(waited)); before < notReadyWarning && waited >= notReadyWarning {
+		q.eng.Log.Warn("the peer is not receiving", zap.Stringer("qp", q.slot.QPN), zap.Stringer("peer", q.set.peer.Addr))
 	}
 }
 
-// explainNAK returns the error for a fatal NAK of the oldest request.
-func (r *requester) explainNAK(syndrome packet.Syndrome) *Error {
-	w, status := r.sq.at(r.head), statusFor(syndrome)
-	var hint string
-	switch {
-	case status == BadResponse:
-		hint = "RC has no such NAK"
-	case status == RemoteAccessError:
-		hint = fmt.Sprintf("rkey %v is unknown or revoked there, lacks the right, or does not cover the range at %#x; the peer's log says which", w.key, w.addr)
-	case status == RemoteOperationError:
-		hint = "its receive buffer or its memory is unusable; rxe also answers so to a SEND that is longer than the receive"
-	case w.op.isAtomic() && w.addr%wordSize != 0:
-		hint = fmt.Sprintf("the address %#x is not a multiple of 8", w.addr)
-	case w.class == classFetch:
-		hint = "its QP does not allow the operation, or has too low a ResponderDepth"
-	case opcodes[w.op].remote:
-		hint = "its QP does not allow WRITEs"
-	case w.op == SendInvalidate:
-		hint = "the key cannot be invalidated, or the message is longer than its receive"
-	default:
-		hint = "the message is longer than its receive"
+// explainWait adds to the error of a context what has kept its requests waiting, if that is known.
+func (q *QP) explainWait(err error) error {
+	if time.Duration(q.shown.notReady.Load()) >= notReadyTime {
+		return fmt.Errorf("%w (%w)", err, errNotReceiving)
 	}
-	if status == RemoteInvalidRequest && w.class == classPush && r.unacked == w.first && r.stuckSize() > max(r.seen.largest, 256) {
-		hint += fmt.Sprintf(", or the two ends use different path MTUs (this one %d)", r.set.mtu)
-	}
-	return failure(status, "the peer refused %v of %d bytes with a %v: %s", w.op, w.length, syndrome, hint)
-}
-
-// explainBadResponse returns the error for p, which should have answered w with
-// size bytes.
-func (r *requester) explainBadResponse(p *packet.Packet, w *sendWQE, size int) *Error {
-	if w.op == Read && p.Opcode.Operation() == packet.OpReadResponse && len(p.Payload) != size {
-		return failure(BadResponse, "a READ response has %d bytes instead of %d; the two ends likely use different path MTUs (this one %d)",
-			len(p.Payload), size, r.set.mtu)
-	}
-	return failure(BadResponse, "the peer answered %v at PSN %v with %v", w.op, p.PSN, p.Opcode)
+	return err
 }
 
 // direction prints the IP addresses of a packet.

@@ -3,9 +3,11 @@ package qp
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 // inlineData holds the data of a post's Inline requests, by their index, where that had to
@@ -23,16 +25,17 @@ func (d inlineData) at(index int) []byte {
 // for a region or call a Store, whose code may be posting too. It fails with
 // verbs.ErrWouldWait instead, and the poster then tries again with [QP.readInline].
 func (q *QP) prepareInline(w *sendWQE, wr *SendWR, readAhead []byte) error {
-	if w.class != classPush && wr.Op != AtomicWrite {
+	if w.Kind != protocol.SendOrWrite && wr.Op != AtomicWrite {
 		return fmt.Errorf("%v cannot be inline", wr.Op)
 	}
-	if int(w.length) > q.cfg.MaxInline {
-		return fmt.Errorf("%d bytes inline, but MaxInline is %d", w.length, q.cfg.MaxInline)
+	if int(w.Length) > q.cfg.MaxInline {
+		return fmt.Errorf("%d bytes inline, but MaxInline is %d", w.Length, q.cfg.MaxInline)
 	}
-	if cap(w.inline) < int(w.length) {
-		w.inline = make([]byte, max(int(w.length), min(2*cap(w.inline), q.cfg.MaxInline)))
+	if w.inline == nil {
+		w.inline = new([]byte)
 	}
-	data := w.inline[:w.length]
+	*w.inline = slices.Grow((*w.inline)[:0], int(w.Length))
+	data := (*w.inline)[:w.Length]
 	if readAhead != nil {
 		copy(data, readAhead)
 	} else if err := q.dma.Inline(data, wr.SGL, verbs.NoWait); err != nil {

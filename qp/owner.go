@@ -1,6 +1,7 @@
 package qp
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 
@@ -17,17 +18,17 @@ func (o *owner) AddressGone(addr netip.Addr) {
 	if q.shown.settings().source.WithZone("") != addr.WithZone("") {
 		return
 	}
-	q.borrow()
-	defer q.giveBack()
-	q.m.failWith(EventQPFatal, fmt.Errorf("the source address %v is gone from this host", addr))
+	q.lock()
+	defer q.unlock()
+	q.failWith(EventQPFatal, fmt.Errorf("the source address %v is gone from this host", addr))
 }
 
 // Refuse is called within a step of the peer, which must not wait for one of ours.
 func (o *owner) Refuse(status uint8) {
 	go func() {
 		q := (*QP)(o)
-		q.borrow()
-		defer q.giveBack()
-		q.m.failWith(eventFor(Status(status)), failure(Status(status), "injected: refused the peer's request"))
+		q.lock()
+		defer q.unlock()
+		q.failWith(eventFor(Status(status)), &Error{Status: Status(status), Cause: errors.New("injected: refused the peer's request")})
 	}()
 }

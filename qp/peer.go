@@ -10,6 +10,7 @@ import (
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/peer"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 // This file is all of a queue pair's dealings with its peer, to which it is a [peer.QP].
@@ -20,16 +21,16 @@ const suspicionAfter = 20 * time.Millisecond
 // attach takes the terms of a handshake, as the queue pair is about to connect.
 func (q *QP) attach(terms *engine.Terms, next *settings) {
 	if next.route.Follow(terms.Route); q.cfg.Type == RC {
-		next.isConnection, next.peerGUID, next.capsReads = true, terms.GUID, next.capsReads && !terms.UncappedReads
-		q.m.leisurely, q.slot.WasConnection = terms.DelayedACK, true
+		next.IsConnection, next.peerGUID, next.CapsReads = true, terms.GUID, next.CapsReads && !terms.UncappedReads
+		next.DelayedACK, q.slot.WasConnection = terms.DelayedACK, true
 	}
 }
 
 // joinPeer is called as an RC or UC queue pair enters RTR.
 func (q *QP) joinPeer(set *settings) {
 	q.member.Store(q.eng.Peers.Join((*owner)(q), q.flow, peer.Terms{
-		Route: set.route.Envelope, Name: hello.Name{Asker: q.slot.QPN, Asked: set.peer.QPN}, MTU: set.mtu, Reliable: q.cfg.Type == RC,
-		IsConnection: set.isConnection, GUID: set.peerGUID, RetryTime: set.timeout * time.Duration(set.retries+1),
+		Route: set.route.Envelope, Name: hello.Name{Asker: q.slot.QPN, Asked: set.peer.QPN}, MTU: set.MTU, Reliable: q.cfg.Type == RC,
+		IsConnection: set.IsConnection, GUID: set.peerGUID, RetryTime: set.Timeout * time.Duration(set.Retries+1),
 	}))
 }
 
@@ -52,7 +53,7 @@ func (q *QP) hears(b *link.Batch) bool {
 
 // suspectRestart follows the deadlines of a step.
 func (q *QP) suspectRestart() {
-	if r := &q.m.req; r.probeDue && r.probes > 1 && r.set.isConnection && r.now-r.since >= suspicionAfter {
+	if q.set.IsConnection && q.m.Requester.Silence() >= suspicionAfter {
 		q.member.Load().Suspect()
 	}
 }
@@ -64,42 +65,41 @@ func (o *owner) Ping() bool { return o.Flush(context.Background()) == nil }
 
 func (o *owner) Abort(m *peer.Member, why error) {
 	q := (*QP)(o)
-	q.borrow()
-	defer q.giveBack()
+	q.lock()
+	defer q.unlock()
 	if q.ended != nil || q.member.Load() != m {
 		return
 	}
 	q.receiveNow()
-	switch r, failure := &q.m.req, (&Error{Status: RetryExceeded, Cause: why}); {
-	case r.state == Err:
-	case r.head < r.started:
-		r.failHead(failure)
-	default:
-		r.fail(failure)
+	if q.State() != Err && !q.m.Requester.IsDrained() {
+		q.m.Requester.Fail(RetryExceeded.because(why))
 	}
+	q.fail(&Error{Status: RetryExceeded, Cause: why})
 }
 
 func (o *owner) Awaits(psn packet.PSN) bool {
 	q := (*QP)(o)
-	q.borrow()
-	defer q.giveBack()
+	q.lock()
+	defer q.unlock()
 	q.receiveNow() // the request may have been answered after all
-	r := &q.m.req
+	r := &q.m.Requester
+	unacked, high := r.Span()
 
 	// A firewall may be refusing only this source port, which the flow will then leave.
-	return seq((psn-r.psnOf(r.unacked))&packet.MaxPSN) < r.high-r.unacked && (r.answered || !q.flow.IsSpread())
+	return protocol.Seq((r.NextPSN()-1-psn)&packet.MaxPSN) < high-unacked && (r.Answered() || !q.flow.IsSpread())
 }
 
 func (o *owner) HasSent(opcode packet.Opcode, psn packet.PSN) bool {
 	const recent = 1 << 12
 	q := (*QP)(o)
-	q.borrow()
-	defer q.giveBack()
-	next, sent := q.m.req.psnOf(q.m.req.high), q.m.req.high
+	q.lock()
+	defer q.unlock()
+	next := q.m.Requester.NextPSN()
+	_, sent := q.m.Requester.Span()
 	if opcode.IsResponse() {
-		next, sent = q.m.resp.psn, q.m.resp.expected
+		next, sent = q.m.Responder.Expected()
 	}
-	behind := seq(next.Sub(psn))
+	behind := protocol.Seq(next.Sub(psn))
 	return opcode.Transport() == q.cfg.Type.transport() && behind > 0 && behind <= min(sent, recent)
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 // A full queue is routine, so its errors are made once.
@@ -50,10 +51,10 @@ func (q *QP) postSend(wrs []SendWR, inline inlineData) (int, error) {
 		sq.discard(n)
 		n = 0
 	}
-	post := sq.publish(n)
+	bytes, alone := sq.publish(n)
 	sq.mu.Unlock()
 	if n > 0 {
-		q.task.Posted(post)
+		q.task.Posted(bytes, alone)
 	}
 	return n, err
 }
@@ -81,19 +82,16 @@ func (q *QP) fill(wrs []SendWR, inline inlineData) (int, error) {
 // prepare checks wr, and copies it into w.
 func (q *QP) prepare(w *sendWQE, wr *SendWR, readAhead []byte) error {
 	info := &opcodes[wr.Op]
-	if info.class == 0 || q.cfg.Type > info.weakest {
+	if info.kind == 0 || q.cfg.Type > info.weakest {
 		return fmt.Errorf("%v is not an operation of %v", wr.Op, q.cfg.Type)
 	}
 	length, err := q.lengthOf(wr)
 	if err != nil {
 		return err
 	}
-	w.request = request{} // a literal with the fields would be built elsewhere and then copied
-	w.id, w.op, w.class, w.flags, w.length = wr.ID, wr.Op, info.class, wr.Flags, length
-	w.addr, w.key, w.imm = wr.Remote.Addr, wr.Remote.Key, wr.Imm
-	if q.cfg.SignalAll {
-		w.flags |= Signaled
-	}
+	w.id, w.op, w.signaled = wr.ID, wr.Op, wr.Flags&Signaled != 0 || q.cfg.SignalAll
+	w.Kind, w.Opcode, w.Fence, w.Solicited = info.kind, info.opcode, wr.Flags&Fence != 0, wr.Flags&Solicited != 0
+	w.Addr, w.Key, w.Length, w.Imm = wr.Remote.Addr, wr.Remote.Key, length, wr.Imm
 	if err := q.prepareOperands(w, wr); err != nil {
 		return err
 	}
@@ -128,14 +126,14 @@ func (q *QP) lengthOf(wr *SendWR) (uint32, error) {
 func (q *QP) prepareOperands(w *sendWQE, wr *SendWR) error {
 	switch wr.Op {
 	case CompareSwap:
-		w.operand, w.compare = wr.Swap, wr.Compare
+		w.SwapAdd, w.Compare = wr.Swap, wr.Compare
 	case FetchAdd:
-		w.operand = wr.Add
+		w.SwapAdd = wr.Add
 	case SendInvalidate, LocalInvalidate:
-		w.imm = wr.Invalidate.Uint32()
+		w.Imm = wr.Invalidate.Uint32()
 	case Flush:
-		w.placement, w.selectivity = cmp.Or(wr.Placement, packet.PlacementGlobal), wr.Selectivity
-		if !validFlush(w.placement, w.selectivity) {
+		w.Placement, w.Selectivity = cmp.Or(wr.Placement, packet.PlacementGlobal), wr.Selectivity
+		if !protocol.ValidFlush(w.Placement, w.Selectivity) {
 			return fmt.Errorf("no FLUSH has placement %d and selectivity %d", wr.Placement, wr.Selectivity)
 		}
 	case BindWindow:
@@ -153,10 +151,6 @@ func (q *QP) prepareOperands(w *sendWQE, wr *SendWR) error {
 	return nil
 }
 
-func validFlush(placement packet.Placement, selectivity packet.Selectivity) bool {
-	return placement != 0 && placement <= packet.PlacementGlobal|packet.PlacementPersistent && selectivity <= packet.SelectRegion
-}
-
 // PostRecv queues receives as [QP.PostSend] queues sends. It is refused in RESET
 // and on a queue pair that has an SRQ. In ERR the receives are flushed.
 func (q *QP) PostRecv(wrs ...RecvWR) (int, error) {
@@ -165,7 +159,7 @@ func (q *QP) PostRecv(wrs ...RecvWR) (int, error) {
 	}
 	n, err := q.rq.post(wrs)
 	if q.State() == Err {
-		q.task.Wake()
+		q.task.Wake(0)
 	}
 	return n, err
 }

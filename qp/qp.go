@@ -6,14 +6,17 @@ import (
 	"net"
 	"net/netip"
 	"sync/atomic"
+	"time"
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/peer"
 	"github.com/goroce/roce/internal/sched"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 var errDestroyed = fmt.Errorf("queue pair is destroyed: %w", net.ErrClosed)
@@ -27,13 +30,14 @@ var errDestroyed = fmt.Errorf("queue pair is destroyed: %w", net.ErrClosed)
 type QP struct {
 	handle
 
-	eng   *engine.Engine
-	slot  *engine.Slot
-	task  *sched.Task
-	cfg   Config
-	dma   *mr.DMA
-	emit  func(Event)
-	rings Rings // nil unless it is a RingQP, which has no CQs
+	eng     *engine.Engine
+	slot    *engine.Slot
+	task    *sched.Task
+	cfg     Config
+	dma     *mr.DMA
+	recvDMA *mr.DMA // the SRQ's, or else the same
+	emit    func(Event)
+	rings   Rings // nil unless it is a RingQP, which has no CQs
 
 	// These are shared with the application's goroutines, and have their own locks.
 	sq    sendQueue
@@ -42,17 +46,43 @@ type QP struct {
 
 	member    atomic.Pointer[peer.Member]  // see peer.go
 	nextTerms atomic.Pointer[engine.Terms] // for Connect
-	detached  chan struct{}                // see detach.go
+	detached  chan struct{}                // closed by Detach
 
-	// The task's step lock guards the rest. It is held by whoever runs a step, and
-	// between steps by calls that must take effect before they return (borrow.go).
-	m         machine
-	flow      *path.Flow
-	inbox     []*link.Batch // taken from the slot, and not yet handled
-	ack       ackHold
-	awaited   map[engine.Condition]chan struct{} // nil while nobody waits; see connection.go
-	ended     error                              // why there are no more steps
+	// The task's step lock guards the rest. It is held by whoever runs a step, and between steps by
+	// calls that must take effect before they return (lock.go).
+	set     settings
+	m       protocol.Machine
+	flow    *path.Flow
+	inbox   []*link.Batch // taken from the slot, and not yet handled
+	results results
+	batches batches
+	awaited map[engine.Condition]chan struct{} // nil while nobody waits; see connection.go
+	lifetime
+
+	// These hold within one step.
+	now      time.Duration
+	arrival  *link.Batch   // the one in hand, or nil
+	waiting  verbs.Waiting // whether it may wait for the application's code
+	declined bool          // it would have had to
+	grh      []byte        // scratch for the header area of a UD receive
+
+	ended     error // why there are no more steps
 	destroyed bool
+}
+
+// lifetime is what a reset clears.
+type lifetime struct {
+	recv      recvWQE // the receive that is being filled, if recvTaken
+	recvTaken bool
+
+	draining bool  // EventSQDrained is owed
+	flushed  bool  // the entry to ERR has been dealt with
+	cutOff   error // why an operation of the peer was not finished, if the queue pair was winding down
+	nextCNP  time.Duration
+
+	heard        bool          // an acceptable packet has come from the peer
+	stranger     link.Envelope // of the latest packet with the wrong addresses
+	earlierICRCs uint64        // how many were bad before
 }
 
 type handle = engine.Handle
@@ -82,11 +112,10 @@ func build(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, rings Ri
 		return nil, err
 	}
 	q.task = eng.Sched.NewTask((*stepper)(q))
-	defer q.task.Return() // the engine may call as soon as q has a slot
+	defer q.task.Unlock() // the engine may call as soon as q has a slot
 	q.flow = eng.Peers.NewFlow(q.task)
 	q.sq.init(cfg.SendDepth)
-	recvDMA, err := q.attachQueues()
-	if err == nil {
+	if err = q.attachQueues(); err == nil {
 		q.slot, err = eng.OpenSlot(cfg.QPN, (*owner)(q), q.task)
 	}
 	if err != nil {
@@ -94,33 +123,28 @@ func build(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, rings Ri
 		return nil, err
 	}
 	q.cfg.QPN = q.slot.QPN
-	m := &q.m
-	m.common = common{typ: cfg.Type, slot: q.slot, dma: q.dma, shown: &q.shown}
-	m.req = requester{common: &m.common, sq: &q.sq, sendErr: q.flow.Err}
-	m.resp = responder{common: &m.common, rq: q.rq, recvDMA: recvDMA, rings: rings}
-	m.reset()
-	q.admit()
+	q.reset()
+	q.admit(Reset)
 	return q, nil
 }
 
-// attachQueues ties q to its CQs and its receive queue. It returns the way into the
-// memory that receives name.
-func (q *QP) attachQueues() (recvDMA *mr.DMA, err error) {
+// attachQueues ties q to its CQs and its receive queue.
+func (q *QP) attachQueues() error {
 	if srq := q.cfg.SRQ; srq != nil {
 		if err := srq.attach(q.eng); err != nil {
-			return nil, err
+			return err
 		}
-		q.rq, recvDMA = &srq.queue, srq.dma
+		q.rq, q.recvDMA = &srq.queue, srq.dma
 	} else {
-		q.rq, recvDMA = &recvQueue{maxSGE: q.cfg.MaxSGE}, q.dma
+		q.rq, q.recvDMA = &recvQueue{maxSGE: q.cfg.MaxSGE}, q.dma
 	}
 	if q.rings != nil {
-		return recvDMA, nil
+		return nil
 	}
 	if q.cfg.SRQ == nil {
 		q.rq.ring = make([]recvWQE, q.cfg.RecvDepth)
 	}
-	return recvDMA, errors.Join(q.cfg.SendCQ.attach(q), q.cfg.RecvCQ.attach(q))
+	return errors.Join(q.cfg.SendCQ.attach(q), q.cfg.RecvCQ.attach(q))
 }
 
 // release lets go of whatever build took.
@@ -144,8 +168,8 @@ func (q *QP) release() {
 // memory windows are unbound. A second call does nothing.
 func (q *QP) Destroy() error {
 	q.stop(errDestroyed, true)
-	q.task.Borrow()
-	defer q.task.Return()
+	q.task.Lock()
+	defer q.task.Unlock()
 	if !q.destroyed {
 		q.destroyed = true
 		q.release()
@@ -157,23 +181,25 @@ func (q *QP) Destroy() error {
 // stop ends the goroutine, and the outstanding requests with or without
 // completions.
 func (q *QP) stop(cause error, discard bool) {
-	q.borrow()
+	q.lock()
 	if q.ended == nil {
 		q.ended = cause
-		q.admit() // from here on nothing is posted
+		q.admit(Err) // from here on nothing is posted
 		q.endRequests(cause, discard)
 		q.task.End()
 	}
-	q.giveBack()
+	q.unlock()
 	<-q.task.Stopped()
 }
 
 // endRequests fails the queue pair, sends its last ACK, and lets go of its requests, its
 // packets and its path.
 func (q *QP) endRequests(cause error, discard bool) {
-	q.m.req.posted = q.sq.tail.Load()
-	q.m.end(cause, discard)
+	q.results.discard = discard
+	q.fail(cause)
 	q.conclude()
+	q.results.discard = false
+	q.dma.UnbindAll()
 	q.member.Store(nil) // which it has left in conclude
 	q.flow.Close()
 	q.inbox = q.slot.Free(q.slot.Take(q.inbox))
@@ -196,10 +222,10 @@ type Endpoint struct {
 func (q *QP) Endpoint() Endpoint {
 	s := q.shown.settings()
 	if s.route.Src.IsValid() {
-		return Endpoint{Addr: s.route.Src, QPN: q.slot.QPN, PSN: s.sendPSN, MTU: s.mtu}
+		return Endpoint{Addr: s.route.Src, QPN: q.slot.QPN, PSN: s.SendPSN, MTU: s.MTU}
 	}
 	addr, mtu := q.eng.Sockets.Addr()
-	return Endpoint{Addr: addr, QPN: q.slot.QPN, PSN: s.sendPSN, MTU: mtu}
+	return Endpoint{Addr: addr, QPN: q.slot.QPN, PSN: s.SendPSN, MTU: mtu}
 }
 
 // QPN returns the queue pair's number.
@@ -231,9 +257,9 @@ func (q *QP) Fail(cause error) {
 	if cause == nil {
 		cause = errFailedOnRequest
 	}
-	q.borrow()
-	defer q.giveBack()
+	q.lock()
+	defer q.unlock()
 	if q.ended == nil {
-		q.fail(cause)
+		q.failOnRequest(cause)
 	}
 }

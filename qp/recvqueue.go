@@ -14,6 +14,11 @@ type recvWQE struct {
 	sgl spanList
 }
 
+func (w *recvWQE) set(id uint64, sgl []mr.Span) {
+	w.id = id
+	w.sgl.set(sgl)
+}
+
 // A spanList is a private copy of an SGL, which for one entry needs no heap.
 type spanList struct {
 	spans []mr.Span
@@ -86,9 +91,7 @@ func (rq *recvQueue) post(wrs []RecvWR) (int, error) {
 		if err != nil {
 			return i, postError("receive", i, err)
 		}
-		w := rq.at(rq.held)
-		w.id = wrs[i].ID
-		w.sgl.set(wrs[i].SGL)
+		rq.at(rq.held).set(wrs[i].ID, wrs[i].SGL)
 		rq.held++
 	}
 	return len(wrs), nil
@@ -110,8 +113,7 @@ func (rq *recvQueue) take(w *recvWQE) bool {
 		return false
 	}
 	oldest := rq.at(0)
-	w.id = oldest.id
-	w.sgl.set(oldest.sgl.spans)
+	w.set(oldest.id, oldest.sgl.spans)
 	oldest.sgl.release()
 	rq.head++
 	if rq.head == len(rq.ring) {

@@ -6,6 +6,7 @@ import (
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 // This file is for roce exec, whose programs keep their queues in rings of their own. Nothing in
@@ -27,7 +28,7 @@ type Rings interface {
 	Complete(done []Completion, receives, urgent bool)
 }
 
-// A RingQP is a queue pair with [Rings].
+// A RingQP is a queue pair with [Rings]. Once it is destroyed, they are never called again.
 type RingQP struct {
 	_ struct{} // keyed literals only
 
@@ -65,7 +66,7 @@ func (q RingQP) Add(wr *SendWR, refusal error) error {
 	}
 	if refusal != nil {
 		w.release()
-		w.request = request{id: wr.ID, op: wr.Op, class: classLocal, err: &Error{Status: LocalOperationError, Cause: refusal}}
+		w.id, w.op, w.Kind, w.Fence, w.Err = wr.ID, wr.Op, protocol.Local, false, LocalOperationError.because(refusal)
 	}
 	sq.publish(1)
 	return nil
@@ -73,17 +74,7 @@ func (q RingQP) Add(wr *SendWR, refusal error) error {
 
 // Ring makes the engine work on the requests that were added, or on receives that are to be
 // flushed. It may wait for their memory.
-func (q RingQP) Ring() { q.task.StepOrWake() }
-
-// Destroy is [QP.Destroy]. Once it returns, the rings are never called again and may be freed.
-func (q RingQP) Destroy() error {
-	err := q.QP.Destroy()
-	// Whoever found the queue pair earlier, as a closing device does, may still flush it.
-	q.task.Borrow()
-	defer q.task.Return()
-	q.m.resp.rings = nil
-	return err
-}
+func (q RingQP) Ring() { q.task.Run() }
 
 // Address returns the handle for a queue pair at the end of a route.
 func (q RingQP) Address(route engine.Route, qpn packet.QPN, qkey packet.QKey) AddressHandle {
@@ -96,24 +87,8 @@ func (q RingQP) Address(route engine.Route, qpn packet.QPN, qkey packet.QKey) Ad
 // Progress returns the first PSN that the queue pair has not sent, and the one that it expects next.
 // It also reports whether the queue pair is in SQD, and has yet to finish what it had started.
 func (q RingQP) Progress() (send, receive packet.PSN, draining bool) {
-	q.task.Borrow()
-	defer q.task.Return()
-	return q.m.req.psnOf(q.m.req.high), q.m.resp.psn, q.m.req.draining
-}
-
-// takeFrom moves the oldest receive of the rings into w, if there is one.
-func (w *recvWQE) takeFrom(rings Rings) bool {
-	wr, ok := rings.TakeRecv()
-	if ok {
-		w.id = wr.ID
-		w.sgl.set(wr.SGL)
-	}
-	return ok
-}
-
-func (c *completions) handTo(rings Rings, receives bool) {
-	if len(c.list) > 0 {
-		rings.Complete(c.list, receives, c.urgent)
-		c.list, c.urgent = c.list[:0], false
-	}
+	q.task.Lock()
+	defer q.task.Unlock()
+	receive, _ = q.m.Responder.Expected()
+	return q.m.Requester.NextPSN(), receive, q.draining
 }

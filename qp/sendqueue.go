@@ -1,50 +1,37 @@
 package qp
 
 import (
+	"math"
 	"sync"
 	"sync/atomic"
 
 	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/internal/path"
-	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/mr"
-	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
-
-// A seq is a packet's place in its direction of a connection: a PSN that starts
-// at 0 and never wraps, since one message can span half the PSNs.
-type seq int64
 
 // A sendWQE is a posted send request, and its progress. It fills three cache lines exactly,
 // which matters because a poster and a step work on neighbours at once.
 type sendWQE struct {
 	request
+
 	sgl    spanList // for a request of Do, its call's lock guards this, sent and dataLost
-	inline []byte   // kept for the slot's next request
+	inline *[]byte  // kept for the slot's next request
 	rare   *rare    // likewise
 }
 
 // request is the part of a sendWQE that each post overwrites.
 type request struct {
-	id               uint64
-	addr             uint64
-	operand, compare uint64
-	first, end       seq // set as it starts
-	call             *call
-	err              *Error // it will fail with this when its turn comes
-	key              packet.RKey
-	length           uint32
-	imm              uint32 // or the key to invalidate
-	weight           int16  // what each packet counts in the window
-	op               Opcode
-	class            class
-	flags            SendFlags
-	placement        packet.Placement
-	selectivity      packet.Selectivity
-	scattered        bool // its SGL has several entries
-	sent             bool // a packet of it has been pulled
-	dataLost         bool // its caller has left and no copy could be kept, so it cannot be resent
-	doomed           bool // rare.fault strikes instead of success
+	protocol.Request
+
+	id        uint64
+	call      *call
+	op        Opcode
+	signaled  bool
+	scattered bool // its SGL has several entries
+	sent      bool // a packet of it has been pulled
+	dataLost  bool // its caller has left and no copy could be kept, so it cannot be resent
+	doomed    bool // rare.fault strikes instead of success
 }
 
 // rare holds what few requests need.
@@ -98,23 +85,17 @@ func (sq *sendQueue) at(index uint64) *sendWQE { return sq.ring.at(index) }
 // free returns how many more requests fit.
 func (sq *sendQueue) free() int { return int(sq.depth - (sq.tail.Load() - sq.head.Load())) }
 
-// publish hands the n requests after the tail to the steps, and tells the scheduler
-// what kind of post they make.
-func (sq *sendQueue) publish(n int) sched.Post {
+// publish hands the n requests after the tail to the steps. It returns their length, and whether no
+// other is ahead of them.
+func (sq *sendQueue) publish(n int) (bytes int, alone bool) {
 	tail := sq.tail.Load()
-	var bytes uint64
+	var sum uint64
 	for i := range uint64(n) {
-		bytes += uint64(sq.at(tail + i).length)
+		sum += uint64(sq.at(tail + i).Length)
 	}
-	idle := tail == sq.head.Load()
+	alone = tail == sq.head.Load()
 	sq.tail.Store(tail + uint64(n))
-	switch {
-	case idle && bytes <= path.ShortBytes:
-		return sched.Lone
-	case bytes <= path.ShortBytes:
-		return sched.Short
-	}
-	return sched.Bulk
+	return int(min(sum, math.MaxInt32)), alone
 }
 
 // discard empties the n places after the tail, which were filled but not published.

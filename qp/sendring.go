@@ -32,7 +32,10 @@ func (r sendRing) claim(index uint64) *sendWQE {
 	if entry := r.entry(index); *entry == nil {
 		*entry = chunks.Get().(*chunk)
 	}
-	return r.at(index)
+	w := r.at(index)
+	w.request = request{} // a literal with the fields would be built elsewhere and then copied
+	w.Index = uint32(index)
+	return w
 }
 
 // vacate gives back the chunks that the head leaves behind as it moves on.

@@ -14,6 +14,7 @@ import (
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 const (
@@ -63,36 +64,26 @@ var fieldsOf = map[Type]fields{
 
 // settings are the attributes in force.
 type settings struct {
-	access         mr.Access
-	qkey           packet.QKey
-	peer           Endpoint
-	source         netip.Addr
-	mtu            int
-	responderDepth int
-	rnrDelay       time.Duration
-	trafficClass   uint8
-	hopLimit       uint8
-	ecn            bool
-	sendPSN        packet.PSN
-	timeout        time.Duration
-	retries        int
-	rnrRetries     int
-	initiatorDepth int
+	protocol.Settings
 
-	given        fields       // those that are not defaults
-	isConnection bool         // a handshake has connected the RC queue pair
-	peerGUID     mad.GUID     // of a connection
-	capsReads    bool         // initiatorDepth is the application's choice, and so holds for any peer
+	peer         Endpoint
+	source       netip.Addr
+	trafficClass uint8
+	hopLimit     uint8
+	ecn          bool
 	route        engine.Route // from RTR on, except for UD
+	peerGUID     mad.GUID     // of a connection
 }
 
-func defaultSettings(eng *engine.Engine) settings {
-	depth := min(defaultReadDepth, eng.Limits.ReadDepth)
-	return settings{
-		access: defaultAccess, responderDepth: depth, initiatorDepth: depth,
-		rnrDelay: defaultRNRDelay, timeout: defaultTimeout, retries: maxRetries, rnrRetries: RNRForever,
-		sendPSN: packet.PSN(eng.Random()) & packet.MaxPSN,
-	}
+func (q *QP) defaultSettings() settings {
+	depth := min(defaultReadDepth, q.eng.Limits.ReadDepth)
+	return settings{Settings: protocol.Settings{
+		Access: defaultAccess, ResponderDepth: depth, InitiatorDepth: depth,
+		RNRDelay: defaultRNRDelay, Timeout: defaultTimeout, Retries: maxRetries, RNRRetries: RNRForever,
+		SendPSN:   packet.PSN(q.eng.Random()) & packet.MaxPSN,
+		Transport: q.cfg.Type.transport(), SharedRecv: q.cfg.SRQ != nil, SendDepth: q.cfg.SendDepth,
+		Extensions: q.eng.Extensions, MaxInFlight: q.eng.MaxInFlight,
+	}}
 }
 
 func setIf[T any](setting, given *T, field fields) fields {
@@ -112,34 +103,36 @@ func setUnlessZero[T comparable](setting *T, given T, field fields) fields {
 
 // with returns s as a changes it, after finding the route if resolve is set.
 func (s settings) with(a Attr, allowed fields, typ Type, eng *engine.Engine, resolve bool) (settings, error) {
-	given := setIf(&s.access, a.Access, fieldAccess) |
-		setIf(&s.qkey, a.QKey, fieldQKey) |
+	given := setIf(&s.Access, a.Access, fieldAccess) |
+		setIf(&s.QKey, a.QKey, fieldQKey) |
 		setUnlessZero(&s.peer, a.Peer, fieldPeer) |
 		setUnlessZero(&s.source, a.Source.Unmap(), fieldSource) |
-		setUnlessZero(&s.mtu, a.MTU, fieldMTU) |
-		setIf(&s.responderDepth, a.ResponderDepth, fieldResponderDepth) |
-		setUnlessZero(&s.rnrDelay, a.RNRDelay, fieldRNRDelay) |
+		setUnlessZero(&s.MTU, a.MTU, fieldMTU) |
+		setIf(&s.ResponderDepth, a.ResponderDepth, fieldResponderDepth) |
+		setUnlessZero(&s.RNRDelay, a.RNRDelay, fieldRNRDelay) |
 		setIf(&s.trafficClass, a.TrafficClass, fieldTrafficClass) |
 		setUnlessZero(&s.hopLimit, a.HopLimit, fieldHopLimit) |
 		setIf(&s.ecn, a.ECN, fieldECN) |
-		setIf(&s.sendPSN, a.SendPSN, fieldSendPSN) |
-		setIf(&s.timeout, a.Timeout, fieldTimeout) |
-		setIf(&s.retries, a.Retries, fieldRetries) |
-		setIf(&s.rnrRetries, a.RNRRetries, fieldRNRRetries) |
-		setIf(&s.initiatorDepth, a.InitiatorDepth, fieldInitiatorDepth)
+		setIf(&s.SendPSN, a.SendPSN, fieldSendPSN) |
+		setIf(&s.Timeout, a.Timeout, fieldTimeout) |
+		setIf(&s.Retries, a.Retries, fieldRetries) |
+		setIf(&s.RNRRetries, a.RNRRetries, fieldRNRRetries) |
+		setIf(&s.InitiatorDepth, a.InitiatorDepth, fieldInitiatorDepth)
 	if extra := given &^ fieldsOf[typ]; extra != 0 {
 		return s, fmt.Errorf("%v has no attribute %v", typ, extra)
 	}
 	if extra := given &^ allowed; extra != 0 {
 		return s, fmt.Errorf("%v cannot be set in this transition", extra)
 	}
-	s.given |= given
-	s.capsReads = s.capsReads || given&fieldInitiatorDepth != 0
+	s.PeerQPN, s.FixedTimeout = s.peer.QPN, s.FixedTimeout || a.Timeout != nil
+	if a.InitiatorDepth != nil {
+		s.KnownDepth, s.CapsReads = true, true
+	}
 	err := s.check(eng.Limits)
 	if err == nil && resolve && typ != UD {
 		err = s.resolve(eng)
 	}
-	s.rnrDelay = packet.RNRNAK(s.rnrDelay).RNRDelay()
+	s.RNRDelay = packet.RNRNAK(s.RNRDelay).RNRDelay()
 	s.route.TrafficClass, s.route.HopLimit = s.trafficClass&^link.ECNMask, s.hopLimit
 	if s.ecn {
 		s.route.TrafficClass |= link.ECNCapable
@@ -149,21 +142,21 @@ func (s settings) with(a Attr, allowed fields, typ Type, eng *engine.Engine, res
 
 func (s *settings) check(limits engine.Limits) error {
 	switch {
-	case s.timeout < 0 || s.rnrDelay < 0:
+	case s.Timeout < 0 || s.RNRDelay < 0:
 		return errors.New("neither Timeout nor RNRDelay can be negative")
-	case s.sendPSN > packet.MaxPSN || s.peer.PSN > packet.MaxPSN:
-		return fmt.Errorf("PSN %v is over 24 bits", max(s.sendPSN, s.peer.PSN))
-	case s.retries < 0 || s.retries > maxRetries || s.rnrRetries < 0 || s.rnrRetries > RNRForever:
-		return fmt.Errorf("retry counts run from 0 to 7, but Retries is %d and RNRRetries %d", s.retries, s.rnrRetries)
+	case s.SendPSN > packet.MaxPSN || s.peer.PSN > packet.MaxPSN:
+		return fmt.Errorf("PSN %v is over 24 bits", max(s.SendPSN, s.peer.PSN))
+	case s.Retries < 0 || s.Retries > maxRetries || s.RNRRetries < 0 || s.RNRRetries > RNRForever:
+		return fmt.Errorf("retry counts run from 0 to 7, but Retries is %d and RNRRetries %d", s.Retries, s.RNRRetries)
 	}
-	for _, mtu := range []int{s.mtu, s.peer.MTU} {
+	for _, mtu := range []int{s.MTU, s.peer.MTU} {
 		if err := path.CheckMTU(mtu); err != nil {
 			return err
 		}
 	}
 	return cmp.Or(
-		checkRange("ResponderDepth", s.responderDepth, 0, limits.ReadDepth),
-		checkRange("InitiatorDepth", s.initiatorDepth, 0, limits.ReadDepth),
+		checkRange("ResponderDepth", s.ResponderDepth, 0, limits.ReadDepth),
+		checkRange("InitiatorDepth", s.InitiatorDepth, 0, limits.ReadDepth),
 	)
 }
 
@@ -182,9 +175,9 @@ func (s *settings) resolve(eng *engine.Engine) (err error) {
 		return err
 	}
 	s.source, s.peer.Addr = s.route.Src.Addr(), s.route.Dst
-	s.mtu = cmp.Or(s.mtu, min(s.route.MTU, cmp.Or(peer.MTU, path.MaxMTU)))
-	if peer.MTU != 0 && s.mtu > peer.MTU {
-		return fmt.Errorf("path MTU %d is above the peer's, which is %d", s.mtu, peer.MTU)
+	s.MTU = cmp.Or(s.MTU, min(s.route.MTU, cmp.Or(peer.MTU, path.MaxMTU)))
+	if peer.MTU != 0 && s.MTU > peer.MTU {
+		return fmt.Errorf("path MTU %d is above the peer's, which is %d", s.MTU, peer.MTU)
 	}
-	return s.route.Fit(s.mtu)
+	return s.route.Fit(s.MTU)
 }

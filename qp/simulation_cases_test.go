@@ -60,22 +60,6 @@ func TestProbesStopOnAPathThatIsJustSlow(t *testing.T) {
 	}
 }
 
-func TestOneResendSpendsOneRetry(t *testing.T) {
-	w, a, _ := calmPair(Attr{Retries: new(1)})
-	w.onSend = func(*simHost, *packet.Packet) {} // the weather applies only to watched packets
-	w.weather.darkUntil = time.Microsecond
-	post := func() { result(a.q.PostSend(SendWR{Op: Write})) }
-	post()                            // is lost
-	w.after(2*time.Microsecond, post) // draws a NAK
-	// Nothing wakes the queue pair after this time-out, so it stands as if it waited
-	// for the window when the NAK arrives.
-	w.after(w.weather.delay, a.q.m.req.timeOut)
-	w.run(time.Second)
-	if got := drainCQ(a.q.cfg.SendCQ); len(got) != 2 || got[1].Status != Success || a.q.Stats().NAKsReceived != 1 {
-		t.Errorf("got %+v after %d NAKs, want two successes after one", got, a.q.Stats().NAKsReceived)
-	}
-}
-
 // A pattern is a Store whose bytes follow from their place. It takes writes only
 // of those bytes, once and in order.
 type pattern struct{ written int64 }
@@ -138,11 +122,10 @@ func TestOneHugeReadRequestIsServedInBoundedMemory(t *testing.T) {
 	psn, remote := a.q.Endpoint().PSN, source.Remote()
 	request := func(psn packet.PSN, offset, length int) {
 		w.weather.loss = 0
-		a.q.flow.SendFreely(path.Burst, func(granted *path.Turn) {
-			t := &turn{Turn: granted}
-			p := t.compose(b.q.QPN(), packet.RCReadRequest, psn)
+		a.q.flow.SendFreely(path.Burst, func(t *path.Turn) {
+			p := packet.Packet{BTH: packet.BTH{Opcode: packet.RCReadRequest, PKey: packet.DefaultPKey, DestQP: b.q.QPN(), PSN: psn}}
 			p.RETH = packet.RETH{Addr: remote.Addr + uint64(offset), RKey: remote.Key, Length: uint32(length)}
-			t.add(0)
+			p.Frame(t.Add(p.Opcode.Len(0), 0), 0)
 		})
 		a.q.flow.End()
 		w.weather.loss = 1 // responses that waited in the network would count in the heap

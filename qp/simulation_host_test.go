@@ -38,7 +38,7 @@ type simHost struct {
 	queues       []*simQueue
 	pd           *mr.PD
 	sends        int
-	gathering    bool // that is on the agenda
+	working      bool // that is on the agenda
 }
 
 func (w *world) newHost(cfg hostConfig) *simHost {
@@ -229,7 +229,7 @@ func (c *handshakeWire) take(from, to *simHost, b *link.Batch) bool {
 	defer c.mu.Unlock()
 	if c.open {
 		b = from.cut(b, to, 0, len(b.Buf))
-		c.waiting = append(c.waiting, func() { to.receive(b).ingress.Read() })
+		c.waiting = append(c.waiting, func() { to.receive(b).read() })
 	}
 	return c.open
 }

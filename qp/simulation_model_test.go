@@ -8,6 +8,7 @@ import (
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 // A flow is one direction of a connection: an application that posts random
@@ -27,7 +28,7 @@ type flow struct {
 	signalled, mischief float64
 	lateness            time.Duration // of receives
 	waiting             bool          // for room in the send queue
-	packets             seq
+	packets             protocol.Seq
 	bound               []packet.RKey
 
 	// The target, with a guard at each end, and what it should hold.
@@ -51,7 +52,7 @@ type flow struct {
 type ledger struct {
 	blind      bool  // encryption hides the packets
 	sent       []int // how often each packet was sent or asked for
-	unacked    seq
+	unacked    protocol.Seq
 	progressAt time.Duration
 	gaps, rnrs int // responses that told of a gap, or of no receive
 	unread     struct{ gaps, rnrs int }
@@ -110,7 +111,7 @@ func (f *flow) noteRequest(p *packet.Packet) {
 }
 
 func (f *flow) noteResponse(p *packet.Packet) {
-	switch s := seq(p.PSN.Sub(f.psn)); {
+	switch s := protocol.Seq(p.PSN.Sub(f.psn)); {
 	case s+1 == f.unacked && p.Opcode == packet.RCAcknowledge && len(p.Payload) > 0: // it lists packets beyond a gap
 		f.unread.gaps++
 	case s < f.unacked:
@@ -123,7 +124,7 @@ func (f *flow) noteResponse(p *packet.Packet) {
 
 // checkResponder runs the model as far as the responder claims to be, and compares.
 func (f *flow) checkResponder() {
-	reached := f.to.q.m.resp.expected
+	_, reached := f.to.q.m.Responder.Expected()
 	for ; f.executed < len(f.jobs); f.executed++ {
 		j := f.jobs[f.executed]
 		if j.end > reached {
@@ -244,7 +245,7 @@ func (f *flow) checkRequester() {
 			violate("request %d (%v, %v) completed as %+v", j.ID, j.Op, j.Flags, c)
 		}
 	}
-	if unacked := q.m.req.unacked; unacked != f.unacked {
+	if unacked, _ := q.m.Requester.Span(); unacked != f.unacked {
 		f.unacked, f.progressAt, f.gaps, f.rnrs = unacked, w.now, 0, 0
 	}
 	q.inbox = q.slot.Take(q.inbox)

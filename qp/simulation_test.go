@@ -160,12 +160,14 @@ func (s *simulation) connect(a, b *simHost, out, back link.Envelope) {
 	// Behind NAT a connection would end on a goroutine of its own when its peer fails.
 	isConnection, delaysACKs := !s.nat && w.chance(0.3), s.extended == 2 && w.chance(0.3)
 	for i, f := range []*flow{ab, ba} {
-		if isConnection || s.nat {
+		if isConnection || s.nat || s.inSession {
 			(*owner)(f.from.q).Agree(engine.Terms{Route: []link.Envelope{out, back}[i], GUID: f.to.host.Peers.GUID()})
 		}
 		f.attr.ResponderDepth = f.reverse.attr.InitiatorDepth
 		succeed(f.from.q.Connect(Endpoint{Addr: f.to.host.public, QPN: f.to.q.QPN(), PSN: f.reverse.psn}, f.attr))
-		f.from.q.m.set.isConnection, f.from.q.m.leisurely = isConnection, delaysACKs
+		set := f.from.q.set
+		set.IsConnection, set.DelayedACK = isConnection, delaysACKs
+		f.from.q.setSettings(set)
 		s.flows, s.towards[destination{f.to.host, f.to.q.QPN()}] = append(s.flows, f), f
 		f.from.afterStep = func() {
 			f.reverse.checkResponder()
@@ -305,7 +307,7 @@ func TestSimulation(t *testing.T) {
 		for _, f := range s.flows {
 			outcomes[f.status]++
 			requests += f.total
-			if f.from.q.m.selective {
+			if f.from.q.m.IsSelective() {
 				selective++
 			}
 		}

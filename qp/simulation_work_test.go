@@ -9,6 +9,7 @@ import (
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 // A job is a send request, and what the model knows of it.
@@ -17,7 +18,7 @@ type job struct {
 	local          *localBuffer
 	data           []byte // to be sent
 	offset, length int    // in the target
-	first, end     seq
+	first, end     protocol.Seq
 	want           []byte // the result, once executed
 	executed       bool
 
@@ -49,10 +50,10 @@ func (f *flow) invent() *job {
 		f.spoil(j)
 	}
 	j.first, j.end = f.packets, f.packets
-	switch class := opcodes[j.Op].class; {
-	case class == classPush || j.Op == Read:
-		j.end += seq(max(1, (j.length+f.mtu-1)/f.mtu))
-	case class == classFetch:
+	switch class := opcodes[j.Op].kind; {
+	case class == protocol.SendOrWrite || j.Op == Read:
+		j.end += protocol.Seq(max(1, (j.length+f.mtu-1)/f.mtu))
+	case class == protocol.ReadOrAtomic:
 		j.end++
 	}
 	f.packets = j.end
@@ -62,7 +63,7 @@ func (f *flow) invent() *job {
 func (f *flow) chooseRange(j *job) {
 	w := f.world
 	switch {
-	case opcodes[j.Op].class == classLocal:
+	case opcodes[j.Op].kind == protocol.Local:
 		return
 	case j.Op.isAtomic():
 		j.offset, j.length = wordSize*w.rand.IntN(4), wordSize
@@ -111,7 +112,7 @@ func (f *flow) chooseFlags(j *job) {
 	if w.chance(f.signalled) || len(f.jobs) == f.total-1 {
 		j.Flags |= Signaled
 	}
-	if opcodes[j.Op].class == classPush && j.length <= f.from.q.cfg.MaxInline && w.chance(0.3) {
+	if opcodes[j.Op].kind == protocol.SendOrWrite && j.length <= f.from.q.cfg.MaxInline && w.chance(0.3) {
 		j.Flags |= Inline
 	}
 }

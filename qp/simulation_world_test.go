@@ -156,7 +156,7 @@ func (w *world) run(limit time.Duration) {
 			w.wake(&d.due, d.q.task.Woken(), d.step)
 		}
 		for _, h := range w.hosts {
-			w.wake(&h.gathering, h.Sched.GathererWoken(), h.Sched.GatherOnce)
+			w.wake(&h.working, h.Sched.WorkerWoken(), h.Sched.WorkOnce)
 			for _, q := range h.queues {
 				w.wake(&q.reading, len(q.arrivals) > 0 || q.polling, q.read)
 			}
@@ -199,11 +199,12 @@ type simDriver struct {
 type activity struct {
 	sent, received, posted, head uint64
 	state                        State
+	receives                     int
 }
 
 func (d *simDriver) activity() activity {
 	sent, _ := d.q.flow.Sent()
-	return activity{sent, d.q.shown.packetsReceived.Load(), d.q.m.req.posted, d.q.m.req.head, d.q.m.state}
+	return activity{sent, d.q.shown.packetsReceived.Load(), d.q.sq.tail.Load(), d.q.m.Requester.Head(), d.q.State(), d.q.cfg.RecvCQ.held}
 }
 
 func (h *simHost) newCQ(size int) *CQ { return result(NewCQ(h.Engine, func(Event) {}, size)) }

@@ -3,23 +3,24 @@ package qp
 import (
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
-// A snapshot is what the getters of a queue pair read. Steps keep it up to date. No
-// getter waits for a step, because the step may be waiting for the getter's caller.
+// A snapshot is the state of a queue pair, and what else its getters read. Steps keep it up to date.
+// No getter waits for a step, because the step may be waiting for the getter's caller.
 type snapshot struct {
 	state                          atomic.Uint32
 	inFlight                       atomic.Int64
 	progressAt                     atomic.Int64 // when a packet last got through
-	progress                       seq          // how many had then; guarded by the step lock
+	progress                       uint64       // how many had then; guarded by the step lock
 	packetsReceived, bytesReceived atomic.Uint64
-	starved                        atomic.Bool // see starvation.go
-	failedEarly                    atomic.Bool // the state is ERR here, but not yet in the machine
+	notReady                       atomic.Int64 // for how long the peer has had no receive
 
 	mu        sync.Mutex // guards what follows, and changes of state
-	cause     error
+	cause     error      // of ERR or SQE
 	set       settings
 	path      *path.Path // of an RC queue pair that has reached RTS
 	failed    chan struct{}
@@ -28,36 +29,15 @@ type snapshot struct {
 
 func (s *snapshot) getState() State { return State(s.state.Load()) }
 
+// setState does nothing in ERR, which only a reset ends. Any goroutine may move to ERR; the next step
+// then flushes the requests.
 func (s *snapshot) setState(state State, cause error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !s.failedEarly.Load() {
-		s.cause = cause
-		s.state.Store(uint32(state))
-	}
-}
-
-// failEarly fails the queue pair without waiting for a step. Getters show ERR at once,
-// and the machine follows when its next step calls takeEarlyFailure.
-func (s *snapshot) failEarly(cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.getState() != Err {
 		s.cause = cause
-		s.state.Store(uint32(Err))
-		s.failedEarly.Store(true)
+		s.state.Store(uint32(state))
 	}
-}
-
-// takeEarlyFailure returns the cause that failEarly was given, once.
-func (s *snapshot) takeEarlyFailure() error {
-	if !s.failedEarly.Load() {
-		return nil
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.failedEarly.Store(false)
-	return s.cause
 }
 
 // announceFailure closes the channel of [QP.Failed], and runs f before [QP.Err] can return.
@@ -71,12 +51,12 @@ func (s *snapshot) announceFailure(f func()) {
 	f()
 }
 
-func (s *snapshot) reset(set settings) {
+func (s *snapshot) reset() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.failedEarly.Store(false)
-	s.starved.Store(false)
-	s.set, s.path, s.failed, s.announced = set, nil, make(chan struct{}), false
+	s.state.Store(uint32(Reset))
+	s.notReady.Store(0)
+	s.cause, s.path, s.failed, s.announced = nil, nil, make(chan struct{}), false
 }
 
 func (s *snapshot) settings() settings {
@@ -103,12 +83,12 @@ func (s *snapshot) getPath() *path.Path {
 	return s.path
 }
 
-func (s *snapshot) setFlight(r *requester) {
-	if s.inFlight.Load() != int64(r.inFlight) {
-		s.inFlight.Store(int64(r.inFlight))
+func (s *snapshot) setFlight(r *protocol.Requester, now time.Duration) {
+	if s.inFlight.Load() != int64(r.InFlight()) {
+		s.inFlight.Store(int64(r.InFlight()))
 	}
-	if n := r.unacked + r.echoed; s.progress != n {
+	if n := r.Progress(); s.progress != n {
 		s.progress = n
-		s.progressAt.Store(int64(r.now))
+		s.progressAt.Store(int64(now))
 	}
 }

@@ -68,9 +68,9 @@ var transitions = map[[2]State]fields{
 // Any state may go to RESET, which discards all requests without completions,
 // and any but RESET to ERR, which first sends an acknowledgement that is owed.
 func (q *QP) Modify(to State, attr Attr) (err error) {
-	q.borrow()
-	defer q.giveBack()
-	from := q.m.state
+	q.lock()
+	defer q.unlock()
+	from := q.State()
 	defer wrap(&err, fmt.Sprintf("modify %v to %v", from, to))
 	allowed, ok := transitions[[2]State{from, to}]
 	switch {
@@ -79,7 +79,7 @@ func (q *QP) Modify(to State, attr Attr) (err error) {
 	case !ok && to != Reset && (to != Err || from == Reset):
 		return errors.New("no such transition")
 	}
-	next, err := q.m.set.with(attr, allowed, q.cfg.Type, q.eng, to == RTR)
+	next, err := q.set.with(attr, allowed, q.cfg.Type, q.eng, to == RTR)
 	if err != nil {
 		return err
 	}
@@ -97,9 +97,9 @@ func (q *QP) Modify(to State, attr Attr) (err error) {
 func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 	defer wrap(&err, "connect")
 	terms := q.nextTerms.Swap(nil)
-	q.borrow()
-	defer q.giveBack()
-	switch state := q.m.state; {
+	q.lock()
+	defer q.unlock()
+	switch state := q.State(); {
 	case q.ended != nil:
 		return q.ended
 	case state != Reset && state != Init:
@@ -108,7 +108,7 @@ func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 		return errors.New("the peer is an argument, so Attr.Peer must be unset")
 	}
 	attr.Peer = peer
-	next, err := q.m.set.with(attr, initFields|rtrFields|rtsFields, q.cfg.Type, q.eng, true)
+	next, err := q.set.with(attr, initFields|rtrFields|rtsFields, q.cfg.Type, q.eng, true)
 	if err != nil {
 		return err
 	}
@@ -122,37 +122,49 @@ func (q *QP) Connect(peer Endpoint, attr Attr) (err error) {
 
 // enter makes a transition that has been checked.
 func (q *QP) enter(to State, next settings) {
-	m := &q.m
-	switch to {
+	switch from := q.State(); to {
 	case Err:
-		q.fail(errFailedOnRequest)
+		q.failOnRequest(errFailedOnRequest)
 	case Reset:
-		q.refusePosts(Reset)
+		q.admit(Reset)
 		q.endRequests(errors.New("the queue pair was reset"), true)
-		m.reset()
+		q.reset()
 	default:
-		q.followSettings(to, &next)
-		m.enter(to, next)
+		q.flush() // what was posted in SQE
+		q.followSettings(from, to, &next)
+		q.setSettings(next)
+		q.shown.setState(to, nil)
+		q.m.Requester.Draining, q.draining = to == SQD, q.draining || from == RTS && to == SQD
 	}
-	q.admit()
+}
+
+func (q *QP) setSettings(next settings) {
+	q.set, q.m.Settings = next, next.Settings
+	q.shown.setSettings(next)
+}
+
+// reset returns to RESET. Nothing may be outstanding.
+func (q *QP) reset() {
+	q.m.Reset((*host)(q), q.sq.tail.Load())
+	q.lifetime = lifetime{earlierICRCs: q.badICRCs()}
+	q.setSettings(q.defaultSettings())
+	q.shown.reset()
 }
 
 // followSettings aims the flow at the peer, and has a reliable one join the path's window.
-func (q *QP) followSettings(to State, next *settings) {
+func (q *QP) followSettings(from, to State, next *settings) {
 	if to == RTR && q.cfg.Type != UD {
+		q.m.Responder.Expect(next.peer.PSN)
 		q.joinPeer(next)
 	} else if next.route.Dst.IsValid() {
 		q.flow.Aim(next.route.Envelope)
 	}
-	if q.cfg.Type == RC && q.m.state == RTR && to == RTS {
-		q.flow.JoinWindow(next.mtu)
-		q.m.req.timing = q.flow.Timing()
+	if q.cfg.Type == RC && from == RTR {
+		q.flow.JoinWindow(next.MTU)
+		q.m.Requester.Timing = q.flow.Timing()
 		q.shown.setPath(q.flow.Path())
 	}
 }
-
-// admit lets in the posts that the state allows.
-func (q *QP) admit() { q.refusePosts(q.m.state) }
 
 var errBefore = map[State]error{
 	Reset: errors.New("the queue pair is in RESET; call Connect or Modify first"),
@@ -160,7 +172,8 @@ var errBefore = map[State]error{
 	RTR:   errors.New("the queue pair is in RTR, and sends need RTS"),
 }
 
-func (q *QP) refusePosts(state State) {
+// admit lets in the posts that a state allows.
+func (q *QP) admit(state State) {
 	sends, receives := q.ended, q.ended
 	if q.ended == nil {
 		sends = errBefore[state]

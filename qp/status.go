@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/goroce/roce/internal/enum"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 // A Status says how a work request ended. It implements error, so that
@@ -92,6 +93,8 @@ func (e *Error) Unwrap() []error {
 	return []error{e.Status, e.Cause}
 }
 
-func failure(status Status, format string, args ...any) *Error {
-	return &Error{Status: status, Cause: fmt.Errorf(format, args...)}
+func (s Status) because(cause error) *protocol.Error {
+	return &protocol.Error{Status: protocol.Status(s), Cause: cause}
 }
+
+func errorOf(err *protocol.Error) *Error { return &Error{Status: Status(err.Status), Cause: err.Cause} }

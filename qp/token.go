@@ -29,8 +29,8 @@ func await(ctx context.Context, stop, ch <-chan struct{}) bool {
 	}
 }
 
-// tryTake takes a token from ch, if there is one.
-func tryTake(ch <-chan struct{}) bool {
+// isReady takes a token from ch, and reports whether there was one or ch is closed.
+func isReady(ch <-chan struct{}) bool {
 	select {
 	case <-ch:
 		return true

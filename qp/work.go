@@ -6,6 +6,7 @@ import (
 	"github.com/goroce/roce/internal/enum"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
+	"github.com/goroce/roce/qp/internal/protocol"
 )
 
 // MaxMessage is the length of the longest message: 2 GiB. Where an int has 32
@@ -35,39 +36,28 @@ const (
 	AtomicWrite     Opcode = 15
 )
 
-// A class is how an opcode's requests travel.
-type class uint8
+const wordSize = protocol.WordSize
 
-const (
-	classPush  class = iota + 1 // packets of data, answered by an ACK
-	classFetch                  // one packet, answered by a response of its own
-	classLocal                  // no packets
-)
-
-type opcodeInfo struct {
+var opcodes = [256]struct {
 	name       string
-	class      class
-	weakest    Type // the least reliable transport that has it
+	kind       protocol.Kind
+	opcode     packet.Opcode // of its packet on RC, if it takes only one
+	weakest    Type          // the least reliable transport that has it
 	completion CompletionOp
 	remote     bool // names the peer's memory
-
-	// RC's packet opcodes. A fetch has just the last.
-	first, middle, last, only packet.Opcode
-}
-
-var opcodes = [256]opcodeInfo{
-	Write:           {"RDMA_WRITE", classPush, UC, CompletedWrite, true, packet.RCWriteFirst, packet.RCWriteMiddle, packet.RCWriteLast, packet.RCWriteOnly},
-	WriteImm:        {"RDMA_WRITE_WITH_IMM", classPush, UC, CompletedWrite, true, packet.RCWriteFirst, packet.RCWriteMiddle, packet.RCWriteLastImm, packet.RCWriteOnlyImm},
-	Send:            {"SEND", classPush, UD, CompletedSend, false, packet.RCSendFirst, packet.RCSendMiddle, packet.RCSendLast, packet.RCSendOnly},
-	SendImm:         {"SEND_WITH_IMM", classPush, UD, CompletedSend, false, packet.RCSendFirst, packet.RCSendMiddle, packet.RCSendLastImm, packet.RCSendOnlyImm},
-	SendInvalidate:  {"SEND_WITH_INV", classPush, RC, CompletedSend, false, packet.RCSendFirst, packet.RCSendMiddle, packet.RCSendLastInv, packet.RCSendOnlyInv},
-	Read:            {name: "RDMA_READ", class: classFetch, weakest: RC, completion: CompletedRead, remote: true, only: packet.RCReadRequest},
-	CompareSwap:     {name: "ATOMIC_CMP_AND_SWP", class: classFetch, weakest: RC, completion: CompletedCompareSwap, remote: true, only: packet.RCCompareSwap},
-	FetchAdd:        {name: "ATOMIC_FETCH_AND_ADD", class: classFetch, weakest: RC, completion: CompletedFetchAdd, remote: true, only: packet.RCFetchAdd},
-	Flush:           {name: "FLUSH", class: classFetch, weakest: RC, completion: CompletedFlush, remote: true, only: packet.RCFlush},
-	AtomicWrite:     {name: "ATOMIC_WRITE", class: classFetch, weakest: RC, completion: CompletedAtomicWrite, remote: true, only: packet.RCAtomicWrite},
-	LocalInvalidate: {name: "LOCAL_INV", class: classLocal, weakest: UC, completion: CompletedInvalidate},
-	BindWindow:      {name: "BIND_MW", class: classLocal, weakest: UC, completion: CompletedBind},
+}{
+	Write:           {"RDMA_WRITE", protocol.SendOrWrite, packet.RCWriteOnly, UC, CompletedWrite, true},
+	WriteImm:        {"RDMA_WRITE_WITH_IMM", protocol.SendOrWrite, packet.RCWriteOnlyImm, UC, CompletedWrite, true},
+	Send:            {"SEND", protocol.SendOrWrite, packet.RCSendOnly, UD, CompletedSend, false},
+	SendImm:         {"SEND_WITH_IMM", protocol.SendOrWrite, packet.RCSendOnlyImm, UD, CompletedSend, false},
+	SendInvalidate:  {"SEND_WITH_INV", protocol.SendOrWrite, packet.RCSendOnlyInv, RC, CompletedSend, false},
+	Read:            {"RDMA_READ", protocol.ReadOrAtomic, packet.RCReadRequest, RC, CompletedRead, true},
+	CompareSwap:     {"ATOMIC_CMP_AND_SWP", protocol.ReadOrAtomic, packet.RCCompareSwap, RC, CompletedCompareSwap, true},
+	FetchAdd:        {"ATOMIC_FETCH_AND_ADD", protocol.ReadOrAtomic, packet.RCFetchAdd, RC, CompletedFetchAdd, true},
+	Flush:           {"FLUSH", protocol.ReadOrAtomic, packet.RCFlush, RC, CompletedFlush, true},
+	AtomicWrite:     {"ATOMIC_WRITE", protocol.ReadOrAtomic, packet.RCAtomicWrite, RC, CompletedAtomicWrite, true},
+	LocalInvalidate: {"LOCAL_INV", protocol.Local, 0, UC, CompletedInvalidate, false},
+	BindWindow:      {"BIND_MW", protocol.Local, 0, UC, CompletedBind, false},
 }
 
 // String returns libibverbs' name for o, without its prefix.

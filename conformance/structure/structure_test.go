@@ -23,13 +23,14 @@ const (
 // layers are all the packages of the library and the command, from the bottom up.
 // Each may import only those in earlier rows.
 var layers = [][]string{
-	{"packet", "internal/enum", "internal/backoff", "internal/memfault", "internal/pcap", "internal/ports"},
-	{"packet/mad", "gid", "internal/hello", "internal/link", "internal/selective"},
+	{"packet", "internal/enum", "internal/fifo", "internal/backoff", "internal/memfault", "internal/pcap", "internal/ports"},
+	{"packet/mad", "gid", "internal/hello", "internal/link", "internal/selective", "internal/verbs"},
 	{"internal/udp", "internal/simnet", "internal/cm", "internal/sched", "internal/seal"},
 	{"internal/path"},
 	{"internal/peer"},
 	{"internal/engine"},
 	{"mr"},
+	{"qp/internal/protocol"},
 	{"qp"},
 	{"transport/internal/conn"},
 	{"transport"},
@@ -95,6 +96,26 @@ func TestFoldersKeepToTheirSide(t *testing.T) {
 		if misplaced {
 			t.Errorf("%s is in the wrong folder for its layer", folder)
 		}
+	}
+}
+
+// impure matches a lock, a clock, a log, a socket or a goroutine, and the packages that have those.
+var impure = regexp.MustCompile(`\b(sync\.(RW)?Mutex|atomic\.[A-Z]|time\.(Now|Since|Until|After|New|Sleep)|zap\.|net\.|(engine|sched|link|peer)\.[A-Z])|(?m)^\s*go `)
+
+func TestTheProtocolIsOnlyStateMachines(t *testing.T) {
+	found := func(pattern string) (all [][]byte) {
+		names, _ := filepath.Glob(filepath.Join(root, pattern)) // the pattern is well-formed
+		for _, name := range names {
+			text, err := os.ReadFile(name)
+			if err != nil {
+				t.Fatal(err)
+			}
+			all = append(all, impure.FindAll(text, -1)...)
+		}
+		return all
+	}
+	if inProtocol := found("qp/internal/protocol/*.go"); inProtocol != nil || found("qp/*.go") == nil {
+		t.Errorf("the protocol has %q, or this test is blind to what package qp has", inProtocol)
 	}
 }
 

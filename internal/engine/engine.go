@@ -79,7 +79,7 @@ type Engine struct {
 	MaxInFlight int            // bytes that may be in flight to one peer
 	Extensions  bool           // the device speaks more than standard RoCEv2 to peers that do
 
-	goroutines sync.WaitGroup // the readers and the gatherer
+	goroutines sync.WaitGroup // the readers and the worker
 	done       chan struct{}
 	regions    atomic.Int64
 	queued     atomic.Int64 // bytes in all inboxes
@@ -132,9 +132,9 @@ func New(cfg Config) *Engine {
 	return e
 }
 
-// Start starts the gatherer, and a reader for each socket.
+// Start starts the worker, and a reader for each socket.
 func (e *Engine) Start(sockets []link.Socket) {
-	e.goroutines.Go(e.Sched.Gather)
+	e.goroutines.Go(e.Sched.Work)
 	for _, s := range sockets {
 		e.StartReader(s.Receiver())
 	}

@@ -43,11 +43,11 @@ func (p *Path) learn(f *Flow, news *News, now time.Duration) {
 func (p *Path) ProbeTimeout() time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.rtt.patience()
+	return p.rtt.probeTimeout()
 }
 
 func (p *Path) timing() Timing {
-	return Timing{Patience: p.rtt.patience(), Grace: p.disorder.grace(&p.rtt, p.bbr.isPaced()), LeastRTT: p.rtt.Least}
+	return Timing{ProbeTimeout: p.rtt.probeTimeout(), ReorderingWindow: p.disorder.window(&p.rtt, p.bbr.isPaced()), LeastRTT: p.rtt.Least}
 }
 
 // maxOutliers is how many samples of one flow in a row are set aside.
@@ -57,7 +57,7 @@ const maxOutliers = 3
 // be the time that f's peer took over a disk, so it counts only if a second flow agrees, or
 // if f alone is busy enough to be meeting a queue.
 func (p *Path) addSample(f *Flow, sample time.Duration) {
-	isOutlier := p.rtt.measured && p.reliable > 1 && sample > 2*p.rtt.patience()
+	isOutlier := p.rtt.measured && p.reliable > 1 && sample > 2*p.rtt.probeTimeout()
 	switch {
 	case isOutlier && p.outlier == nil:
 		p.outlier, p.outliers = f, 1

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/sched"
 )
 
 // Burst is how many bytes one turn may send: four full batches, which is little
@@ -14,8 +15,7 @@ const Burst = 240 << 10
 
 // A Waker gets a queue pair a step. It is a sched.Task, and never blocks.
 type Waker interface {
-	Wake()
-	WakeForShort()
+	Wake(bytes int)
 }
 
 // A Requester is the half of a reliable queue pair whose packets count in the window.
@@ -87,14 +87,13 @@ type Flow struct {
 	failure        atomic.Pointer[error] // of the latest send that failed
 	connected      atomic.Bool           // it is reliable, and so has one peer and one path MTU
 	tooLarge       atomic.Bool
-	held           atomic.Bool  // some of its packets are in the outbox
-	leftAt         atomic.Int64 // when its latest packet left
+	held           atomic.Bool // some of its packets are in the outbox
 }
 
 // NewFlow returns a flow that has no path yet.
 func (d *Device) NewFlow(waker Waker) *Flow {
 	f := &Flow{device: d, waker: waker}
-	f.turn.flow, f.writer.flow = f, f
+	f.writer.flow = f
 	f.share.waiting.member, f.share.holding.member = f, f
 	return f
 }
@@ -169,21 +168,13 @@ func (f *Flow) releasePath() {
 	}
 }
 
-// wake tells the queue pair that its wait is over. The path's lock is held.
-func (f *Flow) wake() {
-	if f.share.want <= ShortBytes {
-		f.waker.WakeForShort()
-	} else {
-		f.waker.Wake()
-	}
-}
-
 // SendRequests grants r a turn within the window, and pulls its packets. It reports
 // whether r stopped only because the turn was over. If r stopped for want of window,
 // it is woken when there is some, or by the answer to what it has in flight.
 func (f *Flow) SendRequests(r Requester, now time.Duration) (more bool) {
 	t, report := &f.turn, &f.report
-	t.begin(Burst)
+	*t = NewTurn(&f.writer, Burst, 0)
+	t.smallSocket = f.device.MaxInFlight < 2*Burst && f.path.coalesces.Load()
 	r.Report(report)
 	if f.active || *report != (Report{}) {
 		f.path.grant(f, report, now)
@@ -211,34 +202,29 @@ func (f *Flow) IsIdle() bool { return !f.active }
 // the turn was used up.
 func (f *Flow) SendFreely(budget int, pull func(*Turn)) (usedUp bool) {
 	t := &f.turn
-	t.begin(budget)
-	t.room, t.window = maxRoom, maxRoom
+	*t = NewTurn(&f.writer, budget, maxRoom)
 	pull(t)
 	return t.Over()
 }
 
-// Unsent reports whether this step has pulled packets that have not left yet.
-func (f *Flow) Unsent() bool { return f.writer.batch != nil }
+// Room returns how much more the turn that is under way may put in flight.
+func (f *Flow) Room() int { return f.turn.room }
 
-// Begin starts a step, and returns when the flow's latest packet left. With mayHold the
-// step's short batches go to the outbox, to share a send with other flows'.
-func (f *Flow) Begin(mayHold bool) (leftAt time.Duration) {
-	f.SendHeld()
-	f.writer.mayHold = mayHold
-	return time.Duration(f.leftAt.Load())
-}
+// Pulled reports whether this step has had packets.
+func (f *Flow) Pulled() bool { return f.writer.batch != nil || f.writer.sent }
+
+// Begin comes before a step's packets. With mayHold its short batches go to the outbox, to share a
+// send with other flows'.
+func (f *Flow) Begin(mayHold bool) { f.writer.mayHold = mayHold }
 
 // End ends a step by passing on its last batch, and reports whether the step had any
 // packets. If some of them wait in the outbox, it returns the path for the caller to flush.
-func (f *Flow) End() (held *Path, sent bool) {
+func (f *Flow) End() (held sched.Outbox, sent bool) {
 	w := &f.writer
 	w.flush()
-	sent, w.sent = w.sent, false
+	sent, w.sent, w.mayHold = w.sent, false, false
 	if f.held.Load() {
 		return f.path, sent
-	}
-	if sent {
-		f.leftAt.Store(int64(f.device.Clock.Now()))
 	}
 	return nil, sent
 }
@@ -259,9 +245,9 @@ func (f *Flow) NoteArrival(b *link.Batch) {
 
 // Timing is what a requester needs to know of its path to tell a loss from a delay.
 type Timing struct {
-	Patience time.Duration // after which an answer is overdue
-	Grace    time.Duration // that a packet may still take once it has been overtaken
-	LeastRTT time.Duration
+	ProbeTimeout     time.Duration // after which an answer is overdue
+	ReorderingWindow time.Duration // that a packet may still take once it has been overtaken
+	LeastRTT         time.Duration
 }
 
 // Timing returns the path's figures as they were in the flow's latest turn.
@@ -286,7 +272,7 @@ func (f *Flow) noteFailure(err error) {
 	f.failure.Store(&err)
 	if errors.Is(err, link.ErrTooLarge) && f.connected.Load() {
 		f.tooLarge.Store(true)
-		f.waker.Wake()
+		f.waker.Wake(0)
 	}
 }
 

@@ -93,9 +93,7 @@ func (p *Path) emptyOutbox() {
 			o.blame(first, err)
 		}
 	}
-	now := p.now()
 	for _, f := range o.senders {
-		f.leftAt.Store(int64(now))
 		f.held.Store(false)
 	}
 	for _, b := range o.batches {

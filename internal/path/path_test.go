@@ -83,7 +83,8 @@ func step(f *Flow, mayHold bool, sizes ...int) *Path {
 		}
 	})
 	held, _ := f.End()
-	return held
+	p, _ := held.(*Path)
+	return p
 }
 
 func TestAFlowKeepsToTheRulesOfSegmentation(t *testing.T) {

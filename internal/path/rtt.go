@@ -3,11 +3,11 @@ package path
 import "time"
 
 const (
-	// minPatience keeps a peer that is merely waiting for a processor from seeming silent.
-	minPatience = time.Millisecond
+	// minProbeTimeout keeps a peer that is merely waiting for a processor from seeming silent.
+	minProbeTimeout = time.Millisecond
 
-	// firstPatience stands in until a round trip has been measured.
-	firstPatience = 4 * time.Millisecond
+	// firstProbeTimeout stands in until a round trip has been measured.
+	firstProbeTimeout = 4 * time.Millisecond
 )
 
 // An RTT estimates the round-trip time, as in section 2 of RFC 6298.
@@ -27,12 +27,12 @@ func (r *RTT) add(sample time.Duration) {
 	r.Smoothed += (sample - r.Smoothed) / 8
 }
 
-// patience returns after how long an answer is overdue: about two round trips.
-func (r *RTT) patience() time.Duration {
+// probeTimeout returns after how long an answer is overdue: about two round trips.
+func (r *RTT) probeTimeout() time.Duration {
 	if !r.measured {
-		return firstPatience
+		return firstProbeTimeout
 	}
-	return max(minPatience, r.Smoothed+max(r.Smoothed, 4*r.Variation))
+	return max(minProbeTimeout, r.Smoothed+max(r.Smoothed, 4*r.Variation))
 }
 
 // disorderLifetime is how long a path remembers how late a packet has been.
@@ -56,9 +56,9 @@ func (d *disorder) add(late, now time.Duration, rtt *RTT) {
 	}
 }
 
-// grace returns how long to wait for a packet that has been overtaken. On a path too short
+// window returns how long to wait for a packet that has been overtaken. On a path too short
 // for timers any wait is a long one, so there is none until packets have come late.
-func (d *disorder) grace(rtt *RTT, timersServe bool) time.Duration {
+func (d *disorder) window(rtt *RTT, timersServe bool) time.Duration {
 	if timersServe {
 		return max(d.late+d.late/4, rtt.Least/4)
 	}

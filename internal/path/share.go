@@ -232,7 +232,7 @@ func (p *Path) serve(asking *Flow, now time.Duration) {
 		}
 		p.give(f, n, now)
 		if f != asking {
-			f.wake()
+			f.waker.Wake(f.share.want)
 		}
 	}
 }

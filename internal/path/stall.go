@@ -22,7 +22,7 @@ func (p *Path) watchStalls() {
 
 // checkInterval is about two round trips of the empty path. The present round trip would
 // be too long, since it is the stalled flow that filled the queues.
-func (p *Path) checkInterval() time.Duration { return max(minPatience, 2*p.rtt.Least) }
+func (p *Path) checkInterval() time.Duration { return max(minProbeTimeout, 2*p.rtt.Least) }
 
 // checkStalls hands on the part of the window that stalled flows hold.
 func (p *Path) checkStalls() {
@@ -37,8 +37,8 @@ func (p *Path) checkStalls() {
 		// The network keeps packets in order, more or less. So a flow's have left it if a
 		// later one has arrived. Without such proof we wait much longer.
 		s := &f.share
-		overtaken := p.proven-s.grantedAt >= minPatience && now-s.movedAt >= minPatience
-		if overtaken || now-s.movedAt >= max(minStall, 4*p.rtt.patience()) {
+		overtaken := p.proven-s.grantedAt >= minProbeTimeout && now-s.movedAt >= minProbeTimeout
+		if overtaken || now-s.movedAt >= max(minStall, 4*p.rtt.probeTimeout()) {
 			p.forgive(f)
 		}
 	}
@@ -84,6 +84,6 @@ func (p *Path) start(f *Flow, now time.Duration) bool {
 		return false
 	}
 	p.give(f, 1, now)
-	f.wake()
+	f.waker.Wake(f.share.want)
 	return true
 }

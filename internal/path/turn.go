@@ -2,9 +2,9 @@ package path
 
 import (
 	"math"
-	"time"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/packet"
 )
 
 const (
@@ -16,10 +16,10 @@ const (
 	maxPacedRequest = 512 << 10
 )
 
-// A Turn is a queue pair's chance to send. The state machines see nothing else of the
-// network. It is valid only during the pull that it was handed to.
+// A Turn is a queue pair's chance to send. The protocol sees nothing else of the network. It is valid
+// only during the pull that it was handed to.
 type Turn struct {
-	flow *Flow
+	Writer
 
 	budget   int  // bytes until the turn is over
 	room     int  // what may still be put in flight
@@ -27,14 +27,35 @@ type Turn struct {
 	window   int  // the path's
 	paced    bool // the path grants its window a little at a time
 	shared   bool // other flows are using the window
+
+	// smallSocket says that a small socket buffer holds the window down, although the peer's packets
+	// arrive in large batches, which take less of such a buffer.
+	smallSocket bool
 }
 
-func (t *Turn) begin(budget int) { *t = Turn{flow: t.flow, budget: budget} }
+// A Writer takes the packets of a turn.
+type Writer interface {
+	// Append returns n bytes for the next packet, which are valid until the next call.
+	Append(n int) []byte
+	// Undo takes back the n bytes of the latest Append.
+	Undo(n int)
+	// Last returns the latest packet, or nil if that has been sent.
+	Last() []byte
+	// RepeatAsRxe sends the latest packet a second time, with the ICRC that rxe expects.
+	RepeatAsRxe()
+	// IsFull reports whether the next packet, whatever its size, starts another send.
+	IsFull() bool
+}
+
+// NewTurn returns a turn of about budget bytes, in which a whole window is free.
+func NewTurn(w Writer, budget, window int) Turn {
+	return Turn{Writer: w, budget: budget, room: window, window: window}
+}
 
 // Over reports whether to stop and let others run. It is best to stop between two
 // batches, since half a batch costs nearly as much as a whole one.
 func (t *Turn) Over() bool {
-	return t.budget <= 0 || t.budget < Burst/4 && t.flow.writer.isFull()
+	return t.budget <= 0 || t.budget < Burst/4 && t.IsFull()
 }
 
 // Fits reports whether weight more may be put in flight. Any room at all is enough for
@@ -65,30 +86,37 @@ func (t *Turn) RequestSize(pieces int) int {
 	return half
 }
 
-// HasSmallSocket reports whether the window is held down by a small socket buffer, although the
-// peer's packets arrive in large batches, which take less of such a buffer.
-func (t *Turn) HasSmallSocket() bool {
-	return t.flow.device.MaxInFlight < 2*Burst && t.flow.path.coalesces.Load()
+// ResponseWeight returns what a READ's response of some weight counts in the window. That allows for
+// lone datagrams, which take twice their size in a socket.
+func (t *Turn) ResponseWeight(weight int) int {
+	if t.smallSocket {
+		return weight - weight/3
+	}
+	return weight
 }
 
-// Now returns the time, for timing a packet. A step's own idea of it may be old.
-func (t *Turn) Now() time.Duration { return t.flow.device.Clock.Now() }
+// Responses returns how many responses to ask for in one piece of a READ, if n may be. A batch has one
+// size of packet, so the First goes with one Middle and the Last alone. Through a small socket, the
+// Middles between had best fill their batches.
+func (t *Turn) Responses(n, mtu int) int {
+	const apart = 3
+	if full := link.Segments(packet.RCReadResponseMiddle.Len(mtu)); t.smallSocket && n > apart+full {
+		return n - (n-apart)%full
+	}
+	return n
+}
 
-// Aim addresses the packets that follow. It is for UD, where each has its own peer, and for a CNP.
-func (t *Turn) Aim(e link.Envelope) { t.flow.Aim(e) }
-
-// Add returns n bytes for the next packet, of which payload are its data. They are
-// valid until the next call on t.
+// Add is Append, for a packet of which payload bytes are data.
 func (t *Turn) Add(n, payload int) []byte {
 	t.budget -= Weight(payload)
-	return t.flow.writer.add(n)
+	return t.Append(n)
 }
 
-// Undo takes back the n bytes of the latest Add.
-func (t *Turn) Undo(n int) { t.flow.writer.undo(n) }
-
-// Last returns the latest packet, or nil if that has been sent.
-func (t *Turn) Last() []byte { return t.flow.writer.last() }
-
-// RepeatAsRxe sends the latest packet a second time, with the ICRC that rxe expects.
-func (t *Turn) RepeatAsRxe() { t.flow.writer.repeatAsRxe() }
+// AskForACK sets the AckReq bit of the latest packet, and reports false if that has been sent.
+func (t *Turn) AskForACK() bool {
+	datagram := t.Last()
+	if datagram != nil {
+		link.SetAckReq(datagram)
+	}
+	return datagram != nil
+}

@@ -2,7 +2,7 @@ package path
 
 import "github.com/goroce/roce/internal/link"
 
-// A writer packs one flow's packets into as few sends as their sizes allow. It holds a
+// A writer is a [Writer] that packs one flow's packets into as few sends as their sizes allow. It holds a
 // buffer only within a step.
 type writer struct {
 	flow     *Flow
@@ -13,9 +13,9 @@ type writer struct {
 	sent     bool // this step has had packets
 }
 
-// add returns n bytes at the end of the batch. It first sends the batch if the packet
+// Append returns n bytes at the end of the batch. It first sends the batch if the packet
 // cannot join it: all must have one size, except that the last may be shorter.
-func (w *writer) add(n int) []byte {
+func (w *writer) Append(n int) []byte {
 	if w.room == 0 || n > w.batch.Segment {
 		w.startBatch(n)
 	}
@@ -39,25 +39,24 @@ func (w *writer) startBatch(size int) {
 	w.batch.Segment, w.room = size, w.flow.device.segments(size)
 }
 
-func (w *writer) undo(n int) { w.batch.Buf = w.batch.Buf[:len(w.batch.Buf)-n] }
+func (w *writer) Undo(n int) { w.batch.Buf = w.batch.Buf[:len(w.batch.Buf)-n] }
 
-func (w *writer) last() []byte {
+func (w *writer) Last() []byte {
 	if w.batch == nil || len(w.batch.Buf) == 0 {
 		return nil
 	}
 	return w.batch.Buf[(w.batch.Len()-1)*w.batch.Segment:]
 }
 
-func (w *writer) repeatAsRxe() {
+func (w *writer) RepeatAsRxe() {
 	end := len(w.batch.Buf)
-	again := w.batch.Clone(end-len(w.last()), end)
+	again := w.batch.Clone(end-len(w.Last()), end)
 	w.flush()
 	w.batch, again.AsRxe = again, true
 	w.flush()
 }
 
-// isFull reports whether the next packet, whatever its size, starts another send.
-func (w *writer) isFull() bool { return w.batch != nil && w.room == 0 }
+func (w *writer) IsFull() bool { return w.batch != nil && w.room == 0 }
 
 // flush passes on what is left, and lets go of the buffer.
 func (w *writer) flush() {

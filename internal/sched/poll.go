@@ -3,7 +3,6 @@ package sched
 import (
 	"cmp"
 	"runtime"
-	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -19,13 +18,13 @@ const (
 	// one part in breakShare of the time.
 	breakShare, maxBreakInterval = 32, 2 * time.Millisecond
 
-	// After slow work a spell of polling lasts longer, but at most this many times.
-	maxStretch = 20
+	// After slow work a busy-poll period lasts longer, but at most this many times.
+	maxLengthening = 20
 
-	// maxPatience is as good as for ever, and keeps sums of times from overflowing.
-	maxPatience = 365 * 24 * time.Hour
+	// maxPeriod is as good as for ever, and keeps sums of times from overflowing.
+	maxPeriod = 365 * 24 * time.Hour
 
-	// A spell pays if it catches this many reads, which is more than the ACKs of one
+	// A period pays if it catches this many reads, which is more than the ACKs of one
 	// exchange. After maxMisses in a row that do not, only one arrival in retryEvery
 	// starts another: traffic is sparse, or the peer is waiting for this very processor.
 	worthwhile, maxMisses, retryEvery = 4, 16, 16
@@ -33,48 +32,30 @@ const (
 
 // A poller decides whether a reader that found nothing tries again or parks. Waking a
 // thread costs more than a trip through loopback, so after traffic the reader polls
-// for a spell. Other goroutines call only extend and addErrand.
+// for a period. Other goroutines call only expect.
 type poller struct {
-	clock     Clock
-	patience  time.Duration // how long a spell outlasts the traffic; 0 for no polling
+	sched     *Scheduler
+	period    time.Duration // how long polling outlasts the traffic; 0 for no polling
 	takeBreak func()        // is [link.Poller.Yield]
 
 	lookedAt      time.Duration // when the reader last read the clock
-	quietAt       time.Duration // when the spell ends
+	quietAt       time.Duration // when the period ends
 	yieldAt       time.Duration // when the next yield is due
 	breakAt       time.Duration // when the next break is due
 	quickestBreak time.Duration
 
 	awake  bool // the reader has not parked since its last read
-	caught int  // reads in this spell, after the first
-	misses int  // spells since the last that paid
+	caught int  // reads in this period, after the first
+	misses int  // periods since the last that paid
 
-	polling   atomic.Bool  // cleared only under mu
-	extension atomic.Int32 // in patiences, asked for since the reader last looked
-	firstDue  atomic.Int64 // 1 more than the time of the earliest errand, or 0 without any
-	mu        sync.Mutex   // guards errands
-	errands   []errand
+	polling   atomic.Bool
+	extension atomic.Int32 // in periods, asked for since the reader last looked
 }
 
-// An errand is a step that is left to a polling reader, which needs no waking for it.
-type errand struct {
-	task *Task
-	at   time.Duration // for [Task.WakeSoon]; otherwise 0, and the task is listed already
-}
-
-// claim reports whether the errand still calls for a step, and if so the task is listed.
-func (e errand) claim() bool {
-	if e.at == 0 {
-		return true
-	}
-	e.task.soonSet.Store(false)
-	return e.task.soonWanted.Load() && e.task.list()
-}
-
-// noteRead begins a spell, or extends it. It comes before the steps, so that they find
+// noteRead begins a period, or extends it. It comes before the steps, so that they find
 // the reader polling.
 func (p *poller) noteRead(now time.Duration) {
-	p.lookedAt, p.quietAt = now, now+p.patience
+	p.lookedAt, p.quietAt = now, now+p.period
 	if p.awake {
 		p.caught++
 	} else {
@@ -84,28 +65,27 @@ func (p *poller) noteRead(now time.Duration) {
 	if p.caught >= worthwhile {
 		p.misses = 0
 	}
-	if p.patience > 0 && !p.polling.Load() && (p.misses <= maxMisses || p.misses%retryEvery == 0) {
-		p.polling.Store(true)
+	if p.period > 0 && !p.polling.Load() && (p.misses <= maxMisses || p.misses%retryEvery == 0) {
+		p.setPolling(true)
 	}
 }
 
-// noteWork makes the spell last twice as long as the read took to handle, since on a
+// noteWork makes the period last twice as long as the read took to handle, since on a
 // slow machine the next batch is that much further off too.
 func (p *poller) noteWork(now time.Duration) {
-	took := now - (p.quietAt - p.patience)
-	p.quietAt = now + min(max(2*took, p.patience), maxStretch*p.patience)
+	took := now - (p.quietAt - p.period)
+	p.quietAt = now + min(max(2*took, p.period), maxLengthening*p.period)
 }
 
-// noteSend extends a spell that is under way, since an answer is likely.
-func (p *poller) noteSend() { p.extend(1) }
-
-// noteDelayedACK extends it twice as far, since the ACK which would have renewed the spell
-// midway through an exchange does not come.
-func (p *poller) noteDelayedACK() { p.extend(2) }
-
-func (p *poller) extend(patiences int32) {
-	if p.polling.Load() && p.extension.Load() < patiences {
-		p.extension.Store(patiences)
+// expect takes the outcome of a step, and extends a period that is under way if an answer is likely.
+// A delayed ACK would have renewed the period midway through an exchange, and so counts twice.
+func (p *poller) expect(outcome Outcome) {
+	periods := int32(1)
+	if outcome.Delayed {
+		periods = 2
+	}
+	if (outcome.Sent || outcome.Delayed) && p.polling.Load() && p.extension.Load() < periods {
+		p.extension.Store(periods)
 	}
 }
 
@@ -115,13 +95,13 @@ func (p *poller) keepPolling() bool {
 	if !p.awake {
 		return false
 	}
-	now := p.clock.Now()
+	now := p.sched.clock.Now()
 	p.lookedAt = now
 	if p.extension.Load() > 0 {
-		p.quietAt = max(p.quietAt, now+time.Duration(p.extension.Swap(0))*p.patience)
+		p.quietAt = max(p.quietAt, now+time.Duration(p.extension.Swap(0))*p.period)
 	}
 	if now >= p.quietAt {
-		p.stop()
+		p.setPolling(false)
 		p.awake = false
 	} else if now >= min(p.yieldAt, p.breakAt) {
 		p.pause(now, true)
@@ -134,81 +114,27 @@ func (p *poller) keepPolling() bool {
 func (p *poller) pause(now time.Duration, yield bool) {
 	switch polling := p.polling.Load(); {
 	case now >= p.breakAt:
-		p.stop() // on a busy host the break may be too long for an errand
+		p.setPolling(false) // on a busy host the break may be too long for the run queue
 		p.takeBreak()
-		took := p.clock.Now() - now
+		took := p.sched.clock.Now() - now
 		p.quickestBreak = min(took, cmp.Or(p.quickestBreak, took))
 		p.breakAt = now + took + p.betweenBreaks()
-		p.polling.Store(polling)
+		p.setPolling(polling)
 	case yield && polling: // a reader that is not polling is about to park anyway
 		runtime.Gosched()
 	}
-	p.yieldAt = p.clock.Now() + yieldInterval
+	p.yieldAt = p.sched.clock.Now() + yieldInterval
 }
 
 func (p *poller) betweenBreaks() time.Duration {
 	return min(max(breakShare*p.quickestBreak, breakInterval), maxBreakInterval)
 }
 
-// stop ends the spell. The tasks that were left to the reader go to the gatherer.
-func (p *poller) stop() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.polling.Store(false)
-	for _, e := range p.errands {
-		if e.claim() {
-			e.task.sched.gatherer.add(e.task)
-		}
+func (p *poller) setPolling(on bool) {
+	switch was := p.polling.Swap(on); {
+	case on && !was:
+		p.sched.queue.addPollers(1)
+	case was && !on:
+		p.sched.queue.addPollers(-1)
 	}
-	p.keepErrands(p.errands[:0])
-}
-
-// takeErrands appends the tasks whose errands are due to a round.
-func (p *poller) takeErrands(round []*Task) []*Task {
-	if due := p.firstDue.Load(); due == 0 || time.Duration(due-1) > p.lookedAt {
-		return round
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	kept := p.errands[:0]
-	for _, e := range p.errands {
-		if e.at > p.lookedAt {
-			kept = append(kept, e)
-		} else if e.claim() {
-			round = append(round, e.task)
-		}
-	}
-	p.keepErrands(kept)
-	return round
-}
-
-func (p *poller) keepErrands(kept []errand) {
-	clear(p.errands[len(kept):])
-	p.errands = kept
-	p.firstDue.Store(0)
-	for _, e := range kept {
-		p.noteDue(e)
-	}
-}
-
-func (p *poller) noteDue(e errand) {
-	if due := p.firstDue.Load(); due == 0 || int64(e.at) < due-1 {
-		p.firstDue.Store(int64(e.at) + 1)
-	}
-}
-
-// addErrand leaves a step to the reader. It reports false, and does nothing, if the
-// reader is not polling.
-func (p *poller) addErrand(e errand) bool {
-	if !p.polling.Load() {
-		return false
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !p.polling.Load() {
-		return false
-	}
-	p.errands = append(p.errands, e)
-	p.noteDue(e)
-	return true
 }

@@ -12,9 +12,9 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-func read(p *poller) { p.noteRead(p.clock.Now()) }
+func read(p *poller) { p.noteRead(p.sched.clock.Now()) }
 
-func TestSpellOfPolling(t *testing.T) {
+func TestBusyPollPeriod(t *testing.T) {
 	const window, step, limit = 50 * time.Microsecond, 10 * time.Microsecond, 8 * breakInterval
 	for name, c := range map[string]struct {
 		window  time.Duration
@@ -24,16 +24,16 @@ func TestSpellOfPolling(t *testing.T) {
 		"off":     {0, read, 0},
 		"silence": {window, func(*poller) {}, window},
 		"reads":   {window, read, limit},
-		"sends":   {window, (*poller).noteSend, limit},
+		"sends":   {window, func(p *poller) { p.expect(Outcome{Sent: true}) }, limit},
 		"a delayed ACK": {window, func() func(*poller) {
 			var once sync.Once
-			return func(p *poller) { once.Do(p.noteDelayedACK) }
+			return func(p *poller) { once.Do(func() { p.expect(Outcome{Delayed: true}) }) }
 		}(), step + 2*window},
 		"long window": {time.Millisecond, func(*poller) {}, time.Millisecond},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			breaks, start := 0, time.Now()
-			p := &poller{clock: NewClock(), patience: c.window, takeBreak: func() { breaks++ }}
+			p := &poller{sched: New(NewClock()), period: c.window, takeBreak: func() { breaks++ }}
 			for read(p); p.keepPolling() && time.Since(start) < limit; {
 				time.Sleep(step)
 				c.traffic(p)
@@ -47,8 +47,8 @@ func TestSpellOfPolling(t *testing.T) {
 
 func TestPollingThatCatchesNothingBecomesRare(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p := &poller{clock: NewClock(), patience: 50 * time.Microsecond}
-		spells := func(arrivals int) (n int) {
+		p := &poller{sched: New(NewClock()), period: 50 * time.Microsecond}
+		periods := func(arrivals int) (n int) {
 			for range arrivals {
 				if read(p); p.keepPolling() {
 					n++
@@ -58,27 +58,27 @@ func TestPollingThatCatchesNothingBecomesRare(t *testing.T) {
 			}
 			return n
 		}
-		if first, later := spells(maxMisses), spells(10*retryEvery); first != maxMisses || later != 10 {
+		if first, later := periods(maxMisses), periods(10*retryEvery); first != maxMisses || later != 10 {
 			t.Errorf("polled after %d of the first arrivals and %d of the later", first, later)
 		}
 		for range worthwhile + 1 { // close together
 			read(p)
 		}
-		if n := spells(maxMisses); n != maxMisses {
+		if n := periods(maxMisses); n != maxMisses {
 			t.Errorf("polled after %d arrivals once it had paid off", n)
 		}
 	})
 }
 
-func TestSlowWorkStretchesTheWindowWithinBounds(t *testing.T) {
+func TestSlowWorkLengthensTheWindowWithinBounds(t *testing.T) {
 	const window = 50 * time.Microsecond
-	for took, want := range map[time.Duration]time.Duration{0: window, 2 * window: 4 * window, time.Second: maxStretch * window} {
+	for took, want := range map[time.Duration]time.Duration{0: window, 2 * window: 4 * window, time.Second: maxLengthening * window} {
 		synctest.Test(t, func(t *testing.T) {
-			p := &poller{clock: NewClock(), patience: window}
+			p := &poller{sched: New(NewClock()), period: window}
 			read(p)
 			time.Sleep(took)
-			if p.noteWork(p.clock.Now()); p.quietAt-p.clock.Now() != want {
-				t.Errorf("after %v of work the window is %v, want %v", took, p.quietAt-p.clock.Now(), want)
+			if p.noteWork(p.sched.clock.Now()); p.quietAt-p.sched.clock.Now() != want {
+				t.Errorf("after %v of work the window is %v, want %v", took, p.quietAt-p.sched.clock.Now(), want)
 			}
 		})
 	}
@@ -92,90 +92,100 @@ func TestSlowBreaksAreRarerWithinBounds(t *testing.T) {
 		maxBreakInterval:        {time.Second},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			p := &poller{clock: NewClock()}
+			p := &poller{sched: New(NewClock())}
 			for _, took := range breaks {
 				p.takeBreak = func() { time.Sleep(took) }
-				time.Sleep(p.breakAt - p.clock.Now())
-				p.pause(p.clock.Now(), false)
+				time.Sleep(p.breakAt - p.sched.clock.Now())
+				p.pause(p.sched.clock.Now(), false)
 			}
-			if got := p.breakAt - p.clock.Now(); got != want {
+			if got := p.breakAt - p.sched.clock.Now(); got != want {
 				t.Errorf("after breaks of %v the next is due in %v, want %v", breaks, got, want)
 			}
 		})
 	}
 }
 
-func TestReliefComesOnlyForAReaderThatIsStuck(t *testing.T) {
+func TestOnlyAnExecutorThatIsStuckIsReplaced(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var started atomic.Int32
-		r := &relief{sched: New(NewClock()), successor: func() { started.Add(1) }}
+		r := &watchdog{sched: New(NewClock()), successor: func() { started.Add(1) }}
 		defer r.stop()
 		job := func(d time.Duration) (stillReader bool) {
 			r.rounds.Add(1)
-			ticket := r.enter()
-			time.Sleep(d)
-			return r.leave(ticket)
+			return r.guard(func() { time.Sleep(d) })
 		}
 		for range 100 {
-			if !job(reliefTime / 3) {
-				t.Fatal("relieved of a short job")
+			if !job(watchdogTime / 3) {
+				t.Fatal("replaced for a short job")
 			}
 		}
 		time.Sleep(time.Second)
-		if job(3*reliefTime) || !job(0) || job(time.Hour) || started.Load() != 2 {
+		if job(3*watchdogTime) || !job(0) || job(time.Hour) || started.Load() != 2 {
 			t.Errorf("%d readers were started for two long jobs", started.Load())
 		}
 	})
 }
 
-// polledTask returns a task whose reader has the poller p, and the task's scheduler.
-func polledTask(patience time.Duration) (*Task, *poller) {
-	s := New(NewClock())
-	r, t := s.NewReader(nil, 0), s.NewTask(nil)
-	r.poller = poller{clock: s.clock, patience: patience}
-	t.reader.Store(r)
-	return t, &r.poller
+// A napper is a Stepper with nothing to do but a deadline.
+type napper struct {
+	deadline time.Duration
+	precise  bool
 }
 
-// rung reports whether t has been listed for a step since the last call.
-func rung(t *Task) bool { return t.listed.Swap(false) }
+func (*napper) Begin(time.Duration)  {}
+func (*napper) Arrived() (int, bool) { return 0, false }
+func (*napper) Receive() bool        { return false }
+func (*napper) Unsent(int) int       { return 0 }
 
-func TestWakeSoon(t *testing.T) {
+func (n *napper) Send(mode Mode) Outcome {
+	n.precise = mode.Precise
+	return Outcome{Deadline: n.deadline}
+}
+
+// nap runs a step of a napper's task, which leaves a deadline after d. It reports whether the step
+// was promised precision.
+func nap(t *Task, d time.Duration) bool {
+	n := t.stepper.(*napper)
+	n.deadline = t.sched.clock.Now() + d
+	t.step(own, false)
+	return n.precise
+}
+
+func TestAPollingReaderKeepsNearDeadlines(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const micro = time.Microsecond
-		task, p := polledTask(50 * micro)
-		want := func(what string, after time.Duration, woken bool) {
+		s := New(NewClock())
+		defer s.Close()
+		task, p := s.NewTask(new(napper)), &poller{sched: s, period: 50 * micro}
+		want := func(what string, after time.Duration, tasks int) {
 			t.Helper()
 			time.Sleep(after)
 			p.keepPolling()
-			p.takeErrands(nil)
-			if rung(task) != woken {
-				t.Errorf("%s: woken should be %v", what, woken)
+			if round, _ := s.queue.take(nil, p.lookedAt); len(round) != tasks {
+				t.Errorf("%s: the round has %d tasks, want %d", what, len(round), tasks)
 			}
+			task.queued.Store(false)
 		}
-		if task.WakeSoon(micro) {
-			t.Error("promised a wake-up before any traffic")
+		if nap(task, time.Hour) {
+			t.Error("promised precision before any traffic")
 		}
-		read(p)
-		if !task.WakeSoon(10 * micro) {
-			t.Fatal("refused while polling")
+		if read(p); !nap(task, 10*micro) {
+			t.Fatal("promised no precision while polling")
 		}
-		want("early", 9*micro, false)
-		want("due", micro, true)
-
-		task.WakeSoon(micro)
-		task.CancelWakeSoon()
-		want("cancelled", micro, false)
-
-		task.WakeSoon(micro)
-		task.CancelWakeSoon()
-		task.WakeSoon(micro)
-		want("asked for again", micro, true)
-
-		task.WakeSoon(time.Hour)
-		want("the spell ends", 40*micro, true)
-		if task.WakeSoon(micro) {
-			t.Error("promised a wake-up after polling ended")
+		want("early", 9*micro, 0)
+		want("due", micro, 1)
+		nap(task, micro)
+		nap(task, time.Hour)
+		want("put off", micro, 0)
+		nap(task, micro)
+		nap(task, time.Hour)
+		nap(task, micro)
+		want("brought forward again", micro, 1)
+		time.Sleep(30 * micro)
+		nap(task, 20*micro)
+		want("polling ends first", 10*micro, 1)
+		if nap(task, time.Hour) || !s.WorkerWoken() {
+			t.Error("after polling ended, precision is promised or the worker sleeps")
 		}
 	})
 }
@@ -188,19 +198,17 @@ func (busySocket) Poll(batches *link.Batches) (int, error) {
 	return 1, nil
 }
 
-func TestErrandsAreRunUnderSteadyTraffic(t *testing.T) {
+func TestTheRunQueueIsServedUnderSteadyTraffic(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := New(NewClock())
-		r, soon, short := s.NewReader(busySocket{}, 50*time.Microsecond), s.NewTask(nil), s.NewTask(nil)
-		soon.reader.Store(r)
-		short.reader.Store(r)
+		r, soon, short := s.NewReader(busySocket{}, 50*time.Microsecond), s.NewTask(new(napper)), s.NewTask(nil)
 		read(&r.poller)
-		soon.WakeSoon(10 * time.Microsecond)
-		short.WakeForShort()
+		nap(soon, 10*time.Microsecond)
+		short.Wake(0)
 		time.Sleep(10 * time.Microsecond)
 		_, _ = r.Read(new(link.Batches))
-		if _, err := r.Read(new(link.Batches)); err != nil || len(r.round) != 2 || s.GathererWoken() {
-			t.Errorf("the reader has %d of 2 errands, and %v", len(r.round), err)
+		if _, err := r.Read(new(link.Batches)); err != nil || len(r.round) != 2 || s.WorkerWoken() {
+			t.Errorf("the reader has %d of 2 tasks, and %v", len(r.round), err)
 		}
 	})
 }
@@ -213,13 +221,12 @@ func (closedSocket) Poll(*link.Batches) (int, error) { return 0, net.ErrClosed }
 func TestEndlessPollingLastsUntilClose(t *testing.T) {
 	s := New(NewClock())
 	r, task := s.NewReader(closedSocket{}, math.MaxInt64), s.NewTask(nil)
-	task.reader.Store(r)
 	read(&r.poller)
 	r.poller.noteWork(s.clock.Now())
-	if !r.poller.keepPolling() || !task.WakeSoon(time.Hour) {
-		t.Error("the longest spell is no spell")
+	if task.Wake(0); !r.poller.keepPolling() || s.WorkerWoken() {
+		t.Error("the longest period is no period")
 	}
-	if _, err := r.Read(nil); err == nil || !rung(task) {
-		t.Errorf("a closed socket gave %v, and left an errand behind", err)
+	if _, err := r.Read(nil); err == nil || len(r.round) > 0 || !s.WorkerWoken() {
+		t.Errorf("a closed socket gave %v, and left a task behind", err)
 	}
 }

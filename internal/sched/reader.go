@@ -20,7 +20,7 @@ const briefBytes = 4200
 //
 // Only that loop may call these three methods.
 type Reader struct {
-	standIn
+	rounds
 	sched    *Scheduler
 	receiver link.Receiver
 	pollable link.Poller // the same, or nil if it can only wait
@@ -31,17 +31,13 @@ type Reader struct {
 // NewReader returns a Reader that polls for so long after traffic, if it can.
 func (s *Scheduler) NewReader(from link.Receiver, poll time.Duration) *Reader {
 	r := &Reader{sched: s, receiver: from}
-	r.relief.sched = s
+	r.watchdog.sched, r.poller.sched = s, s
 	if pollable, ok := from.(link.Poller); ok {
 		r.pollable = pollable
-		r.poller = poller{clock: s.clock, patience: min(poll, maxPatience), takeBreak: pollable.Yield}
+		r.poller.period, r.poller.takeBreak = min(poll, maxPeriod), pollable.Yield
 	}
 	return r
 }
-
-// Serve runs the read loop, and starts it again on a new goroutine at each relief.
-// It returns when all of those have.
-func (r *Reader) Serve(loop func()) { r.serve(loop) }
 
 // Read waits for datagrams as [link.Receiver.Receive] does, and notes when they came. It
 // does not wait while there are steps to run, and so may return none.
@@ -52,7 +48,7 @@ func (r *Reader) Read(batches *link.Batches) (n int, err error) {
 		n, err = r.receiver.Receive(batches)
 	}
 	if err != nil {
-		r.poller.stop()
+		r.poller.setPolling(false)
 		return 0, err
 	}
 	now, bytes := r.sched.clock.Now(), 0
@@ -68,7 +64,9 @@ func (r *Reader) Read(batches *link.Batches) (n int, err error) {
 func (r *Reader) pollThenPark(batches *link.Batches) (int, error) {
 	for {
 		n, err := r.pollable.Poll(batches)
-		r.round = r.poller.takeErrands(r.round)
+		if q := &r.sched.queue; err == nil && q.filled.Load() {
+			r.round, _ = q.take(r.round, r.poller.lookedAt)
+		}
 		switch {
 		case n > 0 || err != nil || len(r.round) > 0:
 			return n, err
@@ -83,25 +81,18 @@ func (r *Reader) Assign(t *Task) {
 	if t.reader.Load() != r {
 		t.reader.Store(r)
 	}
-	if t.list() {
+	if t.enqueue() {
 		r.round = append(r.round, t)
 	}
 }
 
 // RunSteps runs the steps of the tasks that were assigned. If it returns false, the
-// goroutine has been relieved and must leave the loop at once.
-func (r *Reader) RunSteps() (stillOnDuty bool) {
+// goroutine has been replaced and must leave the loop at once.
+func (r *Reader) RunSteps() bool {
 	r.woke = len(r.round) == 0 // then the packets were for the connection manager, or nobody
 	r.sched.noteRead(len(r.round))
-	unfinished, onDuty := r.finishRound()
-	switch {
-	case !onDuty:
+	if !r.runRound(r.pollable != nil) { // any other read may wait for ever
 		return false
-	case unfinished == nil:
-	case r.pollable == nil:
-		unfinished.Wake() // the next read may wait for ever
-	default:
-		r.Assign(unfinished)
 	}
 	if r.pollable != nil {
 		now := r.sched.clock.Now()

@@ -2,11 +2,11 @@ package sched
 
 import "sync"
 
-// A standIn is a reader or the gatherer, which runs other tasks' steps in rounds. One
-// goroutine at a time is on duty as that. If a step holds it up, the relief puts a new one
-// on duty, which takes over all these fields.
-type standIn struct {
-	relief relief
+// rounds is how an executor, which is a reader or the worker, runs the steps of tasks one after
+// another. One goroutine at a time is that executor. If a step holds it up, the watchdog starts a
+// successor, which takes over all these fields.
+type rounds struct {
+	watchdog watchdog
 
 	round []*Task  // whose steps are to be run
 	next  int      // the first of them that has not been started
@@ -14,84 +14,51 @@ type standIn struct {
 	woke  bool     // the round has made another goroutine runnable
 }
 
-// serve runs loop until it returns on the goroutine that is on duty. Each relief
-// starts loop anew, so it must begin by finishing the round.
-func (s *standIn) serve(loop func()) {
+// Serve runs the executor's loop, and starts it again for each successor, so it must begin by
+// finishing the round. Serve returns when all of those have.
+func (r *rounds) Serve(loop func()) {
 	var goroutines sync.WaitGroup
-	s.relief.successor = func() { goroutines.Go(loop) }
-	s.relief.successor()
+	r.watchdog.successor = func() { goroutines.Go(loop) }
+	r.watchdog.successor()
 	goroutines.Wait()
-	s.relief.stop()
+	r.watchdog.stop()
 }
 
-// finishRound runs the steps that are left in the round, and sends what they held
-// back. If the round had one task and that has more to do, it is returned.
+// runRound runs the steps that are left in the round, and sends what they held back. With carryOver
+// set, a lone task that has more to do stays for the next round.
 //
-// If stillOnDuty is false the caller has been relieved, and must not touch s again.
-func (s *standIn) finishRound() (unfinished *Task, stillOnDuty bool) {
-	s.relief.rounds.Add(1)
-	role := InRound
-	if len(s.round) == 1 {
-		role = Sole
-	}
-	for s.next < len(s.round) {
-		t := s.round[s.next]
-		s.next++
-		outcome, onDuty := s.run(t, role)
-		if !onDuty {
-			return nil, false
+// If it returns false the goroutine has been replaced, and must not touch r again.
+func (r *rounds) runRound(carryOver bool) bool {
+	r.watchdog.rounds.Add(1)
+	var carried *Task
+	for r.next < len(r.round) {
+		t, inRound := r.round[r.next], len(r.round) > 1
+		r.next++
+		t.queued.Store(false) // what arrives from now on needs another step
+		outcome := Outcome{Declined: true}
+		if !t.sched.isCautious() && !r.watchdog.guard(func() { outcome = t.tryStep(executor, inRound) }) {
+			if t.finish(outcome); outcome.Held != nil { // the successor knows nothing of this outcome
+				outcome.Held.Flush()
+			}
+			return false
 		}
-		switch {
-		case outcome.More && !outcome.Declined && role == Sole:
-			unfinished = t
-		case outcome.More || outcome.Declined:
-			t.Wake()
-			s.woke = true
+		if carryOver && !inRound && outcome.More && !outcome.Declined {
+			carried = t
+		} else if t.finish(outcome) || outcome.Woke {
+			r.woke = true
 		}
-		s.woke = s.woke || outcome.Woke
-		s.hold(outcome.Held)
+		if o := outcome.Held; o != nil && (len(r.held) == 0 || r.held[len(r.held)-1] != o) {
+			r.held = append(r.held, o)
+		}
 	}
-	clear(s.round)
-	s.round, s.next = s.round[:0], 0
-	return unfinished, s.flush()
-}
-
-// run takes a step of t, under the eye of the relief.
-func (s *standIn) run(t *Task, role Role) (_ Outcome, stillOnDuty bool) {
-	t.listed.Store(false) // what arrives from now on needs another step
-	if t.sched.isCautious() {
-		return Outcome{Declined: true}, true
+	clear(r.round)
+	if r.round, r.next = r.round[:0], 0; carried != nil && carried.enqueue() {
+		r.round = append(r.round, carried)
 	}
-	ticket := s.relief.enter()
-	outcome := t.tryStep(role)
-	if s.relief.leave(ticket) {
-		return outcome, true
-	}
-	// The successor knows nothing of this outcome, so it is dealt with here.
-	if outcome.Held != nil {
-		outcome.Held.Flush()
-	}
-	if outcome.More || outcome.Declined {
-		t.Wake()
-	}
-	return outcome, false
-}
-
-func (s *standIn) hold(o Outbox) {
-	if o != nil && (len(s.held) == 0 || s.held[len(s.held)-1] != o) {
-		s.held = append(s.held, o)
-	}
-}
-
-// flush sends what the round held back. A send waits if the socket's buffer is full.
-func (s *standIn) flush() (stillOnDuty bool) {
-	for len(s.held) > 0 {
-		last := len(s.held) - 1
-		outbox := s.held[last]
-		s.held[last], s.held = nil, s.held[:last]
-		ticket := s.relief.enter()
-		outbox.Flush()
-		if !s.relief.leave(ticket) {
+	for last := len(r.held) - 1; last >= 0; last-- {
+		outbox := r.held[last]
+		r.held[last], r.held = nil, r.held[:last]
+		if !r.watchdog.guard(outbox.Flush) { // a send waits if the socket's buffer is full
 			return false
 		}
 	}

@@ -1,20 +1,19 @@
 // Package sched decides who runs a queue pair's step, and when. Nothing else does.
 //
-// A queue pair is a [Task]. It has a goroutine of its own, and one step of it runs
-// at a time. Waking that goroutine also wakes a thread, which costs more than most
-// steps do, so three others may stand in for it:
+// A queue pair is a [Task], and one step of it runs at a time. It has a goroutine of its own. Waking
+// that also wakes a thread, which costs more than most steps do, so others may run a step instead:
 //
-//   - A socket's [Reader] runs the steps of the tasks that it has just read packets for.
-//   - A poster sends a short request that has no other ahead of it ([Task.Posted]).
-//   - The gatherer, one goroutine for the device, runs the steps of tasks that have
-//     little to send. It runs them in rounds, so that their packets can share a send.
+//   - An executor runs the steps of several tasks in a round, so that their packets can share a send.
+//     A socket's [Reader] is one, for the tasks that it has just read packets for. The device's worker
+//     is the other, for tasks with little to send while no reader polls (queue.go).
+//   - A poster, which is a goroutine of the application, sends a short request that has no other
+//     ahead of it ([Task.Posted]).
 //
-// A step may wait for the application's code. If it holds up a reader or the
-// gatherer, a new goroutine takes that one's place (relief.go). A poster's step
-// never waits for that code.
+// Bulk, and what is known to be slow, is left to the task's own goroutine (task.go). Any step but a
+// poster's may still wait for the application's code. If that holds up an executor, a new goroutine
+// takes its place (watchdog.go).
 //
-// The package knows nothing of the protocol. A [Role] tells a step what it may do,
-// and its [Outcome] tells the scheduler what to do next.
+// The package knows nothing of the protocol. A [Stepper] only says how much work it has.
 package sched
 
 import (
@@ -51,12 +50,13 @@ func (c *systemClock) AfterFunc(d time.Duration, f func()) Timer { return time.A
 
 // A Scheduler runs the tasks of one device. It is safe for concurrent use.
 type Scheduler struct {
-	clock    Clock
-	agenda   agenda
-	gatherer gatherer
-	tasks    atomic.Uint64 // how many were ever made, which numbers them
+	clock  Clock
+	timers timerHeap
+	queue  runQueue
+	worker rounds
+	tasks  atomic.Uint64 // how many were ever made, which numbers them
 
-	stuck         atomic.Int32 // goroutines that have been relieved, and are still in their step
+	stuck         atomic.Int32 // goroutines that have been replaced, and are still in their step
 	cautiousUntil atomic.Int64 // see cautionTime; 0 if that is over
 
 	// lastPoster is the number of the task that had the latest short post since the
@@ -69,17 +69,17 @@ const (
 	crowd  = math.MaxUint64
 )
 
-// New returns a scheduler. Its owner calls [Scheduler.Gather] on a goroutine.
+// New returns a scheduler. Its owner calls [Scheduler.Work] on a goroutine.
 func New(clock Clock) *Scheduler {
-	s := &Scheduler{clock: clock, agenda: agenda{clock: clock, timerAt: Never}}
-	s.gatherer.init(s)
+	s := &Scheduler{clock: clock, timers: timerHeap{clock: clock, timerAt: Never}}
+	s.queue.wake, s.worker.watchdog.sched = make(chan struct{}, 1), s
 	return s
 }
 
-// Close ends the gatherer and the timer. It is called after all tasks have ended.
+// Close ends the worker and the timer. It is called after all tasks have ended.
 func (s *Scheduler) Close() {
-	s.agenda.stop()
-	s.gatherer.close()
+	s.timers.stop()
+	s.queue.close()
 }
 
 // crowded notes a short post on t, and reports whether posts on other tasks are

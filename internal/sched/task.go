@@ -6,37 +6,44 @@ import (
 	"time"
 )
 
-// A Role is who runs a step, and so what the step may do.
-type Role uint8
-
 const (
-	// Own is the task's own goroutine. Its step may do anything.
-	Own Role = iota
-
-	// Sole is a reader or the gatherer with no other task to run. Its step must not
-	// begin what is known to be slow, such as waiting for a disk.
-	Sole
-
-	// InRound is a reader or the gatherer with several tasks to run. Its step must
-	// also leave bulk to the task's own goroutine, which can use another processor.
-	// It may hold short packets back for the end of the round.
-	InRound
-
-	// Poster is a goroutine of the application. Its step handles no packets that have arrived, and
-	// must neither call the application's code nor wait for it.
-	Poster
+	// shortBytes is the most that counts as short: a few packets, which are better off sharing a
+	// send than filling one.
+	shortBytes = 16 << 10
+	// bulkBytes is the most that a step takes in or sends while others wait for its goroutine. More
+	// is worth waking the task's own, which can run on another processor.
+	bulkBytes = 2 * shortBytes
+	// A deadline within soonTime is kept by a reader that polls, since no timer is so precise.
+	soonTime = 25 * time.Microsecond
 )
 
-// A Stepper is what a task runs.
+// A Stepper is what a task runs. A step calls the methods in this order, but may leave out any after
+// the first, or repeat that.
 type Stepper interface {
-	// Step does a bounded part of the work that is waiting.
-	Step(Role) Outcome
+	// Begin brings the stepper up to date.
+	Begin(now time.Duration)
+	// Arrived returns how many bytes Receive would take, and whether that is known to be slow.
+	Arrived() (bytes int, slow bool)
+	// Receive handles those packets and the deadlines that have passed. It reports whether it has
+	// woken a goroutine of the application.
+	Receive() (woke bool)
+	// Unsent returns how many bytes wait to be sent, or at least most.
+	Unsent(most int) int
+	// Send sends a bounded part of them.
+	Send(Mode) Outcome
+}
+
+// A Mode says how to send.
+type Mode struct {
+	NoWait  bool // neither call the application's code, nor wait for it
+	Share   bool // short packets may wait in an outbox for the end of the round
+	Precise bool // a deadline of some microseconds can be kept
 }
 
 // An Outcome is how a step went.
 type Outcome struct {
 	More     bool          // work is left for another step
-	Declined bool          // work is left that the role did not allow
+	Declined bool          // work is left that the step was not allowed to do
 	Deadline time.Duration // when a step is due even if nothing happens, or Never
 	Sent     bool          // packets left, so an answer is likely
 	Delayed  bool          // an ACK is waiting to travel with an application's answer, at either end
@@ -47,14 +54,13 @@ type Outcome struct {
 // An Outbox holds packets that wait to share a send.
 type Outbox interface{ Flush() }
 
-// A Post describes new requests to [Task.Posted].
-type Post uint8
+// A role is who runs a step.
+type role uint8
 
-// The kinds of post.
 const (
-	Lone  Post = iota // a few packets, with no other request ahead of them
-	Short             // a few packets
-	Bulk
+	own      role = iota // the task's goroutine, which may do anything
+	executor             // a reader or the worker, which begins nothing that is known to be slow
+	poster               // a goroutine of the application, which only sends and never waits
 )
 
 // A Task is one queue pair, as the scheduler sees it. It is safe for concurrent use.
@@ -62,32 +68,32 @@ type Task struct {
 	sched   *Scheduler
 	number  uint64
 	stepper Stepper
-	bell    chan struct{} // wakes the task's goroutine
+
+	wake    chan struct{} // for the task's goroutine
 	stopped chan struct{} // closed when that has ended
 
-	appointment appointment
+	timer  timerEntry
+	queued atomic.Bool            // an executor is about to run a step
+	soonAt atomic.Int64           // a deadline that is too near for the timer, or 0
+	isSoon bool                   // the run queue watches that; guarded by its lock
+	reader atomic.Pointer[Reader] // the latest that had packets for the task
 
-	listed     atomic.Bool            // a reader or the gatherer is about to run a step
-	reader     atomic.Pointer[Reader] // the latest that had packets for the task
-	soonSet    atomic.Bool            // that reader has an errand from WakeSoon
-	soonWanted atomic.Bool            // the task still wants that step
-
-	// baton is the step lock: it is full during a step or a Borrow, and guards what
-	// follows. It is a channel because a step may wait for the application, and
-	// testing/synctest stops the clock while anybody waits for a mutex.
-	baton chan struct{}
+	// lock is the step lock: it is full during a step and from Lock to Unlock, and guards what
+	// follows. It is a channel because a step may wait for the application, and testing/synctest
+	// stops the clock while anybody waits for a mutex.
+	lock  chan struct{}
 	ended bool
 }
 
-// NewTask returns a task that is borrowed, so that its maker can finish building the
-// stepper. The maker then calls [Task.Return], and [Task.Serve] on a goroutine.
+// NewTask returns a task that is locked, so that its maker can finish building the stepper. The maker
+// then calls [Task.Unlock], and [Task.Serve] on a goroutine.
 func (s *Scheduler) NewTask(stepper Stepper) *Task {
 	t := &Task{
 		sched: s, number: s.tasks.Add(1), stepper: stepper,
-		bell: make(chan struct{}, 1), stopped: make(chan struct{}), baton: make(chan struct{}, 1),
+		wake: make(chan struct{}, 1), stopped: make(chan struct{}), lock: make(chan struct{}, 1),
 	}
-	t.appointment.filedAt.Store(int64(Never))
-	t.Borrow()
+	t.timer.filedAt.Store(int64(Never))
+	t.Lock()
 	return t
 }
 
@@ -98,138 +104,136 @@ func (t *Task) Serve() {
 		if more {
 			runtime.Gosched() // a long transfer takes turns with everything else
 		} else {
-			<-t.bell
+			<-t.wake
 		}
 		more, alive = t.ownStep()
 	}
 }
 
-// ServeOnce is Serve for a simulation, which has no goroutines. It takes one step,
-// and is called when [Task.Woken] is true.
+// ServeOnce is Serve for a simulation, which has no goroutines. It takes one step, and is called when
+// [Task.Woken] is true.
 func (t *Task) ServeOnce() {
-	<-t.bell
+	<-t.wake
 	if more, _ := t.ownStep(); more {
-		t.Wake()
+		signal(t.wake)
 	}
 }
 
 // Woken reports whether the task's own goroutine has been asked for a step.
-func (t *Task) Woken() bool { return len(t.bell) > 0 }
+func (t *Task) Woken() bool { return len(t.wake) > 0 }
 
-// ownStep takes a step on the task's own goroutine, unless the task has ended.
 func (t *Task) ownStep() (more, alive bool) {
-	t.Borrow()
-	defer t.Return()
-	if t.ended {
-		return false, false
-	}
-	return t.step(Own).More, true
+	t.Lock()
+	defer t.Unlock()
+	return !t.ended && t.step(own, false).More, !t.ended
 }
 
-// tryStep takes a step in the place of the task's goroutine. It declines if another
-// step is under way, rather than wait for it.
-func (t *Task) tryStep(role Role) Outcome {
+// tryStep takes a step in the place of the task's goroutine. It declines if another step is under
+// way, rather than wait for it.
+func (t *Task) tryStep(role role, inRound bool) Outcome {
 	select {
-	case t.baton <- struct{}{}:
+	case t.lock <- struct{}{}:
 	default:
 		return Outcome{Declined: true}
 	}
-	defer t.Return()
+	defer t.Unlock()
 	if t.ended {
 		return Outcome{}
 	}
-	return t.step(role)
+	return t.step(role, inRound)
 }
 
-func (t *Task) step(role Role) Outcome {
-	outcome := t.stepper.Step(role)
-	t.sched.agenda.set(t, outcome.Deadline)
-	switch r := t.reader.Load(); {
-	case r == nil:
-	case outcome.Delayed:
-		r.poller.noteDelayedACK()
-	case outcome.Sent:
-		r.poller.noteSend()
+// step takes as much of a step as the role allows. With inRound set, other tasks wait for the goroutine.
+func (t *Task) step(role role, inRound bool) Outcome {
+	s, now, woke := t.sched, t.sched.clock.Now(), false
+	t.stepper.Begin(now)
+	if role != poster {
+		bytes, slow := t.stepper.Arrived()
+		if slow && role != own || inRound && bytes > bulkBytes {
+			return Outcome{Declined: true}
+		}
+		if woke = t.stepper.Receive(); bytes > 0 {
+			now = s.clock.Now() // the application's memory may have been slow
+			t.stepper.Begin(now)
+		}
+	}
+	if (inRound || role == poster) && t.stepper.Unsent(bulkBytes+1) > bulkBytes {
+		return Outcome{Declined: true, Woke: woke}
+	}
+	precise := s.queue.pollers.Load() > 0
+	outcome := t.stepper.Send(Mode{NoWait: role == poster, Share: inRound, Precise: precise})
+	outcome.Woke = outcome.Woke || woke
+	if precise && outcome.Deadline-now <= soonTime {
+		s.queue.addSoon(t, outcome.Deadline)
+	} else {
+		if t.soonAt.Load() != 0 {
+			t.soonAt.Store(0)
+		}
+		s.timers.set(t, outcome.Deadline)
+	}
+	if r := t.reader.Load(); r != nil {
+		r.poller.expect(outcome)
 	}
 	return outcome
 }
 
-// Wake has the task's own goroutine take a step. It never blocks.
-func (t *Task) Wake() {
-	select {
-	case t.bell <- struct{}{}:
-	default:
+// finish leaves what a step has not done to the task's goroutine, and reports whether there is any.
+func (t *Task) finish(outcome Outcome) bool {
+	if outcome.More || outcome.Declined {
+		signal(t.wake)
+	}
+	return outcome.More || outcome.Declined
+}
+
+// Wake asks for a step that will send about so many bytes. It never blocks. A short one is taken in a
+// round with those of other tasks, and any other by the task's own goroutine.
+func (t *Task) Wake(bytes int) {
+	if bytes > shortBytes {
+		signal(t.wake)
+	} else if t.enqueue() {
+		t.sched.queue.add(t)
 	}
 }
 
-// WakeForShort is Wake for a step that will send little. It is taken in a round with
-// those of other such tasks: by the reader if that is polling, or else by the gatherer.
-func (t *Task) WakeForShort() {
-	if !t.list() {
-		return
-	}
-	if r := t.reader.Load(); r == nil || !r.poller.addErrand(errand{task: t}) {
-		t.sched.gatherer.add(t)
-	}
-}
+// enqueue marks the task as due for an executor's step, and reports whether it was not yet.
+func (t *Task) enqueue() bool { return !t.queued.Load() && !t.queued.Swap(true) }
 
-// list marks the task as due for a stand-in's step, and reports whether it was not yet.
-func (t *Task) list() bool { return !t.listed.Load() && !t.listed.Swap(true) }
-
-// Posted sees to it that new requests are sent. It may send them itself.
-func (t *Task) Posted(post Post) {
+// Posted is Wake for new requests, which are alone if no other is ahead of them. The caller sends
+// those itself if they are short, unless other tasks are likely to have some to share the send.
+func (t *Task) Posted(bytes int, alone bool) {
 	switch {
-	case t.listed.Load(): // the step that is coming will see them
-	case post == Bulk:
-		t.Wake()
-	case t.sched.crowded(t), post == Short:
-		t.WakeForShort()
+	case t.queued.Load(): // the step that is coming will see them
+	case bytes > shortBytes || t.sched.crowded(t) || !alone:
+		t.Wake(bytes)
 	default:
-		if outcome := t.tryStep(Poster); outcome.More || outcome.Declined {
-			t.Wake()
-		}
+		t.finish(t.tryStep(poster, false))
 	}
 }
 
-// StepOrWake runs a whole step on the caller's goroutine, and leaves the rest to the task's. It is
-// for a caller that may wait, and that the application waits for in turn.
-func (t *Task) StepOrWake() {
-	if outcome := t.tryStep(Sole); outcome.More || outcome.Declined {
-		t.Wake()
-	}
-}
+// Run is Wake for a caller that may wait, and has nothing better to do than to take the step.
+func (t *Task) Run() { t.finish(t.tryStep(executor, false)) }
 
-// WakeSoon asks for a step within d, which is far less than a timer can keep to. Only
-// a reader that is polling can promise that, and WakeSoon reports whether one did.
-func (t *Task) WakeSoon(d time.Duration) bool {
-	r := t.reader.Load()
-	if r == nil {
-		return false
-	}
-	t.soonWanted.Store(true)
-	if t.soonSet.Swap(true) || r.poller.addErrand(errand{task: t, at: t.sched.clock.Now() + d}) {
-		return true
-	}
-	t.soonSet.Store(false)
-	return false
-}
+// Lock waits until no step is running, and keeps any from starting until Unlock. It is for calls that
+// must take effect before they return.
+func (t *Task) Lock() { t.lock <- struct{}{} }
 
-// CancelWakeSoon undoes WakeSoon.
-func (t *Task) CancelWakeSoon() { t.soonWanted.Store(false) }
+// Unlock undoes Lock.
+func (t *Task) Unlock() { <-t.lock }
 
-// Borrow waits until no step is running, and keeps any from starting until Return.
-// It is for calls that must take effect before they return.
-func (t *Task) Borrow() { t.baton <- struct{}{} }
-
-// Return ends a Borrow.
-func (t *Task) Return() { <-t.baton }
-
-// End lets no more steps run. The caller has borrowed the task.
+// End lets no more steps run. The caller has locked the task.
 func (t *Task) End() {
 	t.ended = true
-	t.sched.agenda.remove(t)
-	t.Wake()
+	t.sched.timers.remove(t)
+	signal(t.wake)
 }
 
 // Stopped returns a channel that is closed when Serve has returned.
 func (t *Task) Stopped() <-chan struct{} { return t.stopped }
+
+// signal leaves a token in ch, which has room for one.
+func signal(ch chan<- struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
+	}
+}

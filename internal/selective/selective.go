@@ -45,10 +45,9 @@ const (
 // Both count from the PSN that it expects next, which is the one after the ACK's.
 type Range struct{ First, End uint16 }
 
-// Put encodes r at the start of b.
-func (r Range) Put(b []byte) {
-	binary.BigEndian.PutUint16(b, r.First)
-	binary.BigEndian.PutUint16(b[2:], r.End)
+// Append appends the encoding of r to b.
+func (r Range) Append(b []byte) []byte {
+	return binary.BigEndian.AppendUint16(binary.BigEndian.AppendUint16(b, r.First), r.End)
 }
 
 // Valid reports whether payload is a list of ranges that ascend and do not overlap. None

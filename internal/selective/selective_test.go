@@ -6,10 +6,9 @@ import (
 	"testing"
 )
 
-func encode(ranges ...Range) []byte {
-	b := make([]byte, RangeLen*len(ranges))
-	for i, r := range ranges {
-		r.Put(b[RangeLen*i:])
+func encode(ranges ...Range) (b []byte) {
+	for _, r := range ranges {
+		b = r.Append(b)
 	}
 	return b
 }
