@@ -223,10 +223,10 @@ func TestAPeerThatRestartsWithExtensionsIsProbed(t *testing.T) {
 	})
 }
 
-func TestAConnectionAsksForItselfIfTheHandshakeNamesAnotherLife(t *testing.T) {
+func TestAConnectionAsksForItselfIfTheHandshakeNamesAnotherInstance(t *testing.T) {
 	runDials(t, 1, rocetest.Link{}, func(t *testing.T, s *dialScene) {
 		s.dialWithin(1, 4096)
-		s.wantHellos("the first life", 2)
+		s.wantHellos("the first instance", 2)
 		s.restartServer(transport.Config{})
 		a, b := rocetest.ConnectDevices(t, s.client, s.server, transport.ConnConfig{})
 		s.wantHellos("the handshake with the second", 0)

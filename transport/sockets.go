@@ -59,10 +59,11 @@ func (f *family) addSender(network link.Network, opts link.Options) (sender, err
 
 // chooseSourcePort makes a route start at the next port for dialling, if its destination is known to be forwarded.
 func (d *Device) chooseSourcePort(route *link.Envelope) {
-	f := d.sockets.forFamily(route.Src.Addr())
+	f, remote := d.sockets.forFamily(route.Src.Addr()), d.eng.Peers.Open(*route)
+	defer remote.Release()
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.closed || !d.eng.Peers.IsForwarded(*route) {
+	if f.closed || !remote.Said().Forwarded {
 		return
 	}
 	next := len(f.ports) + f.dials%maxDiallingPorts

@@ -49,7 +49,7 @@ func TestForgeriesEndNothing(t *testing.T) {
 		return
 	}
 	var (
-		dev    *transport.Device      // a new one for each forgery, since a stall makes a path patient
+		dev    *transport.Device      // a new one for each forgery, since a stall lengthens a path's time-outs
 		latest atomic.Pointer[[]byte] // of its requests
 	)
 	cfg := transport.Config{Queues: 1, Tap: func(d packet.Datagram) {
@@ -106,7 +106,7 @@ func TestForgeriesEndNothing(t *testing.T) {
 		"a guessed token": func([]byte) {
 			forgeICMP(raw, portUnreachable, dev.Addr(), peer, hello.AppendPacket(nil, &hello.Message{Token: 1}))
 		},
-		"another life": func([]byte) {
+		"another instance": func([]byte) {
 			for _, answer := range []bool{true, false} {
 				b := link.Batch{Buf: hello.AppendPacket(nil, &hello.Message{Answer: answer, Token: 1, Instance: 2, Src: peer, Dst: dev.Addr()})}
 				b.Src, b.Dst = stranger.LocalAddr().(*net.UDPAddr).AddrPort(), dev.Addr()

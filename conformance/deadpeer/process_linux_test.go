@@ -24,7 +24,7 @@ import (
 )
 
 // Silence alone ends a connection after 7.5 s. These tests tell the causes apart by their errors.
-const patience = 30 * time.Second
+const timeout = 30 * time.Second
 
 const serverVar = "ROCE_DEADPEER_SERVER"
 
@@ -100,7 +100,7 @@ func open(t *testing.T, cfg transport.Config) (*transport.Device, context.Contex
 	cfg.Addr = "127.0.0.1:0"
 	dev := must(transport.Open(cfg))
 	t.Cleanup(func() { _ = dev.Close() })
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	t.Cleanup(cancel)
 	return dev, ctx
 }
@@ -158,7 +158,7 @@ func TestABusyStreamNotices(t *testing.T) {
 	t.Logf("noticed after %v", time.Since(start))
 }
 
-// With Portable the client sees no ICMP, as behind a firewall, so only the new life can tell it.
+// With Portable the client sees no ICMP, as behind a firewall, so only the new instance can tell it.
 var withAndWithoutICMP = map[string]transport.Config{"with ICMP": {}, "without": {Portable: true}}
 
 func TestAPostAfterARestart(t *testing.T) {

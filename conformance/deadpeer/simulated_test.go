@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -44,13 +45,13 @@ func (r restartable) restart(t *testing.T, downFor time.Duration) {
 	r.open(t)
 }
 
-func withServer(t *testing.T, cfg transport.Config, f func(t *testing.T, server restartable, dial func() *transport.Conn)) {
+func withServer(t *testing.T, cfg transport.Config, f func(t *testing.T, server restartable, dial func(transport.ConnConfig) *transport.Conn)) {
 	synctest.Test(t, func(t *testing.T) {
 		n := rocetest.NewNetwork(t, rocetest.Config{Link: rocetest.Link{Delay: time.Millisecond}})
 		server, client := restartable{n.NewHost(), cfg}, n.NewHost().Open(cfg)
 		server.open(t)
-		f(t, server, func() *transport.Conn {
-			conn, err := client.Dial(t.Context(), server.Addr().String()+":1")
+		f(t, server, func(cfg transport.ConnConfig) *transport.Conn {
+			conn, err := client.DialWith(t.Context(), server.Addr().String()+":1", cfg)
 			if err != nil {
 				t.Fatal(err)
 			}
@@ -63,10 +64,10 @@ var keyed = transport.Config{Key: bytes.Repeat([]byte{1}, 32)}
 
 func TestARestartInTheMiddleOfAnEncryptedHandshake(t *testing.T) {
 	for at := time.Millisecond / 2; at < 9*time.Millisecond; at += time.Millisecond {
-		withServer(t, keyed, func(t *testing.T, server restartable, dial func() *transport.Conn) {
+		withServer(t, keyed, func(t *testing.T, server restartable, dial func(transport.ConnConfig) *transport.Conn) {
 			start := time.Now()
 			time.AfterFunc(at, func() { server.restart(t, 7*time.Millisecond) })
-			if dial(); time.Since(start) > time.Second {
+			if dial(transport.ConnConfig{}); time.Since(start) > time.Second {
 				t.Errorf("with a restart after %v the dial takes %v", at, time.Since(start))
 			}
 			time.Sleep(time.Second) // until the server is back
@@ -78,9 +79,9 @@ func TestEachOfSeveralQuickRestartsIsNoticed(t *testing.T) {
 	for name, cfg := range map[string]transport.Config{"plain": {}, "encrypted": keyed} {
 		for busy, within := range map[bool]time.Duration{true: 300 * time.Millisecond, false: 1200 * time.Millisecond} {
 			t.Run(fmt.Sprint(name, " busy ", busy), func(t *testing.T) {
-				withServer(t, cfg, func(t *testing.T, server restartable, dial func() *transport.Conn) {
+				withServer(t, cfg, func(t *testing.T, server restartable, dial func(transport.ConnConfig) *transport.Conn) {
 					for nth := range 4 {
-						conn := dial()
+						conn := dial(transport.ConnConfig{})
 						server.restart(t, 7*time.Millisecond)
 						start := time.Now()
 						if busy {
@@ -95,6 +96,44 @@ func TestEachOfSeveralQuickRestartsIsNoticed(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestARestartThatOneConnectionNoticesEndsAll(t *testing.T) {
+	withServer(t, transport.Config{}, func(t *testing.T, server restartable, dial func(transport.ConnConfig) *transport.Conn) {
+		unwatched := transport.ConnConfig{PeerTimeout: new(time.Duration)}
+		busy, idle := dial(unwatched), dial(unwatched)
+		server.restart(t, 0)
+		later := dial(unwatched)
+		_ = busy.Send(t.Context(), nil) // its error is the connection's
+		time.Sleep(time.Millisecond)
+		if busy.Err() == nil || idle.Err() == nil || later.Send(t.Context(), nil) != nil {
+			t.Errorf("the old connections have %v and %v, and the new one %v", busy.Err(), idle.Err(), later.Err())
+		}
+	})
+}
+
+func TestEachConnectionToASilentPeerKeepsItsOwnTimeout(t *testing.T) {
+	withServer(t, transport.Config{}, func(t *testing.T, server restartable, dial func(transport.ConnConfig) *transport.Conn) {
+		timeouts := []time.Duration{time.Second, 15 * time.Second, 5 * time.Minute}
+		var conns []*transport.Conn
+		for range 20 {
+			for _, timeout := range timeouts {
+				conns = append(conns, dial(transport.ConnConfig{PeerTimeout: &timeout}))
+			}
+		}
+		time.Sleep(2 * time.Minute)
+		server.Crash()
+		var ends sync.WaitGroup
+		for i, conn := range conns {
+			start, timeout := time.Now(), timeouts[i%len(timeouts)]
+			ends.Go(func() {
+				if <-conn.Done(); time.Since(start) < timeout/2 || time.Since(start) > timeout {
+					t.Errorf("with a time-out of %v a connection ends after %v", timeout, time.Since(start))
+				}
+			})
+		}
+		ends.Wait()
+	})
 }
 
 func TestAFailureClearsWhatWasKnownOfThePathMTU(t *testing.T) {

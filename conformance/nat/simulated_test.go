@@ -93,9 +93,9 @@ func TestEachKindOfNAT(t *testing.T) { withAndWithoutKey(t, testEachKindOfNAT) }
 
 func testEachKindOfNAT(t *testing.T, device transport.Config) {
 	device.Queues = 4
-	patience := 10 * time.Millisecond
+	limit := 10 * time.Millisecond
 	if device.Key != nil {
-		patience += 6 * time.Millisecond // three round trips
+		limit += 6 * time.Millisecond // three round trips
 	}
 	for name, c := range map[string]struct {
 		masquerade, forward bool
@@ -129,7 +129,7 @@ func testEachKindOfNAT(t *testing.T, device transport.Config) {
 				for range 3 {
 					start := time.Now()
 					conn, _, seenAs, err := greet(t.Context(), s.client, c.dial)
-					if err != nil || seenAs.Addr() != seen || loss == 0 && time.Since(start) > patience {
+					if err != nil || seenAs.Addr() != seen || loss == 0 && time.Since(start) > limit {
 						t.Fatalf("%s: the client is seen as %v after %v: %v", name, seenAs, time.Since(start), err)
 					}
 					must(0, echo(conn, 1<<20))

@@ -110,7 +110,7 @@ func TestMangledPacketsAreCountedAndChangeNothing(t *testing.T) {
 				}
 			}
 			s.expectUntouched()
-			// A knock from a new address is a new client's, so it is answered instead.
+			// A retry request from a new address is a new client's, so it is answered instead.
 			if counted, sent := drops(s.server)+drops(s.client)-before, rounds*len(s.outside); counted < sent-rounds || name == "replayed" && counted != sent {
 				t.Errorf("%s: %d of %d packets are counted", name, counted, sent)
 			}

@@ -95,7 +95,7 @@ func (in *Ingress) sort(b *link.Batch) (taken bool) {
 		at := i * b.Size()
 		switch {
 		case intact && (ident == packet.Ident{} || link.DestQP(datagram) > packet.ManagementQPN):
-		case in.takeOpening(b, datagram):
+		case in.takeTranslatedFirst(b, datagram):
 			intact = false
 		case intact:
 		case in.isIntactAs(b.Envelope, !b.Translated, datagram):
@@ -148,7 +148,7 @@ func (e *Engine) countReceived(b *link.Batch) {
 // it all the same.
 func (in *Ingress) reject(b *link.Batch, datagram []byte, ident packet.Ident) (use bool) {
 	e := in.engine
-	if e.takeSealed(b.Src, datagram) {
+	if e.takeEncrypted(b.Src, datagram) {
 		return false
 	}
 	d := packet.Drop{Reason: packet.DropBadICRC, Peer: b.Src, QPN: link.DestQP(datagram)}

@@ -98,9 +98,9 @@ func (e *Engine) takeInTheClear(back link.Envelope, msg mad.Message) bool {
 	return false
 }
 
-// takeSealed counts a datagram if it is from a device that encrypts, as this one does not, and
+// takeEncrypted counts a datagram if it is from a device that encrypts, as this one does not, and
 // reports whether it was.
-func (e *Engine) takeSealed(from netip.AddrPort, datagram []byte) bool {
+func (e *Engine) takeEncrypted(from netip.AddrPort, datagram []byte) bool {
 	header, isSealed := seal.ParseHeader(datagram)
 	if !isSealed {
 		return false

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -33,7 +34,7 @@ func (s *Slot) Join(addr, local netip.Addr) error {
 		g.local = local
 	}
 	g.members = append(slices.Clone(g.members), s)
-	e.setGroup(addr, g)
+	e.groups.put(addr.WithZone(""), &g)
 	return nil
 }
 
@@ -42,43 +43,28 @@ func (s *Slot) Leave(addr netip.Addr) error {
 	e := s.Engine
 	e.groupsMu.Lock()
 	defer e.groupsMu.Unlock()
-	g := e.group(addr)
-	i := slices.Index(g.members, s)
-	if i < 0 {
+	switch g := e.group(addr); {
+	case !slices.Contains(g.members, s):
 		return fmt.Errorf("not attached to %v", addr)
-	}
-	g.members = slices.Delete(slices.Clone(g.members), i, i+1)
-	e.setGroup(addr, g)
-	if len(g.members) > 0 {
+	case len(g.members) == 1:
+		e.groups.remove(addr.WithZone(""))
+		return e.Sockets.Socket(netip.AddrPortFrom(g.local, 0)).Leave(addr, g.local)
+	default:
+		g.members = slices.DeleteFunc(slices.Clone(g.members), func(other *Slot) bool { return other == s })
+		e.groups.put(addr.WithZone(""), &g)
 		return nil
 	}
-	return e.Sockets.Socket(netip.AddrPortFrom(g.local, 0)).Leave(addr, g.local)
 }
 
 // LeaveAll takes s out of every group.
 func (s *Slot) LeaveAll() {
-	var joined []netip.Addr
 	for addr, g := range s.Engine.groups.all() {
 		if slices.Contains(g.members, s) {
-			joined = append(joined, addr)
+			_ = s.Leave(addr) // s is out even if the socket objects
 		}
-	}
-	for _, addr := range joined {
-		_ = s.Leave(addr) // s is out even if the socket objects
 	}
 }
 
 func (e *Engine) group(addr netip.Addr) group {
-	if g := e.groups.get(addr.WithZone("")); g != nil {
-		return *g
-	}
-	return group{}
-}
-
-func (e *Engine) setGroup(addr netip.Addr, g group) {
-	if len(g.members) == 0 {
-		e.groups.remove(addr.WithZone(""))
-	} else {
-		e.groups.put(addr.WithZone(""), &g)
-	}
+	return *cmp.Or(e.groups.get(addr.WithZone("")), &group{})
 }

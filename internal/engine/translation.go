@@ -24,14 +24,10 @@ func claimIn(datagram []byte, arrived link.Envelope) (c claim, differs bool) {
 	if link.DestQP(datagram) > packet.ManagementQPN || Decode(&p, datagram) != "" {
 		return c, false
 	}
-	if hello.Is(&p) {
+	if msg, _ := mad.Parse(p.Payload); hello.Is(&p) {
 		m, err := hello.Parse(p.Payload)
 		c, differs = claim{m.Src, m.Dst, true}, err == nil
-	} else if msg, _ := mad.Parse(p.Payload); msg != nil {
-		req, isRequest := msg.(*mad.REQ)
-		if !isRequest {
-			return c, false
-		}
+	} else if req, isRequest := msg.(*mad.REQ); isRequest {
 		c, differs = claim{endOf(req.LocalGID, req.LocalLID), endOf(req.RemoteGID, req.RemoteLID), cm.IsMarked(req.GUID)}, true
 	}
 	same := func(a, b netip.AddrPort) bool { // a standard peer sends from any port
@@ -44,9 +40,9 @@ func endOf(gid netip.Addr, lid uint16) netip.AddrPort {
 	return netip.AddrPortFrom(gid.Unmap(), link.PortInLID(lid))
 }
 
-// takeOpening hands on a hello or a request whose sender does not know yet that its path is
+// takeTranslatedFirst hands on a hello or a request whose sender does not know yet that its path is
 // translated, and reports whether it was one.
-func (in *Ingress) takeOpening(b *link.Batch, datagram []byte) bool {
+func (in *Ingress) takeTranslatedFirst(b *link.Batch, datagram []byte) bool {
 	e := in.engine
 	c, differs := claimIn(datagram, b.Envelope)
 	if !differs || !c.isOurs || !e.Extensions || b.Dst.Addr().IsMulticast() {
@@ -67,13 +63,8 @@ func (in *Ingress) takeOpening(b *link.Batch, datagram []byte) bool {
 // guessForm decides in which form to check a batch first. A translated packet could pass for a
 // standard one, of which IPv4 lets us check only 15 bits, but hardly the other way round.
 func (in *Ingress) guessForm(b *link.Batch) {
-	switch {
-	case b.Src == in.lastSender:
-		b.Translated = in.lastTranslated
-	case in.engine.seesNAT.Load():
-		b.Translated = in.isIntactAs(b.Envelope, true, b.Buf[:b.Size()])
-	default:
-		b.Translated = false
+	if b.Translated = in.lastTranslated; b.Src != in.lastSender {
+		b.Translated = in.engine.seesNAT.Load() && in.isIntactAs(b.Envelope, true, b.Buf[:b.Size()])
 	}
 	in.useForm(b)
 }

@@ -92,7 +92,7 @@ type Message struct {
 
 	// Roll lists the connections that a question asks about. In an answer it lists those that still
 	// exist.
-	Roll Roll
+	Roll []Name
 }
 
 // ProbeLen returns the length of a hello whose packet is as long as the longest at a path MTU.
@@ -112,24 +112,23 @@ func (m *Message) MTU() int {
 
 // String describes m in one line.
 func (m *Message) String() string {
-	var b strings.Builder
 	kind := "question"
 	if m.Answer {
 		kind = "answer"
 	}
-	fmt.Fprintf(&b, "%s token=%#016x life=%#016x room=%d from=%v to=%v", kind, m.Token, uint64(m.Instance), m.Room, m.Src, m.Dst)
+	s := fmt.Sprintf("%s token=%#016x life=%#016x room=%d from=%v to=%v", kind, m.Token, uint64(m.Instance), m.Room, m.Src, m.Dst)
 	if m.SelectiveRepeat != (Versions{}) {
-		fmt.Fprintf(&b, " selective-repeat=%v", m.SelectiveRepeat)
+		s += fmt.Sprintf(" selective-repeat=%v", m.SelectiveRepeat)
 	}
 	if m.RollCall != (Versions{}) {
-		fmt.Fprintf(&b, " roll-call=%v", m.RollCall)
+		s += fmt.Sprintf(" roll-call=%v", m.RollCall)
 	}
-	if m.Roll != "" {
-		fmt.Fprintf(&b, " connections=%d", m.Roll.Len())
+	if len(m.Roll) > 0 {
+		s += fmt.Sprintf(" connections=%d", len(m.Roll))
 	} else if mtu := m.MTU(); mtu != 0 {
-		fmt.Fprintf(&b, " probe-mtu=%d", mtu)
+		s += fmt.Sprintf(" probe-mtu=%d", mtu)
 	}
-	return b.String()
+	return s
 }
 
 // Describe returns one line for the payload of a packet for which [Is] holds.
@@ -166,7 +165,7 @@ func (m *Message) payload() []byte {
 	b = binary.BigEndian.AppendUint32(b, m.Room)
 	b = appendAddr(appendAddr(b, m.Src), m.Dst)
 	b = m.RollCall.appendEntry(m.SelectiveRepeat.appendEntry(b, selectiveRepeat), rollCall)
-	b = m.Roll.appendEntries(b)
+	b = appendRoll(b, m.Roll)
 	return append(b, make([]byte, max(length-len(b), 0))...)
 }
 
@@ -217,7 +216,6 @@ func Parse(b []byte) (Message, error) {
 // parseList parses the list of extensions. So that later versions can add to it, it skips unknown
 // entries, and any extra bytes at the end of an entry of versions.
 func (m *Message) parseList(list []byte) (ok bool) {
-	var roll []byte
 	for ok = true; ok && len(list) > 0 && list[0] != endOfList; {
 		if len(list) < entryHeaderLen || len(list) < entryHeaderLen+int(list[1]) {
 			return false
@@ -230,10 +228,11 @@ func (m *Message) parseList(list []byte) (ok bool) {
 		case rollCall:
 			m.RollCall, ok = parseVersions(value)
 		case names:
-			roll, ok = append(roll, value...), len(value)%nameLen == 0
+			for ok = len(value)%nameLen == 0; ok && len(value) > 0; value = value[nameLen:] {
+				m.Roll = append(m.Roll, parseName(value))
+			}
 		}
 	}
-	m.Roll = Roll(roll)
 	return ok
 }
 

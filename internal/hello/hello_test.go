@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -34,7 +35,7 @@ func TestWireFormat(t *testing.T) {
 	if err := p.DecodeFromBytes(datagram, nil); err != nil || !Is(&p) {
 		t.Fatalf("%v is no hello: %v", &p, err)
 	}
-	if got, err := Parse(p.Payload); got != sample || err != nil {
+	if got, err := Parse(p.Payload); !reflect.DeepEqual(got, sample) || err != nil {
 		t.Errorf("parsed %v, %v", &got, err)
 	}
 }
@@ -60,7 +61,7 @@ func TestParse(t *testing.T) {
 		"an entry that ends it":    {with(68, 9, 58), nil},
 		"padding that is not zero": {with(69, 1, 200), nil},
 	} {
-		if got, err := Parse(c.payload); !errors.Is(err, c.want) || err == nil && got != sample {
+		if got, err := Parse(c.payload); !errors.Is(err, c.want) || err == nil && !reflect.DeepEqual(got, sample) {
 			t.Errorf("%s: got %v, %v; want error %v", name, &got, err, c.want)
 		}
 	}
@@ -81,7 +82,7 @@ func TestAProbeIsAsLongAsAnyPacketAtItsMTU(t *testing.T) {
 
 func TestWireFormatOfARollCall(t *testing.T) {
 	m := sample
-	m.RollCall, m.Roll = Versions{Lowest: 1, Highest: 1}, RollOf([]Name{{0x010203, 0x040506}, {0xffffff, 1}})
+	m.RollCall, m.Roll = Versions{Lowest: 1, Highest: 1}, []Name{{0x010203, 0x040506}, {0xffffff, 1}}
 	want := "01020102" + "02020101" + "030c" + "010203040506" + "ffffff000001" + "00"
 	if got := hex.EncodeToString(m.payload()[fixedLen:]); !strings.HasPrefix(got, want) {
 		t.Errorf("got  %s\nwant %s", got, want)
@@ -92,9 +93,9 @@ func TestARollOfAnyLengthFitsItsHello(t *testing.T) {
 	var names []Name
 	for n := range MostNames(4096) + 1 {
 		m := sample
-		m.RollCall, m.Roll, m.Len = Versions{Lowest: 1, Highest: 1}, RollOf(names), LenFor(n)
+		m.RollCall, m.Roll, m.Len = Versions{Lowest: 1, Highest: 1}, names, LenFor(n)
 		got, err := Parse(m.payload())
-		if err != nil || got != m || !slices.Equal(slices.Collect(got.Roll.All()), names) || MostNames(m.Len) < n || m.Len > 4096 {
+		if err != nil || !reflect.DeepEqual(got, m) || MostNames(m.Len) < n || m.Len > 4096 {
 			t.Fatalf("%d names in %d bytes came back as %v, %v", n, m.Len, &got, err)
 		}
 		names = append(names, Name{packet.QPN(n) << 13, packet.QPN(n)})
@@ -102,7 +103,7 @@ func TestARollOfAnyLengthFitsItsHello(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	f.Add((&Message{Roll: RollOf(make([]Name, 50))}).payload())
+	f.Add((&Message{Roll: make([]Name, 50)}).payload())
 	f.Add(sample.payload())
 	f.Add((&Message{Len: ProbeLen(256)}).payload())
 	f.Fuzz(func(t *testing.T, b []byte) {
@@ -114,7 +115,7 @@ func FuzzParse(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if again, err := Parse(m.payload()); again != m || err != nil {
+		if again, err := Parse(m.payload()); !reflect.DeepEqual(again, m) || err != nil {
 			t.Fatalf("%v came back as %v, %v", &m, &again, err)
 		}
 	})

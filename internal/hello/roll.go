@@ -2,7 +2,7 @@ package hello
 
 import (
 	"encoding/binary"
-	"iter"
+	"slices"
 
 	"github.com/goroce/roce/packet"
 )
@@ -18,32 +18,6 @@ const (
 // question and its answer name the connection as the asker sees it.
 type Name struct{ Asker, Asked packet.QPN }
 
-// A Roll is a list of names in their wire form.
-type Roll string
-
-// RollOf returns the roll that has these names.
-func RollOf(names []Name) Roll {
-	b := make([]byte, 0, len(names)*nameLen)
-	for _, n := range names {
-		b = binary.BigEndian.AppendUint32(b, uint32(n.Asker)<<8|uint32(n.Asked)>>16)
-		b = binary.BigEndian.AppendUint16(b, uint16(n.Asked))
-	}
-	return Roll(b)
-}
-
-// Len returns the number of names.
-func (r Roll) Len() int { return len(r) / nameLen }
-
-// All yields the names.
-func (r Roll) All() iter.Seq[Name] {
-	qpn := func(b Roll) packet.QPN { return packet.QPN(b[0])<<16 | packet.QPN(b[1])<<8 | packet.QPN(b[2]) }
-	return func(yield func(Name) bool) {
-		for rest := r; len(rest) > 0 && yield(Name{Asker: qpn(rest), Asked: qpn(rest[nameLen/2:])}); {
-			rest = rest[nameLen:]
-		}
-	}
-}
-
 // MostNames returns how many names fit in a hello of at most n bytes, whatever else it says.
 func MostNames(n int) int {
 	const fullEntry = entryHeaderLen + namesPerEntry*nameLen
@@ -57,10 +31,17 @@ func LenFor(names int) int {
 	return max(MinLen, (fixedLen+offersLen+entries*entryHeaderLen+names*nameLen+3)&^3)
 }
 
-func (r Roll) appendEntries(b []byte) []byte {
-	for len(r) > 0 {
-		n := min(len(r), namesPerEntry*nameLen)
-		b, r = append(append(b, names, byte(n)), r[:n]...), r[n:]
+func appendRoll(b []byte, roll []Name) []byte {
+	for some := range slices.Chunk(roll, namesPerEntry) {
+		b = append(b, names, byte(len(some)*nameLen))
+		for _, n := range some {
+			b = binary.BigEndian.AppendUint32(b, uint32(n.Asker)<<8|uint32(n.Asked)>>16)
+			b = binary.BigEndian.AppendUint16(b, uint16(n.Asked))
+		}
 	}
 	return b
+}
+
+func parseName(b []byte) Name {
+	return Name{packet.QPN(binary.BigEndian.Uint32(b) >> 8), packet.QPN(binary.BigEndian.Uint32(b[2:]) & (1<<24 - 1))}
 }

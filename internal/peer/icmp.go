@@ -103,7 +103,7 @@ func (m *Member) takeUndelivered(psn packet.PSN) {
 		go func() {
 			defer m.checking.Store(false)
 			if m.qp.Awaits(psn) {
-				m.abortUnlocked(link.ErrPeerGone)
+				m.abortNow(link.ErrPeerGone)
 			}
 		}()
 	}

@@ -91,22 +91,24 @@ func (m *Member) KeepAlive(timeout time.Duration) {
 		m.interval = min(m.interval, longestIntervalBehindNAT)
 	}
 	if info := m.info.Load(); m.isNamed() && (info == nil || info.RollCall) {
-		if m.onRoll, p.aliveAt = p.roll.PushBack(m), p.now(); p.roll.Len() == 1 {
-			p.unanswered = 0
-		}
+		m.onRoll, p.aliveAt = p.roll.PushBack(m), p.now()
 		p.planCall(m.interval)
 	}
 	m.noteProof()
 }
 
 func (m *Member) endKeepalive() {
+	p := m.peer
 	if m.timer != nil {
 		m.timer.Stop()
 	}
 	if m.onRoll != nil {
-		m.peer.roll.Remove(m.onRoll)
+		if p.roll.Remove(m.onRoll); p.roll.Len() == 0 {
+			p.caller.Stop()
+			p.callAt, p.unanswered = 0, 0
+		}
 	}
-	delete(m.peer.suspects, m.suspectedIn)
+	delete(p.suspects, m.suspectedIn)
 }
 
 // noteProof starts the wait for the next ping, since the peer has shown that it has the connection.
@@ -221,9 +223,6 @@ func (m *Member) Suspect() {
 	defer p.unlock()
 	switch now := p.now(); {
 	case m.Route.Translated:
-		if p.suspects == nil {
-			p.suspects = make(map[serial]*Member)
-		}
 		if p.suspects[m.suspectedIn] == nil { // otherwise the answer may just be slow
 			m.suspectedIn = p.ask()
 			p.suspects[m.suspectedIn] = m
@@ -236,7 +235,7 @@ func (m *Member) Suspect() {
 }
 
 // noteAlive takes an answer, and the names that it repeats.
-func (p *Peer) noteAlive(arrived *link.Envelope, a *answer, roll hello.Roll) {
+func (p *Peer) noteAlive(arrived *link.Envelope, a *answer, roll []hello.Name) {
 	p.unanswered, p.aliveAt, p.filtered = 0, p.now(), false
 	guid := a.guid()
 	if p.soleGUID != guid {
@@ -250,11 +249,11 @@ func (p *Peer) noteAlive(arrived *link.Envelope, a *answer, roll hello.Roll) {
 		}
 	}
 	if m := p.suspects[a.to]; m != nil && m.Route.Hears(arrived) {
-		if delete(p.suspects, a.to); a.RollCall && roll.Len() == 0 {
+		if delete(p.suspects, a.to); a.RollCall && len(roll) == 0 {
 			m.abort(errRemapped)
 		}
 	}
-	for name := range roll.All() {
+	for _, name := range roll {
 		if m := p.members[name]; m != nil && m.onRoll != nil && m.GUID == guid && m.Route.Hears(arrived) {
 			m.noteProof()
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/goroce/roce/internal/hello"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 )
@@ -72,6 +73,7 @@ type Member struct {
 	since    serial // the first question that left after the queue pair had joined
 	info     atomic.Pointer[Info]
 	unheard  atomic.Bool // it has sent requests, and had no packet ever
+	aborted  atomic.Bool
 	checking atomic.Bool // an ICMP error
 
 	// The step keeps these.
@@ -82,7 +84,7 @@ type Member struct {
 	question serial // the first whose answer it may believe, or 0 until it has asked
 
 	// These are changed under the peer's lock.
-	left, aborted bool
+	left bool
 	keepalive
 	encryption
 }
@@ -107,12 +109,15 @@ func (t *Table) Join(qp QP, flow *path.Flow, terms Terms) *Member {
 	defer p.mu.Unlock()
 	if p.members == nil {
 		p.members, p.byRemote = make(map[hello.Name]*Member), make(map[packet.QPN]*Member)
+		p.suspects = make(map[serial]*Member)
 	}
 	p.members[m.Name], p.byRemote[m.Name.Asked], m.since = m, m, p.asked+1
 	if m.isNamed() && m.GUID != p.soleGUID {
 		p.soleGUID = 0
 	}
-	m.beginEncryption()
+	if m.knownAt, m.session = p.now(), seal.Of(&m.Route); m.session != nil {
+		m.session.Users.Add(1)
+	}
 	return m
 }
 
@@ -145,24 +150,21 @@ func (m *Member) Leave(unanswered error) {
 	m.left, m.settled = true, true
 	m.endKeepalive()
 	m.endEncryption()
-	isNews := unanswered != nil && !m.aborted
-	if p.mu.Unlock(); isNews {
+	if p.mu.Unlock(); unanswered != nil && !m.aborted.Load() {
 		p.noteSilence(m, unanswered)
 	}
 }
 
-// abort fails the queue pair without waiting for that. The caller holds the peer's lock.
+// abort fails the queue pair without waiting for that.
 func (m *Member) abort(why error) {
-	if !m.aborted {
-		m.aborted = true
+	if !m.aborted.Swap(true) {
 		go m.qp.Abort(m, why)
 	}
 }
 
-func (m *Member) abortUnlocked(why error) {
-	m.peer.mu.Lock()
-	defer m.peer.mu.Unlock()
-	m.abort(why)
+func (m *Member) abortNow(why error) {
+	m.aborted.Store(true)
+	m.qp.Abort(m, why)
 }
 
 // Hears reports whether a batch has come from the peer, and takes note of it if so.
@@ -203,19 +205,18 @@ func (m *Member) Learn() (selective bool) {
 	if m == nil {
 		return false
 	}
-	if !m.settled && m.info.Load() == nil {
-		a := m.peer.answer.Load()
-		if a == nil || m.isNamed() && a.guid() != m.GUID || !m.isNamed() && (m.question == 0 || a.to < m.question) {
-			return false
-		}
-		m.info.Store(&a.Info)
-	}
-	info := cmp.Or(m.info.Load(), &standard)
 	if !m.settled {
-		m.settled = true
-		m.flow.SetPeer(info.Room, info.SelectiveRepeat)
+		a := m.peer.answer.Load()
+		if a != nil && (m.isNamed() && a.guid() == m.GUID || !m.isNamed() && m.question != 0 && a.to >= m.question) {
+			m.info.CompareAndSwap(nil, &a.Info)
+		}
+		if info := m.info.Load(); info != nil {
+			m.settled = true
+			m.flow.SetPeer(info.Room, info.SelectiveRepeat)
+		}
 	}
-	return info.SelectiveRepeat
+	info := m.info.Load()
+	return info != nil && info.SelectiveRepeat
 }
 
 // Negotiate asks who the peer is, if the time has come. It follows a step's packets, so that it holds up none.

@@ -96,7 +96,7 @@ func (p *Peer) knownMTU(most int) int {
 }
 
 // forgetMTU follows whatever contradicts what is known, so that the next handshake probes again.
-func (p *Peer) forgetMTU() { p.pathMTU = pathMTU{search: p.search} }
+func (p *Peer) forgetMTU() { p.pathMTU = pathMTU{arrived: p.arrived, search: p.search} }
 
 // An Offer is the path MTU for a handshake to ask for.
 type Offer struct {
@@ -132,10 +132,8 @@ func (p *Peer) NoteStandard() {
 
 // ProbeCame reports whether a probe for a path MTU, or a longer one, has lately come from where a route leads.
 func (t *Table) ProbeCame(route link.Envelope, mtu int) bool {
-	p := t.find(route)
-	if p == nil {
-		return false
-	}
+	p := t.Open(route)
+	defer p.Release()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.arrived.at(p.now()) >= mtu
@@ -159,7 +157,7 @@ func (p *Peer) FindMTU(ctx context.Context, stop <-chan struct{}, route link.Env
 			stopped = false
 		case <-ctx.Done():
 		case <-stop:
-		case <-p.table.closed:
+		case <-p.table.closed.Done():
 		}
 		p.mu.Lock()
 		if s.waiters--; s.waiters == 0 && p.search == s {

@@ -8,6 +8,7 @@
 package peer
 
 import (
+	"context"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -56,25 +57,27 @@ type Table struct {
 	cfg      Config
 	instance hello.Instance
 	sending  sync.WaitGroup // hellos
-	closed   chan struct{}
+	closed   context.Context
+	close    context.CancelFunc
 	hops     hops
 
-	mu      sync.Mutex // guards what follows, and each peer's users. It is taken after a peer's lock.
+	mu      sync.Mutex // guards what follows. It is taken after a peer's lock.
 	random  *rand.Rand
 	peers   map[netip.AddrPort][]*Peer // by their address without a zone
 	sweeper sched.Timer                // nil unless it is set
 
 	// These have the peers without users, and whether each was so at the last sweep. Those whose paths
 	// have learned nothing are kept apart, so that answering strangers does not push out the others.
-	idle, strangers map[*Peer]bool
+	known, strangers map[*Peer]bool
 }
 
 // NewTable returns a table without peers.
 func NewTable(cfg Config) *Table {
 	t := &Table{
-		cfg: cfg, closed: make(chan struct{}), random: rand.New(rand.NewChaCha8(cfg.Seed)),
-		peers: make(map[netip.AddrPort][]*Peer), idle: make(map[*Peer]bool), strangers: make(map[*Peer]bool),
+		cfg: cfg, random: rand.New(rand.NewChaCha8(cfg.Seed)),
+		peers: make(map[netip.AddrPort][]*Peer), known: make(map[*Peer]bool), strangers: make(map[*Peer]bool),
 	}
+	t.closed, t.close = context.WithCancel(context.Background())
 	cfg.Paths.Open = func(key path.Key) *path.Path { return t.open(key).path }
 	t.Device, t.instance = path.NewDevice(cfg.Paths), hello.Instance(t.random.Uint64())
 	return t
@@ -85,7 +88,10 @@ type Peer struct {
 	table *Table
 	key   path.Key
 	path  *path.Path
+
+	// The table's lock guards these.
 	users int
+	idle  map[*Peer]bool // the table's set that has it, if it has no users
 
 	said     atomic.Pointer[Info]   // by the latest instance to send a hello
 	answer   atomic.Pointer[answer] // to the latest question that has one
@@ -107,34 +113,20 @@ func (t *Table) Open(route link.Envelope) *Peer { return t.open(path.KeyOf(route
 func (t *Table) open(key path.Key) *Peer {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	p := t.lookUp(key)
-	if p == nil {
-		p = &Peer{table: t, key: key, questions: questions{secret: t.random.Uint64()}}
-		p.path = t.NewPath(key, p.Release)
-		addr := withoutZone(key.Addr)
-		t.peers[addr] = append(slices.Clip(t.peers[addr]), p)
-	}
-	if p.users++; p.users == 1 {
-		delete(t.idle, p)
-		delete(t.strangers, p)
-	}
-	return p
-}
-
-func (t *Table) lookUp(key path.Key) *Peer {
-	for _, p := range t.peers[withoutZone(key.Addr)] {
+	addr := withoutZone(key.Addr)
+	for _, p := range t.peers[addr] {
 		if p.key == key {
+			if p.users++; p.idle != nil {
+				delete(p.idle, p)
+				p.idle = nil
+			}
 			return p
 		}
 	}
-	return nil
-}
-
-// find returns the peer that a route leads to, or nil if none is known.
-func (t *Table) find(route link.Envelope) *Peer {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.lookUp(path.KeyOf(route))
+	p := &Peer{table: t, key: key, users: 1, questions: questions{secret: t.random.Uint64()}}
+	p.path = t.NewPath(key, p.Release)
+	t.peers[addr] = append(slices.Clip(t.peers[addr]), p)
+	return p
 }
 
 // at returns the peers that have an address, from any of our ports. The slice never changes.
@@ -156,30 +148,23 @@ func (p *Peer) Release() {
 	if p.users--; p.users > 0 {
 		return
 	}
-	if len(t.idle)+len(t.strangers) >= maxIdle {
-		t.evict()
+	for _, set := range []map[*Peer]bool{t.strangers, t.known} {
+		if len(t.strangers)+len(t.known) == maxIdle {
+			for other := range set {
+				t.forget(other)
+				break
+			}
+		}
 	}
-	if p.path.HasLearned() {
-		t.idle[p] = false
-	} else {
-		t.strangers[p] = false
+	if p.idle = t.strangers; p.path.HasLearned() {
+		p.idle = t.known
 	}
+	p.idle[p] = false
 	t.planSweep()
 }
 
-// evict forgets a stranger if there is one, and otherwise any idle peer.
-func (t *Table) evict() {
-	for _, peers := range []map[*Peer]bool{t.strangers, t.idle} {
-		for p := range peers {
-			t.forget(p)
-			return
-		}
-	}
-}
-
 func (t *Table) forget(p *Peer) {
-	delete(t.idle, p)
-	delete(t.strangers, p)
+	delete(p.idle, p)
 	addr := withoutZone(p.key.Addr)
 	if t.peers[addr] = slices.DeleteFunc(slices.Clone(t.peers[addr]), func(other *Peer) bool { return other == p }); len(t.peers[addr]) == 0 {
 		delete(t.peers, addr)
@@ -187,7 +172,7 @@ func (t *Table) forget(p *Peer) {
 }
 
 func (t *Table) planSweep() {
-	if t.sweeper == nil && !t.isClosed() {
+	if t.sweeper == nil && t.closed.Err() == nil {
 		t.sweeper = t.Clock.AfterFunc(idleTime, t.sweep)
 	}
 }
@@ -197,7 +182,7 @@ func (t *Table) sweep() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.sweeper = nil
-	for _, peers := range []map[*Peer]bool{t.strangers, t.idle} {
+	for _, peers := range []map[*Peer]bool{t.strangers, t.known} {
 		for p, wasIdle := range peers {
 			if peers[p] = true; wasIdle {
 				t.forget(p)
@@ -222,19 +207,10 @@ func (t *Table) between(least, most time.Duration) time.Duration {
 	return least + time.Duration(t.random.Int64N(int64(most-least)+1))
 }
 
-func (t *Table) isClosed() bool {
-	select {
-	case <-t.closed:
-		return true
-	default:
-		return false
-	}
-}
-
-// Close is called once. When it returns, no hello is sent any more.
+// Close returns once no hello is sent any more.
 func (t *Table) Close() {
 	t.mu.Lock()
-	if close(t.closed); t.sweeper != nil {
+	if t.close(); t.sweeper != nil {
 		t.sweeper.Stop()
 	}
 	t.mu.Unlock()

@@ -41,11 +41,7 @@ func newChannel(t *testing.T, delay time.Duration) *channel {
 func (c *channel) newTable(instance hello.Instance) *Table {
 	table := NewTable(Config{Paths: path.Config{Clock: sched.NewClock(), Exit: c, MaxInFlight: testRoom}, Extensions: true, Seed: [32]byte{byte(instance)}})
 	table.instance = instance
-	c.t.Cleanup(func() {
-		if !table.isClosed() {
-			table.Close()
-		}
-	})
+	c.t.Cleanup(table.Close)
 	return table
 }
 
@@ -363,7 +359,7 @@ func TestIdlePeersAreBoundedAndFreed(t *testing.T) {
 		}
 		known.close()
 		pass(2*idleTime + time.Second)
-		if len(table.peers) != 1 || table.find(towards(0)).path != inUse.Path() {
+		if len(table.peers) != 1 || table.Open(towards(0)).path != inUse.Path() {
 			t.Errorf("%d peers are left, want just the one in use", len(table.peers))
 		}
 	})

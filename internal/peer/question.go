@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"cmp"
 	"math"
 	"time"
 
@@ -64,11 +65,8 @@ func (t *Table) GUID() mad.GUID {
 	return cm.MarkedGUID(uint64(t.instance))
 }
 
-// IsForwarded reports whether the latest hello from where a route leads came from a device with another address.
-func (t *Table) IsForwarded(route link.Envelope) bool {
-	p := t.find(route)
-	return p != nil && p.said.Load() != nil && p.said.Load().Forwarded
-}
+// Said returns what the latest hello from the peer has said, which may be of an earlier instance.
+func (p *Peer) Said() Info { return *cmp.Or(p.said.Load(), &standard) }
 
 // A serial numbers a peer's questions from 1. Packets that leave together may share one.
 type serial uint64
@@ -107,7 +105,7 @@ func (p *Peer) ask() serial {
 
 // put adds a packet to a question. It leaves at unlock.
 func (p *Peer) put(n serial, route link.Envelope, length int, names ...hello.Name) {
-	p.unsent = append(p.unsent, outgoing{route, hello.Message{Token: p.secret + uint64(n), Len: length, Roll: hello.RollOf(names)}})
+	p.unsent = append(p.unsent, outgoing{route, hello.Message{Token: p.secret + uint64(n), Len: length, Roll: names}})
 }
 
 // serialOf returns the question that has a token, or 0 if there is none.
@@ -141,7 +139,7 @@ func (p *Peer) unlock() {
 func (t *Table) beginSending() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.isClosed() {
+	if t.closed.Err() != nil {
 		return false
 	}
 	t.sending.Add(1)
@@ -182,10 +180,14 @@ func (p *Peer) setTimer(timer *sched.Timer, after time.Duration, f func()) {
 	}
 }
 
-// repeat runs when the next question is due. An answer that comes after the last repeat still counts.
 func (p *Peer) repeat() {
 	p.mu.Lock()
 	defer p.unlock()
+	p.askOn()
+}
+
+// askOn sends the next question, or stops. An answer that comes after the last repeat still counts.
+func (p *Peer) askOn() {
 	switch {
 	case p.interval == 0:
 	case p.search != nil:
@@ -212,25 +214,32 @@ func (t *Table) ReceiveHello(arrived link.Envelope, m *hello.Message) packet.Dro
 	if !arrived.CanAnswer() {
 		return packet.DropWrongAddress
 	}
-
-	// Unlike rxe, a device that sends hellos sends from the port at which it listens.
-	if !m.Answer {
-		p := t.Open(arrived.Back())
-		defer p.Release()
-		p.takeQuestion(&arrived, m)
-	} else if p := t.find(arrived.Back()); p == nil || !p.takeAnswer(&arrived, m) {
+	p := t.Open(arrived.Back()) // unlike rxe, a device that sends hellos does so from the port at which it listens
+	defer p.Release()
+	p.mu.Lock()
+	defer p.unlock()
+	n := p.serialOf(m.Token)
+	if m.Answer && n == 0 {
 		return packet.DropStaleResponse
+	}
+	if p.Said().Instance != m.Instance { // an instance never changes its mind
+		p.said.Store(new(p.infoIn(m)))
+	}
+	if p.mute { // our questions are worth repeating again
+		p.mute, p.repeats = false, mostRepeats
+	}
+	if m.Answer {
+		p.takeAnswer(&arrived, m, n)
+	} else {
+		p.takeQuestion(&arrived, m)
 	}
 	return ""
 }
 
 func (p *Peer) takeQuestion(arrived *link.Envelope, m *hello.Message) {
-	p.mu.Lock()
-	defer p.unlock()
-	p.noteHello(m)
 	p.arrived.raise(m.MTU(), p.now(), arrivalTime)
 	var present []hello.Name
-	for name := range m.Roll.All() {
+	for _, name := range m.Roll {
 		if member := p.members[hello.Name{Asker: name.Asked, Asked: name.Asker}]; member != nil && member.Route.Hears(arrived) {
 			present = append(present, name)
 		}
@@ -238,40 +247,18 @@ func (p *Peer) takeQuestion(arrived *link.Envelope, m *hello.Message) {
 
 	// One answer of the question's length gives a forger no more traffic than it has sent.
 	// That is rounded down to whole words, or the packet's padding could make it longer.
-	roll := hello.RollOf(present[:min(len(present), hello.MostNames(m.Len))])
+	roll := present[:min(len(present), hello.MostNames(m.Len))]
 	p.unsent = append(p.unsent, outgoing{arrived.Back(), hello.Message{Answer: true, Token: m.Token, Len: m.Len &^ 3, Roll: roll}})
 }
 
-// noteHello keeps the first that each instance says, since it never changes its mind.
-func (p *Peer) noteHello(m *hello.Message) {
-	if said := p.said.Load(); said == nil || said.Instance != m.Instance {
-		p.said.Store(new(p.infoIn(m)))
-	}
-	if p.mute { // our questions are worth repeating again
-		p.mute, p.repeats = false, mostRepeats
-	}
-}
-
-// takeAnswer reports whether m answers one of the peer's questions.
-func (p *Peer) takeAnswer(arrived *link.Envelope, m *hello.Message) bool {
-	p.mu.Lock()
-	defer p.unlock()
-	a := &answer{p.infoIn(m), p.serialOf(m.Token)}
-	if a.to == 0 {
-		return false
-	}
-	if latest := p.answer.Load(); latest == nil || a.to > latest.to {
+func (p *Peer) takeAnswer(arrived *link.Envelope, m *hello.Message, n serial) {
+	a := &answer{p.infoIn(m), n}
+	if latest := p.answer.Load(); latest == nil || n > latest.to {
 		p.answer.Store(a)
 	}
-	p.noteHello(m)
-	p.notePassed(a.to, m.MTU())
+	p.notePassed(n, m.MTU())
 	p.noteAlive(arrived, a, m.Roll)
-	switch {
-	case p.search != nil || p.interval == 0:
-	case !p.awaitsAnswer():
-		p.interval = 0
-	case p.wanted > p.asked:
-		p.askAndRepeatAfter(p.interval)
+	if p.search == nil && (!p.awaitsAnswer() || p.wanted > p.asked) {
+		p.askOn()
 	}
-	return true
 }

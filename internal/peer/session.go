@@ -23,18 +23,12 @@ type encryption struct {
 	knownAt time.Duration // when it joined, and later when it first heard from the peer
 }
 
-func (m *Member) beginEncryption() {
-	if m.knownAt, m.session = m.peer.now(), seal.Of(&m.Route); m.session != nil {
-		m.session.Hold()
-	}
-}
-
 func (m *Member) endEncryption() {
 	if m.session != nil {
-		m.session.Release()
+		m.session.Users.Add(-1)
 	}
 	if m.tunnel != nil {
-		m.tunnel.Release()
+		m.tunnel.Users.Add(-1)
 	}
 }
 
@@ -52,10 +46,10 @@ func (m *Member) admit(b *link.Batch) bool {
 	m.chooseTunnel()
 	m.peer.mu.Lock()
 	defer m.peer.mu.Unlock()
-	if s.Hold(); m.session == nil {
+	if s.Users.Add(1); m.session == nil {
 		m.knownAt = now()
 	} else {
-		m.session.Release()
+		m.session.Users.Add(-1)
 	}
 	m.session = s
 	return true
@@ -67,37 +61,30 @@ func (m *Member) chooseTunnel() {
 		return
 	}
 	t := endpoint.Tunnel(m.Route)
-	t.Hold()
+	t.Users.Add(1)
 	m.flow.SetTunnel(t)
 	m.peer.mu.Lock()
 	defer m.peer.mu.Unlock()
 	m.tunnel, m.Route.Tunnel = t, t
 }
 
-// abortAt aborts the members at an address for which match holds, and returns them. It does not wait.
-func (t *Table) abortAt(addr netip.AddrPort, why error, match func(*Member) bool) []*Member {
-	return t.membersAt(addr, func(m *Member) bool {
-		matches := match(m)
-		if matches {
-			m.abort(why)
-		}
-		return matches
-	})
-}
-
-func (t *Table) abortIn(s *seal.Session) []*Member {
-	return t.abortAt(s.Route().Dst, s.Err(), func(m *Member) bool { return m.Route.Session == s })
+func (t *Table) membersIn(s *seal.Session) []*Member {
+	return t.membersAt(s.Route().Dst, func(m *Member) bool { return m.Route.Session == s })
 }
 
 // SessionEnded implements [seal.Device].
-func (t *Table) SessionEnded(s *seal.Session) { t.abortIn(s) }
+func (t *Table) SessionEnded(s *seal.Session) {
+	for _, m := range t.membersIn(s) {
+		m.abort(s.Err())
+	}
+}
 
 // EndSessions ends the sessions that match, and returns how many once their connections have failed.
 func (t *Table) EndSessions(match func(netip.AddrPort, *tls.ConnectionState) bool) int {
 	ended := t.Seal.End(match)
 	for _, s := range ended {
-		for _, m := range t.abortIn(s) {
-			m.qp.Abort(m, s.Err())
+		for _, m := range t.membersIn(s) {
+			m.abortNow(s.Err())
 		}
 	}
 	return len(ended)
@@ -105,16 +92,18 @@ func (t *Table) EndSessions(match func(netip.AddrPort, *tls.ConnectionState) boo
 
 // TunnelRefused implements [seal.Device].
 func (t *Table) TunnelRefused(tunnel *seal.Tunnel, why error) {
-	t.abortAt(tunnel.Remote(), why, func(m *Member) bool { return m.tunnel == tunnel && m.unheard.Load() })
+	for _, m := range t.membersAt(tunnel.Remote(), func(m *Member) bool { return m.tunnel == tunnel && m.unheard.Load() }) {
+		m.abort(why)
+	}
 }
 
 // Displace implements [seal.Device].
 func (t *Table) Displace(tunnel *seal.Tunnel, holder seal.Holder, knownFor time.Duration) bool {
-	displaced := t.abortAt(tunnel.Remote(), errDisplaced, func(m *Member) bool {
+	displaced := t.membersAt(tunnel.Remote(), func(m *Member) bool {
 		return m.tunnel == tunnel && m.session != nil && m.session.Holder() != holder && m.peer.now()-m.knownAt >= knownFor
 	})
 	for _, m := range displaced {
-		m.qp.Abort(m, errDisplaced)
+		m.abortNow(errDisplaced)
 	}
 	return len(displaced) > 0
 }
@@ -124,7 +113,7 @@ func (t *Table) Displace(tunnel *seal.Tunnel, holder seal.Holder, knownFor time.
 func (t *Table) RefusedAsCleartext(from netip.AddrPort, quote []byte, why error) {
 	for _, m := range t.quoted(from, quote) {
 		if m.unheard.Load() {
-			m.abortUnlocked(why)
+			m.abort(why)
 		}
 	}
 }

@@ -1,7 +1,6 @@
 package seal
 
 import (
-	"bytes"
 	"context"
 	"crypto/hmac"
 	"crypto/sha256"
@@ -91,10 +90,7 @@ func (h *handshake) accept() error {
 	for err == nil && !h.finished {
 		select {
 		case datagram := <-h.inbox:
-			// Anybody can forge a packet of the Initial level. Once the Handshake level has keys, such a
-			// packet must not be able to end the handshake, so only a repeat of the first frame is taken.
-			header, frame := h.receive(datagram)
-			if frame != nil && (header.Kind != Initial || h.levels[Handshake].read == nil || isRepeat(frame)) {
+			if header, frame := h.receive(datagram); frame != nil {
 				err = h.take(header.Kind, frame)
 			}
 		case <-h.ctx.Done():
@@ -103,10 +99,6 @@ func (h *handshake) accept() error {
 	}
 	return err
 }
-
-// isRepeat reports whether a frame is the client's first data frame. By repeating it, the client asks the
-// server to send its frames again.
-func isRepeat(frame []byte) bool { return bytes.HasPrefix(frame, []byte{dataFrame, 0, 0}) }
 
 func (h *handshake) endAccept(err error) {
 	switch e := h.endpoint; {

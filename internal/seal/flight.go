@@ -45,12 +45,11 @@ func (l *level) add(data []byte) error {
 	return nil
 }
 
-// take stores a data frame, and returns the bytes that are now in order. The result startsAgain is true if
-// the frame repeats the level's first frame.
-func (l *level) take(frame []byte) (data []byte, startsAgain bool) {
+// take stores a data frame, and returns the bytes that are now in order.
+func (l *level) take(frame []byte) (data []byte) {
 	offset, fragment := int(binary.BigEndian.Uint16(frame[1:])), frame[dataHeaderLen:]
 	if offset < l.received || offset+len(fragment) > maxFlight || offset > l.received && len(l.early) >= mostFragments {
-		return nil, offset == 0
+		return nil
 	}
 	if l.early == nil {
 		l.early = make(map[int][]byte)
@@ -60,5 +59,5 @@ func (l *level) take(frame []byte) (data []byte, startsAgain bool) {
 		delete(l.early, l.received)
 		data, l.received = append(data, fragment...), l.received+len(fragment)
 	}
-	return data, false
+	return data
 }

@@ -1,6 +1,7 @@
 package seal
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/sha256"
@@ -17,8 +18,10 @@ import (
 
 // This file is what both ends of a handshake do: it moves bytes and keys between TLS and the network.
 
-// handshakeTime is how long a handshake may take.
-const handshakeTime = 10 * time.Second
+const (
+	handshakeTime = 10 * time.Second // the longest that a handshake may take
+	mostAnswers   = 16               // how often a server repeats its frames
+)
 
 // A handshake makes a session. It runs on its own goroutine, and others use only its channels.
 type handshake struct {
@@ -116,21 +119,24 @@ func (h *handshake) receive(datagram []byte) (Header, []byte) {
 
 // take acts on a frame of data or an alert.
 func (h *handshake) take(kind Kind, frame []byte) error {
+	// By repeating the first frame of a level, a client asks the server to send its frames again.
+	asksAgain := !h.Dialled() && h.levels[kind].received > 0 && bytes.HasPrefix(frame, []byte{dataFrame, 0, 0})
 	switch {
+	case asksAgain && !h.finished && h.answers < mostAnswers:
+		h.answers++
+		h.sendFrames(true)
+		return nil
+	case kind == Initial && h.levels[Handshake].read != nil:
+		return nil // anybody can forge such a packet, so by now it must not be able to end the handshake
 	case frame[0] == alertFrame && len(frame) == 2:
 		return peerAlert(frame[1])
 	case frame[0] != dataFrame || len(frame) <= dataHeaderLen || h.conn == nil:
 		h.endpoint.drop(packet.DropForged, h.remote, "a frame that does not belong in a handshake")
 		return nil
-	case h.finished, kind == Initial && h.levels[Handshake].read != nil && h.Dialled():
+	case h.finished:
 		return nil
 	}
-	const mostAnswers = 16
-	data, startsAgain := h.levels[kind].take(frame)
-	if startsAgain && !h.Dialled() && h.answers < mostAnswers {
-		h.answers++
-		h.sendFrames(true)
-	}
+	data := h.levels[kind].take(frame)
 	if len(data) == 0 {
 		return nil
 	}

@@ -36,7 +36,7 @@ type Holder [32]byte
 // The rest of the device sees its packets as coming from the address at which the handshake was
 // made, wherever they come from later.
 type Session struct {
-	Users // the queue pairs that depend on it
+	Users atomic.Int32 // the queue pairs that depend on it, and so keep it from being ended as idle
 
 	endpoint *Endpoint
 	tunnel   *Tunnel // nil if the peer has dialled
@@ -68,15 +68,6 @@ type Session struct {
 	stop            context.CancelCauseFunc
 	retire          context.CancelFunc
 }
-
-// Users counts the queue pairs that keep a session from being ended as idle.
-type Users struct{ n atomic.Int32 }
-
-// Hold adds one.
-func (u *Users) Hold() { u.n.Add(1) }
-
-// Release undoes Hold.
-func (u *Users) Release() { u.n.Add(-1) }
 
 func (e *Endpoint) newSession(t target, id, peerID ID) *Session {
 	s := &Session{endpoint: e, target: t, id: id, peerID: peerID, confirmed: make(chan struct{})}
@@ -161,7 +152,7 @@ func (s *Session) discard(why error) {
 // isNeeded reports whether a queue pair depends on the session. One that is connected by hand can have its
 // tunnel make another, and so counts only if spareTunnels is set.
 func (s *Session) isNeeded(spareTunnels bool) bool {
-	return s.Err() == nil && (s.n.Load() > 0 || spareTunnels && s.Dialled() && s.tunnel.n.Load() > 0)
+	return s.Err() == nil && (s.Users.Load() > 0 || spareTunnels && s.Dialled() && s.tunnel.Users.Load() > 0)
 }
 
 // set loads first, which keeps senders and receivers from fighting over the cache line.

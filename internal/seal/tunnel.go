@@ -37,7 +37,7 @@ var (
 // lost. Once its session is stale, a new tunnel takes the new connections, and this one goes on carrying
 // those that it has. It is safe for concurrent use.
 type Tunnel struct {
-	Users // the queue pairs that are connected by hand, and send through it
+	Users atomic.Int32 // the queue pairs that are connected by hand, and send through it
 
 	endpoint *Endpoint
 	target
