@@ -41,7 +41,7 @@ type ConnConfig struct {
 
 	// PeerTimeout is the longest that a dead peer goes unnoticed, even on an idle connection;
 	// default 15 s. The connection survives a silence of less than half that time. With 0 no
-	// keepalives are sent, so only an operation can find the peer dead.
+	// keepalives are sent, so only an operation, or another connection, can find the peer dead.
 	PeerTimeout *time.Duration
 
 	// PD is the protection domain, all of whose regions the peer may use if it has

@@ -56,7 +56,7 @@ type liveness struct {
 	unanswered int           // roll calls since the latest answer
 	aliveAt    time.Duration // when the peer last showed that it lives
 	filtered   bool          // a ping has got through while roll calls did not, so their silence says nothing
-	pingedAt   time.Duration // when the roll was last told to hold back its pings
+	heldAt     time.Duration // from when the members on the roll hold back their pings for an interval
 	warnAt     time.Duration // the earliest for the next warning
 
 	soleGUID       mad.GUID // if set, no member's handshake has named another instance
@@ -125,9 +125,16 @@ func (m *Member) noteProof() {
 }
 
 func (m *Member) pingBetween(least, most time.Duration) {
-	wait := m.peer.table.between(least, most)
-	m.pingAt = m.peer.now() + wait
-	m.peer.setTimer(&m.timer, wait, m.ping)
+	now := m.peer.now()
+	m.pingAt = now + m.peer.table.between(least, most)
+	m.armTimer(now)
+}
+
+// armTimer leaves it to a later roll call if there will be one in time, so that most members never need a timer.
+func (m *Member) armTimer(now time.Duration) {
+	if wait := m.pingAt - now; m.onRoll == nil || wait <= m.interval && !m.pinging {
+		m.peer.setTimer(&m.timer, max(wait, 1), m.ping)
+	}
 }
 
 // ping runs on the member's timer.
@@ -138,9 +145,8 @@ func (m *Member) ping() {
 	p := m.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.aliveAt, m.pinging = p.now(), false; p.isSilent() {
-		p.filtered, p.pingedAt = true, p.aliveAt // the others wait for one more roll call, in case it was a pause
-	}
+	p.noteAlive()
+	m.pinging, p.filtered = false, p.unanswered >= silentAfter
 	if !m.left {
 		m.noteProof()
 	}
@@ -148,13 +154,20 @@ func (m *Member) ping() {
 
 func (p *Peer) isSilent() bool { return p.unanswered >= silentAfter && !p.filtered }
 
+// noteAlive takes a sign of life. After a silence, the members that are overdue wait for one more roll call.
+func (p *Peer) noteAlive() {
+	if p.aliveAt = p.now(); p.isSilent() {
+		p.heldAt = p.aliveAt
+	}
+}
+
 // beginPing reports whether to ping now. While the peer is silent, only one connection on the roll does so in
 // each interval, so a pause at either end costs a few pings however many connections there are.
 func (m *Member) beginPing() bool {
 	p := m.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	switch now, hold := p.now(), p.pingedAt+m.interval-p.now(); {
+	switch now, hold := p.now(), p.heldAt+m.interval-p.now(); {
 	case m.left || m.pinging || now < m.pingAt:
 	case m.onRoll != nil && hold > 0:
 		m.pingBetween(hold, hold+m.interval/4)
@@ -164,7 +177,7 @@ func (m *Member) beginPing() bool {
 		m.pingBetween(1, m.interval)
 	default:
 		if m.pinging = true; m.onRoll != nil && p.isSilent() {
-			p.pingedAt = now
+			p.heldAt = now
 		}
 		return true
 	}
@@ -198,6 +211,7 @@ func (p *Peer) callRoll() {
 			due = append(due, m.Name)
 		}
 		names[m.Route], mtu = due, min(mtu, m.MTU)
+		m.armTimer(now)
 		p.planCall(m.interval)
 	}
 	p.unanswered++
@@ -234,9 +248,10 @@ func (m *Member) Suspect() {
 	}
 }
 
-// noteAlive takes an answer, and the names that it repeats.
-func (p *Peer) noteAlive(arrived *link.Envelope, a *answer, roll []hello.Name) {
-	p.unanswered, p.aliveAt, p.filtered = 0, p.now(), false
+// checkMembers takes an answer, and the names that it repeats.
+func (p *Peer) checkMembers(arrived *link.Envelope, a *answer, roll []hello.Name) {
+	p.noteAlive()
+	p.unanswered, p.filtered = 0, false
 	guid := a.guid()
 	if p.soleGUID != guid {
 		p.soleGUID = guid

@@ -257,7 +257,7 @@ func (p *Peer) takeAnswer(arrived *link.Envelope, m *hello.Message, n serial) {
 		p.answer.Store(a)
 	}
 	p.notePassed(n, m.MTU())
-	p.noteAlive(arrived, a, m.Roll)
+	p.checkMembers(arrived, a, m.Roll)
 	if p.search == nil && (!p.awaitsAnswer() || p.wanted > p.asked) {
 		p.askOn()
 	}
