@@ -2,6 +2,7 @@ package transport
 
 import (
 	"sync"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
@@ -16,9 +17,10 @@ type eventQueue struct {
 	log *zap.Logger
 	ch  chan qp.Event
 
+	lost atomic.Uint64
+
 	mu     sync.Mutex
 	closed bool
-	lost   uint64
 }
 
 func newEventQueue(log *zap.Logger) *eventQueue {
@@ -47,17 +49,11 @@ func (q *eventQueue) emit(e qp.Event) {
 	if len(q.ch) == cap(q.ch) {
 		select {
 		case <-q.ch:
-			q.lost++
+			q.lost.Add(1)
 		default:
 		}
 	}
 	q.ch <- e
-}
-
-func (q *eventQueue) lostCount() uint64 {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	return q.lost
 }
 
 func (q *eventQueue) close() {

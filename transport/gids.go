@@ -2,6 +2,7 @@ package transport
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -26,9 +27,7 @@ type addresses struct {
 	served atomic.Pointer[served]
 
 	mu      sync.Mutex
-	filled  bool
-	entries map[gid.Entry]int // with their indexes in the table
-	pending change            // what has changed since the last refresh
+	pending change // what has changed since the last refresh
 }
 
 // served is the addresses of a device at one time. It never changes.
@@ -45,7 +44,7 @@ type change struct {
 }
 
 func newAddresses(network link.Network, s *sockets, overhead int) *addresses {
-	a := &addresses{network: network, sockets: s, overhead: overhead, table: gid.NewTable(0), entries: make(map[gid.Entry]int)}
+	a := &addresses{network: network, sockets: s, overhead: overhead, table: gid.NewTable(0)}
 	a.served.Store(new(served))
 	if ip := s.addr.Addr(); !ip.IsUnspecified() {
 		a.bound = ip
@@ -102,24 +101,21 @@ func (a *addresses) update() error {
 	if err != nil {
 		return err
 	}
-	before := a.served.Load().zoned
-	wasActive := len(before) > 0
-	removed, added := a.removeStale(current), a.addNew(current)
+	before, changed := a.served.Load().zoned, a.fillTable(current)
 	a.serve(current)
 	for _, ip := range before {
 		if !a.has(ip) {
 			a.pending.gone = append(a.pending.gone, ip)
 		}
 	}
-	if a.filled && (added || removed) {
+	if changed && before != nil { // the first listing is no news
 		a.pending.events = append(a.pending.events, qp.EventGIDChange)
-		if active := len(a.entries) > 0; active && !wasActive {
+		if len(before) == 0 {
 			a.pending.events = append(a.pending.events, qp.EventPortActive)
-		} else if wasActive && !active {
+		} else if len(current) == 0 {
 			a.pending.events = append(a.pending.events, qp.EventPortError)
 		}
 	}
-	a.filled = true
 	return nil
 }
 
@@ -138,35 +134,24 @@ func (a *addresses) list() ([]link.Address, error) {
 	return nil, err
 }
 
-func entryFor(addr link.Address) gid.Entry {
-	return gid.Entry{GID: gid.FromAddr(addr.IP), Type: gid.RoCEv2, Interface: addr.Index, VLAN: addr.VLAN, MAC: addr.MAC}
-}
-
-func (a *addresses) removeStale(current []link.Address) (removed bool) {
-	keep := make(map[gid.Entry]bool, len(current))
-	for _, addr := range current {
-		keep[entryFor(addr)] = true
+// fillTable makes the GID table list current, as far as it has room. An entry that stays keeps its index.
+func (a *addresses) fillTable(current []link.Address) (changed bool) {
+	entries, missing := make([]gid.Entry, len(current)), make(map[gid.Entry]bool, len(current))
+	for i, addr := range current {
+		entries[i] = gid.Entry{GID: gid.FromAddr(addr.IP), Type: gid.RoCEv2, Interface: addr.Index, VLAN: addr.VLAN, MAC: addr.MAC}
+		missing[entries[i]] = true
 	}
-	for entry, index := range a.entries {
-		if !keep[entry] && a.table.Delete(index) == nil {
-			delete(a.entries, entry)
-			removed = true
+	for index, entry := range a.table.All() {
+		changed = !missing[entry] && a.table.Delete(index) == nil || changed
+		delete(missing, entry)
+	}
+	for _, entry := range slices.DeleteFunc(entries, func(e gid.Entry) bool { return !missing[e] }) {
+		_, err := a.table.Add(entry)
+		if changed = changed || err == nil; errors.Is(err, gid.ErrFull) {
+			break
 		}
 	}
-	return removed
-}
-
-func (a *addresses) addNew(current []link.Address) (added bool) {
-	for _, addr := range current {
-		entry := entryFor(addr)
-		if _, listed := a.entries[entry]; listed || len(a.entries) == a.table.Size() {
-			continue
-		}
-		if index, err := a.table.Add(entry); err == nil {
-			a.entries[entry], added = index, true
-		}
-	}
-	return added
+	return changed
 }
 
 // serve makes current the device's addresses, and has the port describe them.

@@ -67,7 +67,7 @@ func (d *Device) Stats() Stats {
 		Counters:        qp.Counters(d.eng.Counters()),
 		SocketOverflows: sockets.Overflows,
 		QueueDrops:      sockets.QueueDrops,
-		EventsLost:      d.events.lostCount(),
+		EventsLost:      d.events.lost.Load(),
 	}
 	s.QPs, s.Regions = d.eng.InUse()
 	return s

@@ -38,7 +38,7 @@ type remoteService struct {
 func (m *Manager) Connect(call Call, req mad.REQ) *Exchange {
 	req.Service, req.GUID = mad.SpaceTCP+mad.ServiceID(call.Port), m.cfg.GUID
 	Address(&req, call.Path)
-	return m.call(requesting, call, &req, req.Private[:], req.QPN)
+	return m.call(&Exchange{Request: &req, state: requesting, qpn: req.QPN}, call, req.Private[:])
 }
 
 // Lookup asks for the queue pair of a datagram service.
@@ -47,35 +47,32 @@ func (m *Manager) Lookup(call Call) *Exchange {
 	if src := call.Path.Src; src.Port() != packet.Port {
 		req.LocalLID = src.Port()
 	}
-	return m.call(lookingUp, call, req, req.Private[:], 0)
+	return m.call(&Exchange{Request: req, state: lookingUp}, call, req.Private[:])
 }
 
-func (m *Manager) call(s state, call Call, request mad.Message, private []byte, qpn packet.QPN) *Exchange {
+// call completes x and the private data of its request, and sends that or queues it.
+func (m *Manager) call(x *Exchange, call Call, private []byte) *Exchange {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	var (
-		pair ports.Pair
-		err  error
-	)
+	var err error
 	if call.From == 0 {
-		pair, err = m.ports.Take(ports.Pair{
+		x.pair, err = m.ports.Take(ports.Pair{
 			Client: ports.Addr{Device: call.Path.Src, Port: m.ephemeralPort()}, Server: ports.Addr{Device: call.Path.Dst, Port: call.Port}, Dialled: true,
 		})
-		call.From = pair.Client.Port
+		call.From = x.pair.Client.Port
 	}
 	if m.retired {
 		err = net.ErrClosed
 	}
-	ip := mad.IPHeader{Src: netip.AddrPortFrom(call.Path.Src.Addr(), call.From), Dst: call.Path.Dst.Addr()}
-	copy(private, append(ip.Append(nil), call.Data...))
-	x := m.newExchange(s, call.Path, request, ip)
-	x.qpn, x.pair, x.transaction = qpn, pair, m.newTransaction(call.Probed)
-	*request.Head() = x.header()
+	x.IP = mad.IPHeader{Src: netip.AddrPortFrom(call.Path.Src.Addr(), call.From), Dst: call.Path.Dst.Addr()}
+	copy(private, append(x.IP.Append(nil), call.Data...))
+	x.m, x.Path, x.transaction = m, call.Path, m.newTransaction(call.Probed)
+	*x.Request.Head() = x.admit().header()
 	if err != nil {
 		x.finish(err, nil)
 		return x
 	}
-	x.prepare(s, request, call.Timeout)
+	x.prepare(x.state, x.Request, call.Timeout)
 	x.service = remoteService{call.Path.Dst, call.Port}
 	if m.calls[x.service] = append(m.calls[x.service], x); len(m.calls[x.service]) <= maxCalls {
 		x.transmit()

@@ -67,17 +67,18 @@ type peerQP struct {
 	qpn     packet.QPN
 }
 
-func (m *Manager) newExchange(s state, path link.Envelope, request mad.Message, ip mad.IPHeader) *Exchange {
-	x := &Exchange{
-		Path: path, Request: request, IP: ip, m: m, state: s,
-		ready: make(chan struct{}), ended: make(chan struct{}), gone: make(chan struct{}),
-	}
+// admit gives x its ID and its place in the manager's tables, and returns it.
+func (x *Exchange) admit() *Exchange {
+	m := x.m
+	x.ready, x.ended, x.gone = make(chan struct{}), make(chan struct{}), make(chan struct{})
 	// Random IDs keep an attacker who cannot see the traffic from forging a message that ends the
 	// exchange.
 	for x.id == 0 || m.exchanges[x.id] != nil {
 		x.id = mad.CommID(m.cfg.Rand())
 	}
-	m.exchanges[x.id] = x
+	if m.exchanges[x.id] = x; x.state == pending {
+		m.requests[x.key] = x
+	}
 	return x
 }
 

@@ -22,28 +22,27 @@ type requestKey struct {
 	space  mad.ServiceID // which tells a connection from a lookup
 }
 
-// An arrival is a REQ or a SIDR_REQ for which no state is kept yet.
-type arrival struct {
-	m    *Manager
-	msg  mad.Message
-	back link.Envelope
-	key  requestKey
-	ip   mad.IPHeader
+// requested returns the exchange for a request. Nothing is kept of it unless it is admitted.
+func (m *Manager) requested(back link.Envelope, req mad.Message, key requestKey) *Exchange {
+	return &Exchange{
+		Path: back, Request: req, m: m, state: pending,
+		key: key, remoteID: key.id, transaction: req.Head().Transaction, spare: sparePerRequest,
+	}
 }
 
 func (m *Manager) receiveREQ(back link.Envelope, req *mad.REQ) {
-	a := arrival{m: m, msg: req, back: back, key: requestKey{senderOf(back), uint64(req.GUID), req.Local, mad.SpaceTCP}}
-	switch l := a.screen(req.Service, req.PKey, req.Private[:]); {
-	case l == nil || !a.screenPath(l, req):
+	x := m.requested(back, req, requestKey{senderOf(back), uint64(req.GUID), req.Local, mad.SpaceTCP})
+	switch l := x.screen(req.Service, req.PKey, req.Private[:]); {
+	case l == nil || !x.screenPath(l, req):
 	case m.lacksProbe(back, req):
 		// The rejection is remembered. Otherwise a late probe would let in a repeat of the request,
 		// which the client no longer waits for.
-		a.admit().conclude(mtuRefusal(req, req.MTU, probeMissing), ErrDecided)
-	case !a.hasRoom(l):
+		x.admit().conclude(mtuRefusal(req, req.MTU, probeMissing), ErrDecided)
+	case !x.hasRoom(l):
 		// An MRA is not a refusal: the peer asks again, so a burst of requests only has to wait.
-		m.cfg.Send(back, &mad.MRA{Header: answering(req), Timeout: backlogTime})
+		x.send(&mad.MRA{Header: answering(req), Timeout: backlogTime})
 	default:
-		if x := a.admit(); x.claimPeerQP(&req.Offer) {
+		if x.admit(); x.claimPeerQP(&req.Offer) {
 			l.add(x)
 		} else {
 			x.refuse(mad.ReasonStale, ErrStale)
@@ -52,30 +51,30 @@ func (m *Manager) receiveREQ(back link.Envelope, req *mad.REQ) {
 }
 
 func (m *Manager) receiveSIDRREQ(back link.Envelope, req *mad.SIDRREQ) {
-	a := arrival{m: m, msg: req, back: back, key: requestKey{senderOf(back), uint64(req.LocalLID), req.Local, mad.SpaceUDP}}
-	if l := a.screen(req.Service, req.PKey, req.Private[:]); l != nil && a.hasRoom(l) {
-		l.add(a.admit())
+	x := m.requested(back, req, requestKey{senderOf(back), uint64(req.LocalLID), req.Local, mad.SpaceUDP})
+	if l := x.screen(req.Service, req.PKey, req.Private[:]); l != nil && x.hasRoom(l) {
+		l.add(x.admit())
 	}
 }
 
 // screen returns the listener for a new request. It answers a repeated or unacceptable one itself.
-func (a *arrival) screen(service mad.ServiceID, pkey uint16, private []byte) *Listener {
+func (x *Exchange) screen(service mad.ServiceID, pkey uint16, private []byte) *Listener {
 	var err error
-	a.ip, err = mad.ParseIPHeader(private)
-	l, peer := a.m.listenerFor(service, a.back.Src.Addr()), a.back.Dst.Addr()
-	switch x := a.m.requests[a.key]; {
-	case x != nil:
-		x.answerRepeat(a.back)
-	case l == nil || service.Space() != a.key.space:
-		a.turnAway(mad.ReasonServiceID, "nothing listens")
+	x.IP, err = mad.ParseIPHeader(private)
+	l, peer := x.m.listenerFor(service, x.Path.Src.Addr()), x.Path.Dst.Addr()
+	switch first := x.m.requests[x.key]; {
+	case first != nil:
+		first.answerRepeat(x.Path)
+	case l == nil || service.Space() != x.key.space:
+		x.turnAway(mad.ReasonServiceID, "nothing listens")
 	case !l.allows(peer):
-		a.turnAway(mad.ReasonServiceID, "address is not allowed")
+		x.turnAway(mad.ReasonServiceID, "address is not allowed")
 	case pkey|0x8000 != packet.DefaultPKey:
-		a.turnAway(mad.ReasonGID, "unknown partition")
+		x.turnAway(mad.ReasonGID, "unknown partition")
 	case err != nil:
-		a.turnAway(mad.ReasonUnsupported, "no IP header")
+		x.turnAway(mad.ReasonUnsupported, "no IP header")
 	case l.cfg.PerPeer > 0 && l.perPeer[peer] >= l.cfg.PerPeer:
-		a.turnAway(mad.ReasonNoResources, "the peer has its share of connections")
+		x.turnAway(mad.ReasonNoResources, "the peer has its share of connections")
 	default:
 		return l
 	}
@@ -94,44 +93,37 @@ func (x *Exchange) answerRepeat(back link.Envelope) {
 }
 
 // screenPath reports whether a queue pair could be connected as req asks.
-func (a *arrival) screenPath(l *Listener, req *mad.REQ) bool {
-	mtu, err := a.m.cfg.MTU(a.back.Src.Addr(), a.back.Dst.Addr())
+func (x *Exchange) screenPath(l *Listener, req *mad.REQ) bool {
+	mtu, err := x.m.cfg.MTU(x.Path.Src.Addr(), x.Path.Dst.Addr())
 	switch mtu = min(mtu, l.cfg.MTU); {
 	case req.Transport != mad.RC && req.Transport != mad.UC:
-		a.turnAway(mad.ReasonTransport, "unknown transport")
+		x.turnAway(mad.ReasonTransport, "unknown transport")
 	case !validQPN(req.QPN):
-		a.turnAway(mad.ReasonNoQP, "reserved QP number")
-	case !namesItsPath(req, a.back):
-		a.turnAway(mad.ReasonGID, "GIDs differ from the packet's addresses")
+		x.turnAway(mad.ReasonNoQP, "reserved QP number")
+	case !namesItsPath(req, x.Path):
+		x.turnAway(mad.ReasonGID, "GIDs differ from the packet's addresses")
 	case err != nil:
-		a.turnAway(mad.ReasonGID, err.Error())
+		x.turnAway(mad.ReasonGID, err.Error())
 	case req.MTU == 0 || req.MTU > mtu:
-		a.m.cfg.Send(a.back, mtuRefusal(req, mtu, ""))
-		a.m.cfg.Refused(a.back.Dst, req, fmt.Sprintf("path MTU %d is asked for, and ours is %d", req.MTU, mtu))
+		x.send(mtuRefusal(req, mtu, ""))
+		x.m.cfg.Refused(x.Path.Dst, req, fmt.Sprintf("path MTU %d is asked for, and ours is %d", req.MTU, mtu))
 	default:
 		return true
 	}
 	return false
 }
 
-func (a *arrival) hasRoom(l *Listener) bool {
-	room := l.pending < l.cfg.Backlog && a.m.pending < a.m.cfg.MaxPending
+func (x *Exchange) hasRoom(l *Listener) bool {
+	room := l.pending < l.cfg.Backlog && x.m.pending < x.m.cfg.MaxPending
 	if !room {
-		a.m.cfg.Refused(a.back.Dst, a.msg, "backlog is full")
+		x.m.cfg.Refused(x.Path.Dst, x.Request, "backlog is full")
 	}
 	return room
 }
 
-func (a *arrival) turnAway(reason mad.Reason, why string) {
-	a.m.cfg.Send(a.back, Refusal(a.msg, reason, nil))
-	a.m.cfg.Refused(a.back.Dst, a.msg, why)
-}
-
-func (a *arrival) admit() *Exchange {
-	x := a.m.newExchange(pending, a.back, a.msg, a.ip)
-	x.key, x.remoteID, x.transaction, x.spare = a.key, a.key.id, a.msg.Head().Transaction, sparePerRequest
-	a.m.requests[a.key] = x
-	return x
+func (x *Exchange) turnAway(reason mad.Reason, why string) {
+	x.send(Refusal(x.Request, reason, nil))
+	x.m.cfg.Refused(x.Path.Dst, x.Request, why)
 }
 
 // decide calls f if x still waits for Accept, Answer or Reject, and otherwise returns why not.
