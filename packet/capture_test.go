@@ -136,9 +136,9 @@ func checkPacket(t *testing.T, f frame) {
 	sameBytes(t, "Append", p.Append(nil), f.Payload)
 
 	p.ICRC, p.PadCount = 0, 0
-	sealed := p.Append(nil)
-	f.flow().Seal(sealed, f.Ident)
-	sameBytes(t, "AppendHeaders, Append and Seal", append(f.AppendHeaders(nil), sealed...), f.ip)
+	encoded := p.Append(nil)
+	f.flow().Seal(encoded, f.Ident)
+	sameBytes(t, "AppendHeaders, Append and Seal", append(f.AppendHeaders(nil), encoded...), f.ip)
 }
 
 var recompute = gopacket.SerializeOptions{FixLengths: true, ComputeChecksums: true}

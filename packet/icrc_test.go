@@ -41,9 +41,9 @@ func TestVerifyRecoversAnyIdent(t *testing.T) {
 		}
 		_, _ = source.Read(d.Payload)
 		flow.Reset(d.Src, d.Dst)
-		sealed := flow.Seal(d.Payload, d.Ident)
-		if full, err := packet.ICRC(append(d.AppendHeaders(nil), d.Payload...)); err != nil || full != sealed {
-			t.Fatalf("%d bytes under %v: sealed %#x, ICRC %#x, %v", len(d.Payload), d.Ident, sealed, full, err)
+		computed := flow.Seal(d.Payload, d.Ident)
+		if full, err := packet.ICRC(append(d.AppendHeaders(nil), d.Payload...)); err != nil || full != computed {
+			t.Fatalf("%d bytes under %v: computed %#x, ICRC %#x, %v", len(d.Payload), d.Ident, computed, full, err)
 		}
 		if got, ok := flow.Verify(d.Payload, packet.Ident{}); !ok || got != d.Ident {
 			t.Fatalf("%d bytes under %v: Verify = %v, %t", len(d.Payload), d.Ident, got, ok)

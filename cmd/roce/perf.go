@@ -85,17 +85,17 @@ func (p *perfCommand) run(cmd *cobra.Command, args []string) (err error) {
 		host, _, _ = strings.Cut(server, "+") // with -R or -z, the server may be HOST+UDPPORT
 	}
 	return p.device.use(cmd, host, func(dev *transport.Device) (err error) {
-		var session *perftest.Session
+		var side *perftest.Side
 		if server != "" {
-			session, err = perftest.Dial(cmd.Context(), dev, server, p.port, p.cfg)
+			side, err = perftest.Dial(cmd.Context(), dev, server, p.port, p.cfg)
 		} else {
-			session, err = perftest.Accept(cmd.Context(), dev, p.port, p.cfg, func(port uint16) { out.waiting(port, overCM) })
+			side, err = perftest.Accept(cmd.Context(), dev, p.port, p.cfg, func(port uint16) { out.waiting(port, overCM) })
 		}
 		if err != nil {
 			return err
 		}
-		out.begin(session)
-		err = session.Run(cmd.Context(), out.result)
+		out.begin(side)
+		err = side.Run(cmd.Context(), out.result)
 		if err = cmp.Or(err, out.end(err == nil)); err == nil {
 			select {
 			case <-time.After(time.Duration(p.linger)):

@@ -66,7 +66,7 @@ func (p *perfPrinter) waiting(port uint16, cm bool) {
 	fmt.Fprintf(to, "waiting for a client on %s port %d\n", kind, port)
 }
 
-func (p *perfPrinter) begin(s *perftest.Session) {
+func (p *perfPrinter) begin(s *perftest.Side) {
 	if p.cpu {
 		p.times, p.err = readCPUTimes()
 	}

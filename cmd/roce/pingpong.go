@@ -77,14 +77,14 @@ func (p *pingpongCommand) run(cmd *cobra.Command, args []string) error {
 		if err := p.cfg.Fit(dev.Port().MTU); err != nil {
 			return err
 		}
-		session, err := p.meet(cmd, dev, server)
+		side, err := p.meet(cmd, dev, server)
 		if err != nil {
 			return err
 		}
 		out := cmd.OutOrStdout()
-		printEndpoints(out, "local address: ", session.Local)
-		printEndpoints(out, "remote address:", session.Remote)
-		elapsed, err := session.Run(cmd.Context())
+		printEndpoints(out, "local address: ", side.Local)
+		printEndpoints(out, "remote address:", side.Remote)
+		elapsed, err := side.Run(cmd.Context())
 		if err == nil {
 			p.printResult(out, elapsed)
 		}
@@ -92,7 +92,7 @@ func (p *pingpongCommand) run(cmd *cobra.Command, args []string) error {
 	})
 }
 
-func (p *pingpongCommand) meet(cmd *cobra.Command, dev *transport.Device, server string) (*pingpong.Session, error) {
+func (p *pingpongCommand) meet(cmd *cobra.Command, dev *transport.Device, server string) (*pingpong.Side, error) {
 	conn, err := meetPeer(cmd, dev, server, p.port)
 	if err != nil {
 		return nil, err

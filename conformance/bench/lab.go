@@ -64,7 +64,7 @@ func (g *guest) stop() {
 // writeBW runs both ends of a tool in the guest, and reads the client's table.
 func (g *guest) writeBW(tool, flags string) (figures, error) {
 	const shortest = 4 // seconds: the stock tool leaves out the first and the last quarter, in whole seconds
-	ctx, cancel := context.WithTimeout(background, *span+lab.Patience)
+	ctx, cancel := context.WithTimeout(background, *span+lab.Timeout)
 	defer cancel()
 	g.port++
 	line := fmt.Sprintf("%s %s -s 65536 -m 4096 -D %.0f -p %d", tool, flags, max(math.Ceil(span.Seconds()), shortest), g.port)

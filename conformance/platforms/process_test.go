@@ -22,13 +22,13 @@ var (
 	portable = flag.Bool("portable", false, "use no offloads in this process")
 )
 
-// patience only ends a test that hangs.
-const patience = time.Minute
+// timeout only ends a test that hangs.
+const timeout = time.Minute
 
 // TestExchange starts a second process, which runs this test too.
 func TestExchange(t *testing.T) {
 	if *dial != "" {
-		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		ctx, cancel := context.WithTimeout(t.Context(), timeout)
 		defer cancel()
 		conn, err := open(t).Dial(ctx, *dial)
 		check(t, err)
@@ -38,7 +38,7 @@ func TestExchange(t *testing.T) {
 	argv := program(t)
 	listener, err := open(t).Listen(":0")
 	check(t, err)
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	defer cancel()
 
 	argv = append(argv, "-test.run=^TestExchange$", "-dial", listener.Addr().String(), "-arch", runtime.GOARCH)

@@ -46,7 +46,7 @@ type cmEnd struct {
 
 func newCMHost(t *testing.T, ipv6 bool, cfg transport.Config) *cmHost {
 	l := lab.Shared(t)
-	ctx, cancel := context.WithTimeout(t.Context(), lab.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), lab.Timeout)
 	t.Cleanup(cancel)
 	h := &cmHost{t: t, ctx: ctx, guest: l.Guest, own: l.Host.IPv4, other: l.Guest.IPv4}
 	if ipv6 {

@@ -245,7 +245,7 @@ func (e *engineEnd) send(wr qp.SendWR, offset, length int) {
 
 func (e *engineEnd) wait() qp.Completion {
 	e.t.Helper()
-	ctx, cancel := context.WithTimeout(e.t.Context(), lab.Patience)
+	ctx, cancel := context.WithTimeout(e.t.Context(), lab.Timeout)
 	defer cancel()
 	var c [1]qp.Completion
 	_, err := e.cq.Wait(ctx, c[:])

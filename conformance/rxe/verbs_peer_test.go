@@ -59,7 +59,7 @@ func newKernelEnd(t *testing.T, l *lab.Lab, s verbsSetup) *kernelEnd {
 
 func (e *kernelEnd) request(verb string, args ...uint64) {
 	e.t.Helper()
-	orFatal(e.t, e.conn.SetDeadline(time.Now().Add(lab.Patience)))
+	orFatal(e.t, e.conn.SetDeadline(time.Now().Add(lab.Timeout)))
 	for _, n := range args {
 		verb += " " + strconv.FormatUint(n, 10)
 	}

@@ -28,7 +28,7 @@ func recordData(version uint64, size int) []byte {
 // try again.
 func checkRecordReads(t *testing.T, size int, read func() (version uint64, data []byte, tries int)) {
 	versions, retries := map[uint64]bool{}, 0
-	for deadline := time.Now().Add(lab.Patience); len(versions) < 100 || retries == 0; {
+	for deadline := time.Now().Add(lab.Timeout); len(versions) < 100 || retries == 0; {
 		if time.Now().After(deadline) {
 			t.Fatalf("only %d versions and %d retries", len(versions), retries)
 		}
@@ -71,7 +71,7 @@ func TestRecordReadFromRxe(t *testing.T) {
 			reads := counterReads{psns: map[packet.PSN]bool{}}
 			p := newVerbsPair(t, l, verbsSetup{mtu: 4096, device: transport.Config{Tap: reads.tap}})
 			p.theirs.call("scribble", uint64(size))
-			ctx, cancel := context.WithTimeout(t.Context(), lab.Patience)
+			ctx, cancel := context.WithTimeout(t.Context(), lab.Timeout)
 			defer cancel()
 			checkRecordReads(t, size, func() (uint64, []byte, int) {
 				before, data := reads.count(), make([]byte, size)
@@ -116,7 +116,7 @@ func (p *verbsPair) readRecordByRxe(record mr.Remote, size int, tries *atomic.Ui
 		p.theirs.send(qp.SendWR{Op: qp.Read, Flags: qp.Signaled, Remote: record.Slice(from, uint64(length))}, to, length)
 		p.completes(p.theirs, qp.Completion{Op: qp.CompletedRead, Len: length})
 	}
-	for deadline := time.Now().Add(lab.Patience); time.Now().Before(deadline); {
+	for deadline := time.Now().Add(lab.Timeout); time.Now().Before(deadline); {
 		tries.Add(1)
 		read(0, 0, header)
 		read(header, 2*header, size)

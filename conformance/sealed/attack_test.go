@@ -121,7 +121,7 @@ func TestMangledPacketsAreCountedAndChangeNothing(t *testing.T) {
 // In flight, a packet that is altered has not been seen before, so only its seal can stop it.
 func TestAnAlteredPacketCannotTakeThePlaceOfTheTrueOne(t *testing.T) {
 	inScene(t, func(t *testing.T, s *scene) {
-		s.Sever(s.hosts[1], s.hosts[0], true)
+		s.Partition(s.hosts[1], s.hosts[0], true)
 		done := make(chan error)
 		go func() { done <- s.near.Write(t.Context(), s.region.Remote(), secret) }()
 		time.Sleep(time.Microsecond)

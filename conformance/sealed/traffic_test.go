@@ -173,8 +173,8 @@ func TestAnOutageIsNoRestart(t *testing.T) {
 		server, client := w.open(keyed(1)), w.open(keyed(1))
 		acceptAll(server)
 		conn := must(client.Dial(t.Context(), "10.0.0.1:1"))
-		w.Sever(w.hosts[0], w.hosts[1], true)
-		time.AfterFunc(3*time.Second, func() { w.Sever(w.hosts[0], w.hosts[1], false) })
+		w.Partition(w.hosts[0], w.hosts[1], true)
+		time.AfterFunc(3*time.Second, func() { w.Partition(w.hosts[0], w.hosts[1], false) })
 		must(0, conn.Write(t.Context(), mr.Remote{}, nil))
 		if time.Sleep(time.Minute); conn.Err() != nil {
 			t.Error(conn.Err())

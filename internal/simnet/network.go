@@ -36,20 +36,20 @@ type Network struct {
 	start time.Time
 
 	// mu guards what follows, and the network's hosts, sockets, wires and rules.
-	mu       sync.Mutex
-	hosts    []*Host
-	owners   map[netip.Addr]*Host
-	settings map[hop]Faults // a nil end stands for any host
-	wires    map[hop]*wire
-	severed  map[hop]bool
-	rules    []*Rule
-	nat      *nat // nil without one
-	agenda   agenda
-	timer    *time.Timer
-	inFlight int // bytes of buffer that flights hold
-	history  history
-	stats    Stats
-	closed   bool
+	mu          sync.Mutex
+	hosts       []*Host
+	owners      map[netip.Addr]*Host
+	settings    map[hop]Faults // a nil end stands for any host
+	wires       map[hop]*wire
+	partitioned map[hop]bool
+	rules       []*Rule
+	nat         *nat // nil without one
+	agenda      agenda
+	timer       *time.Timer
+	inFlight    int // bytes of buffer that flights hold
+	history     history
+	stats       Stats
+	closed      bool
 }
 
 // A hop is one direction between two hosts.
@@ -59,10 +59,10 @@ type hop struct{ from, to *Host }
 func New(cfg Config) *Network {
 	return &Network{
 		seed: cfg.Seed, tap: cfg.Tap, start: time.Now(),
-		owners:   map[netip.Addr]*Host{},
-		settings: map[hop]Faults{{}: cfg.Faults},
-		wires:    map[hop]*wire{},
-		severed:  map[hop]bool{},
+		owners:      map[netip.Addr]*Host{},
+		settings:    map[hop]Faults{{}: cfg.Faults},
+		wires:       map[hop]*wire{},
+		partitioned: map[hop]bool{},
 	}
 }
 
@@ -99,11 +99,11 @@ func (n *Network) faults(h hop) Faults {
 	return n.settings[hop{}]
 }
 
-// Sever cuts one direction, or mends it, without changing its faults.
-func (n *Network) Sever(from, to *Host, severed bool) {
+// Partition cuts one direction, or mends it, without changing its faults.
+func (n *Network) Partition(from, to *Host, partitioned bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.severed[hop{from, to}] = severed
+	n.partitioned[hop{from, to}] = partitioned
 }
 
 func (n *Network) wire(h hop) *wire {
@@ -181,7 +181,7 @@ func (n *Network) launch(h hop, b *link.Batch, serial uint64, now time.Duration)
 }
 
 func (n *Network) depart(f *flight, now time.Duration) {
-	if n.severed[f.hop] {
+	if n.partitioned[f.hop] {
 		n.discard(f, partitioned)
 		return
 	}

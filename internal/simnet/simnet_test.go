@@ -285,12 +285,12 @@ func TestRules(t *testing.T) {
 
 func TestSeverAndCrash(t *testing.T) {
 	inBubble(t, Config{}, func(t *testing.T, n *Network, a, b *station) {
-		n.Sever(a.Host, b.Host, true)
+		n.Partition(a.Host, b.Host, true)
 		a.send(b, 1)
 		b.send(a, 1)
 		b.expect()
 		a.expect(0)
-		n.Sever(a.Host, b.Host, false)
+		n.Partition(a.Host, b.Host, false)
 
 		b.Crash()
 		a.send(b, 1)

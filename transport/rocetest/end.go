@@ -17,7 +17,7 @@ import (
 const (
 	defaultSize = 64 << 10
 	minCQ       = 4096
-	patience    = time.Minute
+	timeout     = time.Minute
 
 	allRights = mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead | mr.RemoteAtomic | mr.WindowBind | mr.FlushGlobal
 )
@@ -172,12 +172,12 @@ func (e *End) NextRecv() qp.Completion {
 
 func (e *End) next(what string, cq *qp.CQ) qp.Completion {
 	e.Network.t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	var one [1]qp.Completion
 	_, err := cq.Wait(ctx, one[:])
 	if errors.Is(err, context.DeadlineExceeded) {
-		err = fmt.Errorf("no completion within %v", patience)
+		err = fmt.Errorf("no completion within %v", timeout)
 	}
 	e.Network.check(what, err)
 	return one[0]

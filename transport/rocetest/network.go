@@ -179,22 +179,22 @@ func (n *Network) SetLink(from, to *Host, l Link) {
 // Packets already on their way arrive. To cut one direction, give it a Loss of 1.
 func (n *Network) Partition(a, b *Host) {
 	n.t.Helper()
-	n.sever(a, b, true)
+	n.partition(a, b, true)
 }
 
 // Heal ends a partition. The links are as they were before it.
 func (n *Network) Heal(a, b *Host) {
 	n.t.Helper()
-	n.sever(a, b, false)
+	n.partition(a, b, false)
 }
 
-func (n *Network) sever(a, b *Host, severed bool) {
+func (n *Network) partition(a, b *Host, partitioned bool) {
 	n.t.Helper()
 	if a == nil || b == nil {
 		n.t.Fatal("rocetest: a partition needs two hosts")
 	}
-	n.sim.Sever(n.own(a), n.own(b), severed)
-	n.sim.Sever(b.sim, a.sim, severed)
+	n.sim.Partition(n.own(a), n.own(b), partitioned)
+	n.sim.Partition(b.sim, a.sim, partitioned)
 }
 
 // own returns the simulator's side of h, which may be nil.

@@ -138,7 +138,7 @@ func (d *decoder) selects(udp *datagram) bool {
 }
 
 // packet completes d.record from the captured start of a packet, and reports it.
-func (d *decoder) packet(at vantage, captured []byte, length int) error {
+func (d *decoder) packet(at capturePoint, captured []byte, length int) error {
 	if len(captured) < bthLen {
 		d.summary.Headless++
 		return nil

@@ -15,9 +15,9 @@ const (
 	protocolUDP = 17
 )
 
-// A vantage is the place where a frame was seen. A packet that crosses a bridge
+// A capturePoint is the place where a frame was seen. A packet that crosses a bridge
 // or a VLAN device is captured at several.
-type vantage struct {
+type capturePoint struct {
 	iface  uint32 // the interface's number in the capture file
 	device uint32 // in a capture on Linux's "any": SLL2's interface index, or SLL's packet type
 }
@@ -33,7 +33,7 @@ type datagram struct {
 
 // stripLink returns a frame's IP packet, or nil if it has none. The result known is false if the link type is
 // not supported.
-func stripLink(f pcap.Frame) (ip []byte, at vantage, known bool) {
+func stripLink(f pcap.Frame) (ip []byte, at capturePoint, known bool) {
 	b := f.Data
 	at.iface = f.Interface
 	switch f.Link {

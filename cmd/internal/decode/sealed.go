@@ -22,7 +22,7 @@ func (d *decoder) describeSealed(datagram []byte) string {
 	case h.Kind == seal.Notice:
 		return "notice: encryption is required"
 	case h.Dst == 0:
-		return fmt.Sprint("knock from=", h.Src)
+		return fmt.Sprint("initial from=", h.Src)
 	default:
 		if len(d.sessions) < maxSessions {
 			d.sessions[h.Src], d.sessions[h.Dst] = true, true

@@ -52,7 +52,7 @@ type NAKs struct {
 }
 
 type flowKey struct {
-	at       vantage
+	at       capturePoint
 	src, dst netip.Addr
 	qp       packet.QPN
 }
@@ -60,7 +60,7 @@ type flowKey struct {
 func newSummary() *Summary { return &Summary{index: make(map[flowKey]*Flow)} }
 
 // add counts r and reports whether it is a retransmission.
-func (s *Summary) add(at vantage, r *Record) (resent bool) {
+func (s *Summary) add(at capturePoint, r *Record) (resent bool) {
 	s.Packets++
 	if r.ICRC == Truncated {
 		s.Truncated++

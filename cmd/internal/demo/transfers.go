@@ -12,10 +12,10 @@ import (
 var errBytes = errors.New("the bytes that arrived differ from those sent")
 
 func (d *Demo) send(ctx context.Context, r *Result) error {
-	message, inbox := make([]byte, r.Size), make([]byte, r.Size)
+	message, recvBuf := make([]byte, r.Size), make([]byte, r.Size)
 	for i := range uint64(d.singles()) {
 		d.scramble(message)
-		if _, err := d.b.PostRecv(qp.RecvWR{ID: i, SGL: spanOf(inbox)}); err != nil {
+		if _, err := d.b.PostRecv(qp.RecvWR{ID: i, SGL: spanOf(recvBuf)}); err != nil {
 			return err
 		}
 		if err := d.do(ctx, r, qp.SendWR{Op: qp.Send, SGL: spanOf(message)}); err != nil {
@@ -24,7 +24,7 @@ func (d *Demo) send(ctx context.Context, r *Result) error {
 		if err := d.expect(ctx, qp.Completion{ID: i, Op: qp.CompletedRecv, Len: r.Size}); err != nil {
 			return err
 		}
-		if !bytes.Equal(inbox, message) {
+		if !bytes.Equal(recvBuf, message) {
 			return errBytes
 		}
 	}

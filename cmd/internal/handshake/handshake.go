@@ -25,8 +25,8 @@ import (
 // DefaultPort is the TCP port of the pingpong tools and of perftest.
 const DefaultPort = 18515
 
-// Patience is how long a peer may take over a step that should be immediate.
-const Patience = 10 * time.Second
+// Timeout is how long a peer may take over a step that should be immediate.
+const Timeout = 10 * time.Second
 
 // ErrHungUp means that the peer has closed its end.
 var ErrHungUp = errors.New("the peer hung up")
@@ -43,15 +43,15 @@ func NewConn(tcp net.Conn) *Conn { return &Conn{tcp} }
 // the one for RDMA. Dial retries a refused connection for a second, because scripts often start the server
 // only just before the client.
 func Dial(ctx context.Context, device netip.Addr, host string, port uint16) (*Conn, error) {
-	const tries, pause, boundPatience = 20, 50 * time.Millisecond, 3 * time.Second
-	dialer := net.Dialer{Timeout: boundPatience, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(device, 0))}
+	const tries, pause, boundTimeout = 20, 50 * time.Millisecond, 3 * time.Second
+	dialer := net.Dialer{Timeout: boundTimeout, LocalAddr: net.TCPAddrFromAddrPort(netip.AddrPortFrom(device, 0))}
 	for try := 1; ; try++ {
 		tcp, err := dialer.DialContext(ctx, "tcp", net.JoinHostPort(host, strconv.Itoa(int(port))))
 		switch refused := isRefusal(err); {
 		case err == nil:
 			return NewConn(tcp), nil
 		case !refused && dialer.LocalAddr != nil:
-			dialer = net.Dialer{Timeout: Patience}
+			dialer = net.Dialer{Timeout: Timeout}
 			continue
 		case !refused || try >= tries:
 			return nil, fmt.Errorf("no server: %w", err)
@@ -143,15 +143,15 @@ func ipOf(addr net.Addr) netip.Addr {
 
 // Write sends a record in one piece, as the stock tools demand.
 func (c *Conn) Write(ctx context.Context, record []byte) error {
-	return transfer(ctx, c.tcp.SetWriteDeadline, Patience, func() error {
+	return transfer(ctx, c.tcp.SetWriteDeadline, Timeout, func() error {
 		_, err := c.tcp.Write(record)
 		return err
 	})
 }
 
-// Read fills record. It gives up after patience, unless that is 0.
-func (c *Conn) Read(ctx context.Context, record []byte, patience time.Duration) error {
-	return transfer(ctx, c.tcp.SetReadDeadline, patience, func() error {
+// Read fills record. It gives up after timeout, unless that is 0.
+func (c *Conn) Read(ctx context.Context, record []byte, timeout time.Duration) error {
+	return transfer(ctx, c.tcp.SetReadDeadline, timeout, func() error {
 		_, err := io.ReadFull(c.tcp, record)
 		return err
 	})
@@ -160,10 +160,10 @@ func (c *Conn) Read(ctx context.Context, record []byte, patience time.Duration) 
 // Close closes the connection.
 func (c *Conn) Close() error { return c.tcp.Close() }
 
-func transfer(ctx context.Context, setDeadline func(time.Time) error, patience time.Duration, do func() error) error {
+func transfer(ctx context.Context, setDeadline func(time.Time) error, timeout time.Duration, do func() error) error {
 	var deadline time.Time
-	if patience > 0 {
-		deadline = time.Now().Add(patience)
+	if timeout > 0 {
+		deadline = time.Now().Add(timeout)
 	}
 	_ = setDeadline(deadline) // fails only on a closed connection, which do then reports
 	interrupted := make(chan struct{})
@@ -180,7 +180,7 @@ func transfer(ctx context.Context, setDeadline func(time.Time) error, patience t
 	case err == nil:
 		return nil
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return stall.Cause(ctx, fmt.Errorf("the peer was silent on TCP for %v", patience))
+		return stall.Cause(ctx, fmt.Errorf("the peer was silent on TCP for %v", timeout))
 	default:
 		return stall.Cause(ctx, fmt.Errorf("%w: %w", ErrHungUp, err))
 	}

@@ -26,7 +26,7 @@ func TestReadNeverHangs(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
 			time.AfterFunc(time.Second, func() { provoke(far, cancel) })
-			if err := NewConn(near).Read(ctx, make([]byte, 8), Patience); err == nil || !strings.Contains(err.Error(), want) {
+			if err := NewConn(near).Read(ctx, make([]byte, 8), Timeout); err == nil || !strings.Contains(err.Error(), want) {
 				t.Errorf("got %v, want %q", err, want)
 			}
 		})

@@ -28,7 +28,7 @@ func (c Config) count() uint64 {
 }
 
 // signalEvery returns how many requests of a size share a completion.
-func (s *Session) signalEvery(size int) uint64 {
+func (s *Side) signalEvery(size int) uint64 {
 	switch c := &s.Config; {
 	// Signal every request, or the last ones of a burst would not be counted until the next burst.
 	case c.Limit.Rate > 0:
@@ -43,7 +43,7 @@ func (s *Session) signalEvery(size int) uint64 {
 
 // stream measures the bandwidth at one size, after a warm-up if the options ask for one. Tests whose messages
 // take receives get no warm-up, because a stock peer would count its messages.
-func (s *Session) stream(ctx context.Context, size int) (Result, error) {
+func (s *Side) stream(ctx context.Context, size int) (Result, error) {
 	if c := s.Config; c.WarmUp && !c.consumes() {
 		if _, err := s.flood(ctx, size, uint64(c.Depth), &meter{start: time.Now()}); err != nil {
 			return Result{}, err
@@ -59,7 +59,7 @@ func (s *Session) stream(ctx context.Context, size int) (Result, error) {
 
 // flood keeps every send queue full, and counts what completes. When the time
 // is up it lets the queues drain, so every message sent is also one counted.
-func (s *Session) flood(ctx context.Context, size int, count uint64, m *meter) (slowest float64, err error) {
+func (s *Side) flood(ctx context.Context, size int, count uint64, m *meter) (slowest float64, err error) {
 	completions := make([]qp.Completion, cmp.Or(s.Config.PollBatch, completionBatch))
 	for _, l := range s.lanes {
 		l.begin(size, count, s.signalEvery(size))
@@ -88,7 +88,7 @@ func (s *Session) flood(ctx context.Context, size int, count uint64, m *meter) (
 	return slowest, nil
 }
 
-func (s *Session) isTimeUp(m *meter) bool {
+func (s *Side) isTimeUp(m *meter) bool {
 	if s.Config.Infinite {
 		return s.interrupted.Err() != nil
 	}
@@ -97,7 +97,7 @@ func (s *Session) isTimeUp(m *meter) bool {
 
 // refill posts new requests in place of those that have completed. It returns the number of completed
 // requests, and the number of lanes that have finished.
-func (s *Session) refill(completions []qp.Completion) (retired int64, finished int, err error) {
+func (s *Side) refill(completions []qp.Completion) (retired int64, finished int, err error) {
 	for i := range completions {
 		c := &completions[i]
 		if c.Err != nil {
@@ -121,7 +121,7 @@ func (s *Session) refill(completions []qp.Completion) (retired int64, finished i
 
 // windDown gives each lane one last request, whose completion covers the unsignalled requests before it. It
 // returns the slowest lane's count of messages as a share of the mean.
-func (s *Session) windDown(total int64) (float64, error) {
+func (s *Side) windDown(total int64) (float64, error) {
 	fewest := uint64(total)
 	for _, l := range s.lanes {
 		l.limit, l.pacer, fewest = l.posted+1, nil, min(fewest, l.done)
@@ -132,8 +132,8 @@ func (s *Session) windDown(total int64) (float64, error) {
 	return float64(fewest) * float64(len(s.lanes)) / float64(max(total, 1)), nil
 }
 
-// A receiver counts the messages that arrive. Its goroutine, Session.receive, keeps receives posted for the
-// whole session, independently of the sizes and of this end's own requests.
+// A receiver counts the messages that arrive. Its goroutine, Side.receive, keeps receives posted for the
+// whole test, independently of the sizes and of this end's own requests.
 type receiver struct {
 	arrived chan struct{} // holds a token when messages have arrived
 
@@ -142,7 +142,7 @@ type receiver struct {
 }
 
 // receive runs until ctx ends or a receive fails.
-func (s *Session) receive(ctx context.Context) error {
+func (s *Side) receive(ctx context.Context) error {
 	completions := make([]qp.Completion, cmp.Or(s.Config.PollBatch, completionBatch))
 	for r := s.receiver; ; {
 		n, err := s.recvCQ.Wait(ctx, completions)

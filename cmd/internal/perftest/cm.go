@@ -101,17 +101,17 @@ func (c *cmChannel) close() { c.qpConn.Close() }
 // A joiner connects a queue pair through the connection manager, in either role.
 type joiner func(context.Context, *qp.QP, qp.Attr) (*transport.QPConn, error)
 
-func (s *Session) dialCM(ctx context.Context, host string, port uint16) (*Session, error) {
+func (s *Side) dialCM(ctx context.Context, host string, port uint16) (*Side, error) {
 	addr := net.JoinHostPort(host, strconv.Itoa(int(port)))
 	return s.openCM(ctx, func(ctx context.Context, q *qp.QP, attr qp.Attr) (qpConn *transport.QPConn, err error) {
-		ctx, cancel := context.WithTimeout(ctx, s.patience)
+		ctx, cancel := context.WithTimeout(ctx, s.timeout)
 		defer cancel()
 		attr.MTU = s.Config.MTU
-		patience := time.Second // a server may have been started a moment ago
+		timeout := time.Second // a server may have been started a moment ago
 		if s.channel != nil {
-			patience = s.patience // a stock server stops listening while it sets up
+			timeout = s.timeout // a stock server stops listening while it sets up
 		}
-		err = whileRefused(patience, func() error {
+		err = whileRefused(timeout, func() error {
 			qpConn, err = s.dev.Connect(ctx, addr, q, transport.QPConnConfig{Attr: attr})
 			return err
 		})
@@ -119,10 +119,10 @@ func (s *Session) dialCM(ctx context.Context, host string, port uint16) (*Sessio
 	}, func(ctx context.Context) error { return s.lookUpAll(ctx, addr) })
 }
 
-// whileRefused repeats try for as long as the server turns it down, but no longer than patience.
-func whileRefused(patience time.Duration, try func() error) error {
+// whileRefused repeats try for as long as the server turns it down, but no longer than timeout.
+func whileRefused(timeout time.Duration, try func() error) error {
 	const pause = 50 * time.Millisecond
-	for giveUp := time.Now().Add(patience); ; time.Sleep(pause) {
+	for giveUp := time.Now().Add(timeout); ; time.Sleep(pause) {
 		err := try()
 		_, rejected := errors.AsType[*transport.RejectError](err)
 		if !rejected && !errors.Is(err, transport.ErrRefused) || time.Now().After(giveUp) {
@@ -131,7 +131,7 @@ func whileRefused(patience time.Duration, try func() error) error {
 	}
 }
 
-func (s *Session) acceptCM(ctx context.Context, port uint16, listening func(port uint16)) (*Session, error) {
+func (s *Side) acceptCM(ctx context.Context, port uint16, listening func(port uint16)) (*Side, error) {
 	l, err := s.dev.Listen(":" + strconv.Itoa(int(port)))
 	if err != nil {
 		return nil, err
@@ -161,7 +161,7 @@ func (s *Session) acceptCM(ctx context.Context, port uint16, listening func(port
 
 // openCM connects the channel with join. With -R, join also connects the measured queue pairs, unless they
 // are for datagrams, which find their peers with meet.
-func (s *Session) openCM(ctx context.Context, join joiner, meet func(context.Context) error) (*Session, error) {
+func (s *Side) openCM(ctx context.Context, join joiner, meet func(context.Context) error) (*Side, error) {
 	ch, err := newCMChannel(s.dev)
 	if err != nil {
 		return nil, err

@@ -50,9 +50,9 @@ func (t Test) Latency() bool { return t == SendLat || t == WriteLat || t == Read
 // Atomic reports whether t's requests are atomic operations.
 func (t Test) Atomic() bool { return t == AtomicBW || t == AtomicLat }
 
-func (t Test) sends() bool   { return t == SendBW || t == SendLat }
-func (t Test) writes() bool  { return t == WriteBW || t == WriteLat }
-func (t Test) fetches() bool { return !t.sends() && !t.writes() }
+func (t Test) sends() bool          { return t == SendBW || t == SendLat }
+func (t Test) writes() bool         { return t == WriteBW || t == WriteLat }
+func (t Test) isReadOrAtomic() bool { return !t.sends() && !t.writes() }
 
 const (
 	wordSize      = 8
@@ -163,7 +163,7 @@ func (c Config) validateRanges() error {
 
 func (c Config) validateCombination() error {
 	switch {
-	case c.Type != qp.RC && c.Test.fetches(), c.Type == qp.UD && c.Test.writes():
+	case c.Type != qp.RC && c.Test.isReadOrAtomic(), c.Type == qp.UD && c.Test.writes():
 		return fmt.Errorf("%s cannot run over -c %v", c.Test, c.Type)
 	case c.Type == qp.UC && c.CM:
 		return errors.New("-R with -c UC is not supported, here or by perftest")
@@ -240,7 +240,7 @@ func (c Config) longestPause() time.Duration {
 }
 
 // pingPong reports whether each request is answered by one from the other end.
-func (c Config) pingPong() bool { return c.Test.Latency() && !c.Test.fetches() && !c.Unanswered }
+func (c Config) pingPong() bool { return c.Test.Latency() && !c.Test.isReadOrAtomic() && !c.Unanswered }
 
 // symmetric reports whether the server makes requests too.
 func (c Config) symmetric() bool { return c.Bidirectional || c.pingPong() }

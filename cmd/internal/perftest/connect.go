@@ -20,7 +20,7 @@ const qkey packet.QKey = 0x11111111
 
 // keysRecord returns the keys of the queue pair with the given index. They are the real keys even when they
 // serve only as a barrier, because a stock tool overwrites its copy each time.
-func (s *Session) keysRecord(index int) []byte {
+func (s *Side) keysRecord(index int) []byte {
 	local, buffer := s.Local[index], s.lanes[index].exposed.Remote()
 	ours := keys{
 		LID: uint32(handshake.LID(local.Addr.Port())), Outstanding: uint32(s.Config.Outstanding),
@@ -36,7 +36,7 @@ func (s *Session) keysRecord(index int) []byte {
 	return ours.text()
 }
 
-func (s *Session) swapKeys(ctx context.Context, index int) (keys, error) {
+func (s *Side) swapKeys(ctx context.Context, index int) (keys, error) {
 	theirs, err := s.swap(ctx, s.keysRecord(index))
 	switch {
 	case err != nil:
@@ -48,14 +48,14 @@ func (s *Session) swapKeys(ctx context.Context, index int) (keys, error) {
 }
 
 // barrier returns once the peer has reached its matching barrier.
-func (s *Session) barrier(ctx context.Context) error {
+func (s *Side) barrier(ctx context.Context) error {
 	_, err := s.swapKeys(ctx, 0)
 	return err
 }
 
 // introduce exchanges the keys of every queue pair, and calls use with each of the peer's. The stock tools
 // repeat this exchange, in a sequence that differs from test to test, so this end must repeat it too.
-func (s *Session) introduce(ctx context.Context, use func(index int, theirs keys) error) error {
+func (s *Side) introduce(ctx context.Context, use func(index int, theirs keys) error) error {
 	all := make([]keys, len(s.lanes))
 	swapAll := func(ctx context.Context) (err error) {
 		for i := 0; i < len(all) && err == nil; i++ {
@@ -85,7 +85,7 @@ func (s *Session) introduce(ctx context.Context, use func(index int, theirs keys
 }
 
 // connectByHand connects the queue pairs from their keys, without the connection manager.
-func (s *Session) connectByHand(ctx context.Context) error {
+func (s *Side) connectByHand(ctx context.Context) error {
 	return s.introduce(ctx, func(index int, k keys) error {
 		addr, err := s.peerIn(k)
 		if err != nil {
@@ -116,7 +116,7 @@ func (s *Session) connectByHand(ctx context.Context) error {
 
 // peerIn returns the address in a peer's keys. The LID field holds a UDP port only if the peer is this
 // package.
-func (s *Session) peerIn(k keys) (netip.AddrPort, error) {
+func (s *Side) peerIn(k keys) (netip.AddrPort, error) {
 	if !s.ownPeer {
 		k.LID = 0
 	}
@@ -127,7 +127,7 @@ func (s *Session) peerIn(k keys) (netip.AddrPort, error) {
 	return handshake.PeerAddr(local, k.GID, uint16(k.LID))
 }
 
-func (s *Session) connectDatagrams(l *lane, source netip.Addr, peer qp.Endpoint) error {
+func (s *Side) connectDatagrams(l *lane, source netip.Addr, peer qp.Endpoint) error {
 	err := s.openDatagrams(l, source)
 	if err == nil && s.group.IsValid() {
 		err = l.qp.Attach(s.group)
@@ -139,7 +139,7 @@ func (s *Session) connectDatagrams(l *lane, source netip.Addr, peer qp.Endpoint)
 }
 
 // openDatagrams readies a UD queue pair to send and receive.
-func (s *Session) openDatagrams(l *lane, source netip.Addr) error {
+func (s *Side) openDatagrams(l *lane, source netip.Addr) error {
 	key := qkey
 	if s.Config.CM {
 		key = transport.DatagramQKey
@@ -148,7 +148,7 @@ func (s *Session) openDatagrams(l *lane, source netip.Addr) error {
 }
 
 // aimDatagrams sets where the lane's datagrams go.
-func (s *Session) aimDatagrams(l *lane, to qp.Destination) (err error) {
+func (s *Side) aimDatagrams(l *lane, to qp.Destination) (err error) {
 	to.HopLimit = s.Config.Attr.HopLimit
 	if s.Config.Attr.TrafficClass != nil {
 		to.TrafficClass = *s.Config.Attr.TrafficClass

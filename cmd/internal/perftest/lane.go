@@ -19,8 +19,8 @@ type lane struct {
 	to      *qp.AddressHandle // for UD
 	exposed *mr.Region        // our memory that the peer's requests access
 	remote  mr.Remote         // the peer's memory that our requests access
-	inbox   []byte            // takes the data of receives, READs and atomics
-	locked  *mr.Region        // the inbox behind a lock, or nil; see lockedInbox
+	recvBuf []byte            // takes the data of receives, READs and atomics
+	locked  *mr.Region        // the receive buffer behind a lock, or nil; see lockedBuffer
 
 	// The requests of the current size.
 	size                int
@@ -38,7 +38,7 @@ type lane struct {
 	writes   uint64 // the count that WaitWrite last gave
 }
 
-// A layout is what the lanes of a session have in common.
+// A layout is what the lanes of a side have in common.
 type layout struct {
 	op       qp.Opcode
 	verify   bool
@@ -64,7 +64,7 @@ const (
 	countMask = 1<<laneShift - 1
 )
 
-func (s *Session) newLayout() *layout {
+func (s *Side) newLayout() *layout {
 	const receiveDepth, verifyMemory = 512, 64 << 20
 	c, largest := s.Config, s.sizes[len(s.sizes)-1]
 	y := &layout{
@@ -89,7 +89,7 @@ func (s *Session) newLayout() *layout {
 		y.slots = uint64(min(max(verifyMemory/c.QueuePairs/y.slotSize, 2), receiveDepth))
 		// A WRITE lands before it takes its receive, so one slot has to be spare.
 		y.receives = min(y.receives, int(y.slots)-1)
-		if c.Test.fetches() {
+		if c.Test.isReadOrAtomic() {
 			y.depth = min(y.depth, y.slots)
 		}
 	}
@@ -118,7 +118,7 @@ func (c Config) opcode() qp.Opcode {
 }
 
 // build makes the queue pairs, with their receives posted.
-func (s *Session) build(ctx context.Context) error {
+func (s *Side) build(ctx context.Context) error {
 	source, err := s.source(ctx)
 	if err != nil {
 		return err
@@ -154,7 +154,7 @@ func (s *Session) build(ctx context.Context) error {
 	return s.postFirstReceives()
 }
 
-func (s *Session) postFirstReceives() (err error) {
+func (s *Side) postFirstReceives() (err error) {
 	for _, l := range s.lanes {
 		for n := 0; n < l.receives && err == nil; n++ {
 			err = l.postReceives(l.receive(uint64(n), nil))
@@ -164,7 +164,7 @@ func (s *Session) postFirstReceives() (err error) {
 }
 
 // makeCQs creates the completion queues. Receives get a CQ of their own if a separate goroutine handles them.
-func (s *Session) makeCQs(sends, receives int) (err error) {
+func (s *Side) makeCQs(sends, receives int) (err error) {
 	if receives == 0 || s.Config.pingPong() {
 		s.sendCQ, err = s.dev.NewCQ(sends + receives)
 		return err
@@ -175,13 +175,13 @@ func (s *Session) makeCQs(sends, receives int) (err error) {
 	return err
 }
 
-func (s *Session) equip(l *lane, pd *mr.PD) (err error) {
+func (s *Side) equip(l *lane, pd *mr.PD) (err error) {
 	test, room := s.Config.Test, int(l.slots)*l.slotSize
 	exposed, access := l.pattern, mr.RemoteRead
 	if test.writes() {
 		exposed, access = make([]byte, max(room, s.pageSize)), mr.LocalWrite|mr.RemoteWrite
 	} else {
-		l.inbox = make([]byte, room)
+		l.recvBuf = make([]byte, room)
 	}
 	if test.Atomic() {
 		exposed, access = make([]byte, s.pageSize), mr.LocalWrite|mr.RemoteAtomic
@@ -189,8 +189,8 @@ func (s *Session) equip(l *lane, pd *mr.PD) (err error) {
 	if l.exposed, err = pd.Register(exposed, mr.Config{Access: access}); err != nil {
 		return err
 	}
-	if l.srq != nil && l.inbox != nil && s.Config.QueuePairs > 1 {
-		if l.locked, err = pd.RegisterStore(&lockedInbox{buf: l.inbox}, room, mr.Config{Access: mr.LocalWrite}); err != nil {
+	if l.srq != nil && l.recvBuf != nil && s.Config.QueuePairs > 1 {
+		if l.locked, err = pd.RegisterStore(&lockedBuffer{buf: l.recvBuf}, room, mr.Config{Access: mr.LocalWrite}); err != nil {
 			return err
 		}
 	}
@@ -211,14 +211,14 @@ func (y *layout) slotOffset(n uint64) int {
 	return int(n%y.slots) * y.slotSize
 }
 
-// slot returns the part of the inbox that takes message n.
-func (l *lane) slot(n uint64) []byte { return l.inbox[l.slotOffset(n):][:l.slotSize] }
+// slot returns the part of the receive buffer that takes message n.
+func (l *lane) slot(n uint64) []byte { return l.recvBuf[l.slotOffset(n):][:l.slotSize] }
 
 // receive returns the nth receive.
 func (l *lane) receive(n uint64, span []mr.Span) qp.RecvWR {
 	if l.locked != nil {
 		span = append(span, l.locked.Span(0, l.slotSize))
-	} else if l.inbox != nil {
+	} else if l.recvBuf != nil {
 		span = append(span, mr.Bytes(l.slot(n)))
 	}
 	return qp.RecvWR{ID: l.index << laneShift, SGL: span}

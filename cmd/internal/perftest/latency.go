@@ -9,11 +9,11 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// A rally is the state of a latency test at one size. Each round is one request, or one message and its
+// A latencyRun is the state of a latency test at one size. Each round is one request, or one message and its
 // answer.
-type rally struct {
+type latencyRun struct {
 	*lane
-	session     *Session
+	side        *Side
 	completions [8]qp.Completion
 	lastByte    [1]byte
 
@@ -36,8 +36,8 @@ var marks = func() (all [256]byte) {
 var errTimeUp = errors.New("time is up")
 
 // timeRounds runs a latency test at one size.
-func (s *Session) timeRounds(ctx context.Context, size int) (Result, error) {
-	r := &rally{lane: s.lanes[0], session: s, rtt: new(Latencies), start: time.Now()}
+func (s *Side) timeRounds(ctx context.Context, size int) (Result, error) {
+	r := &latencyRun{lane: s.lanes[0], side: s, rtt: new(Latencies), start: time.Now()}
 	play := r.solo
 	if s.Config.pingPong() {
 		play = r.pingPong
@@ -49,9 +49,9 @@ func (s *Session) timeRounds(ctx context.Context, size int) (Result, error) {
 }
 
 // pace has the client wait for its next turn to post, and returns how long that took.
-func (r *rally) pace(ctx context.Context) (time.Duration, error) {
-	c := &r.session.Config
-	if !r.session.isClient || c.Interval == 0 && c.Gap == 0 {
+func (r *latencyRun) pace(ctx context.Context) (time.Duration, error) {
+	c := &r.side.Config
+	if !r.side.isClient || c.Interval == 0 && c.Gap == 0 {
 		return 0, nil
 	}
 	began := time.Now()
@@ -63,8 +63,8 @@ func (r *rally) pace(ctx context.Context) (time.Duration, error) {
 }
 
 // note records the duration of the round that has just ended, unless the round overlaps a Config.Margin.
-func (r *rally) note(began time.Duration) {
-	c := &r.session.Config
+func (r *latencyRun) note(began time.Duration) {
+	c := &r.side.Config
 	if c.Duration > 0 && c.Margin > 0 && (began < c.Margin || r.ended > c.Duration-c.Margin) {
 		return
 	}
@@ -74,19 +74,19 @@ func (r *rally) note(began time.Duration) {
 }
 
 // endRound counts a round, and reports whether another is due.
-func (r *rally) endRound() bool {
+func (r *latencyRun) endRound() bool {
 	r.ended = time.Since(r.start)
 	r.rounds++
-	r.session.done.Store(r.rounds)
-	if c := &r.session.Config; c.Duration > 0 {
+	r.side.done.Store(r.rounds)
+	if c := &r.side.Config; c.Duration > 0 {
 		return r.ended < c.Duration
 	}
-	return r.rounds < int64(r.session.Config.Iters)
+	return r.rounds < int64(r.side.Config.Iters)
 }
 
 // solo times each request from its post to its completion.
-func (r *rally) solo(ctx context.Context, size int) error {
-	r.begin(size, r.session.Config.count(), 1)
+func (r *latencyRun) solo(ctx context.Context, size int) error {
+	r.begin(size, r.side.Config.count(), 1)
 	for more := true; more; {
 		if _, err := r.pace(ctx); err != nil {
 			return err
@@ -106,8 +106,8 @@ func (r *rally) solo(ctx context.Context, size int) error {
 
 // pingPong times each message from its post to the peer's answer. With a Duration
 // each end stops by its own clock, as the stock tools do, so an answer may never come.
-func (r *rally) pingPong(ctx context.Context, size int) error {
-	c := &r.session.Config
+func (r *latencyRun) pingPong(ctx context.Context, size int) error {
+	c := &r.side.Config
 	r.begin(size, c.count(), r.depth/signalsPerQueue)
 	if c.Duration > 0 {
 		var cancel context.CancelFunc
@@ -115,7 +115,7 @@ func (r *rally) pingPong(ctx context.Context, size int) error {
 		defer cancel()
 	}
 	play := r.answer
-	if opens := r.session.isClient != (c.Test == WriteLat); opens { // write_lat's server writes first
+	if opens := r.side.isClient != (c.Test == WriteLat); opens { // write_lat's server writes first
 		play = r.open
 	}
 	err := play(ctx)
@@ -132,7 +132,7 @@ func (r *rally) pingPong(ctx context.Context, size int) error {
 
 // open is the loop of the end that sends first. Its first round is not timed,
 // since that waits for the peer to start.
-func (r *rally) open(ctx context.Context) error {
+func (r *latencyRun) open(ctx context.Context) error {
 	for more := true; more; {
 		if _, err := r.pace(ctx); err != nil {
 			return err
@@ -152,7 +152,7 @@ func (r *rally) open(ctx context.Context) error {
 }
 
 // answer is the loop of the end that receives first.
-func (r *rally) answer(ctx context.Context) error {
+func (r *latencyRun) answer(ctx context.Context) error {
 	for more := true; more; {
 		if err := r.await(ctx); err != nil {
 			return err
@@ -173,7 +173,7 @@ func (r *rally) answer(ctx context.Context) error {
 }
 
 // send posts this round's message, without waiting for the last one's completion.
-func (r *rally) send(ctx context.Context) error {
+func (r *latencyRun) send(ctx context.Context) error {
 	if err := r.drainTo(ctx, r.depth-1); err != nil {
 		return err
 	}
@@ -185,10 +185,10 @@ func (r *rally) send(ctx context.Context) error {
 }
 
 // mark returns the last byte of this round's two messages.
-func (r *rally) mark() byte { return byte(r.rounds + 1) }
+func (r *latencyRun) mark() byte { return byte(r.rounds + 1) }
 
 // await waits for the peer's message of this round.
-func (r *rally) await(ctx context.Context) (err error) {
+func (r *latencyRun) await(ctx context.Context) (err error) {
 	if r.marked {
 		return r.awaitMark(ctx)
 	}
@@ -199,7 +199,7 @@ func (r *rally) await(ctx context.Context) (err error) {
 	return err
 }
 
-func (r *rally) awaitMark(ctx context.Context) (err error) {
+func (r *latencyRun) awaitMark(ctx context.Context) (err error) {
 	for landed := false; !landed; landed = r.lastByte[0] == r.mark() {
 		if r.writes, err = r.exposed.WaitWrite(ctx, r.writes); err != nil {
 			return err
@@ -216,7 +216,7 @@ func (r *rally) awaitMark(ctx context.Context) (err error) {
 }
 
 // drainTo waits until at most the given number of requests are outstanding.
-func (r *rally) drainTo(ctx context.Context, outstanding uint64) (err error) {
+func (r *latencyRun) drainTo(ctx context.Context, outstanding uint64) (err error) {
 	for r.posted-r.done > outstanding && err == nil {
 		err = r.reap(ctx)
 	}
@@ -224,8 +224,8 @@ func (r *rally) drainTo(ctx context.Context, outstanding uint64) (err error) {
 }
 
 // reap waits for completions, of requests or of receives, and handles them.
-func (r *rally) reap(ctx context.Context) error {
-	n, err := r.session.sendCQ.Wait(ctx, r.completions[:])
+func (r *latencyRun) reap(ctx context.Context) error {
+	n, err := r.side.sendCQ.Wait(ctx, r.completions[:])
 	for i := 0; i < n && err == nil; i++ {
 		switch c := &r.completions[i]; {
 		case c.Err != nil:

@@ -10,7 +10,7 @@ import (
 // lend runs the server of a one-sided bandwidth test, which only lends its memory. The client sends no record
 // between sizes, and reports only the last size. A client that runs until it is stopped reports nothing of
 // use, so the server then estimates the figures from its own packet counters.
-func (s *Session) lend(ctx context.Context) (unreported Result, _ error) {
+func (s *Side) lend(ctx context.Context) (unreported Result, _ error) {
 	var (
 		observer sync.WaitGroup
 		seen     Result
@@ -34,7 +34,7 @@ func (s *Session) lend(ctx context.Context) (unreported Result, _ error) {
 
 // observe estimates from the device's packet counters how many messages it serves until ctx ends. It measures
 // the rate from the first packet to the last.
-func (s *Session) observe(ctx context.Context) Result {
+func (s *Side) observe(ctx context.Context) Result {
 	const step = 10 * time.Millisecond
 	packets := func() int64 {
 		stats := s.dev.Stats()

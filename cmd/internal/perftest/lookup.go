@@ -19,17 +19,17 @@ import (
 const namingSize = 4
 
 // awaitsNames reports whether the first receive of each queue pair is for such a datagram.
-func (s *Session) awaitsNames() bool {
+func (s *Side) awaitsNames() bool {
 	return s.Config.CM && s.Config.Type == qp.UD && s.Config.symmetric() && !s.dialled
 }
 
 // lookUpAll aims each of the client's queue pairs at one of the server's.
-func (s *Session) lookUpAll(ctx context.Context, addr string) error {
-	ctx, cancel := context.WithTimeout(ctx, s.patience)
+func (s *Side) lookUpAll(ctx context.Context, addr string) error {
+	ctx, cancel := context.WithTimeout(ctx, s.timeout)
 	defer cancel()
 	for _, l := range s.lanes {
 		var to qp.Destination
-		err := whileRefused(s.patience, func() (err error) {
+		err := whileRefused(s.timeout, func() (err error) {
 			to, _, err = s.dev.Lookup(ctx, addr, nil)
 			return err
 		})
@@ -51,7 +51,7 @@ func (s *Session) lookUpAll(ctx context.Context, addr string) error {
 }
 
 // answerAll gives out the server's queue pairs, one for each lookup.
-func (s *Session) answerAll(ctx context.Context, service *transport.Listener) error {
+func (s *Side) answerAll(ctx context.Context, service *transport.Listener) error {
 	ctx, cancel := s.watch(ctx)
 	defer cancel()
 	for _, l := range s.lanes {
@@ -65,7 +65,7 @@ func (s *Session) answerAll(ctx context.Context, service *transport.Listener) er
 	return nil
 }
 
-func (s *Session) answerOne(ctx context.Context, service *transport.Listener, l *lane) error {
+func (s *Side) answerOne(ctx context.Context, service *transport.Listener, l *lane) error {
 	request, err := service.Request(ctx)
 	if err != nil {
 		return err
@@ -86,7 +86,7 @@ func (s *Session) answerOne(ctx context.Context, service *transport.Listener, l 
 	return err
 }
 
-func (s *Session) awaitName(ctx context.Context) (packet.QPN, error) {
+func (s *Side) awaitName(ctx context.Context) (packet.QPN, error) {
 	cq := s.recvCQ
 	if cq == nil {
 		cq = s.sendCQ

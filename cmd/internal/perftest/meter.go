@@ -17,7 +17,7 @@ type meter struct {
 	start time.Time
 	tally
 
-	marked tally // the start of the stretch that may be the peak
+	marked tally // the start of the interval that may be the peak
 	peak   float64
 
 	// With margins, the figures are for what lies between first and last.
@@ -31,7 +31,7 @@ type meter struct {
 }
 
 // newMeter returns a meter that starts now.
-func (s *Session) newMeter(size int) meter {
+func (s *Side) newMeter(size int) meter {
 	m, c := meter{start: time.Now()}, &s.Config
 	switch {
 	case c.Infinite:
@@ -50,7 +50,7 @@ func (s *Session) newMeter(size int) meter {
 
 func (m *meter) add(n int64) {
 	m.tally = tally{m.total + n, time.Since(m.start)}
-	if m.elapsed-m.marked.elapsed >= peakStretch {
+	if m.elapsed-m.marked.elapsed >= peakInterval {
 		m.peak, m.marked = max(m.peak, m.since(m.marked, 0).Rate), m.tally
 	}
 	if m.elapsed < m.from {

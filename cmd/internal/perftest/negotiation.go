@@ -84,7 +84,7 @@ func (n negotiation) conflict(theirs negotiation) error {
 	return nil
 }
 
-func (s *Session) negotiate(ctx context.Context) error {
+func (s *Side) negotiate(ctx context.Context) error {
 	ours := s.Config.negotiation(s.sizes[len(s.sizes)-1], s.dev.Info().Limits.ReadDepth)
 	theirs, err := swapValue(ctx, s, ours)
 	if err != nil {

@@ -50,7 +50,7 @@ func (p *pacer) take(n uint64) bool {
 
 // awaitCompletions waits for completions of requests. Under a rate limit it also wakes when the next burst is
 // due, posts that burst, and returns no completions.
-func (s *Session) awaitCompletions(ctx context.Context, completions []qp.Completion) (int, error) {
+func (s *Side) awaitCompletions(ctx context.Context, completions []qp.Completion) (int, error) {
 	p := s.lanes[0].pacer
 	if p == nil || p.wait() <= 0 && !s.hasIdleLane() {
 		return s.sendCQ.Wait(ctx, completions)
@@ -72,7 +72,7 @@ func (s *Session) awaitCompletions(ctx context.Context, completions []qp.Complet
 
 // hasIdleLane reports whether some lane has requests left to post, but none outstanding. No completion will
 // then prompt it to post.
-func (s *Session) hasIdleLane() bool {
+func (s *Side) hasIdleLane() bool {
 	for _, l := range s.lanes {
 		if l.done == l.posted && l.posted < l.limit {
 			return true

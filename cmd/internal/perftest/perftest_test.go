@@ -24,7 +24,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // An end is one side of a test on loopback.
 type end struct {
 	dev     *transport.Device
-	session *Session
+	side    *Side
 	results []Result
 	err     error
 }
@@ -44,14 +44,14 @@ func (e *end) accept(t *testing.T, cfg Config) (port uint16, wait func()) {
 	ports := make(chan uint16, 1)
 	accepting.Go(func() {
 		defer close(ports)
-		e.session, e.err = Accept(t.Context(), e.dev, 0, cfg, func(port uint16) { ports <- port })
+		e.side, e.err = Accept(t.Context(), e.dev, 0, cfg, func(port uint16) { ports <- port })
 	})
 	return <-ports, accepting.Wait
 }
 
 func (e *end) run(ctx context.Context) {
 	if e.err == nil {
-		e.err = e.session.Run(ctx, func(r Result) { e.results = append(e.results, r) })
+		e.err = e.side.Run(ctx, func(r Result) { e.results = append(e.results, r) })
 	}
 }
 
@@ -69,7 +69,7 @@ func meet(t *testing.T, clientConfig, serverConfig Config) (client, server *end)
 	if clientConfig.CM {
 		host += fmt.Sprint("+", server.dev.Addr().Port())
 	}
-	client.session, client.err = Dial(t.Context(), client.dev, host, port, clientConfig)
+	client.side, client.err = Dial(t.Context(), client.dev, host, port, clientConfig)
 	wait()
 	return client, server
 }
@@ -136,7 +136,7 @@ func TestEveryTestAndOption(t *testing.T) {
 		"--reversed --verify":        func(c *Config) { c.Reversed, c.Verify = true, true },
 		"--reversed -b":              func(c *Config) { c.Reversed, c.Bidirectional = true, true },
 		"--reversed -c UD":           func(c *Config) { c.Reversed, c.Type, c.Iters, c.Size = true, qp.UD, 10, 999 },
-		"--reversed with immediates": func(c *Config) { c.Reversed, c.WithImm = true, !c.Test.fetches() },
+		"--reversed with immediates": func(c *Config) { c.Reversed, c.WithImm = true, !c.Test.isReadOrAtomic() },
 		"unanswered":                 func(c *Config) { c.Unanswered, c.Verify = true, true },
 	} {
 		for _, test := range Tests {
@@ -197,13 +197,13 @@ func TestVerifyFindsAWrongByte(t *testing.T) {
 			t.Parallel()
 			client, server := meet(t, short(test, verified), short(test))
 			finder := server
-			if test.fetches() || test == WriteLat { // whose server writes first
+			if test.isReadOrAtomic() || test == WriteLat { // whose server writes first
 				finder = client
 			}
-			if test.fetches() {
-				server.session.lanes[0].exposed.Do(func(buf []byte) { buf[7] ^= 1 })
+			if test.isReadOrAtomic() {
+				server.side.lanes[0].exposed.Do(func(buf []byte) { buf[7] ^= 1 })
 			} else {
-				client.session.lanes[0].pattern[4099+20] ^= 1 // in no message before the 21st
+				client.side.lanes[0].pattern[4099+20] ^= 1 // in no message before the 21st
 			}
 			runBoth(t, client, server)
 			finder.fails(t, "--verify: ")
@@ -249,15 +249,15 @@ func TestPeerThatDiesOrStops(t *testing.T) {
 				if strings.HasPrefix(fate, "server") {
 					victim, survivor = survivor, victim
 				}
-				defer victim.session.channel.close()
+				defer victim.side.channel.close()
 				cause := "no progress"
 				if strings.HasSuffix(fate, "dies") {
-					victim.session.channel.close()
+					victim.side.channel.close()
 					cause = "the peer hung up"
 				} else {
-					survivor.session.patience = 100 * time.Millisecond
+					survivor.side.timeout = 100 * time.Millisecond
 				}
-				_ = victim.session.lanes[0].qp.Modify(qp.Reset, qp.Attr{})
+				_ = victim.side.lanes[0].qp.Modify(qp.Reset, qp.Attr{})
 				survivor.run(t.Context())
 				survivor.fails(t, cause)
 			})
@@ -308,7 +308,7 @@ func TestAPauseIsNoStall(t *testing.T) {
 		short(WriteBW, func(c *Config) { c.Limit = RateLimit{Rate: 1, Messages: true, Burst: 60} }),
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			ctx, cancel := (&Session{Config: cfg, dev: dev, patience: time.Second}).watch(t.Context())
+			ctx, cancel := (&Side{Config: cfg, dev: dev, timeout: time.Second}).watch(t.Context())
 			defer cancel()
 			began := time.Now()
 			if <-ctx.Done(); time.Since(began) <= time.Minute {

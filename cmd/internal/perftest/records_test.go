@@ -72,7 +72,7 @@ func TestAServerDoesNotWaitForAStockClientToDisconnect(t *testing.T) {
 	cfg := short(WriteLat, overCM)
 	client, server := meet(t, cfg, cfg)
 	for _, e := range []*end{client, server} {
-		e.session.ownPeer, e.session.patience = false, time.Hour
+		e.side.ownPeer, e.side.timeout = false, time.Hour
 	}
 	if runBoth(t, client, server); client.err != nil || server.err != nil {
 		t.Errorf("client: %v; server: %v", client.err, server.err)
@@ -81,7 +81,7 @@ func TestAServerDoesNotWaitForAStockClientToDisconnect(t *testing.T) {
 
 func TestAStockPeerIsToldOfFewReads(t *testing.T) {
 	for version, want := range map[string]int{ourVersion: 128, "6.21": 16} {
-		s, err := newSession(newEnd(t).dev, Defaults(ReadBW), true)
+		s, err := newSide(newEnd(t).dev, Defaults(ReadBW), true)
 		s.channel = &versionChannel{version: version}
 		if err != nil || s.greet(t.Context()) != nil || s.Config.Outstanding != want {
 			t.Errorf("%q is told of %d: %v", version, s.Config.Outstanding, err)

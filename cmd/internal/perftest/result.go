@@ -12,7 +12,7 @@ type Result struct {
 	Size     int
 	Iters    int64   // messages completed, over all queue pairs
 	Rate     float64 // messages a second
-	PeakRate float64 // the same over the best stretch of at least peakStretch
+	PeakRate float64 // the same over the best interval of at least peakInterval
 
 	// Slowest shows how fairly the queue pairs were served. It is the fewest messages that any of them had
 	// completed when the time was up, divided by their mean. It is set only with a Duration.
@@ -24,7 +24,7 @@ type Result struct {
 	RTT *Latencies // whole round trips; nil in a bandwidth test
 }
 
-const peakStretch = 50 * time.Millisecond
+const peakInterval = 50 * time.Millisecond
 
 // Gbits returns the payload's rate in Gbit/s.
 func (r Result) Gbits() float64 { return r.Bandwidth(r.Rate, true) }

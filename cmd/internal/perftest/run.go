@@ -14,13 +14,13 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// grace is how long after a record the packets that were sent before it may still arrive.
-const grace = 200 * time.Millisecond
+// reorderWindow is how long after a record the packets that were sent before it may still arrive.
+const reorderWindow = 200 * time.Millisecond
 
-// Run runs the test and ends the session. It calls report for each size whose figures this end learns. If ctx
+// Run runs the test and closes its connections. It calls report for each size whose figures this end learns. If ctx
 // ends early, it reports what it has measured so far. Calls of report may come from another goroutine, but
 // never overlap. An Infinite run ends without an error when ctx ends, or when the peer leaves.
-func (s *Session) Run(ctx context.Context, report func(Result)) error {
+func (s *Side) Run(ctx context.Context, report func(Result)) error {
 	defer s.channel.close()
 	var helpers sync.WaitGroup
 	defer helpers.Wait()
@@ -60,7 +60,7 @@ func (s *Session) Run(ctx context.Context, report func(Result)) error {
 }
 
 // explain replaces an error with the one that led to it, if this end knows that.
-func (s *Session) explain(ctx context.Context, err error) error {
+func (s *Side) explain(ctx context.Context, err error) error {
 	if err == nil {
 		return nil
 	}
@@ -81,7 +81,7 @@ func misfit(err error) bool {
 
 // runSizes runs every size, with the records in the stock tools' order. With an error it returns the result
 // that had been measured but not yet reported.
-func (s *Session) runSizes(ctx context.Context) (r Result, err error) {
+func (s *Side) runSizes(ctx context.Context) (r Result, err error) {
 	c := s.Config
 	if !s.isClient && !c.consumes() && !c.symmetric() && !c.Verify {
 		if c.Test.Latency() {
@@ -106,14 +106,14 @@ func (s *Session) runSizes(ctx context.Context) (r Result, err error) {
 	return Result{}, err
 }
 
-func (s *Session) tradeLastReport(ctx context.Context, ours Result) (Result, error) {
+func (s *Side) tradeLastReport(ctx context.Context, ours Result) (Result, error) {
 	if err := s.barrier(ctx); err != nil {
 		return Result{}, err
 	}
 	return s.swapReports(ctx, ours)
 }
 
-func (s *Session) runSize(ctx context.Context, size int) (r Result, err error) {
+func (s *Side) runSize(ctx context.Context, size int) (r Result, err error) {
 	c := s.Config
 	if s.receiver != nil {
 		s.receiver.restart(s.newMeter(size))
@@ -148,7 +148,7 @@ func (s *Session) runSize(ctx context.Context, size int) (r Result, err error) {
 }
 
 // measure plays this end's part at one size.
-func (s *Session) measure(ctx context.Context, size int) (r Result, err error) {
+func (s *Side) measure(ctx context.Context, size int) (r Result, err error) {
 	var helpers sync.WaitGroup
 	defer helpers.Wait()
 	ctx, stop := context.WithCancelCause(ctx)
@@ -171,7 +171,7 @@ func (s *Session) measure(ctx context.Context, size int) (r Result, err error) {
 }
 
 // serve waits for the client to finish a size, and returns what has arrived.
-func (s *Session) serve(ctx context.Context, size int) (Result, error) {
+func (s *Side) serve(ctx context.Context, size int) (Result, error) {
 	err := s.prompt(ctx)
 	if err == nil {
 		err = s.awaitPeer(ctx)
@@ -180,14 +180,14 @@ func (s *Session) serve(ctx context.Context, size int) (Result, error) {
 		return Result{}, err
 	}
 	if err == nil {
-		s.receiver.await(ctx, int64(s.Config.QueuePairs)*int64(s.Config.count()), grace)
+		s.receiver.await(ctx, int64(s.Config.QueuePairs)*int64(s.Config.count()), reorderWindow)
 	}
 	return s.receiver.result(size), err
 }
 
 // prompt writes the record that follows a measurement at its start, if this end has dialled. That is so in a
 // reversed run, where the client says nothing until it has read that record.
-func (s *Session) prompt(ctx context.Context) error {
+func (s *Side) prompt(ctx context.Context) error {
 	if !s.dialled || s.Config.Infinite {
 		return nil
 	}
@@ -201,7 +201,7 @@ func (s *Session) prompt(ctx context.Context) error {
 
 // guard watches the peer during a measurement. It returns the reason once the peer has hung up or gone quiet,
 // or ctx has ended.
-func (s *Session) guard(ctx context.Context) error {
+func (s *Side) guard(ctx context.Context) error {
 	c := s.Config
 	if c.Type == qp.RC || c.pingPong() { // in other tests no packets come back, so silence is normal
 		var cancel context.CancelFunc
@@ -212,9 +212,9 @@ func (s *Session) guard(ctx context.Context) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	linger := grace // a negative acknowledgement may yet bring a better explanation
+	linger := reorderWindow // a negative acknowledgement may yet bring a better explanation
 	if !s.ownPeer && c.Test == WriteLat {
-		linger = s.patience / 10 // the stock tool just hangs up when its own time is up, perhaps before ours
+		linger = s.timeout / 10 // the stock tool just hangs up when its own time is up, perhaps before ours
 	}
 	select {
 	case <-time.After(linger):
@@ -224,7 +224,7 @@ func (s *Session) guard(ctx context.Context) error {
 	}
 }
 
-func (s *Session) showProgress(ctx context.Context, size int, active bool) {
+func (s *Side) showProgress(ctx context.Context, size int, active bool) {
 	ticker, start := time.NewTicker(time.Second/2), time.Now()
 	defer ticker.Stop()
 	for p := (Progress{Size: size}); ; {
@@ -241,7 +241,7 @@ func (s *Session) showProgress(ctx context.Context, size int, active bool) {
 }
 
 // confirm returns once each end has checked all that the other sent.
-func (s *Session) confirm(ctx context.Context, sent int64) error {
+func (s *Side) confirm(ctx context.Context, sent int64) error {
 	want, err := swapValue(ctx, s, sent)
 	if err != nil {
 		return err
@@ -249,9 +249,9 @@ func (s *Session) confirm(ctx context.Context, sent int64) error {
 	switch {
 	case s.receiver == nil:
 	case s.Config.Type != qp.RC:
-		s.receiver.await(ctx, want, grace)
+		s.receiver.await(ctx, want, reorderWindow)
 	default:
-		if got := s.receiver.await(ctx, want, s.patience); got != want {
+		if got := s.receiver.await(ctx, want, s.timeout); got != want {
 			return fmt.Errorf("--verify: %d messages arrived, of %d sent", got, want)
 		}
 	}
@@ -262,7 +262,7 @@ func (s *Session) confirm(ctx context.Context, sent int64) error {
 }
 
 // addOtherDirection adds the peer's rates to ours.
-func (s *Session) addOtherDirection(ctx context.Context, ours Result) (_ Result, err error) {
+func (s *Side) addOtherDirection(ctx context.Context, ours Result) (_ Result, err error) {
 	c := s.Config
 	var theirs Result
 	if c.consumes() && c.Duration > 0 { // no reports are swapped
@@ -279,7 +279,7 @@ var errNonsense = errors.New("the peer's report makes no sense; " + sameOptions)
 
 // swapReports exchanges results. A report's bandwidths are in whichever unit its sender prints, so we use the
 // peer's message rate, and take only the ratio of peak to mean from its bandwidths.
-func (s *Session) swapReports(ctx context.Context, ours Result) (theirs Result, err error) {
+func (s *Side) swapReports(ctx context.Context, ours Result) (theirs Result, err error) {
 	gbits := s.Config.Gbits
 	fields := []uint64{
 		uint64(ours.Size), uint64(ours.Iters),
@@ -307,14 +307,14 @@ func (s *Session) swapReports(ctx context.Context, ours Result) (theirs Result, 
 
 // finish ends the run in step with the peer, so that neither end leaves while the other may still need an
 // acknowledgement.
-func (s *Session) finish(ctx context.Context) error {
+func (s *Side) finish(ctx context.Context) error {
 	switch c := s.Config; {
 	case c.Infinite && (c.consumes() || c.Bidirectional): // the stock tools have no closing records for these
 		return nil
 	case c.Test == WriteLat && !s.ownPeer:
 		if c.CM && !s.dialled { // from release 24.04 on, a stock client waits for us to disconnect
 			var cancel context.CancelFunc
-			ctx, cancel = context.WithTimeout(ctx, grace)
+			ctx, cancel = context.WithTimeout(ctx, reorderWindow)
 			defer cancel()
 		}
 		_ = s.awaitPeer(ctx) // the stock tool sends no record, and only hangs up

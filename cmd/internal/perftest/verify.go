@@ -56,7 +56,7 @@ func (l *lane) checkReceived(c *qp.Completion) (err error) {
 	case c.Imm != uint32(n):
 		return fmt.Errorf("--verify: message %d arrived on QP %v in the place of %d", c.Imm, l.qp.QPN(), uint32(n))
 	}
-	if l.inbox != nil {
+	if l.recvBuf != nil {
 		return l.compare(n, l.slot(l.received)[l.header:c.Len])
 	}
 	if c.Len > l.slotSize {

@@ -20,16 +20,16 @@ const pageSize = 4096
 // An exchange is the state of a run. The server echoes each message, as the stock
 // one does by sending from its receive buffer, so a client can check every byte.
 type exchange struct {
-	*Session
+	*Side
 	ping                   []byte // the client's message
 	posted, sent, received int
 }
 
 // Run exchanges the messages, and returns how long that took.
-func (s *Session) Run(ctx context.Context) (time.Duration, error) {
-	ctx, stop := stall.Watch(ctx, s.cfg.Patience, func() qp.Counters { return s.dev.Stats().Counters })
+func (s *Side) Run(ctx context.Context) (time.Duration, error) {
+	ctx, stop := stall.Watch(ctx, s.cfg.Timeout, func() qp.Counters { return s.dev.Stats().Counters })
 	defer stop()
-	x := exchange{Session: s}
+	x := exchange{Side: s}
 	if s.isClient {
 		x.ping = pattern(s.cfg.Size)
 	}
@@ -146,7 +146,7 @@ func (x *exchange) sendIfDue(l *lane) error {
 	return err
 }
 
-func (s *Session) postReceive(id uint64) error {
+func (s *Side) postReceive(id uint64) error {
 	_, err := s.receives.PostRecv(qp.RecvWR{ID: id, SGL: []mr.Span{mr.Bytes(s.buffers[id])}})
 	return err
 }

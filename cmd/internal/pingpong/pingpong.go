@@ -51,7 +51,7 @@ type Config struct {
 
 	QueuePairs int // of an SRQ client; default [DefaultQueuePairs]
 
-	Patience time.Duration // how long a peer may stay silent; default [handshake.Patience]
+	Timeout time.Duration // how long a peer may stay silent; default [handshake.Timeout]
 }
 
 // Validate says what is wrong with c, in terms of the command's flags.
@@ -83,9 +83,9 @@ func (c Config) Fit(mtu int) error {
 	return nil
 }
 
-// A Session is one end of a run. Its queue pairs last until the device closes. It is not safe for concurrent
+// A Side is one end of a run. Its queue pairs last until the device closes. It is not safe for concurrent
 // use.
-type Session struct {
+type Side struct {
 	Local, Remote []qp.Endpoint
 
 	cfg      Config
@@ -109,9 +109,9 @@ type lane struct {
 	held    []uint64 // the server's buffers that are being echoed, or wait to be
 }
 
-func newSession(dev *transport.Device, cfg Config, isClient bool) (s *Session, records int) {
-	cfg.Patience = cmp.Or(cfg.Patience, handshake.Patience)
-	s, records = &Session{cfg: cfg, dev: dev, isClient: isClient}, 1
+func newSide(dev *transport.Device, cfg Config, isClient bool) (s *Side, records int) {
+	cfg.Timeout = cmp.Or(cfg.Timeout, handshake.Timeout)
+	s, records = &Side{cfg: cfg, dev: dev, isClient: isClient}, 1
 	switch cfg.Type {
 	case SRQ:
 		records = srqRecords
@@ -123,8 +123,8 @@ func newSession(dev *transport.Device, cfg Config, isClient bool) (s *Session, r
 
 // Client exchanges addresses with the server at the other end of conn, and connects the queue pairs. The
 // caller closes conn.
-func Client(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cfg Config) (*Session, error) {
-	s, records := newSession(dev, cfg, true)
+func Client(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cfg Config) (*Side, error) {
+	s, records := newSide(dev, cfg, true)
 	source := dev.Addr()
 	if source.Addr().IsUnspecified() {
 		source = netip.AddrPortFrom(conn.LocalIP(), source.Port())
@@ -134,7 +134,7 @@ func Client(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cf
 		return nil, err
 	}
 	if err = writeEndpoints(ctx, conn, s.Local, records); err == nil {
-		s.Remote, err = readEndpoints(ctx, conn, records, s.cfg.Patience)
+		s.Remote, err = readEndpoints(ctx, conn, records, s.cfg.Timeout)
 	}
 	if errors.Is(err, handshake.ErrHungUp) {
 		err = fmt.Errorf("%w; it could not connect to %v, and its own output may say why. A stock server needs -g with the index "+
@@ -153,9 +153,9 @@ func Client(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cf
 
 // Server exchanges addresses with the client at the other end of conn, and connects the queue pairs. The
 // caller closes conn.
-func Server(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cfg Config) (_ *Session, err error) {
-	s, records := newSession(dev, cfg, false)
-	if s.Remote, err = readEndpoints(ctx, conn, records, s.cfg.Patience); err != nil {
+func Server(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cfg Config) (_ *Side, err error) {
+	s, records := newSide(dev, cfg, false)
+	if s.Remote, err = readEndpoints(ctx, conn, records, s.cfg.Timeout); err != nil {
 		return nil, fmt.Errorf("handshake: %w", err)
 	}
 	route, err := handshake.Route(dev, conn.LocalIP(), conn.RemoteIP(), s.Remote[0].Addr.Addr())
@@ -170,7 +170,7 @@ func Server(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cf
 	}
 	last := make([]byte, len(done))
 	if err = writeEndpoints(ctx, conn, s.Local, records); err == nil {
-		err = conn.Read(ctx, last, s.cfg.Patience)
+		err = conn.Read(ctx, last, s.cfg.Timeout)
 	}
 	switch {
 	case errors.Is(err, handshake.ErrHungUp):
@@ -184,7 +184,7 @@ func Server(ctx context.Context, dev *transport.Device, conn *handshake.Conn, cf
 }
 
 // build makes n queue pairs, and posts their receives.
-func (s *Session) build(source netip.AddrPort, n int) (err error) {
+func (s *Side) build(source netip.AddrPort, n int) (err error) {
 	// The next message may come while the last is still being echoed.
 	const receivesPerQP = 2
 	if s.cq, err = s.dev.NewCQ((receivesPerQP + 1) * n); err != nil {
@@ -221,7 +221,7 @@ func (s *Session) build(source netip.AddrPort, n int) (err error) {
 	return nil
 }
 
-func (s *Session) connect() error {
+func (s *Side) connect() error {
 	source := s.Local[0].Addr.Addr()
 	if s.cfg.Type == UD {
 		return s.connectUD(s.lanes[0], source, s.Remote[0])
@@ -234,7 +234,7 @@ func (s *Session) connect() error {
 	return nil
 }
 
-func (s *Session) connectUD(l *lane, source netip.Addr, peer qp.Endpoint) (err error) {
+func (s *Side) connectUD(l *lane, source netip.Addr, peer qp.Endpoint) (err error) {
 	if err := l.qp.Connect(qp.Endpoint{}, qp.Attr{QKey: new(qkey)}); err != nil {
 		return err
 	}

@@ -21,10 +21,10 @@ func TestRecord(t *testing.T) {
 }
 
 // pair shakes hands between two devices on loopback.
-func pair(t *testing.T, cfg Config) (client, server *Session) {
+func pair(t *testing.T, cfg Config) (client, server *Side) {
 	near, far := net.Pipe()
 	var ends sync.WaitGroup
-	start := func(s **Session, conn net.Conn, role func(context.Context, *transport.Device, *handshake.Conn, Config) (*Session, error)) {
+	start := func(s **Side, conn net.Conn, role func(context.Context, *transport.Device, *handshake.Conn, Config) (*Side, error)) {
 		dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0"})
 		if err != nil {
 			t.Fatal(err)
@@ -47,7 +47,7 @@ func pair(t *testing.T, cfg Config) (client, server *Session) {
 func TestSilentPeerIsGivenUp(t *testing.T) {
 	for _, typ := range []Type{RC, UC, UD, SRQ} {
 		client, _ := pair(t, Config{Type: typ, Size: 8, MTU: 1024, Iters: 100})
-		client.cfg.Patience = 20 * time.Millisecond
+		client.cfg.Timeout = 20 * time.Millisecond
 		if _, err := client.Run(t.Context()); err == nil || !strings.Contains(err.Error(), "after 0 of 100 iterations: the peer made no progress") {
 			t.Errorf("%s: got %v", typ, err)
 		}
@@ -61,7 +61,7 @@ func TestCheck(t *testing.T) {
 		damaged  int
 		want     string
 	}{{true, 5, "the reply differs"}, {false, 2 * pageSize, "invalid data in page 2"}} {
-		x := exchange{Session: &Session{isClient: c.isClient}, ping: pattern(size)}
+		x := exchange{Side: &Side{isClient: c.isClient}, ping: pattern(size)}
 		if err := x.check(pattern(size)); err != nil {
 			t.Error(err)
 		}

@@ -64,10 +64,10 @@ func writeEndpoints(ctx context.Context, conn *handshake.Conn, endpoints []qp.En
 
 // readEndpoints reads the peer's records, and leaves out the unused ones. On success it returns at least one
 // endpoint.
-func readEndpoints(ctx context.Context, conn *handshake.Conn, records int, patience time.Duration) (endpoints []qp.Endpoint, _ error) {
+func readEndpoints(ctx context.Context, conn *handshake.Conn, records int, timeout time.Duration) (endpoints []qp.Endpoint, _ error) {
 	b := make([]byte, recordLen)
 	for i := range records {
-		if err := conn.Read(ctx, b, patience); err != nil {
+		if err := conn.Read(ctx, b, timeout); err != nil {
 			return nil, err
 		}
 		r, err := parseRecord(b)

@@ -26,11 +26,11 @@ func Ping(ctx context.Context, dev *transport.Device, addr string, cfg Config) (
 	if err := errors.Join(sourceErr, sinkErr); err != nil {
 		return Result{}, err
 	}
-	connecting, cancel := context.WithTimeout(ctx, e.Patience)
+	connecting, cancel := context.WithTimeout(ctx, e.Timeout)
 	defer cancel()
 	qpConn, err := dev.Connect(connecting, addr, e.qp, connConfig)
 	if errors.Is(err, context.DeadlineExceeded) {
-		err = fmt.Errorf("no answer within %v: %w", e.Patience, err)
+		err = fmt.Errorf("no answer within %v: %w", e.Timeout, err)
 	}
 	if err != nil {
 		return Result{}, err

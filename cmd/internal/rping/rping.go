@@ -35,7 +35,7 @@ type Config struct {
 	Validate bool
 	OnPing   func(text []byte) // if set, is called with each text, without its NUL
 
-	Patience time.Duration // how long a peer may stay silent; default [handshake.Patience]
+	Timeout time.Duration // how long a peer may stay silent; default [handshake.Timeout]
 }
 
 // A Result says what was done. It is valid even when it is returned with an error.
@@ -59,17 +59,17 @@ func text(n, size int) []byte {
 // An end is what the two roles share. Its queue pair lasts until the device closes.
 type end struct {
 	Config
-	pd    *mr.PD
-	cq    *qp.CQ
-	qp    *qp.QP
-	inbox [mr.RemoteLen]byte
+	pd      *mr.PD
+	cq      *qp.CQ
+	qp      *qp.QP
+	recvBuf [mr.RemoteLen]byte
 }
 
 // connConfig allows one outstanding READ in each direction, as the stock tool does.
 var connConfig = transport.QPConnConfig{Attr: qp.Attr{InitiatorDepth: new(1), ResponderDepth: new(1)}}
 
 func newEnd(dev *transport.Device, cfg Config) (e *end, err error) {
-	cfg.Patience = cmp.Or(cfg.Patience, handshake.Patience)
+	cfg.Timeout = cmp.Or(cfg.Timeout, handshake.Timeout)
 	e = &end{Config: cfg, pd: dev.NewPD()}
 	if e.cq, err = dev.NewCQ(1); err != nil {
 		return nil, err
@@ -88,7 +88,7 @@ func (e *end) destroy() {
 }
 
 func (e *end) postReceive() error {
-	_, err := e.qp.PostRecv(qp.RecvWR{SGL: []mr.Span{mr.Bytes(e.inbox[:])}})
+	_, err := e.qp.PostRecv(qp.RecvWR{SGL: []mr.Span{mr.Bytes(e.recvBuf[:])}})
 	return err
 }
 
@@ -99,7 +99,7 @@ func (e *end) receive(ctx context.Context) (r mr.Remote, err error) {
 	if _, err := e.cq.Wait(ctx, c[:]); err != nil || c[0].Err != nil {
 		return r, cmp.Or(err, c[0].Err)
 	}
-	if c[0].Op != qp.CompletedRecv || r.UnmarshalBinary(e.inbox[:c[0].Len]) != nil {
+	if c[0].Op != qp.CompletedRecv || r.UnmarshalBinary(e.recvBuf[:c[0].Len]) != nil {
 		return r, fmt.Errorf("the peer is no rping: it sent a message of %d bytes", c[0].Len)
 	}
 	return r, e.postReceive()
@@ -127,7 +127,7 @@ func (e *end) show(data []byte) {
 // repeat pings until it has done count pings or something fails. A count of 0 sets no limit.
 func (e *end) repeat(ctx context.Context, qpConn *transport.QPConn, count int, ping func(context.Context, *int) error) (Result, error) {
 	defer qpConn.Close()
-	ctx, stop := stall.Watch(ctx, e.Patience, func() qp.Counters { return e.qp.Stats().Counters })
+	ctx, stop := stall.Watch(ctx, e.Timeout, func() qp.Counters { return e.qp.Stats().Counters })
 	defer stop()
 	r, start := Result{Conn: qpConn.Info()}, time.Now()
 	var err error

@@ -92,7 +92,7 @@ func TestClientNoticesAMissingWrite(t *testing.T) {
 
 func TestSilentPeerIsGivenUp(t *testing.T) {
 	near, far := open(t), open(t)
-	l, cfg := must(far.Listen(":0")), Config{Size: 64, Patience: 20 * time.Millisecond}
+	l, cfg := must(far.Listen(":0")), Config{Size: 64, Timeout: 20 * time.Millisecond}
 	_, err := Ping(t.Context(), near, l.Addr().String(), cfg)
 	wantError(t, err, "no answer within 20ms")
 

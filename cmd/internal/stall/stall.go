@@ -13,14 +13,14 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// Watch returns a context that ends, with a cause, once counters has shown no progress for about patience.
+// Watch returns a context that ends, with a cause, once counters has shown no progress for about timeout.
 // Progress is counted in packets, so a long message that is still arriving counts. Watch calls counters from
 // another goroutine.
-func Watch(ctx context.Context, patience time.Duration, counters func() qp.Counters) (context.Context, context.CancelFunc) {
+func Watch(ctx context.Context, timeout time.Duration, counters func() qp.Counters) (context.Context, context.CancelFunc) {
 	const looks = 10
 	ctx, cancel := context.WithCancelCause(ctx)
 	go func() {
-		ticker := time.NewTicker(patience / looks)
+		ticker := time.NewTicker(timeout / looks)
 		defer ticker.Stop()
 		var last uint64
 		for idle := 0; idle < looks; idle++ {
@@ -33,7 +33,7 @@ func Watch(ctx context.Context, patience time.Duration, counters func() qp.Count
 				last, idle = now, -1
 			}
 		}
-		cancel(silence(patience, counters()))
+		cancel(silence(timeout, counters()))
 	}()
 	return ctx, func() { cancel(nil) }
 }
@@ -51,7 +51,7 @@ func Cause(ctx context.Context, err error) error {
 // buffer for our message, sends those for ever.
 func progress(c qp.Counters) uint64 { return c.PacketsReceived - c.RNRWaits }
 
-func silence(patience time.Duration, c qp.Counters) error {
+func silence(timeout time.Duration, c qp.Counters) error {
 	evidence := fmt.Sprintf("%d packets sent, %d received", c.PacketsSent, c.PacketsReceived)
 	if c.RNRWaits > 0 {
 		evidence += fmt.Sprintf(", %d of them RNR NAKs", c.RNRWaits)
@@ -59,5 +59,5 @@ func silence(patience time.Duration, c qp.Counters) error {
 	for _, reason := range slices.Sorted(maps.Keys(c.Drops)) {
 		evidence += fmt.Sprintf(", %d dropped as %s", c.Drops[reason], reason)
 	}
-	return fmt.Errorf("the peer made no progress for %v (%s)", patience, evidence)
+	return fmt.Errorf("the peer made no progress for %v (%s)", timeout, evidence)
 }

@@ -12,9 +12,9 @@ import (
 
 func TestWatchOutlastsProgressButNotRNRNAKs(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const busy, patience = 60, 10
+		const busy, timeout = 60, 10
 		start := time.Now()
-		ctx, stop := Watch(t.Context(), patience*time.Second, func() qp.Counters {
+		ctx, stop := Watch(t.Context(), timeout*time.Second, func() qp.Counters {
 			seconds := uint64(time.Since(start) / time.Second)
 			return qp.Counters{
 				PacketsSent: 3, PacketsReceived: seconds, RNRWaits: max(seconds, busy) - busy,

@@ -44,7 +44,7 @@ var modelSeeds = flag.Int("model.seeds", 20, "how many seeds TestModelOnRxe play
 func TestModelOnRxe(t *testing.T) {
 	l := lab.Shared(t)
 	model := l.BuildC(t, "../../../cmd/internal/exec/conformance/testdata/model.c", "-libverbs")
-	const batch = 50 // as many as surely end within the lab's patience
+	const batch = 50 // as many as surely end within the lab's time-out
 	for first := 1; first <= *modelSeeds; first += batch {
 		l.Guest.Run(t, model, strconv.Itoa(first), strconv.Itoa(min(batch, *modelSeeds+1-first)), "rxe")
 	}

@@ -9,8 +9,8 @@ import (
 	"time"
 )
 
-// Patience bounds each wait for a process. Emulated guests are slow.
-const Patience = 2 * time.Minute
+// Timeout bounds each wait for a process. Emulated guests are slow.
+const Timeout = 2 * time.Minute
 
 // A Process is a command running on a node. Its methods fail the test that
 // started it, so call them from that test's goroutine.
@@ -79,8 +79,8 @@ func (p *Process) Result() (string, error) {
 	p.t.Helper()
 	select {
 	case <-p.done:
-	case <-time.After(Patience):
-		p.t.Fatalf("%s still runs after %v:\n%s", p.name, Patience, p.Output())
+	case <-time.After(Timeout):
+		p.t.Fatalf("%s still runs after %v:\n%s", p.name, Timeout, p.Output())
 	}
 	return p.Output(), p.err
 }
@@ -137,14 +137,14 @@ func (p *Process) ended() bool {
 
 func (p *Process) await(what string, reached func() bool) {
 	p.t.Helper()
-	for deadline := time.Now().Add(Patience); ; time.Sleep(5 * time.Millisecond) {
+	for deadline := time.Now().Add(Timeout); ; time.Sleep(5 * time.Millisecond) {
 		switch ended := p.ended(); {
 		case reached():
 			return
 		case ended:
 			p.t.Fatalf("%s ended (%v) before %s:\n%s", p.name, p.err, what, p.Output())
 		case time.Now().After(deadline):
-			p.t.Fatalf("%s is not %s after %v:\n%s", p.name, what, Patience, p.Output())
+			p.t.Fatalf("%s is not %s after %v:\n%s", p.name, what, Timeout, p.Output())
 		}
 	}
 }

@@ -92,10 +92,10 @@ func New(t testing.TB, opts Options) *Lab {
 	return l
 }
 
-// Eventually polls reached until it returns true, and fails t after [Patience].
+// Eventually polls reached until it returns true, and fails t after [Timeout].
 func Eventually(t testing.TB, what string, reached func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(Patience); !reached(); time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(Timeout); !reached(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("still waiting for %s", what)
 		}

@@ -51,13 +51,13 @@ func (r *rig) testLoss(t *testing.T) {
 	log := r.roundTrip(t)
 
 	from, to := dropped()
-	stretches := strings.Split(log, "starting error recovery")
-	reconnects := len(stretches) - 1
+	periods := strings.Split(log, "starting error recovery")
+	reconnects := len(periods) - 1
 	t.Logf("dropped %d packets from the guest and %d to it; %d reconnects", from, to, reconnects)
 	if from == 0 || to == 0 {
 		t.Error("want losses both ways")
 	}
-	for _, before := range stretches[:reconnects] {
+	for _, before := range periods[:reconnects] {
 		if !strings.Contains(before, "not free") {
 			t.Errorf("the kernel gave up a connection after:\n%s", before)
 		}

@@ -17,8 +17,8 @@ import (
 	tool "github.com/goroce/roce/cmd/internal/exec"
 )
 
-// patience only ends a test that hangs.
-const patience = time.Minute
+// timeout only ends a test that hangs.
+const timeout = time.Minute
 
 // folder holds what the tests build, where any user can reach it. It is made at the first need.
 var folder string
@@ -60,7 +60,7 @@ func needCommand(t *testing.T) {
 func shell(t *testing.T, line string) *exec.Cmd {
 	t.Helper()
 	needCommand(t)
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, "/bin/sh", "-c", line)
 	cmd.Dir, cmd.Env, cmd.WaitDelay = folder, []string{"PATH=" + folder + ":/usr/bin:/bin"}, time.Second

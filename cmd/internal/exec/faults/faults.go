@@ -38,7 +38,7 @@ func (n network) Listen(addr netip.AddrPort, opts link.Options) (link.Socket, er
 		return nil, err
 	}
 	s := &socket{Socket: inner, cfg: n.cfg, closed: make(chan struct{})}
-	s.out = newLine(n.cfg, rand.NewPCG(n.cfg.Seed, 0), s.closed, func(b *link.Batch) {
+	s.out = newQueue(n.cfg, rand.NewPCG(n.cfg.Seed, 0), s.closed, func(b *link.Batch) {
 		_ = inner.Send(b) // a failure is one more loss
 		b.Free()
 	})
@@ -48,7 +48,7 @@ func (n network) Listen(addr netip.AddrPort, opts link.Options) (link.Socket, er
 type socket struct {
 	link.Socket
 	cfg    Config
-	out    *line
+	out    *queue
 	closed chan struct{}
 }
 
@@ -85,7 +85,7 @@ func (s *socket) impair(from link.Receiver) link.Receiver {
 		case <-s.closed:
 		}
 	}
-	in, own := newLine(s.cfg, rand.NewPCG(s.cfg.Seed, 1), r.closed, deliver), s.Info().Addr.Addr()
+	in, own := newQueue(s.cfg, rand.NewPCG(s.cfg.Seed, 1), r.closed, deliver), s.Info().Addr.Addr()
 	go func() {
 		defer close(r.closed)
 		var batches link.Batches

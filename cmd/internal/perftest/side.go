@@ -16,9 +16,9 @@ import (
 	"github.com/goroce/roce/transport"
 )
 
-// A Session is one end of a test, connected and ready to run. It needs a device to itself, because it takes
+// A Side is one end of a test, connected and ready to run. It needs a device to itself, because it takes
 // any traffic on the device as a sign that the peer is alive. Its queue pairs last until the device closes.
-type Session struct {
+type Side struct {
 	Config        Config        // with the MTU, the outstanding reads and Verify as agreed
 	Local, Remote []qp.Endpoint // of each queue pair
 
@@ -29,7 +29,7 @@ type Session struct {
 	isClient bool    // this end makes the requests; equal to dialled unless the run is reversed
 	version  float64 // of the peer
 	ownPeer  bool    // the other end is this package, not a stock tool
-	patience time.Duration
+	timeout  time.Duration
 	pageSize int // the smallest buffer that a stock peer expects
 	sizes    []int
 	group    netip.Addr // the multicast group that this end has joined, if any
@@ -46,8 +46,8 @@ type Session struct {
 
 // Dial connects to a server. The port is a TCP port or, with Config.CM or Config.CMRecords, a service port of
 // the connection manager.
-func Dial(ctx context.Context, dev *transport.Device, host string, port uint16, cfg Config) (*Session, error) {
-	s, err := newSession(dev, cfg, true)
+func Dial(ctx context.Context, dev *transport.Device, host string, port uint16, cfg Config) (*Side, error) {
+	s, err := newSide(dev, cfg, true)
 	if err != nil {
 		return nil, err
 	}
@@ -63,8 +63,8 @@ func Dial(ctx context.Context, dev *transport.Device, host string, port uint16, 
 
 // Accept waits for one client. If port is 0, it picks a free port. It calls listening with the port once a
 // client can connect.
-func Accept(ctx context.Context, dev *transport.Device, port uint16, cfg Config, listening func(port uint16)) (*Session, error) {
-	s, err := newSession(dev, cfg, false)
+func Accept(ctx context.Context, dev *transport.Device, port uint16, cfg Config, listening func(port uint16)) (*Side, error) {
+	s, err := newSide(dev, cfg, false)
 	if err != nil {
 		return nil, err
 	}
@@ -83,7 +83,7 @@ func Accept(ctx context.Context, dev *transport.Device, port uint16, cfg Config,
 	return s.open(ctx, &tcpChannel{Conn: conn}, s.connectByHand)
 }
 
-func newSession(dev *transport.Device, cfg Config, dialled bool) (*Session, error) {
+func newSide(dev *transport.Device, cfg Config, dialled bool) (*Side, error) {
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
@@ -93,17 +93,17 @@ func newSession(dev *transport.Device, cfg Config, dialled bool) (*Session, erro
 		return nil, fmt.Errorf("-t %d is above the limit of %d", cfg.Depth, limits.QueueDepth)
 	case cfg.Outstanding > limits.ReadDepth:
 		return nil, fmt.Errorf("-o %d is above the limit of %d", cfg.Outstanding, limits.ReadDepth)
-	case !cfg.Test.fetches():
+	case !cfg.Test.isReadOrAtomic():
 		cfg.Outstanding = 1
 	}
-	return &Session{
-		Config: cfg, dev: dev, dialled: dialled, isClient: dialled != cfg.Reversed, patience: handshake.Patience,
+	return &Side{
+		Config: cfg, dev: dev, dialled: dialled, isClient: dialled != cfg.Reversed, timeout: handshake.Timeout,
 		mostOutstanding: cmp.Or(cfg.Outstanding, limits.ReadDepth),
 	}, nil
 }
 
 // open takes s from a new channel to connected queue pairs.
-func (s *Session) open(ctx context.Context, ch channel, connect func(context.Context) error) (*Session, error) {
+func (s *Side) open(ctx context.Context, ch channel, connect func(context.Context) error) (*Side, error) {
 	s.channel = ch
 	steps := []func(context.Context) error{s.greet, s.agreeOnBuffers, s.agreeOnMTU, s.agreeOnOptions, s.build, connect}
 	if err := inOrder(ctx, steps...); err != nil {
@@ -125,12 +125,12 @@ func inOrder(ctx context.Context, steps ...func(context.Context) error) error {
 
 // watch returns a context that ends when the peer has gone quiet. It allows for two of the pauses that the
 // options ask for, since a stock tool makes one at each end.
-func (s *Session) watch(ctx context.Context) (context.Context, context.CancelFunc) {
-	return stall.Watch(ctx, s.patience+2*s.Config.longestPause(), func() qp.Counters { return s.dev.Stats().Counters })
+func (s *Side) watch(ctx context.Context) (context.Context, context.CancelFunc) {
+	return stall.Watch(ctx, s.timeout+2*s.Config.longestPause(), func() qp.Counters { return s.dev.Stats().Counters })
 }
 
 // swap trades records of one size. The end that has dialled writes first.
-func (s *Session) swap(ctx context.Context, ours []byte) ([]byte, error) {
+func (s *Side) swap(ctx context.Context, ours []byte) ([]byte, error) {
 	ctx, cancel := s.watch(ctx)
 	defer cancel()
 	theirs := make([]byte, len(ours))
@@ -147,13 +147,13 @@ func (s *Session) swap(ctx context.Context, ours []byte) ([]byte, error) {
 }
 
 // swapValue is swap for a number, or a struct of numbers.
-func swapValue[T any](ctx context.Context, s *Session, ours T) (T, error) {
+func swapValue[T any](ctx context.Context, s *Side, ours T) (T, error) {
 	theirs, err := s.swap(ctx, encode(ours))
 	return decode[T](theirs), err
 }
 
 // awaitPeer waits until the peer's next record begins. It gives up if RDMA packets stop arriving meanwhile.
-func (s *Session) awaitPeer(ctx context.Context) error {
+func (s *Side) awaitPeer(ctx context.Context) error {
 	ctx, cancel := s.watch(ctx)
 	defer cancel()
 	return s.channel.peek(ctx)
@@ -163,7 +163,7 @@ func (s *Session) awaitPeer(ctx context.Context) error {
 // state, without checking it against its own device.
 const safeOutstanding = 16
 
-func (s *Session) greet(ctx context.Context) error {
+func (s *Side) greet(ctx context.Context) error {
 	theirs, err := s.swap(ctx, []byte(ourVersion))
 	if err != nil {
 		return err
@@ -172,14 +172,14 @@ func (s *Session) greet(ctx context.Context) error {
 		return fmt.Errorf("the peer is not perftest 4.5 or later: it began with %q", cString(theirs))
 	}
 	if s.ownPeer = string(theirs) == ourVersion; !s.ownPeer {
-		s.patience *= 3 // a stock tool falls silent while it times its clock and works out its peak
+		s.timeout *= 3 // a stock tool falls silent while it times its clock and works out its peak
 		s.Config.Outstanding = cmp.Or(s.Config.Outstanding, min(safeOutstanding, s.mostOutstanding))
 	}
 	s.Config.Outstanding = cmp.Or(s.Config.Outstanding, s.mostOutstanding)
 	return nil
 }
 
-func (s *Session) agreeOnBuffers(ctx context.Context) error {
+func (s *Side) agreeOnBuffers(ctx context.Context) error {
 	theirs, err := swapValue[uint32](ctx, s, pageSize)
 	if err != nil {
 		return err
@@ -192,7 +192,7 @@ func (s *Session) agreeOnBuffers(ctx context.Context) error {
 	return err
 }
 
-func (s *Session) agreeOnMTU(ctx context.Context) error {
+func (s *Side) agreeOnMTU(ctx context.Context) error {
 	limit := s.dev.Port().MTU
 	// The channel's route gives the MTU only if the device has its address. Otherwise TCP runs on another
 	// network than RDMA.
@@ -218,7 +218,7 @@ func (s *Session) agreeOnMTU(ctx context.Context) error {
 	return nil
 }
 
-func (s *Session) agreeOnOptions(ctx context.Context) error {
+func (s *Side) agreeOnOptions(ctx context.Context) error {
 	if !s.ownPeer {
 		if s.Config.Verify || s.Config.Unanswered {
 			return fmt.Errorf("--verify needs roce perf at both ends, and the peer is ib_%s", s.Config.Test)
@@ -241,7 +241,7 @@ func (s *Session) agreeOnOptions(ctx context.Context) error {
 }
 
 // source returns the device's address as the peer is to use it.
-func (s *Session) source(ctx context.Context) (netip.AddrPort, error) {
+func (s *Side) source(ctx context.Context) (netip.AddrPort, error) {
 	addr := s.dev.Addr()
 	if !addr.Addr().IsUnspecified() {
 		return addr, nil
@@ -262,9 +262,9 @@ func (s *Session) source(ctx context.Context) (netip.AddrPort, error) {
 }
 
 // previewPeer returns the address in the client's first keys, and leaves them to be read.
-func (s *Session) previewPeer(ctx context.Context, tcp *tcpChannel) (netip.Addr, error) {
+func (s *Side) previewPeer(ctx context.Context, tcp *tcpChannel) (netip.Addr, error) {
 	tcp.peeked = make([]byte, keysTextSize)
-	if err := tcp.Read(ctx, tcp.peeked, s.patience); err != nil {
+	if err := tcp.Read(ctx, tcp.peeked, s.timeout); err != nil {
 		return netip.Addr{}, err
 	}
 	k, err := parseKeysText(tcp.peeked)

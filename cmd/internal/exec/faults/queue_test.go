@@ -11,19 +11,19 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// carry sends numbered packets through a line, one each gap. It returns the numbers in the order of
+// carry sends numbered packets through a queue, one each gap. It returns the numbers in the order of
 // their arrival, and the shortest time that one took.
 func carry(t *testing.T, cfg Config, packets int, gap time.Duration) (arrived []int, quickest time.Duration) {
 	synctest.Test(t, func(*testing.T) {
 		closed, start := make(chan struct{}), time.Now()
 		defer close(closed)
 		quickest = time.Hour
-		l := newLine(cfg, rand.NewPCG(cfg.Seed, 0), closed, func(b *link.Batch) {
+		q := newQueue(cfg, rand.NewPCG(cfg.Seed, 0), closed, func(b *link.Batch) {
 			n := int(binary.BigEndian.Uint32(b.Buf))
 			arrived, quickest = append(arrived, n), min(quickest, time.Since(start)-time.Duration(n)*gap)
 		})
 		for n := range packets {
-			l.take(&link.Batch{Buf: binary.BigEndian.AppendUint32(nil, uint32(n))})
+			q.take(&link.Batch{Buf: binary.BigEndian.AppendUint32(nil, uint32(n))})
 			time.Sleep(gap)
 		}
 		time.Sleep(time.Minute)
@@ -63,7 +63,7 @@ func TestASeedChoosesThePackets(t *testing.T) {
 	}
 }
 
-func TestALineHoldsOnlySoMuch(t *testing.T) {
+func TestAQueueHoldsOnlySoMuch(t *testing.T) {
 	if arrived, _ := carry(t, Config{Delay: time.Second}, maxHeld+100, 0); len(arrived) != maxHeld {
 		t.Errorf("%d packets arrive, want %d", len(arrived), maxHeld)
 	}
