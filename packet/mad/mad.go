@@ -14,8 +14,11 @@
 package mad
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"reflect"
+	"slices"
 
 	"github.com/goroce/roce/packet"
 )
@@ -27,7 +30,7 @@ const Len = 256
 const QKey packet.QKey = 0x80010000
 
 const (
-	headerLen = 24
+	attributeAt, headerLen = 16, 24
 
 	// preamble starts every MAD. Its bytes stand for base version 1, the communication management
 	// class, class version 2 and the Send method, which answers use too.
@@ -75,56 +78,19 @@ func (h *Header) layoutIDs(c codec) {
 
 func (h *Header) ids() string { return fmt.Sprintf("local=%v remote=%v", h.Local, h.Remote) }
 
-const (
-	attributeREQ = 0x10 + iota
-	attributeMRA
-	attributeREJ
-	attributeREP
-	attributeRTU
-	attributeDREQ
-	attributeDREP
-	attributeSIDRREQ
-	attributeSIDRREP
-)
-
-func newMessage(attribute uint16) Message {
-	switch attribute {
-	case attributeREQ:
-		return new(REQ)
-	case attributeMRA:
-		return new(MRA)
-	case attributeREJ:
-		return new(REJ)
-	case attributeREP:
-		return new(REP)
-	case attributeRTU:
-		return new(RTU)
-	case attributeDREQ:
-		return new(DREQ)
-	case attributeDREP:
-		return new(DREP)
-	case attributeSIDRREQ:
-		return new(SIDRREQ)
-	case attributeSIDRREP:
-		return new(SIDRREP)
-	}
-	return nil
-}
+// kinds has a nil pointer to each kind of message.
+var kinds = []Message{(*REQ)(nil), (*MRA)(nil), (*REJ)(nil), (*REP)(nil), (*RTU)(nil), (*DREQ)(nil), (*DREP)(nil), (*SIDRREQ)(nil), (*SIDRREP)(nil)}
 
 // Parse decodes a MAD. The result does not point into b.
 func Parse(b []byte) (Message, error) {
 	if len(b) != Len {
 		return nil, ErrLength
 	}
-	if string(b[:len(preamble)]) != preamble {
+	i := slices.IndexFunc(kinds, func(m Message) bool { return m.attribute() == binary.BigEndian.Uint16(b[attributeAt:]) })
+	if i < 0 || string(b[:len(preamble)]) != preamble {
 		return nil, ErrUnsupported
 	}
-	var attribute uint16
-	whole(codec{buf: b}, 16, 2, &attribute)
-	m := newMessage(attribute)
-	if m == nil {
-		return nil, ErrUnsupported
-	}
+	m := reflect.New(reflect.TypeOf(kinds[i]).Elem()).Interface().(Message)
 	layout(codec{buf: b}, m)
 	return m, nil
 }
@@ -133,9 +99,9 @@ func Parse(b []byte) (Message, error) {
 // its field it writes the low bits.
 func Append(b []byte, m Message) []byte {
 	b = append(b, make([]byte, Len)...)
-	c, attribute := codec{buf: b[len(b)-Len:], writing: true}, m.attribute()
+	c := codec{buf: b[len(b)-Len:], writing: true}
 	copy(c.buf, preamble)
-	whole(c, 16, 2, &attribute)
+	binary.BigEndian.PutUint16(c.buf[attributeAt:], m.attribute())
 	layout(c, m)
 	return b
 }

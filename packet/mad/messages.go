@@ -62,7 +62,7 @@ type REQ struct {
 	Private [92]byte
 }
 
-func (*REQ) attribute() uint16 { return attributeREQ }
+func (*REQ) attribute() uint16 { return 0x10 }
 
 func (m *REQ) layout(c codec) {
 	whole(c, 0, 4, &m.Local)
@@ -112,7 +112,7 @@ type MRA struct {
 	Private [222]byte
 }
 
-func (*MRA) attribute() uint16 { return attributeMRA }
+func (*MRA) attribute() uint16 { return 0x11 }
 
 func (m *MRA) layout(c codec) {
 	m.layoutIDs(c)
@@ -136,7 +136,7 @@ type REJ struct {
 	Private [148]byte
 }
 
-func (*REJ) attribute() uint16 { return attributeREJ }
+func (*REJ) attribute() uint16 { return 0x12 }
 
 func (m *REJ) layout(c codec) {
 	m.layoutIDs(c)
@@ -181,7 +181,7 @@ type REP struct {
 	Private  [196]byte
 }
 
-func (*REP) attribute() uint16 { return attributeREP }
+func (*REP) attribute() uint16 { return 0x13 }
 
 func (m *REP) layout(c codec) {
 	m.layoutIDs(c)
@@ -209,7 +209,7 @@ type RTU struct {
 	Private [224]byte
 }
 
-func (*RTU) attribute() uint16 { return attributeRTU }
+func (*RTU) attribute() uint16 { return 0x14 }
 
 func (m *RTU) layout(c codec) {
 	m.layoutIDs(c)
@@ -226,7 +226,7 @@ type DREQ struct {
 	Private   [220]byte
 }
 
-func (*DREQ) attribute() uint16 { return attributeDREQ }
+func (*DREQ) attribute() uint16 { return 0x15 }
 
 func (m *DREQ) layout(c codec) {
 	m.layoutIDs(c)
@@ -245,7 +245,7 @@ type DREP struct {
 	Private [224]byte
 }
 
-func (*DREP) attribute() uint16 { return attributeDREP }
+func (*DREP) attribute() uint16 { return 0x16 }
 
 func (m *DREP) layout(c codec) {
 	m.layoutIDs(c)
@@ -268,7 +268,7 @@ type SIDRREQ struct {
 	Private [216]byte
 }
 
-func (*SIDRREQ) attribute() uint16 { return attributeSIDRREQ }
+func (*SIDRREQ) attribute() uint16 { return 0x17 }
 
 func (m *SIDRREQ) layout(c codec) {
 	whole(c, 0, 4, &m.Local)
@@ -293,7 +293,7 @@ type SIDRREP struct {
 	Private [136]byte
 }
 
-func (*SIDRREP) attribute() uint16 { return attributeSIDRREP }
+func (*SIDRREP) attribute() uint16 { return 0x18 }
 
 func (m *SIDRREP) layout(c codec) {
 	whole(c, 0, 4, &m.Remote)
