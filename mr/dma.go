@@ -14,7 +14,7 @@ import (
 
 // A DMA makes one queue pair's accesses to the memory of a protection domain, as a NIC's direct
 // memory access would. It is for package qp: programs cannot make one, and its methods are no part
-// of the stable API. Admits, Batches, Check, Gather, Inline, Scatter, Span, Window and WindowKey
+// of the stable API. Batches, Check, Gather, Inline, Scatter, Span, Window and WindowKey
 // are safe for concurrent use; the other methods are not.
 type DMA struct {
 	pd *PD
@@ -99,10 +99,6 @@ func (d *DMA) Scatter(list []Span, offset int, p []byte) error {
 	return moveList(transfer{pd: d.pd, need: LocalWrite}, p, list, offset)
 }
 
-// Admits reports whether a message may begin to arrive in list now. The answer is no while the
-// device's limit on unread data holds the connection back.
-func (d *DMA) Admits(list []Span) bool { return len(list) == 0 || list[0].mem.admits() }
-
 // Batches reports whether list begins in a region that was registered with [Config.Batch].
 func (d *DMA) Batches(list []Span) bool {
 	return len(list) > 0 && list[0].mem != nil && list[0].mem.batch
@@ -154,16 +150,11 @@ func (d *DMA) Invalidate(key packet.RKey) error {
 	return fmt.Errorf("rkey %v is no type 2 window that this QP has bound", key)
 }
 
-// Write places p at the start of the range at. The key must cover the whole range. If p is the
-// first packet of its message, the refusal may be [verbs.NotReady].
-func (d *DMA) Write(at Remote, p []byte, first bool) *verbs.Refusal {
+// Write places p at the start of the range at. The key must cover the whole range.
+func (d *DMA) Write(at Remote, p []byte) *verbs.Refusal {
 	g, refusal := d.open(at, RemoteWrite)
 	if refusal != nil {
 		return refusal
-	}
-	if first && !g.mem.admits() {
-		g.mem.unlock()
-		return verbs.NotReady
 	}
 	err := g.mem.write(p, g.offset)
 	g.mem.noteWrite()

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/packet"
 )
 
@@ -12,13 +11,12 @@ import (
 // batch at most. So a change that is made under the lock takes effect at once, even for a transfer
 // under way.
 type memory struct {
-	pd      *PD
-	key     packet.RKey
-	base    uint64
-	size    int
-	shared  bool
-	batch   bool
-	account *engine.Account // counts unread data if the store is a connection's; otherwise nil
+	pd     *PD
+	key    packet.RKey
+	base   uint64
+	size   int
+	shared bool
+	batch  bool
 
 	// The lock guards what follows, and is taken after a window's. Code that only reads the field
 	// access, or waits for writes, takes just the lock's mutex, and so never waits for a callback.
@@ -49,9 +47,6 @@ func (m *memory) checkAccess(access Access) error {
 	}
 	return access.checkBacked(m, access, m.base, 0)
 }
-
-// admits reports whether a message may begin to arrive in m, which may be nil.
-func (m *memory) admits() bool { return m == nil || m.account == nil || m.account.Admits() }
 
 func (m *memory) checkUnbound() error {
 	if m.windows > 0 {

@@ -90,12 +90,7 @@ func (pd *PD) RegisterStore(store Store, size int, cfg Config) (*Region, error) 
 	if store == nil || size < 0 || cfg.Shared {
 		return nil, errors.New("mr: register: a store must exist, have a size of 0 or more, and not be Shared")
 	}
-	m := &memory{store: store, size: size, batch: cfg.Batch}
-	if holder, ok := store.(engine.AccountHolder); ok {
-		m.account = holder.UnreadAccount()
-		m.account.Open(pd.eng)
-	}
-	return pd.register(m, cfg)
+	return pd.register(&memory{store: store, size: size, batch: cfg.Batch}, cfg)
 }
 
 func (pd *PD) register(m *memory, cfg Config) (*Region, error) {
@@ -175,9 +170,6 @@ func (r *Region) Deregister() error {
 		m.gone, m.buf, m.store, m.persist = true, nil, nil, nil
 		m.wakeWaiters()
 		m.pd.forget(m.key)
-		if m.account != nil {
-			m.account.Close()
-		}
 	}
 	return nil
 }

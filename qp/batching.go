@@ -149,14 +149,14 @@ func refusalOf(err error) *verbs.Refusal {
 func (h *host) Write(at mr.Remote, p []byte, first bool) *verbs.Refusal {
 	if b := &h.batches; first {
 		b.message.drop() // of a message that UC has given up
-		refusal := h.dma.Write(at, p, true)
+		refusal := h.dma.Write(at, p)
 		b.inMessage = refusal == nil && h.dma.LatestBatches()
 		return refusal
 	} else if !b.inMessage {
-		return h.dma.Write(at, p, false)
+		return h.dma.Write(at, p)
 	}
 	return refusalOf(h.batches.message.put(p, uint64(len(p)) == at.Length, func(all []byte) error {
-		if refusal := h.dma.Write(at, all, false); refusal != nil {
+		if refusal := h.dma.Write(at, all); refusal != nil {
 			return refusal
 		}
 		return nil

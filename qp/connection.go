@@ -58,6 +58,13 @@ func (o *owner) OnSent(f func(requests, bytes int)) {
 	}
 }
 
+func (o *owner) OnMessage(admits func() bool) {
+	q := (*QP)(o)
+	q.lock()
+	defer q.unlock()
+	q.admits = admits
+}
+
 // Flush posts an empty WRITE, which names no memory and takes no receive. Requests complete in order.
 func (o *owner) Flush(ctx context.Context) error { return (*QP)(o).do(ctx, nil, []SendWR{{Op: Write}}) }
 

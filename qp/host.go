@@ -71,7 +71,7 @@ func (h *host) TakeRecv(forData bool) (length int64, ok bool) {
 	}
 	spans := h.recv.sgl.spans
 	length, _ = measure(spans, len(spans))
-	return min(length, longestMessage), !forData || h.recvDMA.Admits(spans)
+	return min(length, longestMessage), !forData || h.admits == nil || h.admits()
 }
 
 // takeRecv sees to it that q.recv holds a receive, if there is one.

@@ -56,6 +56,7 @@ type QP struct {
 	inbox   []*link.Batch // taken from the slot, and not yet handled
 	results results
 	batches batches
+	admits  func() bool                        // see connection.go
 	awaited map[engine.Condition]chan struct{} // nil while nobody waits; see connection.go
 	lifetime
 

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/binary"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 )
 
@@ -27,20 +26,9 @@ func (s simStore) UpdateWord(offset int64, update func(uint64) uint64) (uint64, 
 	return old, nil
 }
 
-// An unreadStore counts against the limit on unread data, as a connection's does.
-type unreadStore struct {
-	simStore
-	account *engine.Account
-}
-
-func (s unreadStore) UnreadAccount() *engine.Account { return s.account }
-
 // register makes a region of any kind from whole words.
-func (h *simHost) register(memory []byte, access mr.Access, account *engine.Account) *mr.Region {
+func (h *simHost) register(memory []byte, access mr.Access) *mr.Region {
 	w := h.world
-	if account != nil {
-		return result(h.pd.RegisterStore(unreadStore{memory, account}, len(memory), mr.Config{Access: access, Batch: w.chance(0.5)}))
-	}
 	if w.chance(0.5) {
 		return result(h.pd.RegisterStore(simStore(memory), len(memory), mr.Config{Access: access, Batch: w.chance(0.7)}))
 	}
@@ -55,7 +43,7 @@ type localBuffer struct {
 	sgl            []mr.Span
 }
 
-func (h *simHost) newBuffer(length int, account *engine.Account) *localBuffer {
+func (h *simHost) newBuffer(length int) *localBuffer {
 	w, b := h.world, new(localBuffer)
 	end := guardLen
 	for left, entries := length, min(oneOf(w, 1, 1, 2, 5), h.Limits.SGEs); entries > 0; entries-- {
@@ -70,7 +58,7 @@ func (h *simHost) newBuffer(length int, account *engine.Account) *localBuffer {
 	b.before = bytes.Clone(b.memory)
 	for i, p := range b.pieces {
 		if i == 0 || w.chance(0.5) {
-			b.regions = append(b.regions, h.register(b.memory, mr.LocalWrite, account))
+			b.regions = append(b.regions, h.register(b.memory, mr.LocalWrite))
 		}
 		b.sgl = append(b.sgl, b.regions[len(b.regions)-1].Span(p[0], p[1]))
 	}

@@ -193,10 +193,8 @@ func (f *flow) checkReceive(got Completion, buffer *localBuffer) {
 		}
 		return
 	}
-	if account := f.inbox.account; account != nil {
-		account.Add(got.Len)
-		f.world.after(f.world.upTo(f.lateness), func() { account.Add(-got.Len) })
-	}
+	f.inbox.unread += got.Len
+	f.world.after(f.world.upTo(f.lateness), func() { f.inbox.unread -= got.Len })
 	i := slices.IndexFunc(f.jobs[f.received:f.executed], (*job).takesReceive)
 	if i < 0 {
 		violate("receive %d completed without a message", got.ID)

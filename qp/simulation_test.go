@@ -229,11 +229,11 @@ func (s *simulation) provide(f *flow) {
 	f.target = s.noise(size + 2*guardLen)
 	clear(f.target[guardLen:][:4*wordSize]) // so that some comparisons succeed
 	f.model = bytes.Clone(f.target)
-	f.region = host.register(f.target[guardLen:][:size], rights, nil)
+	f.region = host.register(f.target[guardLen:][:size], rights)
 	f.openWindow()
 	f.inbox = &mailbox{host: host, post: f.to.q.PostRecv, size: s.longest}
 	if s.chance(0.3) {
-		f.inbox.account = new(engine.Account)
+		(*owner)(f.to.q).OnMessage(func() bool { return f.inbox.unread < host.Limits.UnreadMemory })
 	}
 	if srq := f.to.q.cfg.SRQ; srq != nil {
 		if s.boxes[srq] == nil {

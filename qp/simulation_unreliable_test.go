@@ -34,13 +34,13 @@ func (s *simulation) connectUnreliably(a, b *simHost) {
 		succeed(f.to.q.Connect(f.from.q.Endpoint(), Attr{MTU: mtu}))
 	}
 	for id := range uint64(2 * most) { // enough for the copies too
-		f.buffers = append(f.buffers, b.newBuffer(header+f.room, nil))
+		f.buffers = append(f.buffers, b.newBuffer(header+f.room))
 		result(f.to.q.PostRecv(RecvWR{ID: id, SGL: f.buffers[id].sgl}))
 	}
 	for n := w.rand.IntN(most); len(f.messages) < n; {
 		var list []SendWR
 		for range min(oneOf(w, 1, 5), n-len(f.messages)) {
-			buffer := a.newBuffer(w.rand.IntN(longest+1), nil)
+			buffer := a.newBuffer(w.rand.IntN(longest + 1))
 			list = append(list, SendWR{Op: SendImm, Imm: uint32(len(f.messages)), SGL: buffer.sgl, To: to})
 			f.messages = append(f.messages, buffer.contents())
 		}

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp/internal/protocol"
@@ -73,7 +72,7 @@ func (f *flow) chooseRange(j *job) {
 		j.offset = w.rand.IntN(len(f.model) - 2*guardLen - j.length + 1)
 	}
 	if j.Op != Flush {
-		j.local = f.from.host.newBuffer(j.length, nil)
+		j.local = f.from.host.newBuffer(j.length)
 		j.SGL, j.data = j.local.sgl, j.local.contents()
 	}
 	j.Remote = oneOf(w, f.region.Remote(), f.window).Slice(uint64(j.offset), uint64(j.length))
@@ -128,7 +127,7 @@ func (f *flow) spoil(j *job) {
 		j.Remote.Addr, j.mustFail = f.region.Remote().Addr+uint64(f.region.Len()-j.length+wordSize), RemoteAccessError
 	case kind == 2 && j.Op == Send:
 		j.length, j.Flags, j.mustFail = f.longest+1, j.Flags&^Inline, RemoteInvalidRequest
-		j.local = f.from.host.newBuffer(j.length, nil)
+		j.local = f.from.host.newBuffer(j.length)
 		j.SGL = j.local.sgl
 	case kind == 3 && j.local != nil:
 		j.mayFail = LocalProtectionError
@@ -170,7 +169,7 @@ type mailbox struct {
 	next    *localBuffer   // waits for room in the queue
 	oldest  int
 	shared  bool
-	account *engine.Account // if set, what is received counts as unread for a while
+	unread  int // what is received counts as that for a while
 }
 
 func (b *mailbox) add() {
@@ -181,7 +180,7 @@ func (b *mailbox) add() {
 func (b *mailbox) refill() {
 	for ; b.owed > 0; b.owed-- {
 		if b.next == nil {
-			b.next = b.host.newBuffer(b.size, b.account)
+			b.next = b.host.newBuffer(b.size)
 		}
 		_, err := b.post(RecvWR{ID: uint64(len(b.buffers)), SGL: b.next.sgl})
 		if errors.Is(err, ErrQueueFull) {

@@ -117,6 +117,7 @@ func (c *Conn) release(gaveUp, cutOff error) error {
 	<-closer{c}.Flush() // closing has ended the calls that were left, so lost is final
 	c.released.Do(func() {
 		c.end.Destroy()
+		c.messages.account.Close()
 		c.revokeAll()
 		c.dev.conns().Unregister(&c.shutdown)
 		if c.lost {

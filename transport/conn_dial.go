@@ -38,6 +38,7 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QP
 	}
 	if c.qpConn, err = connect(c.end.QP, QPConnConfig{PrivateData: cfg.PrivateData, Attr: c.end.Attr}); err != nil {
 		c.end.Destroy()
+		c.messages.account.Close()
 		return nil, err
 	}
 	c.end.KeepAlive()
@@ -56,7 +57,6 @@ func (d *Device) buildConn(asked ConnConfig) (*Conn, error) {
 		return nil, err
 	}
 	c := &Conn{dev: d, cfg: cfg, recvTurn: make(chan struct{}, 1)}
-	c.messages.slotSize, c.messages.account.Configured = cfg.MaxMessage, asked.RecvDepth != 0 || cfg.MaxMessage > defaultMaxMessage
 	c.end, err = d.conns().NewEndpoint(conn.Config{
 		PD: cfg.PD, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth, PeerTimeout: cfg.PeerTimeout, Attr: cfg.Attr,
 		Store: &c.messages, Size: cfg.RecvDepth * cfg.MaxMessage, Access: mr.LocalWrite,
@@ -64,7 +64,9 @@ func (d *Device) buildConn(asked ConnConfig) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.messages.slots = make([]conn.Unread, cfg.RecvDepth)
+	c.messages.slotSize, c.messages.slots = cfg.MaxMessage, make([]conn.Unread, cfg.RecvDepth)
+	c.messages.account.Open(&d.conns().Unread, asked.RecvDepth != 0 || cfg.MaxMessage > defaultMaxMessage)
+	c.end.OnMessage(c.messages.account.Admits)
 	for slot := range c.messages.slots {
 		c.messages.slots[slot].ChargeTo(&c.messages.account)
 		c.postRecv(slot)

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"sync"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport/internal/conn"
@@ -125,14 +124,11 @@ func (c *Conn) discardMessages() {
 // message. The receives complete in order, starting again after the last.
 type messages struct {
 	slotSize int
-	account  engine.Account
+	account  conn.Account
 
 	mu    sync.Mutex // guards a slot until its receive has completed
 	slots []conn.Unread
 }
-
-// UnreadAccount implements [engine.AccountHolder].
-func (m *messages) UnreadAccount() *engine.Account { return &m.account }
 
 func (*messages) ReadAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
 

@@ -84,12 +84,12 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 	}
 	d.eng = engine.New(engine.Config{
 		Env: env, Sockets: engineSockets{d.sockets, d.addresses}, Granted: granted, Poll: poll,
-		Limits: limits, UnreadLimitIsSet: cfg.Limits.UnreadMemory != 0,
-		Log: d.log, Tap: cfg.Tap, OnDrop: cfg.OnDrop, AcceptBadICRC: cfg.AcceptBadICRC, Management: d.receiveManagement,
+		Limits: limits,
+		Log:    d.log, Tap: cfg.Tap, OnDrop: cfg.OnDrop, AcceptBadICRC: cfg.AcceptBadICRC, Management: d.receiveManagement,
 		NoExtensions: cfg.NoExtensions, TLS: encryption, FailFast: cfg.FailFast,
 	})
 
-	d.conns().Engine, d.conns().Emit = d.eng, d.events.emit
+	*d.conns() = conn.Device{Engine: d.eng, Emit: d.events.emit, Unread: conn.Budget{Limit: limits.UnreadMemory, IsSet: cfg.Limits.UnreadMemory != 0}}
 	// Watching starts before the addresses are listed, so that no change is missed.
 	if d.stopWatch, err = env.Network.Watch(d.followAddresses); err == nil {
 		if _, err = d.addresses.refresh(); err != nil {

@@ -5,6 +5,7 @@ import (
 	"math/bits"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/goroce/roce/conformance/rxe/lab"
@@ -12,7 +13,6 @@ import (
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
-	"github.com/goroce/roce/transport"
 )
 
 const (
@@ -143,40 +143,24 @@ func TestVerbsLateReceive(t *testing.T) {
 	}
 }
 
-// A fullStore is a connection's store on a device that is at its limit of unread data.
-type fullStore struct {
-	account engine.Account
-	data    []byte
-}
-
-func (s *fullStore) UnreadAccount() *engine.Account             { return &s.account }
-func (s *fullStore) ReadAt(p []byte, offset int64) (int, error) { return copy(p, s.data[offset:]), nil }
-func (s *fullStore) WriteAt(p []byte, offset int64) (int, error) {
-	return copy(s.data[offset:], p), nil
-}
-
-// At that limit even the first packet of a WRITE, which takes no receive, gets an RNR NAK.
+// At the limit on unread data a SEND gets an RNR NAK, although there is a receive for it.
 func TestVerbsWaitForUnreadMemory(t *testing.T) {
-	p := newVerbsPair(t, startVerbsPeer(t), verbsSetup{device: transport.Config{Limits: transport.Limits{UnreadMemory: 1}}})
+	p := newVerbsPair(t, startVerbsPeer(t), verbsSetup{})
 	p.from, p.to = p.theirs, p.ours
-	store, size := &fullStore{data: make([]byte, p.size)}, 5*p.mtu+1
-	var err error
-	p.ours.region, err = p.ours.pd.RegisterStore(store, p.size, mr.Config{Access: mr.LocalWrite | mr.RemoteWrite})
-	orFatal(t, err)
-	for _, op := range []qp.Opcode{qp.WriteImm, qp.Send} {
-		before, want, naks := p.fill(p.to, 0, size), p.fill(p.from, 0, size), p.ours.qp.Stats().RNRNAKsSent
-		store.account.Add(1)
-		p.to.recv(receiveID, 0, size)
-		p.from.send(qp.SendWR{ID: requestID, Op: op, Flags: qp.Signaled, Imm: immediate, Remote: p.to.remote()}, 0, size)
-		lab.Eventually(t, "three RNR NAKs", func() bool { return p.ours.qp.Stats().RNRNAKsSent >= naks+3 })
-		p.holds(p.to, 0, before)
+	var hasRoom atomic.Bool
+	engine.OwnerOf(p.ours.qp).OnMessage(hasRoom.Load)
+	size := 5*p.mtu + 1
+	before, want := p.fill(p.to, 0, size), p.fill(p.from, 0, size)
+	p.to.recv(receiveID, 0, size)
+	p.from.send(qp.SendWR{ID: requestID, Op: qp.Send, Flags: qp.Signaled}, 0, size)
+	lab.Eventually(t, "three RNR NAKs", func() bool { return p.ours.qp.Stats().RNRNAKsSent >= 3 })
+	p.holds(p.to, 0, before)
 
-		store.account.Add(-1)
-		received, _ := receipt(op, size)
-		p.completes(p.from, qp.Completion{ID: requestID, Op: completedAs[op], Len: size})
-		p.completes(p.to, received)
-		p.holds(p.to, 0, want)
-	}
+	hasRoom.Store(true)
+	received, _ := receipt(qp.Send, size)
+	p.completes(p.from, qp.Completion{ID: requestID, Op: completedAs[qp.Send], Len: size})
+	p.completes(p.to, received)
+	p.holds(p.to, 0, want)
 	p.nothingPending()
 }
 

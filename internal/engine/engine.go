@@ -52,18 +52,17 @@ type Sockets interface {
 // Config is what an Engine is made from.
 type Config struct {
 	Env
-	Sockets          Sockets
-	Granted          link.Info     // what all the sockets have
-	Poll             time.Duration // how long a reader polls after traffic
-	Limits           Limits        // with defaults
-	UnreadLimitIsSet bool          // Limits.UnreadMemory is not just the default
-	Log              *zap.Logger
-	Tap              func(packet.Datagram)
-	OnDrop           func(packet.Drop)
-	AcceptBadICRC    bool
-	NoExtensions     bool
-	TLS              *tls.Config // nil for a device that does not encrypt
-	FailFast         bool
+	Sockets       Sockets
+	Granted       link.Info     // what all the sockets have
+	Poll          time.Duration // how long a reader polls after traffic
+	Limits        Limits        // with defaults
+	Log           *zap.Logger
+	Tap           func(packet.Datagram)
+	OnDrop        func(packet.Drop)
+	AcceptBadICRC bool
+	NoExtensions  bool
+	TLS           *tls.Config // nil for a device that does not encrypt
+	FailFast      bool
 
 	// Management is handed each intact packet for QP 1, by a socket's reader.
 	Management func(envelope link.Envelope, datagram []byte)
@@ -84,8 +83,6 @@ type Engine struct {
 	regions    atomic.Int64
 	queued     atomic.Int64 // bytes in all inboxes
 	kept       atomic.Int64 // the part of that which waits behind a gap
-	unread     atomic.Int64 // bytes in all accounts
-	promised   atomic.Int64 // what streams may add to that without asking
 	seesNAT    atomic.Bool  // a translated packet has come
 	notices    gate         // see mismatch.go
 	traffic    traffic

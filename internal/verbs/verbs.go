@@ -50,10 +50,6 @@ type Refusal struct {
 	Expected, Actual string
 }
 
-// NotReady is the one refusal that a retry can cure: there is no receive for a message,
-// or no room for it among the unread ones.
-var NotReady = &Refusal{Reason: packet.DropNoReceive} //nolint:errname // as for its type
-
 // Refuse returns a Refusal with the evidence for it.
 func Refuse[E, A any](reason packet.DropReason, summary string, expected E, actual A) *Refusal {
 	return &Refusal{Reason: reason, Summary: summary, Expected: fmt.Sprint(expected), Actual: fmt.Sprint(actual)}

@@ -72,8 +72,8 @@ func (t *trunk) ask() {
 }
 
 func (t *trunk) receiveAsk(wanted uint32) error {
-	most := min(t.dev.Engine.Limits.UnreadMemory/grantShare, framing.MaxWindow) - t.granted
-	n := t.dev.Engine.Promise(leastGrant, int(min(int64(wanted), int64(most))))
+	most := min(t.dev.Unread.Limit/grantShare, framing.MaxWindow) - t.granted
+	n := t.dev.Unread.Promise(leastGrant, int(min(int64(wanted), int64(most))))
 	t.granted += n
 	t.send(framing.Record{Kind: framing.Grant, A: uint32(n)})
 	return t.noteRequest()
@@ -127,12 +127,12 @@ func (t *trunk) redeem(n uint32) error {
 		return framing.Violation("it used %d bytes of an allowance of %d", n, t.granted)
 	}
 	t.granted -= int(n)
-	t.dev.Engine.Redeem(int(n))
+	t.dev.Unread.Redeem(int(n))
 	return nil
 }
 
 func (t *trunk) endAllowance() {
-	t.dev.Engine.Redeem(t.granted)
+	t.dev.Unread.Redeem(t.granted)
 	t.granted = 0
 	t.timer.Stop()
 }

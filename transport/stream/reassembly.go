@@ -6,7 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/transport/internal/conn"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 )
@@ -17,7 +16,7 @@ var errAfterEnd = framing.Violation("it sent data after its end")
 // lock of its own, so that no copy holds up the trunk. It is safe for concurrent use.
 type reassembler struct {
 	gate
-	account engine.Account
+	account conn.Account
 	woken   *atomic.Int32 // the trunk's
 
 	mu      sync.Mutex

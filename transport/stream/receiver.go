@@ -31,12 +31,12 @@ type receiver struct {
 }
 
 func (c *Conn) configure(cfg Config) {
-	c.cfg, c.window, c.in.account.Configured = cfg, cfg.window(), cfg.isFixed()
-	c.in.account.Open(c.trunk.dev.Engine)
+	c.cfg, c.window = cfg, cfg.window()
+	c.in.account.Open(&c.trunk.dev.Unread, cfg.isFixed())
 }
 
 func (c *Conn) terms() framing.Terms {
-	return framing.Terms{Window: c.cfg.window(), Assured: c.cfg.isFixed() && !c.trunk.dev.Engine.UnreadLimitIsSet}
+	return framing.Terms{Window: c.cfg.window(), Assured: c.trunk.dev.Unread.Exempts(c.cfg.isFixed())}
 }
 
 // admit checks a record of data against the stream's credit, and returns its offset.

@@ -48,8 +48,8 @@ type fault struct {
 	psn      packet.PSN
 }
 
-// notReady is the one fault that a retry can cure.
-var notReady = &fault{Refusal: verbs.NotReady}
+// notReady is the one fault that a retry can cure: there is no receive for a message, or no room for it.
+var notReady = &fault{Refusal: &verbs.Refusal{Reason: packet.DropNoReceive}}
 
 func invalid[E, A any](summary string, expected E, actual A) *fault {
 	refusal := verbs.Refuse(packet.DropInvalidRequest, summary, expected, actual)
@@ -61,8 +61,6 @@ func denied(refusal *verbs.Refusal) *fault {
 	switch {
 	case refusal == nil:
 		return nil
-	case refusal == verbs.NotReady:
-		return notReady
 	case refusal.Reason == packet.DropBadReceive:
 		return &fault{Refusal: refusal, syndrome: packet.NAKRemoteOperation, status: LocalProtectionError}
 	case refusal.Reason == packet.DropMemoryFailed:

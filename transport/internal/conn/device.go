@@ -1,6 +1,6 @@
 // Package conn has what a transport.Conn, a transport.QPConn and a stream have in common: the
 // verbs objects under a connection (endpoint.go), the queue in which it waits to be accepted
-// (accept.go), the store of its unread data (unread.go), and its orderly end (close.go).
+// (accept.go), the store of its unread data (unread.go, budget.go), and its orderly end (close.go).
 package conn
 
 import (
@@ -30,6 +30,7 @@ func Reveal[T any](from interface{ reveal() *T }) *T { return from.reveal() }
 type Device struct {
 	Engine *engine.Engine
 	Emit   func(qp.Event)
+	Unread Budget
 
 	// Package stream keeps its trunks and listeners here. It lies above this one, so their type
 	// cannot be named.

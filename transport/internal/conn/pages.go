@@ -5,7 +5,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/memfault"
 	"github.com/goroce/roce/mr"
 )
@@ -22,7 +21,7 @@ var pool = sync.Pool{New: func() any { return new(page) }}
 // for concurrent use.
 type Pages struct {
 	// Account, if set, is charged for the pages that the queue holds.
-	Account *engine.Account
+	Account *Account
 
 	pages  []*page
 	start  int // in the first page
@@ -45,7 +44,7 @@ func (q *Pages) Append(parts ...[]byte) (err error) {
 		for len(p) > 0 {
 			if at/pageSize == len(q.pages) {
 				q.pages = append(q.pages, pool.Get().(*page))
-				q.charge(1)
+				q.Account.charge(pageSize)
 			}
 			n := copy(q.pages[at/pageSize][at%pageSize:], p)
 			p, at = p[n:], at+n
@@ -113,11 +112,5 @@ func (q *Pages) free(from, to int) {
 		pool.Put(p)
 	}
 	q.pages = slices.Delete(q.pages, from, to)
-	q.charge(from - to)
-}
-
-func (q *Pages) charge(pages int) {
-	if q.Account != nil && pages != 0 {
-		q.Account.Add(pages * pageSize)
-	}
+	q.Account.charge((from - to) * pageSize)
 }

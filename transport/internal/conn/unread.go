@@ -1,7 +1,6 @@
 package conn
 
 import (
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/memfault"
 )
 
@@ -17,7 +16,7 @@ type Unread struct {
 }
 
 // ChargeTo has the pages counted in an account.
-func (u *Unread) ChargeTo(a *engine.Account) { u.pages.Account = a }
+func (u *Unread) ChargeTo(a *Account) { u.pages.Account = a }
 
 // Len returns how many bytes there are.
 func (u *Unread) Len() int { return u.pages.Len() + u.to - u.from }
