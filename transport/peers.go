@@ -30,7 +30,7 @@ type PeerStats struct {
 func (d *Device) Peers() []PeerStats {
 	var all []PeerStats
 	for _, p := range d.eng.Peers.Stats() {
-		s := PeerStats{Addr: p.Addr, QPs: p.QPs, RTT: p.RTT, Rate: p.Rate, Window: p.Window, MTU: p.MTU}
+		s := PeerStats{Addr: p.Addr, QPs: p.Members, RTT: p.RTT, Rate: p.Rate, Window: p.Window, MTU: p.MTU}
 		s.Loss = float64(p.Resent) / float64(max(p.Sent, p.Resent, 1))
 		if p.Info.SelectiveRepeat {
 			s.Extensions = append(s.Extensions, "selective repeat")

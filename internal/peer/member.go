@@ -250,7 +250,7 @@ func (t *Table) membersAt(addr netip.AddrPort, match func(*Member) bool) (found 
 // Stats is a snapshot of a peer and of its RC queue pairs that have reached RTS.
 type Stats struct {
 	path.View
-	QPs          int
+	Members      int
 	Sent, Resent uint64 // packets
 	MTU          int    // the lowest
 	Info         Info   // as one of the queue pairs knows it
@@ -272,7 +272,7 @@ func (t *Table) Stats() (all []Stats) {
 				index[m.peer], all = len(all), append(all, Stats{View: m.peer.path.View(), MTU: m.MTU})
 			}
 			s := &all[index[m.peer]]
-			s.QPs, s.Sent, s.Resent, s.MTU, s.Info = s.QPs+1, s.Sent+sent, s.Resent+resent, min(s.MTU, m.MTU), cmp.Or(s.Info, m.Info())
+			s.Members, s.Sent, s.Resent, s.MTU, s.Info = s.Members+1, s.Sent+sent, s.Resent+resent, min(s.MTU, m.MTU), cmp.Or(s.Info, m.Info())
 		}
 	}
 	return all

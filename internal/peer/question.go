@@ -154,9 +154,10 @@ func (p *Peer) askWho(route link.Envelope) serial {
 
 	// Queue pairs that come in a crowd share the next question, if that is due soon.
 	first := min(p.path.ProbeTimeout(), longestFirstRepeat)
-	if p.search == nil && (p.interval == 0 || p.interval > repeatFactor*first) {
-		p.route = route
-		p.askAndRepeatAfter(first)
+	if p.search == nil {
+		if p.route = route; p.interval == 0 || p.interval > repeatFactor*first {
+			p.askAndRepeatAfter(first)
+		}
 	}
 	return p.wanted
 }
