@@ -7,9 +7,11 @@ import (
 	"math/rand/v2"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
 )
 
@@ -121,6 +123,53 @@ func TestEachRequestOfAListCarriesItsOwnBytes(t *testing.T) {
 					t.Errorf("after a %v, the %v gives %v and %q", fetch, push, err, b.Buf[:7])
 				}
 			})
+		}
+	}
+}
+
+// A slowStore takes a while over each call.
+type slowStore struct {
+	countedStore
+	delay time.Duration
+}
+
+func (s *slowStore) ReadAt(p []byte, offset int64) (int, error) {
+	time.Sleep(s.delay)
+	return s.countedStore.ReadAt(p, offset)
+}
+
+func (s *slowStore) WriteAt(p []byte, offset int64) (int, error) {
+	time.Sleep(s.delay)
+	return s.countedStore.WriteAt(p, offset)
+}
+
+func TestASlowStoreIsReadAsQuicklyAsItIsWritten(t *testing.T) {
+	const size = 8 << 20
+	for _, standard := range []bool{false, true} {
+		for _, delay := range []time.Duration{20 * time.Millisecond, 100 * time.Millisecond} {
+			var calls [2]int
+			var took [2]time.Duration
+			for i, op := range []func(mr.Remote, []byte) transport.Op{transport.WriteOp, transport.ReadOp} {
+				synctest.Test(t, func(t *testing.T) {
+					n, device := rocetest.NewNetwork(t, rocetest.Config{Link: rocetest.Link{Delay: 50 * time.Microsecond}}), transport.Config{NoExtensions: standard}
+					server := n.NewHost().Open(device)
+					store, pd := &slowStore{countedStore{bytes: make([]byte, size)}, delay}, server.NewPD()
+					region := must(pd.RegisterStore(store, size, mr.Config{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead, Batch: true}))
+					l := must(server.ListenWith(":1", transport.ListenConfig{MTU: 1024, Conn: transport.ConnConfig{PD: pd}}))
+					go func() { _, _ = l.Accept(t.Context()) }() // the dial tells of a failure
+					conn, data := must(n.NewHost().Open(device).Dial(t.Context(), "10.0.0.1:1")), make([]byte, size)
+					must(rand.NewChaCha8([32]byte{}).Read([][]byte{data, store.bytes}[i]))
+					start := time.Now()
+					if err := conn.Do(t.Context(), op(region.Remote(), data)); err != nil || !bytes.Equal(data, store.bytes) {
+						t.Errorf("at %v a call: %v, or other bytes", delay, err)
+					}
+					calls[i], took[i] = store.calls, time.Since(start)
+					time.Sleep(time.Minute) // for the calls that a probe has drawn
+				})
+			}
+			if 2*calls[1] > 3*calls[0] || 2*took[1] > 3*took[0] {
+				t.Errorf("standard %v, %v a call: WRITE and READ take %v calls and %v", standard, delay, calls, took)
+			}
 		}
 	}
 }

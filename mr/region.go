@@ -34,9 +34,9 @@ type Config struct {
 	// boundary and hold whole words.
 	Shared bool
 
-	// Batch is for a [Store] whose calls are expensive. Each call then moves up to 60 KiB of one
-	// message, instead of one packet. Data is still stored before it is acknowledged, but may be
-	// read a moment before it is sent.
+	// Batch is for a [Store] whose calls are expensive. Each call then moves up to 60 KiB, instead of
+	// one packet: of one message, or of READs that continue one another, as the pieces of a long one do.
+	// Data is still stored before it is acknowledged, but may be read a moment before it is sent.
 	Batch bool
 
 	// Persist makes a range durable, for a FLUSH that asks for persistence. The engine does not
