@@ -44,7 +44,8 @@ func (r *Requester) receive(p *packet.Packet, datagram []byte, arrived time.Dura
 		r.host.Count(verbs.NAKsReceived, 1)
 	}
 	answersProbe := r.probe.open && (s == f.unacked || hasRanges && s > f.unacked)
-	first := r.probe.noteAnswer(r.now, f.high)
+	first := !r.probe.answered
+	r.probe.answered = true
 	if !r.acknowledgeUpTo(through) {
 		if !r.stopped {
 			r.receiveEarly(p, datagram, s, through)

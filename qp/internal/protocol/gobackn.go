@@ -76,7 +76,7 @@ func (r *Requester) repairGap() {
 	if !r.retry.repairing && (paid || r.spendRetry()) {
 		r.goBack()
 		// What follows a gap is discarded, so an answer will be to the second copy.
-		r.probe.ambiguous, r.probe.backoff = r.flight.unacked, 0
+		r.probe.ambiguous = r.flight.unacked
 	}
 }
 

@@ -19,8 +19,8 @@ const (
 	// A queue pair that has lost packets within lossMemory probes with up to maxProbeCopies.
 	lossMemory     = time.Second
 	maxProbeCopies = 16
-	// maxBackoff lets the wait grow from a millisecond to a second without a measurement.
-	maxBackoff = 10
+	// Without a sample, the wait for the first probe grows up to maxBackoff.
+	maxBackoff = time.Second
 	// The gaps between the first probes grow with the wait. So by chance, few first answers follow
 	// a probe within this part of the whole wait.
 	promptShare = 16
@@ -41,54 +41,58 @@ type probe struct {
 	echoes     Seq // packets that were sent or asked for twice, and so may be answered twice
 	echoed     Seq // stale responses, apart from those while the peer was not ready
 
-	beganAt     time.Duration // when this queue pair sent its first packet
-	answered    bool          // it has had a response since
-	firstWait   time.Duration // how long that took
-	firstFlight Seq           // the end of what it had sent by then
-	measured    bool          // it has timed a packet
-	lastRTT     time.Duration // which is above the path's if this queue pair's peer is slow
-	ambiguous   Seq           // earlier packets may have been sent twice, so cannot be timed
-	// backoff counts the probes since the last sample that may have been too early. A probe spoils
-	// the sample, so on a path that is slower than the estimate there would never be one unless the
-	// probes backed off (Karn's algorithm, section 3 of RFC 6298).
-	backoff int
+	beganAt   time.Duration // when this queue pair sent its first packet
+	answered  bool          // it has had a response since
+	measured  bool          // it has timed a packet
+	ambiguous Seq           // earlier packets may have been sent twice, so cannot be timed
+
+	// backoff is how long this queue pair waits at least, whatever the path's estimate. It covers the
+	// latest sample, since the peer may be slower with this queue pair than with others. And a probe
+	// spoils the sample, so on a path that is slower than the estimate there would never be one unless
+	// the wait grew (Karn's algorithm, section 3 of RFC 6298).
+	backoff time.Duration
 }
 
-// wait returns how long to wait for the next probe, and after how long an answer is overdue.
-func (p *probe) wait(unacked Seq, psn packet.PSN, path path.Timing) (wait, overdue time.Duration) {
-	own := p.lastRTT + p.lastRTT/2
-	if !p.measured && unacked < p.firstFlight {
-		own /= 8 // those packets have had a whole round trip already
-	}
-	overdue = min(max(path.ProbeTimeout, own), time.Hour)
-	first := min(overdue<<p.backoff, time.Hour)
+// overdue returns how long to wait for an answer before the first probe.
+func (p *probe) overdue(path path.Timing) time.Duration {
+	return min(max(path.ProbeTimeout, p.backoff), time.Hour)
+}
+
+func (p *probe) backOff(path path.Timing) {
+	p.backoff = max(p.backoff, min(2*p.overdue(path), maxBackoff))
+}
+
+// wait returns how long to wait for the next probe, which is for a PSN.
+func (p *probe) wait(psn packet.PSN, path path.Timing) time.Duration {
+	first := p.overdue(path)
 	gap := func(doublings int) time.Duration { return min(first<<min(doublings, 10), max(first, maxProbeGap)) }
 	// The gap doubles only with every second probe, since whatever took a packet is likely to take
 	// the first few probes too. A path that was never timed may be slow, and must not fill with them.
 	if p.measured {
-		return gap(p.count / 2), overdue
+		return gap(p.count / 2)
 	}
 	// Senders that have begun together and swamped a queue must not probe together, and swamp it again.
 	const mixer = 0x9E3779B1 // the golden ratio, which spreads consecutive numbers evenly
-	wait = gap(max(p.count/2, p.count-3))
-	return wait + wait/1024*time.Duration(uint32(psn.Add(p.count))*mixer>>24), first
+	wait := gap(max(p.count/2, p.count-3))
+	return wait + wait/1024*time.Duration(uint32(psn.Add(p.count))*mixer>>24)
 }
 
-// noteAnswer takes a response, and reports whether it is the first. That gives a guess of the round
-// trip. On a long path the first packet is repeated before it is answered, so that it gives no
-// sample, and without a guess the next ones would fare the same. The guess is the time since the
-// first packet, unless the answer has come so soon after a probe that the earlier copies were
-// probably lost. If they were not, their answers follow, and noteEcho corrects the guess.
-func (p *probe) noteAnswer(now time.Duration, high Seq) (first bool) {
-	if p.answered {
-		return false
+// end takes progress, and returns the weight of the packets that probes have repaired.
+func (p *probe) end(now, since time.Duration, path path.Timing) (repaired int) {
+	switch took := now - p.sentAt; {
+	case !p.open:
+	case p.measured && took >= path.LeastRTT && took <= path.ProbeTimeout && p.backoff > path.ProbeTimeout:
+		p.backoff /= 2 // an answer that comes a round trip after the probe is hardly to the original
+	case p.measured:
+		p.backOff(path)
+	case took >= (now-since)/promptShare:
+		p.backoff = (now - since) * 3 / 2
 	}
-	p.answered, p.firstWait, p.firstFlight = true, now-p.beganAt, high
-	p.lastRTT = p.firstWait
-	if sinceProbe := now - p.sentAt; p.open && sinceProbe < p.firstWait/promptShare {
-		p.lastRTT = sinceProbe
+	if p.open {
+		repaired = min(p.count, 2) * p.weight
 	}
-	return true
+	p.count, p.due, p.open = 0, false, false
+	return repaired
 }
 
 // noteCopies takes the news that n packets before high were sent or asked for again.
@@ -103,30 +107,11 @@ func (p *probe) canTime(sent *sentPacket, s Seq, at, leastRTT time.Duration) boo
 		(!sent.second || p.measured && at-sent.sentAt >= leastRTT)
 }
 
-// end takes progress, and returns the weight of the packets that probes have repaired. If a probe has
-// waited for long, and the answer comes a round trip after it, that is hardly a late answer to the
-// original.
-func (p *probe) end(now time.Duration, unacked Seq, path path.Timing) (repaired int) {
-	if p.open {
-		took := now - p.sentAt
-		switch timely := took >= path.LeastRTT && took <= path.ProbeTimeout; {
-		case !p.measured && unacked <= p.firstFlight: // whose probes are expected to be early
-		case p.measured && timely && p.backoff > 0:
-			p.backoff--
-		default:
-			p.backoff = min(p.backoff+1, maxBackoff)
-		}
-		repaired = min(p.count, 2) * p.weight
-	}
-	p.count, p.due, p.open = 0, false, false
-	return repaired
-}
-
 // timePacket takes the response in hand as the answer to a packet that left at sentAt.
 func (r *Requester) timePacket(sentAt time.Duration, full bool) {
 	news := &r.flight.news
 	news.Timed, news.TimedFull, news.TimedFrom, news.Sample = true, full, sentAt, max(0, r.arrived-sentAt)
-	r.probe.measured, r.probe.backoff, r.probe.lastRTT = true, 0, news.Sample
+	r.probe.measured, r.probe.backoff = true, news.Sample*3/2
 }
 
 // noteEcho takes a stale response. While the copies that we sent or asked for fill a slow path, the
@@ -139,10 +124,9 @@ func (r *Requester) noteEcho() {
 	if p.echoes == 0 {
 		return
 	}
-	p.echoes--
-	if !p.measured && p.lastRTT < p.firstWait {
-		// A probe that the wrong guess has set off was too early to tell anything.
-		p.lastRTT, p.open = p.firstWait, false
+	if p.echoes--; !p.measured { // a probe was needless, so one that is open was too early to tell anything
+		p.backOff(r.Timing)
+		p.open = false
 	}
 	if p.from = r.now; !r.FixedTimeout {
 		r.retry.since = r.now

@@ -38,7 +38,7 @@ func (r *Requester) sent(now time.Duration) {
 
 // progressed is called when the oldest packet has been acknowledged.
 func (r *Requester) progressed() {
-	r.flight.news.Probed += r.probe.end(r.now, r.flight.unacked, r.Timing)
+	r.flight.news.Probed += r.probe.end(r.now, r.retry.since, r.Timing)
 	r.retry, r.rnr, r.evidence.testDue = retry{}, rnrWait{}, false
 	r.restartTimers()
 }
@@ -49,12 +49,12 @@ func (r *Requester) deadlines() (timeout, probe time.Duration) {
 	if f.unacked == f.next || r.Timeout == 0 {
 		return Never, Never
 	}
-	wait, overdue := r.probe.wait(f.unacked, r.psnOf(f.unacked), r.Timing)
+	wait := r.probe.wait(r.psnOf(f.unacked), r.Timing)
 	if r.unasked.delayed {
 		wait += ackAllowance
 	}
 	if timeout = r.Timeout; !r.FixedTimeout {
-		timeout = max(timeout, 2*overdue)
+		timeout = max(timeout, 2*r.probe.overdue(r.Timing))
 	}
 	return r.retry.since + min(timeout, Never/2), r.probe.from + wait
 }
@@ -63,7 +63,7 @@ func (r *Requester) deadlines() (timeout, probe time.Duration) {
 // generous, since a packet that is sent again gives no sample.
 func (r *Requester) oldestSuspect() (Seq, time.Duration) {
 	if r.Timing.LeastRTT == 0 && !r.probe.measured {
-		return r.flight.oldestSuspect(r.probe.lastRTT)
+		return r.flight.oldestSuspect(r.probe.backoff)
 	}
 	return r.flight.oldestSuspect(r.Timing.ReorderingWindow)
 }
