@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/fifo"
 	"github.com/goroce/roce/mr"
 )
 
@@ -26,14 +27,13 @@ type CQ struct {
 	overflowed atomic.Bool
 	divert     func([]Completion) // if set, takes all completions instead; see connection.go
 
-	mu         sync.Mutex
-	size       int
-	ring       []Completion // grows on demand, up to size
-	head, held int
-	waiters    int
-	armed      arming
-	err        error // why nothing more will come
-	users      map[*QP]struct{}
+	mu      sync.Mutex
+	size    int
+	held    fifo.Queue[Completion]
+	waiters int
+	armed   arming
+	err     error // why nothing more will come
+	users   map[*QP]struct{}
 }
 
 type arming uint8
@@ -47,10 +47,10 @@ const (
 // NewCQ returns a completion queue. It is for package transport; programs call Device.NewCQ.
 func NewCQ(eng *engine.Engine, emit func(Event), size int) (*CQ, error) {
 	cq := &CQ{
-		eng: eng, emit: emit, users: make(map[*QP]struct{}),
+		eng: eng, emit: emit, size: size, users: make(map[*QP]struct{}),
 		ready: make(chan struct{}, 1), notify: make(chan struct{}, 1),
 	}
-	err := cq.resize(size)
+	err := checkRange("size", size, 1, eng.Limits.CQSize)
 	if err == nil {
 		cq.untrack, err = eng.OnClose(func() { cq.end(engine.ErrClosed) })
 	}
@@ -76,7 +76,7 @@ func (cq *CQ) Wait(ctx context.Context, buf []Completion) (int, error) {
 	}
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	for cq.held == 0 && cq.err == nil {
+	for cq.held.Len() == 0 && cq.err == nil {
 		cq.waiters++
 		cq.mu.Unlock()
 		rung := await(ctx, nil, cq.ready)
@@ -87,7 +87,7 @@ func (cq *CQ) Wait(ctx context.Context, buf []Completion) (int, error) {
 		}
 	}
 	n, err := cq.take(buf)
-	if cq.held > 0 || cq.err != nil {
+	if cq.held.Len() > 0 || cq.err != nil {
 		cq.wakeWaiter()
 	}
 	return n, err
@@ -125,24 +125,11 @@ func (cq *CQ) Size() int {
 func (cq *CQ) Resize(size int) error {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	if err := cq.resize(size); err != nil {
+	if err := checkRange("size", size, max(1, cq.held.Len()), cq.eng.Limits.CQSize); err != nil {
 		return fmt.Errorf("qp: resize CQ: %w", err)
 	}
-	return nil
-}
-
-func (cq *CQ) resize(size int) error {
-	if err := checkRange("size", size, max(1, cq.held), cq.eng.Limits.CQSize); err != nil {
-		return err
-	}
 	cq.size = size
-	cq.moveTo(make([]Completion, min(size, len(cq.ring))))
 	return nil
-}
-
-func (cq *CQ) moveTo(ring []Completion) {
-	held, _ := cq.take(ring)
-	cq.ring, cq.head, cq.held = ring, 0, held
 }
 
 // Destroy ends the CQ and wakes its waiters. It fails with [mr.ErrBusy] while a
@@ -159,17 +146,11 @@ func (cq *CQ) Destroy() error {
 }
 
 func (cq *CQ) take(buf []Completion) (int, error) {
-	if cq.held == 0 {
+	if cq.held.Len() == 0 {
 		return 0, cq.err
 	}
-	n := min(len(buf), cq.held)
-	first := copy(buf[:n], cq.ring[cq.head:])
-	copy(buf[first:n], cq.ring)
-	cq.head += n
-	if cq.head >= len(cq.ring) {
-		cq.head -= len(cq.ring)
-	}
-	cq.held -= n
+	n := copy(buf, cq.held.All())
+	cq.held.Drop(n)
 	return n, nil
 }
 
@@ -184,17 +165,8 @@ func (cq *CQ) push(batch []Completion, urgent bool) {
 	if cq.err != nil {
 		return
 	}
-	if need := cq.held + len(batch); need > len(cq.ring) && len(cq.ring) < cq.size {
-		cq.moveTo(make([]Completion, min(2*need, cq.size)))
-	}
-	n, tail := min(len(batch), len(cq.ring)-cq.held), cq.head+cq.held
-	if tail >= len(cq.ring) {
-		tail -= len(cq.ring)
-	}
-	first := copy(cq.ring[tail:], batch[:n])
-	copy(cq.ring, batch[first:n])
-	cq.held += n
-	if n < len(batch) {
+	n := min(len(batch), cq.size-cq.held.Len())
+	if cq.held.Push(batch[:n]...); n < len(batch) {
 		cq.overflow()
 		return
 	}

@@ -91,18 +91,10 @@ func (rq *recvQueue) post(wrs []RecvWR) (int, error) {
 		if err != nil {
 			return i, postError("receive", i, err)
 		}
-		rq.at(rq.held).set(wrs[i].ID, wrs[i].SGL)
+		rq.ring[(rq.head+rq.held)%len(rq.ring)].set(wrs[i].ID, wrs[i].SGL)
 		rq.held++
 	}
 	return len(wrs), nil
-}
-
-func (rq *recvQueue) at(i int) *recvWQE {
-	i += rq.head
-	if i >= len(rq.ring) {
-		i -= len(rq.ring)
-	}
-	return &rq.ring[i]
 }
 
 // take moves the oldest receive into w, if there is one.
@@ -112,14 +104,10 @@ func (rq *recvQueue) take(w *recvWQE) bool {
 	if rq.held == 0 {
 		return false
 	}
-	oldest := rq.at(0)
+	oldest := &rq.ring[rq.head]
 	w.set(oldest.id, oldest.sgl.spans)
 	oldest.sgl.release()
-	rq.head++
-	if rq.head == len(rq.ring) {
-		rq.head = 0
-	}
-	rq.held--
+	rq.head, rq.held = (rq.head+1)%len(rq.ring), rq.held-1
 	if rq.held < rq.limit {
 		rq.limit = 0
 		rq.onLimit()

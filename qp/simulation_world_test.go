@@ -204,7 +204,7 @@ type activity struct {
 
 func (d *simDriver) activity() activity {
 	sent, _ := d.q.flow.Sent()
-	return activity{sent, d.q.shown.packetsReceived.Load(), d.q.sq.tail.Load(), d.q.m.Requester.Head(), d.q.State(), d.q.cfg.RecvCQ.held}
+	return activity{sent, d.q.shown.packetsReceived.Load(), d.q.sq.tail.Load(), d.q.m.Requester.Head(), d.q.State(), d.q.cfg.RecvCQ.held.Len()}
 }
 
 func (h *simHost) newCQ(size int) *CQ { return result(NewCQ(h.Engine, func(Event) {}, size)) }

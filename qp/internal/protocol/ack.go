@@ -144,7 +144,7 @@ func (r *Responder) owe(syndrome packet.Syndrome, psn packet.PSN) {
 func (r *Responder) ACKIsDue(company, precise bool) bool {
 	a := &r.ack
 	switch {
-	case !a.owed || r.replies.pending > 0:
+	case !a.owed || r.replies.pending.Len() > 0:
 		return false
 	case r.now >= a.due:
 		a.pingPong = a.pingPong && !a.asked

@@ -192,10 +192,8 @@ func (r *Responder) executeReadOrAtomic(p *packet.Packet, extended bool) (packet
 	}
 	r.msn++
 	reply.msn = r.msn
-	if extended {
-		r.replies.addExtended(reply)
-	} else {
-		r.replies.add(reply)
+	if r.replies.send(reply, reply.first); !extended {
+		r.replies.saved.Push(reply)
 	}
 	return reply.end - reply.first, nil
 }

@@ -18,9 +18,9 @@ const (
 	// to four round trips to fill if the second copy is lost too.
 	maxOpenPieces = 4 * maxPieces
 
-	// maxExtendedReplies is how many replies to them a responder queues. All that are open may have waited
+	// maxReplies is how many replies a responder queues before it drops further requests for one. All that are open may have waited
 	// behind one lost WRITE, and the rest is room for parts that are asked for again.
-	maxExtendedReplies = maxOpenPieces + maxPieces
+	maxReplies = maxOpenPieces + maxPieces
 )
 
 // readFlags returns the flags of p, which is datagram decoded, if it is a READ.
@@ -46,7 +46,7 @@ func (r *Responder) answerEarly(p *packet.Packet, s Seq) bool {
 		whole.reads = 1
 	}
 	r.gap.answered.add(whole)
-	r.replies.addExtended(reply{first: s, end: whole.end, sent: s, msn: r.msn, source: source})
+	r.replies.send(reply{operation: packet.OpRead, first: s, end: whole.end, sent: s, msn: r.msn, source: source}, s)
 	return true
 }
 
@@ -78,7 +78,7 @@ func (r *Responder) reread(p *packet.Packet, s Seq) (rest bool) {
 		p.PSN, p.RETH.Addr, p.RETH.Length = r.psn, p.RETH.Addr+source.Length, p.RETH.Length-uint32(source.Length)
 	}
 	if r.ResponderDepth > 0 {
-		r.replies.addExtended(reply{first: s, end: end, sent: end, msn: r.msn, source: source})
+		r.replies.send(reply{operation: packet.OpRead, first: s, end: end, sent: end, msn: r.msn, source: source}, s)
 	}
 	return rest
 }

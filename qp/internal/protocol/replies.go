@@ -1,103 +1,56 @@
 package protocol
 
 import (
+	"cmp"
 	"math/bits"
 	"slices"
 
+	"github.com/goroce/roce/internal/fifo"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
 
-// A reply answers a READ, an atomic or a FLUSH. It is kept after it is sent, in
-// case the request comes again.
+// A reply answers a READ, an atomic or a FLUSH.
 type reply struct {
 	operation  packet.Operation
 	first, end Seq
 	msn        uint32
-	source     mr.Remote // of a READ
 	original   uint64    // of an atomic
+	source     mr.Remote // of a READ: the bytes from packet next on
 
-	// What is being sent: the packets from start, now at next, for the bytes left.
-	pending     bool
-	repeated    bool
-	start, next Seq
-	left        mr.Remote
-	sent        Seq // the first packet never sent
+	start, next Seq  // of the packets that are being sent
+	sent        Seq  // the first packet that was never sent
+	repeated    bool // the peer has asked again
 }
 
-// replies are the latest ones, oldest first.
+// replies are those that a responder owes, and those that it may be asked for again.
 type replies struct {
-	list    []reply
-	pending int // how many are, with the extended ones
-	oldest  int // none before this index is pending
-
-	extended []reply // to extended READs, which are all pending and then forgotten
+	pending fifo.Queue[reply] // in the order of their packets
+	saved   fifo.Queue[reply] // the latest, apart from those to extended READs
 }
 
-func (rs *replies) addExtended(r reply) {
-	r.operation, r.pending = packet.OpRead, true
-	r.start, r.next, r.left = r.first, r.first, r.source
-	rs.extended = append(rs.extended, r)
-	rs.pending++
+// send has r sent, from packet from on.
+func (rs *replies) send(r reply, from Seq) {
+	r.start, r.next = from, from
+	rs.pending.Push(r)
+	all := rs.pending.All()
+	i, _ := slices.BinarySearchFunc(all[:len(all)-1], from+1, func(old reply, s Seq) int { return cmp.Compare(old.next, s) })
+	copy(all[i+1:], all[i:])
+	all[i] = r
 }
 
-// first returns the pending reply to send next.
-func (rs *replies) first() *reply {
-	if rs.pending == len(rs.extended) {
-		return &rs.extended[0]
-	}
-	for !rs.list[rs.oldest].pending {
-		rs.oldest++
-	}
-	if len(rs.extended) > 0 && rs.extended[0].next < rs.list[rs.oldest].next {
-		return &rs.extended[0]
-	}
-	return &rs.list[rs.oldest]
+// isFull reports whether the oldest reply must be forgotten before another is saved. Twice the depth
+// are kept, rounded up as rxe does.
+func (rs *replies) isFull(depth int) bool {
+	return rs.saved.Len() >= 2<<bits.Len(uint(max(depth, 1)-1))
 }
 
-func (rs *replies) add(r reply) {
-	rs.list = append(rs.list, r)
-	rs.schedule(len(rs.list)-1, r.first, r.source)
+// isStuck reports whether that reply is also the next to be sent.
+func (rs *replies) isStuck(depth int) bool {
+	return rs.isFull(depth) && rs.pending.Len() > 0 && rs.pending.First().first == rs.saved.First().first
 }
-
-// schedule has the reply at an index sent, from packet from and for the bytes of source.
-func (rs *replies) schedule(index int, from Seq, source mr.Remote) {
-	if rs.pending == len(rs.extended) || index < rs.oldest {
-		rs.oldest = index
-	}
-	r := &rs.list[index]
-	if !r.pending {
-		r.pending = true
-		rs.pending++
-	}
-	r.start, r.next, r.left = from, from, source
-}
-
-func (rs *replies) finish(r *reply) {
-	r.pending = false
-	rs.pending--
-	if len(rs.extended) > 0 && r == &rs.extended[0] {
-		rs.extended = slices.Delete(rs.extended, 0, 1)
-	}
-}
-
-func (rs *replies) allPending(yield func(*reply) bool) {
-	for _, list := range [...][]reply{rs.list[rs.oldest:], rs.extended} {
-		for i := range list {
-			if list[i].pending && !yield(&list[i]) {
-				return
-			}
-		}
-	}
-}
-
-// kept returns how many replies are always remembered: the depth, rounded up as rxe does.
-func kept(depth int) int { return 1 << bits.Len(uint(depth-1)) }
-
-// isFull reports whether old replies must be forgotten before another is added.
-func (rs *replies) isFull(depth int) bool { return len(rs.list) >= 2*kept(depth) }
 
 // makeRoomForReply forgets old replies, which a peer that keeps to its depth has received.
 func (r *Responder) makeRoomForReply(extended bool) *fault {
@@ -105,54 +58,51 @@ func (r *Responder) makeRoomForReply(extended bool) *fault {
 	if depth == 0 {
 		return invalid("the queue pair serves no READs or atomics", "a ResponderDepth above 0", 0)
 	}
-	if extended || !rs.isFull(depth) {
-		return nil
-	}
-	old := len(rs.list) - kept(depth)
-	for i := range rs.list[:old] {
-		switch reply := &rs.list[i]; {
-		case reply.pending && !reply.repeated:
-			return invalid("the peer has too many READs and atomics outstanding", depth, len(rs.list)-i+1)
-		case reply.pending:
-			rs.finish(reply)
+	for ; !extended && rs.isFull(depth); rs.saved.Drop(1) {
+		if !rs.isStuck(depth) {
+			continue
 		}
+		if !rs.pending.First().repeated {
+			return invalid("the peer has too many READs and atomics outstanding", depth, rs.saved.Len()+1)
+		}
+		rs.pending.Drop(1)
 	}
-	rs.list, rs.oldest = slices.Delete(rs.list, 0, old), max(0, rs.oldest-old)
 	return nil
 }
 
-// replay answers request s again, if it is remembered. A READ reads the memory
-// anew, and may ask for just a part.
+// replay answers request s again, if it is remembered. A READ reads the memory anew, and may ask for
+// just a part.
 func (r *Responder) replay(p *packet.Packet, s Seq) {
 	rs := &r.replies
-	i := slices.IndexFunc(rs.list, func(old reply) bool { return old.first <= s && s < old.end })
-	if i < 0 || rs.list[i].operation != p.Opcode.Operation() {
+	i := slices.IndexFunc(rs.saved.All(), func(old reply) bool { return old.first <= s && s < old.end })
+	if i < 0 || rs.saved.All()[i].operation != p.Opcode.Operation() {
 		return
 	}
-	old, source := &rs.list[i], mr.Remote{}
-	if old.operation == packet.OpRead {
-		source = remoteOf(&p.RETH)
-		skipped := uint64(s-old.first) * uint64(r.MTU)
-		if source != old.source.Slice(skipped, source.Length) || source.Length == 0 && old.source.Length > 0 {
+	again := rs.saved.All()[i]
+	if again.operation == packet.OpRead {
+		part, skipped := remoteOf(&p.RETH), uint64(s-again.first)*uint64(r.MTU)
+		if part != again.source.Slice(skipped, part.Length) || part.Length == 0 && again.source.Length > 0 {
 			return
 		}
+		again.source = part
 	}
-	if old.pending && old.next == s && old.left == source {
-		return // about to be sent anyway
+	again.sent, again.repeated = again.end, true
+	pending := rs.pending.All()
+	if i := slices.IndexFunc(pending, func(old reply) bool { return old.first == again.first }); i >= 0 {
+		again.sent = pending[i].sent
+		copy(pending[1:], pending[:i]) // it gives way to the new one
+		rs.pending.Drop(1)
 	}
-	old.repeated = true
-	rs.schedule(i, s, source)
+	rs.send(again, s)
 }
 
 // HasReplies reports whether PullReplies has anything to send.
-func (r *Responder) HasReplies() bool { return !r.stopped && r.replies.pending > 0 }
+func (r *Responder) HasReplies() bool { return !r.stopped && r.replies.pending.Len() > 0 }
 
 // Unsent returns how many bytes the pending replies still have to carry, or at least most.
 func (r *Responder) Unsent(most int) (bytes int) {
-	for reply := range r.replies.allPending {
-		if bytes += int(min(reply.left.Length, uint64(most))); bytes >= most {
-			break
-		}
+	for pending := r.replies.pending.All(); len(pending) > 0 && bytes < most; pending = pending[1:] {
+		bytes += int(min(pending[0].source.Length, uint64(most)))
 	}
 	return bytes
 }
@@ -160,13 +110,11 @@ func (r *Responder) Unsent(most int) (bytes int) {
 // Requested extends at, the rest of the READ that is being answered, by the pending READs that
 // continue it, until it has at least most bytes. A peer asks for a long READ in such pieces.
 func (r *Responder) Requested(at mr.Remote, most int) mr.Remote {
-	for reply := range r.replies.allPending {
-		if at.Length >= uint64(most) {
+	for _, later := range r.replies.pending.All()[1:] {
+		if at.Length >= uint64(most) || later.source.Key != at.Key || later.source.Addr > at.Addr+at.Length || later.source.Addr < at.Addr {
 			break
 		}
-		if reply.left.Key == at.Key && reply.left.Addr == at.Addr+at.Length {
-			at.Length += reply.left.Length
-		}
+		at.Length = max(at.Length, later.source.Addr-at.Addr+later.source.Length)
 	}
 	return at
 }
@@ -177,8 +125,8 @@ func (r *Responder) PullReplies(granted *path.Turn) {
 	t, rs := &turn{Turn: granted}, &r.replies
 	r.activity.movedAt, r.activity.replied = r.now, true
 	var resent uint64
-	for rs.pending > 0 && !t.Over() {
-		reply := rs.first()
+	for rs.pending.Len() > 0 && !t.Over() {
+		reply := &rs.pending.All()[0]
 		if reply.next < reply.sent {
 			resent++
 		}
@@ -187,15 +135,15 @@ func (r *Responder) PullReplies(granted *path.Turn) {
 	if resent > 0 {
 		r.host.Count(verbs.Retransmitted, resent)
 	}
-	if rs.pending == 0 && r.fatal != nil {
+	if rs.pending.Len() == 0 && r.fatal != nil {
 		r.refuse(r.fatal)
 	}
 }
 
 // putReply emits the next packet of a reply.
 func (r *Responder) putReply(t *turn, reply *reply) {
-	size := min(reply.left.Length, uint64(r.MTU))
-	first, last := reply.next == reply.start, size == reply.left.Length
+	size := min(reply.source.Length, uint64(r.MTU))
+	first, last := reply.next == reply.start, size == reply.source.Length
 	op := packet.RCReadResponseMiddle
 	switch {
 	case reply.operation == packet.OpCompareSwap || reply.operation == packet.OpFetchAdd:
@@ -217,10 +165,10 @@ func (r *Responder) putReply(t *turn, reply *reply) {
 	}
 	reply.next++
 	reply.sent = max(reply.sent, reply.next)
-	reply.left.Addr += size
-	reply.left.Length -= size
+	reply.source.Addr += size
+	reply.source.Length -= size
 	if last {
-		r.replies.finish(reply)
+		r.replies.pending.Drop(1)
 	}
 }
 
@@ -232,7 +180,7 @@ func (r *Responder) read(reply *reply, payload []byte) *fault {
 	case r.Access&mr.RemoteRead == 0:
 		return invalid("the queue pair's Access forbids the operation", r.Access, mr.RemoteRead)
 	}
-	return denied(r.host.Read(reply.left, payload, reply.next < reply.sent))
+	return denied(r.host.Read(reply.source, payload, reply.next < reply.sent))
 }
 
 // abortReply ends a READ whose memory has been taken away. If the data had been
@@ -244,6 +192,6 @@ func (r *Responder) abortReply(t *turn, reply *reply, f *fault) {
 		r.refuse(f)
 		return
 	}
-	r.replies.finish(reply)
+	r.replies.pending.Drop(1)
 	r.putACK(t, f.syndrome, f.psn, nil)
 }

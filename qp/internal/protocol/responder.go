@@ -80,8 +80,8 @@ func (r *Responder) receive(p *packet.Packet, datagram []byte) {
 	switch ahead := Seq(p.PSN.Sub(r.psn)); {
 	case r.fatal != nil || r.stopped || ahead != 0 && r.activity.ignores(p):
 		drop(r.host, packet.DropQPState, "RTS", "ERR")
-	case extended && len(r.replies.extended) >= maxExtendedReplies:
-		drop(r.host, packet.DropInboxFull, maxExtendedReplies, maxExtendedReplies+1)
+	case r.replies.pending.Len() >= maxReplies && !carriesData(p):
+		drop(r.host, packet.DropInboxFull, maxReplies, maxReplies+1)
 	case ahead > 0:
 		r.receiveEarly(p, datagram, r.expected+ahead)
 	case ahead < 0:
@@ -105,8 +105,8 @@ func (r *Responder) receive(p *packet.Packet, datagram []byte) {
 // standard lets a request overtake the replies to earlier READs, but programs written for rxe may not
 // expect that, so it happens only behind a very long READ.
 func (r *Responder) mustReplyBefore(p *packet.Packet) bool {
-	return r.replies.pending > 0 && r.fatal == nil && p.PSN == r.psn &&
-		(p.Opcode != packet.RCReadRequest || r.replies.isFull(r.ResponderDepth))
+	return r.replies.pending.Len() > 0 && r.fatal == nil && p.PSN == r.psn &&
+		(p.Opcode != packet.RCReadRequest || r.replies.isStuck(r.ResponderDepth))
 }
 
 func (r *Responder) receiveExpected(p *packet.Packet, extended bool) {
@@ -173,7 +173,7 @@ func (r *Responder) turnDown(psn packet.PSN, f *fault) {
 		r.owe(packet.RNRNAK(r.RNRDelay), psn)
 		return
 	}
-	if f.psn, r.fatal = psn, f; r.replies.pending == 0 {
+	if f.psn, r.fatal = psn, f; r.replies.pending.Len() == 0 {
 		r.refuse(f)
 	}
 }
@@ -189,6 +189,6 @@ func (r *Responder) refuse(f *fault) {
 // would vouch for a reply that never will.
 func (r *Responder) dropWork() {
 	r.forgetEarly()
-	r.ack.owed = r.ack.owed && r.replies.pending == 0
+	r.ack.owed = r.ack.owed && r.replies.pending.Len() == 0
 	r.fatal, r.replies = nil, replies{}
 }

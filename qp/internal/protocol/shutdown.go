@@ -87,7 +87,7 @@ func (r *Responder) Detach() {
 }
 
 // IsBusy reports whether a message is partly received, or a reply partly sent.
-func (r *Responder) IsBusy() bool { return r.message.operation != 0 || r.replies.pending > 0 }
+func (r *Responder) IsBusy() bool { return r.message.operation != 0 || r.replies.pending.Len() > 0 }
 
 // MovedAt returns when an operation of the peer last made progress.
 func (r *Responder) MovedAt() time.Duration { return r.activity.movedAt }
