@@ -18,8 +18,9 @@ const (
 	// to four round trips to fill if the second copy is lost too.
 	maxOpenPieces = 4 * maxPieces
 
-	// maxReplies is how many replies a responder queues before it drops further requests for one. All that are open may have waited
-	// behind one lost WRITE, and the rest is room for parts that are asked for again.
+	// maxReplies is how many replies a responder queues before it drops requests for more. All pieces
+	// that are open may have waited behind one lost WRITE, and the rest is room for parts that are
+	// asked for again.
 	maxReplies = maxOpenPieces + maxPieces
 )
 
