@@ -77,7 +77,7 @@ func newStage(t *testing.T, su setup) *stage {
 	here, there := must(n.NewHost(addrs.engine)), must(n.NewHost(addrs.peer))
 	s := &stage{t: t, Peer: script.NewPeer(t, script.Config{
 		Socket: must(there.Listen(netip.AddrPortFrom(addrs.peer, packet.Port), link.Options{})),
-		Send:   there.Inject, Patience: moment, Quiet: moment,
+		Send:   there.Inject, Timeout: moment, Quiet: moment,
 	})}
 	su.device.Addr = addrs.engine.String()
 	dev, eng, err := transport.OpenOn(engine.Env{Network: here, Seed: new([32]byte)}, su.device)

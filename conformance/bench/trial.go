@@ -125,7 +125,7 @@ func (t trial) runPair(serverIn, clientIn *namespace) (figures, error) {
 	return all, err
 }
 
-// middleHalf marks the middle half of the trial in both processes. That stretch is free of start-up and
+// middleHalf marks the middle half of the trial in both processes. That interval is free of start-up and
 // shutdown, so they measure their processor time and allocations over it.
 func (t trial) middleHalf(addr string, server, client *process) (f figures, err error) {
 	time.Sleep(*span / 4)

@@ -32,7 +32,7 @@ func TestScenarios(t *testing.T) {
 func playOnRxe(t *testing.T, l *lab.Lab, setup verbsSetup, scenario responder.Scenario) {
 	socket, err := udp.Network{}.Listen(netip.AddrPortFrom(setup.addr(l.Host), packet.Port), link.Options{Buffer: 1 << 20})
 	orFatal(t, err)
-	peer := script.NewPeer(t, script.Config{Socket: socket, Patience: 5 * time.Second, Quiet: 100 * time.Millisecond})
+	peer := script.NewPeer(t, script.Config{Socket: socket, Timeout: 5 * time.Second, Quiet: 100 * time.Millisecond})
 	peer.Self.QPN, peer.Self.PSN = 0x000011, responder.FirstPSN
 
 	setup.typ, setup.mtu, setup.size, setup.rnrRetries = qp.RC, responder.MTU, responder.Size, new(0)

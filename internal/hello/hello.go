@@ -116,7 +116,7 @@ func (m *Message) String() string {
 	if m.Answer {
 		kind = "answer"
 	}
-	s := fmt.Sprintf("%s token=%#016x life=%#016x room=%d from=%v to=%v", kind, m.Token, uint64(m.Instance), m.Room, m.Src, m.Dst)
+	s := fmt.Sprintf("%s token=%#016x instance=%#016x room=%d from=%v to=%v", kind, m.Token, uint64(m.Instance), m.Room, m.Src, m.Dst)
 	if m.SelectiveRepeat != (Versions{}) {
 		s += fmt.Sprintf(" selective-repeat=%v", m.SelectiveRepeat)
 	}

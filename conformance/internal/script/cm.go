@@ -24,7 +24,7 @@ func (p *Peer) InjectCM(m mad.Message, fields ...Field) {
 // message of type M.
 func ExpectCM[M mad.Message](p *Peer) M {
 	p.t.Helper()
-	return AwaitCM[M](p, p.cfg.Patience)
+	return AwaitCM[M](p, p.cfg.Timeout)
 }
 
 // AwaitCM is like [ExpectCM], but waits for the given time. It suits a message that the subject sends on a

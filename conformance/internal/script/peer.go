@@ -42,8 +42,8 @@ type Config struct {
 	// choose the source, the IPv4 ID or the ICRC.
 	Send func(packet.Datagram)
 
-	Patience time.Duration // how long Expect waits
-	Quiet    time.Duration // how long Silence listens
+	Timeout time.Duration // how long Expect waits
+	Quiet   time.Duration // how long Silence listens
 }
 
 // A Peer plays one side of a connection. Only the test's goroutine may use it.
@@ -201,10 +201,10 @@ func (p *Peer) Next(within time.Duration) (f *Frame, psn int) {
 // these fields. The rest of it may be anything.
 func (p *Peer) Expect(op packet.Opcode, psn int, fields ...Field) *Frame {
 	p.t.Helper()
-	f, got := p.Next(p.cfg.Patience)
+	f, got := p.Next(p.cfg.Timeout)
 	switch {
 	case f == nil:
-		p.t.Fatalf("silence for %v, want %v #%d", p.cfg.Patience, op, psn)
+		p.t.Fatalf("silence for %v, want %v #%d", p.cfg.Timeout, op, psn)
 	case f.Opcode != op:
 		p.t.Fatalf("opcode is %v (#%d), want %v #%d", f.Opcode, got, op, psn)
 	case got != psn:
@@ -225,10 +225,10 @@ func (p *Peer) check(f *Frame, fields ...Field) {
 // time must be between least and most.
 func (p *Peer) ExpectAfter(least, most time.Duration, op packet.Opcode, psn int, fields ...Field) {
 	p.t.Helper()
-	before, patience := p.last, p.cfg.Patience
-	p.cfg.Patience += most
+	before, timeout := p.last, p.cfg.Timeout
+	p.cfg.Timeout += most
 	p.Expect(op, psn, fields...)
-	p.cfg.Patience = patience
+	p.cfg.Timeout = timeout
 	if gap := p.last.Sub(before); gap < least || gap > most {
 		p.t.Fatalf("%v #%d came after %v, want %v to %v", op, psn, gap, least, most)
 	}

@@ -15,13 +15,13 @@ import (
 	"github.com/goroce/roce/packet/mad"
 )
 
-// A witness keeps the complaint that would have ended a test.
-type witness struct {
+// A recorder keeps the complaint that would have ended a test.
+type recorder struct {
 	testing.TB
 	complaint string
 }
 
-func (w *witness) Fatalf(format string, args ...any) {
+func (w *recorder) Fatalf(format string, args ...any) {
 	w.complaint = fmt.Sprintf(format, args...)
 	runtime.Goexit()
 }
@@ -37,7 +37,7 @@ func mirror(t testing.TB) *Peer {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p := NewPeer(t, Config{Socket: socket, Send: host.Inject, Patience: time.Second, Quiet: time.Second})
+	p := NewPeer(t, Config{Socket: socket, Send: host.Inject, Timeout: time.Second, Quiet: time.Second})
 	p.Self.QPN, p.Self.PSN = 9, packet.MaxPSN
 	p.Subject = p.Self
 	return p
@@ -70,7 +70,7 @@ func TestEveryCheckCanFail(t *testing.T) {
 		"RC_READ_RESPONSE_ONLY: DETH.QKey is 0x00000000, want 0x80010000": func(p *Peer) { ExpectCM[*mad.RTU](p) },
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			w := &witness{TB: t}
+			w := &recorder{TB: t}
 			p := mirror(w)
 			p.Inject(op, 1, MSN(3), Data(0, 5))
 			var script sync.WaitGroup
