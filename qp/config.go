@@ -30,7 +30,7 @@ func (t Type) transport() packet.Transport {
 	return [...]packet.Transport{RC: packet.RC, UC: packet.UC, UD: packet.UD}[t]
 }
 
-// A Config holds what is fixed for the life of a queue pair.
+// A Config holds what cannot change once a queue pair is made.
 type Config struct {
 	_ [0]func() // keyed literals only, and no ==
 

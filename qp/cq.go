@@ -22,7 +22,7 @@ type CQ struct {
 	eng        *engine.Engine
 	emit       func(Event)
 	untrack    func()
-	ready      chan struct{} // a baton that waiters pass on
+	ready      chan struct{} // a token that waiters pass on
 	notify     chan struct{}
 	overflowed atomic.Bool
 	divert     func([]Completion) // if set, takes all completions instead; see connection.go

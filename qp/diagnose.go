@@ -40,7 +40,7 @@ func (q *QP) explainSilence(s *protocol.Silence) error {
 func (q *QP) badICRCs() uint64 { return q.slot.Counters().Drops[packet.DropBadICRC] }
 
 // failForMTU ends a connection whose own packets the route refuses for their size. Retries cannot
-// help, since the path MTU is fixed for its life.
+// help, since the path MTU is fixed when it connects.
 func (q *QP) failForMTU() {
 	cause := fmt.Errorf("packets at path MTU %d no longer fit the route (%w); lower the MTU", q.set.MTU, q.flow.Err())
 	if q.State() != Err && !q.m.Requester.IsDrained() {

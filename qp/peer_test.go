@@ -24,7 +24,7 @@ func TestBothEndsKnowEachOtherThreeRoundTripsAfterBulkTrafficBegins(t *testing.T
 		})
 		w.run(time.Minute)
 		if !checked || a.q.member.Load().Info().Instance == b.q.member.Load().Info().Instance {
-			t.Errorf("%v: the two devices have one life", op)
+			t.Errorf("%v: the two devices have one instance", op)
 		}
 	}
 }

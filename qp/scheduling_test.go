@@ -65,7 +65,7 @@ func TestAStepThatOutlastsItsReaderIsFinished(t *testing.T) {
 	})
 }
 
-func TestAReaderThatIsHeldUpIsRelieved(t *testing.T) {
+func TestAReaderThatIsHeldUpIsReplaced(t *testing.T) {
 	onPair(t, withoutTimers, func(t *testing.T, a, b *end) {
 		c, _ := otherPair(a, b)
 		slow := hooked(b, 8, func() { time.Sleep(30 * time.Millisecond) })
@@ -82,7 +82,7 @@ func TestAReaderThatIsHeldUpIsRelieved(t *testing.T) {
 	})
 }
 
-func TestNobodyStandsInForAPersistentFlush(t *testing.T) {
+func TestNoExecutorWaitsForAPersistentFlush(t *testing.T) {
 	onPair(t, withoutTimers, func(t *testing.T, a, b *end) {
 		c, _ := otherPair(a, b)
 		must(a.QP.PostSend(flushOf(slowDisk(b, time.Second))))
@@ -169,7 +169,7 @@ func TestAStalledQueuePairDoesNotStallTheConnectionManager(t *testing.T) {
 }
 
 func TestCancellingWaitsForNoOtherCallback(t *testing.T) {
-	const patience, stall = 10 * time.Millisecond, time.Second
+	const timeout, stall = 10 * time.Millisecond, time.Second
 	sleep := func() { time.Sleep(stall) }
 	stalls := map[string]func(a, b *end){
 		"the peer's FLUSH": func(a, b *end) { must(b.QP.PostSend(flushOf(slowDisk(a, stall)))) },
@@ -187,15 +187,15 @@ func TestCancellingWaitsForNoOtherCallback(t *testing.T) {
 		held := a.Network.Drop(rocetest.Match{From: a.Host, Count: rocetest.All})
 		var calls sync.WaitGroup
 		cancelled := func(offset int, sent bool) {
-			ctx, cancel := context.WithTimeout(t.Context(), patience)
+			ctx, cancel := context.WithTimeout(t.Context(), timeout)
 			defer cancel()
 			data := pattern(1, 16)[offset:][:8]
 			start := time.Now()
 			err := a.QP.Do(ctx, qp.SendWR{SGL: plain(data), Remote: b.Region.Remote().Slice(uint64(offset), 8)})
 			clear(data)
 			failed, _ := errors.AsType[*qp.Error](err)
-			if !errors.Is(err, context.DeadlineExceeded) || failed.Sent != sent || time.Since(start) != patience {
-				t.Errorf("Do returned %#v after %v, want Sent %t after %v", failed, time.Since(start), sent, patience)
+			if !errors.Is(err, context.DeadlineExceeded) || failed.Sent != sent || time.Since(start) != timeout {
+				t.Errorf("Do returned %#v after %v, want Sent %t after %v", failed, time.Since(start), sent, timeout)
 			}
 		}
 		calls.Go(func() { cancelled(0, true) })
@@ -210,11 +210,11 @@ func TestCancellingWaitsForNoOtherCallback(t *testing.T) {
 	})
 	each(t, endConfig{Size: 2 * qp.MaxCancelCopy}, stalls, func(t *testing.T, begin func(a, b *end), a, b *end) {
 		a.Network.Drop(rocetest.Match{From: a.Host, Count: rocetest.All})
-		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		ctx, cancel := context.WithTimeout(t.Context(), timeout)
 		defer cancel()
-		go func() { time.Sleep(patience / 2); begin(a, b) }()
+		go func() { time.Sleep(timeout / 2); begin(a, b) }()
 		long := qp.SendWR{SGL: plain(make([]byte, len(b.Buf))), Remote: b.Region.Remote()}
-		equal(t, "cancelling a long WRITE took", timed(func() { wantIs(t, a.QP.Do(ctx, long), context.DeadlineExceeded) }), patience)
+		equal(t, "cancelling a long WRITE took", timed(func() { wantIs(t, a.QP.Do(ctx, long), context.DeadlineExceeded) }), timeout)
 		equal(t, "state", a.QP.State(), qp.Err)
 		wantError(t, a.QP.Err(), "cancelled under way")
 		<-a.QP.Failed()
@@ -258,8 +258,8 @@ func TestTimeOutsCountFromWhenThePacketLeft(t *testing.T) {
 	}
 }
 
-func TestManyStalledQueuePairsCostOneRelief(t *testing.T) {
-	for name, stall := range map[string]time.Duration{"long": time.Second, "each too short for a relief": 4 * time.Millisecond} {
+func TestManyStalledQueuePairsCostOneReplacement(t *testing.T) {
+	for name, stall := range map[string]time.Duration{"long": time.Second, "each too short for a replacement": 4 * time.Millisecond} {
 		onPair(t, withoutTimers, func(t *testing.T, a, b *end) {
 			a.Network.SetLink(a.Host, b.Host, rocetest.Link{Delay: time.Millisecond})
 			for range 24 { // whose packets leave some of the first window free

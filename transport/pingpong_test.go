@@ -75,7 +75,7 @@ func TestRalliesOutlastStallsAndEndOnClose(t *testing.T) {
 			for range 2 {
 				r := newPingPong(t, a.dev, b.dev)
 				for side := range 2 {
-					// Holding the other side's region for this long has its reader relieved.
+					// Holding the other side's region for this long has its reader replaced.
 					stall := func(round int) {
 						if round%50 == 25 {
 							finite.Go(func() { r.ends[1-side].region.Do(func([]byte) { time.Sleep(15 * time.Millisecond) }) })

@@ -21,7 +21,7 @@ type congestion struct {
 	outliers int   // how many such samples it has had in a row
 }
 
-// learn passes on the news of f, once the accounts are in line with its report.
+// learn passes on the news of f, once the accounts are up to date with its report.
 func (p *Path) learn(f *Flow, news *News, now time.Duration) {
 	if *news == (News{}) {
 		return
@@ -36,7 +36,7 @@ func (p *Path) learn(f *Flow, news *News, now time.Duration) {
 	if f.peerRoom > 0 {
 		b.room = min(f.peerRoom, p.device.MaxInFlight) // a READ's responses come to us
 	}
-	b.update(&signals{News: *news, Now: now, InFlight: p.charged + p.express, RTT: p.rtt})
+	b.update(&signals{News: *news, Now: now, InFlight: p.charged + p.priority, RTT: p.rtt})
 }
 
 // ProbeTimeout returns after how long an answer is overdue: about two round trips.

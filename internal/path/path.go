@@ -62,7 +62,7 @@ type View struct {
 func (p *Path) View() View {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return View{Addr: p.key.Addr, Rate: float64(p.bbr.rate()), RTT: p.rtt.Smoothed, LeastRTT: p.rtt.Least, Window: p.bbr.window, Charged: p.charged + p.express}
+	return View{Addr: p.key.Addr, Rate: float64(p.bbr.rate()), RTT: p.rtt.Smoothed, LeastRTT: p.rtt.Least, Window: p.bbr.window, Charged: p.charged + p.priority}
 }
 
 // Send sends a batch that belongs to no queue pair, such as the connection manager's. It leaves after

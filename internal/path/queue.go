@@ -38,13 +38,10 @@ func (q *queue[T]) all() iter.Seq[*T] {
 	}
 }
 
-// pushBack and pushFront take a place that is not queued.
-func (q *queue[T]) pushBack(p *place[T])  { q.insert(p, q.back, nil) }
-func (q *queue[T]) pushFront(p *place[T]) { q.insert(p, nil, q.front) }
-
-func (q *queue[T]) insert(p, prev, next *place[T]) {
-	p.prev, p.next, p.queued = prev, next, true
-	*q.linkAfter(prev), *q.linkBefore(next) = p, p
+// pushBack takes a place that is not queued.
+func (q *queue[T]) pushBack(p *place[T]) {
+	p.prev, p.queued = q.back, true
+	*q.linkAfter(p.prev), q.back = p, p
 	q.len++
 }
 

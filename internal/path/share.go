@@ -26,8 +26,8 @@ const (
 	// sharing a send than filling one.
 	ShortBytes = 16 << 10
 
-	// expressShare makes the allowance for short messages an eighth of the window.
-	expressShare = 8
+	// priorityShare makes the allowance for short messages an eighth of the window.
+	priorityShare = 8
 
 	// minStall is how long a flow keeps its part of the window while the whole peer is
 	// silent. The peer's process may have paused, with our packets still in its socket.
@@ -39,15 +39,15 @@ func Weight(payload int) int { return max(payload, MinWeight) }
 
 // sharing is the path's side of the accounts.
 type sharing struct {
-	charged int // the sum of its flows', which counts against the window
-	express int // the sum of its flows', which counts against the allowance
+	charged  int // the sum of its flows', which counts against the window
+	priority int // the sum of its flows', which counts against the allowance
 
 	waiting queue[Flow] // those that wait for a quantum, in order of arrival
-	holding queue[Flow] // those with something charged or express, by movedAt
+	holding queue[Flow] // those with something charged or priority, by movedAt
 
 	answeredAt time.Duration // when any flow last had an answer
 	proven     time.Duration // when the latest packet was sent that is known to have arrived
-	scouting   bool          // since the last answer, a waiting flow was let send one packet
+	probing    bool          // since the last answer, a waiting flow was let send one packet
 	timedOut   bool          // since the last answer, a flow has timed out
 
 	timer    sched.Timer // runs checkStalls while flows wait
@@ -55,13 +55,13 @@ type sharing struct {
 }
 
 // A share is one flow's side of the accounts. What it holds, which is inFlight and
-// granted together, is split into charged, express and forgiven.
+// granted together, is split into charged, priority and released.
 type share struct {
 	inFlight int // as last reported
 	granted  int // given to it, and not yet reported as sent
 
-	charged, express int
-	forgiven         int // no longer counted, because the flow stalled
+	charged, priority int
+	released          int // no longer counted, because the flow stalled
 
 	grantedAt time.Duration // when it was last given anything
 	want      int           // what it is waiting for
@@ -94,7 +94,7 @@ func (p *Path) grant(f *Flow, r *Report, now time.Duration) {
 	f.active = s.inFlight > 0 || s.waiting.queued
 }
 
-// noteWant records what f asks for. Even a flow that was forgiven keeps to the window.
+// noteWant records what f asks for. Even a flow whose share was released keeps to the window.
 func (p *Path) noteWant(f *Flow, r *Report) {
 	s, window := &f.share, p.bbr.window
 	s.want, s.least = min(r.Want, window-r.InFlight), 0
@@ -116,12 +116,12 @@ func (p *Path) contend(f *Flow, r *Report, window int, now time.Duration) {
 	switch {
 	case s.granted > 0 && p.waiting.len == 0:
 		p.give(f, min(s.want-s.granted, p.free(f, now)), now)
-	case s.waiting.queued && p.isExpress(r, window):
+	case s.waiting.queued && p.hasPriority(r, window):
 		p.waiting.remove(&s.waiting)
 		p.beginHolding(f, now)
 		s.granted, s.grantedAt = r.Want, now
-		s.express += r.Want
-		p.express += r.Want
+		s.priority += r.Want
+		p.priority += r.Want
 	}
 	p.watchStalls()
 }
@@ -143,7 +143,7 @@ func (p *Path) settle(f *Flow, r *Report, again bool, now time.Duration) {
 	f.active = s.inFlight+s.granted > 0 || s.waiting.queued
 }
 
-// account brings the accounts in line with a report.
+// account brings the accounts up to date with a report.
 func (p *Path) account(f *Flow, r *Report, now time.Duration) {
 	s := &f.share
 	// A time-out while other flows get answers says nothing about the path.
@@ -156,7 +156,7 @@ func (p *Path) account(f *Flow, r *Report, now time.Duration) {
 		p.proven = max(p.proven, r.TimedFrom)
 	}
 	if r.Delivered > 0 {
-		p.answeredAt, p.scouting, p.timedOut = now, false, false
+		p.answeredAt, p.probing, p.timedOut = now, false, false
 		s.movedAt = now
 		p.holding.remove(&s.holding) // it returns at the back, if it still holds anything
 	}
@@ -174,16 +174,16 @@ func (p *Path) account(f *Flow, r *Report, now time.Duration) {
 // to be sent whole.
 func (p *Path) holdOnly(f *Flow, n int, now time.Duration) {
 	s := &f.share
-	surplus := s.forgiven + s.charged + s.express - n
-	fromForgiven := max(0, min(surplus, s.forgiven))
-	fromCharged := min(surplus-fromForgiven, s.charged)
-	fromExpress := surplus - fromForgiven - fromCharged
-	s.forgiven -= fromForgiven
+	surplus := s.released + s.charged + s.priority - n
+	fromReleased := max(0, min(surplus, s.released))
+	fromCharged := min(surplus-fromReleased, s.charged)
+	fromPriority := surplus - fromReleased - fromCharged
+	s.released -= fromReleased
 	s.charged -= fromCharged
 	p.charged -= fromCharged
-	s.express -= fromExpress
-	p.express -= fromExpress
-	if s.charged+s.express > 0 {
+	s.priority -= fromPriority
+	p.priority -= fromPriority
+	if s.charged+s.priority > 0 {
 		p.beginHolding(f, now)
 	} else {
 		p.holding.remove(&s.holding)
@@ -258,9 +258,9 @@ func (p *Path) isAlone(f *Flow) bool {
 	return p.charged == f.share.charged && !othersWait
 }
 
-// isExpress reports whether all that a flow has to send may skip the queue.
-func (p *Path) isExpress(r *Report, window int) bool {
-	return r.InFlight+r.Want <= ShortBytes && p.express+r.Want <= max(window/expressShare, MaxMTU)
+// hasPriority reports whether all that a flow has to send may skip the queue.
+func (p *Path) hasPriority(r *Report, window int) bool {
+	return r.InFlight+r.Want <= ShortBytes && p.priority+r.Want <= max(window/priorityShare, MaxMTU)
 }
 
 // leave takes f's last report, which has nothing in flight, and gives back all it holds.

@@ -39,33 +39,33 @@ func (p *Path) checkStalls() {
 		s := &f.share
 		overtaken := p.proven-s.grantedAt >= minProbeTimeout && now-s.movedAt >= minProbeTimeout
 		if overtaken || now-s.movedAt >= max(minStall, 4*p.rtt.probeTimeout()) {
-			p.forgive(f)
+			p.releaseShare(f)
 		}
 	}
 	p.serve(nil, now)
 	if oldest := p.holding.first(); oldest != nil && now-max(p.answeredAt, oldest.share.movedAt) >= p.checkInterval() {
-		p.scout(now)
+		p.probe(now)
 	}
 	p.watchStalls()
 }
 
-func (p *Path) forgive(f *Flow) {
+func (p *Path) releaseShare(f *Flow) {
 	s := &f.share
 	p.charged -= s.charged
-	p.express -= s.express
-	s.forgiven += s.charged + s.express
-	s.charged, s.express = 0, 0
+	p.priority -= s.priority
+	s.released += s.charged + s.priority
+	s.charged, s.priority = 0, 0
 	p.holding.remove(&s.holding)
 }
 
-// scout lets one waiting flow send one packet beyond the window. An answer to that
+// probe lets one waiting flow send one packet beyond the window. An answer to that
 // shows that only some flows have stalled, and not the whole peer.
-func (p *Path) scout(now time.Duration) {
+func (p *Path) probe(now time.Duration) {
 	for f := range p.waiting.all() {
-		if p.scouting {
+		if p.probing {
 			return
 		}
-		p.scouting = p.start(f, now)
+		p.probing = p.start(f, now)
 	}
 }
 

@@ -88,7 +88,7 @@ func (b *reorderBuffer) clear(host Host, expected packet.PSN) {
 	b.packets = nil
 }
 
-// recycle ends the life of a packet that was taken from a reorderBuffer.
+// recycle frees a packet that was taken from a reorderBuffer.
 func recycle(host Host, datagram []byte) {
 	host.Release(cap(datagram) + keptOverhead)
 	if cap(datagram) == fullPacket {
