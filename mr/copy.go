@@ -13,18 +13,26 @@ import (
 
 // read fills p from the region at offset.
 func (m *memory) read(p []byte, offset int) error {
-	if m.store != nil {
-		return m.readStore(p, offset)
+	if m.store == nil {
+		return readSlice(p, m.buf, offset, m.shared)
 	}
-	return readSlice(p, m.buf, offset, m.shared)
+	return m.callOut(func() error {
+		if n, err := m.store.ReadAt(p, int64(offset)); n < len(p) {
+			return errors.Join(errors.New("short read from the region's store"), err)
+		}
+		return nil
+	})
 }
 
 // write copies p into the region at offset.
 func (m *memory) write(p []byte, offset int) error {
-	if m.store != nil {
-		return m.writeStore(p, offset)
+	if m.store == nil {
+		return writeSlice(m.buf, offset, p, m.shared)
 	}
-	return writeSlice(m.buf, offset, p, m.shared)
+	return m.callOut(func() error {
+		_, err := m.store.WriteAt(p, int64(offset))
+		return err
+	})
 }
 
 // reread is like read, but serves a READ that the peer has repeated. The copy is hidden from the
@@ -45,29 +53,12 @@ func (m *memory) reread(p []byte, offset int) (err error) {
 	return nil
 }
 
-func (m *memory) readStore(p []byte, offset int) (err error) {
+// callOut runs the application's code, to which it lends the region meanwhile.
+func (m *memory) callOut(f func() error) (err error) {
 	m.lend()
 	defer m.reclaim()
 	defer memfault.Catch(&err, memfault.Arm())
-	if n, err := m.store.ReadAt(p, int64(offset)); n < len(p) {
-		return errors.Join(errors.New("short read from the region's store"), err)
-	}
-	return nil
-}
-
-func (m *memory) writeStore(p []byte, offset int) (err error) {
-	m.lend()
-	defer m.reclaim()
-	defer memfault.Catch(&err, memfault.Arm())
-	_, err = m.store.WriteAt(p, int64(offset))
-	return err
-}
-
-func (m *memory) makeDurable(offset, length int) (err error) {
-	m.lend()
-	defer m.reclaim()
-	defer memfault.Catch(&err, memfault.Arm())
-	return m.persist(offset, length)
+	return f()
 }
 
 // changeWord applies change to the word at offset, atomically, and returns the word's old value.

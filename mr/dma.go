@@ -203,7 +203,7 @@ func (d *DMA) Flush(at Remote, need Access, whole bool) *verbs.Refusal {
 	}
 	var err error
 	if need.has(FlushPersistent) {
-		err = g.mem.makeDurable(g.offset, g.length)
+		err = g.mem.callOut(func() error { return g.mem.persist(g.offset, g.length) })
 	}
 	return g.close(err)
 }

@@ -197,7 +197,7 @@ func (r *Region) ReadAt(p []byte, offset int64) (n int, err error) {
 	if len(p) == 0 {
 		return 0, err
 	}
-	if failed := r.read(p, int(offset)); failed != nil {
+	if failed := r.access(p, int(offset), false); failed != nil {
 		return 0, failed
 	}
 	return len(p), err
@@ -209,39 +209,31 @@ func (r *Region) WriteAt(p []byte, offset int64) (int, error) {
 	if offset < 0 || !within(uint64(offset), uint64(len(p)), r.Len()) {
 		return 0, fmt.Errorf("mr: %d bytes at offset %d do not fit a region of %d", len(p), offset, r.Len())
 	}
-	if err := r.write(p, int(offset)); err != nil {
+	if err := r.access(p, int(offset), true); err != nil {
 		return 0, err
 	}
 	return len(p), nil
 }
 
-func (r *Region) read(p []byte, offset int) error {
-	return r.access(
-		func() error { return readSlice(p, r.buf, offset, r.mem.shared) },
-		func() error { return r.mem.read(p, offset) })
-}
-
-func (r *Region) write(p []byte, offset int) error {
-	return r.access(
-		func() error { return writeSlice(r.buf, offset, p, r.mem.shared) },
-		func() error { return r.mem.write(p, offset) })
-}
-
-// access calls onSlice if the region has its owner's slice, since the slice stays usable after
-// deregistration. Otherwise it calls onMemory. Shared memory needs no lock.
-func (r *Region) access(onSlice, onMemory func() error) error {
+// access copies between p and the region. It uses the owner's slice if there is one, since that stays
+// usable after deregistration. Shared memory needs no lock.
+func (r *Region) access(p []byte, offset int, writing bool) error {
 	m := r.mem
 	if !m.shared {
 		m.lock()
 		defer m.unlock()
 	}
-	switch {
-	case r.buf != nil || m.shared:
-		return onSlice()
+	switch onSlice := r.buf != nil || m.shared; {
+	case onSlice && writing:
+		return writeSlice(r.buf, offset, p, m.shared)
+	case onSlice:
+		return readSlice(p, r.buf, offset, m.shared)
 	case m.gone:
 		return errDeregistered
+	case writing:
+		return m.write(p, offset)
 	}
-	return onMemory()
+	return m.read(p, offset)
 }
 
 // WaitWrite waits until peers have changed the region more than seen times, and returns the number
