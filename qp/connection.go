@@ -48,23 +48,6 @@ func (q *QP) notify() {
 	}
 }
 
-func (o *owner) OnSent(f func(requests, bytes int)) {
-	o.cfg.SendCQ.divert = func(batch []Completion) {
-		requests, bytes := 0, 0
-		for ; requests < len(batch) && batch[requests].Err == nil; requests++ {
-			bytes += batch[requests].Len
-		}
-		f(requests, bytes)
-	}
-}
-
-func (o *owner) OnMessage(admits func() bool) {
-	q := (*QP)(o)
-	q.lock()
-	defer q.unlock()
-	q.admits = admits
-}
-
 // Flush posts an empty WRITE, which names no memory and takes no receive. Requests complete in order.
 func (o *owner) Flush(ctx context.Context) error { return (*QP)(o).do(ctx, nil, []SendWR{{Op: Write}}) }
 

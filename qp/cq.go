@@ -25,7 +25,6 @@ type CQ struct {
 	ready      chan struct{} // a token that waiters pass on
 	notify     chan struct{}
 	overflowed atomic.Bool
-	divert     func([]Completion) // if set, takes all completions instead; see connection.go
 
 	mu      sync.Mutex
 	size    int
@@ -156,10 +155,6 @@ func (cq *CQ) take(buf []Completion) (int, error) {
 
 // push adds what fits of batch. It is urgent if any is solicited or a failure.
 func (cq *CQ) push(batch []Completion, urgent bool) {
-	if cq.divert != nil {
-		cq.divert(batch)
-		return
-	}
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	if cq.err != nil {

@@ -65,13 +65,13 @@ func eventFor(status Status) EventType {
 	return EventQPFatal
 }
 
-func (h *host) TakeRecv(forData bool) (length int64, ok bool) {
+func (h *host) TakeRecv() (length int64, ok bool) {
 	if !(*QP)(h).takeRecv() {
 		return 0, false
 	}
 	spans := h.recv.sgl.spans
 	length, _ = measure(spans, len(spans))
-	return min(length, longestMessage), !forData || h.admits == nil || h.admits()
+	return min(length, longestMessage), true
 }
 
 // takeRecv sees to it that q.recv holds a receive, if there is one.

@@ -56,7 +56,6 @@ type QP struct {
 	inbox   []*link.Batch // taken from the slot, and not yet handled
 	results results
 	batches batches
-	admits  func() bool                        // see connection.go
 	awaited map[engine.Condition]chan struct{} // nil while nobody waits; see connection.go
 	lifetime
 
@@ -86,7 +85,7 @@ type lifetime struct {
 	earlierICRCs uint64        // how many were bad before
 }
 
-type handle = engine.Handle
+type handle = engine.Hidden[engine.Owner]
 
 // New returns a queue pair in RESET. It is for package transport; programs call Device.NewQP.
 func New(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config) (*QP, error) {
@@ -108,7 +107,7 @@ func build(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, rings Ri
 		return nil, errors.New("it needs a CQ")
 	}
 	q := &QP{eng: eng, cfg: cfg, emit: emit, rings: rings, detached: make(chan struct{})}
-	q.handle = engine.NewHandle((*owner)(q))
+	*engine.Reveal(&q.handle) = (*owner)(q)
 	if q.dma, err = mr.NewDMA(eng, pd); err != nil {
 		return nil, err
 	}

@@ -9,8 +9,8 @@ import (
 	"github.com/goroce/roce/qp/internal/protocol"
 )
 
-// This file is for roce exec, whose programs keep their queues in rings of their own. Nothing in
-// it is part of the stable API.
+// This file is for roce exec, whose programs keep their queues in rings of their own, and for the
+// queue pairs under a Conn and a stream. Nothing in it is part of the stable API.
 
 // Rings stand in for a queue pair's receive queue and completion queues, when those are kept
 // outside this package. The engine calls the methods one at a time, and the restrictions on an

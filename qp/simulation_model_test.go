@@ -193,8 +193,6 @@ func (f *flow) checkReceive(got Completion, buffer *localBuffer) {
 		}
 		return
 	}
-	f.inbox.unread += got.Len
-	f.world.after(f.world.upTo(f.lateness), func() { f.inbox.unread -= got.Len })
 	i := slices.IndexFunc(f.jobs[f.received:f.executed], (*job).takesReceive)
 	if i < 0 {
 		violate("receive %d completed without a message", got.ID)

@@ -85,7 +85,7 @@ func (s *simulation) chooseSetting() {
 	if w.chance(0.3) {
 		s.limits = engine.Limits{
 			SGEs: oneOf(w, 0, 1, 2), Inline: oneOf(w, 0, 1), ReadDepth: oneOf(w, 0, 1, 2),
-			ReceiveMemory: 2 << 20, UnreadMemory: oneOf(w, 1, 10_000),
+			ReceiveMemory: 2 << 20,
 		}
 	}
 	s.clients, s.extended = oneOf(w, 1, 2), oneOf(w, 0, 1, 2, 2, 2, 2)
@@ -232,9 +232,6 @@ func (s *simulation) provide(f *flow) {
 	f.region = host.register(f.target[guardLen:][:size], rights)
 	f.openWindow()
 	f.inbox = &mailbox{host: host, post: f.to.q.PostRecv, size: s.longest}
-	if s.chance(0.3) {
-		(*owner)(f.to.q).OnMessage(func() bool { return f.inbox.unread < host.Limits.UnreadMemory })
-	}
 	if srq := f.to.q.cfg.SRQ; srq != nil {
 		if s.boxes[srq] == nil {
 			f.inbox.post, f.inbox.shared, s.boxes[srq] = srq.PostRecv, true, f.inbox

@@ -169,7 +169,6 @@ type mailbox struct {
 	next    *localBuffer   // waits for room in the queue
 	oldest  int
 	shared  bool
-	unread  int // what is received counts as that for a while
 }
 
 func (b *mailbox) add() {

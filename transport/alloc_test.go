@@ -3,11 +3,14 @@
 package transport_test
 
 import (
+	"io"
 	"testing"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/rocetest"
+	"github.com/goroce/roce/transport/stream"
 )
 
 // The race detector empties sync.Pools at random, so this does not run under it.
@@ -31,6 +34,29 @@ func TestVerbsAllocateNothing(t *testing.T) {
 			if allocs > 0 {
 				t.Errorf("%v, portable %v: %v allocations for each operation", op, portable, allocs)
 			}
+		}
+	}
+}
+
+func TestConnsAndStreamsAllocateNothing(t *testing.T) {
+	from, to := must(transport.Open(transport.Config{Addr: "127.0.0.1:0"})), must(transport.Open(transport.Config{Addr: "127.0.0.1:0"}))
+	t.Cleanup(func() { _, _ = from.Close(), to.Close() })
+	a, b := rocetest.ConnectDevices(t, from, to, transport.ConnConfig{})
+	l := must(stream.Listen(to, ":0"))
+	defer l.Close()
+	dialed, accepted := must(stream.Dial(t.Context(), from, l.Addr().String())), must(l.Accept())
+	defer accepted.Close()
+	defer dialed.Close()
+	for _, size := range []int{64, 1 << 16} {
+		ctx, buf := t.Context(), make([]byte, size)
+		allocs := testing.AllocsPerRun(300, func() {
+			must(0, a.Send(ctx, buf))
+			must(b.Recv(ctx, buf))
+			must(dialed.Write(buf))
+			must(io.ReadFull(accepted, buf))
+		})
+		if allocs > 0 {
+			t.Errorf("%v allocations for %d bytes", allocs, size)
 		}
 	}
 }

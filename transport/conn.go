@@ -97,8 +97,7 @@ type Conn struct {
 	shutdown conn.Hook
 
 	messages messages
-	recvTurn chan struct{} // full while a Recv is at work; guards nextSlot
-	nextSlot int
+	recvTurn chan struct{} // full while a Recv is at work
 
 	closed   atomic.Bool // Close has been called
 	detached atomic.Bool // and has left calls to finish in the background

@@ -50,26 +50,25 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QP
 	return c, nil
 }
 
-// buildConn returns a Conn whose queue pair is in INIT, with its receives posted.
+// buildConn returns a Conn that is ready for its handshake.
 func (d *Device) buildConn(asked ConnConfig) (*Conn, error) {
 	cfg, err := asked.withDefaults()
 	if err != nil {
 		return nil, err
 	}
 	c := &Conn{dev: d, cfg: cfg, recvTurn: make(chan struct{}, 1)}
+	m := &c.messages
 	c.end, err = d.conns().NewEndpoint(conn.Config{
 		PD: cfg.PD, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth, PeerTimeout: cfg.PeerTimeout, Attr: cfg.Attr,
-		Store: &c.messages, Size: cfg.RecvDepth * cfg.MaxMessage, Access: mr.LocalWrite,
+		Rings: m, Store: m, Size: cfg.RecvDepth * cfg.MaxMessage, Access: mr.LocalWrite,
 	})
 	if err != nil {
 		return nil, err
 	}
-	c.messages.slotSize, c.messages.slots = cfg.MaxMessage, make([]conn.Unread, cfg.RecvDepth)
-	c.messages.account.Open(&d.conns().Unread, asked.RecvDepth != 0 || cfg.MaxMessage > defaultMaxMessage)
-	c.end.OnMessage(c.messages.account.Admits)
-	for slot := range c.messages.slots {
-		c.messages.slots[slot].ChargeTo(&c.messages.account)
-		c.postRecv(slot)
+	m.region, m.slotSize, m.slots, m.arrived = c.end.Region, cfg.MaxMessage, make([]slot, cfg.RecvDepth), make(chan struct{}, 1)
+	m.account.Open(&d.conns().Unread, asked.RecvDepth != 0 || cfg.MaxMessage > defaultMaxMessage)
+	for i := range m.slots {
+		m.slots[i].ChargeTo(&m.account)
 	}
 	return c, nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
@@ -51,86 +52,85 @@ func (c *Conn) receiveNext(ctx context.Context, buf []byte) (Message, error) {
 	if c.closed.Load() {
 		return Message{}, errConnClosed
 	}
-	var done [1]qp.Completion
-	slot := &c.messages.slots[c.nextSlot]
-	c.messages.mu.Lock()
-	slot.Lend(buf)
-	c.messages.mu.Unlock()
-	if _, err := c.end.CQ.Wait(ctx, done[:]); err != nil {
-		c.messages.mu.Lock()
-		fault := slot.Recall()
-		c.messages.mu.Unlock()
-		if fault != nil {
-			return Message{}, &qp.Error{Status: qp.LocalProtectionError, Cause: fault}
+	m := &c.messages
+	s := m.at(m.read.Load())
+	m.mu.Lock()
+	s.Lend(buf)
+	m.mu.Unlock()
+	for !m.hasUnread() {
+		if err := c.awaitMessage(ctx); err != nil && !m.hasUnread() {
+			m.mu.Lock()
+			defer m.mu.Unlock()
+			if fault := s.Recall(); fault != nil {
+				err = &qp.Error{Status: qp.LocalProtectionError, Cause: fault}
+			}
+			return Message{}, err
 		}
-		if ctx.Err() == nil { // the CQ is destroyed, and the connection's error tells why
-			<-c.qpConn.Done()
-			err = c.qpConn.Err()
-		}
-		return Message{}, err
 	}
-	m, err := takeMessage(slot, &done[0], buf)
-	slot.Return()
-	slot.Discard()
-	c.postRecv(c.nextSlot) // even after a failure, so that every later call gets a completion
-	c.nextSlot = (c.nextSlot + 1) % c.cfg.RecvDepth
-	return m, err
+	defer m.read.Add(1)
+	return s.take(buf)
 }
 
-var errBufferVanished = errors.New("a buffer was unmapped while Recv was filling it")
-
-// takeMessage returns what a completed receive has brought.
-func takeMessage(slot *conn.Unread, done *qp.Completion, buf []byte) (Message, error) {
-	switch {
-	case done.Err != nil:
-		return Message{}, done.Err
-	case done.Op == qp.CompletedRecvWriteImm:
-		return Message{Op: qp.WriteImm, Imm: done.Imm, Written: done.Len}, nil
-	case slot.Len() != done.Len:
-		return Message{}, &qp.Error{Status: qp.LocalProtectionError, Cause: errBufferVanished}
-	case len(buf) < done.Len:
-		buf = make([]byte, done.Len)
+// awaitMessage waits until a message may have come, or returns why none will.
+func (c *Conn) awaitMessage(ctx context.Context) error {
+	select {
+	case <-c.messages.arrived:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-c.Done():
 	}
-	m := Message{Op: qp.Send, Data: buf[:done.Len]}
-	if done.Flags&qp.WithImm != 0 {
-		m.Op, m.Imm = qp.SendImm, done.Imm
+	if !c.closed.Load() && conn.Await(ctx, c.qpConn.done) != nil { // a step may yet deliver the last messages
+		return ctx.Err()
 	}
-	if _, err := slot.Take(m.Data); err != nil {
-		m.Data = make([]byte, done.Len)
-		_, _ = slot.Take(m.Data) // what buf has of it was just written, and so is readable
-		return m, &qp.Error{Status: qp.LocalProtectionError, Cause: err}
-	}
-	return m, nil
-}
-
-func (c *Conn) postRecv(slot int) {
-	span := c.end.Region.Span(slot*c.cfg.MaxMessage, c.cfg.MaxMessage)
-	// There is always room, and a queue pair that is gone needs no receives.
-	_, _ = c.end.QP.PostRecv(qp.RecvWR{ID: uint64(slot), SGL: []mr.Span{span}})
+	return &qp.Error{Status: qp.Flushed, Cause: context.Cause(c.qpConn.ended)}
 }
 
 // discardMessages frees the unread messages of a connection that is closed.
 func (c *Conn) discardMessages() {
 	c.recvTurn <- struct{}{} // a Recv that still waits needs its slot
 	defer func() { <-c.recvTurn }()
-	c.messages.mu.Lock()
-	defer c.messages.mu.Unlock()
-	for slot := range c.messages.slots {
-		c.messages.slots[slot].Discard()
+	for i := range c.messages.slots {
+		c.messages.slots[i].Discard()
 	}
 }
 
-// messages is the [mr.Store] behind a Conn's receives. It has a slot for each, which holds one
-// message. The receives complete in order, starting again after the last.
+// messages is a ring with a slot for each message that may wait for Recv. A Conn's queue pair takes
+// its receives from there as [qp.Rings], and places their data there as an [mr.Store].
 type messages struct {
+	region   *mr.Region
 	slotSize int
 	account  conn.Account
+	arrived  chan struct{}
 
-	mu    sync.Mutex // guards a slot until its receive has completed
-	slots []conn.Unread
+	// These count messages. A slot belongs to Recv from its completion until it is read.
+	read, completed atomic.Uint64
+	begun           uint64 // only steps use this and sgl
+	sgl             [1]mr.Span
+
+	mu    sync.Mutex // guards the other slots
+	slots []slot
 }
 
-func (*messages) ReadAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
+type slot struct {
+	conn.Unread
+	message Message // without its data
+	length  int
+}
+
+func (m *messages) at(n uint64) *slot { return &m.slots[n%uint64(len(m.slots))] }
+func (m *messages) hasUnread() bool   { return m.read.Load() < m.completed.Load() }
+
+// TakeRecv has the sender wait, by an RNR NAK, if there is no slot or no memory for its message.
+func (m *messages) TakeRecv() (qp.RecvWR, bool) {
+	depth := uint64(len(m.slots))
+	if m.begun-m.read.Load() == depth || !m.account.Admits() {
+		return qp.RecvWR{}, false
+	}
+	m.sgl[0] = m.region.Span(int(m.begun%depth)*m.slotSize, m.slotSize)
+	m.begun++
+	return qp.RecvWR{SGL: m.sgl[:]}, true
+}
 
 // WriteAt stores a part of a message. It relies on the packets of a message being placed in order.
 func (m *messages) WriteAt(p []byte, offset int64) (int, error) {
@@ -138,4 +138,48 @@ func (m *messages) WriteAt(p []byte, offset int64) (int, error) {
 	defer m.mu.Unlock()
 	m.slots[int(offset)/m.slotSize].Put(p)
 	return len(p), nil
+}
+
+// Complete sees only receives, since sends report to their calls. A failure ends the connection.
+func (m *messages) Complete(done []qp.Completion, _, _ bool) {
+	for i := 0; i < len(done) && done[i].Err == nil; i++ {
+		c, s := &done[i], m.at(m.completed.Load())
+		switch s.length = c.Len; {
+		case c.Op == qp.CompletedRecvWriteImm:
+			s.message = Message{Op: qp.WriteImm, Imm: c.Imm, Written: c.Len}
+		case c.Flags&qp.WithImm != 0:
+			s.message = Message{Op: qp.SendImm, Imm: c.Imm}
+		default:
+			s.message = Message{Op: qp.Send}
+		}
+		m.completed.Add(1)
+	}
+	conn.Signal(m.arrived)
+}
+
+func (*messages) Retire(int)                        {}
+func (*messages) ReadAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
+
+var errBufferVanished = errors.New("a buffer was unmapped while Recv was filling it")
+
+// take empties a slot whose message is complete.
+func (s *slot) take(buf []byte) (Message, error) {
+	defer s.Discard()
+	defer s.Return()
+	m := s.message
+	switch {
+	case m.Op == qp.WriteImm:
+		return m, nil
+	case s.Len() != s.length:
+		return Message{}, &qp.Error{Status: qp.LocalProtectionError, Cause: errBufferVanished}
+	case len(buf) < s.length:
+		buf = make([]byte, s.length)
+	}
+	m.Data = buf[:s.length]
+	if _, err := s.Take(m.Data); err != nil {
+		m.Data = make([]byte, s.length)
+		_, _ = s.Take(m.Data) // what buf has of it was just written, and so is readable
+		return m, &qp.Error{Status: qp.LocalProtectionError, Cause: err}
+	}
+	return m, nil
 }

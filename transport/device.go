@@ -36,9 +36,9 @@ type Device struct {
 	closeErr error // may be read once closed is closed
 }
 
-type shared = conn.Hidden[conn.Device]
+type shared = engine.Hidden[conn.Device]
 
-func (d *Device) conns() *conn.Device { return conn.Reveal(d) }
+func (d *Device) conns() *conn.Device { return engine.Reveal(&d.shared) }
 
 // Open opens a device on the host's network.
 func Open(cfg Config) (*Device, error) {

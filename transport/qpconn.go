@@ -56,7 +56,7 @@ type QPConnConfig struct {
 // them, or fail the handshake. Package stream has one.
 type (
 	amendFunc = func(ConnInfo, *engine.Terms) error
-	amendment = conn.Hidden[amendFunc]
+	amendment = engine.Hidden[amendFunc]
 )
 
 // ConnInfo describes a [Conn] or a [QPConn], or what a [Request] asks for.

@@ -11,7 +11,6 @@ import (
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
-	"github.com/goroce/roce/transport/internal/conn"
 )
 
 const (
@@ -58,7 +57,7 @@ func (d *Device) newTerms(q *qp.QP, cfg QPConnConfig) (*terms, error) {
 	if err := path.CheckMTU(attr.MTU); err != nil {
 		return nil, err
 	}
-	t := &terms{eng: d.eng, qp: q, typ: info.Config.Type, attr: attr, defaults: info.Attr, amend: *conn.Reveal(&cfg)}
+	t := &terms{eng: d.eng, qp: q, typ: info.Config.Type, attr: attr, defaults: info.Attr, amend: *engine.Reveal(&cfg.amendment)}
 	t.offer = mad.Offer{QPN: q.QPN(), PSN: q.Endpoint().PSN, SRQ: info.Config.SRQ != nil}
 	if t.typ == qp.UC {
 		return t, nil

@@ -5,11 +5,9 @@ import (
 	"math/bits"
 	"net/netip"
 	"slices"
-	"sync/atomic"
 	"testing"
 
 	"github.com/goroce/roce/conformance/rxe/lab"
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
@@ -141,27 +139,6 @@ func TestVerbsLateReceive(t *testing.T) {
 			p.nothingPending()
 		})
 	}
-}
-
-// At the limit on unread data a SEND gets an RNR NAK, although there is a receive for it.
-func TestVerbsWaitForUnreadMemory(t *testing.T) {
-	p := newVerbsPair(t, startVerbsPeer(t), verbsSetup{})
-	p.from, p.to = p.theirs, p.ours
-	var hasRoom atomic.Bool
-	engine.OwnerOf(p.ours.qp).OnMessage(hasRoom.Load)
-	size := 5*p.mtu + 1
-	before, want := p.fill(p.to, 0, size), p.fill(p.from, 0, size)
-	p.to.recv(receiveID, 0, size)
-	p.from.send(qp.SendWR{ID: requestID, Op: qp.Send, Flags: qp.Signaled}, 0, size)
-	lab.Eventually(t, "three RNR NAKs", func() bool { return p.ours.qp.Stats().RNRNAKsSent >= 3 })
-	p.holds(p.to, 0, before)
-
-	hasRoom.Store(true)
-	received, _ := receipt(qp.Send, size)
-	p.completes(p.from, qp.Completion{ID: requestID, Op: completedAs[qp.Send], Len: size})
-	p.completes(p.to, received)
-	p.holds(p.to, 0, want)
-	p.nothingPending()
 }
 
 func TestVerbsSolicited(t *testing.T) {

@@ -31,11 +31,6 @@ type Connection interface {
 	Agree(Terms)
 	// When returns a channel that is closed once a condition holds, which it may already.
 	When(Condition) <-chan struct{}
-	// OnSent has steps call f, in the place of the send CQ, with how many signaled requests have just
-	// succeeded and how long they were. It must come before Connect, and f must not wait.
-	OnSent(f func(requests, bytes int))
-	// OnMessage has steps ask admits as each SEND begins, and answer with an RNR NAK if it says no.
-	OnMessage(admits func() bool)
 	// WindDown lets the peer begin no new operation, and tells how far it has come with
 	// those that it has begun. It may be called again and again.
 	WindDown() Service

@@ -39,17 +39,17 @@ type Owner interface {
 	Member() *peer.Member
 }
 
-// A Handle leads from a qp.QP to its Owner. The QP embeds it under an unexported name, and so
-// has no method that is only for the engine.
-type Handle struct{ owner Owner }
+// Hidden is a field of a public type that the library's other packages can reach, and programs
+// cannot. The type embeds it under an unexported name, and so has no method that is only for them.
+type Hidden[T any] struct{ value T }
 
-// NewHandle returns the handle for a queue pair to embed.
-func NewHandle(o Owner) Handle { return Handle{o} }
+func (h *Hidden[T]) reveal() *T { return &h.value }
 
-func (h Handle) engineOwner() Owner { return h.owner }
+// Reveal returns the field that a type has hidden.
+func Reveal[T any](from interface{ reveal() *T }) *T { return from.reveal() }
 
 // OwnerOf returns the engine's view of a *qp.QP.
-func OwnerOf(q interface{ engineOwner() Owner }) Owner { return q.engineOwner() }
+func OwnerOf(q interface{ reveal() *Owner }) Owner { return *q.reveal() }
 
 // A Slot is one queue pair's place in an Engine: its number, inbox and counters.
 type Slot struct {

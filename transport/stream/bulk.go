@@ -79,7 +79,7 @@ func (t *trunk) takeTurn(c *Conn, n int) bool {
 	}
 	l, header := &t.bulk, &t.headers[t.bulk.frames%sendDepth]
 	from := len(l.sgl)
-	l.sgl, n = c.queue.Gather(append(l.sgl, mr.Bytes(header[:])), l.maxSGE-1, inFlight, n)
+	l.sgl, n = c.queue.Gather(append(l.sgl, mr.Bytes(header[:])), l.MaxSGE-1, inFlight, n)
 	framing.Record{
 		Kind: framing.Data, Flags: framing.FlagIf(!assured, framing.Allowed), Stream: c.id,
 		A: uint32(c.written - uint64(c.unposted)), B: uint32(n),

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/peer"
 	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/transport"
@@ -25,7 +26,7 @@ type device struct {
 }
 
 func deviceOf(dev *transport.Device) *device {
-	shared := conn.Reveal(dev)
+	shared := engine.Reveal(dev)
 	shared.StreamsOnce.Do(func() {
 		shared.Streams = &device{Device: shared, trunks: make(map[trunkKey]*trunkSet), attempts: make(map[attemptKey]*attempt)}
 	})

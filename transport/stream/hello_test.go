@@ -62,7 +62,7 @@ func TestALaterVersionIsOfferedButNotImposed(t *testing.T) {
 }
 
 func TestLimitsWithoutRoomForATrunkAreNamed(t *testing.T) {
-	least := transport.Limits{QPs: 2, Regions: 2, SGEs: 2, QueueDepth: 128, CQSize: 1}
+	least := transport.Limits{QPs: 2, Regions: 2, SGEs: 2, QueueDepth: 128}
 	for _, name := range []string{"QPs", "Regions", "SGEs", "QueueDepth"} {
 		simulate(t, func(t *testing.T, w *world) {
 			limits := least

@@ -39,8 +39,8 @@ func checkLimits(limits transport.Limits) error {
 // into frames anywhere. A frame is one WRITE.
 type lane struct {
 	*conn.Endpoint
+	trunk  *trunk
 	remote mr.Remote // what we write to
-	maxSGE int
 
 	// The queue pair's steps count what the peer has acknowledged, without the trunk's lock.
 	sentFrames, sentBytes atomic.Uint64
@@ -63,18 +63,24 @@ type receipt struct {
 
 // init makes the lane's queue pair, and the region that the peer writes to.
 func (l *lane) init(t *trunk, cfg conn.Config) (err error) {
-	cfg.SendDepth, cfg.RecvDepth = sendDepth, 1
+	l.trunk, cfg.Rings, cfg.SendDepth, cfg.RecvDepth = t, l, sendDepth, 1
 	cfg.Store, cfg.Size, cfg.Access = &parser{trunk: t}, framing.MaxFrame, mr.LocalWrite|mr.RemoteWrite
-	if l.Endpoint, err = t.dev.NewEndpoint(cfg); err != nil {
-		return err
+	l.Endpoint, err = t.dev.NewEndpoint(cfg)
+	return err
+}
+
+// A lane is its queue pair's [qp.Rings], which have no receives.
+func (*lane) TakeRecv() (qp.RecvWR, bool) { return qp.RecvWR{}, false }
+func (*lane) Retire(int)                  {}
+
+func (l *lane) Complete(done []qp.Completion, _, _ bool) {
+	frames, bytes := 0, 0
+	for ; frames < len(done) && done[frames].Err == nil; frames++ { // the end of the trunk follows a failure
+		bytes += done[frames].Len
 	}
-	l.maxSGE = l.QP.Query().Config.MaxSGE
-	l.OnSent(func(frames, bytes int) {
-		l.sentFrames.Add(uint64(frames))
-		l.sentBytes.Add(uint64(bytes))
-		t.onSent()
-	})
-	return nil
+	l.sentFrames.Add(uint64(frames))
+	l.sentBytes.Add(uint64(bytes))
+	l.trunk.onSent()
 }
 
 // outstanding returns how many frames are ready or on their way, and unacked how many bytes.

@@ -83,7 +83,7 @@ func (t *trunk) frameQuick() {
 	}
 	for t.unframed() > 0 && l.outstanding() < maxFrames {
 		from := len(l.sgl)
-		l.sgl, n = t.queue.Gather(l.sgl, l.maxSGE, l.unacked(), min(size, t.unframed()))
+		l.sgl, n = t.queue.Gather(l.sgl, l.MaxSGE, l.unacked(), min(size, t.unframed()))
 		l.addFrame(from, n)
 	}
 	if len(l.ready) > 0 && t.urgent > l.acked {

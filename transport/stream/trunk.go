@@ -93,7 +93,7 @@ func (t *trunk) handshake(first *Conn, connect func(*qp.QP, transport.QPConnConf
 		Version: framing.Version, Terms: first.terms(), TrafficClass: *cmp.Or(t.quick.Attr.TrafficClass, new(uint8)),
 		Quick: t.quick.Region.Remote(), Bulk: t.bulk.Region.Remote(), QPN: bulk.QPN, PSN: bulk.PSN,
 	}.Encode()}
-	*conn.Reveal(&cfg) = func(info transport.ConnInfo, terms *engine.Terms) error { return t.agree(first, info, terms) }
+	*engine.Reveal(&cfg) = func(info transport.ConnInfo, terms *engine.Terms) error { return t.agree(first, info, terms) }
 	quick, err := connect(t.quick.QP, cfg)
 	if err != nil {
 		t.free(err)

@@ -94,7 +94,7 @@ func (r *Responder) checkFraming(p *packet.Packet) *fault {
 }
 
 func (r *Responder) executeSend(p *packet.Packet) *fault {
-	if p.Opcode.IsFirst() && !r.takeRecv(true) {
+	if p.Opcode.IsFirst() && !r.takeRecv() {
 		return notReady
 	}
 	if f := r.place(p.Payload, p.Opcode.IsLast()); f != nil || !p.Opcode.IsLast() {
@@ -108,9 +108,9 @@ func (r *Responder) executeSend(p *packet.Packet) *fault {
 }
 
 // takeRecv begins a message in the next receive, if there is one.
-func (r *Responder) takeRecv(forData bool) (ok bool) {
+func (r *Responder) takeRecv() (ok bool) {
 	r.message.placed = 0
-	r.message.room, ok = r.host.TakeRecv(forData)
+	r.message.room, ok = r.host.TakeRecv()
 	return ok
 }
 
@@ -148,7 +148,7 @@ func (r *Responder) executeWrite(p *packet.Packet) *fault {
 	}
 	immediate := p.Opcode.Has(packet.PartImmDt)
 	if immediate {
-		if _, ok := r.host.TakeRecv(false); !ok {
+		if _, ok := r.host.TakeRecv(); !ok {
 			return notReady
 		}
 	}

@@ -60,7 +60,7 @@ func (e *end) Complete(_ *Request, err *Error) bool {
 	return err == nil
 }
 
-func (e *end) TakeRecv(bool) (int64, bool)          { return int64(len(e.memory)), e.receives > 0 }
+func (e *end) TakeRecv() (int64, bool)              { return int64(len(e.memory)), e.receives > 0 }
 func (*end) Place([]byte, int, bool) *verbs.Refusal { return nil }
 func (e *end) Deliver(m Message)                    { e.receives, e.received = e.receives-1, append(e.received, m) }
 func (*end) Drop(packet.DropReason, string, string) {}

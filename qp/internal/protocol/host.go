@@ -52,9 +52,8 @@ type SendQueue interface {
 
 // A RecvQueue holds the receives. One at a time is taken, and then filled and completed.
 type RecvQueue interface {
-	// TakeRecv takes a receive, unless one is taken already, and returns its length. With
-	// forData set it also reports false if the device has too much unread data.
-	TakeRecv(forData bool) (length int64, ok bool)
+	// TakeRecv takes a receive, unless one is taken already, and returns its length.
+	TakeRecv() (length int64, ok bool)
 	// Place stores a part of a message in that receive. The parts come in order.
 	Place(p []byte, offset int, last bool) *verbs.Refusal
 	Deliver(Message)

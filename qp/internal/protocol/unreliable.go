@@ -45,7 +45,7 @@ func (r *Responder) ReceiveDatagram(p *packet.Packet, header []byte) {
 	case n > path.MaxMTU || (n+int(p.PadCount))%4 != 0:
 		drop(r.host, packet.DropInvalidRequest, "at most 4096 bytes, padded to 4", n)
 		return
-	case !r.takeRecv(false):
+	case !r.takeRecv():
 		r.count(notReady)
 		return
 	}

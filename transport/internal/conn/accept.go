@@ -5,6 +5,8 @@ import (
 	"context"
 	"net"
 	"sync"
+
+	"github.com/goroce/roce/internal/fifo"
 )
 
 const (
@@ -40,8 +42,8 @@ type AcceptQueue[C any] struct {
 
 	mu        sync.Mutex
 	free      int // places
-	ready     []*C
-	waiting   []Dial
+	ready     fifo.Queue[*C]
+	waiting   fifo.Queue[Dial]
 	admitting bool // a goroutine is serving those
 }
 
@@ -83,14 +85,14 @@ func Answer[C, R any](ctx context.Context, q *AcceptQueue[C], next func(context.
 func (q *AcceptQueue[C]) Join(d Dial) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for len(q.waiting) > 0 && q.waiting[0].Withdrawn != nil && q.waiting[0].Withdrawn() {
-		pop(&q.waiting)
+	for q.waiting.Len() > 0 && q.waiting.First().Withdrawn != nil && q.waiting.First().Withdrawn() {
+		q.waiting.Drop(1)
 	}
-	if d.Refuse != nil && (IsClosed(q.done) || len(q.waiting) >= maxWaiting) {
+	if d.Refuse != nil && (IsClosed(q.done) || q.waiting.Len() >= maxWaiting) {
 		d.Refuse()
 		return
 	}
-	q.waiting = append(q.waiting, d)
+	q.waiting.Push(d)
 	q.admit()
 }
 
@@ -100,9 +102,10 @@ func (q *AcceptQueue[C]) admit() {
 		return
 	}
 	q.admitting = true
-	for q.free > 0 && len(q.waiting) > 0 && !IsClosed(q.done) {
+	for q.free > 0 && q.waiting.Len() > 0 && !IsClosed(q.done) {
 		q.free--
-		d := pop(&q.waiting)
+		d := q.waiting.First()
+		q.waiting.Drop(1)
 		q.mu.Unlock()
 		d.Admit()
 		q.mu.Lock()
@@ -118,7 +121,7 @@ func (q *AcceptQueue[C]) Fill(c *C) {
 		q.free++
 		q.admit()
 	} else if !closed {
-		q.ready = append(q.ready, c)
+		q.ready.Push(c)
 		Signal(q.arrived)
 	}
 	q.mu.Unlock()
@@ -146,11 +149,11 @@ func (q *AcceptQueue[C]) Take(ctx context.Context) (*C, error) {
 func (q *AcceptQueue[C]) tryTake() *C {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if len(q.ready) == 0 {
+	if q.ready.Len() == 0 {
 		return nil
 	}
-	c := pop(&q.ready)
-	if len(q.ready) > 0 {
+	c := q.ready.First()
+	if q.ready.Drop(1); q.ready.Len() > 0 {
 		Signal(q.arrived)
 	}
 	q.free++
@@ -163,8 +166,8 @@ func (q *AcceptQueue[C]) tryTake() *C {
 func (q *AcceptQueue[C]) Close() {
 	q.cancel()
 	q.mu.Lock()
-	ready, waiting := q.ready, q.waiting
-	q.ready, q.waiting = nil, nil
+	ready, waiting := q.ready.All(), q.waiting.All()
+	q.ready, q.waiting = fifo.Queue[*C]{}, fifo.Queue[Dial]{}
 	q.mu.Unlock()
 	for _, c := range ready {
 		q.discard(c)
@@ -174,12 +177,6 @@ func (q *AcceptQueue[C]) Close() {
 			d.Refuse()
 		}
 	}
-}
-
-func pop[T any](list *[]T) (first T) {
-	first, (*list)[0] = (*list)[0], first
-	*list = (*list)[1:]
-	return first
 }
 
 // Signal leaves a token in c, which has room for one.

@@ -17,15 +17,6 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// Hidden is a field of a type of package transport that its sibling packages can reach, and
-// programs cannot. The type embeds it under an unexported name.
-type Hidden[T any] struct{ value T }
-
-func (h *Hidden[T]) reveal() *T { return &h.value }
-
-// Reveal returns the field that a type has hidden.
-func Reveal[T any](from interface{ reveal() *T }) *T { return from.reveal() }
-
 // A Device is what the connections of one transport.Device share. It is safe for concurrent use.
 type Device struct {
 	Engine *engine.Engine
@@ -77,14 +68,14 @@ func (d *Device) Retire() []*Hook {
 // Shutdown runs all hooks at once, and then waits for the queue pairs that are left.
 func (d *Device) Shutdown(ctx context.Context) error {
 	hooks := d.Retire()
-	errs := make([]error, len(hooks))
+	errs := make([]error, len(hooks)+1)
 	var running sync.WaitGroup
 	for i, h := range hooks {
 		running.Go(func() { errs[i] = (*h)(ctx) })
 	}
 	running.Wait()
 	if err := drain(ctx, d.Engine.Owners()); err != nil {
-		errs = append(errs, fmt.Errorf("transport: shut down: %w: %w", ErrUndelivered, err))
+		errs[len(hooks)] = fmt.Errorf("transport: shut down: %w: %w", ErrUndelivered, err)
 	}
 	return errors.Join(errs...)
 }

@@ -35,6 +35,9 @@ type Config struct {
 	Store  mr.Store
 	Size   int
 	Access mr.Access
+
+	// Rings are told of completions within the queue pair's steps, so there is no CQ.
+	Rings qp.Rings
 }
 
 // An Endpoint is an RC queue pair that the library has made for a connection, and all that it needs.
@@ -42,16 +45,16 @@ type Endpoint struct {
 	engine.Owner
 
 	PD     *mr.PD
-	CQ     *qp.CQ // has room only for the receives
 	QP     *qp.QP
 	Region *mr.Region
 	Attr   qp.Attr // to connect with
+	MaxSGE int
 
 	peerTimeout time.Duration
 }
 
-// NewEndpoint returns an endpoint whose queue pair is in INIT.
-func (d *Device) NewEndpoint(cfg Config) (*Endpoint, error) {
+// NewEndpoint returns an endpoint whose queue pair is ready for a handshake.
+func (d *Device) NewEndpoint(cfg Config) (_ *Endpoint, err error) {
 	e := &Endpoint{PD: cfg.PD, Attr: cfg.Attr, peerTimeout: *cmp.Or(cfg.PeerTimeout, new(defaultPeerTimeout))}
 	if e.PD == nil {
 		e.PD = mr.NewPD(d.Engine)
@@ -62,25 +65,22 @@ func (d *Device) NewEndpoint(cfg Config) (*Endpoint, error) {
 		// for a keepalive is still within the whole.
 		e.Attr.Timeout = new(e.peerTimeout / 14)
 	}
-	if err := e.build(d, cfg); err != nil {
-		e.Destroy()
+	if e.Region, err = e.PD.RegisterStore(cfg.Store, cfg.Size, mr.Config{Access: cfg.Access}); err != nil {
 		return nil, err
 	}
+	q, err := qp.NewRingQP(d.Engine, d.Emit, e.PD, qp.Config{SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth}, cfg.Rings)
+	if err != nil {
+		_ = e.Region.Deregister()
+		return nil, err
+	}
+	e.QP, e.Owner, e.MaxSGE = q.QP, engine.OwnerOf(q.QP), q.Query().Config.MaxSGE
 	return e, nil
 }
 
-func (e *Endpoint) build(d *Device, cfg Config) (err error) {
-	if e.Region, err = e.PD.RegisterStore(cfg.Store, cfg.Size, mr.Config{Access: cfg.Access}); err != nil {
-		return err
-	}
-	if e.CQ, err = qp.NewCQ(d.Engine, d.Emit, cfg.RecvDepth); err != nil {
-		return err
-	}
-	if e.QP, err = qp.New(d.Engine, d.Emit, e.PD, qp.Config{SendCQ: e.CQ, SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth}); err != nil {
-		return err
-	}
-	e.Owner = engine.OwnerOf(e.QP)
-	return e.QP.Modify(qp.Init, qp.Attr{})
+// Destroy gives everything back to the device. It may be called again.
+func (e *Endpoint) Destroy() {
+	_ = e.QP.Destroy()
+	_ = e.Region.Deregister() // which fails only for a region with windows
 }
 
 // KeepAlive sees to it that a dead peer makes the queue pair fail. That takes one place in the send
@@ -88,20 +88,6 @@ func (e *Endpoint) build(d *Device, cfg Config) (err error) {
 func (e *Endpoint) KeepAlive() {
 	if e.peerTimeout > 0 {
 		e.Member().KeepAlive(e.peerTimeout)
-	}
-}
-
-// Destroy gives everything back to the device. Completions stay readable. It may be called again.
-func (e *Endpoint) Destroy() {
-	// In this order nothing is busy, which is the only way for these to fail.
-	if e.QP != nil {
-		_ = e.QP.Destroy()
-	}
-	if e.CQ != nil {
-		_ = e.CQ.Destroy()
-	}
-	if e.Region != nil {
-		_ = e.Region.Deregister()
 	}
 }
 
