@@ -192,7 +192,7 @@ func (r *Responder) executeReadOrAtomic(p *packet.Packet, extended bool) (packet
 	}
 	r.msn++
 	reply.msn = r.msn
-	if r.replies.send(reply, reply.first); !extended {
+	if r.replies.send(reply); !extended {
 		r.replies.saved.Push(reply)
 	}
 	return reply.end - reply.first, nil

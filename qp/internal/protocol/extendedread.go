@@ -47,7 +47,7 @@ func (r *Responder) answerEarly(p *packet.Packet, s Seq) bool {
 		whole.reads = 1
 	}
 	r.gap.answered.add(whole)
-	r.replies.send(reply{operation: packet.OpRead, first: s, end: whole.end, sent: s, msn: r.msn, source: source}, s)
+	r.replies.send(reply{operation: packet.OpRead, first: s, end: whole.end, sent: s, msn: r.msn, source: source})
 	return true
 }
 
@@ -79,7 +79,7 @@ func (r *Responder) reread(p *packet.Packet, s Seq) (rest bool) {
 		p.PSN, p.RETH.Addr, p.RETH.Length = r.psn, p.RETH.Addr+source.Length, p.RETH.Length-uint32(source.Length)
 	}
 	if r.ResponderDepth > 0 {
-		r.replies.send(reply{operation: packet.OpRead, first: s, end: end, sent: end, msn: r.msn, source: source}, s)
+		r.replies.send(reply{operation: packet.OpRead, first: s, end: end, sent: end, msn: r.msn, source: source})
 	}
 	return rest
 }

@@ -167,3 +167,19 @@ func TestRandomLossChangesNoResult(t *testing.T) {
 		}
 	}
 }
+
+// A response that overtook the others would make the requester take them all for lost.
+func TestARepeatedReadWaitsForTheRepliesBeforeIt(t *testing.T) {
+	p := newPair(selectiveRepeat{})
+	p.a.post(Request{Opcode: packet.RCReadRequest})
+	p.a.post(Request{Opcode: packet.RCReadRequest})
+	requests := p.a.send()
+	p.b.receive(requests[0], requests[1], requests[0])
+	var order []int
+	for _, response := range p.b.send() {
+		order = append(order, decode(response).PSN.Sub(p.a.SendPSN))
+	}
+	if !slices.Equal(order, []int{0, 1, 0}) {
+		t.Errorf("the responses left in the order %v", order)
+	}
+}

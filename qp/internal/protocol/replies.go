@@ -1,7 +1,6 @@
 package protocol
 
 import (
-	"cmp"
 	"math/bits"
 	"slices"
 
@@ -27,18 +26,15 @@ type reply struct {
 
 // replies are those that a responder owes, and those that it may be asked for again.
 type replies struct {
-	pending fifo.Queue[reply] // in the order of their packets
+	pending fifo.Queue[reply] // in the order of sending
 	saved   fifo.Queue[reply] // the latest, apart from those to extended READs
 }
 
-// send has r sent, from packet from on.
-func (rs *replies) send(r reply, from Seq) {
-	r.start, r.next = from, from
+// send has a new reply sent. Those leave in the order of their requests, since a
+// requester with selective repeat takes one that is overtaken for lost.
+func (rs *replies) send(r reply) {
+	r.start, r.next = r.first, r.first
 	rs.pending.Push(r)
-	all := rs.pending.All()
-	i, _ := slices.BinarySearchFunc(all[:len(all)-1], from+1, func(old reply, s Seq) int { return cmp.Compare(old.next, s) })
-	copy(all[i+1:], all[i:])
-	all[i] = r
 }
 
 // isFull reports whether the oldest reply must be forgotten before another is saved. Twice the depth
@@ -86,14 +82,19 @@ func (r *Responder) replay(p *packet.Packet, s Seq) {
 		}
 		again.source = part
 	}
-	again.sent, again.repeated = again.end, true
+	again.start, again.next, again.sent, again.repeated = s, s, again.end, true
+
+	// The requester has gone back, so this takes the place of the same reply, or goes ahead of later ones.
 	pending := rs.pending.All()
-	if i := slices.IndexFunc(pending, func(old reply) bool { return old.first == again.first }); i >= 0 {
+	if i = slices.IndexFunc(pending, func(other reply) bool { return other.first == again.first }); i >= 0 {
 		again.sent = pending[i].sent
-		copy(pending[1:], pending[:i]) // it gives way to the new one
-		rs.pending.Drop(1)
+		pending[i] = again
+		return
 	}
-	rs.send(again, s)
+	rs.pending.Push(again)
+	for pending, i = rs.pending.All(), len(pending); i > 0 && pending[i-1].first > again.first; i-- {
+		pending[i-1], pending[i] = again, pending[i-1]
+	}
 }
 
 // HasReplies reports whether PullReplies has anything to send.
