@@ -108,19 +108,19 @@ func TestAStoreTakesAtomics(t *testing.T) {
 }
 
 func TestEachRequestOfAListCarriesItsOwnBytes(t *testing.T) {
-	for _, fetch := range []qp.Opcode{qp.Read, qp.FetchAdd, qp.CompareSwap} {
-		for _, push := range []qp.Opcode{qp.Write, qp.Send} {
+	for _, first := range []qp.Opcode{qp.Read, qp.FetchAdd, qp.CompareSwap} {
+		for _, second := range []qp.Opcode{qp.Write, qp.Send} {
 			synctest.Test(t, func(t *testing.T) {
 				a, b := rocetest.NewNetwork(t, rocetest.Config{}).Pair(rocetest.EndConfig{})
 				store := &countedStore{bytes: []byte("PRIVATE.payload")}
 				local := must(a.PD.RegisterStore(store, len(store.bytes), mr.Config{Access: mr.LocalWrite, Batch: true}))
 				must(b.QP.PostRecv(qp.RecvWR{SGL: []mr.Span{b.Region.Span(0, 7)}}))
 				err := a.QP.Do(t.Context(),
-					qp.SendWR{Op: qp.Write}, // so that the fetch does not have the first packet number
-					qp.SendWR{Op: fetch, SGL: []mr.Span{local.Span(0, 8)}, Remote: b.Region.Remote().Slice(8, 8)},
-					qp.SendWR{Op: push, SGL: []mr.Span{local.Span(8, 7)}, Remote: b.Region.Remote()})
+					qp.SendWR{Op: qp.Write}, // so that the next does not have the first packet number
+					qp.SendWR{Op: first, SGL: []mr.Span{local.Span(0, 8)}, Remote: b.Region.Remote().Slice(8, 8)},
+					qp.SendWR{Op: second, SGL: []mr.Span{local.Span(8, 7)}, Remote: b.Region.Remote()})
 				if synctest.Wait(); err != nil || string(b.Buf[:7]) != "payload" {
-					t.Errorf("after a %v, the %v gives %v and %q", fetch, push, err, b.Buf[:7])
+					t.Errorf("after a %v, the %v gives %v and %q", first, second, err, b.Buf[:7])
 				}
 			})
 		}

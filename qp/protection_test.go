@@ -156,9 +156,9 @@ func TestRegistrationsOfOneSliceAreRevokedSeparately(t *testing.T) {
 func TestFenceWaitsForEarlierFetches(t *testing.T) {
 	each(t, endConfig{}, map[string]qp.Opcode{"read": qp.Read, "atomic": qp.FetchAdd}, func(t *testing.T, op qp.Opcode, a, b *end) {
 		responses := a.Network.Hold(rocetest.Match{From: b.Host, Count: rocetest.All})
-		fetch, fenced := qp.SendWR{Op: op, SGL: plain(make([]byte, 8)), Remote: b.Region.Remote()}, request(qp.Write, a, b, 16)
+		first, fenced := qp.SendWR{Op: op, SGL: plain(make([]byte, 8)), Remote: b.Region.Remote()}, request(qp.Write, a, b, 16)
 		fenced.Flags |= qp.Fence
-		must(a.QP.PostSend(fetch, request(qp.Write, a, b, 8), fenced))
+		must(a.QP.PostSend(first, request(qp.Write, a, b, 8), fenced))
 		synctest.Wait()
 		wantPrefix(t, b, 8)
 		responses.Release()

@@ -95,7 +95,7 @@ func (r *Responder) checkFraming(p *packet.Packet) *fault {
 
 func (r *Responder) executeSend(p *packet.Packet) *fault {
 	if p.Opcode.IsFirst() && !r.takeRecv() {
-		return notReady
+		return errNotReady
 	}
 	if f := r.place(p.Payload, p.Opcode.IsLast()); f != nil || !p.Opcode.IsLast() {
 		return f
@@ -149,7 +149,7 @@ func (r *Responder) executeWrite(p *packet.Packet) *fault {
 	immediate := p.Opcode.Has(packet.PartImmDt)
 	if immediate {
 		if _, ok := r.host.TakeRecv(); !ok {
-			return notReady
+			return errNotReady
 		}
 	}
 	if n > 0 { // an empty WRITE names no memory

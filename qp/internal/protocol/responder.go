@@ -48,8 +48,8 @@ type fault struct {
 	psn      packet.PSN
 }
 
-// notReady is the one fault that a retry can cure: there is no receive for a message, or no room for it.
-var notReady = &fault{Refusal: &verbs.Refusal{Reason: packet.DropNoReceive}}
+// errNotReady is the one fault that a retry can cure: there is no receive for a message, or no room for it.
+var errNotReady = &fault{Refusal: &verbs.Refusal{Reason: packet.DropNoReceive}}
 
 func invalid[E, A any](summary string, expected E, actual A) *fault {
 	refusal := verbs.Refuse(packet.DropInvalidRequest, summary, expected, actual)
@@ -95,7 +95,7 @@ func (r *Responder) receive(p *packet.Packet, datagram []byte) {
 			r.receive(p, datagram)
 		}
 	case r.activity.refuses(p):
-		r.turnDown(p.PSN, notReady) // silence would make the peer think us dead
+		r.turnDown(p.PSN, errNotReady) // silence would make the peer think us dead
 	default:
 		r.receiveExpected(p, extended)
 	}
@@ -169,7 +169,7 @@ func (r *Responder) Misplaced(refusal *verbs.Refusal) {
 // turnDown answers a request that could not be carried out.
 func (r *Responder) turnDown(psn packet.PSN, f *fault) {
 	r.count(f)
-	if r.silent = true; f == notReady {
+	if r.silent = true; f == errNotReady {
 		r.owe(packet.RNRNAK(r.RNRDelay), psn)
 		return
 	}

@@ -12,7 +12,7 @@ import (
 func (r *Responder) receiveUnreliable(p *packet.Packet) {
 	switch {
 	case r.activity.refuses(p):
-		r.dropUnreliable(notReady)
+		r.dropUnreliable(errNotReady)
 		return
 	case p.Opcode.IsFirst():
 		r.message.operation = 0
@@ -46,7 +46,7 @@ func (r *Responder) ReceiveDatagram(p *packet.Packet, header []byte) {
 		drop(r.host, packet.DropInvalidRequest, "at most 4096 bytes, padded to 4", n)
 		return
 	case !r.takeRecv():
-		r.count(notReady)
+		r.count(errNotReady)
 		return
 	}
 	// The receive stays for the next datagram. One from an SRQ cannot be given back to the other queue
