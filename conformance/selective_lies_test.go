@@ -129,6 +129,13 @@ func TestLyingRequester(t *testing.T) {
 		})
 	}
 
+	playSelective(t, "a repeated READ of the last addresses, with no key, is refused", setup{}, func(s *stage) {
+		s.Inject(packet.RCReadRequest, -1, flagged(extended), Memory{Addr: 1<<64 - 8}.Range(0, 8))
+		if f := s.Expect(packet.RCAcknowledge, -1); f.AETH.Syndrome != packet.NAKRemoteAccess {
+			s.t.Fatalf("the answer is %v", f.AETH.Syndrome)
+		}
+	})
+
 	playSelective(t, "an early SEND without a receive frees all behind it", setup{}, func(s *stage) {
 		s.Inject(packet.RCSendOnly, 1)
 		s.writeWord(2)

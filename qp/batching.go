@@ -52,11 +52,8 @@ func (b *batch) drop() {
 
 // get fills p from the batch, and reports whether that has those bytes.
 func (b *batch) get(p []byte, owner uint32, at uint64) bool {
-	if owner != b.owner || at < b.start || at-b.start+uint64(len(p)) > uint64(len(b.bytes)) {
-		return false
-	}
-	copy(p, b.bytes[at-b.start:])
-	return true
+	skipped := at - b.start // huge if at lies before the start
+	return owner == b.owner && skipped < uint64(len(b.bytes)) && copy(p, b.bytes[skipped:]) == len(p)
 }
 
 // prepare returns the place for up to n bytes that are about to be read.
