@@ -1,7 +1,6 @@
 package qp
 
 import (
-	"errors"
 	"sync"
 
 	"github.com/goroce/roce/internal/verbs"
@@ -24,8 +23,8 @@ type batches struct {
 	ahead           batch // of the packets that are about to be sent
 	message, result batch // of the peer's SEND or WRITE, and of our oldest READ
 
-	key       packet.RKey // of the latest such region that the peer has read
-	inMessage bool        // the peer's WRITE goes to one
+	key     packet.RKey // of the latest such region that the peer has read
+	inWrite bool        // the peer's message is a WRITE to one
 }
 
 // A batch is a range of bytes. It holds a buffer only while it is in use.
@@ -33,14 +32,6 @@ type batch struct {
 	bytes []byte
 	owner uint32 // the request or the key that they belong to
 	start uint64
-	store func([]byte) error // if they are yet to be stored
-}
-
-func (b *batch) resize(n int) {
-	if b.bytes == nil {
-		b.bytes = batchBuffers.Get().(*[batchBytes]byte)[:]
-	}
-	b.bytes = b.bytes[:n]
 }
 
 func (b *batch) drop() {
@@ -56,32 +47,22 @@ func (b *batch) get(p []byte, owner uint32, at uint64) bool {
 	return owner == b.owner && skipped < uint64(len(b.bytes)) && copy(p, b.bytes[skipped:]) == len(p)
 }
 
-// prepare returns the place for up to n bytes that are about to be read.
+// prepare begins the batch anew, and returns the place for up to n bytes.
 func (b *batch) prepare(owner uint32, at, n uint64) []byte {
-	b.resize(int(min(n, batchBytes)))
-	b.owner, b.start = owner, at
+	if b.bytes == nil {
+		b.bytes = batchBuffers.Get().(*[batchBytes]byte)[:]
+	}
+	b.bytes, b.owner, b.start = b.bytes[:min(n, batchBytes)], owner, at
 	return b.bytes
 }
 
-// put appends p, and stores the batch once no more can join it. If p begins the batch, store is the
-// function for that.
-func (b *batch) put(p []byte, last bool, store func([]byte) error) error {
-	if b.store == nil {
-		b.store = store
+// put appends p, which belongs at some place, and reports whether another of its size would fit.
+func (b *batch) put(p []byte, owner uint32, at uint64) (hasRoom bool) {
+	if b.bytes == nil {
+		b.prepare(owner, at, 0)
 	}
-	b.resize(len(b.bytes) + len(p))
-	if copy(b.bytes[len(b.bytes)-len(p):], p); last || len(b.bytes)+len(p) > batchBytes {
-		return b.flush()
-	}
-	return nil
-}
-
-func (b *batch) flush() error {
-	if b.store == nil {
-		return nil
-	}
-	defer b.drop()
-	return b.store(b.bytes)
+	b.bytes = append(b.bytes, p...)
+	return len(b.bytes)+len(p) <= batchBytes
 }
 
 // storeBatches stores what has been kept of unfinished messages, before any of it is acknowledged.
@@ -90,12 +71,40 @@ func (q *QP) storeBatches() {
 		q.batches.message.drop()
 		q.batches.result.drop()
 	}
-	if err := q.batches.result.flush(); err != nil {
+	if err := q.storeResult(); err != nil {
 		q.m.Requester.Fail(LocalProtectionError.because(err))
 	}
-	if refusal := refusalOf(q.batches.message.flush()); refusal != nil {
+	if refusal := q.storeMessage(); refusal != nil {
 		q.m.Responder.Misplaced(refusal)
 	}
+}
+
+func (q *QP) storeResult() error {
+	b := &q.batches.result
+	if b.bytes == nil {
+		return nil
+	}
+	defer b.drop()
+	return q.dma.Scatter(q.sq.at(uint64(b.owner)).sgl.spans, int(b.start), b.bytes)
+}
+
+func (q *QP) storeMessage() *verbs.Refusal {
+	b := &q.batches.message
+	if b.bytes == nil {
+		return nil
+	}
+	defer b.drop()
+	if q.batches.inWrite {
+		return q.dma.Write(mr.Remote{Addr: b.start, Key: packet.RKeyFromUint32(b.owner), Length: uint64(len(b.bytes))}, b.bytes)
+	}
+	return q.fillRecv(b.bytes, int(b.start))
+}
+
+func (q *QP) fillRecv(p []byte, offset int) *verbs.Refusal {
+	if err := q.recvDMA.Scatter(q.recv.sgl.spans, offset, p); err != nil {
+		return verbs.Refuse(packet.DropBadReceive, "the posted receive is unusable", "writable memory", err)
+	}
+	return nil
 }
 
 // gather fills p with the payload that lies at an offset of w.
@@ -121,43 +130,39 @@ func (h *host) scatter(w *sendWQE, p []byte, offset int) error {
 	if w.call != nil || w.op != Read || !h.dma.Batches(w.sgl.spans) {
 		return h.dma.Scatter(w.sgl.spans, offset, p)
 	}
-	return h.batches.result.put(p, offset+len(p) == int(w.Length), func(all []byte) error { return h.dma.Scatter(w.sgl.spans, offset, all) })
+	if h.batches.result.put(p, w.Index, uint64(offset)) && offset+len(p) < int(w.Length) {
+		return nil
+	}
+	return (*QP)(h).storeResult()
 }
 
 func (h *host) Place(p []byte, offset int, last bool) *verbs.Refusal {
-	spans := h.recv.sgl.spans
-	if offset == 0 {
-		h.batches.message.drop() // of a message that UC has given up
+	switch b := &h.batches; {
+	case offset == 0:
+		b.message.drop() // of a message that UC has given up
+		b.inWrite = false
+	case !h.recvDMA.Batches(h.recv.sgl.spans):
+	case b.message.put(p, 0, uint64(offset)) && !last:
+		return nil
+	default:
+		return (*QP)(h).storeMessage()
 	}
-	if offset == 0 || !h.recvDMA.Batches(spans) {
-		return refusalOf(h.recvDMA.Scatter(spans, offset, p))
-	}
-	return refusalOf(h.batches.message.put(p, last, func(all []byte) error { return h.recvDMA.Scatter(spans, offset, all) }))
-}
-
-// refusalOf returns the refusal that err is, or else takes it for the fault of a receive.
-func refusalOf(err error) *verbs.Refusal {
-	if refusal, ok := errors.AsType[*verbs.Refusal](err); ok || err == nil {
-		return refusal
-	}
-	return verbs.Refuse(packet.DropBadReceive, "the posted receive is unusable", "writable memory", err)
+	return (*QP)(h).fillRecv(p, offset)
 }
 
 func (h *host) Write(at mr.Remote, p []byte, first bool) *verbs.Refusal {
-	if b := &h.batches; first {
+	switch b := &h.batches; {
+	case first:
 		b.message.drop() // of a message that UC has given up
 		refusal := h.dma.Write(at, p)
-		b.inMessage = refusal == nil && h.dma.LatestBatches()
+		b.inWrite = refusal == nil && h.dma.LatestBatches()
 		return refusal
-	} else if !b.inMessage {
+	case !b.inWrite:
 		return h.dma.Write(at, p)
-	}
-	return refusalOf(h.batches.message.put(p, uint64(len(p)) == at.Length, func(all []byte) error {
-		if refusal := h.dma.Write(at, all); refusal != nil {
-			return refusal
-		}
+	case b.message.put(p, at.Key.Uint32(), at.Addr) && uint64(len(p)) < at.Length:
 		return nil
-	}))
+	}
+	return (*QP)(h).storeMessage()
 }
 
 // Read implements [protocol.Memory]. The protocol checks each READ with an empty p before it answers,

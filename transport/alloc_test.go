@@ -60,3 +60,34 @@ func TestConnsAndStreamsAllocateNothing(t *testing.T) {
 		}
 	}
 }
+
+// A nullStore keeps nothing.
+type nullStore struct{}
+
+func (nullStore) ReadAt(p []byte, _ int64) (int, error)  { return len(p), nil }
+func (nullStore) WriteAt(p []byte, _ int64) (int, error) { return len(p), nil }
+
+func TestBatchesOfAStoreAllocateNothing(t *testing.T) {
+	const size = 1 << 16
+	a, b := udpPair(t, transport.Config{}, size)
+	cfg := mr.Config{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead, Batch: true}
+	local, remote := must(a.pd.RegisterStore(nullStore{}, size, cfg)), must(b.pd.RegisterStore(nullStore{}, size, cfg))
+	completions := make([]qp.Completion, 1)
+	for _, op := range []qp.Opcode{qp.Send, qp.Write, qp.Read} {
+		allocs := testing.AllocsPerRun(100, func() {
+			if op == qp.Send {
+				must(b.qp.PostRecv(qp.RecvWR{SGL: []mr.Span{remote.Span(0, size)}}))
+			}
+			must(a.qp.PostSend(qp.SendWR{Op: op, Flags: qp.Signaled, SGL: []mr.Span{local.Span(0, size)}, Remote: remote.Remote()}))
+			if must(a.cq.Wait(t.Context(), completions)); completions[0].Err != nil {
+				t.Fatal(completions[0].Err)
+			}
+			if op == qp.Send {
+				must(b.cq.Wait(t.Context(), completions))
+			}
+		})
+		if allocs > 0 {
+			t.Errorf("%v: %v allocations for each operation", op, allocs)
+		}
+	}
+}

@@ -24,6 +24,7 @@ type udpEnd struct {
 	dev    *transport.Device
 	cq     *qp.CQ
 	qp     *qp.QP
+	pd     *mr.PD
 	buf    []byte
 	region *mr.Region
 }
@@ -31,10 +32,9 @@ type udpEnd struct {
 func openEnd(t testing.TB, cfg transport.Config, size int) *udpEnd {
 	e := &udpEnd{dev: must(transport.Open(cfg)), buf: make([]byte, size)}
 	t.Cleanup(func() { _ = e.dev.Close() })
-	pd := e.dev.NewPD()
-	e.cq = must(e.dev.NewCQ(512))
-	e.qp = must(e.dev.NewQP(pd, qp.Config{SendCQ: e.cq}))
-	e.region = must(pd.Register(e.buf, mr.Config{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead | mr.RemoteAtomic}))
+	e.pd, e.cq = e.dev.NewPD(), must(e.dev.NewCQ(512))
+	e.qp = must(e.dev.NewQP(e.pd, qp.Config{SendCQ: e.cq}))
+	e.region = must(e.pd.Register(e.buf, mr.Config{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead | mr.RemoteAtomic}))
 	return e
 }
 
