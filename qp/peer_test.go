@@ -28,3 +28,15 @@ func TestBothEndsKnowEachOtherThreeRoundTripsAfterBulkTrafficBegins(t *testing.T
 		}
 	}
 }
+
+// A selective ACK can arrive before the answer to the hello, and tells nothing of the peer's room.
+func TestAQueuePairThatAlreadyRepeatsSelectivelyStillLearnsItsPeer(t *testing.T) {
+	w, a, b := calmPair(Attr{})
+	a.q.m.UseSelectiveRepeat()
+	target := result(b.host.pd.Register(make([]byte, 1<<20), mr.Config{Access: mr.LocalWrite | mr.RemoteWrite}))
+	result(a.q.PostSend(SendWR{Op: Write, Remote: target.Remote(), SGL: []mr.Span{mr.Bytes(make([]byte, 1<<20))}}))
+	w.run(time.Minute)
+	if peer := a.q.member.Load().Info(); !peer.SelectiveRepeat || peer.Room == 0 {
+		t.Errorf("it knows its peer as %+v", peer)
+	}
+}

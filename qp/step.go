@@ -25,7 +25,7 @@ func (s *stepper) Begin(now time.Duration) {
 	q.now = now
 	q.m.SetTime(now)
 	q.m.Post(q.sq.tail.Load())
-	if q.cfg.Type == RC && !q.m.IsSelective() && q.isConnected() && q.member.Load().Learn() {
+	if q.cfg.Type == RC && q.isConnected() && q.member.Load().Learn() {
 		q.m.UseSelectiveRepeat()
 	}
 	if q.rings == nil && (q.cfg.SendCQ.overflowed.Load() || q.cfg.RecvCQ.overflowed.Load()) {
