@@ -296,3 +296,17 @@ func TestCloseFlushesAndWakesEveryWaiter(t *testing.T) {
 		wantIs(t, err, net.ErrClosed)
 	})
 }
+
+func TestASendQueueThatFailsWhileDrainingIsNotReportedAsDrained(t *testing.T) {
+	const size = 1 << 20 // several steps' worth
+	onPair(t, endConfig{QP: qp.Config{Type: qp.UC}, Size: size}, func(t *testing.T, a, b *end) {
+		source := hooked(a, size, func() { time.Sleep(time.Millisecond) })
+		must(a.QP.PostSend(qp.SendWR{SGL: []mr.Span{source.Span(0, size)}, Remote: b.Region.Remote()}))
+		synctest.Wait()
+		ok(t, a.QP.Modify(qp.SQD, qp.Attr{}))
+		ok(t, source.Deregister())
+		wantStatus(t, a.NextSend(), qp.LocalProtectionError)
+		wantState(t, qp.SQE, a)
+		wantEvents(t, a)
+	})
+}

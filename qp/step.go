@@ -201,7 +201,7 @@ func (q *QP) sendRequests() (more bool) {
 		more = q.flow.SendFreely(path.Burst, r.Pull)
 	}
 	q.batches.ahead.drop()
-	if q.draining && r.IsDrained() && q.State() != Err {
+	if q.draining && r.IsDrained() && q.State() < SQE {
 		q.draining = false
 		q.raise(EventSQDrained, nil)
 	}
