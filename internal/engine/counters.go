@@ -66,8 +66,8 @@ type tally struct {
 }
 
 type dropCount struct {
-	total   atomic.Uint64
-	nextLog atomic.Int64 // when the reason may be logged again
+	total atomic.Uint64
+	log   gate
 }
 
 func (t *tally) drop(reason packet.DropReason) *dropCount {
@@ -79,10 +79,12 @@ func (t *tally) drop(reason packet.DropReason) *dropCount {
 	return count
 }
 
-// mayLog lets a reason into the log once a second.
-func (d *dropCount) mayLog(now time.Duration) bool {
-	next := d.nextLog.Load()
-	return now >= time.Duration(next) && d.nextLog.CompareAndSwap(next, int64(now+time.Second))
+// A gate lets something happen at most once in some time.
+type gate struct{ next atomic.Int64 }
+
+func (g *gate) isOpen(now, gap time.Duration) bool {
+	next := g.next.Load()
+	return now >= time.Duration(next) && g.next.CompareAndSwap(next, int64(now+gap))
 }
 
 func (t *tally) snapshot() (c Counters) {
@@ -134,7 +136,7 @@ func (e *Engine) Drop(d packet.Drop) {
 	if e.OnDrop != nil {
 		e.OnDrop(d)
 	}
-	if entry := e.Log.Check(levelFor(d.Reason), "packet dropped"); entry != nil && count.mayLog(e.Clock.Now()) {
+	if entry := e.Log.Check(levelFor(d.Reason), "packet dropped"); entry != nil && count.log.isOpen(e.Clock.Now(), time.Second) {
 		entry.Write(zap.String("reason", string(d.Reason)), zap.Stringer("peer", d.Peer), zap.Stringer("qp", d.QPN),
 			zap.String("expected", d.Expected), zap.String("actual", d.Actual))
 	}

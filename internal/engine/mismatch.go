@@ -3,7 +3,6 @@ package engine
 import (
 	"fmt"
 	"net/netip"
-	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/internal/cm"
@@ -29,14 +28,6 @@ const (
 
 	noticeGap = 10 * time.Millisecond
 )
-
-// A gate lets something happen at most once in noticeGap.
-type gate struct{ next atomic.Int64 }
-
-func (g *gate) isOpen(now time.Duration) bool {
-	next := g.next.Load()
-	return now >= time.Duration(next) && g.next.CompareAndSwap(next, int64(now+noticeGap))
-}
 
 // probeCleartext asks whether a peer that ignores the handshake with an ID speaks plain RoCE.
 func (e *Engine) probeCleartext(route link.Envelope, id seal.ID) {
@@ -67,7 +58,7 @@ func (in *Ingress) Unsealed(arrived link.Envelope, datagram []byte) {
 		if msg, err := mad.Parse(p.Payload); err == nil && e.takeInTheClear(back, msg) {
 			return
 		}
-	case p.DestQP > packet.ManagementQPN && len(datagram) >= seal.NoticeLen && e.notices.isOpen(e.Clock.Now()):
+	case p.DestQP > packet.ManagementQPN && len(datagram) >= seal.NoticeLen && e.notices.isOpen(e.Clock.Now(), noticeGap):
 		notice := seal.NoticeOf(datagram)
 		_ = e.sendAsItIs(&link.Batch{Envelope: back, Buf: notice}) // the peer's next packet draws another
 	}
@@ -106,7 +97,7 @@ func (e *Engine) takeEncrypted(from netip.AddrPort, datagram []byte) bool {
 		return false
 	}
 	e.Drop(packet.Drop{Reason: packet.DropEncrypted, Peer: from, Actual: "the peer encrypts, and this device has no key or TLS settings"})
-	if header.Kind == seal.Notice && e.notices.isOpen(e.Clock.Now()) {
+	if header.Kind == seal.Notice && e.notices.isOpen(e.Clock.Now(), noticeGap) {
 		e.Peers.RefusedAsCleartext(from, seal.QuoteIn(datagram), ErrPeerEncrypts)
 	}
 	return true

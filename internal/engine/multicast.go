@@ -56,8 +56,8 @@ func (s *Slot) Leave(addr netip.Addr) error {
 	}
 }
 
-// LeaveAll takes s out of every group.
-func (s *Slot) LeaveAll() {
+// leaveAll takes s out of every group.
+func (s *Slot) leaveAll() {
 	for addr, g := range s.Engine.groups.all() {
 		if slices.Contains(g.members, s) {
 			_ = s.Leave(addr) // s is out even if the socket objects

@@ -96,7 +96,7 @@ func (e *Engine) OpenSlot(qpn packet.QPN, owner Owner, task *sched.Task) (*Slot,
 // Close gives back the number, the groups and the inbox. It is called once,
 // when nothing is taken from the inbox any more.
 func (s *Slot) Close() {
-	s.LeaveAll()
+	s.leaveAll()
 	s.Engine.mu.Lock()
 	if s.WasConnection {
 		s.Engine.departed.add(s.QPN, s.Engine.Clock.Now())

@@ -112,16 +112,16 @@ func (r *Requester) explainNAK(syndrome packet.Syndrome) *Error {
 	if status == RemoteInvalidRequest && w.Kind == SendOrWrite && r.flight.unacked == w.first && r.stuckSize() > max(r.evidence.largest, path.MinMTU) {
 		hint += fmt.Sprintf(", or the two ends use different path MTUs (this one %d)", r.MTU)
 	}
-	return Errorf(status, "the peer refused %v of %d bytes with a %v: %s", w, w.Length, syndrome, hint)
+	return errorf(status, "the peer refused %v of %d bytes with a %v: %s", w, w.Length, syndrome, hint)
 }
 
 // explainBadResponse returns the error for p, which should have answered w with size bytes.
 func (r *Requester) explainBadResponse(p *packet.Packet, w *Request, size int) *Error {
 	if w.isRead() && p.Opcode.Operation() == packet.OpReadResponse && len(p.Payload) != size {
-		return Errorf(BadResponse, "a READ response has %d bytes instead of %d; the two ends likely use different path MTUs (this one %d)",
+		return errorf(BadResponse, "a READ response has %d bytes instead of %d; the two ends likely use different path MTUs (this one %d)",
 			len(p.Payload), size, r.MTU)
 	}
-	return Errorf(BadResponse, "the peer answered %v at PSN %v with %v", w, p.PSN, p.Opcode)
+	return errorf(BadResponse, "the peer answered %v at PSN %v with %v", w, p.PSN, p.Opcode)
 }
 
 // repeats is the latest time in which the responder has had only requests that it had answered before.

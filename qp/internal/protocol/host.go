@@ -104,8 +104,8 @@ type Error struct {
 	Cause  error
 }
 
-// Errorf returns an Error whose cause is formatted by [fmt.Errorf].
-func Errorf(status Status, format string, args ...any) *Error {
+// errorf returns an Error whose cause is formatted by [fmt.Errorf].
+func errorf(status Status, format string, args ...any) *Error {
 	return &Error{status, fmt.Errorf(format, args...)}
 }
 

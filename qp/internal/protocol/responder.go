@@ -182,7 +182,7 @@ func (r *Responder) turnDown(psn packet.PSN, f *fault) {
 func (r *Responder) refuse(f *fault) {
 	r.fatal, r.replies = nil, replies{}
 	r.owe(f.syndrome, f.psn)
-	r.host.Refuse(Errorf(f.status, "refused the peer's request at PSN %v: %w", f.psn, f.Refusal), statusFor(f.syndrome))
+	r.host.Refuse(errorf(f.status, "refused the peer's request at PSN %v: %w", f.psn, f.Refusal), statusFor(f.syndrome))
 }
 
 // dropWork forgets the requests that wait, and the replies. An ACK that is owed still goes, unless it

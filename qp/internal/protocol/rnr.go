@@ -43,7 +43,7 @@ func (r *Requester) receiverNotReady(delay time.Duration) {
 	w.waited = r.now - w.began
 	switch forever := r.RNRRetries == RNRForever; {
 	case !forever && w.naks > r.RNRRetries:
-		r.Fail(Errorf(RNRRetryExceeded, "no receive was posted at the peer: it sent %d RNR NAKs in a row for PSN %v", w.naks, r.psnOf(r.flight.unacked)))
+		r.Fail(errorf(RNRRetryExceeded, "no receive was posted at the peer: it sent %d RNR NAKs in a row for PSN %v", w.naks, r.psnOf(r.flight.unacked)))
 		return
 	case forever && r.IsConnection: // whoever connects by hand or counts the tries reckons with their pace
 		delay = max(delay, min(w.waited/rnrPauseShare, maxRNRPause))
