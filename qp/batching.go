@@ -9,7 +9,8 @@ import (
 )
 
 // This file moves payloads to and from memory. For a region with [mr.Config.Batch] it moves those of
-// several packets at once, but keeps none beyond the step.
+// several packets at once, but keeps none beyond the step. A batch here is what one call of the Store
+// moves, and has nothing to do with the datagrams of one send or read.
 
 // batchBytes is a whole number of packets at any MTU, and about what one send carries.
 const batchBytes = 60 << 10

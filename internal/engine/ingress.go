@@ -60,7 +60,7 @@ func (in *Ingress) Read() (open bool) {
 }
 
 // RunSteps has those queue pairs take their steps. See [sched.Reader.RunSteps].
-func (in *Ingress) RunSteps() (stillOnDuty bool) { return in.reader.RunSteps() }
+func (in *Ingress) RunSteps() bool { return in.reader.RunSteps() }
 
 // sort checks the datagrams of b and delivers them. It reports whether it gave b away.
 func (in *Ingress) sort(b *link.Batch) (taken bool) {

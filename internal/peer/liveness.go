@@ -19,9 +19,10 @@ import (
 //
 // A connection with a keepalive pings whenever it has had no proof for a while that the peer still has it, and
 // a ping fails like any other request. A peer with extensions gives that proof for many connections at once,
-// in its answer to a roll call, so they need not ping. Three things end connections before their own retries do:
+// in its answer to a roll call, so they need not ping. Four things end connections before their own retries do:
 //   - Another instance answers a question that left after they were made: the peer has restarted.
-//   - An ICMP error quotes such a question: the peer is gone (icmp.go).
+//   - An ICMP error quotes such a question, or a request that is outstanding: the peer is gone (icmp.go).
+//   - Their encrypted session ends (session.go).
 //   - One connection's retries run out, and roll calls have gone unanswered for as long as theirs would take.
 
 const (

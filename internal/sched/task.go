@@ -17,8 +17,9 @@ const (
 	soonTime = 25 * time.Microsecond
 )
 
-// A Stepper is what a task runs. A step calls the methods in this order, but may leave out any after
-// the first, or repeat that.
+// A Stepper is what a task runs. A whole step calls the methods in this order, and Begin again once
+// packets have been received. A poster skips Arrived and Receive, and a step that finds more work than
+// its role allows ends early.
 type Stepper interface {
 	// Begin brings the stepper up to date.
 	Begin(now time.Duration)

@@ -14,7 +14,8 @@ const gapLifetime = 10 * time.Second
 // responder keeps what arrives beyond a gap, and lists it in its ACKs. The requester sends again only
 // what is missing, and asks for READs in the extended form (extendedread.go).
 //
-// That spends no retry, so a queue pair that is meant to fail at its first loss still goes back.
+// That spends no retry. A queue pair with no retries at all is meant to fail at its first loss, and so
+// takes a loss as go-back-N does.
 type selectiveRepeat struct{}
 
 func (selectiveRepeat) lose(r *Requester, s Seq) {
