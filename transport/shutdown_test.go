@@ -136,3 +136,25 @@ func TestShutdownWaitsForAReadFromASlowStore(t *testing.T) {
 		}
 	})
 }
+
+func TestShutdownWaitsForRequestsThatArePostedMeanwhile(t *testing.T) {
+	for first := range 2 { // whichever queue pair the device looks at first
+		synctest.Test(t, func(t *testing.T) {
+			n := rocetest.NewNetwork(t, rocetest.Config{Seed: 1, Link: rocetest.Link{Delay: 10 * time.Millisecond}})
+			here, there := n.NewHost(), n.NewHost()
+			var ends [2]*rocetest.End
+			for i := range ends {
+				ends[i] = here.NewEnd(rocetest.EndConfig{})
+				rocetest.Connect(ends[i], there.NewEnd(rocetest.EndConfig{}))
+			}
+			must(ends[first].QP.PostSend(qp.SendWR{Op: qp.Write}))
+			shutdown := inBackground(func() (int, error) { return 0, ends[0].Device.Shutdown(t.Context()) })
+			time.Sleep(10 * time.Millisecond)
+			must(ends[1-first].QP.PostSend(qp.SendWR{Op: qp.Write, Flags: qp.Signaled}))
+			must(shutdown())
+			if err := ends[1-first].NextSend().Err; err != nil {
+				t.Errorf("Shutdown has reported no loss, but a request has ended with %v", err)
+			}
+		})
+	}
+}

@@ -74,7 +74,7 @@ func (d *Device) Shutdown(ctx context.Context) error {
 		running.Go(func() { errs[i] = (*h)(ctx) })
 	}
 	running.Wait()
-	if err := drain(ctx, d.Engine.Owners()); err != nil {
+	if err := d.drain(ctx); err != nil {
 		errs[len(hooks)] = fmt.Errorf("transport: shut down: %w: %w", ErrUndelivered, err)
 	}
 	return errors.Join(errs...)
@@ -83,10 +83,16 @@ func (d *Device) Shutdown(ctx context.Context) error {
 // drain waits for the operations that queue pairs have under way. It waits for their own requests
 // before it stops serving the peers'. In the other order, two devices that shut down together would
 // wait for each other for ever.
-func drain(ctx context.Context, all []engine.Owner) (err error) {
-	for _, q := range all {
-		if err := Await(ctx, q.When(engine.Sent)); err != nil {
-			return err
+func (d *Device) drain(ctx context.Context) (err error) {
+	var all []engine.Owner
+	for waited := true; waited; { // the program may post more during a wait
+		all, waited = d.Engine.Owners(), false
+		for _, q := range all {
+			sent := q.When(engine.Sent)
+			waited = waited || !IsClosed(sent)
+			if err := Await(ctx, sent); err != nil {
+				return err
+			}
 		}
 	}
 	for _, q := range all {
