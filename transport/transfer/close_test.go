@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/transfer"
 )
@@ -59,4 +60,21 @@ func TestAClosedServerStillDeliversItsAnswers(t *testing.T) {
 		w.net.Heal(w.host, s.host)
 		must(0, batch.Wait())
 	})
+}
+
+// The bubble fails if a goroutine is left, as it would for a program's test that closes only its devices.
+func TestAServerWaitsForNoClientOnceItsDeviceIsClosed(t *testing.T) {
+	for _, away := range []time.Duration{0, time.Second, time.Minute} {
+		inWorld(t, rocetest.Config{}, func(w *world) {
+			dev := w.net.NewHost().Open(transport.Config{})
+			s := must(transfer.Listen(dev, ":7471", transfer.ServerConfig{}))
+			must(0, s.Publish("m", make([]byte, 8), transfer.ReadOnly))
+			must(w.client.Open(w.Context(), "10.0.0.2:7471", "m"))
+			if away > 0 {
+				must(0, w.dev.Close())
+				time.Sleep(away)
+			}
+			must(0, dev.Close())
+		})
+	}
 }

@@ -114,16 +114,19 @@ func (l *lease) serveAll() {
 	s.takeBack(grants...)
 }
 
-// awaitReturn reports whether ctx ends before a client has been away for too long.
+// awaitReturn reports whether ctx ends before a client has been away for too long. None can return
+// once the listener's device is closed.
 func (s *Server) awaitReturn(ctx context.Context) bool {
-	soon, cancel := context.WithTimeout(ctx, returnTimeout)
-	defer cancel()
-	<-soon.Done()
-	select {
-	case <-ctx.Done():
-	case <-s.draining.Done():
-	case <-time.After(awayTimeout - returnTimeout):
+	await := func(timeout time.Duration, sooner <-chan struct{}) {
+		select {
+		case <-ctx.Done():
+		case <-s.listener.Done():
+		case <-sooner:
+		case <-time.After(timeout):
+		}
 	}
+	await(returnTimeout, nil)
+	await(awayTimeout-returnTimeout, s.draining.Done())
 	return ctx.Err() != nil
 }
 
