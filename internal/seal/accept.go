@@ -37,10 +37,23 @@ func (e *Endpoint) idFor(arrived link.Envelope, client, epoch ID) ID {
 	return max(idAt(mac.Sum(nil)), 1)
 }
 
+// retryID returns the ID for a client. One that is in use outlasts its epoch, since a client that repeats its
+// request would take another for the sign of a restart.
+func (e *Endpoint) retryID(arrived link.Envelope, client ID) ID {
+	epoch := e.epoch()
+	id, former := e.idFor(arrived, client, epoch), e.idFor(arrived, client, epoch-1)
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	if e.handshakes[former] != nil || e.sessions[former] != nil {
+		return former
+	}
+	return id
+}
+
 func (e *Endpoint) sendRetry(arrived link.Envelope, header Header, datagram []byte) {
 	fromClient, fromServer := initialKeys(header.Src)
 	frame := openLong(fromClient, datagram)
-	id := e.idFor(arrived, header.Src, e.epoch())
+	id := e.retryID(arrived, header.Src)
 	switch {
 	case len(frame) <= idLen || frame[0] != requestFrame || header.Src == 0:
 		e.drop(packet.DropForged, arrived.Src, "")

@@ -2,6 +2,7 @@ package seal
 
 import (
 	"bytes"
+	"crypto/tls"
 	"crypto/x509"
 	"encoding/binary"
 	"errors"
@@ -159,6 +160,23 @@ func TestAServerVerifiesAgainForAClientThatCannotRenew(t *testing.T) {
 			}
 		})
 	}
+}
+
+// The client repeats its retry request meanwhile, and takes another ID for the sign of a restart.
+func TestASlowHandshakeGoesOnIntoTheNextEpoch(t *testing.T) {
+	onWire(t, func(t *testing.T, w *wire) {
+		w.server.trust.given.GetConfigForClient = func(*tls.ClientHelloInfo) (*tls.Config, error) {
+			time.Sleep(time.Second)
+			return nil, nil
+		}
+		time.Sleep(handshakeTime - time.Second/2)
+		route := link.Envelope{Src: w.client.addr, Dst: w.server.addr}
+		err := w.client.Send(&link.Batch{Envelope: route, Buf: make([]byte, link.BTHLen+icrcLen)})
+		time.Sleep(handshakeTime)
+		if synctest.Wait(); err != nil || len(w.server.opened) != 1 {
+			t.Errorf("the datagram that waited has not come: %v, %v", err, w.client.drops)
+		}
+	})
 }
 
 func TestKeysThatCannotChangeAreNotOverused(t *testing.T) {
