@@ -309,6 +309,27 @@ func TestConnSlowReceiver(t *testing.T) {
 	})
 }
 
+func TestAcceptTakesNoRequestThatItHasNoPlaceFor(t *testing.T) {
+	runConn(t, transport.ConnConfig{}, func(s *connScene) {
+		ln, deaf := must(s.devB.ListenWith(":0", transport.ListenConfig{Backlog: 1})), s.NewHost()
+		dialFrom := func(dev *transport.Device) func() error {
+			return s.start(func() error { _, err := dev.Dial(s.within(time.Second), ln.Addr().String()); return err })
+		}
+		unheard := s.Drop(rocetest.Match{To: deaf, Count: rocetest.All})
+		stalled := dialFrom(deaf.Open(transport.Config{}))
+		accept := s.start(func() error { _, err := ln.Accept(s.within(100 * time.Millisecond)); return err })
+		<-unheard.Hit()
+		second := dialFrom(s.devA)
+		s.is(accept(), context.DeadlineExceeded)
+
+		r, err := ln.Request(s.within(time.Second))
+		s.is(err, nil)
+		s.is(r.RejectAsFull(), nil)
+		s.is(second(), transport.ErrFull)
+		s.is(stalled(), context.DeadlineExceeded)
+	})
+}
+
 func TestAcceptIsNotHeldUpByAStalledPeer(t *testing.T) {
 	runConn(t, transport.ConnConfig{}, func(s *connScene) {
 		ln := must(s.devB.Listen(":0"))

@@ -167,13 +167,22 @@ func (l *Listener) Accept(ctx context.Context) (_ *Conn, err error) {
 	defer answering.Wait() // later requests are the program's again
 	waiting, stop := context.WithCancel(ctx)
 	defer stop()
-	answering.Go(func() { conn.Answer(waiting, l.conns, l.Request, l.handshake) })
+	answering.Go(func() {
+		for l.conns.Reserve(waiting) { // first, so that no request is taken and left unanswered
+			r, err := l.Request(waiting)
+			if err != nil {
+				l.conns.Fill(nil)
+				return
+			}
+			go l.handshake(r)
+		}
+	})
 	return l.conns.Take(ctx)
 }
 
 // handshake makes a Conn for Accept. If it cannot, it rejects the request and logs why.
-func (l *Listener) handshake(ctx context.Context, r *Request) {
-	c, err := r.Accept(ctx, l.cfg.Conn)
+func (l *Listener) handshake(r *Request) {
+	c, err := r.Accept(l.conns.Handshakes, l.cfg.Conn)
 	if err != nil {
 		level := zap.DebugLevel
 		undecided := errors.Is(err, ErrLimit) && r.RejectAsFull() == nil || r.Reject(nil) == nil

@@ -71,17 +71,27 @@ func ListenWith(dev *transport.Device, addr string, cfg ListenConfig) (_ net.Lis
 	l.dev.mu.Lock()
 	defer l.dev.mu.Unlock()
 	l.dev.listeners = append(l.dev.listeners, l)
-	go func() {
-		conn.Answer(context.Background(), l.queue, l.requests.Request, l.handshake)
-		_ = l.Close() // it may be the device that has closed
-	}()
+	go l.answerAll()
 	return l, nil
+}
+
+// answerAll gives each request of the connection manager a place, and then a goroutine of its own,
+// so that a peer that stalls holds up no other.
+func (l *listener) answerAll() {
+	defer l.Close() // it may be the device that has closed
+	for {
+		r, err := l.requests.Request(context.Background())
+		if err != nil || !l.queue.Reserve(context.Background()) {
+			return
+		}
+		go l.handshake(r)
+	}
 }
 
 // handshake accepts or rejects a request for a trunk. A rejection does nothing if the request is
 // decided or withdrawn already.
-func (l *listener) handshake(ctx context.Context, r *transport.Request) {
-	switch err := l.acceptTrunk(ctx, r); {
+func (l *listener) handshake(r *transport.Request) {
+	switch err := l.acceptTrunk(l.queue.Handshakes, r); {
 	case errors.Is(err, ErrProtocol): // the hello tells the peer which framing this end speaks
 		_ = r.Reject(framing.Hello{Version: framing.Version}.Encode())
 	case errors.Is(err, transport.ErrLimit):

@@ -5,6 +5,7 @@ import (
 	"context"
 	"net"
 	"sync"
+	"sync/atomic"
 
 	"github.com/goroce/roce/internal/fifo"
 )
@@ -22,9 +23,11 @@ type Dial struct {
 	// Admit is called when it has a place. One call of [AcceptQueue.Fill] must follow.
 	Admit func()
 
-	// Refuse is called instead if too many wait or the queue closes, and Withdrawn reports that its
-	// client has given up. Both are nil for a request to the connection manager, which sees to that.
-	Refuse    func()
+	// Refuse is called instead if too many wait or the queue closes. It is nil for a request to the
+	// connection manager, which sees to that.
+	Refuse func()
+
+	// Withdrawn reports that it no longer wants the place.
 	Withdrawn func() bool
 }
 
@@ -34,10 +37,10 @@ type Dial struct {
 type AcceptQueue[C any] struct {
 	done    <-chan struct{}
 	discard func(*C)
-	turn    chan struct{} // full while Answer waits for a request, and until that has a place
 	arrived chan struct{} // wakes one caller of Take, which wakes the next if more is ready
 
-	handshakes context.Context // ends with Close
+	// Handshakes is the context for the handshakes of the dials, and ends with Close.
+	Handshakes context.Context
 	cancel     context.CancelFunc
 
 	mu        sync.Mutex
@@ -50,42 +53,35 @@ type AcceptQueue[C any] struct {
 // NewAcceptQueue returns the queue of a listener that is closed once done is. It calls discard for
 // each connection that nobody will take.
 func NewAcceptQueue[C any](backlog int, done <-chan struct{}, discard func(*C)) *AcceptQueue[C] {
-	q := &AcceptQueue[C]{
-		done: done, discard: discard, free: cmp.Or(backlog, DefaultBacklog), turn: make(chan struct{}, 1), arrived: make(chan struct{}, 1),
-	}
-	q.handshakes, q.cancel = context.WithCancel(context.Background())
+	q := &AcceptQueue[C]{done: done, discard: discard, free: cmp.Or(backlog, DefaultBacklog), arrived: make(chan struct{}, 1)}
+	q.Handshakes, q.cancel = context.WithCancel(context.Background())
 	return q
 }
 
-// Answer takes the connection manager's requests until ctx ends or the listener closes. As each
-// gets a place, it calls handshake, which must fill that. Each call has a goroutine of its own, so
-// a peer that stalls holds up no other.
-func Answer[C, R any](ctx context.Context, q *AcceptQueue[C], next func(context.Context) (R, error), handshake func(context.Context, R)) {
-	for {
-		select {
-		case q.turn <- struct{}{}:
-		case <-q.done:
-			return
-		case <-ctx.Done():
-			return
+// Reserve waits for a place, and reports whether it has got one before ctx has ended or the
+// listener has closed. One call of [AcceptQueue.Fill] must then follow.
+func (q *AcceptQueue[C]) Reserve(ctx context.Context) bool {
+	var decided atomic.Bool // by the admission or by the end of the wait, whichever is first
+	admitted := make(chan struct{})
+	q.Join(Dial{Withdrawn: decided.Load, Admit: func() {
+		if decided.Swap(true) {
+			q.Fill(nil)
 		}
-		request, err := next(ctx)
-		if err != nil {
-			<-q.turn
-			return
-		}
-		q.Join(Dial{Admit: func() {
-			<-q.turn
-			go handshake(q.handshakes, request)
-		}})
+		close(admitted)
+	}})
+	select {
+	case <-admitted:
+	case <-q.done:
+	case <-ctx.Done():
 	}
+	return decided.Swap(true)
 }
 
 // Join has d wait for a place. It never waits itself.
 func (q *AcceptQueue[C]) Join(d Dial) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for q.waiting.Len() > 0 && q.waiting.First().Withdrawn != nil && q.waiting.First().Withdrawn() {
+	for q.waiting.Len() > 0 && q.waiting.First().Withdrawn() {
 		q.waiting.Drop(1)
 	}
 	if d.Refuse != nil && (IsClosed(q.done) || q.waiting.Len() >= maxWaiting) {
