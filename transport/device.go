@@ -83,7 +83,7 @@ func (d *Device) open(env engine.Env, cfg Config) error {
 		poll = 0 // only Linux's batched path polls; in virtual time polling would never end
 	}
 	d.eng = engine.New(engine.Config{
-		Env: env, Sockets: engineSockets{d.sockets, d.addresses}, Granted: granted, Poll: poll,
+		Env: env, Sockets: d.addresses, Granted: granted, Poll: poll,
 		Limits: limits,
 		Log:    d.log, Tap: cfg.Tap, OnDrop: cfg.OnDrop, AcceptBadICRC: cfg.AcceptBadICRC, Management: d.receiveManagement,
 		NoExtensions: cfg.NoExtensions, TLS: encryption, FailFast: cfg.FailFast,

@@ -16,10 +16,10 @@ import (
 )
 
 // addresses keeps a device's IP addresses in step with the host, and the GID table that lists them
-// as far as it has room.
+// as far as it has room. With its sockets, it is the device as the engine sees it: an engine.Sockets.
 type addresses struct {
-	network  link.Network
-	sockets  *sockets
+	network link.Network
+	*sockets
 	bound    netip.Addr // invalid on a wildcard device
 	table    *gid.Table
 	overhead int // bytes that encryption adds to a packet
@@ -52,26 +52,29 @@ func newAddresses(network link.Network, s *sockets, overhead int) *addresses {
 	return a
 }
 
-// has reports whether ip is one of the device's. It takes no lock.
-func (a *addresses) has(ip netip.Addr) bool {
+// Has reports whether ip is one of the device's. It takes no lock.
+func (a *addresses) Has(ip netip.Addr) bool {
 	s := a.served.Load()
 	return s.loopback && ip.Is4() && ip.IsLoopback() || s.zoned[ip.WithZone("")].IsValid()
 }
 
-// route is [engine.Wire.Route].
-func (a *addresses) route(from, dst netip.Addr) (src netip.Addr, linkMTU int, err error) {
+// Addr returns the device's address, and the largest path MTU of its port.
+func (a *addresses) Addr() (netip.AddrPort, int) { return a.addr, a.table.Port().MTU }
+
+// Route is [link.Network.Route], kept to the device's own addresses.
+func (a *addresses) Route(from, dst netip.Addr) (src netip.Addr, linkMTU int, err error) {
 	switch {
-	case a.sockets.forFamily(dst) == nil || from.IsValid() && from.Is4() != dst.Is4():
-		return src, 0, fmt.Errorf("the device is at %v, of the other IP version", cmp.Or(from, a.sockets.addr.Addr()))
+	case a.forFamily(dst) == nil || from.IsValid() && from.Is4() != dst.Is4():
+		return src, 0, fmt.Errorf("the device is at %v, of the other IP version", cmp.Or(from, a.addr.Addr()))
 	case a.bound.IsValid() && from.IsValid() && from.WithZone("") != a.bound.WithZone(""):
 		return src, 0, fmt.Errorf("%v is not the device's address, %v", from, a.bound)
 	}
 	if src, linkMTU, err = a.network.Route(cmp.Or(a.bound, a.zoned(from)), dst); err != nil {
 		return src, 0, err
 	}
-	if !a.has(src) {
+	if !a.Has(src) {
 		// The notice of a new address may still be on its way.
-		if err = a.update(); err == nil && !a.has(src) {
+		if err = a.update(); err == nil && !a.Has(src) {
 			err = fmt.Errorf("%v: %w", src, link.ErrNoSource)
 		}
 	}
@@ -104,7 +107,7 @@ func (a *addresses) update() error {
 	before, changed := a.served.Load().zoned, a.fillTable(current)
 	a.serve(current)
 	for _, ip := range before {
-		if !a.has(ip) {
+		if !a.Has(ip) {
 			a.pending.gone = append(a.pending.gone, ip)
 		}
 	}
@@ -123,7 +126,7 @@ func (a *addresses) update() error {
 func (a *addresses) list() ([]link.Address, error) {
 	all, err := a.network.Addresses()
 	if !a.bound.IsValid() {
-		return slices.DeleteFunc(all, func(addr link.Address) bool { return a.sockets.forFamily(addr.IP) == nil }), err
+		return slices.DeleteFunc(all, func(addr link.Address) bool { return a.forFamily(addr.IP) == nil }), err
 	}
 	for _, addr := range all {
 		if addr.IP == a.bound || addr.IP.Is4() && addr.IP.IsLoopback() && a.bound.Is4() && a.bound.IsLoopback() {

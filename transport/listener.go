@@ -128,7 +128,7 @@ func (d *Device) listenIP(t target) (netip.Addr, error) {
 	}
 	for _, ip := range ips {
 		ip = ip.Unmap()
-		if d.addresses.has(ip) {
+		if d.addresses.Has(ip) {
 			return ip, nil
 		}
 	}

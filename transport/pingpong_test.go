@@ -56,7 +56,7 @@ func (r pingPong) play(ctx context.Context, side, n int, each func(round int)) (
 	return err
 }
 
-func TestRalliesOutlastStallsAndEndOnClose(t *testing.T) {
+func TestPingPongsOutlastStallsAndEndOnClose(t *testing.T) {
 	const rounds = 150
 	for name, poll := range map[string]*time.Duration{"polling": nil, "parking": new(time.Duration(0))} {
 		t.Run(name, func(t *testing.T) {

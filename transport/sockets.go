@@ -220,28 +220,10 @@ func (s *sockets) close() (err error) {
 	return err
 }
 
-// engineSockets is a device as its engine sees it: an engine.Sockets.
-type engineSockets struct {
-	sockets   *sockets
-	addresses *addresses
-}
+func (s *sockets) SourcePorts(local netip.Addr) []uint16 { return s.forFamily(local).ports }
 
-func (s engineSockets) Addr() (netip.AddrPort, int) {
-	return s.sockets.addr, s.addresses.table.Port().MTU
-}
-
-func (s engineSockets) Has(addr netip.Addr) bool { return s.addresses.has(addr) }
-
-func (s engineSockets) Route(from, dst netip.Addr) (netip.Addr, int, error) {
-	return s.addresses.route(from, dst)
-}
-
-func (s engineSockets) SourcePorts(local netip.Addr) []uint16 {
-	return s.sockets.forFamily(local).ports
-}
-
-func (s engineSockets) Socket(local netip.AddrPort) link.Socket {
-	f := s.sockets.forFamily(local.Addr())
+func (s *sockets) Socket(local netip.AddrPort) link.Socket {
+	f := s.forFamily(local.Addr())
 	for _, s := range *f.sending.Load() {
 		if s.port == local.Port() {
 			return s.Socket

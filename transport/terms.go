@@ -29,7 +29,6 @@ const (
 
 // terms are the settings that one end offers in a handshake.
 type terms struct {
-	eng      *engine.Engine
 	qp       *qp.QP
 	typ      qp.Type
 	attr     qp.Attr // as the user gave it
@@ -57,7 +56,7 @@ func (d *Device) newTerms(q *qp.QP, cfg QPConnConfig) (*terms, error) {
 	if err := path.CheckMTU(attr.MTU); err != nil {
 		return nil, err
 	}
-	t := &terms{eng: d.eng, qp: q, typ: info.Config.Type, attr: attr, defaults: info.Attr, amend: *engine.Reveal(&cfg.amendment)}
+	t := &terms{qp: q, typ: info.Config.Type, attr: attr, defaults: info.Attr, amend: *engine.Reveal(&cfg.amendment)}
 	t.offer = mad.Offer{QPN: q.QPN(), PSN: q.Endpoint().PSN, SRQ: info.Config.SRQ != nil}
 	if t.typ == qp.UC {
 		return t, nil

@@ -223,8 +223,8 @@ func (x *Exchange) claimPeerQP(offer *mad.Offer) bool {
 	qp := peerQP{x.Path.Dst.Addr(), x.Path.Session, offer.GUID, offer.QPN}
 	if old := x.m.claims[qp]; old != nil {
 		connected := old.state != pending
-		old.abandon(ErrStale)
-		old.disconnect(ErrStale)
+		old.abandon(errStale)
+		old.disconnect(errStale)
 		if connected {
 			return false
 		}

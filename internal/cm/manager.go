@@ -37,9 +37,9 @@ var (
 	ErrSilent       = errors.New("peer does not answer")
 	ErrBusy         = errors.New("peer did not accept in time")
 	ErrClosedByPeer = errors.New("connection closed by the peer")
-	ErrStale        = fmt.Errorf("%w: its queue pair is in a new connection", ErrClosedByPeer)
-	ErrExpired      = errors.New("request expired")
-	ErrDecided      = errors.New("request was already accepted or rejected")
+	errStale        = fmt.Errorf("%w: its queue pair is in a new connection", ErrClosedByPeer)
+	errExpired      = errors.New("request expired")
+	errDecided      = errors.New("request was already accepted or rejected")
 )
 
 // A RejectError is a peer's refusal of a connection or a lookup.

@@ -80,7 +80,7 @@ func TestRepeatedREQNeverMakesASecondRequest(t *testing.T) {
 		b.from(there, req)
 		b.expect("MRA")
 		expectErr(t, x.Accept(mad.REP{Offer: mad.Offer{QPN: ourQPN}}), nil)
-		expectErr(t, x.Reject(mad.ReasonConsumer, nil), ErrDecided)
+		expectErr(t, x.Reject(mad.ReasonConsumer, nil), errDecided)
 		b.from(there, req)
 		b.expect("REP REP")
 		b.from(there, &mad.RTU{Header: to(x)})
@@ -141,7 +141,7 @@ func TestStaleConnection(t *testing.T) {
 		if rej := b.expect("DREQ REJ")[1].msg.(*mad.REJ); rej.Reason != mad.ReasonStale {
 			t.Errorf("sent %v", rej)
 		}
-		expectErr(t, old.Err(), ErrStale)
+		expectErr(t, old.Err(), errStale)
 
 		// The next try succeeds, and a REP is checked in the same way.
 		old = b.accepted(l, request(3))
@@ -149,7 +149,7 @@ func TestStaleConnection(t *testing.T) {
 		x := b.connect()
 		b.from(there, replyTo(x))
 		b.expect("REQ DREQ REJ")
-		expectErr(t, old.Err(), ErrStale)
+		expectErr(t, old.Err(), errStale)
 		b.expectEmpty()
 	})
 }
@@ -221,7 +221,7 @@ func TestRequestsExpireOrAreWithdrawn(t *testing.T) {
 		x := l.pop()
 		b.wait(30 * time.Second)
 		b.expectREJ(mad.ReasonNoResources)
-		expectErr(t, x.Accept(mad.REP{}), ErrExpired)
+		expectErr(t, x.Accept(mad.REP{}), errExpired)
 
 		b.from(there, request(2))
 		b.from(there, &mad.REJ{Header: mad.Header{Local: 2}, Reason: mad.ReasonTimeout, Info: [72]byte{7: 5}})

@@ -37,7 +37,7 @@ func (m *Manager) receiveREQ(back link.Envelope, req *mad.REQ) {
 	case m.lacksProbe(back, req):
 		// The rejection is remembered. Otherwise a late probe would let in a repeat of the request,
 		// which the client no longer waits for.
-		x.admit().conclude(mtuRefusal(req, req.MTU, probeMissing), ErrDecided)
+		x.admit().conclude(mtuRefusal(req, req.MTU, probeMissing), errDecided)
 	case !x.hasRoom(l):
 		// An MRA is not a refusal: the peer asks again, so a burst of requests only has to wait.
 		x.send(&mad.MRA{Header: answering(req), Timeout: backlogTime})
@@ -45,7 +45,7 @@ func (m *Manager) receiveREQ(back link.Envelope, req *mad.REQ) {
 		if x.admit(); x.claimPeerQP(&req.Offer) {
 			l.add(x)
 		} else {
-			x.refuse(mad.ReasonStale, ErrStale)
+			x.refuse(mad.ReasonStale, errStale)
 		}
 	}
 }
@@ -131,7 +131,7 @@ func (x *Exchange) decide(f func()) error {
 	x.m.mu.Lock()
 	defer x.m.mu.Unlock()
 	if x.state != pending {
-		return cmp.Or(x.Err(), ErrDecided)
+		return cmp.Or(x.Err(), errDecided)
 	}
 	f()
 	return nil
@@ -149,13 +149,13 @@ func (x *Exchange) Accept(rep mad.REP) error {
 func (x *Exchange) Answer(rep mad.SIDRREP) error {
 	return x.decide(func() {
 		rep.Header, rep.Service = answering(x.Request), x.Request.(*mad.SIDRREQ).Service
-		x.conclude(&rep, ErrDecided)
+		x.conclude(&rep, errDecided)
 	})
 }
 
 // Reject refuses a pending request.
 func (x *Exchange) Reject(reason mad.Reason, data []byte) error {
-	return x.decide(func() { x.conclude(Refusal(x.Request, reason, data), ErrDecided) })
+	return x.decide(func() { x.conclude(Refusal(x.Request, reason, data), errDecided) })
 }
 
 func (x *Exchange) refuse(reason mad.Reason, err error) {

@@ -131,7 +131,7 @@ func (x *Exchange) timeOut() {
 	case finished:
 		x.m.forgetOldest()
 	case pending:
-		x.abandon(ErrExpired)
+		x.abandon(errExpired)
 	default:
 		x.abandon(x.unanswered())
 	}

@@ -32,7 +32,6 @@ type bulkSender struct {
 
 	buffered     int // the bytes in the queues of all streams
 	mostBuffered int // unless their own windows allow more
-	unposted     int // the part of those that is in no frame yet
 
 	headers [sendDepth][framing.RecordLen]byte // of the frames that are outstanding
 }
@@ -89,6 +88,6 @@ func (t *trunk) takeTurn(c *Conn, n int) bool {
 	if !assured {
 		t.spend(n)
 	}
-	c.unposted, t.unposted = c.unposted-n, t.unposted-n
+	c.unposted -= n
 	return true
 }

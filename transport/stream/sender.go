@@ -145,7 +145,7 @@ func (c *Conn) putBulk(p []byte) error {
 		return err
 	}
 	c.written += uint64(len(p))
-	c.unposted, t.unposted, t.buffered = c.unposted+len(p), t.unposted+len(p), t.buffered+len(p)
+	c.unposted, t.buffered = c.unposted+len(p), t.buffered+len(p)
 	t.schedule(c)
 	return nil
 }
@@ -205,9 +205,8 @@ func (c *Conn) delivered() uint64 {
 
 // dropUnposted frees the data that will never be sent. What is posted stays until it is acknowledged.
 func (c *Conn) dropUnposted() {
-	t := c.trunk
 	c.queue.Truncate(c.queue.Len() - c.unposted)
-	t.unposted, t.buffered, c.unposted = t.unposted-c.unposted, t.buffered-c.unposted, 0
+	c.trunk.buffered, c.unposted = c.trunk.buffered-c.unposted, 0
 }
 
 func (c *Conn) feedWriter() {

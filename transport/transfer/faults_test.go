@@ -143,17 +143,17 @@ func everyTrouble(w *world) {
 	w.underWay(j.Batch)
 	sites[2].host.Crash()
 	sites[2].host.Restart()
-	reborn := w.siteOn(sites[2].host, size, transfer.ServerConfig{})
-	untouched := bytes.Clone(reborn.memory)
-	if w.verify(j, all[2].Segment, transfer.ErrRestarted); !bytes.Equal(reborn.memory, untouched) {
+	restarted := w.siteOn(sites[2].host, size, transfer.ServerConfig{})
+	untouched := bytes.Clone(restarted.memory)
+	if w.verify(j, all[2].Segment, transfer.ErrRestarted); !bytes.Equal(restarted.memory, untouched) {
 		w.Error("a WRITE for the former instance has reached the new one")
 	}
-	all[2] = target{w.open(reborn, "m"), reborn.memory}
+	all[2] = target{w.open(restarted, "m"), restarted.memory}
 	w.verify(w.submit(w.Context(), "reopened", all...), nil, nil)
 
 	for s, want := range map[*site][]string{
 		sites[0]: {"after", "bystander", "loss", "partition", "reopened"}, sites[1]: {"bystander", "loss", "partition", "reopened"},
-		sites[2]: {"bystander", "loss", "partition"}, reborn: {"reopened"},
+		sites[2]: {"bystander", "loss", "partition"}, restarted: {"reopened"},
 	} {
 		if got := s.noticed(); !slices.Equal(got, want) {
 			w.Errorf("%v has had the notices %q, want %q", s.Addr(), got, want)
