@@ -124,6 +124,19 @@ func TestPeerStats(t *testing.T) {
 	})
 }
 
+func TestPeerStatsOfAREAD(t *testing.T) {
+	inService(t, transport.Config{}, func(t *testing.T, s *service) {
+		a, b := rocetest.ConnectDevices(t, s.client, s.server, transport.ConnConfig{})
+		buf := make([]byte, 8<<20)
+		must(0, a.Read(t.Context(), must(b.Expose(slices.Clone(buf), mr.Config{Access: mr.RemoteRead})).Remote(), buf))
+		for end, dev := range map[string]*transport.Device{"client": s.client, "server": s.server} {
+			if p := dev.Peers()[0]; p.Rate < 110e6 || p.Rate > 140e6 {
+				t.Errorf("a link of 125 MB/s shows at the %s as %+v", end, p)
+			}
+		}
+	})
+}
+
 func TestAFullServerSaysSo(t *testing.T) {
 	dialers := map[string]func(*testing.T, *service, int) func() (release func(), _ error){
 		"Conn": func(t *testing.T, s *service, perPeer int) func() (func(), error) {

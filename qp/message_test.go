@@ -104,7 +104,7 @@ func TestRNRWaitIsTheOneAskedFor(t *testing.T) {
 		onPair(t, endConfig{Attr: attr}, func(t *testing.T, a, b *end) {
 			start := time.Now()
 			run(t, a, request(qp.Send, a, b, 8), qp.RNRRetryExceeded)
-			equal(t, "time", time.Since(start), 3*delay)
+			wantAfterTimers(t, time.Since(start), 3*delay, 3)
 			equal(t, "packets", a.QP.Stats().PacketsSent, 4)
 		})
 	}

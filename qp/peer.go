@@ -1,8 +1,10 @@
 package qp
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
@@ -23,6 +25,9 @@ func (q *QP) attach(terms *engine.Terms, next *settings) {
 	if next.route.Follow(terms.Route); q.cfg.Type == RC {
 		next.IsConnection, next.peerGUID, next.CapsReads = true, terms.GUID, next.CapsReads && !terms.UncappedReads
 		next.DelayedACK, q.slot.WasConnection = terms.DelayedACK, true
+		if q.rings != nil { // the library's own connections, whose retries no verbs program counts
+			next.movedAt = cmp.Or(terms.MovedAt, new(atomic.Int64))
+		}
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/goroce/roce/internal/congestion"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
@@ -248,12 +249,12 @@ func TestTimeOutsCountFromWhenThePacketLeft(t *testing.T) {
 			const delay = 20 * time.Millisecond
 			ok(t, errors.Join(b.QP.Modify(qp.SQD, qp.Attr{}), b.QP.Modify(qp.SQD, qp.Attr{Timeout: new(time.Hour)}), b.QP.Modify(qp.RTS, qp.Attr{})))
 			a.Network.SetLink(a.Host, b.Host, rocetest.Link{Delay: delay})
-			want, after := qp.Success, stall+delay
+			want, after, timers := qp.Success, stall+delay, 0
 			if dead {
 				a.Network.SetLink(a.Host, b.Host, rocetest.Link{Loss: 1})
-				want, after = qp.RetryExceeded, stall+timeout
+				want, after, timers = qp.RetryExceeded, stall+timeout, 1
 			}
-			equal(t, "the completion came after", timed(func() { post(a, b); wantStatus(t, a.NextSend(), want) }), after)
+			wantAfterTimers(t, timed(func() { post(a, b); wantStatus(t, a.NextSend(), want) }), after, timers)
 		})
 	}
 }
@@ -335,4 +336,12 @@ func TestASlowPeerDoesNotSlowAnothersRecovery(t *testing.T) {
 			t.Errorf("a lost packet took %v to repair", took)
 		}
 	})
+}
+
+// wantAfterTimers checks a time that includes the waits of so many timers, each of which may be late.
+func wantAfterTimers(t *testing.T, got, want time.Duration, timers int) {
+	t.Helper()
+	if got < want || got > want+time.Duration(timers)*congestion.TimerSlack {
+		t.Errorf("it took %v, want %v and the lateness of %d timers", got, want, timers)
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
@@ -71,8 +72,9 @@ type settings struct {
 	trafficClass uint8
 	hopLimit     uint8
 	ecn          bool
-	route        engine.Route // from RTR on, except for UD
-	peerGUID     mad.GUID     // of a connection
+	route        engine.Route  // from RTR on, except for UD
+	peerGUID     mad.GUID      // of a connection
+	movedAt      *atomic.Int64 // see [engine.Terms]
 }
 
 func (q *QP) defaultSettings() settings {

@@ -63,11 +63,18 @@ func asksToPersist(b *link.Batch) bool {
 
 func (s *stepper) Receive() (woke bool) {
 	q := (*QP)(s)
+	position := q.m.Position()
 	if q.receive(); q.flow.TooLarge() {
 		q.failForMTU()
 	}
 	if q.State() == Err {
 		return false // news of a failure waits until the last ACK or NAK has left
+	}
+	if movedAt := q.set.movedAt; movedAt != nil {
+		if q.m.Position() != position {
+			movedAt.Store(int64(q.now))
+		}
+		q.m.Requester.MovedAt = time.Duration(movedAt.Load())
 	}
 	q.m.Expire()
 	q.suspectRestart()
@@ -181,7 +188,7 @@ func (s *stepper) Send(mode sched.Mode) (outcome sched.Outcome) {
 
 // sendReplies sends about so many bytes of replies, and reports whether any are left.
 func (q *QP) sendReplies(budget int) (more bool) {
-	q.flow.SendFreely(budget, q.m.Responder.PullReplies)
+	q.flow.SendReplies(budget, q.m.Responder.PullReplies, q.now)
 	q.batches.ahead.drop()
 	return q.m.Responder.HasReplies()
 }

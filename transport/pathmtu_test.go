@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/goroce/roce/internal/congestion"
 	"github.com/goroce/roce/internal/hello"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
@@ -260,7 +261,7 @@ func TestAHiddenHopOnASlowOrLongPath(t *testing.T) {
 func TestAPathThatFiltersHellosGetsASafeMTU(t *testing.T) {
 	runDials(t, 1, cleanLink, func(_ *testing.T, s *dialScene) {
 		s.Drop(rocetest.Match{If: hello.Is, Count: rocetest.All})
-		s.dialWithin(2+float64(5*time.Second/(2*oneWay)), 1024)
+		s.dialWithin(2+float64(5*time.Second+congestion.TimerSlack)/float64(2*oneWay), 1024)
 		s.dialWithin(1, 1024)
 	})
 }

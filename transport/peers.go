@@ -15,10 +15,14 @@ type PeerStats struct {
 	QPs  int // the RC queue pairs that are connected to it
 
 	RTT    time.Duration // smoothed; 0 until measured
-	Rate   float64       // the most bytes a second that the path has lately carried for this end
 	Window int           // bytes that congestion control allows in flight
 	Loss   float64       // the share of those queue pairs' packets that were sent again
 	MTU    int           // the lowest of their path MTUs
+
+	// Rate is the bytes a second that the path has carried for this end, over its latest second or two
+	// of traffic: this end's requests, its READs, and its responses to the peer's READs. A packet counts
+	// as at least 512 bytes.
+	Rate float64
 
 	// Extensions names the protocol extensions in use, as docs/extensions.md does: "selective
 	// repeat" and "roll call".
@@ -30,7 +34,7 @@ type PeerStats struct {
 func (d *Device) Peers() []PeerStats {
 	var all []PeerStats
 	for _, p := range d.eng.Peers.Stats() {
-		s := PeerStats{Addr: p.Addr, QPs: p.Members, RTT: p.RTT, Rate: p.Rate, Window: p.Window, MTU: p.MTU}
+		s := PeerStats{Addr: p.Addr, QPs: p.Members, RTT: p.RTT, Rate: p.Carried, Window: p.Window, MTU: p.MTU}
 		s.Loss = float64(p.Resent) / float64(max(p.Sent, p.Resent, 1))
 		if p.Info.SelectiveRepeat {
 			s.Extensions = append(s.Extensions, "selective repeat")

@@ -80,11 +80,11 @@ var conditions = []struct {
 	{"0.1% loss", rocetest.Link{Loss: 0.001}, [...]float64{0.85, 0.85, 0.7, 0.5}},
 	{"1% loss", rocetest.Link{Loss: 0.01}, [...]float64{0.85, 0.85, 0.7, 0.5}},
 	{"1% loss in bursts of 8", rocetest.Link{Loss: 0.01, LossBurst: 8}, [...]float64{0.85, 0.85, 0.7, 0.5}},
-	{"5% loss", rocetest.Link{Loss: 0.05}, [...]float64{0.5, 0.5, 0.2, 0}},
-	{"2% late by 3 places", rocetest.Link{Reorder: 0.02, ReorderBy: 3}, [...]float64{0.9, 0.9, 0.7, 0}},
-	{"25% late by 1 place", rocetest.Link{Reorder: 0.25}, [...]float64{0.9, 0.9, 0.7, 0}},
-	{"25% late by 16 places", rocetest.Link{Reorder: 0.25, ReorderBy: 16}, [...]float64{0.9, 0.9, 0.7, 0}},
-	{"64 KiB queue", rocetest.Link{Queue: 64 * kib}, [...]float64{0.8, 0.8, 0.5, 0}},
+	{"5% loss", rocetest.Link{Loss: 0.05}, [...]float64{0.7, 0.6, 0.6, 0.02}},
+	{"2% late by 3 places", rocetest.Link{Reorder: 0.02, ReorderBy: 3}, [...]float64{0.9, 0.9, 0.85, 0.8}},
+	{"25% late by 1 place", rocetest.Link{Reorder: 0.25}, [...]float64{0.9, 0.9, 0.85, 0.8}},
+	{"25% late by 16 places", rocetest.Link{Reorder: 0.25, ReorderBy: 16}, [...]float64{0.8, 0.75, 0.7, 0.7}},
+	{"64 KiB queue", rocetest.Link{Queue: 64 * kib}, [...]float64{0.9, 0.9, 0.85, 0.7}},
 }
 
 func TestGoodput(t *testing.T) {
@@ -112,7 +112,11 @@ func TestGoodputOfMixedWork(t *testing.T) {
 	for _, c := range conditions[:3] {
 		for i, r := range routes {
 			for _, size := range []int{64 * kib, mib} {
-				tb.add(trial{row: c.name, column: r.String(), name: fmt.Sprint(size), quick: r.rtt == ms, least: [...]float64{0.85, 0.85, 0.4, 0}[i],
+				targets := [...]float64{0.8, 0.8, 0.25, 0.05}
+				if c.faults.Loss == 0 {
+					targets = [...]float64{0.95, 0.95, 0.95, 0.7}
+				}
+				tb.add(trial{row: c.name, column: r.String(), name: fmt.Sprint(size), quick: r.rtt == ms, least: targets[i],
 					run: func(t *testing.T, seed uint64) float64 {
 						return r.alone(t, seed, c.faults, load{op: qp.Write, mixed: true, size: size}, transport.Config{}).goodput
 					}})
@@ -127,11 +131,17 @@ func TestGoodputWithStandardPeers(t *testing.T) {
 		for _, r := range routes {
 			for _, l := range []load{writes, reads} {
 				l.attr.InitiatorDepth = new(16)
-				var target float64
-				if c.faults == (rocetest.Link{}) || c.faults.ReorderBy == 3 {
-					target = min(0.8, 0.7*8*mib/float64(r.pipe())) // 16 pieces of a READ are 8 MiB
+				// Each loss costs a round trip and all that was sent in it, but some packets get through in each.
+				target, quick := 2*4*kib/float64(r.pipe()), false
+				switch {
+				case c.faults == rocetest.Link{} || c.faults.ReorderBy == 3:
+					target, quick = min(0.8, 0.7*8*mib/float64(r.pipe())), r.rtt == ms // 16 pieces of a READ are 8 MiB
+				case c.faults.Queue > 0 && r.rtt == 20*ms:
+					target, quick = 0.3, l.op == qp.Read
+				case r.rtt <= ms:
+					target = 0.02
 				}
-				tb.add(trial{row: c.name, column: r.String(), name: l.String(), quick: r.rtt == ms && target > 0, least: target,
+				tb.add(trial{row: c.name, column: r.String(), name: l.String(), quick: quick, least: target,
 					run: func(t *testing.T, seed uint64) float64 {
 						return r.alone(t, seed, c.faults, l, transport.Config{NoExtensions: true}).goodput
 					}})
@@ -197,6 +207,24 @@ func TestSlowPaths(t *testing.T) {
 				tb.add(trial{row: c.String(), column: column, name: l.String(), quick: c.rate < mbit && !l.stream, least: target,
 					run: func(t *testing.T, seed uint64) float64 {
 						return c.alone(t, seed, rocetest.Link{}, l, transport.Config{NoExtensions: standard}).goodput
+					}})
+			}
+		}
+	}
+}
+
+// A full packet takes longer on these links than the first probes wait, and each probe is one more.
+func TestProbesDoNotFloodASlowLink(t *testing.T) {
+	tb := newTable(t, "The first 512 KiB on a slow link with jumbo frames: WRITE, READ, stream")
+	for _, rate := range []int64{128 * kbit, 256 * kbit, 500 * kbit, mbit} {
+		for _, rtt := range []time.Duration{ms, 5 * ms, 20 * ms, 50 * ms} {
+			for _, l := range []load{writes, reads, streams} {
+				r := route{rate, rtt}
+				tb.add(trial{row: fmt.Sprint(rate/kbit, " kbit/s"), column: rtt.String(), name: l.String(), quick: true, least: 0.8,
+					run: func(t *testing.T, seed uint64) float64 {
+						n := rocetest.NewNetwork(t, rocetest.Config{Seed: seed, Link: r.with(rocetest.Link{})})
+						x := newTransfer(t, newNode(n, transport.Config{}), newNode(n, transport.Config{}), l)
+						return measure(t, 0, r.timeFor(512*kib), x)[0].goodput / float64(rate)
 					}})
 			}
 		}

@@ -14,6 +14,8 @@ import (
 
 var seeds = flag.Int("links.seeds", 0, "take every case with so many seeds, instead of the quick ones with one")
 
+const tooMuchForRace = "moves gigabytes to measure rates in virtual time; the run without the race detector does that"
+
 // A table collects the figures of a test, and prints them when that has ended.
 type table struct {
 	t *testing.T
@@ -25,7 +27,7 @@ type table struct {
 
 func newTable(t *testing.T, title string) *table {
 	if race.Enabled {
-		t.Skip("moves gigabytes to measure rates in virtual time; the run without the race detector does that")
+		t.Skip(tooMuchForRace)
 	}
 	tb := &table{t: t, cells: make(map[[2]string][]string)}
 	t.Cleanup(func() {
@@ -41,7 +43,7 @@ type trial struct {
 	row, column, name string // a cell may have several figures, which name tells apart
 
 	quick       bool    // it is run by default
-	least, most float64 // the target; 0 for none
+	least, most float64 // the target is one of these
 	run         func(t *testing.T, seed uint64) float64
 }
 

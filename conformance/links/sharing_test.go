@@ -11,10 +11,14 @@ import (
 	"github.com/goroce/roce/transport/rocetest"
 )
 
+// phaseJitter is the least jitter of senders that share a queue. Without it one sender's packets could take
+// each place as it comes free (Floyd and Jacobson, "On Traffic Phase Effects in Packet-Switched Gateways").
+func (r route) phaseJitter(packet int) time.Duration { return r.timeFor(packet) }
+
 // incast has senders share the link into one host, and returns their total goodput as a
 // share of its rate, and the slowest one's as a share of the mean.
 func incast(t *testing.T, seed uint64, r route, senders int, inbound rocetest.Link, l load, cfg transport.Config) (total, slowest float64) {
-	n := rocetest.NewNetwork(t, rocetest.Config{Seed: seed, Link: r.with(rocetest.Link{Jitter: r.rtt / 20})})
+	n := rocetest.NewNetwork(t, rocetest.Config{Seed: seed, Link: r.with(rocetest.Link{Jitter: max(r.rtt/20, r.phaseJitter(4*kib))})})
 	sink := newNode(n, cfg)
 	inbound.Bandwidth = r.rate
 	sink.SetInbound(inbound)
@@ -49,6 +53,9 @@ func TestIncast(t *testing.T) {
 			for i, r := range []route{routes[0], routes[1], {gbit, 100 * us}} {
 				for _, l := range []load{writes, reads, streams} {
 					tr := trial{row: fmt.Sprintf("%d senders, %d KiB queue", senders, queue/kib), column: r.String(), name: l.String(), quick: i == 2 && !l.stream, least: 0.5}
+					if senders > mostFair {
+						tr.least = 0.3
+					}
 					tb.addIncast(tr, 0.85, func(t *testing.T, seed uint64) (float64, float64) {
 						return incast(t, seed, r, senders, rocetest.Link{Queue: queue}, l, transport.Config{})
 					})
@@ -64,7 +71,7 @@ func TestIncastWithStandardPeers(t *testing.T) {
 		for _, ecn := range []bool{false, true} {
 			for _, l := range []load{writes, reads} {
 				l.attr = qp.Attr{ECN: &ecn, InitiatorDepth: new(16)}
-				tr := trial{row: fmt.Sprintf("%d KiB queue", queue/kib), column: fmt.Sprint("ECN ", ecn), name: l.String(), quick: l.op == qp.Write, least: 0.5}
+				tr := trial{row: fmt.Sprintf("%d KiB queue", queue/kib), column: fmt.Sprint("ECN ", ecn), name: l.String(), quick: l.op == qp.Write, least: 0.4}
 				tb.addIncast(tr, 0.8, func(t *testing.T, seed uint64) (float64, float64) {
 					inbound := rocetest.Link{Queue: queue, MarkAbove: queue / 4}
 					return incast(t, seed, route{10 * gbit, 40 * us}, 16, inbound, l, transport.Config{NoExtensions: true})

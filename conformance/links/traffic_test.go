@@ -54,6 +54,9 @@ func (l load) String() string {
 	if l.stream {
 		return "stream"
 	}
+	if l.mixed {
+		return "mixed"
+	}
 	return l.op.String()
 }
 
@@ -151,6 +154,11 @@ func start(t *testing.T, transfers ...*transfer) (stop func()) {
 func measure(t *testing.T, warmUp, period time.Duration, transfers ...*transfer) []result {
 	defer start(t, transfers...)()
 	time.Sleep(warmUp)
+	return observe(period, transfers)
+}
+
+// observe returns the results of running transfers over a period.
+func observe(period time.Duration, transfers []*transfer) []result {
 	before := make([]transport.Stats, len(transfers))
 	for i, x := range transfers {
 		x.placed.Store(0)

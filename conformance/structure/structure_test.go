@@ -23,10 +23,10 @@ const (
 // layers are all the packages of the library and the command, from the bottom up.
 // Each may import only those in earlier rows.
 var layers = [][]string{
-	{"packet", "internal/enum", "internal/fifo", "internal/backoff", "internal/memfault", "internal/pcap", "internal/ports"},
+	{"packet", "internal/enum", "internal/fifo", "internal/backoff", "internal/congestion", "internal/memfault", "internal/pcap", "internal/ports"},
 	{"packet/mad", "gid", "internal/hello", "internal/link", "internal/selective", "internal/verbs"},
-	{"internal/udp", "internal/simnet", "internal/cm", "internal/sched", "internal/seal"},
-	{"internal/path"},
+	{"internal/udp", "internal/cm", "internal/sched", "internal/seal"},
+	{"internal/path", "internal/simnet"},
 	{"internal/peer"},
 	{"internal/engine"},
 	{"mr"},

@@ -62,7 +62,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 			ch <- prometheus.MustNewConstMetric(prometheus.NewDesc("roce_peer_"+name, help, nil, labels), prometheus.GaugeValue, value)
 		}
 		peerGauge("round_trip_seconds", "The smoothed round trip.", p.RTT.Seconds())
-		peerGauge("rate_bytes_per_second", "The most that the path has lately carried.", p.Rate)
+		peerGauge("rate_bytes_per_second", "What the path has lately carried.", p.Rate)
 		peerGauge("loss_ratio", "The share of the present queue pairs' packets that were sent again.", p.Loss)
 		peerGauge("mtu_bytes", "The lowest path MTU.", float64(p.MTU))
 		labels["extensions"] = strings.Join(p.Extensions, ", ")

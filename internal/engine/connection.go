@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/internal/link"
@@ -22,6 +23,9 @@ type Terms struct {
 	// DelayedACK lets short messages of both ends go without asking for an ACK, which then
 	// follows within a few milliseconds.
 	DelayedACK bool
+	// MovedAt, if set, is when a packet of the connection last got through. Queue pairs that live and
+	// die together share it.
+	MovedAt *atomic.Int64
 }
 
 // A Connection is what a connection needs of its queue pair.

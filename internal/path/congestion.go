@@ -1,18 +1,17 @@
 package path
 
-import "time"
+import (
+	"time"
 
-// signals are what the network has told the queue pairs of a path.
-type signals struct {
-	News
-	Now      time.Duration
-	InFlight int // on the whole path, after the news
-	RTT      RTT
-}
+	"github.com/goroce/roce/internal/congestion"
+)
 
-// congestion turns the reports of a path's flows into signals for its congestion control.
-type congestion struct {
-	bbr      *bbr // nil until a reliable flow has joined
+// MaxWindow is the most that a path ever has in flight.
+const MaxWindow = congestion.MaxWindow
+
+// control turns the reports of a path's flows into signals for its congestion control.
+type control struct {
+	cc       *congestion.Controller // nil until a reliable flow has joined
 	pacer    pacer
 	rtt      RTT
 	disorder disorder
@@ -26,17 +25,21 @@ func (p *Path) learn(f *Flow, news *News, now time.Duration) {
 	if *news == (News{}) {
 		return
 	}
+	if news.Resent { // a sample that is too short would be believed for many rounds
+		news.Sample = max(news.Sample, p.cc.LeastRTT())
+	}
 	if news.Timed {
 		p.addSample(f, news.Sample)
 	}
-	p.disorder.add(news.Late, now, &p.rtt)
-	b := p.bbr
-	b.slack = p.device.timers.slack()
-	b.goesBack = !f.selective
-	if f.peerRoom > 0 {
-		b.room = min(f.peerRoom, p.device.MaxInFlight) // a READ's responses come to us
+	if news.Delivered > 0 {
+		p.carried.add(news.Delivered, now)
+		p.catchUp(news.Delivered, now)
 	}
-	b.update(&signals{News: *news, Now: now, InFlight: p.charged + p.priority, RTT: p.rtt})
+	p.disorder.add(news.Late, now, &p.rtt)
+	if f.peerRoom > 0 {
+		p.cc.Room = min(f.peerRoom, p.device.MaxInFlight) // a READ's responses come to us
+	}
+	p.cc.Update(&news.Signals, p.charged+p.priority, p.rtt.Smoothed, now)
 }
 
 // ProbeTimeout returns after how long an answer is overdue: about two round trips.
@@ -47,7 +50,11 @@ func (p *Path) ProbeTimeout() time.Duration {
 }
 
 func (p *Path) timing() Timing {
-	return Timing{ProbeTimeout: p.rtt.probeTimeout(), ReorderingWindow: p.disorder.window(&p.rtt, p.bbr.isPaced()), LeastRTT: p.rtt.Least}
+	least, timeout := p.cc.LeastRTT(), p.rtt.probeTimeout()
+	if !p.rtt.measured {
+		timeout = max(timeout, min(2*p.handshake, mostFirstProbeTimeout))
+	}
+	return Timing{ProbeTimeout: timeout, ReorderingWindow: p.disorder.window(least, p.cc.IsPaced()), LeastRTT: least - least/8}
 }
 
 // maxOutliers is how many samples of one flow in a row are set aside.

@@ -47,17 +47,10 @@ type Config struct {
 }
 
 // A Device is the near end of all its paths. It is safe for concurrent use.
-type Device struct {
-	Config
-	timers punctuality
-}
+type Device struct{ Config }
 
 // NewDevice returns a device with these settings.
-func NewDevice(cfg Config) *Device {
-	d := &Device{Config: cfg}
-	d.timers.try(cfg.Clock)
-	return d
-}
+func NewDevice(cfg Config) *Device { return &Device{cfg} }
 
 // segments returns how many packets of a size one send can carry.
 func (d *Device) segments(size int) int { return link.Segments(size + d.Overhead) }

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/goroce/roce/internal/congestion"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/sched"
 )
@@ -35,29 +36,23 @@ type Report struct {
 	// Pieces, unless it is 0, is the most grants that the requester can have in flight, so
 	// that smaller ones than this part of the window would leave the path idle.
 	Pieces int
+	// Least is the weight of its next piece, if that has its bounds already.
+	Least int
+
+	// Announced says that its poster calls [Path.NoteShortMessage] for the messages that matter.
+	Announced bool
 
 	News
 }
 
 // News is what a requester has learned since its last report.
 type News struct {
-	Delivered  int           // known to have arrived
-	NewestSent time.Duration // when the latest of that was sent
+	congestion.Signals
 
-	// If Timed is set, a packet that left at TimedFrom was answered after Sample.
-	// TimedFull says that it had a whole MTU of payload.
-	Timed, TimedFull  bool
-	TimedFrom, Sample time.Duration
-
-	Lost     int           // known not to have arrived
-	InBursts int           // the part of Lost that only lengthened a burst, and so is no further evidence
-	Probed   int           // sent again after a silence, and so lost unless the peer was merely slow
-	Vanished int           // sent before a probe, and never heard of
-	Found    int           // the part of Delivered that was thought lost
-	Late     time.Duration // the longest that a packet has come after one that overtook it
-	Rewound  bool          // it is sending everything again because of a gap
-	TimedOut bool          // it is sending everything again because of silence
-	Marked   bool          // the peer has told of congestion
+	TimedFrom time.Duration // when the packet left that gave the sample
+	Resent    bool          // that packet was a copy, so the answer may have been to the original
+	Late      time.Duration // the longest that a packet has come after one that overtook it
+	TimedOut  bool          // it is sending everything again because of silence
 }
 
 // A Flow is one queue pair's handle on its path. Only that queue pair's step may use
@@ -76,9 +71,7 @@ type Flow struct {
 	turn     Turn
 	writer   writer
 
-	// What the peer has said of itself; see [Flow.SetPeer].
-	peerRoom  int
-	selective bool
+	peerRoom int // see [Flow.SetPeerRoom]
 
 	share  share // guarded by the path's lock
 	heldIn span  // guarded by the outbox's lock
@@ -112,9 +105,9 @@ func (f *Flow) Aim(e link.Envelope) {
 	}
 }
 
-// SetPeer tells the flow how many bytes its peer can take in a burst, or 0 if that is unknown, and
-// whether the peer speaks selective repeat. Both hold until Close.
-func (f *Flow) SetPeer(room int, selective bool) { f.peerRoom, f.selective = room, selective }
+// SetPeerRoom tells the flow how many bytes its peer can take in a burst, or 0 if that is unknown. That
+// holds until Close.
+func (f *Flow) SetPeerRoom(room int) { f.peerRoom = room }
 
 // SetTunnel has the flow's packets sent through a tunnel until Close.
 func (f *Flow) SetTunnel(t link.Tunnel) {
@@ -131,13 +124,13 @@ func (f *Flow) JoinWindow(mtu int) {
 	p := f.path
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.bbr == nil {
-		p.bbr = newBBR(host{room: f.device.MaxInFlight, slack: f.device.timers.slack()}, p.now())
+	if p.cc == nil {
+		p.cc = congestion.New(f.device.MaxInFlight, p.now())
 	}
 	p.reliable++
 	f.timing = p.timing()
 	f.connected.Store(true)
-	p.bbr.packet, f.reliable = max(p.bbr.packet, Weight(mtu)), true
+	p.cc.Packet, f.reliable = max(p.cc.Packet, Weight(mtu)), true
 }
 
 // LeaveWindow takes the last report of a requester that has failed, and gives back all
@@ -158,7 +151,7 @@ func (f *Flow) Close() {
 	f.failure.Store(nil)
 	f.connected.Store(false)
 	f.tooLarge.Store(false)
-	f.tunnel, f.peerRoom, f.selective = nil, 0, false
+	f.tunnel, f.peerRoom = nil, 0
 }
 
 func (f *Flow) releasePath() {
@@ -207,6 +200,15 @@ func (f *Flow) SendFreely(budget int, pull func(*Turn)) (usedUp bool) {
 	return t.Over()
 }
 
+// SendReplies is SendFreely for the responses to READs and atomics, which count as the path's traffic.
+func (f *Flow) SendReplies(budget int, pull func(*Turn), now time.Duration) {
+	f.SendFreely(budget, pull)
+	p := f.path
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.carried.add(budget-f.turn.budget, now)
+}
+
 // Room returns how much more the turn that is under way may put in flight.
 func (f *Flow) Room() int { return f.turn.room }
 
@@ -247,7 +249,7 @@ func (f *Flow) NoteArrival(b *link.Batch) {
 type Timing struct {
 	ProbeTimeout     time.Duration // after which an answer is overdue
 	ReorderingWindow time.Duration // that a packet may still take once it has been overtaken
-	LeastRTT         time.Duration
+	LeastRTT         time.Duration // before which no answer comes: a little under the shortest of late
 }
 
 // Timing returns the path's figures as they were in the flow's latest turn.

@@ -23,14 +23,17 @@ type Path struct {
 	singlyUntil atomic.Int64 // the end of a gsoPause, or 0
 	coalesces   atomic.Bool  // the peer's packets arrive in large batches
 
+	bulkUntil atomic.Int64 // the latest of its flows', or 0 once that is known to have passed
+
 	spreadFlows atomic.Uint32 // how many flows have been given a source port
 	spreadFrom  atomic.Int64  // the end of a spreadPause, or 0
 
 	outbox outbox
 
 	mu sync.Mutex // guards what follows, and each flow's share
-	congestion
+	control
 	sharing
+	carried   meter         // what our requests have delivered, and our responses have sent
 	handshake time.Duration // the shortest round trip of one, or 0
 }
 
@@ -45,13 +48,14 @@ func (p *Path) now() time.Duration { return p.device.Clock.Now() }
 func (p *Path) HasLearned() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.bbr != nil || p.singlyUntil.Load() != 0
+	return p.cc != nil || p.singlyUntil.Load() != 0
 }
 
 // A View is a snapshot of a path.
 type View struct {
 	Addr     netip.AddrPort
-	Rate     float64       // in bytes a second
+	Rate     float64       // the estimate of its bottleneck, in bytes a second
+	Carried  float64       // the bytes a second of its latest traffic
 	RTT      time.Duration // smoothed; 0 until measured
 	LeastRTT time.Duration
 	Window   int // the congestion window
@@ -62,7 +66,10 @@ type View struct {
 func (p *Path) View() View {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return View{Addr: p.key.Addr, Rate: float64(p.bbr.rate()), RTT: p.rtt.Smoothed, LeastRTT: p.rtt.Least, Window: p.bbr.window, Charged: p.charged + p.priority}
+	return View{
+		Addr: p.key.Addr, Rate: float64(p.cc.Rate()), Carried: float64(p.carried.rate()),
+		RTT: p.rtt.Smoothed, LeastRTT: p.cc.LeastRTT(), Window: p.cc.Window, Charged: p.charged + p.priority,
+	}
 }
 
 // Send sends a batch that belongs to no queue pair, such as the connection manager's. It leaves after

@@ -6,23 +6,23 @@ const (
 	// minProbeTimeout keeps a peer that is merely waiting for a processor from seeming silent.
 	minProbeTimeout = time.Millisecond
 
-	// firstProbeTimeout stands in until a round trip has been measured.
-	firstProbeTimeout = 4 * time.Millisecond
+	// firstProbeTimeout stands in until a round trip has been measured. A handshake's can raise it, but not
+	// beyond mostFirstProbeTimeout, since that includes the time that the peer took to accept.
+	firstProbeTimeout     = 4 * time.Millisecond
+	mostFirstProbeTimeout = 250 * time.Millisecond
 )
 
 // An RTT estimates the round-trip time, as in section 2 of RFC 6298.
 type RTT struct {
 	Smoothed, Variation time.Duration
-	Least               time.Duration
 	measured            bool
 }
 
 func (r *RTT) add(sample time.Duration) {
 	if !r.measured {
-		*r = RTT{Smoothed: sample, Variation: sample / 2, Least: sample, measured: true}
+		*r = RTT{Smoothed: sample, Variation: sample / 2, measured: true}
 		return
 	}
-	r.Least = min(r.Least, sample)
 	r.Variation += ((r.Smoothed - sample).Abs() - r.Variation) / 4
 	r.Smoothed += (sample - r.Smoothed) / 8
 }
@@ -51,16 +51,16 @@ func (d *disorder) add(late, now time.Duration, rtt *RTT) {
 		if now-d.seenAt > disorderLifetime {
 			d.late = 0
 		}
-		// Waiting for longer than a round trip costs more than a needless copy.
-		d.late, d.seenAt = min(max(d.late, late), rtt.Smoothed), now
+		// Waiting for longer than two round trips costs more than a needless copy.
+		d.late, d.seenAt = min(max(d.late, late), 2*rtt.Smoothed), now
 	}
 }
 
 // window returns how long to wait for a packet that has been overtaken. On a path too short
 // for timers any wait is a long one, so there is none until packets have come late.
-func (d *disorder) window(rtt *RTT, timersServe bool) time.Duration {
+func (d *disorder) window(leastRTT time.Duration, timersServe bool) time.Duration {
 	if timersServe {
-		return max(d.late+d.late/4, rtt.Least/4)
+		return max(d.late+d.late/4, leastRTT/4)
 	}
 	return d.late + d.late/4
 }

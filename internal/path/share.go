@@ -1,6 +1,7 @@
 package path
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/goroce/roce/internal/sched"
@@ -63,6 +64,7 @@ type share struct {
 	charged, priority int
 	released          int // no longer counted, because the flow stalled
 
+	bulkUntil time.Duration // it has lately had more than a short message
 	grantedAt time.Duration // when it was last given anything
 	want      int           // what it is waiting for
 	least     int           // the smallest grant that it can make good use of
@@ -78,12 +80,13 @@ func (p *Path) grant(f *Flow, r *Report, now time.Duration) {
 	defer p.mu.Unlock()
 	s, t := &f.share, &f.turn
 	p.account(f, r, now)
-	t.window, t.paced = p.bbr.window, p.bbr.pace > 0
+	t.window, t.quantum, t.paced = p.cc.Window, p.cc.Quantum, p.cc.Pace > 0
 	p.noteWant(f, r)
+	p.noteLength(f, r, now)
 	if p.waiting.len == 0 && s.want-s.granted <= p.free(f, now) {
 		p.give(f, s.want-s.granted, now)
 		if s.want == r.Want && p.charged < t.window {
-			p.bbr.timer.limitedAt = now
+			p.cc.NoteIdle(now)
 		}
 	} else {
 		p.contend(f, r, t.window, now)
@@ -96,16 +99,16 @@ func (p *Path) grant(f *Flow, r *Report, now time.Duration) {
 
 // noteWant records what f asks for. Even a flow whose share was released keeps to the window.
 func (p *Path) noteWant(f *Flow, r *Report) {
-	s, window := &f.share, p.bbr.window
+	s, window := &f.share, p.cc.Window
 	s.want, s.least = min(r.Want, window-r.InFlight), 0
 	if r.Pieces > 0 {
-		s.least = window/r.Pieces + p.bbr.packet
+		s.least = cmp.Or(r.Least, window/r.Pieces+p.cc.Packet)
 	}
 }
 
 // free returns how much both the window and the pace have for f.
 func (p *Path) free(f *Flow, now time.Duration) int {
-	return min(p.bbr.window-p.charged, p.paced(&f.share, now))
+	return min(p.cc.Window-p.charged, p.paced(&f.share, now))
 }
 
 // contend finds out what f gets of a window that is not enough for everybody.
@@ -132,7 +135,7 @@ func (p *Path) settle(f *Flow, r *Report, again bool, now time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	s := &f.share
-	p.spend(-f.turn.room, now)
+	p.spend(s, -f.turn.room, now)
 	p.account(f, r, now)
 	if again {
 		p.noteWant(f, r)
@@ -149,8 +152,7 @@ func (p *Path) account(f *Flow, r *Report, now time.Duration) {
 	// A time-out while other flows get answers says nothing about the path.
 	silent := r.TimedOut && p.answeredAt <= s.movedAt
 	if silent && !p.timedOut {
-		r.Lost += s.inFlight
-		r.InBursts += max(0, s.inFlight-2*p.bbr.packet)
+		r.Lost, r.LostSent = r.Lost+s.inFlight, s.grantedAt
 	}
 	if r.Timed {
 		p.proven = max(p.proven, r.TimedFrom)
@@ -211,7 +213,7 @@ func (p *Path) enqueue(f *Flow) {
 // serve gives what is free to the flows that wait, and wakes them. The flow that is
 // asking, if any, is awake already.
 func (p *Path) serve(asking *Flow, now time.Duration) {
-	window := p.bbr.window
+	window := p.cc.Window
 	for f := range p.waiting.all() {
 		// Waiting for a fair amount keeps the sends full. A flow that is alone has
 		// nobody to wait for.
@@ -220,8 +222,8 @@ func (p *Path) serve(asking *Flow, now time.Duration) {
 			p.awaitPace(now)
 			return
 		}
-		n, free := min(f.share.want, quantum, window/2, paced), window-p.charged
-		if p.bbr.pace > 0 && p.isAlone(f) {
+		n, free := min(f.share.want, quantum, p.cc.Quantum, window, paced), window-p.charged
+		if p.cc.Pace > 0 && p.isAlone(f) {
 			n = min(f.share.want, paced)
 		}
 		if p.isAlone(f) {
@@ -249,7 +251,7 @@ func (p *Path) give(f *Flow, n int, now time.Duration) {
 	s.granted += n
 	s.charged += n
 	p.charged += n
-	p.spend(n, now)
+	p.spend(s, n, now)
 }
 
 // isAlone reports whether no other flow uses the window or waits for it.

@@ -22,7 +22,7 @@ func (p *Path) watchStalls() {
 
 // checkInterval is about two round trips of the empty path. The present round trip would
 // be too long, since it is the stalled flow that filled the queues.
-func (p *Path) checkInterval() time.Duration { return max(minProbeTimeout, 2*p.rtt.Least) }
+func (p *Path) checkInterval() time.Duration { return max(minProbeTimeout, 2*p.cc.LeastRTT()) }
 
 // checkStalls hands on the part of the window that stalled flows hold.
 func (p *Path) checkStalls() {

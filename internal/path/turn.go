@@ -25,6 +25,7 @@ type Turn struct {
 	room     int  // what may still be put in flight
 	inFlight int  // the flow's, with what this turn has added
 	window   int  // the path's
+	quantum  int  // the most to send between two acknowledgements
 	paced    bool // the path grants its window a little at a time
 	shared   bool // other flows are using the window
 
@@ -49,7 +50,7 @@ type Writer interface {
 
 // NewTurn returns a turn of about budget bytes, in which a whole window is free.
 func NewTurn(w Writer, budget, window int) Turn {
-	return Turn{Writer: w, budget: budget, room: window, window: window}
+	return Turn{Writer: w, budget: budget, room: window, window: window, quantum: window / 2}
 }
 
 // Over reports whether to stop and let others run. It is best to stop between two
@@ -71,6 +72,9 @@ func (t *Turn) Charge(weight int) { t.room, t.inFlight = t.room-weight, t.inFlig
 // Window returns the path's congestion window.
 func (t *Turn) Window() int { return t.window }
 
+// Quantum returns the most to send without asking for an ACK.
+func (t *Turn) Quantum() int { return t.quantum }
+
 // RequestSize returns how much to ask for in one request, if no more than pieces can be
 // outstanding. A flow that is alone can count on the whole window, and one that shares it only
 // on what it has been granted.
@@ -83,7 +87,7 @@ func (t *Turn) RequestSize(pieces int) int {
 	case t.paced:
 		return min(half, max(t.room, t.window/pieces), maxPacedRequest)
 	}
-	return half
+	return min(half, max(t.quantum, t.window/pieces))
 }
 
 // ResponseWeight returns what a READ's response of some weight counts in the window. That allows for

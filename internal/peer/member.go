@@ -212,7 +212,7 @@ func (m *Member) Learn() (selective bool) {
 		}
 		if info := m.info.Load(); info != nil {
 			m.settled = true
-			m.flow.SetPeer(info.Room, info.SelectiveRepeat)
+			m.flow.SetPeerRoom(info.Room)
 		}
 	}
 	info := m.info.Load()

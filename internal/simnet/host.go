@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 )
 
@@ -21,6 +22,7 @@ var errDown = errors.New("host is down")
 type Host struct {
 	net   *Network
 	index int
+	clock clock
 
 	addrs   []netip.Addr // without zones
 	sockets []*socket
@@ -37,6 +39,7 @@ func (n *Network) NewHost(addrs ...netip.Addr) (*Host, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	h := &Host{net: n, index: len(n.hosts), watchTurn: make(chan struct{}, 1)}
+	h.clock.Clock, h.clock.rand = sched.NewClock(), rand.New(n.stream(clockStream, h.index, 0))
 	if err := h.claim(addrs); err != nil {
 		return nil, err
 	}

@@ -121,6 +121,7 @@ const (
 	inboundStream
 	hostStream
 	natStream
+	clockStream
 )
 
 // stream returns the generator for one purpose, so that traffic on one wire never changes the

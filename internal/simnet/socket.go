@@ -98,6 +98,7 @@ func (s *socket) enqueue(b *link.Batch) {
 	b.HopLimit = cmp.Or(b.HopLimit, defaultHopLimit)
 	s.queue, s.queued = append(s.queue, b), s.queued+cap(b.Buf)
 	s.nudge()
+	s.host.clock.wake()
 }
 
 func (s *socket) nudge() {

@@ -91,7 +91,7 @@ func (h *Host) Open(cfg transport.Config) *transport.Device {
 	h.net.t.Helper()
 	var seed [32]byte
 	_, _ = h.sim.NewRand().Read(seed[:]) // never fails
-	dev, eng, err := transport.OpenOn(engine.Env{Network: h.sim, Seed: &seed, Intercept: h.intercept}, cfg)
+	dev, eng, err := transport.OpenOn(engine.Env{Network: h.sim, Clock: h.sim.Clock(), Seed: &seed, Intercept: h.intercept}, cfg)
 	h.net.check("Open", err)
 	h.net.cleanup(func() { _ = dev.Close() })
 	h.mu.Lock()

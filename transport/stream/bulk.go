@@ -3,6 +3,7 @@ package stream
 import (
 	"slices"
 
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 )
@@ -49,7 +50,7 @@ func (t *trunk) frameBulk() {
 		return
 	}
 	view := t.path.View()
-	t.window, t.mostBuffered = view.Window, int(min(bufferedTrips*view.Rate*view.LeastRTT.Seconds(), 3*float64(view.Window)))
+	t.window, t.mostBuffered = view.Window, int(min(bufferedTrips*view.Rate*view.LeastRTT.Seconds(), 3*path.MaxWindow))
 	room, turn := framing.MaxWindow, framing.FullFrame(t.info.MTU)-framing.RecordLen
 	if len(t.streams) > 1 {
 		room = max(postedWindows*t.window, leastPosted)

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goroce/roce/internal/congestion"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/stream"
@@ -43,7 +44,7 @@ func TestTheACKOfAShortMessageIsDelayed(t *testing.T) {
 			t.Errorf("%d ACKs came with the reply", acks.Hits())
 		}
 		pass(t, a, b)
-		if time.Sleep(3 * time.Millisecond); acks.Hits() != 2 {
+		if time.Sleep(3*time.Millisecond + congestion.TimerSlack); acks.Hits() != 2 {
 			t.Error("without a reply, no ACK came")
 		}
 		time.Sleep(time.Second)

@@ -15,7 +15,7 @@ const (
 
 	// A default window grows to what is read in so many round trips: one for the data's way,
 	// and the rest for growth and for the time in which a loss is repaired.
-	windowTrips = 6
+	windowTrips = 8
 )
 
 // A receiver is the flow control of the half of a stream that Read uses.

@@ -17,7 +17,7 @@ const (
 	// On a long path a default stream may buffer more than its window, for as long as all the
 	// trunk's streams together have less than the path carries in so many round trips. On a short
 	// path more would only push the data out of the processor's cache before it is sent.
-	bufferedTrips = 6
+	bufferedTrips = 8
 )
 
 var errWriteClosed = fmt.Errorf("after CloseWrite: %w", io.ErrClosedPipe)
@@ -125,7 +125,9 @@ func (c *Conn) isQuick(n int) bool {
 
 func (c *Conn) putQuick(p []byte) error {
 	t := c.trunk
-	c.creditAlong()
+	if c.creditAlong(); c.quickEnd == c.written { // or else this is likely the head of more bulk
+		t.path.NoteShortMessage()
+	}
 	if err := t.sendData(framing.Record{Kind: framing.Data, Stream: c.id, A: uint32(c.written), B: uint32(len(p))}, p); err != nil {
 		return err
 	}

@@ -137,6 +137,7 @@ func (t *trunk) agree(first *Conn, info transport.ConnInfo, terms *engine.Terms)
 	if err != nil {
 		return err
 	}
+	terms.MovedAt = new(atomic.Int64)
 	t.bulk.Agree(*terms)
 	err = t.bulk.QP.Connect(qp.Endpoint{Addr: info.Remote.Device, QPN: theirs.QPN, PSN: theirs.PSN}, attr)
 	t.path, terms.DelayedACK = t.bulk.Member().Path(), true

@@ -40,11 +40,10 @@ func (u unasked) plus(weight int, endsMessage bool) unasked {
 	return u
 }
 
-// asked notes that packet s of w will be answered, and so can be timed.
-func (r *Requester) asked(w *Request, s Seq) {
+// asked notes that packet s will be answered, and so can be timed.
+func (r *Requester) asked(s Seq) {
 	r.unasked = unasked{lastAsks: s+1 == r.flight.next}
-	p := r.flight.at(s)
-	p.timed, p.full = true, uint64(s+1-w.first)*uint64(r.MTU) <= uint64(w.Length)
+	r.flight.at(s).timed = true
 }
 
 // askForACK ends a turn by marking its last packet, since nothing may follow for a while.
@@ -54,7 +53,7 @@ func (r *Requester) askForACK(t *turn) {
 	case r.canWaitForACK(t):
 		r.unasked = unasked{delayed: true}
 	case f.next > f.unacked && t.AskForACK():
-		r.asked(r.requestOf(f.next-1), f.next-1)
+		r.asked(f.next - 1)
 	default:
 		r.askAgain(t)
 	}

@@ -2,7 +2,6 @@ package protocol
 
 import (
 	"encoding/binary"
-	"slices"
 	"time"
 
 	"github.com/goroce/roce/internal/selective"
@@ -108,7 +107,7 @@ func (r *Requester) advance(end Seq) {
 // land records that packet s has arrived.
 func (r *Requester) land(s Seq) {
 	if p := r.flight.land(s, r.arrived, r.Timing.LeastRTT); p != nil && r.probe.canTime(p, s, r.arrived, r.Timing.LeastRTT) {
-		r.timePacket(p.sentAt, p.full)
+		r.timePacket(p)
 	}
 	if r.flight.limit >= r.MaxInFlight {
 		r.flight.limit = 0
@@ -144,7 +143,7 @@ func (r *Requester) receiveResult(p *packet.Packet) {
 		return
 	}
 	if s+1 == r.reads.ends[0] {
-		r.reads.ends = slices.Delete(r.reads.ends, 0, 1)
+		r.reads.finishPiece()
 	}
 	r.advance(s + 1)
 }

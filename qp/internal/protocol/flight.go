@@ -38,9 +38,9 @@ type sentPacket struct {
 
 	response bool // its arrival is that of a response, which no ACK can stand in for
 	timed    bool // it asked for an answer, which will tell the round trip
-	full     bool // it is timed, and has a whole MTU of payload
 	second   bool // it went again after going back, and the first copy may yet be answered
 	again    bool // it was found lost before
+	probed   bool // a probe has been a copy of it, so its arrival does not show that it was merely late
 	parked   bool // its request waits at the responder, behind a gap
 }
 
@@ -64,14 +64,12 @@ type flight struct {
 	// longer matters and becomes 0.
 	limit int
 
-	serial   serial   // of the latest transmission
-	newest   serial   // the latest that is known to have arrived
-	checked  Seq      // first transmissions before this have arrived or were overtaken
-	executed Seq      // the responder has carried out the requests before this
-	landed   seqRange // packets beyond a gap that are known to have arrived
-
-	lastLost  serial
-	lostInRow int // transmissions up to that one
+	serial    serial   // of the latest transmission
+	newest    serial   // the latest that is known to have arrived
+	checked   Seq      // first transmissions before this have arrived or were overtaken
+	executed  Seq      // the responder has carried out the requests before this
+	parkedEnd Seq      // of the latest response whose request was known to wait behind a gap
+	landed    seqRange // packets beyond a gap that are known to have arrived
 
 	// These are in order of time. A packet whose fate has changed since is skipped. A pause of either
 	// host makes packets seem lost, so even a path without loss has use for them.
@@ -137,10 +135,10 @@ func (f *flight) land(s Seq, at, leastRTT time.Duration) *sentPacket {
 	}
 	// An answer that comes sooner than a round trip after the copy is to the original.
 	needless := p.again && at-p.sentAt < leastRTT
-	if p.fate != flying || needless {
+	if !p.probed && (p.fate != flying || needless) {
 		news.Late = max(news.Late, at-p.overtakenAt)
 	}
-	if p.fate == lost || needless {
+	if !p.probed && (p.fate == lost || needless) {
 		news.Found += int(p.weight)
 	}
 	if p.fate = arrived; needless {
@@ -199,14 +197,14 @@ func (f *flight) lose(s Seq) {
 	f.weight -= int(p.weight)
 	f.lostWeight += int(p.weight)
 	f.losses.Push(s)
-	if p.serial != f.lastLost+1 {
-		f.lostInRow = 0
+	// The responses to READs that have waited leave in one burst, whose losses say nothing of our pace.
+	if !p.response || s >= f.parkedEnd {
+		f.noteLoss(int(p.weight), p.sentAt)
 	}
-	f.lastLost, f.lostInRow = p.serial, f.lostInRow+1
-	f.news.Lost += int(p.weight)
-	if f.lostInRow > 2 {
-		f.news.InBursts += int(p.weight)
-	}
+}
+
+func (f *flight) noteLoss(weight int, sentAt time.Duration) {
+	f.news.Lost, f.news.LostSent = f.news.Lost+weight, max(f.news.LostSent, sentAt)
 }
 
 // firstLost returns the packet that has been lost for longest. There must be one.
@@ -245,8 +243,8 @@ func (f *flight) withDataBefore(s Seq) seqRange {
 
 // clear forgets all packets, once unacked and next are the same.
 func (f *flight) clear() {
-	f.weight, f.lostWeight, f.lostInRow, f.landed = 0, 0, 0, seqRange{}
-	f.newest, f.checked, f.executed = f.serial, f.next, f.next
+	f.weight, f.lostWeight, f.landed = 0, 0, seqRange{}
+	f.newest, f.checked, f.executed, f.parkedEnd = f.serial, f.next, f.next, f.next
 	for _, q := range [...]*fifo.Queue[Seq]{&f.repeats, &f.suspects, &f.losses} {
 		if q.Drop(q.Len()); len(f.ring) > keptRing {
 			*q = fifo.Queue[Seq]{}

@@ -21,17 +21,15 @@ type goBackN struct{}
 
 func (goBackN) lose(r *Requester, _ Seq) { r.repairGap() }
 
+// Going back costs a whole window, which is worth a wait on any path.
+func (goBackN) reorderingWindow(t path.Timing) time.Duration {
+	return max(t.ReorderingWindow, t.LeastRTT/4)
+}
+
 func (goBackN) probeAnswered(r *Requester, response packet.Opcode) {
-	if response != packet.RCAcknowledge {
-		return // the rest of that READ follows
+	if response == packet.RCAcknowledge { // otherwise the rest of that READ follows
+		r.goBack()
 	}
-	if !r.probe.measured {
-		r.flight.news.Vanished = r.flight.weight
-		// An earlier probe may have drawn this answer. So the sample may be too short, as that of a
-		// short packet is, and the first proper one replaces it.
-		r.timePacket(r.probe.sentAt, false)
-	}
-	r.goBack()
 }
 
 // After going back, what was on its way is of no use, since it will all come again.
@@ -82,7 +80,10 @@ func (r *Requester) repairGap() {
 
 // goBack has everything sent again from a packet that was lost.
 func (r *Requester) goBack() {
-	r.flight.news.Lost += path.Weight(r.MTU) // of the rest, nothing is known
-	r.flight.news.Rewound, r.retry.repairing = true, true
+	if f := &r.flight; f.unacked < f.next {
+		f.noteLoss(path.Weight(r.MTU), f.at(f.unacked).sentAt) // of the rest, nothing is known
+		r.shortenPieces()
+	}
+	r.retry.repairing = true
 	r.rewind()
 }

@@ -19,6 +19,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/selective"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
@@ -87,6 +88,8 @@ type common struct {
 type recovery interface {
 	// lose takes packet s, which a later one has overtaken by more than the reordering window.
 	lose(r *Requester, s Seq)
+	// reorderingWindow returns how long a packet may be overtaken before it is lost.
+	reorderingWindow(path.Timing) time.Duration
 	// probeAnswered takes a response which shows that the packets sent before a probe are missing.
 	probeAnswered(r *Requester, response packet.Opcode)
 	// keepsEarly reports whether a response from beyond a gap is of use, and
@@ -141,6 +144,9 @@ func (m *Machine) Receive(p *packet.Packet, datagram []byte, arrived time.Durati
 		m.Responder.receive(p, datagram)
 	}
 }
+
+// Position changes whenever a packet in either direction gets through for the first time.
+func (m *Machine) Position() Seq { return m.Requester.flight.unacked + m.Responder.expected }
 
 // Sent tells the machine when the packets that were just pulled are leaving. That can be long after
 // the time that it has, if they waited for the application's memory.

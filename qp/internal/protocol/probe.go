@@ -35,6 +35,7 @@ type probe struct {
 	open   bool // one is unanswered, and these describe it
 	sentAt time.Duration
 	weight int
+	lone   bool   // too little was in flight for anything else to show a loss
 	after  serial // the latest transmission before it
 
 	lossyUntil time.Duration
@@ -51,6 +52,7 @@ type probe struct {
 	// spoils the sample, so on a path that is slower than the estimate there would never be one unless
 	// the wait grew (Karn's algorithm, section 3 of RFC 6298).
 	backoff time.Duration
+	doubted time.Duration // what it would be, had the latest probe not seemed to repair a loss
 }
 
 // overdue returns how long to wait for an answer before the first probe.
@@ -65,7 +67,11 @@ func (p *probe) backOff(path path.Timing) {
 // wait returns how long to wait for the next probe, which is for a PSN.
 func (p *probe) wait(psn packet.PSN, path path.Timing) time.Duration {
 	first := p.overdue(path)
-	gap := func(doublings int) time.Duration { return min(first<<min(doublings, 10), max(first, maxProbeGap)) }
+	longest := max(path.ProbeTimeout, maxProbeGap)
+	if p.count == 0 { // once a backoff has passed in silence, loss is likelier than delay
+		longest = max(longest, first)
+	}
+	gap := func(doublings int) time.Duration { return min(first<<min(doublings, 10), longest) }
 	// The gap doubles only with every second probe, since whatever took a packet is likely to take
 	// the first few probes too. A path that was never timed may be slow, and must not fill with them.
 	if p.measured {
@@ -81,15 +87,17 @@ func (p *probe) wait(psn packet.PSN, path path.Timing) time.Duration {
 func (p *probe) end(now, since time.Duration, path path.Timing) (repaired int) {
 	switch took := now - p.sentAt; {
 	case !p.open:
-	case p.measured && took >= path.LeastRTT && took <= path.ProbeTimeout && p.backoff > path.ProbeTimeout:
-		p.backoff /= 2 // an answer that comes a round trip after the probe is hardly to the original
+	case p.measured && took >= path.LeastRTT && took <= path.ProbeTimeout: // which is hardly an answer to the original
+		p.doubted, p.backoff = min(2*p.overdue(path), maxBackoff), p.backoff/2
+		if p.lone {
+			repaired = min(p.count, 2) * p.weight
+		}
 	case p.measured:
 		p.backOff(path)
 	case took >= (now-since)/promptShare:
 		p.backoff = (now - since) * 3 / 2
-	}
-	if p.open {
-		repaired = min(p.count, 2) * p.weight
+	default: // the earlier probes were probably lost, but the path may be slow
+		p.backoff, p.doubted = min((now-since)/4, maxProbeGap), (now-since)*3/2
 	}
 	p.count, p.due, p.open = 0, false, false
 	return repaired
@@ -97,21 +105,21 @@ func (p *probe) end(now, since time.Duration, path path.Timing) (repaired int) {
 
 // noteCopies takes the news that n packets before high were sent or asked for again.
 func (p *probe) noteCopies(n, high Seq) {
-	p.echoes, p.ambiguous = min(p.echoes+n, selective.MaxSpan), high
+	p.echoes, p.ambiguous = min(p.echoes+n, selective.MaxSpan), max(p.ambiguous, high)
 }
 
 // canTime reports whether an answer that came at some time is sure to be to the transmission sent of
-// packet s.
+// packet s. The first answer after a probe may be to that, whichever packets it covers.
 func (p *probe) canTime(sent *sentPacket, s Seq, at, leastRTT time.Duration) bool {
-	return (sent.timed || sent.response && !sent.again && !p.measured) && s >= p.ambiguous &&
-		(!sent.second || p.measured && at-sent.sentAt >= leastRTT)
+	return (sent.timed || sent.response && !sent.again && !p.measured) && s >= p.ambiguous && !p.open &&
+		(!sent.second && !sent.again || p.measured && at-sent.sentAt >= leastRTT)
 }
 
-// timePacket takes the response in hand as the answer to a packet that left at sentAt.
-func (r *Requester) timePacket(sentAt time.Duration, full bool) {
+// timePacket takes the response in hand as the answer to p.
+func (r *Requester) timePacket(p *sentPacket) {
 	news := &r.flight.news
-	news.Timed, news.TimedFull, news.TimedFrom, news.Sample = true, full, sentAt, max(0, r.arrived-sentAt)
-	r.probe.measured, r.probe.backoff = true, news.Sample*3/2
+	news.Timed, news.TimedFrom, news.Sample, news.Resent = true, p.sentAt, max(0, r.arrived-p.sentAt), p.again || p.second
+	r.probe.measured, r.probe.backoff, r.probe.doubted = true, news.Sample*3/2, 0
 }
 
 // noteEcho takes a stale response. While the copies that we sent or asked for fill a slow path, the
@@ -125,9 +133,9 @@ func (r *Requester) noteEcho() {
 		return
 	}
 	if p.echoes--; !p.measured { // a probe was needless, so one that is open was too early to tell anything
-		p.backOff(r.Timing)
 		p.open = false
 	}
+	p.backoff = max(p.backoff, p.doubted) // a probe has drawn a second answer, so the first was merely slow
 	if p.from = r.now; !r.FixedTimeout {
 		r.retry.since = r.now
 	}
@@ -155,7 +163,8 @@ func (r *Requester) sendProbes(t *turn) {
 	}
 	for ; copies > 0 && r.put(t, w, f.unacked, end, true); copies-- {
 		p.open, p.sentAt, p.weight, p.after = true, r.now, int(w.weight), f.serial
-		p.noteCopies(end-f.unacked, f.high)
+		p.lone, f.at(f.unacked).probed = f.weight <= 2*int(w.weight), true
+		p.noteCopies(end-f.unacked, end)
 		r.host.Count(verbs.Probes, 1)
 		r.host.Count(verbs.Retransmitted, 1)
 	}

@@ -3,14 +3,18 @@ package protocol
 import (
 	"slices"
 
+	"github.com/goroce/roce/internal/congestion"
 	"github.com/goroce/roce/internal/selective"
 )
 
 // reads are the requester's outstanding READs, atomics and FLUSHes. A long READ is asked for in
 // pieces that fit the window.
 type reads struct {
-	ends    []Seq // of each piece, in ascending order
-	started int   // requests that have started and not completed
+	ends       []Seq // of each piece, in ascending order
+	oldestFrom Seq   // the end of the piece before those
+	started    int   // requests that have started and not completed
+
+	limit pieceLimit
 
 	orderedEnd Seq            // the end of the latest packet that was sent and is no READ's
 	word       [WordSize]byte // the result of an atomic, on its way to the host
@@ -58,6 +62,7 @@ func (r *Requester) nextPieceEnd(t *turn, w *Request) Seq {
 		return s
 	}
 	n := max(1, min(t.RequestSize(r.readLimits().pieces), r.window(t), selective.MaxSpan/2*weight)/weight)
+	n = min(n, r.reads.limit.packets())
 	switch {
 	case Seq(n) >= w.end-s:
 		return w.end
@@ -65,4 +70,44 @@ func (r *Requester) nextPieceEnd(t *turn, w *Request) Seq {
 		return s + 1 // it takes several pieces in any case
 	}
 	return s + Seq(t.Responses(n, r.MTU))
+}
+
+// finishPiece notes that the oldest piece has been answered whole.
+func (rs *reads) finishPiece() {
+	rs.oldestFrom = rs.ends[0]
+	rs.ends = slices.Delete(rs.ends, 0, 1)
+	rs.limit.age++
+}
+
+// A pieceLimit keeps pieces short enough for the bottleneck's queue. A standard responder sends a piece in
+// one burst and keeps to its bounds, so one that overflows does so each time that it is asked for.
+type pieceLimit struct {
+	passed int    // how many responses of a burst have last passed, or 0 if all have
+	age    uint64 // pieces since then
+}
+
+// piecesPerRise is large because each outstanding piece that is too long costs a round trip.
+const piecesPerRise = 4096
+
+// packets returns the limit, which rises with the cube of its age as a bound on the window does.
+func (l pieceLimit) packets() int {
+	if l.passed == 0 {
+		return selective.MaxSpan
+	}
+	rises := int(min(l.age/piecesPerRise, 64))
+	return l.passed + rises*rises*rises
+}
+
+// shortenPieces follows the loss of the oldest packet. A queue that is too short for a piece lets its
+// first responses pass and drops the last, which chance seldom does.
+func (r *Requester) shortenPieces() {
+	rs, f, w := &r.reads, &r.flight, r.host.Request(r.head)
+	if !w.isRead() || len(rs.ends) == 0 || rs.ends[0] > f.next {
+		return
+	}
+	passed := int(f.unacked - max(w.first, rs.oldestFrom))
+	if last := f.at(rs.ends[0] - 1); passed > 0 && last.fate != arrived && last.serial.before(f.newest) {
+		// If fewer have passed than fit a shallow queue, the piece has met another one there.
+		rs.limit = pieceLimit{passed: min(rs.limit.packets(), max(passed, congestion.ShallowQueue/r.MTU))}
+	}
 }

@@ -28,6 +28,8 @@ type Requester struct {
 	Draining bool
 	// Timing is the path's, as of the latest turn.
 	Timing path.Timing
+	// MovedAt, unless it is 0, is when a packet of this connection last got through, in either direction.
+	MovedAt time.Duration
 
 	flight   flight
 	reads    reads
@@ -82,8 +84,12 @@ func (r *Requester) withdrawn(w *Request) bool { return w.Cancellable && r.host.
 func (r *Requester) Report(report *path.Report) {
 	f := &r.flight
 	*report = path.Report{InFlight: f.weight, Want: r.Want(), News: f.news}
+	report.Announced = r.DelayedACK && f.weight+report.Want > 0
 	if report.Want > 0 && f.lostWeight == 0 && r.host.Request(r.cursor).isRead() {
 		report.Pieces = r.readLimits().pieces
+		if f.next < f.high {
+			report.Least = int(r.recovery.rereadEnd(r, f.next, 1)-f.next) * int(r.host.Request(r.cursor).weight)
+		}
 	}
 	f.news = path.News{}
 }
@@ -157,21 +163,29 @@ func (r *Requester) Pull(granted *path.Turn) {
 
 // sendLost sends the packets that were lost, and reports whether that was all of them.
 func (r *Requester) sendLost(t *turn) bool {
-	for f := &r.flight; f.lostWeight > 0; {
+	// The responses to READs that wait behind a gap count in the window, and may fill one that has shrunk.
+	// What fills the gap then goes beyond it.
+	f, beyond := &r.flight, 0
+	if f.lostWeight > 0 && f.parkedEnd > f.unacked && f.has(f.unacked, lost) {
+		beyond = r.window(t) / 2
+	}
+	for f.lostWeight > 0 {
 		s := f.firstLost()
 		w, end := r.requestOf(s), s+1
-		if t.Over() || !t.Fits(int(w.weight)) {
+		if t.Over() || !t.Fits(int(w.weight)) && beyond <= 0 {
 			return false
 		}
 		if w.isRead() {
-			end = f.lostUpTo(min(w.end, s+Seq(t.Room()/int(w.weight))))
+			end = f.lostUpTo(min(w.end, s+Seq(max(t.Room(), beyond)/int(w.weight))))
 		}
 		if w.Err != nil || !r.put(t, w, s, end, true) {
 			return false // if w has failed, nothing after it can take effect
 		}
-		for ; s < end; s++ {
+		for first := s; s < end; s++ {
 			f.relaunch(s, r.now)
 			t.Charge(int(w.weight))
+			beyond -= int(w.weight)
+			f.at(s).timed = s == first // as in RACK, or a long repair would leave the path without samples
 		}
 		r.resent++
 		r.probe.from = r.now
@@ -231,7 +245,7 @@ func (r *Requester) sendPacket(t *turn, w *Request) bool {
 	}
 	unasked := r.unasked.plus(weight, end == w.end)
 	// An ACK must come well before the window or the send queue runs dry.
-	ask := w.Kind == ReadOrAtomic || r.opensPath() || 2*unasked.weight >= r.window(t) || 2*unasked.messages >= r.SendDepth
+	ask := w.Kind == ReadOrAtomic || r.opensPath() || unasked.weight >= r.askEvery(t) || 2*unasked.messages >= r.SendDepth
 	if !r.put(t, w, s, end, ask && r.Transport == packet.RC) {
 		return false
 	}
@@ -242,7 +256,7 @@ func (r *Requester) sendPacket(t *turn, w *Request) bool {
 	r.launch(w, end)
 	t.Charge(weight)
 	if r.unasked = unasked; ask {
-		r.asked(w, s)
+		r.asked(s)
 	}
 	return true
 }
@@ -256,7 +270,7 @@ func (r *Requester) sendMiddles(t *turn, w *Request) bool {
 		return true
 	}
 	weight := int(w.weight)
-	beforeAsking := (r.window(t)-1)/2 - r.unasked.weight
+	beforeAsking := r.askEvery(t) - 1 - r.unasked.weight
 	end := min(w.end-1, f.next+Seq(min(t.Room(), beforeAsking)/weight), f.unacked+selective.MaxSpan)
 	s := f.next
 	for ; s < end && !t.Over() && r.put(t, w, s, s+1, false); s++ {
@@ -296,6 +310,9 @@ func (r *Requester) opensPath() bool { return r.flight.high == 0 && r.Timing.Lea
 
 // window returns the most that this queue pair can hope to have in flight.
 func (r *Requester) window(t *turn) int { return r.flight.window(t.Window()) }
+
+// askEvery returns after how much to ask for an ACK.
+func (r *Requester) askEvery(t *turn) int { return min(t.Quantum(), r.window(t)/2) }
 
 // requestOf returns the request that packet s belongs to, which is outstanding.
 func (r *Requester) requestOf(s Seq) *Request {

@@ -18,6 +18,7 @@ const restartPackets = 3
 // retry is the requester's time-out, and its count of retries.
 type retry struct {
 	spent     int           // since the last progress
+	excused   int           // those that were not counted
 	since     time.Duration // when the current wait for progress began
 	leaving   bool          // since is a guess, until the packet that began the wait has left
 	repairing bool          // more signs of the same gap are to be ignored
@@ -38,7 +39,9 @@ func (r *Requester) sent(now time.Duration) {
 
 // progressed is called when the oldest packet has been acknowledged.
 func (r *Requester) progressed() {
-	r.flight.news.Probed += r.probe.end(r.now, r.retry.since, r.Timing)
+	if repaired := r.probe.end(r.now, r.retry.since, r.Timing); repaired > 0 {
+		r.flight.noteLoss(repaired, r.retry.since)
+	}
 	r.retry, r.rnr, r.evidence.testDue = retry{}, rnrWait{}, false
 	r.restartTimers()
 }
@@ -65,7 +68,7 @@ func (r *Requester) oldestSuspect() (Seq, time.Duration) {
 	if r.Timing.LeastRTT == 0 && !r.probe.measured {
 		return r.flight.oldestSuspect(r.probe.backoff)
 	}
-	return r.flight.oldestSuspect(r.Timing.ReorderingWindow)
+	return r.flight.oldestSuspect(r.recovery.reorderingWindow(r.Timing))
 }
 
 func (r *Requester) deadline() time.Duration {
@@ -116,8 +119,16 @@ func (r *Requester) timeOut() {
 	}
 }
 
+// excusesPerRetry is how many time-outs go uncounted for each retry, while other packets get through.
+// After a link has slowed down, its queue can hold a packet or its answer for many seconds.
+const excusesPerRetry = 3
+
 // spendRetry takes one from the budget, or fails the queue pair.
 func (r *Requester) spendRetry() bool {
+	if r.MovedAt > max(0, r.now-r.Timeout/2) && r.retry.excused < excusesPerRetry*r.Retries {
+		r.retry.excused++
+		return true
+	}
 	if r.retry.spent >= r.Retries {
 		r.Fail(&Error{RetryExceeded, r.explainSilence()})
 		return false

@@ -3,6 +3,7 @@ package protocol
 import (
 	"time"
 
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/selective"
 	"github.com/goroce/roce/packet"
 )
@@ -26,10 +27,15 @@ func (selectiveRepeat) lose(r *Requester, s Seq) {
 		f.relaunch(s, r.now) // its answer will come with that of the packet which fills the gap
 		f.at(s).parked = true
 	default:
+		if f.at(s).parked {
+			f.unpark(s)
+		}
 		f.lose(s)
 		r.probe.lossyUntil = r.now + lossMemory
 	}
 }
+
+func (selectiveRepeat) reorderingWindow(t path.Timing) time.Duration { return t.ReorderingWindow }
 
 func (selectiveRepeat) probeAnswered(r *Requester, response packet.Opcode) {
 	switch f := &r.flight; {
@@ -38,10 +44,7 @@ func (selectiveRepeat) probeAnswered(r *Requester, response packet.Opcode) {
 		goBackN{}.probeAnswered(r, packet.RCAcknowledge)
 	case f.newest.before(r.probe.after + 1):
 		f.overtake(r.probe.after + 1)
-		// The responder has answered all the requests that waited, up to the next that may be missing.
-		for s := f.unacked; s < f.next && (f.at(s).parked || f.at(s).fate == arrived); s++ {
-			f.at(s).parked = false
-		}
+		f.unpark(f.unacked)
 	}
 }
 
@@ -141,5 +144,14 @@ func (r *Requester) park(s Seq) {
 	}
 	for end := min(r.reads.pieceEnd(s), f.next); s < end; s++ {
 		f.at(s).parked, f.at(s).timed = true, false
+	}
+	f.parkedEnd = max(f.parkedEnd, s)
+}
+
+// unpark notes that nothing is missing before packet s. The responder has then answered all the requests
+// that waited, up to the next that may be missing.
+func (f *flight) unpark(s Seq) {
+	for ; s < f.next && (f.at(s).parked || f.at(s).fate == arrived); s++ {
+		f.at(s).parked = false
 	}
 }
