@@ -22,19 +22,23 @@ func pacedTrials() []trial {
 	return plain(benches...)
 }
 
-// paced returns a bench of round trips at a fixed rate. It keeps to a schedule, so that a late round trip
-// does not lower the rate.
+// paced returns a bench of round trips at a fixed rate.
 func (c carrier) paced() bench {
 	return bench{c.name + "-paced", usecs, func() { mirror(c.accept()) }, func(addr string) float64 {
 		conn, msg := c.dial(addr), make([]byte, small)
-		took := make([]time.Duration, 0, *span/pace)
-		for begin := time.Now(); time.Since(begin) < *span; {
-			time.Sleep(time.Duration(len(took))*pace - time.Since(begin))
-			start := time.Now()
-			must(conn.Write(msg))
-			must(io.ReadFull(conn, msg))
-			took = append(took, time.Since(start))
-		}
-		return noteTimes(took)
+		return pacedRTT(func() { must(conn.Write(msg)); must(io.ReadFull(conn, msg)) })
 	}}
+}
+
+// pacedRTT is medianRTT at a fixed rate. It keeps to a schedule, so that a late round trip does not lower
+// the rate.
+func pacedRTT(roundTrip func()) float64 {
+	took := make([]time.Duration, 0, *span/pace)
+	for begin := time.Now(); time.Since(begin) < *span; {
+		time.Sleep(time.Duration(len(took))*pace - time.Since(begin))
+		start := time.Now()
+		roundTrip()
+		took = append(took, time.Since(start))
+	}
+	return noteTimes(took)
 }

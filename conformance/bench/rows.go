@@ -94,6 +94,7 @@ func allSections() []section {
 		{"Memory and idle cost", costRows()},
 		{"Processor time, both ends together", processorRows()},
 		{"Small socket buffers and lossy links", adversityRows()},
+		{"Through a router with a shaper", shapedRows()},
 		{"Other baselines", otherRows()},
 	}
 }
@@ -113,7 +114,8 @@ func serviceRows() (rows []row) {
 		against("rtt", "64-byte round trip", atMost(0.8)),
 		row{"stream-rtt/p99", "Its 99th percentile", tail("stream-rtt"), tail("tcp-rtt"), atMost(1.5)},
 		against("paced", "Its median at 1,000 a second", atMost(1.3)),
-		against("rtt-beside-bulk", "Its median beside bulk", atMost(2)),
+		against("paced-beside-bulk", "The same beside bulk", atMost(2)),
+		against("rtt-beside-bulk", "Its median back to back beside bulk", atMost(2)),
 	)
 	bulk := func(trial string) metric { return figure(trial, bulkRate, gbits) }
 	rows = append(rows, beside("bulk", "That bulk", bulk, "stream-rtt-beside-bulk", "tcp-rtt-beside-bulk")...)

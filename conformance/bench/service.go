@@ -63,7 +63,8 @@ func serviceTrials() (trials []trial) {
 	add("calls-64-random", nil, calls(64, randomReply))
 	add("calls-64-random-veth", overVeth, calls(64, randomReply))
 	add("dial", nil, dials)
-	add("rtt-beside-bulk", nil, roundTripsBesideBulk)
+	add("rtt-beside-bulk", nil, roundTripsBesideBulk(medianRTT))
+	add("paced-beside-bulk", nil, roundTripsBesideBulk(pacedRTT))
 	add("rtt-spinning", amongSpinners, func(n network) bench { return n.carrier().pingPong("", small) })
 	add("calls-1-spinning", amongSpinners, calls(1, fixedReply))
 	add("calls-64-spinning", amongSpinners, calls(64, fixedReply))
@@ -161,17 +162,19 @@ func noteRate(done int64, start time.Time) float64 {
 
 // roundTripsBesideBulk times a ping-pong while a second connection between the same processes sends at full
 // speed.
-func roundTripsBesideBulk(n network) bench {
-	server := func() {
-		l := n.announce()
-		go drain(must(l.Accept()))
-		mirror(must(l.Accept()))
+func roundTripsBesideBulk(median func(roundTrip func()) float64) func(network) bench {
+	return func(n network) bench {
+		server := func() {
+			l := n.announce()
+			go drain(must(l.Accept()))
+			mirror(must(l.Accept()))
+		}
+		return bench{"", usecs, server, func(addr string) float64 {
+			bulk, c, msg := n.dial(addr), n.dial(addr), make([]byte, small)
+			var writer sync.WaitGroup
+			defer writer.Wait()
+			writer.Go(func() { note(bulkRate, writes(bulk, 64*kib)*64*kib*8/1e9) })
+			return median(func() { must(c.Write(msg)); must(io.ReadFull(c, msg)) })
+		}}
 	}
-	return bench{"", usecs, server, func(addr string) float64 {
-		bulk, c, msg := n.dial(addr), n.dial(addr), make([]byte, small)
-		var writer sync.WaitGroup
-		defer writer.Wait()
-		writer.Go(func() { note(bulkRate, writes(bulk, 64*kib)*64*kib*8/1e9) })
-		return medianRTT(func() { must(c.Write(msg)); must(io.ReadFull(c, msg)) })
-	}}
 }

@@ -27,10 +27,11 @@ type bench struct {
 // A trial is a bench and the conditions that it runs in.
 type trial struct {
 	bench
-	procs   int                                // GOMAXPROCS, unless 0
-	setting setting                            // in place of a quiet loopback
-	beside  func(addr string) (figures, error) // run by the parent during the trial's middle half
-	inLab   func(*guest) (figures, error)      // in place of the two processes
+	procs       int                                // GOMAXPROCS, unless 0
+	setting     setting                            // in place of a quiet loopback
+	beside      func(addr string) (figures, error) // run by the parent during the trial's middle half
+	moreClients int                                // that run beside the one whose figures count
+	inLab       func(*guest) (figures, error)      // in place of the two processes
 }
 
 // A setting prepares the surroundings of a trial's two processes, and runs them.
@@ -66,7 +67,7 @@ func (f figures) both(name string) float64 { return f[name] + f[serverSide+name]
 // allTrials lists the trials in the order of a round.
 func allTrials() []trial {
 	return slices.Concat(plain(udpBenches()...), verbsTrials(), plain(streamBenches()...),
-		connTrials(), transferTrials(), sealedTrials(), serviceTrials(), grpcTrials(), idleTrials(), crowdTrials(), pacedTrials(), lossTrials(), sweepTrials(), labTrials())
+		connTrials(), transferTrials(), sealedTrials(), serviceTrials(), grpcTrials(), idleTrials(), crowdTrials(), pacedTrials(), lossTrials(), shapedTrials(), sweepTrials(), labTrials())
 }
 
 func findTrial(name string) trial {
@@ -103,6 +104,13 @@ func (t trial) runPair(serverIn, clientIn *namespace) (figures, error) {
 		return nil, err
 	}
 	defer server.stop()
+	for range t.moreClients {
+		other, _, err := t.start(ctx, clientIn, clientRole, addr)
+		if err != nil {
+			return nil, err
+		}
+		defer other.stop()
+	}
 	client, _, err := t.start(ctx, clientIn, clientRole, addr)
 	if err != nil {
 		return nil, err
