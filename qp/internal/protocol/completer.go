@@ -153,7 +153,9 @@ func (r *Requester) receiveResult(p *packet.Packet) {
 func (r *Requester) receiveEarly(p *packet.Packet, datagram []byte, s, through Seq) {
 	f, plain := &r.flight, p.Opcode == packet.RCAcknowledge
 	switch {
-	case s >= f.next || plain && !p.AETH.Syndrome.IsACK() || !r.recovery.keepsEarly(r):
+	case s >= f.next: // it answers what was sent before a rewind, and so is ahead of what was sent since
+		r.noteEcho()
+	case plain && !p.AETH.Syndrome.IsACK() || !r.recovery.keepsEarly(r):
 	case plain:
 		r.vouchFor(through)
 		return

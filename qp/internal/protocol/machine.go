@@ -146,7 +146,9 @@ func (m *Machine) Receive(p *packet.Packet, datagram []byte, arrived time.Durati
 }
 
 // Position changes whenever a packet in either direction gets through for the first time.
-func (m *Machine) Position() Seq { return m.Requester.flight.unacked + m.Responder.expected }
+func (m *Machine) Position() Seq {
+	return m.Requester.flight.unacked + Seq(m.Requester.flight.newest) + m.Responder.expected + Seq(m.Responder.gap.early.len())
+}
 
 // Sent tells the machine when the packets that were just pulled are leaving. That can be long after
 // the time that it has, if they waited for the application's memory.
