@@ -80,11 +80,13 @@ func (m *model) noteSample(sample time.Duration) {
 	m.least = min(m.least, sample)
 }
 
-// showsQueue reports whether even the fastest packet of a round has waited in a queue, or most have
-// waited for longer than a probe would make them.
+// showsQueue reports whether even the fastest packet of a round has waited in a queue, or most in a long one.
 func (m *model) showsQueue(r *round) bool {
-	return r.samples > 0 && (r.least-m.base > m.base/resolution || float64(r.mean()) > probeGain*float64(m.base))
+	return r.samples > 0 && (r.least-m.base > m.base/resolution || m.showsLongQueue(r))
 }
+
+// A long queue is one that a probe of the rate would not make. The round must have samples.
+func (m *model) showsLongQueue(r *round) bool { return float64(r.mean()) > probeGain*float64(m.base) }
 
 func (c *Controller) updateModel(r *round, now time.Duration) {
 	weight := 1
@@ -157,7 +159,7 @@ func (c *Controller) baseLifetime() time.Duration {
 // remeasure takes r for the empty path. One measurement that others' traffic has spoilt does not raise the
 // base, but two in a row do.
 func (m *model) remeasure(r *round, now time.Duration) {
-	m.sure, m.measured = m.measured && !m.showsQueue(r), true
+	m.sure, m.measured = m.measured && (!m.showsQueue(r) || r.mean()-m.base < hostPause), true
 	m.base, m.nextBase, m.probedAt = m.nextBase, r.mean(), now
 	m.least = min(r.least, m.base)
 }

@@ -76,16 +76,19 @@ func (c *Controller) updateBound(r *round, now time.Duration) {
 	if b.bytes < minPackets*c.Packet { // many senders may keep a queue so full that none ever sees it empty
 		heavy = b.recentLost > radioLoss*b.recentTotal
 	}
-	if lost == 0 || !overflowed && !heavy {
+	// A queue beside a rate that still grows is jitter.
+	if growing := c.phase == startup && c.step == 0; lost == 0 || !heavy && (!overflowed || growing) {
 		c.raise(queued || heavy, now)
 		return
 	}
 	floor := 0
-	if !heavy { // what has just arrived was not too much
+	switch {
+	case !heavy && r.samples > 0 && !c.showsLongQueue(r): // which may be jitter too
+		floor = c.pipe()
+	case !heavy: // what has just arrived was not too much
 		floor = r.rate.BytesIn(c.base)
-	}
-	if !overflowed && c.IsPaced() { // a queue too shallow to show has lost a probe, but the pipe fits
-		floor = max(floor, c.pipe()-minPackets*c.Packet)
+	case !overflowed && c.IsPaced(): // a queue too shallow to show has lost a probe, but the pipe fits
+		floor = c.pipe() - minPackets*c.Packet
 	}
 	// A small window is cut by less, since it takes as long as a large one to rise again.
 	window, floor := c.packets(min(b.bytes, peak)), min(floor, b.bytes)
@@ -109,7 +112,10 @@ func (c *Controller) raise(queued bool, now time.Duration) {
 	b := &c.bound
 	window := c.packets(b.bytes)
 	rise := min(math.Pow(float64(now-b.cutAt)/float64(riseRounds*c.smoothed), 3), (probeGain-1)*window)
-	if queued {
+	switch {
+	case queued && !c.bounded: // a bound that nothing has tried is no safer than before
+		rise = 0
+	case queued:
 		rise = min(rise, max(window, minPackets)/queuedRiseRounds)
 	}
 	b.bytes = min(b.bytes+int(rise*float64(c.Packet)), MaxWindow)

@@ -71,17 +71,21 @@ func (c *Controller) target(now time.Duration) int {
 	if c.phase == probeRTT {
 		return min(max(pipe/2, c.Packet), c.bound.bytes/2)
 	}
-	if now >= c.hurriedUntil {
-		pipe += c.Rate().BytesIn(hostPause)
+	target := withSpare(pipe + c.Rate().BytesIn(hostPause))
+	if now < c.hurriedUntil {
+		target = min(withSpare(pipe), pipe+windowGain*pipe)
 	}
-	target := max(pipe+int(evenPipe*math.Pow(float64(pipe)/evenPipe, spareGrowth)), minPackets*c.Packet)
-	switch {
+	switch target = max(target, minPackets*c.Packet); {
 	case c.phase != startup:
 		return target
 	case c.bound.queued:
 		return max(target, c.Window)
 	}
 	return max(2*target, c.Window) // the estimate is a round old, and so half of what is needed
+}
+
+func withSpare(pipe int) int {
+	return pipe + int(evenPipe*math.Pow(float64(pipe)/evenPipe, spareGrowth))
 }
 
 func (c *Controller) setPace() {
