@@ -106,3 +106,36 @@ func TestShortQueues(t *testing.T) {
 		return float64(longest) / float64(ms)
 	}})
 }
+
+// The benchmark has these paths on real sockets, so that the two can be compared. Its shaper lets a burst of
+// 80 KB pass beside what it queues.
+func TestPathsOfTheBenchmark(t *testing.T) {
+	tb := newTable(t, "Streams at MTU 1500: their goodput over the link's rate, and the percentage resent")
+	for _, c := range []struct {
+		route
+		queue, senders int
+		mostResent     float64
+	}{
+		{route{700 * mbit, 60 * us}, (96 + 80) * kib, 1, 2},
+		{route{3 * gbit, 60 * us}, (200 + 80) * kib, 1, 2},
+		{route{700 * mbit, 60 * us}, (96 + 80) * kib, 8, 5},
+	} {
+		run := func(t *testing.T, seed uint64) []result {
+			n := rocetest.NewNetwork(t, rocetest.Config{Seed: seed, Link: rocetest.Link{MTU: 1500, Delay: c.rtt / 2, Jitter: c.phaseJitter(kib)}})
+			sink := newNode(n, transport.Config{})
+			sink.SetInbound(rocetest.Link{Bandwidth: c.rate, Queue: c.queue})
+			var transfers []*transfer
+			for range c.senders {
+				transfers = append(transfers, newTransfer(t, newNode(n, transport.Config{}), sink, streams))
+			}
+			return measure(t, c.timeFor(8*mib), c.timeFor(32*mib), transfers...)
+		}
+		row := fmt.Sprintf("%d into %v", c.senders, c.route)
+		tb.add(trial{row: row, column: "Goodput", quick: true, least: 0.85, run: func(t *testing.T, seed uint64) float64 {
+			return total(run(t, seed)) / float64(c.rate)
+		}})
+		tb.add(trial{row: row, column: "Resent", quick: true, most: c.mostResent, run: func(t *testing.T, seed uint64) float64 {
+			return 100 * run(t, seed)[0].resent
+		}})
+	}
+}
