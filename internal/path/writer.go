@@ -88,7 +88,7 @@ func (w *writer) send() {
 }
 
 // isShort reports whether b is better off sharing a send. A batch with rxe's ICRC
-// cannot share, since all of a send is sealed in one way.
+// cannot share, since all of a send gets its ICRCs in one way.
 func isShort(b *link.Batch) bool {
 	const headers = 1 << 10
 	return len(b.Buf) <= ShortBytes+headers && !b.AsRxe
