@@ -100,7 +100,7 @@ func (c *Controller) updateModel(r *round, now time.Duration) {
 	fell, dipped := c.noteRoundTrip(r, now)
 	queued := c.showsQueue(r)
 	// A dip may be another sender's probe. The queue empties only if all of them probe together.
-	life := c.baseLifetime()
+	life := c.baseLifetime(dipped && r.mean() > windowGain*(c.base+hostPause))
 	due := r.samples > 0 && (now-c.probedAt > life || dipped && queued && now-c.probedAt > life/2)
 	switch {
 	case c.phase == probeRTT:
@@ -149,8 +149,10 @@ func (m *model) noteRoundTrip(r *round, now time.Duration) (fell, dipped bool) {
 	return fell, dipped
 }
 
-func (c *Controller) baseLifetime() time.Duration {
-	if !c.sure {
+// baseLifetime is short while the base is in doubt, and when others seem to be probing behind a queue that is
+// longer than one fast sender makes. They would take that queue for the path, and then take the larger share.
+func (c *Controller) baseLifetime(othersProbe bool) time.Duration {
+	if !c.sure || othersProbe {
 		return cycleRounds * c.smoothed
 	}
 	return max(cycleRounds*c.smoothed, min(lifetime, mostAge*c.smoothed))
