@@ -107,8 +107,7 @@ func TestShortQueues(t *testing.T) {
 	}})
 }
 
-// The benchmark has these paths on real sockets, so that the two can be compared. Its shaper lets a burst of
-// 80 KB pass beside what it queues.
+// The benchmark has these paths on real sockets, so that the two can be compared.
 func TestPathsOfTheBenchmark(t *testing.T) {
 	tb := newTable(t, "Streams at MTU 1500: their goodput over the link's rate, and the percentage resent")
 	for _, c := range []struct {
@@ -116,9 +115,9 @@ func TestPathsOfTheBenchmark(t *testing.T) {
 		queue, senders int
 		mostResent     float64
 	}{
-		{route{700 * mbit, 60 * us}, (96 + 80) * kib, 1, 2},
-		{route{3 * gbit, 60 * us}, (200 + 80) * kib, 1, 2},
-		{route{700 * mbit, 60 * us}, (96 + 80) * kib, 8, 5},
+		{route{700 * mbit, 60 * us}, 96 * kib, 1, 2},
+		{route{3 * gbit, 60 * us}, 200 * kib, 1, 2},
+		{route{700 * mbit, 60 * us}, 96 * kib, 8, 5},
 	} {
 		run := func(t *testing.T, seed uint64) []result {
 			n := rocetest.NewNetwork(t, rocetest.Config{Seed: seed, Link: rocetest.Link{MTU: 1500, Delay: c.rtt / 2, Jitter: c.phaseJitter(kib)}})
