@@ -31,8 +31,10 @@ func (p *Path) learn(f *Flow, news *News, now time.Duration) {
 	if news.Timed {
 		p.addSample(f, news.Sample)
 	}
+	if news.Carried > 0 {
+		p.carried.add(news.Carried, now)
+	}
 	if news.Delivered > 0 {
-		p.carried.add(news.Delivered, now)
 		p.catchUp(news.Delivered, now)
 	}
 	p.disorder.add(news.Late, now, &p.rtt)

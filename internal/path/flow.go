@@ -49,6 +49,7 @@ type Report struct {
 type News struct {
 	congestion.Signals
 
+	Carried   int           // the bytes that are newly done with, by the [Weight] of their own packets
 	TimedFrom time.Duration // when the packet left that gave the sample
 	Resent    bool          // that packet was a copy, so the answer may have been to the original
 	Late      time.Duration // the longest that a packet has come after one that overtook it

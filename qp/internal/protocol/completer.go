@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"time"
 
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/selective"
 	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
@@ -97,11 +98,29 @@ func (r *Requester) advance(end Seq) {
 	for s := f.unacked; s < min(end, f.next); s++ {
 		r.land(s)
 	}
+	f.news.Carried += r.bytesUpTo(end)
 	if f.unacked, f.next = end, max(f.next, end); f.unacked == f.next {
 		r.clearFlight()
 	}
 	r.retire()
 	r.progressed()
+}
+
+// bytesUpTo returns the size of the outstanding packets before end. Their weights will not do for that:
+// all of a request's packets have the same, and a small socket lowers those of a READ.
+func (r *Requester) bytesUpTo(end Seq) (bytes int) {
+	for i, s := r.head, r.flight.unacked; s < end && i < r.started; i++ {
+		w := r.host.Request(i)
+		if w.end <= s {
+			continue
+		}
+		bytes += int(min(end, w.end-1)-s) * path.Weight(r.MTU)
+		if end >= w.end {
+			bytes += path.Weight(int(int64(w.Length) - int64(w.end-1-w.first)*int64(r.MTU)))
+		}
+		s = w.end
+	}
+	return bytes
 }
 
 // land records that packet s has arrived.
