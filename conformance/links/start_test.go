@@ -56,3 +56,34 @@ func TestStartupIsNotMisledByItsProbes(t *testing.T) {
 		}
 	}
 }
+
+// Short messages make no queue, so their jitter and their losses say nothing of what the path can carry.
+func TestShortMessagesDoNotEndStartup(t *testing.T) {
+	const size = 16 * mib
+	for name, faults := range map[string]rocetest.Link{"jitter": {Jitter: 3 * ms}, "and loss": {Jitter: 3 * ms, Loss: 0.03}} {
+		t.Run(name, func(t *testing.T) {
+			bulkAfter := func(messages int) (took time.Duration) {
+				synctest.Test(t, func(t *testing.T) {
+					n := rocetest.NewNetwork(t, rocetest.Config{Seed: 1, Link: route{200 * mbit, 40 * ms}.with(faults)})
+					a, b := n.Pair(rocetest.EndConfig{Size: size})
+					write := func(size int) {
+						if err := a.QP.Do(t.Context(), qp.SendWR{Op: qp.Write, SGL: []mr.Span{a.Region.Span(0, size)}, Remote: b.Region.Remote()}); err != nil {
+							t.Fatal(err)
+						}
+					}
+					for range messages {
+						write(64)
+						time.Sleep(100 * ms)
+					}
+					began := time.Now()
+					write(size)
+					took = time.Since(began)
+				})
+				return took
+			}
+			if without, with := bulkAfter(0), bulkAfter(2000); with > without*3/2 {
+				t.Errorf("the bulk took %v after them, and %v without", with, without)
+			}
+		})
+	}
+}

@@ -187,7 +187,7 @@ func (m *model) checkFilled(r *round) {
 	switch {
 	case m.Rate() >= m.rateToBeat*probeGain || !m.timed:
 		m.rateToBeat, m.step = m.Rate(), 0
-	case r.idle && !m.showsQueue(r):
+	case r.isLight() || r.idle && !m.showsQueue(r):
 		m.step--
 	case m.step >= flatRounds:
 		m.endStartup()

@@ -76,8 +76,8 @@ func (c *Controller) updateBound(r *round, now time.Duration) {
 	if b.bytes < minPackets*c.Packet { // many senders may keep a queue so full that none ever sees it empty
 		heavy = b.recentLost > radioLoss*b.recentTotal
 	}
-	// A queue beside a rate that still grows is jitter.
-	if growing := c.phase == startup && c.step == 0; lost == 0 || !heavy && (!overflowed || growing) {
+	// A queue beside a rate that still grows, or that nothing has tried, is jitter.
+	if growing := c.phase == startup && (c.step == 0 || r.isLight()); lost == 0 || !heavy && (!overflowed || growing) {
 		c.raise(queued || heavy, now)
 		return
 	}

@@ -16,6 +16,9 @@ type round struct {
 
 func (r *round) mean() time.Duration { return r.sum / time.Duration(r.samples) }
 
+// isLight reports whether the senders had too little in flight to make a queue or to find the path's rate.
+func (r *round) isLight() bool { return r.idle && r.peak < initialWindow }
+
 // A roundTimer divides time into rounds and measures them.
 type roundTimer struct {
 	current  round
