@@ -78,3 +78,22 @@ func TestTheWindowOpensForASlowStore(t *testing.T) {
 		}})
 	}
 }
+
+// A standard peer's pieces are shortened for a queue that drops their ends, and now and then for chance.
+func TestShortenedPiecesGrowAgain(t *testing.T) {
+	tb := newTable(t, "Goodput of a standard peer's READs with a depth of 4, from 15 s after a fault has passed")
+	r := route{200 * mbit, 40 * ms}
+	for name, faults := range map[string]rocetest.Link{"64 KiB queue": {Queue: 64 * kib}, "1% loss": {Loss: 0.01}} {
+		tb.add(trial{row: name, column: "Share", quick: true, least: 0.7, run: func(t *testing.T, seed uint64) float64 {
+			n := rocetest.NewNetwork(t, rocetest.Config{Seed: seed, Link: r.with(faults)})
+			l, cfg := reads, transport.Config{NoExtensions: true}
+			l.posted, l.attr.InitiatorDepth = 4*mib, new(4)
+			x := newTransfer(t, newNode(n, cfg), newNode(n, cfg), l)
+			defer start(t, x)()
+			time.Sleep(10 * time.Second)
+			n.SetLink(nil, nil, r.with(rocetest.Link{}))
+			time.Sleep(15 * time.Second)
+			return observe(3*time.Second, []*transfer{x})[0].goodput / float64(r.rate)
+		}})
+	}
+}

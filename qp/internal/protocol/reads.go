@@ -74,20 +74,25 @@ func (r *Requester) nextPieceEnd(t *turn, w *Request) Seq {
 
 // finishPiece notes that the oldest piece has been answered whole.
 func (rs *reads) finishPiece() {
+	n := uint64(len(rs.ends))
+	rs.limit.age += max(1, piecesPerRise/(roundsPerPiece*n*n)) // a round has n of them
 	rs.oldestFrom = rs.ends[0]
 	rs.ends = slices.Delete(rs.ends, 0, 1)
-	rs.limit.age++
 }
 
 // A pieceLimit keeps pieces short enough for the bottleneck's queue. A standard responder sends a piece in
 // one burst and keeps to its bounds, so one that overflows does so each time that it is asked for.
 type pieceLimit struct {
 	passed int    // how many responses of a burst have last passed, or 0 if all have
-	age    uint64 // pieces since then
+	age    uint64 // pieces since then, which count for more if few are outstanding
 }
 
-// piecesPerRise is large because each outstanding piece that is too long costs a round trip.
-const piecesPerRise = 4096
+// Each outstanding piece that is too long costs a round trip. So the limit rises after roundsPerPiece
+// rounds for each of them, or after piecesPerRise pieces if that is sooner.
+const (
+	roundsPerPiece = 16
+	piecesPerRise  = 4096
+)
 
 // packets returns the limit, which rises with the cube of its age as a bound on the window does.
 func (l pieceLimit) packets() int {
