@@ -27,6 +27,7 @@ func TestChanges(t *testing.T) {
 		{"Clean", route{500 * mbit, 2 * ms}, route{500 * mbit, 100 * ms}, rocetest.Link{}, 5 * time.Second, false},
 		{"Clean", route{100 * mbit, 100 * ms}, route{mbit, 100 * ms}, rocetest.Link{}, time.Minute, true},
 		{"2 MiB queue", route{100 * mbit, 100 * ms}, route{mbit, 100 * ms}, rocetest.Link{Queue: 2 * mib}, time.Minute, true},
+		{"1% loss", route{50 * mbit, 3 * ms}, route{50 * mbit, 120 * ms}, lossy, 3 * time.Second, true},
 	} {
 		for _, l := range []load{writes, reads, streams} {
 			row := fmt.Sprintf("%s: from %v to %v", c.name, c.before, c.after)

@@ -160,10 +160,16 @@ func (c *Controller) baseLifetime(othersProbe bool) time.Duration {
 
 // remeasure takes r for the empty path. One measurement that others' traffic has spoilt does not raise the
 // base, but two in a row do.
-func (m *model) remeasure(r *round, now time.Duration) {
-	m.sure, m.measured = m.measured && (!m.showsQueue(r) || r.mean()-m.base < hostPause), true
-	m.base, m.nextBase, m.probedAt = m.nextBase, r.mean(), now
-	m.least = min(r.least, m.base)
+func (c *Controller) remeasure(r *round, now time.Duration) {
+	c.sure, c.measured = c.measured && (!c.showsQueue(r) || r.mean()-c.base < hostPause), true
+	// On a far longer path the window has been too small to find the rate, so startup is due again, and the
+	// bound keeps the pace that it allowed. Cycles would take too long for that, unless the path is still short.
+	if c.nextBase > windowGain*c.base+TimerSlack {
+		c.filled, c.rateToBeat = false, 0
+		c.bound.bytes = RateOf(c.bound.bytes, c.base).BytesIn(c.nextBase)
+	}
+	c.base, c.nextBase, c.probedAt = c.nextBase, r.mean(), now
+	c.least = min(r.least, c.base)
 }
 
 func (m *model) enter(p phase) { m.phase, m.step = p, 0 }
@@ -192,6 +198,14 @@ func (m *model) checkFilled(r *round) {
 	case m.step >= flatRounds:
 		m.endStartup()
 	}
+}
+
+// restart forgets a rate that the path no longer has, as TCP does after a time-out. Cuts would need many
+// rounds to get there, and those are long, since nearly all that is sent waits or is lost.
+func (c *Controller) restart(r *round, now time.Duration) {
+	c.rates, c.rated, c.ratedAt = [2]Rate{r.rate}, 1, now
+	c.filled, c.rateToBeat, c.Window = false, 0, min(c.Window, initialWindow)
+	c.enter(startup)
 }
 
 // endStartup drains the queue that startup has made. Senders that began together have yet to see the

@@ -94,6 +94,9 @@ func (c *Controller) updateBound(r *round, now time.Duration) {
 	window, floor := c.packets(min(b.bytes, peak)), min(floor, b.bytes)
 	c.cut(peak, 1-(1-beta)*window/(window+minPackets), now)
 	b.bytes = max(b.bytes, floor)
+	if heavy && r.rate < c.Rate()/resolution {
+		c.restart(r, now)
+	}
 }
 
 // cut lowers the bound to a part of the most that was in flight.

@@ -103,3 +103,21 @@ func TestIdleSendersKeepTheirRate(t *testing.T) {
 		}
 	}
 }
+
+// Losses that leave no sample of the round trip show no queue, so nothing else would contradict the pipe.
+func TestARateThatHasCollapsedIsForgottenAtOnce(t *testing.T) {
+	b := newBottleneck()
+	b.run(2 * time.Second)
+	for range 2 {
+		sent := b.now
+		b.now += b.rtt
+		b.Update(&Signals{Delivered: packet, NewestSent: sent, Lost: b.Window - packet, LostSent: sent}, 0, b.rtt, b.now)
+	}
+	if b.Window > initialWindow || b.Rate() != RateOf(packet, b.rtt) {
+		t.Errorf("the window is %d, and the rate %v", b.Window, b.Rate())
+	}
+	b.run(50 * b.rtt)
+	if share := b.run(time.Second); share < 0.9 {
+		t.Errorf("50 rounds after the link has come back, it uses %.2f of the rate", share)
+	}
+}
