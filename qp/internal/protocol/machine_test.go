@@ -59,6 +59,15 @@ func TestSilenceSpendsTheRetries(t *testing.T) {
 	}
 }
 
+func TestProbesGoOnBetweenTimeOutsThatAreShorterThanTheBackoff(t *testing.T) {
+	p := newPair(selectiveRepeat{})
+	p.a.FixedTimeout, p.a.Requester.probe.backoff = true, 2*p.a.Timeout
+	p.drop = func(*end, *packet.Packet) bool { return p.a.counts[verbs.Probes] < 10 }
+	p.a.post(Request{Opcode: packet.RCWriteOnly})
+	p.run()
+	wantSuccess(t, p.a)
+}
+
 func TestOneResendSpendsOneRetry(t *testing.T) {
 	p := newPair(goBackN{})
 	p.a.Retries = 1

@@ -111,6 +111,8 @@ func (r *Requester) Silence() time.Duration {
 func (r *Requester) timeOut() {
 	r.host.Count(verbs.Timeouts, 1)
 	r.flight.news.TimedOut = true
+	// A fixed time-out may be shorter than the wait for the first probe, which would then never end.
+	r.probe.count = max(r.probe.count, 1)
 	if r.spendRetry() {
 		// Before the last retry, a short packet tells a dead peer from a path that loses large ones.
 		r.evidence.testDue = r.retry.spent == r.Retries && r.stuckSize() > max(r.evidence.largest, surelyFits)
