@@ -76,6 +76,7 @@ func (m *model) pipe() int { return m.Rate().BytesIn(m.base) }
 func (m *model) noteSample(sample time.Duration) {
 	if !m.timed {
 		m.least, m.base, m.nextBase, m.timed = sample, sample, sample, true
+		m.rates, m.rateToBeat = [2]Rate{}, 0 // the rounds so far may have been far shorter than a round trip
 	}
 	m.least = min(m.least, sample)
 }
@@ -115,8 +116,8 @@ func (c *Controller) updateModel(r *round, now time.Duration) {
 		c.enter(probeRTT)
 	case c.phase == startup:
 		c.checkFilled(r)
-	case c.step == 2 && c.Rate() > c.rateToBeat*(1+c.gain)/2 && !queued:
-		c.beginCycle(min(2*c.gain-1, windowGain)) // the probe has found half the room that it looked for
+	case c.step == 2 && c.Rate() > c.rateToBeat*(1+probeGain)/2 && !queued:
+		c.beginCycle(min(2*c.Rate()/c.rateToBeat-1, windowGain)) // to look for twice the room that the probe has found
 	case c.step >= cycleRounds:
 		c.beginCycle(probeGain)
 	}

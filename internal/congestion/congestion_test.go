@@ -121,3 +121,18 @@ func TestARateThatHasCollapsedIsForgottenAtOnce(t *testing.T) {
 		t.Errorf("50 rounds after the link has come back, it uses %.2f of the rate", share)
 	}
 }
+
+// Copies of the first packets end rounds within microseconds of each other, and give no sample.
+func TestRoundsBeforeTheFirstSampleDoNotEndStartup(t *testing.T) {
+	b := newBottleneck()
+	for range 3 {
+		sent := b.now
+		b.now += ms
+		b.Update(&Signals{Delivered: 4 * packet, NewestSent: sent}, 0, b.rtt, b.now)
+	}
+	b.rate *= 10
+	b.run(12 * b.rtt)
+	if b.Rate() < 0.9*b.rate {
+		t.Errorf("after 12 rounds it has found %.2f of the rate", b.Rate()/b.rate)
+	}
+}
