@@ -116,7 +116,8 @@ func (c *Controller) raise(queued bool, now time.Duration) {
 	window := c.packets(b.bytes)
 	rise := min(math.Pow(float64(now-b.cutAt)/float64(riseRounds*c.smoothed), 3), (probeGain-1)*window)
 	switch {
-	case queued && !c.bounded: // a bound that nothing has tried is no safer than before
+	// A bound that nothing has tried is no safer than before. A short path would overrun it in one burst.
+	case queued && !c.bounded, !c.IsPaced() && c.Window < c.leastBurst():
 		rise = 0
 	case queued:
 		rise = min(rise, max(window, minPackets)/queuedRiseRounds)

@@ -136,3 +136,14 @@ func TestRoundsBeforeTheFirstSampleDoNotEndStartup(t *testing.T) {
 		t.Errorf("after 12 rounds it has found %.2f of the rate", b.Rate()/b.rate)
 	}
 }
+
+func TestAShortPathsBoundRisesOnlyWhileItIsUsed(t *testing.T) {
+	b := newBottleneck()
+	b.rate, b.rtt = 100e6, ms/10
+	b.run(10 * ms)
+	b.round(true)
+	b.run(time.Second)
+	if b.bound.bytes > 10*b.target(b.now) {
+		t.Errorf("the bound has risen to %d beside a window of %d", b.bound.bytes, b.Window)
+	}
+}

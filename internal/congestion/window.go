@@ -61,9 +61,12 @@ func (c *Controller) setWindow(delivered, inFlight int, now time.Duration) {
 	c.Window = min(c.Window+delivered, target, c.bound.bytes, ceiling)
 	if c.bounded = c.bound.bytes < target; c.bounded && !c.IsPaced() {
 		// Nothing else would spread the burst that follows a pause or a repair (as in RFC 6937).
-		c.Window = min(c.Window, inFlight+delivered+max(delivered, 2*c.bound.bytes/resolution, 2*c.Packet))
+		c.Window = min(c.Window, inFlight+delivered+max(delivered, c.leastBurst(), 2*c.Packet))
 	}
 }
+
+// leastBurst is the room that a bounded short path always has, once its window has opened.
+func (c *Controller) leastBurst() int { return 2 * c.bound.bytes / resolution }
 
 // target returns the window that the model asks for.
 func (c *Controller) target(now time.Duration) int {
