@@ -71,15 +71,14 @@ func (p *probe) wait(psn packet.PSN, path path.Timing) time.Duration {
 	if p.count == 0 { // once a backoff has passed in silence, loss is likelier than delay
 		longest = max(longest, first)
 	}
-	gap := func(doublings int) time.Duration { return min(first<<min(doublings, 10), longest) }
 	// The gap doubles only with every second probe, since whatever took a packet is likely to take
-	// the first few probes too. A path that was never timed may be slow, and must not fill with them.
+	// the first few probes too.
+	wait := min(first<<min(p.count/2, 10), longest)
 	if p.measured {
-		return gap(p.count / 2)
+		return wait
 	}
 	// Senders that have begun together and swamped a queue must not probe together, and swamp it again.
 	const mixer = 0x9E3779B1 // the golden ratio, which spreads consecutive numbers evenly
-	wait := gap(max(p.count/2, p.count-3))
 	return wait + wait/1024*time.Duration(uint32(psn.Add(p.count))*mixer>>24)
 }
 
