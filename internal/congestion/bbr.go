@@ -108,7 +108,7 @@ func (c *Controller) updateModel(r *round, now time.Duration) {
 		// Its first round still saw the old queue.
 		if c.step > 1 && r.samples > 0 && (!queued && !fell || c.step >= mostDrainRounds) {
 			c.remeasure(r, now)
-			c.leaveProbeRTT()
+			c.leaveProbeRTT(weight)
 		}
 	case due && r.idle && (!queued || r.peak <= c.Window/2): // there is nothing of ours to drain
 		c.remeasure(r, now)
@@ -175,10 +175,10 @@ func (c *Controller) remeasure(r *round, now time.Duration) {
 
 func (m *model) enter(p phase) { m.phase, m.step = p, 0 }
 
-func (m *model) leaveProbeRTT() {
+func (m *model) leaveProbeRTT(weight int) {
 	if m.filled {
 		m.beginCycle(probeGain)
-		m.step = cycleRounds - 2 // the window takes a round to open again
+		m.step = cycleRounds - weight - 1 // two rounds, in which the window opens again
 	} else {
 		m.enter(startup)
 	}
