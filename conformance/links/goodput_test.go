@@ -112,7 +112,7 @@ func TestGoodputOfMixedWork(t *testing.T) {
 	for _, c := range conditions[:3] {
 		for i, r := range routes {
 			for _, size := range []int{64 * kib, mib} {
-				targets := [...]float64{0.8, 0.8, 0.25, 0.05}
+				targets := [...]float64{0.85, 0.85, 0.4, 0.05}
 				if c.faults.Loss == 0 {
 					targets = [...]float64{0.95, 0.95, 0.95, 0.7}
 				}
