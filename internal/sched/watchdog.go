@@ -7,14 +7,15 @@ import (
 )
 
 const (
-	// watchdogTime is how often the watchdog looks, so a round can hold up an executor for between one
-	// and two times this.
-	watchdogTime = 5 * time.Millisecond
+	// mostStall is how long a round can hold up an executor. It is replaced at the second look, and the
+	// timer for each may be a millisecond late.
+	mostStall    = 10 * time.Millisecond
+	watchdogTime = mostStall/2 - time.Millisecond
 
 	// After a replacement, steps are left to the tasks' own goroutines until the stuck one has
 	// returned, and for cautionTime more. Whatever held it up may hold up many other tasks too, and
 	// each would cost a replacement. This way they cost at most a tenth of the time.
-	cautionTime = 20 * watchdogTime
+	cautionTime = 10 * mostStall
 )
 
 // A watchdog starts a successor for an executor that is stuck in a round, so that a queue pair which
