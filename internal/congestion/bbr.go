@@ -175,12 +175,15 @@ func (c *Controller) remeasure(r *round, now time.Duration) {
 
 func (m *model) enter(p phase) { m.phase, m.step = p, 0 }
 
-func (m *model) leaveProbeRTT(weight int) {
-	if m.filled {
-		m.beginCycle(probeGain)
-		m.step = cycleRounds - weight - 1 // two rounds, in which the window opens again
-	} else {
-		m.enter(startup)
+func (c *Controller) leaveProbeRTT(weight int) {
+	if !c.filled {
+		c.enter(startup)
+		return
+	}
+	c.beginCycle(probeGain)
+	c.step = cycleRounds - weight - 1 // two rounds, in which the pipe fills again
+	if c.IsPaced() {                  // so no burst comes of opening the window at once
+		c.Window = MaxWindow
 	}
 }
 
