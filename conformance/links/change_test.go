@@ -3,8 +3,10 @@ package links
 import (
 	"fmt"
 	"testing"
+	"testing/synctest"
 	"time"
 
+	"github.com/goroce/roce/internal/dev/race"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
@@ -43,6 +45,27 @@ func TestChanges(t *testing.T) {
 			}})
 		}
 	}
+}
+
+// What was in flight on the fast link takes longer to cross the slow one than all the retries do, and
+// the copies wait behind it.
+func TestAQueueMayOutlastTheRetries(t *testing.T) {
+	s := scenario{senders: 3, load: writes}
+	s.before = path{route{13 * gbit, ms}, rocetest.Link{MTU: 9000, Queue: 512 * kib, Loss: 0.007}}
+	s.after = path{route{mbit, 140 * ms}, rocetest.Link{MTU: 9000, Queue: 32 * kib}}
+	s.load.size = 128 * kib
+	if race.Enabled {
+		t.Skip(tooMuchForRace)
+	}
+	synctest.Test(t, func(t *testing.T) {
+		s.run(t, 1, s.before, func(change func(path), goodput func(time.Duration) float64) {
+			change(s.after)
+			time.Sleep(30 * time.Second)
+			if share := goodput(30*time.Second) / float64(s.after.rate); share < 0.7 {
+				t.Errorf("%.2f of the rate", share)
+			}
+		})
+	})
 }
 
 // A slowStore takes some time for each call, however much that moves.

@@ -29,6 +29,9 @@ const (
 	// The least bound is a packet in so many round trips, as in Swift (Kumar et al., SIGCOMM 2020). A switch
 	// may not hold a packet for each of 64 senders.
 	leastShare = 8
+
+	// A longer silence is no pause of a host. This is the least time-out of Linux's TCP.
+	longestPause = 200 * time.Millisecond
 )
 
 // A bound is the most that a path may have in flight, as far as congestion has shown.
@@ -64,6 +67,10 @@ func isHeavy(lost, total float64) bool {
 
 func (c *Controller) updateBound(r *round, now time.Duration) {
 	b := &c.bound
+	collapsed := r.rate < c.Rate()/resolution
+	if collapsed && !r.idle && r.took > longestPause { // a long queue holds the rest, and may lose none of it
+		c.restart(r, now)
+	}
 	if b.settling {
 		return
 	}
@@ -94,7 +101,7 @@ func (c *Controller) updateBound(r *round, now time.Duration) {
 	window, floor := c.packets(min(b.bytes, peak)), min(floor, b.bytes)
 	c.cut(peak, 1-(1-beta)*window/(window+minPackets), now)
 	b.bytes = max(b.bytes, floor)
-	if heavy && r.rate < c.Rate()/resolution {
+	if collapsed && heavy {
 		c.restart(r, now)
 	}
 }

@@ -7,6 +7,7 @@ import "time"
 type round struct {
 	delivered int
 	peak      int // the most that was in flight
+	took      time.Duration
 	rate      Rate
 	idle      bool // the senders ran out of data, so the path may be faster than rate
 
@@ -42,7 +43,8 @@ func (t *roundTimer) add(s *Signals, inFlight int, leastRTT, now time.Duration) 
 	}
 	// Acknowledgements can be squeezed together on their way, but data cannot have been delivered
 	// faster than it was sent.
-	r.rate = RateOf(r.delivered, max(now-t.began, s.NewestSent-t.sentFrom, leastRTT))
+	r.took = now - t.began
+	r.rate = RateOf(r.delivered, max(r.took, s.NewestSent-t.sentFrom, leastRTT))
 	r.idle = t.idleAt >= t.sentFrom
 	ended, *r = *r, round{}
 	t.began, t.sentFrom = now, s.NewestSent

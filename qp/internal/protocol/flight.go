@@ -68,6 +68,7 @@ type flight struct {
 	newest    serial   // the latest that is known to have arrived
 	checked   Seq      // first transmissions before this have arrived or were overtaken
 	executed  Seq      // the responder has carried out the requests before this
+	reached   Seq      // the end of the highest range that the responder has listed
 	parkedEnd Seq      // of the latest response whose request was known to wait behind a gap
 	landed    seqRange // packets beyond a gap that are known to have arrived
 

@@ -156,9 +156,10 @@ func (r *Requester) sendProbes(t *turn) {
 	// A burst of loss that has silenced a whole window is likely to take the next few packets too,
 	// and trying them one at a time would leave a fast path idle for hundreds of round trips. On a path
 	// that loses nothing, a silence is more likely a peer that has paused, whose socket is full enough.
+	// So is a long silence, or else the link has slowed down and every copy waits in its queue.
 	copies := 1
 	if r.now < p.lossyUntil {
-		copies = max(1, min(f.weight/int(w.weight)/4, maxProbeCopies))
+		copies = max(1, min(f.weight/int(w.weight)/4, maxProbeCopies)>>(p.count/2))
 	}
 	for ; copies > 0 && r.put(t, w, f.unacked, end, true); copies-- {
 		p.open, p.sentAt, p.weight, p.after = true, r.now, int(w.weight), f.serial

@@ -103,13 +103,16 @@ func (selectiveRepeat) keptRanges(r *Responder) []byte {
 
 // receiveRanges takes the list of packets that the responder keeps beyond packet expected.
 func (r *Requester) receiveRanges(ranges []byte, expected Seq) {
-	delivered := r.flight.news.Delivered
+	f := &r.flight
+	delivered, reach := f.news.Delivered, expected+Seq(selective.Reach(ranges))
 	for kept := range selective.Ranges(ranges) {
-		r.receiveRange(expected+Seq(kept.First), min(expected+Seq(kept.End), r.flight.next))
+		r.receiveRange(expected+Seq(kept.First), min(expected+Seq(kept.End), f.next))
 	}
-	if r.flight.news.Delivered > delivered {
+	// What was sent before a time-out may still be coming out of a long queue, ahead of its copies.
+	if f.news.Delivered > delivered || reach > f.reached {
 		r.restartTimers()
 	}
+	f.reached = max(f.reached, reach)
 }
 
 // receiveRange takes the packets from first up to end. Every ACK repeats the highest range, so what
