@@ -54,7 +54,7 @@ func valuesOf(values ...float64) (o outcome) {
 
 func TestVerdicts(t *testing.T) {
 	got := results{
-		"write-1m": valuesOf(30, 10, 18), "tcp-bulk": valuesOf(19, 21), "read-1m": valuesOf(0),
+		"write-1m": valuesOf(30, 10, 18), "tcp-bulk": valuesOf(40, 10, 20), "read-1m": valuesOf(0),
 		"lab-rxe": {err: skip("no lab")}, "send-1m": {err: errors.New("crashed")},
 	}
 	for want, c := range map[string]struct {

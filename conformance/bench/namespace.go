@@ -74,23 +74,25 @@ func output(cmd *exec.Cmd) (string, error) {
 	return string(out), nil
 }
 
-// overVeth runs the two processes in two namespaces, joined by a veth pair with MTU 1500.
-func overVeth(t trial) (figures, error) {
-	var ends [2]*namespace
-	for i := range ends {
-		n, err := newNamespace()
+// overVeth runs the two processes in two namespaces, joined by a veth pair with some MTU.
+func overVeth(mtu int) setting {
+	return func(t trial) (figures, error) {
+		var ends [2]*namespace
+		for i := range ends {
+			n, err := newNamespace()
+			if err != nil {
+				return nil, err
+			}
+			defer n.close()
+			ends[i], n.addr = n, fmt.Sprint("192.0.2.", i+1)
+		}
+		err := ends[0].ip("link", "add", "wire", "type", "veth", "peer", "wire", "netns", strconv.Itoa(ends[1].thread))
+		for _, n := range ends {
+			err = cmp.Or(err, n.ip("address", "add", n.addr+"/24", "dev", "wire"), n.ip("link", "set", "wire", "mtu", strconv.Itoa(mtu), "up"))
+		}
 		if err != nil {
 			return nil, err
 		}
-		defer n.close()
-		ends[i], n.addr = n, fmt.Sprint("192.0.2.", i+1)
+		return t.runPair(ends[0], ends[1])
 	}
-	err := ends[0].ip("link", "add", "wire", "type", "veth", "peer", "wire", "netns", strconv.Itoa(ends[1].thread))
-	for _, n := range ends {
-		err = cmp.Or(err, n.ip("address", "add", n.addr+"/24", "dev", "wire"), n.ip("link", "set", "wire", "mtu", "1500", "up"))
-	}
-	if err != nil {
-		return nil, err
-	}
-	return t.runPair(ends[0], ends[1])
 }

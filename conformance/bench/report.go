@@ -44,6 +44,16 @@ func (r results) read(m metric) (reading, error) {
 	return reading{m.over(all), all[0], all[len(all)-1], cmp.Or(m.unit, findTrial(m.trial).unit)}, nil
 }
 
+// ratio compares a row with its baseline within each round, since the machine's speed drifts between rounds.
+func (r results) ratio(w row) float64 {
+	var all []float64
+	for i, base := range r[w.base.trial].rounds {
+		all = append(all, w.ours.of(r[w.ours.trial].rounds[i])/w.base.of(base))
+	}
+	slices.Sort(all)
+	return w.ours.over(all)
+}
+
 func (r reading) String() string {
 	return number(r.value) + " " + strings.Replace(r.unit, usecs, "µs", 1)
 }
@@ -78,7 +88,7 @@ func (r results) cells(w row) (cells []string, ok bool) {
 	}
 	judged := ours.value
 	if w.base.trial != "" {
-		judged /= base.value
+		judged = r.ratio(w)
 		baseline, ratio = fmt.Sprint(w.base.trial, ": ", base), number(judged)
 	}
 	if ok = goal == "" || w.target.metBy(judged); !ok {

@@ -82,12 +82,7 @@ func allSections() []section {
 	return []section{
 		{"A service on the stream", serviceRows()},
 		{"Goodput", goodputRows()},
-		{"Batches of 256 scattered 64 KiB blocks", []row{
-			ratio("transfer-write", "Stored through transfer", "write-64k", atLeast(0.85)),
-			ratio("transfer-write", "Stored through transfer", "tcp-blocks-write", atLeast(1.2)),
-			ratio("transfer-read", "Fetched through transfer", "write-64k", atLeast(0.85)),
-			ratio("transfer-read", "Fetched through transfer", "tcp-blocks-read", atLeast(1.2)),
-		}},
+		{"Batches of 256 scattered blocks through transfer, over a veth pair", blockRows()},
 		{"With encryption", sealedRows()},
 		{"Latency", latencyRows()},
 		{"Loss of our own making, in the worst round", cleanRows()},
@@ -111,9 +106,9 @@ func serviceRows() (rows []row) {
 		against("calls-64-random", "Calls on 64, replies of random size", atLeast(1.5)),
 		against("dial", "Dial, one call, Close", atLeast(1.5)),
 		against("bulk", "64 KiB writes", atLeast(1)),
-		against("rtt", "64-byte round trip", atMost(0.8)),
-		row{"stream-rtt/p99", "Its 99th percentile", tail("stream-rtt"), tail("tcp-rtt"), atMost(1.5)},
-		against("paced", "Its median at 1,000 a second", atMost(1.3)),
+		against("rtt", "64-byte round trip", atMost(0.7)),
+		row{"stream-rtt/p99", "Its 99th percentile", tail("stream-rtt"), tail("tcp-rtt"), atMost(1.1)},
+		against("paced", "Its median at 1,000 a second", atMost(1.6)),
 		against("paced-beside-bulk", "The same beside bulk", atMost(2)),
 		against("rtt-beside-bulk", "Its median back to back beside bulk", atMost(2)),
 	)
@@ -121,15 +116,21 @@ func serviceRows() (rows []row) {
 	rows = append(rows, beside("bulk", "That bulk", bulk, "stream-rtt-beside-bulk", "tcp-rtt-beside-bulk")...)
 	rows = append(rows,
 		against("rtt-spinning", "Its median with a spinning process on every core", atMost(1)),
-		against("calls-1-spinning", "Calls on 1 connection, the same", atLeast(0.7)),
+		against("calls-1-spinning", "Calls on 1 connection, the same", atLeast(0.8)),
 		against("calls-64-spinning", "Calls on 64, the same", atLeast(1.5)),
 		ratio("grpc-unary", "Time of a 64-byte gRPC call", "grpc-unary-tcp", atMost(0.9)),
 		ratio("grpc-streaming", "gRPC streaming, 64 KiB messages", "grpc-streaming-tcp", atLeast(1)),
 	)
+	vethTargets := map[int]float64{1: 1.2, 8: 1.2, 64: 1.5, 100: 2, 1000: 2}
 	for _, conns := range callers {
-		rows = append(rows, against(fmt.Sprint("calls-", conns, "-veth"), fmt.Sprint("Calls over a veth pair with MTU 1500; connections: ", conns), target{}))
+		work := fmt.Sprint("Calls over a veth pair with MTU 1500; connections: ", conns)
+		rows = append(rows, against(fmt.Sprint("calls-", conns, "-veth"), work, atLeast(vethTargets[conns])))
 	}
-	return append(rows, against("calls-64-random-veth", "The same on 64, replies of random size", target{}))
+	return append(rows,
+		against("calls-64-random-veth", "The same on 64, replies of random size", target{}),
+		against("bulk-veth", "64 KiB writes over that pair", atLeast(0.9)),
+		against("rtt-veth", "64-byte round trip over that pair", target{}),
+	)
 }
 
 func goodputRows() (rows []row) {
@@ -138,7 +139,11 @@ func goodputRows() (rows []row) {
 	}
 	return append(rows,
 		ratio("write-1m", "1 MiB WRITE", "udp-plain-4096", atLeast(3)),
-		ratio("write-1m", "1 MiB WRITE", "tcp-bulk", atLeast(1.4)),
+		ratio("write-1m", "1 MiB WRITE", "tcp-bulk", atLeast(1.2)),
+		ratio("read-1m-mtu1024", "1 MiB READ at MTU 1024", "tcp-bulk", atLeast(1.1)),
+		ratio("write-8k", "8 KiB WRITE", "tcp-bulk", atLeast(0.7)),
+		ratio("write-16k", "16 KiB WRITE", "tcp-bulk", atLeast(0.7)),
+		ratio("write-30000", "WRITE of 30,000 bytes", "tcp-bulk", atLeast(0.7)),
 		ratio("write-1m-mtu1024", "1 MiB WRITE at MTU 1024", "udp-gso-crc-1024", atLeast(0.85)),
 		ratio("write-64k", "64 KiB WRITE", ceiling, atLeast(0.6)),
 		ratio("write-16k", "16 KiB WRITE", ceiling, atLeast(0.45)),

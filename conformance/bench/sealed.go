@@ -23,9 +23,9 @@ var tlsNetwork = network{"tls",
 	func(addr string) net.Conn { return must(tls.Dial("tcp", addr, must(seal.ConfigFor(benchKey)))) },
 }
 
-func sealed(b bench) bench {
+func sealed(name string, b bench) bench {
 	server, client := b.server, b.client
-	b.name = "sealed-" + b.name
+	b.name = name
 	b.server = func() { deviceKey = benchKey; server() }
 	b.client = func(addr string) float64 { deviceKey = benchKey; return client(addr) }
 	return b
@@ -38,8 +38,8 @@ func sealedTrials() []trial {
 		return b
 	}
 	return plain(
-		sealed(newPerf(perftest.WriteBW, mib).bench("write-1m", gbits)), tlsNetwork.carrier().bulk("tls-bulk", mib),
-		sealed(calls64(streamNetwork)), calls64(tlsNetwork),
+		sealed("sealed-write-1m", newPerf(perftest.WriteBW, mib).bench("", gbits)), tlsNetwork.carrier().bulk("tls-bulk", mib),
+		sealed("sealed-stream-calls-64", calls64(streamNetwork)), calls64(tlsNetwork),
 	)
 }
 

@@ -58,10 +58,12 @@ func serviceTrials() (trials []trial) {
 	}
 	for _, conns := range callers {
 		add(fmt.Sprint("calls-", conns), nil, calls(conns, fixedReply))
-		add(fmt.Sprint("calls-", conns, "-veth"), overVeth, calls(conns, fixedReply))
+		add(fmt.Sprint("calls-", conns, "-veth"), overVeth(1500), calls(conns, fixedReply))
 	}
 	add("calls-64-random", nil, calls(64, randomReply))
-	add("calls-64-random-veth", overVeth, calls(64, randomReply))
+	add("calls-64-random-veth", overVeth(1500), calls(64, randomReply))
+	add("bulk-veth", overVeth(1500), func(n network) bench { return n.carrier().bulk("", 64*kib) })
+	add("rtt-veth", overVeth(1500), func(n network) bench { return n.carrier().pingPong("", small) })
 	add("dial", nil, dials)
 	add("rtt-beside-bulk", nil, roundTripsBesideBulk(medianRTT))
 	add("paced-beside-bulk", nil, roundTripsBesideBulk(pacedRTT))
