@@ -68,7 +68,7 @@ func isHeavy(lost, total float64) bool {
 func (c *Controller) updateBound(r *round, now time.Duration) {
 	b := &c.bound
 	collapsed := r.rate < c.Rate()/resolution
-	if collapsed && !r.idle && r.took > longestPause { // a long queue holds the rest, and may lose none of it
+	if collapsed && !r.idle && r.took > longestPause+mostAge*c.base { // a long queue holds the rest, and may lose none of it
 		c.restart(r, now)
 	}
 	if b.settling {
