@@ -182,8 +182,9 @@ func (c *Controller) leaveProbeRTT(weight int) {
 	}
 	c.beginCycle(probeGain)
 	c.step = cycleRounds - weight - 1 // two rounds, in which the pipe fills again
-	if c.IsPaced() {                  // so no burst comes of opening the window at once
-		c.Window = MaxWindow
+	// A small pipe has a window of many pipes, which two doublings would not restore. The pace prevents a burst.
+	if c.IsPaced() {
+		c.Window = max(c.Window, evenPipe)
 	}
 }
 
