@@ -16,10 +16,23 @@ var slowTables = runtime.GOARCH == "amd64" && !cpu.X86.HasPCLMULQDQ
 
 // update is [crc32.Update] for the IEEE polynomial.
 func update(crc uint32, p []byte) uint32 {
-	if slowTables {
+	switch {
+	case slowTables:
 		return fold(crc, p)
+	case !hasWideMultiply:
+		return crc32.Update(crc, crc32.IEEETable, p)
 	}
-	return crc32.Update(crc, crc32.IEEETable, p)
+	register := ^crc
+	if n := len(p) &^ 15; n >= 32 {
+		register, p = clmul(register, p[:n]), p[n:]
+	}
+	for ; len(p) >= 4; p = p[4:] {
+		register = shiftWord(register ^ binary.LittleEndian.Uint32(p))
+	}
+	if len(p) > 0 { // which no well-formed packet has
+		return crc32.Update(^register, crc32.IEEETable, p)
+	}
+	return ^register
 }
 
 // fold computes the same as update, but uses only shifts and XORs until the last few words. The

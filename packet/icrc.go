@@ -82,8 +82,8 @@ func startICRC(h []byte) uint32 {
 }
 
 // finish runs the register over a packet up to its ICRC. It handles the BTH word by word for two
-// reasons. That masks the congestion byte without writing to the packet. It also leaves hash/crc32
-// a multiple of 16 bytes, which is all that its vector code handles. Each word is shifted straight
+// reasons. That masks the congestion byte without writing to the packet. It also leaves
+// a multiple of 16 bytes, which is all that vector code handles. Each word is shifted straight
 // to the end of the BTH, so that the processor can work on all three at once.
 func finish(register uint32, datagram []byte) uint32 {
 	le := binary.LittleEndian
