@@ -11,26 +11,38 @@ import (
 // from those of a Record. Each function turns a memory fault into an error. The methods need their
 // region locked.
 
-// read fills p from the region at offset.
-func (m *memory) read(p []byte, offset int) error {
+// portion cuts off what one hold of the lock moves. That is all of p, unless the application's code may take
+// its time over each packet.
+func (m *memory) portion(p verbs.Payloads) (now, later verbs.Payloads) {
+	if _, takesRuns := m.store.(verbs.RunWriter); m.store == nil || takesRuns {
+		return p, verbs.Payloads{}
+	}
+	return p.Cut(len(p.First()))
+}
+
+// read fills p, which is a portion, from the region at offset.
+func (m *memory) read(p verbs.Payloads, offset int) error {
 	if m.store == nil {
 		return readSlice(p, m.buf, offset, m.shared)
 	}
 	return m.callOut(func() error {
-		if n, err := m.store.ReadAt(p, int64(offset)); n < len(p) {
+		if n, err := m.store.ReadAt(p.First(), int64(offset)); n < p.Len() {
 			return errors.Join(errors.New("short read from the region's store"), err)
 		}
 		return nil
 	})
 }
 
-// write copies p into the region at offset.
-func (m *memory) write(p []byte, offset int) error {
+// write copies p, which is a portion, into the region at offset.
+func (m *memory) write(p verbs.Payloads, offset int) error {
 	if m.store == nil {
 		return writeSlice(m.buf, offset, p, m.shared)
 	}
 	return m.callOut(func() error {
-		_, err := m.store.WriteAt(p, int64(offset))
+		if store, ok := m.store.(verbs.RunWriter); ok {
+			return store.WriteRun(p, offset)
+		}
+		_, err := m.store.WriteAt(p.First(), int64(offset))
 		return err
 	})
 }
@@ -44,12 +56,14 @@ func (m *memory) write(p []byte, offset int) error {
 // second.
 //
 //go:norace
-func (m *memory) reread(p []byte, offset int) (err error) {
+func (m *memory) reread(p verbs.Payloads, offset int) (err error) {
 	if m.store != nil || m.shared {
 		return m.read(p, offset)
 	}
 	defer memfault.Catch(&err, memfault.Arm())
-	copy(p, m.buf[offset:])
+	for ; p.Len() > 0; _, p = p.Cut(len(p.First())) { // the body of a range over a function would not be hidden
+		offset += copy(p.First(), m.buf[offset:])
+	}
 	return nil
 }
 
@@ -83,23 +97,29 @@ func (m *memory) changeWord(offset int, change verbs.Change) (old uint64, err er
 }
 
 // readSlice fills p from buf at offset, by atomic words if buf is shared.
-func readSlice(p, buf []byte, offset int, shared bool) (err error) {
+func readSlice(p verbs.Payloads, buf []byte, offset int, shared bool) (err error) {
 	defer memfault.Catch(&err, memfault.Arm())
-	if shared {
-		loadWords(p, buf, offset)
-	} else {
-		copyPayload(p, buf[offset:])
+	for part := range p.All() {
+		if shared {
+			loadWords(part, buf, offset)
+		} else {
+			copyPayload(part, buf[offset:])
+		}
+		offset += len(part)
 	}
 	return nil
 }
 
 // writeSlice copies p into buf at offset, by atomic words if buf is shared.
-func writeSlice(buf []byte, offset int, p []byte, shared bool) (err error) {
+func writeSlice(buf []byte, offset int, p verbs.Payloads, shared bool) (err error) {
 	defer memfault.Catch(&err, memfault.Arm())
-	if shared {
-		storeWords(buf, offset, p)
-	} else {
-		copyPayload(buf[offset:][:len(p)], p)
+	for part := range p.All() {
+		if shared {
+			storeWords(buf, offset, part)
+		} else {
+			copyPayload(buf[offset:][:len(part)], part)
+		}
+		offset += len(part)
 	}
 	return nil
 }

@@ -73,7 +73,7 @@ func (d *DMA) UnbindAll() {
 func (d *DMA) Check(list []Span, waiting verbs.Waiting) error {
 	for i := range list {
 		if s := &list[i]; s.length > 0 {
-			if err := s.move(transfer{pd: d.pd, waiting: waiting}, nil, 0); err != nil {
+			if _, err := s.move(transfer{pd: d.pd, waiting: waiting}, verbs.Payloads{}, 0); err != nil {
 				return spanError(i, err)
 			}
 		}
@@ -82,7 +82,7 @@ func (d *DMA) Check(list []Span, waiting verbs.Waiting) error {
 }
 
 // Gather fills p from list, starting at offset.
-func (d *DMA) Gather(p []byte, list []Span, offset int, waiting verbs.Waiting) error {
+func (d *DMA) Gather(p verbs.Payloads, list []Span, offset int, waiting verbs.Waiting) error {
 	if len(list) == 1 && list[0].mem == nil { // by far the most common list
 		return spanError(0, readSlice(p, list[0].buf, offset, false))
 	}
@@ -91,11 +91,14 @@ func (d *DMA) Gather(p []byte, list []Span, offset int, waiting verbs.Waiting) e
 
 // Inline fills p from list, whatever domain its regions are in.
 func (d *DMA) Inline(p []byte, list []Span, waiting verbs.Waiting) error {
-	return moveList(transfer{waiting: waiting}, p, list, 0)
+	return moveList(transfer{waiting: waiting}, verbs.Payload(p), list, 0)
 }
 
 // Scatter copies p into list, starting at offset.
-func (d *DMA) Scatter(list []Span, offset int, p []byte) error {
+func (d *DMA) Scatter(list []Span, offset int, p verbs.Payloads) error {
+	if len(list) == 1 && list[0].mem == nil {
+		return spanError(0, writeSlice(list[0].buf, offset, p, false))
+	}
 	return moveList(transfer{pd: d.pd, need: LocalWrite}, p, list, offset)
 }
 
@@ -150,30 +153,51 @@ func (d *DMA) Invalidate(key packet.RKey) error {
 	return fmt.Errorf("rkey %v is no type 2 window that this QP has bound", key)
 }
 
-// Write places p at the start of the range at. The key must cover the whole range.
-func (d *DMA) Write(at Remote, p []byte) *verbs.Refusal {
-	g, refusal := d.open(at, RemoteWrite)
-	if refusal != nil {
-		return refusal
+// Write places p at the start of the range at, and counts that as so many changes. The key must cover
+// the whole range.
+func (d *DMA) Write(at Remote, p verbs.Payloads, changes int) *verbs.Refusal {
+	for {
+		g, refusal := d.open(at, RemoteWrite)
+		if refusal != nil {
+			return refusal
+		}
+		now, later := g.mem.portion(p)
+		err, counted := g.mem.write(now, g.offset), changes*now.Parts()/p.Parts()
+		g.mem.noteWrites(counted)
+		if refusal := g.close(err); refusal != nil || later.Len() == 0 {
+			return refusal
+		}
+		at, p, changes = at.after(now), later, changes-counted
 	}
-	err := g.mem.write(p, g.offset)
-	g.mem.noteWrite()
-	return g.close(err)
 }
 
 // Read fills p from the start of the range at. The key must cover the whole range. Set repeated if
 // the peer has asked for these bytes before.
-func (d *DMA) Read(at Remote, p []byte, repeated bool) *verbs.Refusal {
-	g, refusal := d.open(at, RemoteRead)
-	switch {
-	case refusal != nil:
-		return refusal
-	case len(p) == 0:
-		return g.close(nil)
-	case repeated:
-		return g.close(g.mem.reread(p, g.offset))
+func (d *DMA) Read(at Remote, p verbs.Payloads, repeated bool) *verbs.Refusal {
+	for {
+		g, refusal := d.open(at, RemoteRead)
+		if refusal != nil {
+			return refusal
+		}
+		var err error
+		now, later := g.mem.portion(p)
+		switch {
+		case now.Len() == 0:
+		case repeated:
+			err = g.mem.reread(now, g.offset)
+		default:
+			err = g.mem.read(now, g.offset)
+		}
+		if refusal := g.close(err); refusal != nil || later.Len() == 0 {
+			return refusal
+		}
+		at, p = at.after(now), later
 	}
-	return g.close(g.mem.read(p, g.offset))
+}
+
+// after returns the rest of r, behind p.
+func (r Remote) after(p verbs.Payloads) Remote {
+	return r.Slice(uint64(p.Len()), r.Length-uint64(p.Len()))
 }
 
 // Atomic applies change to the aligned word that at names, and returns the word's old value.
@@ -184,7 +208,7 @@ func (d *DMA) Atomic(at Remote, need Access, change verbs.Change) (old uint64, _
 	}
 	old, err := g.mem.changeWord(g.offset, change)
 	if err == nil {
-		g.mem.noteWrite()
+		g.mem.noteWrites(1)
 	}
 	return old, g.close(err)
 }

@@ -7,8 +7,8 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// memory is the engine's side of a Region. The engine locks it for each copy, of one packet or
-// batch at most. So a change that is made under the lock takes effect at once, even for a transfer
+// memory is the engine's side of a Region. The engine locks it for each copy, of one batch of
+// packets at most. So a change that is made under the lock takes effect at once, even for a transfer
 // under way.
 type memory struct {
 	pd     *PD
@@ -55,9 +55,10 @@ func (m *memory) checkUnbound() error {
 	return nil
 }
 
-func (m *memory) noteWrite() {
-	m.writes++
-	m.wakeWaiters()
+func (m *memory) noteWrites(n int) {
+	if m.writes += uint64(n); n > 0 {
+		m.wakeWaiters()
+	}
 }
 
 func (m *memory) wakeWaiters() {

@@ -9,6 +9,7 @@ import (
 	"net"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -217,8 +218,8 @@ func (r *Region) WriteAt(p []byte, offset int64) (int, error) {
 
 // access copies between p and the region. It uses the owner's slice if there is one, since that stays
 // usable after deregistration. Shared memory needs no lock.
-func (r *Region) access(p []byte, offset int, writing bool) error {
-	m := r.mem
+func (r *Region) access(bytes []byte, offset int, writing bool) error {
+	m, p := r.mem, verbs.Payload(bytes)
 	if !m.shared {
 		m.lock()
 		defer m.unlock()

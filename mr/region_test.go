@@ -103,7 +103,7 @@ func TestBoundsCannotOverflow(t *testing.T) {
 		if carry == 0 && at.Addr >= base && end <= base+size {
 			want = ""
 		}
-		if got := reason(d.dma.Read(at, nil, false)); got != want {
+		if got := reason(d.dma.Read(at, verbs.Payloads{}, false)); got != want {
 			t.Fatalf("%v: refused with %q, want %q", at, got, want)
 		}
 	})
@@ -114,7 +114,7 @@ func TestByteSwappedKeyIsNamed(t *testing.T) {
 	at := must(d.Register(buf, mr.Config{Access: readWrite, Key: packet.RKeyFromUint32(0x01020304)})).Remote()
 	for key, want := range map[uint32]packet.DropReason{0x04030201: packet.DropRKeySwapped, 0x01020305: packet.DropRKeyUnknown, 0: packet.DropRKeyUnknown} {
 		at.Key = packet.RKeyFromUint32(key)
-		if got := reason(d.dma.Write(at, []byte{1})); got != want || buf[0] != 0 {
+		if got := reason(d.dma.Write(at, verbs.Payload([]byte{1}), 1)); got != want || buf[0] != 0 {
 			t.Errorf("key %v: refused with %q and wrote %d, want %q and nothing", at.Key, got, buf[0], want)
 		}
 	}
@@ -131,7 +131,7 @@ func TestTakingARightAwayIsABarrier(t *testing.T) {
 			r := must(d.Register(buf, mr.Config{Access: readWrite}))
 			refused := make(chan struct{})
 			go func() {
-				for ones := bytes.Repeat([]byte{1}, len(buf)); d.dma.Write(r.Remote(), ones) == nil; {
+				for ones := bytes.Repeat([]byte{1}, len(buf)); d.dma.Write(r.Remote(), verbs.Payload(ones), 1) == nil; {
 					continue
 				}
 				close(refused)
@@ -163,7 +163,7 @@ func TestChosenKeyCanBeRegisteredAgain(t *testing.T) {
 	opts := mr.Config{Access: readWrite, Key: packet.RKeyFromUint32(7), Base: new(uint64(0))}
 	for i, buf := range [][]byte{first, second} {
 		r := must(d.Register(buf, opts))
-		if refusal := d.dma.Write(r.Remote(), []byte{byte(i + 1)}); refusal != nil || r.Deregister() != nil {
+		if refusal := d.dma.Write(r.Remote(), verbs.Payload([]byte{byte(i + 1)}), 1); refusal != nil || r.Deregister() != nil {
 			t.Fatal(refusal)
 		}
 	}
@@ -210,8 +210,8 @@ func TestWaitWriteEnds(t *testing.T) {
 		count uint64
 		err   error
 	}{
-		"write":        {func(d domain, r *mr.Region) { _ = d.dma.Write(r.Remote(), []byte{1}) }, 1, nil},
-		"read":         {func(d domain, r *mr.Region) { _ = d.dma.Read(r.Remote(), []byte{1}, false) }, 0, context.DeadlineExceeded},
+		"write":        {func(d domain, r *mr.Region) { _ = d.dma.Write(r.Remote(), verbs.Payload([]byte{1}), 1) }, 1, nil},
+		"read":         {func(d domain, r *mr.Region) { _ = d.dma.Read(r.Remote(), verbs.Payload([]byte{1}), false) }, 0, context.DeadlineExceeded},
 		"deregister":   {func(_ domain, r *mr.Region) { _ = r.Deregister() }, 0, net.ErrClosed},
 		"device close": {func(d domain, _ *mr.Region) { d.eng.Close() }, 0, net.ErrClosed},
 	} {
@@ -259,7 +259,7 @@ func TestDeregisterGetsATurnBetweenTwoPackets(t *testing.T) {
 		d := newDomain(engine.Limits{})
 		r := must(d.RegisterStore(funcStore(func() { time.Sleep(call) }), 1, mr.Config{Access: readWrite}))
 		go func() {
-			for i := 0; i < 100 && d.dma.Write(r.Remote(), []byte{1}) == nil; {
+			for i := 0; i < 100 && d.dma.Write(r.Remote(), verbs.Payload([]byte{1}), 1) == nil; {
 				i++
 			}
 		}()
@@ -277,7 +277,7 @@ func TestDeregisterGetsATurnBetweenTwoPackets(t *testing.T) {
 func TestAStoreThatPanicsFailsTheOperation(t *testing.T) {
 	d := newDomain(engine.Limits{})
 	r := must(d.RegisterStore(funcStore(func() { panic("out of order") }), 1, mr.Config{Access: readWrite}))
-	refusal := d.dma.Write(r.Remote(), []byte{1})
+	refusal := d.dma.Write(r.Remote(), verbs.Payload([]byte{1}), 1)
 	if reason(refusal) != packet.DropMemoryFailed || refusal.Actual != "panic: out of order" || r.Deregister() != nil {
 		t.Errorf("got %v", refusal)
 	}

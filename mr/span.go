@@ -49,44 +49,47 @@ type transfer struct {
 	waiting verbs.Waiting
 }
 
-// move copies between p and s at offset.
-func (s *Span) move(t transfer, p []byte, offset int) error {
+// move copies between a portion of p and s at offset, and returns the length of that portion.
+func (s *Span) move(t transfer, p verbs.Payloads, offset int) (int, error) {
 	m := s.mem
 	switch {
 	case m == nil && t.need == LocalWrite:
-		return writeSlice(s.buf, offset, p, false)
+		return p.Len(), writeSlice(s.buf, offset, p, false)
 	case m == nil:
-		return readSlice(p, s.buf, offset, false)
+		return p.Len(), readSlice(p, s.buf, offset, false)
 	case t.waiting == verbs.MayWait:
 		m.lock()
 	case !m.tryLock():
-		return verbs.ErrWouldWait
+		return 0, verbs.ErrWouldWait
 	}
 	defer m.unlock()
+	p, _ = m.portion(p)
 	switch err := s.check(t.pd, t.need); {
-	case err != nil || len(p) == 0:
-		return err
+	case err != nil || p.Len() == 0:
+		return 0, err
 	case m.store != nil && t.waiting == verbs.NoWait:
-		return verbs.ErrWouldWait
+		return 0, verbs.ErrWouldWait
 	case t.need == LocalWrite:
-		return m.write(p, s.offset+offset)
+		return p.Len(), m.write(p, s.offset+offset)
 	}
-	return m.read(p, s.offset+offset)
+	return p.Len(), m.read(p, s.offset+offset)
 }
 
-// moveList is like move, for a list of spans. The list must have len(p) bytes from offset on.
-func moveList(t transfer, p []byte, list []Span, offset int) error {
-	for i := 0; len(p) > 0; i++ {
+// moveList copies between p and a list of spans, which must have as many bytes from offset on.
+func moveList(t transfer, p verbs.Payloads, list []Span, offset int) error {
+	for i := 0; p.Len() > 0; {
 		s := &list[i]
 		if offset >= s.length {
-			offset -= s.length
+			i, offset = i+1, offset-s.length
 			continue
 		}
-		n := min(len(p), s.length-offset)
-		if err := s.move(t, p[:n], offset); err != nil {
+		inSpan, _ := p.Cut(s.length - offset)
+		n, err := s.move(t, inSpan, offset)
+		if err != nil {
 			return spanError(i, err)
 		}
-		p, offset = p[n:], 0
+		_, p = p.Cut(n)
+		offset += n
 	}
 	return nil
 }

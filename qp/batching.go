@@ -33,6 +33,8 @@ type batch struct {
 	bytes []byte
 	owner uint32 // the request or the key that they belong to
 	start uint64
+
+	changes int // that a WRITE's bytes count as
 }
 
 func (b *batch) drop() {
@@ -57,13 +59,20 @@ func (b *batch) prepare(owner uint32, at, n uint64) []byte {
 	return b.bytes
 }
 
-// put appends p, which belongs at some place, and reports whether another of its size would fit.
-func (b *batch) put(p []byte, owner uint32, at uint64) (hasRoom bool) {
-	if b.bytes == nil {
-		b.prepare(owner, at, 0)
+// put appends p, which belongs at some place, and calls store whenever the batch has no room for more.
+func put[E comparable](b *batch, p verbs.Payloads, owner uint32, at uint64, store func() E) (failure E) {
+	for part := range p.All() {
+		if len(b.bytes)+len(part) > batchBytes {
+			if stored := store(); stored != failure {
+				return stored
+			}
+		}
+		if b.bytes == nil {
+			b.prepare(owner, at, 0)
+		}
+		b.bytes, at = append(b.bytes, part...), at+uint64(len(part))
 	}
-	b.bytes = append(b.bytes, p...)
-	return len(b.bytes)+len(p) <= batchBytes
+	return failure
 }
 
 // storeBatches stores what has been kept of unfinished messages, before any of it is acknowledged.
@@ -86,7 +95,7 @@ func (q *QP) storeResult() error {
 		return nil
 	}
 	defer b.drop()
-	return q.dma.Scatter(q.sq.at(uint64(b.owner)).sgl.spans, int(b.start), b.bytes)
+	return q.dma.Scatter(q.sq.at(uint64(b.owner)).sgl.spans, int(b.start), verbs.Payload(b.bytes))
 }
 
 func (q *QP) storeMessage() *verbs.Refusal {
@@ -96,12 +105,12 @@ func (q *QP) storeMessage() *verbs.Refusal {
 	}
 	defer b.drop()
 	if q.batches.inWrite {
-		return q.dma.Write(mr.Remote{Addr: b.start, Key: packet.RKeyFromUint32(b.owner), Length: uint64(len(b.bytes))}, b.bytes)
+		return q.dma.Write(mr.Remote{Addr: b.start, Key: packet.RKeyFromUint32(b.owner), Length: uint64(len(b.bytes))}, verbs.Payload(b.bytes), b.changes)
 	}
-	return q.fillRecv(b.bytes, int(b.start))
+	return q.fillRecv(verbs.Payload(b.bytes), int(b.start))
 }
 
-func (q *QP) fillRecv(p []byte, offset int) *verbs.Refusal {
+func (q *QP) fillRecv(p verbs.Payloads, offset int) *verbs.Refusal {
 	if err := q.recvDMA.Scatter(q.recv.sgl.spans, offset, p); err != nil {
 		return verbs.Refuse(packet.DropBadReceive, "the posted receive is unusable", "writable memory", err)
 	}
@@ -109,77 +118,79 @@ func (q *QP) fillRecv(p []byte, offset int) *verbs.Refusal {
 }
 
 // gather fills p with the payload that lies at an offset of w.
-func (h *host) gather(w *sendWQE, p []byte, offset int) error {
-	if len(p) == 0 || !h.dma.Batches(w.sgl.spans) {
+func (h *host) gather(w *sendWQE, p verbs.Payloads, offset int) error {
+	if !h.dma.Batches(w.sgl.spans) {
 		return h.dma.Gather(p, w.sgl.spans, offset, h.waiting)
 	}
-	b := &h.batches.ahead
-	if !b.get(p, w.Index, uint64(offset)) {
-		n := max(len(p), min(int(w.Length)-offset, h.flow.Room()))
-		if err := h.dma.Gather(b.prepare(w.Index, uint64(offset), uint64(n)), w.sgl.spans, offset, h.waiting); err != nil {
-			b.drop()
-			return err
+	b, end := &h.batches.ahead, min(int(w.Length), offset+max(p.Len(), h.flow.Room()))
+	for part := range p.All() {
+		if !b.get(part, w.Index, uint64(offset)) {
+			ahead := verbs.Payload(b.prepare(w.Index, uint64(offset), uint64(end-offset)))
+			if err := h.dma.Gather(ahead, w.sgl.spans, offset, h.waiting); err != nil {
+				b.drop()
+				return err
+			}
+			copy(part, b.bytes)
 		}
-		copy(p, b.bytes)
+		offset += len(part)
 	}
 	return nil
 }
 
 // scatter puts p at an offset of w, the oldest request. A caller of Do can take its memory back
 // between two packets, so nothing is kept for that.
-func (h *host) scatter(w *sendWQE, p []byte, offset int) error {
+func (h *host) scatter(w *sendWQE, p verbs.Payloads, offset int) error {
 	if w.call != nil || w.op != Read || !h.dma.Batches(w.sgl.spans) {
 		return h.dma.Scatter(w.sgl.spans, offset, p)
 	}
-	if h.batches.result.put(p, w.Index, uint64(offset)) && offset+len(p) < int(w.Length) {
-		return nil
+	store := (*QP)(h).storeResult
+	if err := put(&h.batches.result, p, w.Index, uint64(offset), store); err != nil || offset+p.Len() < int(w.Length) {
+		return err
 	}
-	return (*QP)(h).storeResult()
+	return store()
 }
 
-func (h *host) Place(p []byte, offset int, last bool) *verbs.Refusal {
-	switch b := &h.batches; {
-	case offset == 0:
+func (h *host) Place(p verbs.Payloads, offset int, last bool) *verbs.Refusal {
+	b, store := &h.batches, (*QP)(h).storeMessage
+	if offset == 0 {
 		b.message.drop() // of a message that UC has given up
 		b.inWrite = false
-	case !h.recvDMA.Batches(h.recv.sgl.spans):
-	case b.message.put(p, 0, uint64(offset)) && !last:
-		return nil
-	default:
-		return (*QP)(h).storeMessage()
 	}
-	return (*QP)(h).fillRecv(p, offset)
+	if offset == 0 || !h.recvDMA.Batches(h.recv.sgl.spans) {
+		return (*QP)(h).fillRecv(p, offset)
+	}
+	if refusal := put(&b.message, p, 0, uint64(offset), store); refusal != nil || !last {
+		return refusal
+	}
+	return store()
 }
 
-func (h *host) Write(at mr.Remote, p []byte, first bool) *verbs.Refusal {
-	switch b := &h.batches; {
+func (h *host) Write(at mr.Remote, p verbs.Payloads, changes int, first bool) *verbs.Refusal {
+	b, store := &h.batches, (*QP)(h).storeMessage
+	switch {
 	case first:
 		b.message.drop() // of a message that UC has given up
-		refusal := h.dma.Write(at, p)
+		refusal := h.dma.Write(at, p, changes)
 		b.inWrite = refusal == nil && h.dma.LatestBatches()
 		return refusal
 	case !b.inWrite:
-		return h.dma.Write(at, p)
-	case b.message.put(p, at.Key.Uint32(), at.Addr) && uint64(len(p)) < at.Length:
+		return h.dma.Write(at, p, changes)
+	}
+	if refusal := put(&b.message, p, at.Key.Uint32(), at.Addr, store); refusal != nil {
+		return refusal
+	}
+	if b.message.changes += changes; uint64(p.Len()) < at.Length {
 		return nil
 	}
-	return (*QP)(h).storeMessage()
+	return store()
 }
 
 // Read implements [protocol.Memory]. The protocol checks each READ with an empty p before it answers,
 // which tells what kind of region the key has.
-func (h *host) Read(at mr.Remote, p []byte, repeated bool) *verbs.Refusal {
+func (h *host) Read(at mr.Remote, p verbs.Payloads, repeated bool) *verbs.Refusal {
 	b := &h.batches
-	if at.Key == b.key && len(p) > 0 {
-		if b.ahead.get(p, at.Key.Uint32(), at.Addr) {
-			return nil
-		}
-		all := h.m.Responder.Requested(at, batchBytes)
-		if h.dma.Read(all, b.ahead.prepare(at.Key.Uint32(), at.Addr, all.Length), repeated) == nil {
-			copy(p, b.ahead.bytes)
-			return nil
-		}
-		b.ahead.drop() // the fault may lie in a later READ, which must not fail this one
+	if at.Key == b.key && p.Len() > 0 && h.readAhead(at, p, repeated) {
+		return nil
 	}
 	refusal := h.dma.Read(at, p, repeated)
 	if refusal == nil && h.dma.LatestBatches() {
@@ -188,4 +199,22 @@ func (h *host) Read(at mr.Remote, p []byte, repeated bool) *verbs.Refusal {
 		b.key = packet.RKey{}
 	}
 	return refusal
+}
+
+// readAhead fills p through a batch, and reports whether it could. A fault may lie in a later READ, and
+// must not fail this one.
+func (h *host) readAhead(at mr.Remote, p verbs.Payloads, repeated bool) bool {
+	b, key := &h.batches.ahead, at.Key.Uint32()
+	for part := range p.All() {
+		if !b.get(part, key, at.Addr) {
+			all := h.m.Responder.Requested(at, batchBytes)
+			if h.dma.Read(all, verbs.Payload(b.prepare(key, at.Addr, all.Length)), repeated) != nil {
+				b.drop()
+				return false
+			}
+			copy(part, b.bytes)
+		}
+		at.Addr, at.Length = at.Addr+uint64(len(part)), at.Length-uint64(len(part))
+	}
+	return true
 }

@@ -67,7 +67,7 @@ func (q *QP) keepCopy(w *sendWQE) {
 		return
 	}
 	data := make([]byte, w.Length)
-	if err := q.dma.Gather(data, w.sgl.spans, 0, verbs.MayWait); err != nil {
+	if err := q.dma.Gather(verbs.Payload(data), w.sgl.spans, 0, verbs.MayWait); err != nil {
 		w.loseData(LocalProtectionError, err)
 	}
 	w.sgl.release()

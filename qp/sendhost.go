@@ -101,7 +101,7 @@ func (h *host) Address(r *protocol.Request) (to, from packet.QPN, key packet.QKe
 	return handle.qpn, h.slot.QPN, handle.qkey
 }
 
-func (h *host) Gather(r *protocol.Request, p []byte, offset int) bool {
+func (h *host) Gather(r *protocol.Request, p verbs.Payloads, offset int) bool {
 	w := h.wqe(r)
 	if w.call != nil {
 		w.call.mu.Lock()
@@ -123,7 +123,7 @@ func (h *host) Gather(r *protocol.Request, p []byte, offset int) bool {
 	return true
 }
 
-func (h *host) Scatter(r *protocol.Request, p []byte, offset int) error {
+func (h *host) Scatter(r *protocol.Request, p verbs.Payloads, offset int) error {
 	w := h.wqe(r)
 	w.lock()
 	defer w.unlock()

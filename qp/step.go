@@ -98,7 +98,8 @@ func (q *QP) receiveBatch(b *link.Batch) {
 	q.arrival = b
 	fromPeer := q.hears(b)
 	var p packet.Packet
-	for _, datagram := range b.All() {
+	for size, rest := b.Size(), b.Buf; len(rest) > 0; {
+		datagram, n := rest[:min(size, len(rest))], 1
 		switch {
 		case !q.accept(&p, datagram, fromPeer):
 		case q.cfg.Type == UD:
@@ -107,10 +108,16 @@ func (q *QP) receiveBatch(b *link.Batch) {
 			q.slot.Count(verbs.CNPsReceived, 1)
 			q.m.Requester.NoteCongestion()
 		default:
-			q.m.Receive(&p, datagram, b.Arrived)
+			data := verbs.Payload(p.Payload)
+			if most := q.m.RunLimit(&p); most > 1 && len(datagram) == size {
+				n = link.Run(rest, size, most)
+				data = verbs.Middles(rest[:n*size], len(p.Payload))
+			}
+			q.m.Receive(&p, datagram, data, b.Arrived)
 			for q.State() != Err && q.m.Responder.ReceiveKept() {
 			}
 		}
+		rest = rest[min(n*size, len(rest)):]
 	}
 	if fromPeer && q.cfg.Type == RC && q.isConnected() {
 		q.flow.NoteArrival(b)

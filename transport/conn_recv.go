@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport/internal/conn"
@@ -96,7 +97,7 @@ func (c *Conn) discardMessages() {
 }
 
 // messages is a ring with a slot for each message that may wait for Recv. A Conn's queue pair takes
-// its receives from there as [qp.Rings], and places their data there as an [mr.Store].
+// its receives from there as [qp.Rings], and places their data there as a [verbs.RunWriter].
 type messages struct {
 	region   *mr.Region
 	slotSize int
@@ -132,12 +133,12 @@ func (m *messages) TakeRecv() (qp.RecvWR, bool) {
 	return qp.RecvWR{SGL: m.sgl[:]}, true
 }
 
-// WriteAt stores a part of a message. It relies on the packets of a message being placed in order.
-func (m *messages) WriteAt(p []byte, offset int64) (int, error) {
+// WriteRun stores a part of a message. It relies on the packets of a message being placed in order.
+func (m *messages) WriteRun(p verbs.Payloads, offset int) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.slots[int(offset)/m.slotSize].Put(p)
-	return len(p), nil
+	m.slots[offset/m.slotSize].Put(p)
+	return nil
 }
 
 // Complete sees only receives, since sends report to their calls. A failure ends the connection.
@@ -157,8 +158,7 @@ func (m *messages) Complete(done []qp.Completion, _, _ bool) {
 	conn.Signal(m.arrived)
 }
 
-func (*messages) Retire(int)                        {}
-func (*messages) ReadAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
+func (*messages) Retire(int) {}
 
 var errBufferVanished = errors.New("a buffer was unmapped while Recv was filling it")
 

@@ -46,3 +46,27 @@ const BTHLen = bthLen
 func PSN(datagram []byte) packet.PSN {
 	return packet.PSN(binary.BigEndian.Uint32(datagram[8:])) & packet.MaxPSN
 }
+
+// Run returns how many of the datagrams in buf, which are cut at size, differ from the first only in having the
+// next PSN. It counts the first, and stops at most.
+func Run(buf []byte, size, most int) (n int) {
+	be := binary.BigEndian
+	start, numbered := be.Uint64(buf), be.Uint32(buf[8:])
+	for n, buf = 1, buf[min(size, len(buf)):]; n < most && len(buf) >= size; n, buf = n+1, buf[size:] {
+		if be.Uint64(buf) != start || be.Uint32(buf[8:]) != numbered+uint32(n) {
+			break
+		}
+	}
+	return n
+}
+
+// MakeRun gives the datagrams in buf, which are cut at size, the BTH of the first with the next PSNs.
+func MakeRun(buf []byte, size int) {
+	be := binary.BigEndian
+	start, flags, psn := be.Uint64(buf), uint32(buf[8])<<24, PSN(buf)
+	for buf = buf[size:]; len(buf) > 0; buf = buf[size:] {
+		psn = psn.Add(1)
+		be.PutUint64(buf, start)
+		be.PutUint32(buf[8:], flags|uint32(psn))
+	}
+}

@@ -40,9 +40,3 @@ func Touch(p []byte) {
 	}
 	runtime.KeepAlive(sum)
 }
-
-// Copy is the built-in copy, but returns a fault in either slice as an error.
-func Copy(to, from []byte) (n int, err error) {
-	defer Catch(&err, Arm())
-	return copy(to, from), nil
-}

@@ -36,10 +36,11 @@ type Turn struct {
 
 // A Writer takes the packets of a turn.
 type Writer interface {
-	// Append returns n bytes for the next packet, which are valid until the next call.
-	Append(n int) []byte
-	// Undo takes back the n bytes of the latest Append.
-	Undo(n int)
+	// Append returns room for the next packets, of n bytes each: for one, or up to most if they fit in the same
+	// send. It is valid until the next call.
+	Append(n, most int) []byte
+	// Undo takes back the latest Append.
+	Undo()
 	// Last returns the latest packet, or nil if that has been sent.
 	Last() []byte
 	// RepeatAsRxe sends the latest packet a second time, with the ICRC that rxe expects.
@@ -113,7 +114,15 @@ func (t *Turn) Responses(n, mtu int) int {
 // Add is Append, for a packet of which payload bytes are data.
 func (t *Turn) Add(n, payload int) []byte {
 	t.budget -= Weight(payload)
-	return t.Append(n)
+	return t.Append(n, 1)
+}
+
+// AddRun is Add for up to most such packets.
+func (t *Turn) AddRun(n, payload, most int) []byte {
+	weight := Weight(payload)
+	run := t.Append(n, max(1, min(most, (t.budget+weight-1)/weight)))
+	t.budget -= len(run) / n * weight
+	return run
 }
 
 // AskForACK sets the AckReq bit of the latest packet, and reports false if that has been sent.

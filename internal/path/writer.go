@@ -8,25 +8,27 @@ type writer struct {
 	flow     *Flow
 	envelope link.Envelope
 	batch    *link.Batch
-	room     int  // datagrams that the batch can still take
+	room     int // datagrams that the batch can still take
+	before   int
 	mayHold  bool // this step's short batches go to the outbox
 	sent     bool // this step has had packets
 }
 
-// Append returns n bytes at the end of the batch. It first sends the batch if the packet
-// cannot join it: all must have one size, except that the last may be shorter.
-func (w *writer) Append(n int) []byte {
+// Append first sends the batch if the packets cannot join it: all must have one size, except that the last
+// may be shorter.
+func (w *writer) Append(n, most int) []byte {
 	if w.room == 0 || n > w.batch.Segment {
 		w.startBatch(n)
 	}
 	b := w.batch
-	w.room--
 	if n < b.Segment {
-		w.room = 0
+		w.room = 1
 	}
-	at := len(b.Buf)
-	b.Buf = b.Buf[:at+n]
-	return b.Buf[at:]
+	most = min(most, w.room)
+	w.room -= most
+	w.before = len(b.Buf)
+	b.Buf = b.Buf[:w.before+most*n]
+	return b.Buf[w.before:]
 }
 
 func (w *writer) startBatch(size int) {
@@ -39,7 +41,7 @@ func (w *writer) startBatch(size int) {
 	w.batch.Segment, w.room = size, w.flow.device.segments(size)
 }
 
-func (w *writer) Undo(n int) { w.batch.Buf = w.batch.Buf[:len(w.batch.Buf)-n] }
+func (w *writer) Undo() { w.batch.Buf = w.batch.Buf[:w.before] }
 
 func (w *writer) Last() []byte {
 	if w.batch == nil || len(w.batch.Buf) == 0 {

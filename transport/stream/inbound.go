@@ -2,8 +2,8 @@ package stream
 
 import (
 	"cmp"
-	"errors"
 
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 )
@@ -11,7 +11,7 @@ import (
 // This file takes apart what arrives on a lane. It runs within the steps of the lane's queue
 // pair, so a frame that has been acknowledged has also been handed to its streams.
 
-// A parser is the memory that the peer writes to, as an mr.Store. It keeps none.
+// A parser is the memory that the peer writes to. It keeps none.
 type parser struct {
 	trunk *trunk
 
@@ -25,29 +25,29 @@ type parser struct {
 	into   *Conn // nil if it is to be skipped
 }
 
-func (*parser) ReadAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
-
-// WriteAt takes one packet. An error ends the trunk.
-func (p *parser) WriteAt(packet []byte, _ int64) (int, error) {
+// WriteRun implements [verbs.RunWriter]. An error ends the trunk.
+func (p *parser) WriteRun(rest verbs.Payloads, _ int) error {
 	t, mayOwe := p.trunk, false
-	for b := packet; len(b) > 0; {
+	for rest.Len() > 0 {
 		if p.left > 0 {
-			n := min(p.left, len(b))
-			p.place(b[:n])
-			b = b[n:]
+			var data verbs.Payloads
+			data, rest = rest.Cut(p.left)
+			p.place(data)
 			continue
 		}
-		if p.have == 0 && framing.Kind(b[0]) == framing.Padding {
-			b, mayOwe, p.padded = b[1:], mayOwe || !p.padded, true
+		if p.have == 0 && framing.Kind(rest.First()[0]) == framing.Padding {
+			_, rest = rest.Cut(1)
+			mayOwe, p.padded = mayOwe || !p.padded, true
 			continue
 		}
-		n := copy(p.header[p.have:], b)
-		if b, p.have = b[n:], (p.have+n)%framing.RecordLen; p.have > 0 {
-			break
+		n := copy(p.header[p.have:], rest.First())
+		_, rest = rest.Cut(n)
+		if p.have = (p.have + n) % framing.RecordLen; p.have > 0 {
+			continue
 		}
 		r := framing.ParseRecord(&p.header)
 		if err := t.receive(p, r); err != nil {
-			return 0, err
+			return err
 		}
 		mayOwe = mayOwe || r.Kind != framing.Data
 	}
@@ -57,13 +57,13 @@ func (p *parser) WriteAt(packet []byte, _ int64) (int, error) {
 		t.peerIsReady = t.peerIsReady || p.padded // the first padding shows that a client is
 		t.advance()
 	}
-	return len(packet), nil
+	return nil
 }
 
 // place hands on a part of the latest record's data.
-func (p *parser) place(data []byte) {
+func (p *parser) place(data verbs.Payloads) {
 	c, offset := p.into, p.offset
-	if p.left, p.offset = p.left-len(data), offset+uint64(len(data)); p.left == 0 {
+	if p.left, p.offset = p.left-data.Len(), offset+uint64(data.Len()); p.left == 0 {
 		p.into = nil
 	}
 	if c == nil {

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/transport/internal/conn"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 )
@@ -32,10 +33,10 @@ type reassembler struct {
 
 // put takes the data at an offset, and reports whether the stream is then complete. If more
 // follows at once, a waiting Read is left asleep until that has come or its buffer is full.
-func (r *reassembler) put(offset uint64, p []byte, more bool) (complete bool, err error) {
+func (r *reassembler) put(offset uint64, p verbs.Payloads, more bool) (complete bool, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	end := offset + uint64(len(p))
+	end := offset + uint64(p.Len())
 	switch hasEarly := r.early.Len() > 0; {
 	case r.failure != nil || r.closed.Load():
 		return false, nil
@@ -48,7 +49,7 @@ func (r *reassembler) put(offset uint64, p []byte, more bool) (complete bool, er
 		}
 	case offset > r.placed && !hasEarly, hasEarly && offset == r.earlyEnd():
 		r.earlyAt = offset - uint64(r.early.Len())
-		_ = r.early.Append(p) // only the application's memory can fault
+		r.early.Put(p)
 	default:
 		return false, framing.Violation("it sent data out of order")
 	}
@@ -64,7 +65,7 @@ func (r *reassembler) earlyEnd() uint64 { return r.earlyAt + uint64(r.early.Len(
 
 func (r *reassembler) placeEarly() {
 	for part := range r.early.Slices(0, r.early.Len()) {
-		r.unread.Put(part)
+		r.unread.Put(verbs.Payload(part))
 	}
 	r.placed = r.earlyEnd()
 	r.early.Truncate(0)

@@ -29,7 +29,7 @@ const (
 // quick lane for short writes and all control, and the bulk lane for the rest. It is safe for
 // concurrent use.
 //
-// The engine hands each packet straight to the stream that it is for (inbound.go), and a
+// The engine hands what arrives straight to the stream that it is for (inbound.go), and a
 // lone Write posts its own frame (quick.go), so neither passes through another goroutine.
 type trunk struct {
 	dev         *device

@@ -168,7 +168,7 @@ func (r *Responder) PullACK(granted *path.Turn) {
 func (r *Responder) putACK(t *turn, syndrome packet.Syndrome, psn packet.PSN, ranges []byte) {
 	p := t.compose(r.PeerQPN, packet.RCAcknowledge, psn)
 	p.AETH.Syndrome, p.AETH.MSN = syndrome, r.msn
-	switch copy(t.add(len(ranges)), ranges); {
+	switch copy(t.add(len(ranges)).First(), ranges); {
 	case ranges != nil:
 		selective.Extended.Set(t.Last())
 	case syndrome.IsRNR():

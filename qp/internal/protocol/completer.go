@@ -12,8 +12,17 @@ import (
 
 // This file is the part of the requester that takes responses and completes requests.
 
+// runLimit is [Machine.RunLimit]. A run stops short of the end of a piece.
+func (r *Requester) runLimit(p *packet.Packet) int {
+	s := r.flight.unacked
+	if p.PSN != r.psnOf(s) || len(r.reads.ends) == 0 || r.early.len() > 0 || !r.host.Request(r.head).isRead() {
+		return 1
+	}
+	return int(r.reads.ends[0] - 1 - s)
+}
+
 // receive handles an ACK, a NAK, or the result of a READ or an atomic.
-func (r *Requester) receive(p *packet.Packet, datagram []byte, arrived time.Duration) {
+func (r *Requester) receive(p *packet.Packet, datagram []byte, data verbs.Payloads, arrived time.Duration) {
 	f := &r.flight
 	s := f.unacked + Seq(p.PSN.Sub(r.psnOf(f.unacked)))
 	r.evidence.noteResponse(p, s, f, r.reads.ends)
@@ -54,7 +63,7 @@ func (r *Requester) receive(p *packet.Packet, datagram []byte, arrived time.Dura
 	}
 	switch {
 	case !plain:
-		r.receiveResult(p)
+		r.receiveResult(p, data)
 		r.catchUp()
 		if answersProbe {
 			r.probeAnswered(p.Opcode)
@@ -139,16 +148,16 @@ func (r *Requester) clearFlight() {
 }
 
 // receiveResult handles the response that the oldest request is waiting for.
-func (r *Requester) receiveResult(p *packet.Packet) {
+func (r *Requester) receiveResult(p *packet.Packet, data verbs.Payloads) {
 	w, s := r.host.Request(r.head), r.flight.unacked
-	data, offset := p.Payload, uint32(s-w.first)*uint32(r.MTU)
+	offset := uint32(s-w.first) * uint32(r.MTU)
 	want, size := packet.OpReadResponse, 0
 	switch w.Opcode {
 	case packet.RCReadRequest:
 		size = int(min(w.Length-offset, uint32(r.MTU)))
 	case packet.RCCompareSwap, packet.RCFetchAdd:
 		want = packet.OpAtomicAcknowledge
-		data = binary.NativeEndian.AppendUint64(r.reads.word[:0], p.AtomicAckETH.Original)
+		data = verbs.Payload(binary.NativeEndian.AppendUint64(r.reads.word[:0], p.AtomicAckETH.Original))
 	}
 	// A resumed READ may start over with a First, or go on with a Middle.
 	if w.Kind != ReadOrAtomic || p.Opcode.Operation() != want || !p.AETH.Syndrome.IsACK() ||
@@ -164,7 +173,7 @@ func (r *Requester) receiveResult(p *packet.Packet) {
 	if s+1 == r.reads.ends[0] {
 		r.reads.finishPiece()
 	}
-	r.advance(s + 1)
+	r.advance(s + Seq(data.Parts()))
 }
 
 // receiveEarly takes a response to packet s, which vouches for all before through, while an earlier
@@ -214,7 +223,7 @@ func (r *Requester) catchUp() {
 		}
 		var p packet.Packet
 		_ = p.DecodeFromBytes(datagram, nil) // it succeeded when the packet arrived
-		r.receiveResult(&p)
+		r.receiveResult(&p, verbs.Payload(p.Payload))
 		recycle(r.host, datagram)
 	}
 }

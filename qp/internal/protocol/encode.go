@@ -1,7 +1,9 @@
 package protocol
 
 import (
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -21,10 +23,18 @@ func (t *turn) compose(to packet.QPN, op packet.Opcode, psn packet.PSN) *packet.
 }
 
 // add adds the packet that was composed, with n bytes of payload, and returns the place for those.
-func (t *turn) add(n int) []byte { return t.packet.Frame(t.Add(t.packet.Opcode.Len(n), n), n) }
+func (t *turn) add(n int) verbs.Payloads {
+	return verbs.Payload(t.packet.Frame(t.Add(t.packet.Opcode.Len(n), n), n))
+}
 
-// remove takes back the packet that was just added, with its n bytes of payload.
-func (t *turn) remove(n int) { t.Undo(t.packet.Opcode.Len(n)) }
+// addMiddles is add for a full Middle packet, and for up to most of them if they fit in the same send.
+func (t *turn) addMiddles(mtu, most int) verbs.Payloads {
+	size := t.packet.Opcode.Len(mtu)
+	run := t.AddRun(size, mtu, most)
+	t.packet.Frame(run[:size], mtu)
+	link.MakeRun(run, size)
+	return verbs.Middles(run, mtu)
+}
 
 // longMessages has the opcodes of a message of several packets, by the one that it would have alone.
 var longMessages = [...]struct{ first, middle, last packet.Opcode }{
@@ -48,7 +58,7 @@ func (r *Requester) put(t *turn, w *Request, s, end Seq, ackReq bool) bool {
 		p.DestQP, p.DETH.SrcQP, p.DETH.QKey = r.host.Address(w)
 	}
 	if !r.host.Gather(w, t.add(size), int(offset)) {
-		t.remove(size)
+		t.Undo()
 		return false
 	}
 	if w.isRead() {
@@ -58,6 +68,17 @@ func (r *Requester) put(t *turn, w *Request, s, end Seq, ackReq bool) bool {
 		t.RepeatAsRxe() // the first may have gone unanswered because the peer is rxe
 	}
 	return true
+}
+
+// putMiddles emits Middle packets of w from s on, and returns how many of those before end it could.
+func (r *Requester) putMiddles(t *turn, w *Request, s, end Seq) int {
+	t.compose(r.PeerQPN, longMessages[w.Opcode].middle, r.psnOf(s))
+	run := t.addMiddles(r.MTU, int(end-s))
+	if !r.host.Gather(w, run, int(s-w.first)*r.MTU) {
+		t.Undo()
+		return 0
+	}
+	return run.Parts()
 }
 
 // shapeOf returns the opcode and the payload size of a packet of w.

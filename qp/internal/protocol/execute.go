@@ -18,9 +18,9 @@ type message struct {
 	room      int64            // of a SEND's receive
 }
 
-// execute carries out the request packet that is next in order, and returns how
-// many PSNs it takes. After a fault nothing of the packet has taken effect.
-func (r *Responder) execute(p *packet.Packet, extended bool) (packets Seq, f *fault) {
+// execute carries out the request packet that is next in order, or the run that it begins, and returns how
+// many PSNs that takes.
+func (r *Responder) execute(p *packet.Packet, data verbs.Payloads, extended bool) (packets Seq, f *fault) {
 	if f := r.checkFraming(p); f != nil {
 		return 0, f
 	}
@@ -30,9 +30,9 @@ func (r *Responder) execute(p *packet.Packet, extended bool) (packets Seq, f *fa
 	}
 	switch op {
 	case packet.OpSend:
-		f = r.executeSend(p)
+		f = r.executeSend(p, data)
 	case packet.OpWrite:
-		f = r.executeWrite(p)
+		f = r.executeWrite(p, data)
 	default:
 		return r.executeReadOrAtomic(p, extended)
 	}
@@ -44,7 +44,7 @@ func (r *Responder) execute(p *packet.Packet, extended bool) (packets Seq, f *fa
 		r.message.operation = 0
 		r.msn++
 	}
-	return 1, nil
+	return Seq(data.Parts()), nil
 }
 
 // rightFor returns the remote rights that a request needs.
@@ -93,11 +93,11 @@ func (r *Responder) checkFraming(p *packet.Packet) *fault {
 	return nil
 }
 
-func (r *Responder) executeSend(p *packet.Packet) *fault {
+func (r *Responder) executeSend(p *packet.Packet, data verbs.Payloads) *fault {
 	if p.Opcode.IsFirst() && !r.takeRecv() {
 		return errNotReady
 	}
-	if f := r.place(p.Payload, p.Opcode.IsLast()); f != nil || !p.Opcode.IsLast() {
+	if f := r.place(data, p.Opcode.IsLast()); f != nil || !p.Opcode.IsLast() {
 		return f
 	}
 	if p.Opcode.Has(packet.PartIETH) && r.host.Invalidate(p.IETH.RKey) != nil {
@@ -115,12 +115,12 @@ func (r *Responder) takeRecv() (ok bool) {
 }
 
 // place appends data to the receive.
-func (r *Responder) place(data []byte, last bool) *fault {
-	f := r.message.checkRoom(len(data))
+func (r *Responder) place(data verbs.Payloads, last bool) *fault {
+	f := r.message.checkRoom(data.Len())
 	if f == nil {
 		f = denied(r.host.Place(data, int(r.message.placed), last))
 	}
-	r.message.placed += int64(len(data))
+	r.message.placed += int64(data.Len())
 	return f
 }
 
@@ -138,8 +138,8 @@ func (r *Responder) deliver(p *packet.Packet, from packet.QPN) {
 	r.host.Deliver(Message{p.Opcode, int(r.message.placed), from, p.ImmDt.Value, p.IETH.RKey, p.Solicited})
 }
 
-func (r *Responder) executeWrite(p *packet.Packet) *fault {
-	m, n := &r.message, uint64(len(p.Payload))
+func (r *Responder) executeWrite(p *packet.Packet, data verbs.Payloads) *fault {
+	m, n := &r.message, uint64(data.Len())
 	if p.Opcode.IsFirst() {
 		m.target, m.placed = remoteOf(&p.RETH), 0
 	}
@@ -153,7 +153,7 @@ func (r *Responder) executeWrite(p *packet.Packet) *fault {
 		}
 	}
 	if n > 0 { // an empty WRITE names no memory
-		if f := denied(r.host.Write(m.target, p.Payload, p.Opcode.IsFirst())); f != nil {
+		if f := denied(r.host.Write(m.target, data, data.Parts(), p.Opcode.IsFirst())); f != nil {
 			return f
 		}
 	}
@@ -180,7 +180,7 @@ func (r *Responder) executeReadOrAtomic(p *packet.Packet, extended bool) (packet
 	case packet.OpRead:
 		reply.source, reply.end = remoteOf(&p.RETH), r.expected+r.packetsFor(p.RETH.Length)
 		if p.RETH.Length > 0 { // an empty READ names no memory
-			f = denied(r.host.Read(reply.source, nil, false))
+			f = denied(r.host.Read(reply.source, verbs.Payloads{}, false))
 		}
 	case packet.OpFlush:
 		f = r.executeFlush(p)

@@ -2,6 +2,7 @@ package protocol
 
 import (
 	"github.com/goroce/roce/internal/selective"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -53,7 +54,7 @@ func (r *Responder) answerEarly(p *packet.Packet, s Seq) bool {
 
 func (r *Responder) mayRead(source mr.Remote) bool {
 	return r.ResponderDepth > 0 && r.Access&mr.RemoteRead != 0 &&
-		(source.Length == 0 || r.host.Read(source, nil, false) == nil)
+		(source.Length == 0 || r.host.Read(source, verbs.Payloads{}, false) == nil)
 }
 
 // skipAnswered moves on past READs whose turn has come, but which were answered before it.

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/selective"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -99,7 +100,7 @@ func (r *Responder) receiveKept() bool {
 	}
 	var p packet.Packet
 	_ = p.DecodeFromBytes(datagram, nil) // it succeeded when the packet arrived
-	r.receive(&p, datagram)
+	r.receive(&p, datagram, verbs.Payload(p.Payload))
 	recycle(r.host, datagram)
 	return true
 }

@@ -43,13 +43,13 @@ func (e *end) post(w Request) {
 func (e *end) Request(i uint64) *Request { return e.requests[i] }
 func (*end) Start(*Request) bool         { return true }
 
-func (e *end) Gather(w *Request, p []byte, offset int) bool {
-	copy(p, e.memory[w.Addr:][offset:])
+func (e *end) Gather(w *Request, p verbs.Payloads, offset int) bool {
+	e.Read(mr.Remote{Addr: w.Addr + uint64(offset)}, p, false)
 	return true
 }
 
-func (e *end) Scatter(w *Request, p []byte, offset int) error {
-	copy(e.memory[w.Addr:][offset:], p)
+func (e *end) Scatter(w *Request, p verbs.Payloads, offset int) error {
+	e.Write(mr.Remote{Addr: w.Addr + uint64(offset)}, p, 0, false)
 	return nil
 }
 
@@ -60,23 +60,27 @@ func (e *end) Complete(_ *Request, err *Error) bool {
 	return err == nil
 }
 
-func (e *end) TakeRecv() (int64, bool)              { return int64(len(e.memory)), e.receives > 0 }
-func (*end) Place([]byte, int, bool) *verbs.Refusal { return nil }
-func (e *end) Deliver(m Message)                    { e.receives, e.received = e.receives-1, append(e.received, m) }
-func (*end) Drop(packet.DropReason, string, string) {}
-func (*end) WantsDetail(packet.DropReason) bool     { return false }
-func (e *end) Count(kind verbs.Incident, n uint64)  { e.counts[kind] += n }
-func (e *end) Keep(n int, _ int64) bool             { e.kept += n; return true }
-func (e *end) Release(n int)                        { e.kept -= n }
-func (e *end) PullReplies()                         { e.Responder.PullReplies(e.turn()) }
+func (e *end) TakeRecv() (int64, bool)                      { return int64(len(e.memory)), e.receives > 0 }
+func (*end) Place(verbs.Payloads, int, bool) *verbs.Refusal { return nil }
+func (e *end) Deliver(m Message)                            { e.receives, e.received = e.receives-1, append(e.received, m) }
+func (*end) Drop(packet.DropReason, string, string)         {}
+func (*end) WantsDetail(packet.DropReason) bool             { return false }
+func (e *end) Count(kind verbs.Incident, n uint64)          { e.counts[kind] += n }
+func (e *end) Keep(n int, _ int64) bool                     { e.kept += n; return true }
+func (e *end) Release(n int)                                { e.kept -= n }
+func (e *end) PullReplies()                                 { e.Responder.PullReplies(e.turn()) }
 
-func (e *end) Write(at mr.Remote, p []byte, _ bool) *verbs.Refusal {
-	copy(e.memory[at.Addr:], p)
+func (e *end) Write(at mr.Remote, p verbs.Payloads, _ int, _ bool) *verbs.Refusal {
+	for part := range p.All() {
+		at.Addr += uint64(copy(e.memory[at.Addr:], part))
+	}
 	return nil
 }
 
-func (e *end) Read(at mr.Remote, p []byte, _ bool) *verbs.Refusal {
-	copy(p, e.memory[at.Addr:])
+func (e *end) Read(at mr.Remote, p verbs.Payloads, _ bool) *verbs.Refusal {
+	for part := range p.All() {
+		at.Addr += uint64(copy(part, e.memory[at.Addr:]))
+	}
 	return nil
 }
 
@@ -93,7 +97,7 @@ type writer struct {
 	*end
 }
 
-func (w writer) Append(n int) []byte {
+func (w writer) Append(n, _ int) []byte {
 	w.out = append(w.out, make([]byte, n))
 	return w.Last()
 }
@@ -127,7 +131,8 @@ func decode(datagram []byte) *packet.Packet {
 
 func (e *end) receive(packets ...[]byte) {
 	for _, datagram := range packets {
-		e.Receive(decode(datagram), datagram, e.now)
+		p := decode(datagram)
+		e.Receive(p, datagram, verbs.Payload(p.Payload), e.now)
 		for e.Responder.ReceiveKept() {
 		}
 	}

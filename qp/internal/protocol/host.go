@@ -40,11 +40,11 @@ type SendQueue interface {
 	// fills p from an offset of its data, or sets its Err. Both also return false, without an
 	// error, if they have to be called again later; Start does so only then.
 	Start(w *Request) bool
-	Gather(w *Request, p []byte, offset int) bool
+	Gather(w *Request, p verbs.Payloads, offset int) bool
 	// Address aims the next packet at the destination of w, a datagram, and returns its fields.
 	Address(w *Request) (to, from packet.QPN, key packet.QKey)
 	// Scatter stores a part of w's result. The parts come in order.
-	Scatter(w *Request, p []byte, offset int) error
+	Scatter(w *Request, p verbs.Payloads, offset int) error
 	// Complete ends w, the oldest request, with success if err is nil. It reports whether it has
 	// succeeded; if not, the others are flushed. A flushed request's error has no cause.
 	Complete(w *Request, err *Error) bool
@@ -55,7 +55,7 @@ type RecvQueue interface {
 	// TakeRecv takes a receive, unless one is taken already, and returns its length.
 	TakeRecv() (length int64, ok bool)
 	// Place stores a part of a message in that receive. The parts come in order.
-	Place(p []byte, offset int, last bool) *verbs.Refusal
+	Place(p verbs.Payloads, offset int, last bool) *verbs.Refusal
 	Deliver(Message)
 	// FailRecv completes the receive with an error, and if that is fatal fails the queue pair.
 	FailRecv(err *Error, fatal bool)
@@ -73,8 +73,8 @@ type Message struct {
 
 // Memory is what the peer can reach by a key. The methods are those of [mr.DMA].
 type Memory interface {
-	Write(at mr.Remote, p []byte, first bool) *verbs.Refusal
-	Read(at mr.Remote, p []byte, repeated bool) *verbs.Refusal
+	Write(at mr.Remote, p verbs.Payloads, changes int, first bool) *verbs.Refusal
+	Read(at mr.Remote, p verbs.Payloads, repeated bool) *verbs.Refusal
 	Atomic(at mr.Remote, need mr.Access, change verbs.Change) (old uint64, _ *verbs.Refusal)
 	Flush(at mr.Remote, need mr.Access, whole bool) *verbs.Refusal
 	Invalidate(packet.RKey) error

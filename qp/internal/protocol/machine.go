@@ -21,6 +21,7 @@ import (
 
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/selective"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -132,16 +133,30 @@ func (m *Machine) IsSelective() bool { return m.recovery == selectiveRepeat{} }
 // Stop makes the machine carry out nothing more, because its queue pair has failed.
 func (m *Machine) Stop() { m.stopped = true }
 
-// Receive takes an RC or UC packet from the peer, both decoded and as it came, and the time at which
-// it was read. It keeps neither. Call [Responder.ReceiveKept] afterwards.
-func (m *Machine) Receive(p *packet.Packet, datagram []byte, arrived time.Duration) {
+// RunLimit returns how many packets Receive can take in one call, if p is the first and the others differ from
+// it only in having the next PSNs. That is more than one only for the Middle packet which is expected.
+func (m *Machine) RunLimit(p *packet.Packet) int {
+	switch {
+	case len(p.Payload) != m.MTU || p.PadCount != 0 || m.stopped:
+	case p.Opcode == packet.RCReadResponseMiddle:
+		return m.Requester.runLimit(p)
+	case p.Opcode == packet.RCWriteMiddle || p.Opcode == packet.RCSendMiddle:
+		return m.Responder.runLimit(p)
+	}
+	return 1
+}
+
+// Receive takes an RC or UC packet from the peer, both decoded and as it came, and the time at which it was
+// read. The data is its payload, or that of the run which it begins. Receive keeps none of these. Call
+// [Responder.ReceiveKept] afterwards.
+func (m *Machine) Receive(p *packet.Packet, datagram []byte, data verbs.Payloads, arrived time.Duration) {
 	switch {
 	case m.Transport == packet.UC:
-		m.Responder.receiveUnreliable(p)
+		m.Responder.receiveUnreliable(p, data)
 	case p.Opcode.IsResponse():
-		m.Requester.receive(p, datagram, arrived)
+		m.Requester.receive(p, datagram, data, arrived)
 	default:
-		m.Responder.receive(p, datagram)
+		m.Responder.receive(p, datagram, data)
 	}
 }
 

@@ -125,23 +125,15 @@ func (r *Responder) Requested(at mr.Remote, most int) mr.Remote {
 func (r *Responder) PullReplies(granted *path.Turn) {
 	t, rs := &turn{Turn: granted}, &r.replies
 	r.activity.movedAt, r.activity.replied = r.now, true
-	var resent uint64
 	for rs.pending.Len() > 0 && !t.Over() {
-		reply := &rs.pending.All()[0]
-		if reply.next < reply.sent {
-			resent++
-		}
-		r.putReply(t, reply)
-	}
-	if resent > 0 {
-		r.host.Count(verbs.Retransmitted, resent)
+		r.putReply(t, &rs.pending.All()[0])
 	}
 	if rs.pending.Len() == 0 && r.fatal != nil {
 		r.refuse(r.fatal)
 	}
 }
 
-// putReply emits the next packet of a reply.
+// putReply emits the next packet of a reply, or the next run of Middle packets.
 func (r *Responder) putReply(t *turn, reply *reply) {
 	size := min(reply.source.Length, uint64(r.MTU))
 	first, last := reply.next == reply.start, size == reply.source.Length
@@ -158,25 +150,37 @@ func (r *Responder) putReply(t *turn, reply *reply) {
 	}
 	p := t.compose(r.PeerQPN, op, r.psnOf(reply.next))
 	p.AETH.Syndrome, p.AETH.MSN, p.AtomicAckETH.Original = packet.ACK, reply.msn, reply.original
-	if f := r.read(reply, t.add(int(size))); f != nil {
-		t.remove(int(size))
+	var data verbs.Payloads
+	switch middles := Seq((reply.source.Length - 1) / uint64(r.MTU)); {
+	case op != packet.RCReadResponseMiddle:
+		data = t.add(int(size))
+	case reply.next < reply.sent:
+		data = t.addMiddles(r.MTU, int(min(middles, reply.sent-reply.next)))
+	default:
+		data = t.addMiddles(r.MTU, int(middles))
+	}
+	if reply.next < reply.sent {
+		r.host.Count(verbs.Retransmitted, uint64(data.Parts()))
+	}
+	if f := r.read(reply, data); f != nil {
+		t.Undo()
 		f.psn = p.PSN
 		r.abortReply(t, reply, f)
 		return
 	}
-	reply.next++
+	reply.next += Seq(data.Parts())
 	reply.sent = max(reply.sent, reply.next)
-	reply.source.Addr += size
-	reply.source.Length -= size
+	reply.source.Addr += uint64(data.Len())
+	reply.source.Length -= uint64(data.Len())
 	if last {
 		r.replies.pending.Drop(1)
 	}
 }
 
 // read fills a response's payload. Rights can be taken away between any two.
-func (r *Responder) read(reply *reply, payload []byte) *fault {
+func (r *Responder) read(reply *reply, payload verbs.Payloads) *fault {
 	switch {
-	case len(payload) == 0:
+	case payload.Len() == 0:
 		return nil
 	case r.Access&mr.RemoteRead == 0:
 		return invalid("the queue pair's Access forbids the operation", r.Access, mr.RemoteRead)

@@ -273,8 +273,9 @@ func (r *Requester) sendMiddles(t *turn, w *Request) bool {
 	beforeAsking := r.askEvery(t) - 1 - r.unasked.weight
 	end := min(w.end-1, f.next+Seq(min(t.Room(), beforeAsking)/weight), f.unacked+selective.MaxSpan)
 	s := f.next
-	for ; s < end && !t.Over() && r.put(t, w, s, s+1, false); s++ {
-		t.Charge(weight)
+	for n := 1; n > 0 && s < end && !t.Over(); s += Seq(n) {
+		n = r.putMiddles(t, w, s, end)
+		t.Charge(n * weight)
 	}
 	if s > f.next {
 		r.unasked.weight += int(s-f.next) * weight

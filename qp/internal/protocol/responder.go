@@ -71,8 +71,20 @@ func denied(refusal *verbs.Refusal) *fault {
 
 func (r *Responder) count(f *fault) { r.host.Drop(f.Reason, f.Expected, f.Actual) }
 
+// runLimit is [Machine.RunLimit]. A run stops short of any packet that would be refused.
+func (r *Responder) runLimit(p *packet.Packet) int {
+	switch m := &r.message; {
+	case p.PSN != r.psn || m.operation != p.Opcode.Operation() || r.fatal != nil || r.gap.kept != nil:
+		return 1
+	case m.operation == packet.OpWrite:
+		return int((m.target.Length - 1) / uint64(r.MTU))
+	default:
+		return int((m.room - m.placed) / int64(r.MTU))
+	}
+}
+
 // receive handles a request on RC.
-func (r *Responder) receive(p *packet.Packet, datagram []byte) {
+func (r *Responder) receive(p *packet.Packet, datagram []byte, data verbs.Payloads) {
 	if r.mustReplyBefore(p) {
 		r.host.PullReplies()
 	}
@@ -92,12 +104,12 @@ func (r *Responder) receive(p *packet.Packet, datagram []byte) {
 		if !extended || -ahead > r.expected {
 			r.receiveDuplicate(p, r.expected+ahead)
 		} else if r.reread(p, r.expected+ahead) {
-			r.receive(p, datagram)
+			r.receive(p, datagram, data)
 		}
 	case r.activity.refuses(p):
 		r.turnDown(p.PSN, errNotReady) // silence would make the peer think us dead
 	default:
-		r.receiveExpected(p, extended)
+		r.receiveExpected(p, data, extended)
 	}
 }
 
@@ -109,8 +121,8 @@ func (r *Responder) mustReplyBefore(p *packet.Packet) bool {
 		(p.Opcode != packet.RCReadRequest || r.replies.isStuck(r.ResponderDepth))
 }
 
-func (r *Responder) receiveExpected(p *packet.Packet, extended bool) {
-	packets, f := r.execute(p, extended)
+func (r *Responder) receiveExpected(p *packet.Packet, data verbs.Payloads, extended bool) {
+	packets, f := r.execute(p, data, extended)
 	if f != nil {
 		r.turnDown(p.PSN, f)
 		return
@@ -128,7 +140,7 @@ func (r *Responder) receiveExpected(p *packet.Packet, extended bool) {
 	case r.gap.kept != nil:
 		r.owe(packet.ACK, p.PSN)
 	case p.AckReq || r.ack.owed || r.DelayedACK:
-		r.ack.delay(p.PSN, p.AckReq, r.now)
+		r.ack.delay(r.psn.Add(-1), p.AckReq, r.now)
 	}
 }
 

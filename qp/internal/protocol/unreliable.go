@@ -2,6 +2,7 @@ package protocol
 
 import (
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -9,7 +10,7 @@ import (
 
 // receiveUnreliable handles a packet on UC, where a fault costs just the message. A receive that it
 // had begun to fill serves the next one.
-func (r *Responder) receiveUnreliable(p *packet.Packet) {
+func (r *Responder) receiveUnreliable(p *packet.Packet, data verbs.Payloads) {
 	switch {
 	case r.activity.refuses(p):
 		r.dropUnreliable(errNotReady)
@@ -22,7 +23,7 @@ func (r *Responder) receiveUnreliable(p *packet.Packet) {
 		return
 	}
 	r.psn, r.activity.movedAt = p.PSN.Add(1), r.now
-	if _, f := r.execute(p, false); f != nil {
+	if _, f := r.execute(p, data, false); f != nil {
 		r.dropUnreliable(f)
 	}
 }
@@ -55,9 +56,9 @@ func (r *Responder) ReceiveDatagram(p *packet.Packet, header []byte) {
 		r.count(f)
 		return
 	}
-	f := r.place(header, false)
+	f := r.place(verbs.Payload(header), false)
 	if f == nil {
-		f = r.place(p.Payload, true)
+		f = r.place(verbs.Payload(p.Payload), true)
 	}
 	if f != nil {
 		r.dropUnreliable(f)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 )
@@ -32,13 +33,19 @@ type Config struct {
 	Attr                 qp.Attr
 
 	// The memory that the peer's data goes to.
-	Store  mr.Store
+	Store  verbs.RunWriter
 	Size   int
 	Access mr.Access
 
 	// Rings are told of completions within the queue pair's steps, so there is no CQ.
 	Rings qp.Rings
 }
+
+// A sink is an [mr.Store] that only takes runs of packets.
+type sink struct{ verbs.RunWriter }
+
+func (sink) ReadAt([]byte, int64) (int, error)  { return 0, errors.ErrUnsupported }
+func (sink) WriteAt([]byte, int64) (int, error) { return 0, errors.ErrUnsupported }
 
 // An Endpoint is an RC queue pair that the library has made for a connection, and all that it needs.
 type Endpoint struct {
@@ -65,7 +72,7 @@ func (d *Device) NewEndpoint(cfg Config) (_ *Endpoint, err error) {
 		// for a keepalive is still within the whole.
 		e.Attr.Timeout = new(e.peerTimeout / 14)
 	}
-	if e.Region, err = e.PD.RegisterStore(cfg.Store, cfg.Size, mr.Config{Access: cfg.Access}); err != nil {
+	if e.Region, err = e.PD.RegisterStore(sink{cfg.Store}, cfg.Size, mr.Config{Access: cfg.Access}); err != nil {
 		return nil, err
 	}
 	q, err := qp.NewRingQP(d.Engine, d.Emit, e.PD, qp.Config{SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth}, cfg.Rings)

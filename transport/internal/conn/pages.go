@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/goroce/roce/internal/memfault"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 )
 
@@ -39,19 +40,32 @@ func (q *Pages) Append(parts ...[]byte) (err error) {
 		}
 	}()
 	defer memfault.Catch(&err, memfault.Arm())
-	at := q.start + q.length
+	n := 0
 	for _, p := range parts {
-		for len(p) > 0 {
-			if at/pageSize == len(q.pages) {
-				q.pages = append(q.pages, pool.Get().(*page))
-				q.Account.charge(pageSize)
-			}
-			n := copy(q.pages[at/pageSize][at%pageSize:], p)
-			p, at = p[n:], at+n
-		}
+		n += q.write(n, p)
 	}
-	q.length = at - q.start
+	q.length += n
 	return nil
+}
+
+// Put is Append for the engine's memory, which cannot fault.
+func (q *Pages) Put(p verbs.Payloads) {
+	for part := range p.All() {
+		q.length += q.write(0, part)
+	}
+}
+
+// write copies p to an offset beyond the end, and returns its length.
+func (q *Pages) write(offset int, p []byte) (n int) {
+	for n < len(p) {
+		at := q.start + q.length + offset + n
+		if at/pageSize == len(q.pages) {
+			q.pages = append(q.pages, pool.Get().(*page))
+			q.Account.charge(pageSize)
+		}
+		n += copy(q.pages[at/pageSize][at%pageSize:], p[n:])
+	}
+	return n
 }
 
 // Gather appends the memory of the n bytes at offset to sgl, as far as they fit in so many

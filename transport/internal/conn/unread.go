@@ -2,6 +2,7 @@ package conn
 
 import (
 	"github.com/goroce/roce/internal/memfault"
+	"github.com/goroce/roce/internal/verbs"
 )
 
 // Unread holds received bytes until the program takes them. A reader that waits lends its buffer,
@@ -22,14 +23,23 @@ func (u *Unread) ChargeTo(a *Account) { u.pages.Account = a }
 func (u *Unread) Len() int { return u.pages.Len() + u.to - u.from }
 
 // Put adds a copy of p, which is the engine's memory and so cannot fault.
-func (u *Unread) Put(p []byte) {
+func (u *Unread) Put(p verbs.Payloads) {
 	if u.lent != nil && u.pages.Len() == u.from {
-		n, _ := memfault.Copy(u.lent[u.to:], p) // Take will meet a fault again, and report it
-		u.to, p = u.to+n, p[n:]
+		if fitting, rest := p.Cut(len(u.lent) - u.to); u.fillLent(fitting) == nil { // Take will meet a fault again, and report it
+			p = rest
+		}
 	}
-	if len(p) > 0 {
-		_ = u.pages.Append(p)
+	u.pages.Put(p)
+}
+
+func (u *Unread) fillLent(p verbs.Payloads) (err error) {
+	defer memfault.Catch(&err, memfault.Arm())
+	to := u.to
+	for part := range p.All() {
+		to += copy(u.lent[to:], part)
 	}
+	u.to = to
+	return nil
 }
 
 // Lend has further bytes go into buf, behind room for those that are here already. The loan lasts

@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/goroce/roce/internal/verbs"
 )
 
 // The reader takes, lends and gives up at random.
@@ -23,7 +25,7 @@ func TestUnreadActsLikeABuffer(t *testing.T) {
 			"put": func(t *rapid.T) {
 				p := make([]byte, size.Draw(t, "size"))
 				_, _ = random.Read(p)
-				u.Put(p)
+				u.Put(verbs.Payload(p))
 				model.Write(p)
 			},
 			"lend": func(t *rapid.T) {

@@ -1,0 +1,71 @@
+package verbs
+
+import (
+	"iter"
+
+	"github.com/goroce/roce/packet"
+)
+
+// between is how much lies between the payloads of two Middle packets: an ICRC and a BTH.
+const between = packet.MinLen
+
+// Payloads are consecutive bytes of a message, in the places that they have in a batch: the payload of one
+// packet, or those of a run of Middle packets. The zero value is empty.
+type Payloads struct {
+	buf         []byte // from the first of the bytes to the last
+	first, size int    // the length of the first part, and of each later one but the last
+}
+
+// Payload returns p as Payloads of one part.
+func Payload(p []byte) Payloads { return Payloads{buf: p, first: len(p)} }
+
+// Middles returns the payloads of the Middle packets in run, which have size bytes each.
+func Middles(run []byte, size int) Payloads {
+	header := packet.RCWriteMiddle.HeaderLen()
+	return Payloads{run[header : len(run)-(between-header)], size, size}
+}
+
+// Parts returns how many packets the bytes lie in, and 1 if there are none.
+func (p Payloads) Parts() int {
+	if p.first == len(p.buf) {
+		return 1
+	}
+	return 2 + (len(p.buf)-p.first-1)/(p.size+between)
+}
+
+// Len returns the number of bytes.
+func (p Payloads) Len() int { return len(p.buf) - (p.Parts()-1)*between }
+
+// First returns the first part.
+func (p Payloads) First() []byte { return p.buf[:p.first] }
+
+// All yields each part that is not empty.
+func (p Payloads) All() iter.Seq[[]byte] {
+	return func(yield func([]byte) bool) {
+		for from, to := 0, p.first; from < len(p.buf) && yield(p.buf[from:to]); {
+			from, to = to+between, min(to+between+p.size, len(p.buf))
+		}
+	}
+}
+
+// Cut returns the first n bytes, or all if there are fewer, and the rest.
+func (p Payloads) Cut(n int) (front, rest Payloads) {
+	switch {
+	case n >= p.Len():
+		return p, Payloads{}
+	case n < p.first:
+		return Payload(p.buf[:n]), Payloads{p.buf[n:], p.first - n, p.size}
+	}
+	whole, odd := (n-p.first)/p.size, (n-p.first)%p.size
+	from := n + (whole+1)*between
+	to := from
+	if odd == 0 {
+		to -= between
+	}
+	return Payloads{p.buf[:to], p.first, p.size}, Payloads{p.buf[from:], min(p.size-odd, len(p.buf)-from), p.size}
+}
+
+// A RunWriter is a store of the library's own, which takes a run in one call instead of one for each packet.
+type RunWriter interface {
+	WriteRun(p Payloads, offset int) error
+}
