@@ -34,6 +34,8 @@ func (s *socket) send(b *link.Batch, write func(b *link.Batch, ifindex int) erro
 	case !s.carries(src) || b.Src.Port() != s.addr.Port(),
 		src != s.addr.Addr() && !s.wildcard() && src.WithZone("") != s.addr.Addr().WithZone(""):
 		err = link.ErrNoSource
+	case dst.Is4() && b.Size() > link.MaxBytes: // Linux 6.18 would answer each try with an ICMP error, like a flood
+		err = link.ErrTooLarge
 	case err == nil && len(b.Buf) > 0:
 		err = write(b, ifindex)
 	}
