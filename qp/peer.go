@@ -24,7 +24,7 @@ const suspicionAfter = 20 * time.Millisecond
 func (q *QP) attach(terms *engine.Terms, next *settings) {
 	if next.route.Follow(terms.Route); q.cfg.Type == RC {
 		next.IsConnection, next.peerGUID, next.CapsReads = true, terms.GUID, next.CapsReads && !terms.UncappedReads
-		next.DelayedACK, q.slot.WasConnection = terms.DelayedACK, true
+		next.DelayedACK, next.CutsShort, q.slot.WasConnection = terms.DelayedACK, terms.CutsShort, true
 		if q.rings != nil { // the library's own connections, whose retries no verbs program counts
 			next.movedAt = cmp.Or(terms.MovedAt, new(atomic.Int64))
 		}

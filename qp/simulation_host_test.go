@@ -13,6 +13,7 @@ import (
 
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/packing"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/mr"
@@ -82,13 +83,15 @@ func (h *simHost) tap(d packet.Datagram) {
 }
 
 func (w *world) show(observer func(*simHost, *packet.Packet), verb string, to *simHost, datagram []byte) {
-	var p packet.Packet
-	succeed(p.DecodeFromBytes(datagram, nil))
-	if w.trace != nil {
-		w.log("%-6s %v crc=%08x", verb, &p, crc32.ChecksumIEEE(p.Payload))
-	}
-	if p.DestQP != 0 { // a hello belongs to no queue pair
-		observer(to, &p)
+	for d := range packing.Unpack(packet.Datagram{Src: to.addr, Dst: to.addr, Payload: datagram}) {
+		var p packet.Packet
+		succeed(p.DecodeFromBytes(d.Payload, nil))
+		if w.trace != nil {
+			w.log("%-6s %v crc=%08x", verb, &p, crc32.ChecksumIEEE(p.Payload))
+		}
+		if p.DestQP != 0 { // a hello belongs to no queue pair
+			observer(to, &p)
+		}
 	}
 }
 

@@ -2,10 +2,12 @@ package qp
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"slices"
 	"time"
 
+	"github.com/goroce/roce/internal/packing"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp/internal/protocol"
@@ -36,6 +38,7 @@ type flow struct {
 	region        *mr.Region
 	window        mr.Remote
 	windows       []*mr.Window
+	changes       uint64 // that its owner is told of
 	targetGone    bool
 	frozen        bool // the peer can no longer change it
 	revoked       []*localBuffer
@@ -98,9 +101,10 @@ func (f *flow) detach() {
 }
 
 func (f *flow) noteRequest(p *packet.Packet) {
+	f.renumber()
 	s, n := p.PSN.Sub(f.psn), 1
 	if p.Opcode == packet.RCReadRequest {
-		n = max(1, (int(p.RETH.Length)+f.mtu-1)/f.mtu)
+		n = max(1, (int(p.RETH.Length)+packing.Skew(p, f.mtu)+f.mtu-1)/f.mtu)
 	}
 	for i := max(s, 0); i < s+n; i++ {
 		for len(f.sent) <= i {
@@ -124,17 +128,20 @@ func (f *flow) noteResponse(p *packet.Packet) {
 
 // checkResponder runs the model as far as the responder claims to be, and compares.
 func (f *flow) checkResponder() {
+	f.renumber()
 	_, reached := f.to.q.m.Responder.Expected()
 	for ; f.executed < len(f.jobs); f.executed++ {
 		j := f.jobs[f.executed]
 		if j.end > reached {
 			if j.first < reached && j.changesTarget() && !f.frozen {
-				f.execute(j, f.placedOf(j, int(reached-j.first)*f.mtu))
+				f.execute(j, f.placedOf(j, int(reached-j.first)*f.mtu-j.skew))
 			}
 			break
 		}
 		f.execute(j, j.length)
-		j.executed = true
+		if j.executed = true; j.changesTarget() {
+			f.changes += uint64((j.length + f.mtu - 1) / f.mtu)
+		}
 	}
 	if reached > f.packets || !bytes.Equal(f.target, f.model) {
 		violate("the target of QP %v differs from the model after %d requests", f.from.q.QPN(), f.executed)
@@ -150,7 +157,7 @@ func (f *flow) checkResponder() {
 // fails may not have stored the last batch of a message that will never be complete.
 func (f *flow) placedOf(j *job, n int) int {
 	for f.to.q.State() == Err && !bytes.Equal(f.target[guardLen+j.offset:][:n], j.data[:n]) {
-		n -= f.mtu
+		n = max(0, n-f.mtu)
 	}
 	return n
 }
@@ -310,6 +317,11 @@ func (f *flow) checkEnd() {
 	}
 	if box := f.inbox; !box.shared && f.to.q.State() == Err && box.oldest < len(box.buffers) {
 		violate("receive %d of QP %v was not flushed", box.oldest, f.to.q.QPN())
+	}
+	if f.changes > 0 && !f.frozen && f.executed == f.total {
+		if got := result(f.region.WaitWrite(context.Background(), 0)); got != f.changes {
+			violate("the target of QP %v counts %d changes, want %d", qpn, got, f.changes)
+		}
 	}
 	for _, b := range f.revoked {
 		if !b.holds(nil) {

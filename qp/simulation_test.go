@@ -166,7 +166,7 @@ func (s *simulation) connect(a, b *simHost, out, back link.Envelope) {
 		f.attr.ResponderDepth = f.reverse.attr.InitiatorDepth
 		succeed(f.from.q.Connect(Endpoint{Addr: f.to.host.public, QPN: f.to.q.QPN(), PSN: f.reverse.psn}, f.attr))
 		set := f.from.q.set
-		set.IsConnection, set.DelayedACK = isConnection, delaysACKs
+		set.IsConnection, set.DelayedACK, set.CutsShort = isConnection, delaysACKs, w.chance(0.5)
 		f.from.q.setSettings(set)
 		s.flows, s.towards[destination{f.to.host, f.to.q.QPN()}] = append(s.flows, f), f
 		f.from.afterStep = func() {
@@ -292,7 +292,7 @@ func TestSimulation(t *testing.T) {
 	if race.Enabled {
 		t.Skip("its traffic has one goroutine, so the race detector would only slow it down")
 	}
-	outcomes, requests, selective := make(map[Status]int), 0, 0
+	outcomes, requests, selective, skewed := make(map[Status]int), 0, 0, 0
 	for seed := *simFirst; seed < *simFirst+shortened(*simSeeds); seed++ {
 		s, problem := simulate(t, seed, nil)
 		if problem != "" {
@@ -307,9 +307,12 @@ func TestSimulation(t *testing.T) {
 			if f.from.q.m.IsSelective() {
 				selective++
 			}
+			for _, j := range f.jobs {
+				skewed += min(j.skew, 1)
+			}
 		}
 	}
-	t.Logf("%d requests; %d flows with selective repeat; flows by first failure: %v", requests, selective, outcomes)
+	t.Logf("%d requests, %d with a skew; %d flows with selective repeat; flows by first failure: %v", requests, skewed, selective, outcomes)
 }
 
 func TestSimulationRepeatsItself(t *testing.T) {

@@ -18,6 +18,7 @@ type job struct {
 	data           []byte // to be sent
 	offset, length int    // in the target
 	first, end     protocol.Seq
+	skew           int
 	want           []byte // the result, once executed
 	executed       bool
 
@@ -48,15 +49,35 @@ func (f *flow) invent() *job {
 	if w.chance(f.mischief) {
 		f.spoil(j)
 	}
+	f.number(j)
+	return j
+}
+
+// number gives j the next packet numbers.
+func (f *flow) number(j *job) {
 	j.first, j.end = f.packets, f.packets
 	switch class := opcodes[j.Op].kind; {
 	case class == protocol.SendOrWrite || j.Op == Read:
-		j.end += protocol.Seq(max(1, (j.length+f.mtu-1)/f.mtu))
+		j.end += protocol.Seq(max(1, (j.length+j.skew+f.mtu-1)/f.mtu))
 	case class == protocol.ReadOrAtomic:
 		j.end++
 	}
 	f.packets = j.end
-	return j
+}
+
+// renumber takes the skews of the outstanding requests, which the requester is free to choose.
+func (f *flow) renumber() {
+	q := f.from.q
+	head := int(q.m.Requester.Head())
+	for i, j := range f.jobs[head:] {
+		if i == 0 {
+			f.packets = j.first
+		}
+		j.skew = int(q.sq.at(uint64(head + i)).Skew)
+		if f.number(j); j.skew != 0 && (!q.m.Packs() || j.length <= f.mtu && !q.set.CutsShort) {
+			violate("request %d has a skew of %d", j.ID, j.skew)
+		}
+	}
 }
 
 func (f *flow) chooseRange(j *job) {

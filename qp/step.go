@@ -5,12 +5,10 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/goroce/roce/internal/engine"
-	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/peer"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/internal/verbs"
-	"github.com/goroce/roce/packet"
 )
 
 // This file is what happens in one step of a queue pair: it feeds the protocol, and has the path pull
@@ -25,11 +23,20 @@ func (s *stepper) Begin(now time.Duration) {
 	q.now = now
 	q.m.SetTime(now)
 	q.m.Post(q.sq.tail.Load())
-	if q.cfg.Type == RC && q.isConnected() && q.member.Load().Learn() {
-		q.m.UseSelectiveRepeat()
+	if q.cfg.Type == RC && q.isConnected() {
+		q.useExtensions(q.member.Load().Learn())
 	}
 	if q.rings == nil && (q.cfg.SendCQ.overflowed.Load() || q.cfg.RecvCQ.overflowed.Load()) {
 		q.failWith(EventQPFatal, fmt.Errorf("its %w", ErrOverflow))
+	}
+}
+
+func (q *QP) useExtensions(peer *peer.Info) {
+	if peer.SelectiveRepeat {
+		q.m.UseSelectiveRepeat()
+	}
+	if peer.Packing && !q.m.Packs() {
+		q.flow.Pack(q.m.UsePacking())
 	}
 }
 
@@ -42,23 +49,9 @@ func (q *QP) isConnected() bool {
 func (s *stepper) Arrived() (bytes int, slow bool) {
 	s.inbox = s.slot.Take(s.inbox)
 	for _, b := range s.inbox {
-		bytes, slow = bytes+len(b.Buf), slow || asksToPersist(b)
+		bytes, slow = bytes+len(b.Buf), slow || (*QP)(s).asksToPersist(b)
 	}
 	return bytes, slow || bytes > 0 && s.m.KeepsPackets() // one packet may set free any number of others
-}
-
-// asksToPersist reports whether b has a FLUSH that may wait for a disk.
-func asksToPersist(b *link.Batch) bool {
-	if size := packet.RCFlush.Len(0); b.Size() != size && len(b.Buf)%b.Size() != size {
-		return false // a FLUSH of any other length is refused
-	}
-	var p packet.Packet
-	for _, datagram := range b.All() {
-		if packet.Opcode(datagram[0]) == packet.RCFlush && engine.Decode(&p, datagram) == "" && p.FETH.Placement&packet.PlacementPersistent != 0 {
-			return true
-		}
-	}
-	return false
 }
 
 func (s *stepper) Receive() (woke bool) {
@@ -80,79 +73,6 @@ func (s *stepper) Receive() (woke bool) {
 	q.suspectRestart()
 	q.followRNR()
 	return q.State() != Err && q.publish() // before sending, so that the application works meanwhile
-}
-
-// receive hands the protocol the packets in q.inbox.
-func (q *QP) receive() {
-	// These two loads order what posters did to memory before what the packets do to it.
-	q.rq.posts.Load()
-	q.sq.tail.Load()
-	for _, b := range q.inbox {
-		q.receiveBatch(b)
-	}
-	q.storeBatches()
-	q.inbox = q.slot.Free(q.inbox)
-}
-
-func (q *QP) receiveBatch(b *link.Batch) {
-	q.arrival = b
-	fromPeer := q.hears(b)
-	var p packet.Packet
-	for size, rest := b.Size(), b.Buf; len(rest) > 0; {
-		datagram, n := rest[:min(size, len(rest))], 1
-		switch {
-		case !q.accept(&p, datagram, fromPeer):
-		case q.cfg.Type == UD:
-			q.m.Responder.ReceiveDatagram(&p, q.headerArea(datagram))
-		case p.Opcode == packet.CongestionNotification:
-			q.slot.Count(verbs.CNPsReceived, 1)
-			q.m.Requester.NoteCongestion()
-		default:
-			data := verbs.Payload(p.Payload)
-			if most := q.m.RunLimit(&p); most > 1 && len(datagram) == size {
-				n = link.Run(rest, size, most)
-				data = verbs.Middles(rest[:n*size], len(p.Payload))
-			}
-			q.m.Receive(&p, datagram, data, b.Arrived)
-			for q.State() != Err && q.m.Responder.ReceiveKept() {
-			}
-		}
-		rest = rest[min(n*size, len(rest)):]
-	}
-	if fromPeer && q.cfg.Type == RC && q.isConnected() {
-		q.flow.NoteArrival(b)
-		if b.TrafficClass&link.ECNMask == link.ECNCongestion {
-			q.answerMark(p.Opcode.Operation())
-		}
-	}
-	q.arrival = nil // an idle queue pair pins no buffer
-	q.shown.packetsReceived.Add(uint64(b.Len()))
-	q.shown.bytesReceived.Add(uint64(len(b.Buf)))
-}
-
-// accept decodes a datagram into p, and reports whether it is this queue pair's business.
-func (q *QP) accept(p *packet.Packet, datagram []byte, fromPeer bool) bool {
-	switch reason, state := engine.Decode(p, datagram), q.State(); {
-	case reason == packet.DropBadPKey:
-		drop(q, reason, packet.DefaultPKey, p.PKey)
-	case reason != "":
-		drop(q, reason, "a whole packet of version 0 with a known opcode", datagramSummary{p.Opcode, p.Version, len(datagram)})
-	case state == Err && q.set.IsConnection && fromPeer: // which has yet to hear of the end
-	case state < RTR || state == Err || state == RTR && p.Opcode.IsResponse():
-		drop(q, packet.DropQPState, RTS, state)
-	case !fromPeer:
-		q.stranger = q.arrival.Envelope
-		drop(q, packet.DropWrongAddress, direction{q.set.route.Dst, q.set.route.Src}, origin(q.stranger))
-	case p.Opcode.Transport() != q.set.Transport && (p.Opcode != packet.CongestionNotification || q.cfg.Type != RC):
-		drop(q, packet.DropWrongTransport, q.cfg.Type, p.Opcode)
-	default:
-		if state == RTR && !q.heard && q.cfg.Type != UD {
-			q.raise(EventEstablished, nil)
-		}
-		q.heard = true
-		return true
-	}
-	return false
 }
 
 func (s *stepper) Unsent(most int) int {

@@ -23,7 +23,7 @@ const (
 
 // A ConnConfig holds the settings of one end of a [Conn].
 type ConnConfig struct {
-	_ struct{} // keyed literals only
+	amendment // which also allows only keyed literals
 
 	// MaxMessage is the length of the longest message to send or receive; default 1 MiB. Give both
 	// ends the same value, since a message that is too long for its receiver ends the connection.

@@ -36,7 +36,7 @@ func (d *Device) newConn(cfg ConnConfig, connect func(*qp.QP, QPConnConfig) (*QP
 	if err != nil {
 		return nil, fmt.Errorf("transport: new connection: %w", err)
 	}
-	if c.qpConn, err = connect(c.end.QP, QPConnConfig{PrivateData: cfg.PrivateData, Attr: c.end.Attr}); err != nil {
+	if c.qpConn, err = connect(c.end.QP, QPConnConfig{amendment: cfg.amendment, PrivateData: cfg.PrivateData, Attr: c.end.Attr}); err != nil {
 		c.end.Destroy()
 		c.messages.account.Close()
 		return nil, err

@@ -25,7 +25,7 @@ type PeerStats struct {
 	Rate float64
 
 	// Extensions names the protocol extensions in use, as docs/extensions.md does: "selective
-	// repeat" and "roll call".
+	// repeat", "roll call" and "packing".
 	Extensions []string
 }
 
@@ -41,6 +41,9 @@ func (d *Device) Peers() []PeerStats {
 		}
 		if p.Info.RollCall {
 			s.Extensions = append(s.Extensions, "roll call")
+		}
+		if p.Info.Packing {
+			s.Extensions = append(s.Extensions, "packing")
 		}
 		all = append(all, s)
 	}

@@ -53,7 +53,7 @@ type QPConnConfig struct {
 }
 
 // An amendFunc sees a connection's terms just before its queue pair is given them. It may add to
-// them, or fail the handshake. Package stream has one.
+// them, or fail the handshake. Packages stream and transfer have one.
 type (
 	amendFunc = func(ConnInfo, *engine.Terms) error
 	amendment = engine.Hidden[amendFunc]

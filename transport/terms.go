@@ -35,7 +35,7 @@ type terms struct {
 	defaults qp.Attr // of the queue pair
 	offer    mad.Offer
 	retries  uint8
-	amend    amendFunc // nil but for a stream
+	amend    amendFunc // or nil
 }
 
 func (d *Device) newTerms(q *qp.QP, cfg QPConnConfig) (*terms, error) {

@@ -23,6 +23,8 @@ type Terms struct {
 	// DelayedACK lets short messages of both ends go without asking for an ACK, which then
 	// follows within a few milliseconds.
 	DelayedACK bool
+	// CutsShort lets packing cut in two a message that would fit one packet, and so be placed at once.
+	CutsShort bool
 	// MovedAt, if set, is when a packet of the connection last got through. Queue pairs that live and
 	// die together share it.
 	MovedAt *atomic.Int64

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/packing"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/peer"
 	"github.com/goroce/roce/internal/seal"
@@ -58,7 +59,14 @@ func (e *exit) Leaving(b *link.Batch) {
 	for i, datagram := range b.All() {
 		d := b.Datagram(datagram, b.Ident(i))
 		d.Outbound = true
-		e.Tap(d)
+		(*Engine)(e).tap(d)
+	}
+}
+
+// tap shows the tap each packet of an intact datagram.
+func (e *Engine) tap(d packet.Datagram) {
+	for one := range packing.Unpack(d) {
+		e.Tap(one)
 	}
 }
 
@@ -81,7 +89,7 @@ func (e *exit) SourcePorts(local netip.Addr) []uint16 { return e.Sockets.SourceP
 // Left counts a batch as sent, or each of its datagrams as dropped.
 func (e *exit) Left(b *link.Batch, err error) {
 	if err == nil {
-		e.traffic.packetsSent.Add(uint64(b.Len()))
+		e.traffic.packetsSent.Add(uint64(b.Len() + b.Joined))
 		e.traffic.bytesSent.Add(uint64(len(b.Buf)))
 		return
 	}

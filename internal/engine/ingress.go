@@ -89,7 +89,9 @@ func (in *Ingress) sort(b *link.Batch) (taken bool) {
 		ident, intact := in.flow.Verify(datagram, guess)
 		guess = ident
 		guess.ID++
-		if e.Tap != nil {
+		if e.Tap != nil && intact {
+			e.tap(b.Datagram(datagram, ident))
+		} else if e.Tap != nil {
 			e.Tap(b.Datagram(datagram, ident))
 		}
 		at := i * b.Size()
@@ -119,7 +121,7 @@ func (in *Ingress) Opened(b *link.Batch) {
 	if e.countReceived(b); e.Tap != nil {
 		b.SetICRC(false) // so that a capture's tools find the packets intact
 		for _, datagram := range b.All() {
-			e.Tap(b.Datagram(datagram, packet.Ident{}))
+			e.tap(b.Datagram(datagram, packet.Ident{}))
 		}
 	}
 	if !in.split(b, 0, len(b.Buf)) {

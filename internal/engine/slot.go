@@ -111,6 +111,9 @@ func (s *Slot) Close() {
 	s.Free(s.Take(nil))
 }
 
+// CountJoined counts n packets as received, which have shared the datagrams of others.
+func (s *Slot) CountJoined(n int) { s.Engine.traffic.packetsReceived.Add(uint64(n)) }
+
 func cost(b *link.Batch) int { return cap(b.Buf) + batchOverhead }
 
 // canPin reports whether b may wait in an inbox as it is. A buffer that is mostly

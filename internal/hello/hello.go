@@ -1,7 +1,7 @@
 // Package hello encodes and decodes the hello, the message by which two devices learn which of this
-// module's extensions to RoCE the other has. Selective repeat resends only lost packets, and the
-// roll call lets idle connections share a keepalive. A padded hello also serves as a probe of the
-// path's MTU. docs/extensions.md has the format.
+// module's extensions to RoCE the other has. Selective repeat resends only lost packets, packing lets
+// packets share a datagram, and the roll call lets idle connections share a keepalive. A padded hello also
+// serves as a probe of the path's MTU. docs/extensions.md has the format.
 //
 // A hello is an unreliable datagram (a UD SEND) to queue pair 0, or QP 0. RoCE has no such queue
 // pair, and a standard port must drop the packet silently (CA17-33 in Annex A17). That makes even a
@@ -88,7 +88,7 @@ type Message struct {
 	Room     uint32         // bytes that the sender can take in a burst
 	Src, Dst netip.AddrPort // as the sender saw them
 
-	SelectiveRepeat, RollCall Versions
+	SelectiveRepeat, RollCall, Packing Versions
 
 	// Roll lists the connections that a question asks about. In an answer it lists those that still
 	// exist.
@@ -122,6 +122,9 @@ func (m *Message) String() string {
 	}
 	if m.RollCall != (Versions{}) {
 		s += fmt.Sprintf(" roll-call=%v", m.RollCall)
+	}
+	if m.Packing != (Versions{}) {
+		s += fmt.Sprintf(" packing=%v", m.Packing)
 	}
 	if len(m.Roll) > 0 {
 		s += fmt.Sprintf(" connections=%d", len(m.Roll))
@@ -159,7 +162,7 @@ func (m *Message) payload() []byte {
 	}
 	length := max(m.Len, MinLen)
 	b := append(make([]byte, 0, length), magic...)
-	b = append(b, version, kind, 0, 0)
+	b = append(b, version, kind, m.Packing.Lowest, m.Packing.Highest) // an entry would take room that an asker has left for names
 	b = binary.BigEndian.AppendUint64(b, m.Token)
 	b = binary.BigEndian.AppendUint64(b, uint64(m.Instance))
 	b = binary.BigEndian.AppendUint32(b, m.Room)
@@ -207,6 +210,7 @@ func Parse(b []byte) (Message, error) {
 		Instance: Instance(binary.BigEndian.Uint64(b[16:])), Room: binary.BigEndian.Uint32(b[24:]),
 		Src: parseAddr(b[28:]), Dst: parseAddr(b[46:]),
 	}
+	m.Packing, _ = parseVersions(b[6:8])
 	if !m.parseList(b[fixedLen:]) {
 		return Message{}, ErrMalformed
 	}

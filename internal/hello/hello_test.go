@@ -55,7 +55,7 @@ func TestParse(t *testing.T) {
 		"version 0":                {with(64, 1, 2, 0, 1), ErrMalformed},
 		"versions out of order":    {with(64, 1, 2, 2, 1), ErrMalformed},
 		"a part of a name":         {with(68, 3, 5), ErrMalformed},
-		"reserved bits":            {with(6, 0xff, 0xff), nil},
+		"no versions of packing":   {with(6, 2, 1), nil},
 		"an unknown entry":         {with(64, 9, 3, 1, 1, 1, 1, 2, 1, 2), nil},
 		"an entry that has grown":  {with(64, 1, 3, 1, 2, 7), nil},
 		"an entry that ends it":    {with(68, 9, 58), nil},

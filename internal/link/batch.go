@@ -33,6 +33,7 @@ type Batch struct {
 	Segment int  // the length at which Buf is cut, or 0 if it is one datagram; read it through Size
 	Counted bool // set by SetICRC: it is for one segmented send, where datagram k gets IPv4 ID k
 	AsRxe   bool // SetICRC is to use [SetRxeICRC]
+	Joined  int  // how many more packets than datagrams it has, if it is to be sent
 
 	Arrived time.Duration // when the device read it, on the device's clock
 
@@ -57,7 +58,7 @@ func classOf(size int) int { return max(bits.Len(uint(lead+size-1)), smallestCla
 func NewBatch(size int) *Batch {
 	class := classOf(size)
 	if b, ok := pools[class].Get().(*Batch); ok {
-		b.Envelope, b.Buf, b.Segment, b.Counted, b.AsRxe = Envelope{}, b.Buf[:0], 0, false, false
+		b.Envelope, b.Buf, b.Segment, b.Counted, b.AsRxe, b.Joined = Envelope{}, b.Buf[:0], 0, false, false, 0
 		return b
 	}
 	return &Batch{Buf: make([]byte, 1<<class)[lead:lead]}

@@ -110,6 +110,10 @@ func (f *Flow) Aim(e link.Envelope) {
 // holds until Close.
 func (f *Flow) SetPeerRoom(room int) { f.peerRoom = room }
 
+// Pack lets packets share datagrams of up to full bytes until Close. It begins with safe bytes, and goes beyond
+// that only as far as the flow's packets do.
+func (f *Flow) Pack(full, safe int) { f.writer.widest, f.writer.full = full, safe }
+
 // SetTunnel has the flow's packets sent through a tunnel until Close.
 func (f *Flow) SetTunnel(t link.Tunnel) {
 	f.tunnel = t
@@ -153,6 +157,7 @@ func (f *Flow) Close() {
 	f.connected.Store(false)
 	f.tooLarge.Store(false)
 	f.tunnel, f.peerRoom = nil, 0
+	f.Pack(0, 0)
 }
 
 func (f *Flow) releasePath() {

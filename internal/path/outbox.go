@@ -43,6 +43,7 @@ func (p *Path) hold(f *Flow, b *link.Batch) {
 		into.Buf = append(into.Buf, datagram...)
 		filled = filled || !p.hasRoom(into)
 	}
+	o.batches[f.heldIn.last].Joined += b.Joined
 	if filled || len(o.batches) > maxHeld {
 		p.emptyOutbox()
 	}
@@ -82,7 +83,7 @@ func (p *Path) emptyOutbox() {
 		b, first := o.batches[i], i
 		if i+1 < len(o.batches) && p.canEnd(b, o.batches[i+1]) {
 			i++
-			b.Buf = append(b.Buf, o.batches[i].Buf...)
+			b.Buf, b.Joined = append(b.Buf, o.batches[i].Buf...), b.Joined+o.batches[i].Joined
 		}
 		err := p.send(b)
 		if errors.Is(err, link.ErrTooLarge) && i > first {

@@ -41,11 +41,15 @@ type Writer interface {
 	Append(n, most int) []byte
 	// Undo takes back the latest Append.
 	Undo()
+	// Spare returns the length of the longest packet that can share the latest one's datagram.
+	Spare() int
+	// Apart says whether the packets that follow must each have a datagram of their own.
+	Apart(bool)
 	// Last returns the latest packet, or nil if that has been sent.
 	Last() []byte
 	// RepeatAsRxe sends the latest packet a second time, with the ICRC that rxe expects.
 	RepeatAsRxe()
-	// IsFull reports whether the next packet, whatever its size, starts another send.
+	// IsFull reports whether the next packet starts another send, unless it is tiny.
 	IsFull() bool
 }
 

@@ -200,10 +200,10 @@ func (m *Member) Info() Info {
 	return *cmp.Or(m.info.Load(), &standard)
 }
 
-// Learn adopts the peer's latest answer if that counts, and reports whether the peer speaks selective repeat.
-func (m *Member) Learn() (selective bool) {
+// Learn adopts the peer's latest answer if that counts, and returns Info, which must not be changed.
+func (m *Member) Learn() *Info {
 	if m == nil {
-		return false
+		return &standard
 	}
 	if !m.settled {
 		a := m.peer.answer.Load()
@@ -215,8 +215,7 @@ func (m *Member) Learn() (selective bool) {
 			m.flow.SetPeerRoom(info.Room)
 		}
 	}
-	info := m.info.Load()
-	return info != nil && info.SelectiveRepeat
+	return cmp.Or(m.info.Load(), &standard)
 }
 
 // Negotiate asks who the peer is, if the time has come. It follows a step's packets, so that it holds up none.

@@ -156,7 +156,7 @@ func wantPeer(t *testing.T, f *end, instance hello.Instance) {
 	t.Helper()
 	var want Info
 	if instance != 0 {
-		want = Info{SelectiveRepeat: true, RollCall: true, Room: testRoom, Instance: instance}
+		want = Info{SelectiveRepeat: true, RollCall: true, Packing: true, Room: testRoom, Instance: instance}
 	}
 	if got := f.peer(); got != want {
 		t.Fatalf("the peer is %+v, want %+v", got, want)

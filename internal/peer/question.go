@@ -40,6 +40,7 @@ type Info struct {
 	Instance        hello.Instance
 	SelectiveRepeat bool
 	RollCall        bool
+	Packing         bool // which needs selective repeat
 	Room            int  // bytes that it can take in a burst; 0 if unknown, and otherwise at least 16 KiB
 	Forwarded       bool // the address by which we know it is not its own
 }
@@ -47,7 +48,7 @@ type Info struct {
 func (p *Peer) infoIn(m *hello.Message) Info {
 	info := Info{
 		Instance: m.Instance, SelectiveRepeat: m.SelectiveRepeat.Has(version), RollCall: m.RollCall.Has(version),
-		Forwarded: m.Src != withoutZone(p.key.Addr),
+		Packing: m.Packing.Has(version) && m.SelectiveRepeat.Has(version), Forwarded: m.Src != withoutZone(p.key.Addr),
 	}
 	if m.Room != 0 {
 		info.Room = int(min(max(m.Room, leastRoom), math.MaxInt32))
@@ -128,7 +129,7 @@ func (p *Peer) unlock() {
 	for _, m := range unsent {
 		ours := hello.Versions{Lowest: version, Highest: version}
 		m.Instance, m.Room, m.Src, m.Dst = t.instance, uint32(t.MaxInFlight), m.route.Src, m.route.Dst
-		m.SelectiveRepeat, m.RollCall = ours, ours
+		m.SelectiveRepeat, m.RollCall, m.Packing = ours, ours, ours
 		m.route.TrafficClass &^= link.ECNMask // nothing would answer a mark
 
 		// A failure is counted, and is like any other loss.

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/packing"
 	"github.com/goroce/roce/packet"
 )
 
@@ -128,9 +129,13 @@ func (n *Network) History(describe func(*packet.Packet) string) string {
 func (r *record) describe(describe func(*packet.Packet) string) string {
 	data := make([]byte, r.length)
 	copy(data, r.head[:])
+	first, _, packed := packing.Cut(data)
 	var p packet.Packet
-	if err := p.DecodeFromBytes(data, nil); err != nil {
+	if err := p.DecodeFromBytes(first, nil); err != nil {
 		return fmt.Sprintf("%d bytes (%v)", r.length, err)
+	}
+	if packed {
+		return fmt.Sprintf("%s, packed in %d bytes", describe(&p), r.length)
 	}
 	return describe(&p)
 }

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/packing"
 	"github.com/goroce/roce/packet"
 )
 
@@ -25,7 +26,7 @@ type Config struct {
 	Seed   uint64
 	Faults Faults // of every wire between two hosts that has none of its own
 
-	// Tap sees each datagram as it is sent. It runs under the network's lock.
+	// Tap sees each packet as it is sent. It runs under the network's lock.
 	Tap func(packet.Datagram)
 }
 
@@ -146,7 +147,9 @@ func (n *Network) send(from *Host, b *link.Batch, ident func(i int) packet.Ident
 		n.stats.Sent++
 		n.history.add(now, b.Envelope, payload)
 		if n.tap != nil {
-			n.tap(b.Datagram(payload, ident(i)))
+			for d := range packing.Unpack(b.Datagram(payload, ident(i))) {
+				n.tap(d)
+			}
 		}
 	}
 	b = n.translate(from, b)

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goroce/roce/internal/packing"
 	"github.com/goroce/roce/packet"
 )
 
@@ -87,18 +88,24 @@ func (n *Network) applyRules(f *flight, now time.Duration) bool {
 	if len(n.rules) == 0 {
 		return true
 	}
-	p := new(packet.Packet)
-	if p.DecodeFromBytes(f.batch.Buf, nil) != nil {
-		p = nil
-	}
-	var first *Rule
-	for _, r := range n.rules {
-		if r.picks(f.hop, p) && first == nil {
-			first = r
+	first := len(n.rules)
+	for d := range packing.Unpack(packet.Datagram{Src: f.batch.Src, Dst: f.batch.Dst, Payload: f.batch.Buf}) {
+		p := new(packet.Packet)
+		if p.DecodeFromBytes(d.Payload, nil) != nil {
+			p = nil
+		}
+		for i, r := range n.rules {
+			if r.picks(f.hop, p) {
+				first = min(first, i)
+			}
 		}
 	}
+	if first == len(n.rules) {
+		return true
+	}
+	oldest := n.rules[first]
 	n.rules = slices.DeleteFunc(n.rules, (*Rule).spent)
-	return first == nil || first.act(f, now)
+	return oldest.act(f, now)
 }
 
 func (r *Rule) spent() bool { return r.hits == r.match.Count }

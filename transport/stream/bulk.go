@@ -51,7 +51,7 @@ func (t *trunk) frameBulk() {
 	}
 	view := t.path.View()
 	t.window, t.mostBuffered = view.Window, int(min(bufferedTrips*view.Rate*view.LeastRTT.Seconds(), 3*path.MaxWindow))
-	room, turn := framing.MaxWindow, framing.FullFrame(t.info.MTU)-framing.RecordLen
+	room, turn := framing.MaxWindow, framing.MaxFrame-framing.RecordLen
 	if len(t.streams) > 1 {
 		room = max(postedWindows*t.window, leastPosted)
 		turn = min(turn, room/turnShare)

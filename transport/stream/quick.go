@@ -13,9 +13,6 @@ const (
 	// quickBytes is the most data that one stream may have on the quick lane.
 	quickBytes = 32 << 10
 
-	// maxPieces is the most frames that one post is cut into for the sake of equal packets.
-	maxPieces = 24
-
 	// maxAnswers is how many requests a peer may make without acknowledging our answers.
 	maxAnswers = 1 << 17
 )
@@ -30,9 +27,6 @@ type quickSender struct {
 
 	header [framing.RecordLen]byte
 }
-
-// zeros is padding.
-var zeros [4 * maxPieces]byte
 
 func (t *trunk) unframed() int { return t.queue.Len() - t.quick.unacked() }
 
@@ -56,8 +50,6 @@ func (t *trunk) expect(c *Conn, bytes int) {
 	t.quick.receipts = append(t.quick.receipts, receipt{t.queueEnd(), c, bytes})
 }
 
-func (t *trunk) pad(n int) { _ = t.queue.Append(zeros[:n]) }
-
 // noteRequest bounds the memory that a peer can fill with our answers.
 func (t *trunk) noteRequest() error {
 	if t.quick.acked >= t.answersAt {
@@ -70,20 +62,11 @@ func (t *trunk) noteRequest() error {
 }
 
 // frameQuick makes frames of what is queued.
-//
-// One send takes packets of one size and a shorter last one. A WRITE of several packets has
-// a long first one and a short last one, so it would need up to two sends, and the ACK that
-// is owed a third. Equal WRITEs of one packet each need only one, with that ACK.
 func (t *trunk) frameQuick() {
-	l, size := &t.quick, framing.MaxFrame
-	n := t.unframed()
-	if pieces := (n + t.info.MTU - 1) / t.info.MTU; pieces > 1 && pieces <= maxPieces && l.outstanding()+pieces <= maxFrames/2 {
-		size = ((n+pieces-1)/pieces + 3) &^ 3
-		t.pad(pieces*size - n)
-	}
+	l, n := &t.quick, 0
 	for t.unframed() > 0 && l.outstanding() < maxFrames {
 		from := len(l.sgl)
-		l.sgl, n = t.queue.Gather(l.sgl, l.MaxSGE, l.unacked(), min(size, t.unframed()))
+		l.sgl, n = t.queue.Gather(l.sgl, l.MaxSGE, l.unacked(), min(framing.MaxFrame, t.unframed()))
 		l.addFrame(from, n)
 	}
 	if len(l.ready) > 0 && t.urgent > l.acked {

@@ -107,7 +107,7 @@ func (t *trunk) handshake(first *Conn, connect func(*qp.QP, transport.QPConnConf
 	if t.isClient() {
 		// The server leaves the bulk lane alone until this shows that our end is connected.
 		t.peerIsReady = true
-		t.pad(framing.RecordLen)
+		t.send(framing.Record{Kind: framing.Padding})
 	}
 	t.noteIdle()
 	t.advance()

@@ -167,10 +167,15 @@ func (a *association) connect() (*transport.Conn, error) {
 // dial makes one connection. It ends the association if the server's answer shows that it will never
 // accept the association.
 func (a *association) dial(ctx context.Context, purpose control.Purpose) (*transport.Conn, error) {
-	conn, err := a.client.dev.DialWith(ctx, a.addr, transport.ConnConfig{
+	cfg := transport.ConnConfig{
 		PrivateData: control.Greeting{Purpose: purpose, ID: a.id}.Encode(),
 		MaxMessage:  control.MaxLen, SendDepth: sendDepth, PeerTimeout: a.client.cfg.PeerTimeout,
-	})
+	}
+	*engine.Reveal(&cfg) = func(_ transport.ConnInfo, terms *engine.Terms) error {
+		terms.CutsShort = true // no operation is promised to take effect in one piece
+		return nil
+	}
+	conn, err := a.client.dev.DialWith(ctx, a.addr, cfg)
 	if rejection, ok := errors.AsType[*transport.RejectError](err); ok {
 		switch verdict := a.checkGreeting(rejection.PrivateData); {
 		case verdict == nil:

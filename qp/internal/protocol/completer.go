@@ -15,17 +15,17 @@ import (
 // runLimit is [Machine.RunLimit]. A run stops short of the end of a piece.
 func (r *Requester) runLimit(p *packet.Packet) int {
 	s := r.flight.unacked
-	if p.PSN != r.psnOf(s) || len(r.reads.ends) == 0 || r.early.len() > 0 || !r.host.Request(r.head).isRead() {
+	if p.PSN != r.psnOf(s) || r.reads.ends.Len() == 0 || r.early.len() > 0 || !r.host.Request(r.head).isRead() {
 		return 1
 	}
-	return int(r.reads.ends[0] - 1 - s)
+	return int(r.reads.ends.First() - 1 - s)
 }
 
 // receive handles an ACK, a NAK, or the result of a READ or an atomic.
 func (r *Requester) receive(p *packet.Packet, datagram []byte, data verbs.Payloads, arrived time.Duration) {
 	f := &r.flight
 	s := f.unacked + Seq(p.PSN.Sub(r.psnOf(f.unacked)))
-	r.evidence.noteResponse(p, s, f, r.reads.ends)
+	r.evidence.noteResponse(p, s, f, r.reads.ends.All())
 	plain, syndrome := p.Opcode == packet.RCAcknowledge, p.AETH.Syndrome
 	// Any response vouches for the SENDs and WRITEs before it, and an ACK for its own too.
 	through, hasRanges := s, false
@@ -123,9 +123,9 @@ func (r *Requester) bytesUpTo(end Seq) (bytes int) {
 		if w.end <= s {
 			continue
 		}
-		bytes += int(min(end, w.end-1)-s) * path.Weight(r.MTU)
-		if end >= w.end {
-			bytes += path.Weight(int(int64(w.Length) - int64(w.end-1-w.first)*int64(r.MTU)))
+		last := min(end, w.end) - 1
+		if bytes += path.Weight(r.sizeOf(w, s)); last > s {
+			bytes += int(last-s-1)*path.Weight(r.MTU) + path.Weight(r.sizeOf(w, last))
 		}
 		s = w.end
 	}
@@ -150,11 +150,11 @@ func (r *Requester) clearFlight() {
 // receiveResult handles the response that the oldest request is waiting for.
 func (r *Requester) receiveResult(p *packet.Packet, data verbs.Payloads) {
 	w, s := r.host.Request(r.head), r.flight.unacked
-	offset := uint32(s-w.first) * uint32(r.MTU)
+	offset := r.offsetOf(w, s)
 	want, size := packet.OpReadResponse, 0
 	switch w.Opcode {
 	case packet.RCReadRequest:
-		size = int(min(w.Length-offset, uint32(r.MTU)))
+		size = r.sizeOf(w, s)
 	case packet.RCCompareSwap, packet.RCFetchAdd:
 		want = packet.OpAtomicAcknowledge
 		data = verbs.Payload(binary.NativeEndian.AppendUint64(r.reads.word[:0], p.AtomicAckETH.Original))
@@ -170,7 +170,7 @@ func (r *Requester) receiveResult(p *packet.Packet, data verbs.Payloads) {
 		r.Fail(&Error{LocalProtectionError, err})
 		return
 	}
-	if s+1 == r.reads.ends[0] {
+	if s+1 == r.reads.ends.First() {
 		r.reads.finishPiece()
 	}
 	r.advance(s + Seq(data.Parts()))
@@ -267,7 +267,8 @@ func (r *Requester) Flush() {
 	for r.head < r.posted {
 		r.complete(r.host.Request(r.head), flushed)
 	}
-	r.flight.unacked, r.flight.next, r.reads.ends = r.flight.high, r.flight.high, nil
+	r.flight.unacked, r.flight.next = r.flight.high, r.flight.high
+	r.reads.ends.Drop(r.reads.ends.Len())
 	r.clearFlight()
 	r.unasked, r.rnr.until, r.probe.due, r.evidence.testDue = unasked{}, 0, false, false
 }

@@ -40,13 +40,14 @@ func (e *evidence) noteResponse(p *packet.Packet, s Seq, f *flight, reads []Seq)
 	}
 }
 
-// stuckSize returns the payload of the packet, or response, that is not getting through.
+// stuckSize returns the payload of the packet, or response, that is not getting through. A short first
+// packet stands for the one after it.
 func (r *Requester) stuckSize() int {
 	w := r.host.Request(r.head)
 	if w.Kind != SendOrWrite && !w.isRead() {
 		return 0
 	}
-	return int(min(w.Length-uint32(r.flight.unacked-w.first)*uint32(r.MTU), uint32(r.MTU)))
+	return max(r.sizeOf(w, r.flight.unacked), r.sizeOf(w, r.flight.unacked+1))
 }
 
 // sendSizeTest sends an empty WRITE that looks like a duplicate, which a live peer answers and does
@@ -78,7 +79,7 @@ func (r *Requester) explainSilence() *Silence {
 		s.Reason = fmt.Sprintf("the peer answered for PSN %v, which was never sent; the first PSN is wrong at one end", e.strayPSN)
 	case !e.answered || e.answeredAt != unacked:
 		s.Reason = "the peer stopped answering; it has exited, its QP has failed, or the path is down"
-	case e.laterResult && len(r.reads.ends) > 1 && takesSlot:
+	case e.laterResult && r.reads.ends.Len() > 1 && takesSlot:
 		s.Reason = fmt.Sprintf("the peer answered later READs or atomics, but will not repeat this response; InitiatorDepth %d is likely above its ResponderDepth",
 			r.InitiatorDepth)
 	case size > max(e.largest, surelyFits/2):

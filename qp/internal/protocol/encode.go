@@ -2,6 +2,7 @@ package protocol
 
 import (
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/packing"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
@@ -12,6 +13,8 @@ import (
 type turn struct {
 	*path.Turn
 	packet packet.Packet
+
+	responseSpare int // what [path.Writer.Spare] will be at the responder, after the READs of this turn
 }
 
 // compose starts the next packet. The caller sets whichever extension headers it has.
@@ -47,8 +50,8 @@ var longMessages = [...]struct{ first, middle, last packet.Opcode }{
 
 // put emits the packet of w that is numbered s and reaches up to end, and reports whether it could.
 func (r *Requester) put(t *turn, w *Request, s, end Seq, ackReq bool) bool {
-	offset := uint32(s-w.first) * uint32(r.MTU)
-	op, size := r.shapeOf(w, s == w.first, end == w.end, offset)
+	offset := r.offsetOf(w, s)
+	op, size := r.shapeOf(w, s, end)
 	p := t.compose(r.PeerQPN, op|packet.Opcode(r.Transport), r.psnOf(s))
 	p.AckReq = ackReq
 	if end == w.end || s == w.first || w.Kind == ReadOrAtomic {
@@ -57,14 +60,20 @@ func (r *Requester) put(t *turn, w *Request, s, end Seq, ackReq bool) bool {
 	if r.Transport == packet.UD {
 		p.DestQP, p.DETH.SrcQP, p.DETH.QKey = r.host.Address(w)
 	}
-	if !r.host.Gather(w, t.add(size), int(offset)) {
+	payload := t.add(size)
+	if w.isRead() && size > 0 {
+		packing.PutSkew(payload.First(), int(w.Skew))
+		payload = verbs.Payloads{}
+	}
+	switch {
+	case !r.host.Gather(w, payload, int(offset)):
 		t.Undo()
 		return false
-	}
-	if w.isRead() {
+	case w.isRead():
 		r.recovery.readFlags(r, s).Set(t.Last())
-	}
-	if w.Opcode == packet.RCFlush && s < r.flight.high {
+	case w.Skew > 0 && s == w.first:
+		packing.MarkShort(t.Last())
+	case w.Opcode == packet.RCFlush && s < r.flight.high && !r.packs:
 		t.RepeatAsRxe() // the first may have gone unanswered because the peer is rxe
 	}
 	return true
@@ -74,26 +83,28 @@ func (r *Requester) put(t *turn, w *Request, s, end Seq, ackReq bool) bool {
 func (r *Requester) putMiddles(t *turn, w *Request, s, end Seq) int {
 	t.compose(r.PeerQPN, longMessages[w.Opcode].middle, r.psnOf(s))
 	run := t.addMiddles(r.MTU, int(end-s))
-	if !r.host.Gather(w, run, int(s-w.first)*r.MTU) {
+	if !r.host.Gather(w, run, int(r.offsetOf(w, s))) {
 		t.Undo()
 		return 0
 	}
 	return run.Parts()
 }
 
-// shapeOf returns the opcode and the payload size of a packet of w.
-func (r *Requester) shapeOf(w *Request, first, last bool, offset uint32) (packet.Opcode, int) {
-	switch {
+// shapeOf returns the opcode and the payload size of the packet of w that is numbered s and reaches up to end.
+func (r *Requester) shapeOf(w *Request, s, end Seq) (packet.Opcode, int) {
+	switch first, last := s == w.first, end == w.end; {
 	case w.Opcode == packet.RCAtomicWrite:
 		return w.Opcode, WordSize
+	case w.Kind == ReadOrAtomic && first && w.Skew > 0:
+		return w.Opcode, packing.SkewLen
 	case w.Kind == ReadOrAtomic:
 		return w.Opcode, 0
 	case first && last:
 		return w.Opcode, int(w.Length)
 	case last:
-		return longMessages[w.Opcode].last, int(w.Length - offset)
+		return longMessages[w.Opcode].last, r.sizeOf(w, s)
 	case first:
-		return longMessages[w.Opcode].first, r.MTU
+		return longMessages[w.Opcode].first, r.sizeOf(w, s)
 	}
 	return longMessages[w.Opcode].middle, r.MTU
 }
@@ -104,10 +115,7 @@ func (r *Requester) describe(p *packet.Packet, w *Request, offset uint32, end Se
 	p.ImmDt.Value, p.IETH.RKey = w.Imm, packet.RKeyFromUint32(w.Imm)
 	switch w.Opcode {
 	case packet.RCReadRequest:
-		if end < w.end {
-			p.RETH.Length = uint32(end-w.first) * uint32(r.MTU)
-		}
-		p.RETH.Addr, p.RETH.Length = w.Addr+uint64(offset), p.RETH.Length-offset
+		p.RETH.Addr, p.RETH.Length = w.Addr+uint64(offset), r.offsetOf(w, end)-offset
 	case packet.RCCompareSwap, packet.RCFetchAdd:
 		p.AtomicETH = packet.AtomicETH{Addr: w.Addr, RKey: w.Key, SwapAdd: w.SwapAdd, Compare: w.Compare}
 	case packet.RCFlush:

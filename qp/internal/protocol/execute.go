@@ -20,8 +20,8 @@ type message struct {
 
 // execute carries out the request packet that is next in order, or the run that it begins, and returns how
 // many PSNs that takes.
-func (r *Responder) execute(p *packet.Packet, data verbs.Payloads, extended bool) (packets Seq, f *fault) {
-	if f := r.checkFraming(p); f != nil {
+func (r *Responder) execute(p *packet.Packet, datagram []byte, data verbs.Payloads) (packets Seq, f *fault) {
+	if f := r.checkFraming(p, datagram); f != nil {
 		return 0, f
 	}
 	op := p.Opcode.Operation()
@@ -34,7 +34,7 @@ func (r *Responder) execute(p *packet.Packet, data verbs.Payloads, extended bool
 	case packet.OpWrite:
 		f = r.executeWrite(p, data)
 	default:
-		return r.executeReadOrAtomic(p, extended)
+		return r.executeReadOrAtomic(p, r.isExtended(p, datagram))
 	}
 	if f != nil {
 		return 0, f
@@ -68,14 +68,14 @@ func rightFor(p *packet.Packet) (need mr.Access) {
 }
 
 // checkFraming checks a packet's place in its message, and its length.
-func (r *Responder) checkFraming(p *packet.Packet) *fault {
+func (r *Responder) checkFraming(p *packet.Packet, datagram []byte) *fault {
 	op, n, mtu := p.Opcode, len(p.Payload), r.MTU
 	switch current := r.message.operation; {
 	case op.IsFirst() && current != 0:
 		return invalid("a message began before the last one ended", "a Middle or Last packet", op)
 	case !op.IsFirst() && current != op.Operation():
 		return invalid("the packet continues no message of its kind", "a First or Only packet", op)
-	case n > mtu || !op.IsLast() && n != mtu:
+	case n > mtu || !op.IsLast() && n != mtu && !r.isSkewed(p, datagram):
 		summary := "the payload does not match the path MTU"
 		if n > mtu || path.ValidMTU(n) {
 			summary += ": the two ends use different path MTUs"
@@ -83,7 +83,7 @@ func (r *Responder) checkFraming(p *packet.Packet) *fault {
 		return invalid(summary, mtu, n)
 	case n == 0 && !op.IsFirst():
 		return invalid("a Last packet is empty", "at least 1 byte", n)
-	case n > 0 && !op.Has(packet.PartPayload):
+	case n > 0 && !op.Has(packet.PartPayload) && !r.isSkewed(p, datagram):
 		return invalid("the request has a payload", 0, n)
 	case (n+int(p.PadCount))%4 != 0:
 		return invalid("the payload is not padded to 4 bytes", -n&3, p.PadCount)
@@ -153,7 +153,7 @@ func (r *Responder) executeWrite(p *packet.Packet, data verbs.Payloads) *fault {
 		}
 	}
 	if n > 0 { // an empty WRITE names no memory
-		if f := denied(r.host.Write(m.target, data, data.Parts(), p.Opcode.IsFirst())); f != nil {
+		if f := denied(r.host.Write(m.target, data, r.changesBy(p, data), p.Opcode.IsFirst())); f != nil {
 			return f
 		}
 	}
@@ -178,7 +178,7 @@ func (r *Responder) executeReadOrAtomic(p *packet.Packet, extended bool) (packet
 	reply := reply{operation: op, first: r.expected, end: r.expected + 1, sent: r.expected}
 	switch op {
 	case packet.OpRead:
-		reply.source, reply.end = remoteOf(&p.RETH), r.expected+r.packetsFor(p.RETH.Length)
+		reply = r.replyTo(p, r.expected, extended)
 		if p.RETH.Length > 0 { // an empty READ names no memory
 			f = denied(r.host.Read(reply.source, verbs.Payloads{}, false))
 		}

@@ -33,22 +33,27 @@ func (r *Responder) readFlags(p *packet.Packet, datagram []byte) selective.Flags
 	return r.flagsOf(datagram)
 }
 
+func (r *Responder) isExtended(p *packet.Packet, datagram []byte) bool {
+	return r.readFlags(p, datagram)&selective.Extended != 0
+}
+
 // answerEarly answers READ s ahead of its turn, and reports whether it did. One that would
 // be refused must wait, so that errors come in order.
 //
 // Without this, one lost request would leave the path idle for a round trip, and the
 // replies to all the later ones would then leave in one burst.
 func (r *Responder) answerEarly(p *packet.Packet, s Seq) bool {
-	source := remoteOf(&p.RETH)
-	whole := seqRange{first: s, end: s + r.packetsFor(p.RETH.Length)}
-	if whole.end-r.expected > selective.MaxSpan || !r.gap.answered.canAdd(whole) || r.activity.closing || len(p.Payload) > 0 || !r.mayRead(source) {
+	reply := r.replyTo(p, s, true)
+	whole := seqRange{first: s, end: reply.end}
+	if whole.end-r.expected > selective.MaxSpan || !r.gap.answered.canAdd(whole) || r.activity.closing ||
+		len(p.Payload) > 0 && reply.skew == 0 || !r.mayRead(reply.source) {
 		return false
 	}
 	if !r.gap.answered.has(s) {
 		whole.reads = 1
 	}
 	r.gap.answered.add(whole)
-	r.replies.send(reply{operation: packet.OpRead, first: s, end: whole.end, sent: s, msn: r.msn, source: source})
+	r.replies.send(reply)
 	return true
 }
 
@@ -74,13 +79,14 @@ func (r *Responder) skipAnswered() {
 // one that never arrived reaches beyond the packet expected. That rest is left in p, to
 // be received as a new request, and reread reports whether there is any.
 func (r *Responder) reread(p *packet.Packet, s Seq) (rest bool) {
-	source, end := remoteOf(&p.RETH), s+r.packetsFor(p.RETH.Length)
-	if rest = end > r.expected; rest {
-		source.Length, end = uint64(r.expected-s)*uint64(r.MTU), r.expected
-		p.PSN, p.RETH.Addr, p.RETH.Length = r.psn, p.RETH.Addr+source.Length, p.RETH.Length-uint32(source.Length)
+	again := r.replyTo(p, s, true)
+	if rest = again.end > r.expected; rest {
+		length := uint32(r.expected-s)*uint32(r.MTU) - uint32(again.skew)
+		again.source.Length, again.end = uint64(length), r.expected
+		p.PSN, p.RETH.Addr, p.RETH.Length, p.Payload = r.psn, p.RETH.Addr+uint64(length), p.RETH.Length-length, nil
 	}
-	if r.ResponderDepth > 0 {
-		r.replies.send(reply{operation: packet.OpRead, first: s, end: end, sent: end, msn: r.msn, source: source})
+	if again.sent = again.end; r.ResponderDepth > 0 {
+		r.replies.send(again)
 	}
 	return rest
 }

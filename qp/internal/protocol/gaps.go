@@ -63,7 +63,7 @@ func (r *Responder) keep(p *packet.Packet, datagram []byte, s Seq) bool {
 	g, one := &r.gap, seqRange{first: s, end: s + 1, untold: tellings}
 	own := one
 	if p.Opcode == packet.RCReadRequest {
-		own.end = s + r.packetsFor(p.RETH.Length)
+		own.end = s + r.packetsFor(p.RETH.Length, r.skewOf(p))
 	}
 	most, wait := r.recovery.gapLimits()
 	switch {

@@ -53,7 +53,7 @@ func (goBackN) readFlags(*Requester, Seq) selective.Flags { return 0 }
 func (goBackN) rereadEnd(r *Requester, s, _ Seq) Seq { return r.reads.pieceEnd(s) }
 
 func (goBackN) mayEndRead(r *Requester, last bool) bool {
-	return last == (r.flight.unacked+1 == r.reads.ends[0])
+	return last == (r.flight.unacked+1 == r.reads.ends.First())
 }
 
 func (goBackN) gapLimits() (int, time.Duration) { return reorderPackets, reorderWait }

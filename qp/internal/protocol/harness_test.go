@@ -102,6 +102,7 @@ func (w writer) Append(n, _ int) []byte {
 	return w.Last()
 }
 
+func (writer) Apart(bool)     {}
 func (w writer) Last() []byte { return w.out[len(w.out)-1] }
 
 func (e *end) turn() *path.Turn { return new(path.NewTurn(writer{end: e}, path.MaxWindow, 1<<20)) }

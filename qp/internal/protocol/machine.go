@@ -17,6 +17,7 @@ package protocol
 import (
 	"fmt"
 	"math"
+	"math/bits"
 	"time"
 
 	"github.com/goroce/roce/internal/path"
@@ -59,6 +60,7 @@ type Settings struct {
 	CapsReads    bool // that depth also holds for READs that take no slot at the peer
 	IsConnection bool // a handshake has connected the queue pair
 	DelayedACK   bool // the two ends have agreed that short messages need not ask for an ACK
+	CutsShort    bool // a message that would fit one packet may take two
 
 	Extensions  bool // the device gives a meaning to reserved bits
 	SharedRecv  bool // receives come from an SRQ
@@ -82,6 +84,7 @@ type common struct {
 	recovery recovery
 	now      time.Duration
 	stopped  bool
+	packs    bool
 }
 
 // A recovery is a way to repair loss, and the form of READ that goes with it. There are two:
@@ -152,7 +155,7 @@ func (m *Machine) RunLimit(p *packet.Packet) int {
 func (m *Machine) Receive(p *packet.Packet, datagram []byte, data verbs.Payloads, arrived time.Duration) {
 	switch {
 	case m.Transport == packet.UC:
-		m.Responder.receiveUnreliable(p, data)
+		m.Responder.receiveUnreliable(p, datagram, data)
 	case p.Opcode.IsResponse():
 		m.Requester.receive(p, datagram, data, arrived)
 	default:
@@ -201,10 +204,11 @@ func (s *Settings) flagsOf(datagram []byte) selective.Flags {
 	return selective.FlagsOf(datagram)
 }
 
-// packetsFor returns how many packets carry length bytes.
-func (s *Settings) packetsFor(length uint32) Seq {
-	if length <= uint32(s.MTU) {
+// packetsFor returns how many packets carry length bytes, if the first has skew bytes less than the MTU.
+func (s *Settings) packetsFor(length uint32, skew int) Seq {
+	n := int64(length) + int64(skew)
+	if n <= int64(s.MTU) {
 		return 1
 	}
-	return Seq((length-1)/uint32(s.MTU) + 1)
+	return Seq((n-1)>>bits.TrailingZeros(uint(s.MTU)) + 1)
 }

@@ -4,15 +4,16 @@ import (
 	"slices"
 
 	"github.com/goroce/roce/internal/congestion"
+	"github.com/goroce/roce/internal/fifo"
 	"github.com/goroce/roce/internal/selective"
 )
 
 // reads are the requester's outstanding READs, atomics and FLUSHes. A long READ is asked for in
 // pieces that fit the window.
 type reads struct {
-	ends       []Seq // of each piece, in ascending order
-	oldestFrom Seq   // the end of the piece before those
-	started    int   // requests that have started and not completed
+	ends       fifo.Queue[Seq] // of each piece, in ascending order
+	oldestFrom Seq             // the end of the piece before those
+	started    int             // requests that have started and not completed
 
 	limit pieceLimit
 
@@ -29,8 +30,8 @@ type readLimits struct {
 
 // pieceEnd returns the end of the outstanding piece that covers s.
 func (rs *reads) pieceEnd(s Seq) Seq {
-	if i, _ := slices.BinarySearch(rs.ends, s+1); i < len(rs.ends) {
-		return rs.ends[i]
+	if i, _ := slices.BinarySearch(rs.ends.All(), s+1); i < rs.ends.Len() {
+		return rs.ends.All()[i]
 	}
 	return s
 }
@@ -48,7 +49,7 @@ func (r *Requester) depthFor(w *Request) int {
 // mayAsk reports whether another piece of w, which has started, may be asked for now.
 func (r *Requester) mayAsk(w *Request) bool {
 	limits := r.readLimits()
-	return len(r.reads.ends) < limits.allPieces && (limits.pieces > 1 || r.flight.high <= max(w.first, r.flight.unacked))
+	return r.reads.ends.Len() < limits.allPieces && (limits.pieces > 1 || r.flight.high <= max(w.first, r.flight.unacked))
 }
 
 // nextPieceEnd returns the end of the piece of w that starts at the next packet, or that packet
@@ -74,10 +75,10 @@ func (r *Requester) nextPieceEnd(t *turn, w *Request) Seq {
 
 // finishPiece notes that the oldest piece has been answered whole.
 func (rs *reads) finishPiece() {
-	n := uint64(len(rs.ends))
+	n := uint64(rs.ends.Len())
 	rs.limit.age += max(1, piecesPerRise/(roundsPerPiece*n*n)) // a round has n of them
-	rs.oldestFrom = rs.ends[0]
-	rs.ends = slices.Delete(rs.ends, 0, 1)
+	rs.oldestFrom = rs.ends.First()
+	rs.ends.Drop(1)
 }
 
 // A pieceLimit keeps pieces short enough for the bottleneck's queue. A standard responder sends a piece in
@@ -107,11 +108,11 @@ func (l pieceLimit) packets() int {
 // first responses pass and drops the last, which chance seldom does.
 func (r *Requester) shortenPieces() {
 	rs, f, w := &r.reads, &r.flight, r.host.Request(r.head)
-	if !w.isRead() || len(rs.ends) == 0 || rs.ends[0] > f.next {
+	if !w.isRead() || rs.ends.Len() == 0 || rs.ends.First() > f.next {
 		return
 	}
 	passed := int(f.unacked - max(w.first, rs.oldestFrom))
-	if last := f.at(rs.ends[0] - 1); passed > 0 && last.fate != arrived && last.serial.before(f.newest) {
+	if last := f.at(rs.ends.First() - 1); passed > 0 && last.fate != arrived && last.serial.before(f.newest) {
 		// If fewer have passed than fit a shallow queue, the piece has met another one there.
 		rs.limit = pieceLimit{passed: min(rs.limit.packets(), max(passed, congestion.ShallowQueue/r.MTU))}
 	}

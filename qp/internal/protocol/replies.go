@@ -18,10 +18,21 @@ type reply struct {
 	msn        uint32
 	original   uint64    // of an atomic
 	source     mr.Remote // of a READ: the bytes from packet next on
+	skew       int       // what that packet lacks of the MTU
+	extended   bool
 
 	start, next Seq  // of the packets that are being sent
 	sent        Seq  // the first packet that was never sent
 	repeated    bool // the peer has asked again
+}
+
+// replyTo returns the reply to p, a READ whose first response is packet s.
+func (r *Responder) replyTo(p *packet.Packet, s Seq, extended bool) reply {
+	skew := r.skewOf(p)
+	return reply{
+		operation: packet.OpRead, first: s, end: s + r.packetsFor(p.RETH.Length, skew), sent: s,
+		msn: r.msn, source: remoteOf(&p.RETH), skew: skew, extended: extended,
+	}
 }
 
 // replies are those that a responder owes, and those that it may be asked for again.
@@ -133,33 +144,39 @@ func (r *Responder) PullReplies(granted *path.Turn) {
 	}
 }
 
+// shapeOfReply returns the opcode and the payload size of a reply's next packet.
+func (r *Responder) shapeOfReply(reply *reply) (packet.Opcode, int) {
+	size := int(min(reply.source.Length, uint64(r.MTU-reply.skew)))
+	switch first, last := reply.next == reply.start, uint64(size) == reply.source.Length; {
+	case reply.operation == packet.OpCompareSwap || reply.operation == packet.OpFetchAdd:
+		return packet.RCAtomicAcknowledge, size
+	case first && last:
+		return packet.RCReadResponseOnly, size
+	case r.packs && reply.extended && packet.RCReadResponseLast.Len(size) > r.fullDatagram(): // it has no room for an AETH
+	case first:
+		return packet.RCReadResponseFirst, size
+	case last:
+		return packet.RCReadResponseLast, size
+	}
+	return packet.RCReadResponseMiddle, size
+}
+
 // putReply emits the next packet of a reply, or the next run of Middle packets.
 func (r *Responder) putReply(t *turn, reply *reply) {
-	size := min(reply.source.Length, uint64(r.MTU))
-	first, last := reply.next == reply.start, size == reply.source.Length
-	op := packet.RCReadResponseMiddle
-	switch {
-	case reply.operation == packet.OpCompareSwap || reply.operation == packet.OpFetchAdd:
-		op = packet.RCAtomicAcknowledge
-	case first && last:
-		op = packet.RCReadResponseOnly
-	case first:
-		op = packet.RCReadResponseFirst
-	case last:
-		op = packet.RCReadResponseLast
-	}
-	p := t.compose(r.PeerQPN, op, r.psnOf(reply.next))
+	op, size := r.shapeOfReply(reply)
+	p, again := t.compose(r.PeerQPN, op, r.psnOf(reply.next)), reply.next < reply.sent
 	p.AETH.Syndrome, p.AETH.MSN, p.AtomicAckETH.Original = packet.ACK, reply.msn, reply.original
+	t.Apart(again)
 	var data verbs.Payloads
-	switch middles := Seq((reply.source.Length - 1) / uint64(r.MTU)); {
-	case op != packet.RCReadResponseMiddle:
-		data = t.add(int(size))
-	case reply.next < reply.sent:
-		data = t.addMiddles(r.MTU, int(min(middles, reply.sent-reply.next)))
+	switch {
+	case op != packet.RCReadResponseMiddle || uint64(size) == reply.source.Length:
+		data = t.add(size)
+	case again:
+		data = t.addMiddles(size, int(min(Seq((reply.source.Length-1)/uint64(size)), reply.sent-reply.next)))
 	default:
-		data = t.addMiddles(r.MTU, int(middles))
+		data = t.addMiddles(size, int((reply.source.Length-1)/uint64(size)))
 	}
-	if reply.next < reply.sent {
+	if t.Apart(false); again {
 		r.host.Count(verbs.Retransmitted, uint64(data.Parts()))
 	}
 	if f := r.read(reply, data); f != nil {
@@ -172,7 +189,7 @@ func (r *Responder) putReply(t *turn, reply *reply) {
 	reply.sent = max(reply.sent, reply.next)
 	reply.source.Addr += uint64(data.Len())
 	reply.source.Length -= uint64(data.Len())
-	if last {
+	if reply.skew = 0; reply.source.Length == 0 {
 		r.replies.pending.Drop(1)
 	}
 }

@@ -16,7 +16,7 @@ const (
 	Local                        // no packets
 )
 
-// A Request is the protocol's part of a posted send request. The host fills in the exported fields.
+// A Request is the protocol's part of a posted send request. The host fills in the exported fields but Skew.
 type Request struct {
 	Addr             uint64
 	SwapAdd, Compare uint64
@@ -29,6 +29,7 @@ type Request struct {
 	Imm    uint32 // or the key to invalidate
 	Index  uint32 // the low bits of its place in the send queue
 	weight int16  // what each packet counts in the window
+	Skew   int16  // set as it starts; see packing.go
 
 	Kind Kind
 	// Opcode is the one that it has on RC if it takes only one packet.

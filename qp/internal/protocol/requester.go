@@ -132,7 +132,7 @@ func (r *Requester) isBlocked(index uint64, w *Request) bool {
 	if index < r.started {
 		return w.Err != nil || w.Kind == ReadOrAtomic && r.flight.next >= r.flight.high && !r.mayAsk(w)
 	}
-	blocked := r.Draining || w.Fence && len(r.reads.ends) > 0 || w.Kind == ReadOrAtomic && r.reads.started >= r.depthFor(w)
+	blocked := r.Draining || w.Fence && r.reads.ends.Len() > 0 || w.Kind == ReadOrAtomic && r.reads.started >= r.depthFor(w)
 	return blocked && !r.withdrawn(w)
 }
 
@@ -141,14 +141,16 @@ func (r *Requester) measure(w *Request) (packets Seq, weight int) {
 	if r.Transport == packet.UD || w.Kind != SendOrWrite && !w.isRead() {
 		return 1, path.MinWeight
 	}
-	return r.packetsFor(w.Length), path.Weight(int(min(w.Length, uint32(r.MTU))))
+	return r.packetsFor(w.Length, 0), path.Weight(int(min(w.Length, uint32(r.MTU))))
 }
 
 // Pull implements [path.Requester]. It sends from the cursor until something holds it back.
 func (r *Requester) Pull(granted *path.Turn) {
 	t := &turn{Turn: granted}
+	t.Apart(true) // copies must not share a fate, and a datagram's size may be what has lost them
 	r.sendProbes(t)
-	if !r.rnr.holds(r.now) && r.sendLost(t) {
+	repaired := !r.rnr.holds(r.now) && r.sendLost(t)
+	if t.Apart(false); repaired {
 		for r.cursor < r.posted && !t.Over() && r.sendRequest(t) {
 			r.cursor++
 		}
@@ -227,6 +229,10 @@ func (r *Requester) start(t *turn, w *Request) bool {
 		if w.isRead() {
 			weight = t.ResponseWeight(weight)
 		}
+		if skew := r.skewFor(t, w); skew > 0 { // which may add a packet, but adds no weight
+			skewed := r.packetsFor(w.Length, skew)
+			w.Skew, packets, weight = int16(skew), skewed, int(Seq(weight)*packets/skewed)
+		}
 		w.end, w.weight = w.first+packets, int16(weight)
 	}
 	return true
@@ -252,6 +258,9 @@ func (r *Requester) sendPacket(t *turn, w *Request) bool {
 	if r.Transport != packet.RC { // which needs no answer
 		f.unacked, f.next, f.high = end, end, end
 		return true
+	}
+	if r.packs && w.isRead() {
+		r.expectResponses(t, w, s, end)
 	}
 	r.launch(w, end)
 	t.Charge(weight)
@@ -297,7 +306,7 @@ func (r *Requester) launch(w *Request, end Seq) {
 	if f.next < f.high {
 		r.resent++
 	} else if w.Kind == ReadOrAtomic {
-		r.reads.ends = append(r.reads.ends, end)
+		r.reads.ends.Push(end)
 	}
 	if !w.isRead() {
 		r.reads.orderedEnd = max(r.reads.orderedEnd, end)

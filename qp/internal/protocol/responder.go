@@ -1,7 +1,6 @@
 package protocol
 
 import (
-	"github.com/goroce/roce/internal/selective"
 	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
@@ -88,7 +87,6 @@ func (r *Responder) receive(p *packet.Packet, datagram []byte, data verbs.Payloa
 	if r.mustReplyBefore(p) {
 		r.host.PullReplies()
 	}
-	extended := r.readFlags(p, datagram)&selective.Extended != 0
 	switch ahead := Seq(p.PSN.Sub(r.psn)); {
 	case r.fatal != nil || r.stopped || ahead != 0 && r.activity.ignores(p):
 		drop(r.host, packet.DropQPState, "RTS", "ERR")
@@ -101,7 +99,7 @@ func (r *Responder) receive(p *packet.Packet, datagram []byte, data verbs.Payloa
 			drop(r.host, packet.DropDuplicate, r.psn, p.PSN)
 		}
 		r.repeats.note(r.expected, r.now)
-		if !extended || -ahead > r.expected {
+		if !r.isExtended(p, datagram) || -ahead > r.expected {
 			r.receiveDuplicate(p, r.expected+ahead)
 		} else if r.reread(p, r.expected+ahead) {
 			r.receive(p, datagram, data)
@@ -109,7 +107,7 @@ func (r *Responder) receive(p *packet.Packet, datagram []byte, data verbs.Payloa
 	case r.activity.refuses(p):
 		r.turnDown(p.PSN, errNotReady) // silence would make the peer think us dead
 	default:
-		r.receiveExpected(p, data, extended)
+		r.receiveExpected(p, datagram, data)
 	}
 }
 
@@ -121,13 +119,13 @@ func (r *Responder) mustReplyBefore(p *packet.Packet) bool {
 		(p.Opcode != packet.RCReadRequest || r.replies.isStuck(r.ResponderDepth))
 }
 
-func (r *Responder) receiveExpected(p *packet.Packet, data verbs.Payloads, extended bool) {
-	packets, f := r.execute(p, data, extended)
+func (r *Responder) receiveExpected(p *packet.Packet, datagram []byte, data verbs.Payloads) {
+	packets, f := r.execute(p, datagram, data)
 	if f != nil {
 		r.turnDown(p.PSN, f)
 		return
 	}
-	r.activity.noteExecuted(p, r.MTU, r.now)
+	r.activity.noteExecuted(p, r.MTU-r.skewOf(p), r.now)
 	if r.expected == 0 {
 		r.repeats.firstAt = r.now
 	}

@@ -27,10 +27,11 @@ type activity struct {
 	readGap  time.Duration // the longest wait for a piece of the READ that lastRead belongs to
 }
 
-// noteExecuted is called for each request packet that has been carried out.
-func (a *activity) noteExecuted(p *packet.Packet, mtu int, now time.Duration) {
+// noteExecuted is called for each request packet that has been carried out. If that is a READ, its first
+// response has room for so many bytes.
+func (a *activity) noteExecuted(p *packet.Packet, room int, now time.Duration) {
 	a.unasked = !p.AckReq && carriesData(p)
-	if p.Opcode != packet.RCReadRequest || int64(p.RETH.Length) < int64(mtu) {
+	if p.Opcode != packet.RCReadRequest || int64(p.RETH.Length) < int64(room) {
 		a.movedAt, a.lastRead.Length = now, 0 // requests come in order, so no piece is left
 		return
 	}

@@ -10,7 +10,7 @@ import (
 
 // receiveUnreliable handles a packet on UC, where a fault costs just the message. A receive that it
 // had begun to fill serves the next one.
-func (r *Responder) receiveUnreliable(p *packet.Packet, data verbs.Payloads) {
+func (r *Responder) receiveUnreliable(p *packet.Packet, datagram []byte, data verbs.Payloads) {
 	switch {
 	case r.activity.refuses(p):
 		r.dropUnreliable(errNotReady)
@@ -23,7 +23,7 @@ func (r *Responder) receiveUnreliable(p *packet.Packet, data verbs.Payloads) {
 		return
 	}
 	r.psn, r.activity.movedAt = p.PSN.Add(1), r.now
-	if _, f := r.execute(p, data, false); f != nil {
+	if _, f := r.execute(p, datagram, data); f != nil {
 		r.dropUnreliable(f)
 	}
 }
