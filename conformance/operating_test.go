@@ -114,7 +114,7 @@ func TestPeerStats(t *testing.T) {
 		buf := make([]byte, 8<<20)
 		must(0, a.Write(t.Context(), must(b.Expose(slices.Clone(buf), mr.Config{Access: mr.RemoteWrite})).Remote(), buf))
 		peers := s.client.Peers()
-		if p := peers[0]; len(peers) != 1 || p.Addr != s.server.Addr() || p.QPs != 1 || p.MTU != 4096 || len(p.Extensions) != 2 ||
+		if p := peers[0]; len(peers) != 1 || p.Addr != s.server.Addr() || p.QPs != 1 || p.MTU != 4096 || len(p.Extensions) != 3 ||
 			p.RTT < 100*time.Microsecond || p.Rate < 110e6 || p.Rate > 140e6 || p.Loss > 0.01 {
 			t.Errorf("a link of 125 MB/s shows as %+v", peers)
 		}

@@ -43,7 +43,7 @@ func describe(r *decode.Record) string {
 	case r.Hello != "":
 		text += " hello " + r.Hello
 	case r.Headers:
-		text = p.String() + r.DescribeSelective()
+		text = p.String() + r.DescribeSelective() + r.DescribePacking()
 	}
 	if r.Resent {
 		text += " [resent]"

@@ -50,7 +50,7 @@ func TestDecodeSpellsOutHellos(t *testing.T) {
 	}
 	got := roce(t, "decode", file)
 	got.succeeds(t, "qp=0x000000 psn=0x000000 hello question token=0x", "hello answer token=0x",
-		" from=10.0.0.1:4791 to=10.0.0.2:4791 selective-repeat=1 roll-call=1 probe-mtu=4096\n")
+		" from=10.0.0.1:4791 to=10.0.0.2:4791 selective-repeat=1 roll-call=1 packing=1 probe-mtu=4096\n")
 	if strings.Contains(got.stdout, "GSO") {
 		t.Errorf("a probe is taken for a batch:\n%s", got.stdout)
 	}

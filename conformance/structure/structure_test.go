@@ -25,7 +25,7 @@ const (
 var layers = [][]string{
 	{"packet", "internal/enum", "internal/fifo", "internal/backoff", "internal/congestion", "internal/memfault", "internal/pcap", "internal/ports"},
 	{"packet/mad", "gid", "internal/hello", "internal/link", "internal/selective", "internal/verbs"},
-	{"internal/udp", "internal/cm", "internal/sched", "internal/seal"},
+	{"internal/udp", "internal/cm", "internal/packing", "internal/sched", "internal/seal"},
 	{"internal/path", "internal/simnet"},
 	{"internal/peer"},
 	{"internal/engine"},

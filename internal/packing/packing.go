@@ -10,6 +10,7 @@ import (
 	"iter"
 	"slices"
 
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
 )
 
@@ -42,14 +43,20 @@ func MarkFollowed(p []byte) {
 	be.PutUint16(p[pKeyAt:], uint16(len(p)-ICRCLen))
 }
 
+// IsFollowed reports whether a BTH is marked so, with a length that a packet can have.
+func IsFollowed(bth []byte) bool {
+	n := int(be.Uint16(bth[pKeyAt:]))
+	return bth[flagsByte]&followed != 0 && packet.Opcode(bth[0]).Transport() == packet.RC && n%4 == 0 && n+ICRCLen >= packet.MinLen
+}
+
 // Cut returns the first packet of a datagram, and what is left if that is not just padding. Each ends in four bytes
 // that stand for an ICRC. If marked is set, the packet has no P_Key of its own, and counts as having the default.
 func Cut(datagram []byte) (first, rest []byte, marked bool) {
-	if len(datagram) < packet.MinLen || datagram[flagsByte]&followed == 0 || packet.Opcode(datagram[0]).Transport() != packet.RC {
+	if len(datagram) < packet.MinLen || !IsFollowed(datagram) {
 		return datagram, nil, false
 	}
 	n := int(be.Uint16(datagram[pKeyAt:]))
-	if n%4 != 0 || n+ICRCLen < packet.MinLen || n+ICRCLen > len(datagram) {
+	if n+ICRCLen > len(datagram) {
 		return datagram, nil, false
 	}
 	if rest = datagram[n:]; len(rest) < packet.MinLen || be.Uint16(rest[pKeyAt:]) == 0 {
@@ -67,7 +74,7 @@ func Unpack(d packet.Datagram) iter.Seq[packet.Datagram] {
 			return
 		}
 		var flow packet.Flow
-		flow.Reset(d.Src, d.Dst)
+		(&link.Envelope{Src: d.Src, Dst: d.Dst, Translated: link.IsTranslated(d.Payload)}).Prepare(&flow)
 		for rest, more := d.Payload, true; more; more = yield(d) && rest != nil {
 			var marked bool
 			d.Payload, rest, marked = Cut(rest)

@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
 
@@ -121,12 +122,15 @@ func (t *Turn) Add(n, payload int) []byte {
 	return t.Append(n, 1)
 }
 
-// AddRun is Add for up to most such packets.
-func (t *Turn) AddRun(n, payload, most int) []byte {
-	weight := Weight(payload)
-	run := t.Append(n, max(1, min(most, (t.budget+weight-1)/weight)))
-	t.budget -= len(run) / n * weight
-	return run
+// AddMiddles adds p, a Middle packet with mtu bytes of payload, and those that follow it up to most in all, as
+// far as they fit in the same send. It returns the places for their payloads.
+func (t *Turn) AddMiddles(p *packet.Packet, mtu, most int) verbs.Payloads {
+	size, weight := p.Opcode.Len(mtu), Weight(mtu)
+	run := t.Append(size, max(1, min(most, (t.budget+weight-1)/weight)))
+	t.budget -= len(run) / size * weight
+	p.Frame(run[:size], mtu)
+	link.MakeRun(run, size)
+	return verbs.Middles(run, mtu)
 }
 
 // AskForACK sets the AckReq bit of the latest packet, and reports false if that has been sent.

@@ -7,8 +7,8 @@
 // packet of the response.
 //
 // A capture may also show what two devices of this library add to the standard: hellos, the messages in which
-// they agree on extensions; selective repeat, which resends only the packets that were lost; and encrypted
-// ("sealed") datagrams.
+// they agree on extensions; selective repeat, which resends only the packets that were lost; packing, by which
+// packets share a datagram; and encrypted ("sealed") datagrams.
 //
 // One frame may hold a batch of packets, because a capture sees datagrams before the kernel's segmentation
 // offload (GSO) splits them, and after its receive offload (GRO) joins them.
@@ -45,6 +45,10 @@ type Record struct {
 
 	Flags selective.Flags // the selective repeat flags of an ACK or a READ request
 	Kept  []Kept          // the runs that an ACK lists, if the list is valid and was captured
+
+	Packed bool // it shares its datagram with other packets, or with padding
+	Short  bool // it is a First packet with less than the MTU
+	Skew   int  // of a READ request: how much less its first response is to have
 
 	// Packet has only its BTH set unless Headers is true. Its payload has the
 	// length that it had on the wire, with zeros for what was not captured.
@@ -107,14 +111,14 @@ func (d *decoder) frame(f pcap.Frame) error {
 	}
 	d.record = Record{Frame: f.Number, Time: f.Time, Src: udp.src, Dst: udp.dst, ICRC: verdict}
 	if size == 0 {
-		return d.packet(at, udp.payload, udp.length)
+		return d.datagram(at, udp.payload[:min(len(udp.payload), udp.length)], udp.length)
 	}
 	d.summary.Batches++
 	for k, offset := 0, 0; offset < udp.length; k, offset = k+1, offset+size {
 		length := min(size, udp.length-offset)
 		d.record.Segment, d.record.ICRC = k+1, udp.segmentVerdict(k, offset, length)
 		captured := udp.payload[min(offset, len(udp.payload)):min(offset+length, len(udp.payload))]
-		if err := d.packet(at, captured, length); err != nil {
+		if err := d.datagram(at, captured, length); err != nil {
 			return err
 		}
 	}
@@ -137,16 +141,12 @@ func (d *decoder) selects(udp *datagram) bool {
 	return false
 }
 
-// packet completes d.record from the captured start of a packet, and reports it.
-func (d *decoder) packet(at capturePoint, captured []byte, length int) error {
+// packet completes d.record from the captured start of a packet, and reports it. The whole of that has zeros
+// for the rest.
+func (d *decoder) packet(at capturePoint, captured, whole []byte) error {
 	if len(captured) < bthLen {
 		d.summary.Headless++
 		return nil
-	}
-	whole := captured
-	if len(captured) < length {
-		d.padded = append(append(d.padded[:0], captured...), make([]byte, length-len(captured))...)
-		whole = d.padded
 	}
 	r, p := &d.record, &d.record.Packet
 	*p = packet.Packet{}
@@ -157,9 +157,10 @@ func (d *decoder) packet(at capturePoint, captured []byte, length int) error {
 		r.Hello = hello.Describe(p.Payload)
 	}
 	r.noteSelective(captured)
+	r.notePacking(captured)
 	// The longest probe of the path's MTU, which goes to hello.QPN, has more payload than any other packet,
 	// but shorter headers. It is therefore judged by its whole length.
-	r.Unsplit = len(p.Payload) > maxPayload && (p.DestQP != hello.QPN || length > maxPacket)
+	r.Unsplit = len(p.Payload) > maxPayload && (p.DestQP != hello.QPN || len(whole) > maxPacket)
 	if r.Headers && r.ICRC != Truncated && p.DestQP == packet.ManagementQPN && p.Opcode == packet.UDSendOnly {
 		r.CM = describeMAD(p.Payload)
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/packing"
 	"github.com/goroce/roce/packet"
 )
 
@@ -78,9 +79,9 @@ func (d *datagram) segmentSize() int {
 }
 
 // resemblesBTH reports whether b begins like a BTH: with a known opcode, header version 0 and the default
-// partition key. Partitions are InfiniBand's counterpart of VLANs.
+// partition key, unless packing has taken that. Partitions are InfiniBand's counterpart of VLANs.
 func resemblesBTH(b []byte) bool {
 	const fullMember = 0x8000
 	return len(b) >= bthLen && packet.Opcode(b[0]).Operation() != 0 && b[1]&0xF == 0 &&
-		be.Uint16(b[2:])|fullMember == packet.DefaultPKey
+		(be.Uint16(b[2:])|fullMember == packet.DefaultPKey || packing.IsFollowed(b))
 }

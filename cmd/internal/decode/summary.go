@@ -107,7 +107,9 @@ func (f *Flow) add(r *Record, gapLimit int) (resent bool) {
 		resent, fresh = f.responses.see(p, false)
 		f.responses.forget(gapLimit)
 	case op.Transport() == packet.RC:
-		resent, fresh = f.requests.see(p, r.Flags&selective.Extended != 0)
+		unskewed := *p
+		unskewed.RETH.Addr, unskewed.RETH.Length = p.RETH.Addr-uint64(r.Skew), p.RETH.Length+uint32(r.Skew)
+		resent, fresh = f.requests.see(&unskewed, r.Flags&selective.Extended != 0)
 		f.requests.forget(gapLimit)
 	}
 	if resent {

@@ -1,7 +1,6 @@
 package protocol
 
 import (
-	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/packing"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/internal/verbs"
@@ -28,15 +27,6 @@ func (t *turn) compose(to packet.QPN, op packet.Opcode, psn packet.PSN) *packet.
 // add adds the packet that was composed, with n bytes of payload, and returns the place for those.
 func (t *turn) add(n int) verbs.Payloads {
 	return verbs.Payload(t.packet.Frame(t.Add(t.packet.Opcode.Len(n), n), n))
-}
-
-// addMiddles is add for a full Middle packet, and for up to most of them if they fit in the same send.
-func (t *turn) addMiddles(mtu, most int) verbs.Payloads {
-	size := t.packet.Opcode.Len(mtu)
-	run := t.AddRun(size, mtu, most)
-	t.packet.Frame(run[:size], mtu)
-	link.MakeRun(run, size)
-	return verbs.Middles(run, mtu)
 }
 
 // longMessages has the opcodes of a message of several packets, by the one that it would have alone.
@@ -82,7 +72,7 @@ func (r *Requester) put(t *turn, w *Request, s, end Seq, ackReq bool) bool {
 // putMiddles emits Middle packets of w from s on, and returns how many of those before end it could.
 func (r *Requester) putMiddles(t *turn, w *Request, s, end Seq) int {
 	t.compose(r.PeerQPN, longMessages[w.Opcode].middle, r.psnOf(s))
-	run := t.addMiddles(r.MTU, int(end-s))
+	run := t.AddMiddles(&t.packet, r.MTU, int(end-s))
 	if !r.host.Gather(w, run, int(r.offsetOf(w, s))) {
 		t.Undo()
 		return 0

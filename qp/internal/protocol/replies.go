@@ -172,9 +172,9 @@ func (r *Responder) putReply(t *turn, reply *reply) {
 	case op != packet.RCReadResponseMiddle || uint64(size) == reply.source.Length:
 		data = t.add(size)
 	case again:
-		data = t.addMiddles(size, int(min(Seq((reply.source.Length-1)/uint64(size)), reply.sent-reply.next)))
+		data = t.AddMiddles(&t.packet, size, int(min(Seq((reply.source.Length-1)/uint64(size)), reply.sent-reply.next)))
 	default:
-		data = t.addMiddles(size, int((reply.source.Length-1)/uint64(size)))
+		data = t.AddMiddles(&t.packet, size, int((reply.source.Length-1)/uint64(size)))
 	}
 	if t.Apart(false); again {
 		r.host.Count(verbs.Retransmitted, uint64(data.Parts()))
