@@ -55,11 +55,6 @@ func NewDevice(cfg Config) *Device { return &Device{cfg} }
 // segments returns how many packets of a size one send can carry.
 func (d *Device) segments(size int) int { return link.Segments(size + d.Overhead) }
 
-// fit reports whether one send can carry n packets of a size. It spares a division.
-func (d *Device) fit(n, size int) bool {
-	return n <= link.MaxSegments && n*(size+d.Overhead) <= link.MaxBytes
-}
-
 // A Key tells remote devices apart.
 type Key struct {
 	Addr netip.AddrPort // at which the device listens

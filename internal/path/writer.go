@@ -86,7 +86,7 @@ func (w *writer) endDatagram(n int) bool {
 		size = w.full
 	}
 	switch gap := size - used; {
-	case n > size || !w.flow.device.fit(w.datagrams+1, size):
+	case n > size || !w.hasRoom(size):
 		return false
 	case w.open && n == w.full && n < size: // each Middle packet that follows would need padding
 		return false
@@ -99,6 +99,13 @@ func (w *writer) endDatagram(n int) bool {
 	clear(w.batch.Buf[w.end-packing.ICRCLen : w.datagram+size])
 	w.end, w.segment = w.datagram+size, size
 	return true
+}
+
+// hasRoom reports whether the batch can take another datagram. One with very many short packets had
+// better leave, so that the peer works on those while the next are made.
+func (w *writer) hasRoom(size int) bool {
+	n := w.datagrams + 1
+	return n <= link.MaxSegments && n*(size+w.flow.device.Overhead) <= link.MaxBytes && w.packets-w.datagrams < link.MaxSegments
 }
 
 func (w *writer) Undo() { w.tail = w.before }
@@ -122,7 +129,7 @@ func (w *writer) IsFull() bool {
 	if w.datagrams == 0 || !packing.MayPad(w.Spare(), w.segment) {
 		return false
 	}
-	return !w.flow.device.fit(w.datagrams+1, w.segment) || !w.open && w.end-w.datagram < w.segment
+	return !w.hasRoom(w.segment) || !w.open && w.end-w.datagram < w.segment
 }
 
 // flush passes on what is left, and lets go of the buffer.
