@@ -99,12 +99,12 @@ func (m *memory) changeWord(offset int, change verbs.Change) (old uint64, err er
 // readSlice fills p from buf at offset, by atomic words if buf is shared.
 func readSlice(p verbs.Payloads, buf []byte, offset int, shared bool) (err error) {
 	defer memfault.Catch(&err, memfault.Arm())
+	if !shared {
+		p.Fill(buf[offset:])
+		return nil
+	}
 	for part := range p.All() {
-		if shared {
-			loadWords(part, buf, offset)
-		} else {
-			copyPayload(part, buf[offset:])
-		}
+		loadWords(part, buf, offset)
 		offset += len(part)
 	}
 	return nil
@@ -113,24 +113,13 @@ func readSlice(p verbs.Payloads, buf []byte, offset int, shared bool) (err error
 // writeSlice copies p into buf at offset, by atomic words if buf is shared.
 func writeSlice(buf []byte, offset int, p verbs.Payloads, shared bool) (err error) {
 	defer memfault.Catch(&err, memfault.Arm())
+	if !shared {
+		p.CopyTo(buf[offset:])
+		return nil
+	}
 	for part := range p.All() {
-		if shared {
-			storeWords(buf, offset, part)
-		} else {
-			copyPayload(buf[offset:][:len(part)], part)
-		}
+		storeWords(buf, offset, part)
 		offset += len(part)
 	}
 	return nil
-}
-
-// copyPayload fills dst from src. Without AVX the runtime copies a long unaligned run a byte at a
-// time, so copyPayload splits such a run into pieces that stay on the fast path.
-func copyPayload(dst, src []byte) {
-	const longestFast = 2048
-	for len(dst) > longestFast && misalignment(dst)|misalignment(src) != 0 {
-		copy(dst[:longestFast], src)
-		dst, src = dst[longestFast:], src[longestFast:]
-	}
-	copy(dst, src)
 }

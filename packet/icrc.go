@@ -7,6 +7,9 @@ import (
 	"hash/crc32"
 	"math/bits"
 	"net/netip"
+	"sync"
+
+	"github.com/goroce/roce/internal/crc"
 )
 
 const (
@@ -19,6 +22,22 @@ const (
 	// afterOnes is the CRC register after the eight 0xFF bytes that stand in
 	// for InfiniBand's link header.
 	afterOnes = 0xDEBB20E3
+
+	// afterIdent is the length of the IPv4 and UDP headers from the ID onwards.
+	afterIdent = ipv4Len - 4 + udpLen
+)
+
+var (
+	twoWordShift, bthShift, identShift = *crc.NewShift(8), *crc.NewShift(bthLen), *crc.NewShift(afterIdent)
+
+	// mtuShifts are for the payloads of full packets, by the bit that is set in their length.
+	mtuShifts = sync.OnceValue(func() *[bits.UintSize + 1]*crc.Shift {
+		shifts := new([bits.UintSize + 1]*crc.Shift)
+		for bit := 8; bit <= 12; bit++ {
+			shifts[bit] = crc.NewShift(1 << bit)
+		}
+		return shifts
+	})
 )
 
 var errNoFlow = errors.New("packet: computing an ICRC needs SetFlowForChecksum")
@@ -76,20 +95,23 @@ func startICRC(h []byte) uint32 {
 	h[len(h)-2], h[len(h)-1] = 0xFF, 0xFF
 	register := uint32(afterOnes)
 	for ; len(h) > 0; h = h[4:] {
-		register = shiftWord(register ^ binary.LittleEndian.Uint32(h))
+		register = crc.ShiftWord(register ^ binary.LittleEndian.Uint32(h))
 	}
 	return register
 }
 
-// finish runs the register over a packet up to its ICRC. It handles the BTH word by word for two
-// reasons. That masks the congestion byte without writing to the packet. It also leaves
-// a multiple of 16 bytes, which is all that vector code handles. Each word is shifted straight
-// to the end of the BTH, so that the processor can work on all three at once.
+// finish runs the register over a packet up to its ICRC, and returns that.
 func finish(register uint32, datagram []byte) uint32 {
+	return ^crc.Update(afterBTH(register, datagram), datagram[bthLen:len(datagram)-icrcLen])
+}
+
+// afterBTH runs the register over a BTH word by word, for two reasons. That masks the congestion byte without
+// writing to the packet. It also leaves a multiple of 16 bytes, which is all that vector code handles. Each word
+// is shifted straight to the end of the BTH, so that the processor can work on all three at once.
+func afterBTH(register uint32, datagram []byte) uint32 {
 	le := binary.LittleEndian
-	register = bthShift.apply(register^le.Uint32(datagram)) ^
-		twoWordShift.apply(le.Uint32(datagram[4:])|0xFF) ^ shiftWord(le.Uint32(datagram[8:]))
-	return update(^register, datagram[bthLen:len(datagram)-icrcLen])
+	return bthShift.Apply(register^le.Uint32(datagram)) ^
+		twoWordShift.Apply(le.Uint32(datagram[4:])|0xFF) ^ crc.ShiftWord(le.Uint32(datagram[8:]))
 }
 
 // An Ident is the part of an IPv4 header that the ICRC covers but a socket neither sets nor shows.
@@ -131,15 +153,16 @@ func (f *Flow) Reset(src, dst netip.AddrPort) {
 	}
 }
 
-func (f *Flow) sum(datagram []byte, ident Ident) uint32 {
+// afterUDP returns the register after the headers before datagram.
+func (f *Flow) afterUDP(datagram []byte, ident Ident) uint32 {
 	if f.starts[0].length != len(datagram) {
 		f.switchLength(datagram)
 	}
 	register := f.starts[0].register
 	if f.isIPv4 {
-		register ^= identShift.apply(ident.word())
+		register ^= identShift.Apply(ident.word())
 	}
-	return finish(register, datagram)
+	return register
 }
 
 // switchLength puts the start for datagram's length first.
@@ -158,7 +181,20 @@ func (f *Flow) Seal(datagram []byte, ident Ident) uint32 {
 	if len(datagram) < MinLen {
 		return 0
 	}
-	icrc := f.sum(datagram, ident)
+	icrc := finish(f.afterUDP(datagram, ident), datagram)
+	binary.LittleEndian.PutUint32(datagram[len(datagram)-icrcLen:], icrc)
+	return icrc
+}
+
+// SealWith is [Flow.Seal] for a caller who has summed the bytes between the BTH and the ICRC, as [crc32.ChecksumIEEE]
+// does. If those are as many as a path MTU, they are not read again.
+func (f *Flow) SealWith(datagram []byte, ident Ident, sum uint32) uint32 {
+	n := uint(len(datagram) - MinLen)
+	shift := mtuShifts()[bits.TrailingZeros(n)]
+	if shift == nil || n&(n-1) != 0 {
+		return f.Seal(datagram, ident)
+	}
+	icrc := shift.Apply(^afterBTH(f.afterUDP(datagram, ident), datagram)) ^ sum
 	binary.LittleEndian.PutUint32(datagram[len(datagram)-icrcLen:], icrc)
 	return icrc
 }
@@ -176,7 +212,7 @@ func (f *Flow) Verify(datagram []byte, guess Ident) (Ident, bool) {
 		return guess, false
 	}
 	end := len(datagram) - icrcLen
-	sum, icrc := f.sum(datagram, guess), binary.LittleEndian.Uint32(datagram[end:])
+	sum, icrc := finish(f.afterUDP(datagram, guess), datagram), binary.LittleEndian.Uint32(datagram[end:])
 	if sum == icrc {
 		return guess, true
 	}
@@ -195,7 +231,7 @@ func (f *Flow) correct(guess Ident, diff uint32, n int) (Ident, bool) {
 	}
 	// A CRC is linear, so running the difference backwards to the guessed word gives the only
 	// change to that word that makes the ICRC right.
-	word := bits.ReverseBytes32(guess.word() ^ unshift(diff, afterIdent+n))
+	word := bits.ReverseBytes32(guess.word() ^ crc.Unshift(diff, afterIdent+n))
 	if uint16(word)&^flagDF != 0 {
 		return guess, false
 	}

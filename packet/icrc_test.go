@@ -3,6 +3,7 @@ package packet_test
 import (
 	"bytes"
 	"errors"
+	"hash/crc32"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -47,6 +48,18 @@ func TestVerifyRecoversAnyIdent(t *testing.T) {
 		}
 		if got, ok := flow.Verify(d.Payload, packet.Ident{}); !ok || got != d.Ident {
 			t.Fatalf("%d bytes under %v: Verify = %v, %t", len(d.Payload), d.Ident, got, ok)
+		}
+	}
+}
+
+func TestSealWithAgreesWithSeal(t *testing.T) {
+	source, flow := rand.NewChaCha8([32]byte{}), samples(t)[0].flow()
+	for n := range 4200 {
+		datagram, ident := make([]byte, packet.MinLen+n), packet.Ident{ID: uint16(n)}
+		_, _ = source.Read(datagram)
+		want := slices.Clone(datagram)
+		if flow.SealWith(datagram, ident, crc32.ChecksumIEEE(datagram[12:][:n])) != flow.Seal(want, ident) || !bytes.Equal(datagram, want) {
+			t.Fatalf("they differ for %d bytes", n)
 		}
 	}
 }

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"encoding/binary"
 	"iter"
 	"math/bits"
 	"sync"
@@ -33,6 +34,7 @@ type Batch struct {
 	Segment int  // the length at which Buf is cut, or 0 if it is one datagram; read it through Size
 	Counted bool // set by SetICRC: it is for one segmented send, where datagram k gets IPv4 ID k
 	AsRxe   bool // SetICRC is to use [SetRxeICRC]
+	Summed  bool // a datagram that does not end in 0 ends in the sum that [packet.Flow.SealWith] takes
 	Joined  int  // how many more packets than datagrams it has, if it is to be sent
 
 	Arrived time.Duration // when the device read it, on the device's clock
@@ -58,7 +60,8 @@ func classOf(size int) int { return max(bits.Len(uint(lead+size-1)), smallestCla
 func NewBatch(size int) *Batch {
 	class := classOf(size)
 	if b, ok := pools[class].Get().(*Batch); ok {
-		b.Envelope, b.Buf, b.Segment, b.Counted, b.AsRxe, b.Joined = Envelope{}, b.Buf[:0], 0, false, false, 0
+		b.Envelope, b.Buf, b.Segment, b.Joined = Envelope{}, b.Buf[:0], 0, 0
+		b.Counted, b.AsRxe, b.Summed = false, false, false
 		return b
 	}
 	return &Batch{Buf: make([]byte, 1<<class)[lead:lead]}
@@ -111,12 +114,20 @@ func (b *Batch) SetICRC(segmented bool) {
 	b.Counted = segmented
 	b.Prepare(&b.flow)
 	for i, datagram := range b.All() {
-		if b.AsRxe {
+		var sum uint32
+		if b.Summed {
+			sum = binary.LittleEndian.Uint32(datagram[len(datagram)-icrcLen:])
+		}
+		switch {
+		case b.AsRxe:
 			SetRxeICRC(&b.flow, datagram, b.Ident(i))
-		} else {
+		case sum != 0:
+			b.flow.SealWith(datagram, b.Ident(i), sum)
+		default:
 			b.flow.Seal(datagram, b.Ident(i))
 		}
 	}
+	b.Summed = false
 }
 
 // Ident returns the IPv4 ID and flags that the ICRC of datagram i covers.

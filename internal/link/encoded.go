@@ -60,7 +60,8 @@ func Run(buf []byte, size, most int) (n int) {
 	return n
 }
 
-// MakeRun gives the datagrams in buf, which are cut at size, the BTH of the first with the next PSNs.
+// MakeRun gives the datagrams in buf, which are cut at size, the BTH of the first with the next PSNs, and
+// 0 for an ICRC.
 func MakeRun(buf []byte, size int) {
 	be := binary.BigEndian
 	start, flags, psn := be.Uint64(buf), uint32(buf[8])<<24, PSN(buf)
@@ -68,5 +69,6 @@ func MakeRun(buf []byte, size int) {
 		psn = psn.Add(1)
 		be.PutUint64(buf, start)
 		be.PutUint32(buf[8:], flags|uint32(psn))
+		be.PutUint32(buf[size-icrcLen:], 0)
 	}
 }

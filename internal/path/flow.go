@@ -172,7 +172,7 @@ func (f *Flow) releasePath() {
 // it is woken when there is some, or by the answer to what it has in flight.
 func (f *Flow) SendRequests(r Requester, now time.Duration) (more bool) {
 	t, report := &f.turn, &f.report
-	*t = NewTurn(&f.writer, Burst, 0)
+	*t = f.newTurn(Burst, 0)
 	t.smallSocket = f.device.MaxInFlight < 2*Burst && f.path.coalesces.Load()
 	r.Report(report)
 	if f.active || *report != (Report{}) {
@@ -193,6 +193,12 @@ func (f *Flow) SendRequests(r Requester, now time.Duration) (more bool) {
 	return t.Over()
 }
 
+func (f *Flow) newTurn(budget, window int) Turn {
+	t := NewTurn(&f.writer, budget, window)
+	t.sums = !f.device.NoICRC
+	return t
+}
+
 // IsIdle reports whether the flow neither holds nor awaits any of the window.
 func (f *Flow) IsIdle() bool { return !f.active }
 
@@ -201,7 +207,7 @@ func (f *Flow) IsIdle() bool { return !f.active }
 // the turn was used up.
 func (f *Flow) SendFreely(budget int, pull func(*Turn)) (usedUp bool) {
 	t := &f.turn
-	*t = NewTurn(&f.writer, budget, maxRoom)
+	*t = f.newTurn(budget, maxRoom)
 	pull(t)
 	return t.Over()
 }

@@ -28,6 +28,7 @@ type Turn struct {
 	window   int  // the path's
 	quantum  int  // the most to send between two acknowledgements
 	paced    bool // the path grants its window a little at a time
+	sums     bool // the packets will get an ICRC
 	shared   bool // other flows are using the window
 
 	// smallSocket says that a small socket buffer holds the window down, although the peer's packets
@@ -130,7 +131,7 @@ func (t *Turn) AddMiddles(p *packet.Packet, mtu, most int) verbs.Payloads {
 	t.budget -= len(run) / size * weight
 	p.Frame(run[:size], mtu)
 	link.MakeRun(run, size)
-	return verbs.Middles(run, mtu)
+	return verbs.Middles(run, mtu).Summing(t.sums)
 }
 
 // AskForACK sets the AckReq bit of the latest packet, and reports false if that has been sent.

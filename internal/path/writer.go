@@ -108,7 +108,12 @@ func (w *writer) hasRoom(size int) bool {
 	return n <= link.MaxSegments && n*(size+w.flow.device.Overhead) <= link.MaxBytes && w.packets-w.datagrams < link.MaxSegments
 }
 
-func (w *writer) Undo() { w.tail = w.before }
+func (w *writer) Undo() {
+	if w.packet < w.before.end { // it had taken the place of the ICRC, which must not pass for a sum
+		clear(w.batch.Buf[w.packet:w.before.end])
+	}
+	w.tail = w.before
+}
 
 func (w *writer) Last() []byte {
 	if w.datagrams == 0 {
@@ -143,7 +148,7 @@ func (w *writer) flush() {
 
 func (w *writer) send() {
 	if b := w.batch; w.datagrams > 0 {
-		b.Buf, b.Segment, b.Joined = b.Buf[:w.end], w.segment, w.packets-w.datagrams
+		b.Buf, b.Segment, b.Joined, b.Summed = b.Buf[:w.end], w.segment, w.packets-w.datagrams, true
 		w.pass(b)
 		b.Buf = b.Buf[:link.MaxBytes]
 	}

@@ -1,8 +1,11 @@
 package verbs
 
 import (
+	"encoding/binary"
 	"iter"
+	"math"
 
+	"github.com/goroce/roce/internal/crc"
 	"github.com/goroce/roce/packet"
 )
 
@@ -14,6 +17,7 @@ const between = packet.MinLen
 type Payloads struct {
 	buf         []byte // from the first of the bytes to the last
 	first, size int    // the length of the first part, and of each later one but the last
+	sums        bool
 }
 
 // Payload returns p as Payloads of one part.
@@ -22,7 +26,14 @@ func Payload(p []byte) Payloads { return Payloads{buf: p, first: len(p)} }
 // Middles returns the payloads of the Middle packets in run, which have size bytes each.
 func Middles(run []byte, size int) Payloads {
 	header := packet.RCWriteMiddle.HeaderLen()
-	return Payloads{run[header : len(run)-(between-header)], size, size}
+	return Payloads{buf: run[header : len(run)-(between-header)], first: size, size: size}
+}
+
+// Summing returns p, a run, with a choice for Fill: whether to leave the CRC of each payload that it copies
+// whole in the place of that packet's ICRC.
+func (p Payloads) Summing(on bool) Payloads {
+	p.sums = on
+	return p
 }
 
 // Parts returns how many packets the bytes lie in, and 1 if there are none.
@@ -54,7 +65,7 @@ func (p Payloads) Cut(n int) (front, rest Payloads) {
 	case n >= p.Len():
 		return p, Payloads{}
 	case n < p.first:
-		return Payload(p.buf[:n]), Payloads{p.buf[n:], p.first - n, p.size}
+		return Payload(p.buf[:n]), Payloads{p.buf[n:], p.first - n, p.size, p.sums}
 	}
 	whole, odd := (n-p.first)/p.size, (n-p.first)%p.size
 	from := n + (whole+1)*between
@@ -62,7 +73,37 @@ func (p Payloads) Cut(n int) (front, rest Payloads) {
 	if odd == 0 {
 		to -= between
 	}
-	return Payloads{p.buf[:to], p.first, p.size}, Payloads{p.buf[from:], min(p.size-odd, len(p.buf)-from), p.size}
+	return Payloads{p.buf[:to], p.first, p.size, p.sums}, Payloads{p.buf[from:], min(p.size-odd, len(p.buf)-from), p.size, p.sums}
+}
+
+// Fill copies the start of src to p.
+func (p Payloads) Fill(src []byte) {
+	for part := range p.All() {
+		if p.sums && len(part) == p.size {
+			binary.LittleEndian.PutUint32(part[p.size:p.size+4], ^crc.Copy(math.MaxUint32, part, src))
+		} else {
+			copyPart(part, src)
+		}
+		src = src[len(part):]
+	}
+}
+
+// CopyTo copies p to the start of dst, which must have room.
+func (p Payloads) CopyTo(dst []byte) {
+	for part := range p.All() {
+		copyPart(dst[:len(part)], part)
+		dst = dst[len(part):]
+	}
+}
+
+// copyPart fills dst from src. Without AVX the runtime copies a long unaligned run a byte at a time, so this
+// splits a run into pieces that stay on the fast path.
+func copyPart(dst, src []byte) {
+	const longestFast = 2048
+	for ; len(dst) > longestFast; dst, src = dst[longestFast:], src[longestFast:] {
+		copy(dst[:longestFast], src)
+	}
+	copy(dst, src)
 }
 
 // A RunWriter is a store of the library's own, which takes a run in one call instead of one for each packet.

@@ -34,11 +34,8 @@ func (u *Unread) Put(p verbs.Payloads) {
 
 func (u *Unread) fillLent(p verbs.Payloads) (err error) {
 	defer memfault.Catch(&err, memfault.Arm())
-	to := u.to
-	for part := range p.All() {
-		to += copy(u.lent[to:], part)
-	}
-	u.to = to
+	p.CopyTo(u.lent[u.to:])
+	u.to += p.Len()
 	return nil
 }
 

@@ -1,3 +1,5 @@
+//go:build !race
+
 #include "textflag.h"
 
 // FOLD moves the bytes in sum forward by the distance that factors are for, and adds them to next.
@@ -8,11 +10,31 @@
 	VPXOR      next, scratch, scratch       \
 	VPXOR      scratch, sum, sum
 
-// func clmul(register uint32, p []byte) uint32
-TEXT ·clmul(SB), NOSPLIT, $0-36
-	MOVL           register+0(FP), AX
-	MOVQ           p_base+8(FP), SI
-	MOVQ           p_len+16(FP), CX
+// COPY moves 128 bytes from DX to SI, and asks for those that will be needed in about 100 ns.
+#define COPY \
+	VMOVDQU    (DX), Y6   \
+	VMOVDQU    32(DX), Y7 \
+	VMOVDQU    64(DX), Y8 \
+	VMOVDQU    96(DX), Y9 \
+	VMOVDQU    Y6, (SI)   \
+	VMOVDQU    Y7, 32(SI) \
+	VMOVDQU    Y8, 64(SI) \
+	VMOVDQU    Y9, 96(SI) \
+	PREFETCHT0 2048(DX)   \
+	PREFETCHT0 2112(DX)   \
+	ADDQ       $128, DX
+
+// func clmul(register uint32, p []byte, from *byte) uint32
+TEXT ·clmul(SB), NOSPLIT, $0-44
+	MOVL  register+0(FP), AX
+	MOVQ  p_base+8(FP), SI
+	MOVQ  p_len+16(FP), CX
+	MOVQ  from+32(FP), DX
+	TESTQ DX, DX
+	JZ    start
+	COPY
+
+start:
 	VBROADCASTI128 ·folds+48(SB), Y5
 	VMOVD          AX, X0
 	VPXOR          (SI), Y0, Y0
@@ -27,6 +49,11 @@ TEXT ·clmul(SB), NOSPLIT, $0-36
 	JMP            next128
 
 by128:
+	TESTQ DX, DX
+	JZ    fold128
+	COPY
+
+fold128:
 	FOLD(Y4, Y0, (SI), Y6)
 	FOLD(Y4, Y1, 32(SI), Y7)
 	FOLD(Y4, Y2, 64(SI), Y8)
@@ -82,7 +109,7 @@ reduce:
 	VPCLMULQDQ $0x00, ·reduction+16(SB), X1, X1
 	VPXOR      X1, X0, X0
 	VPEXTRD    $1, X0, AX
-	MOVL       AX, ret+32(FP)
+	MOVL       AX, ret+40(FP)
 	VZEROUPPER
 	RET
 

@@ -1,4 +1,8 @@
-package packet
+// The race detector cannot see what assembly copies.
+
+//go:build !race
+
+package crc
 
 import "golang.org/x/sys/cpu"
 
@@ -11,9 +15,10 @@ func extendedFeatures() uint32
 
 // clmul runs the CRC's register over p, whose length is a multiple of 16 and at least 32. The method is that of
 // Gopal et al., "Fast CRC Computation for Generic Polynomials Using PCLMULQDQ Instruction" (Intel, 2009).
+// Unless from is nil it fills p from there as it goes, and the length must then be a multiple of 128.
 //
 //go:noescape
-func clmul(register uint32, p []byte) uint32
+func clmul(register uint32, p []byte, from *byte) uint32
 
 // folds has a pair of factors for each distance by which clmul moves 16 bytes forward, one for each half of them.
 var folds = func() (factors [5][2]uint64) {

@@ -1,4 +1,4 @@
-package packet
+package crc
 
 import "hash/crc32"
 
@@ -7,9 +7,6 @@ import "hash/crc32"
 // the constant term in the top bit. Running over a zero byte multiplies the register by x^8.
 
 const one = 1 << 31
-
-// afterIdent is the length of the IPv4 and UDP headers from the ID onwards.
-const afterIdent = ipv4Len - 4 + udpLen
 
 func timesX(r uint32) uint32 { return r>>1 ^ crc32.IEEE&-(r&1) }
 
@@ -35,10 +32,12 @@ func repeat(step func(uint32) uint32, n int) uint32 {
 	return r
 }
 
-// A shift runs the register over a fixed number of zero bytes.
-type shift [4][256]uint32
+// A Shift runs the register over a fixed number of zero bytes.
+type Shift [4][256]uint32
 
-func newShift(bytes int) (s shift) {
+// NewShift returns the Shift for so many bytes.
+func NewShift(bytes int) *Shift {
+	s := new(Shift)
 	factor := repeat(timesX, 8*bytes)
 	for i := range s {
 		for b := range s[i] {
@@ -48,15 +47,13 @@ func newShift(bytes int) (s shift) {
 	return s
 }
 
-func (s *shift) apply(r uint32) uint32 {
+// Apply returns what becomes of a register.
+func (s *Shift) Apply(r uint32) uint32 {
 	return s[0][byte(r)] ^ s[1][byte(r>>8)] ^ s[2][byte(r>>16)] ^ s[3][r>>24]
 }
 
 var (
-	wordShift    = newShift(4)
-	twoWordShift = newShift(8)
-	bthShift     = newShift(bthLen)
-	identShift   = newShift(afterIdent)
+	wordShift = *NewShift(4)
 
 	// These tables hold the factors that undo a count of zero bytes: one is indexed by the low 8
 	// bits of the count, and the other by the rest. That is enough, since an IP packet is at most
@@ -65,7 +62,8 @@ var (
 	backBlocks = powers(repeat(overX, 8*256))
 )
 
-func shiftWord(r uint32) uint32 { return wordShift.apply(r) }
+// ShiftWord runs the register over four zero bytes.
+func ShiftWord(r uint32) uint32 { return wordShift.Apply(r) }
 
 func powers(factor uint32) (p [256]uint32) {
 	p[0] = one
@@ -75,7 +73,7 @@ func powers(factor uint32) (p [256]uint32) {
 	return p
 }
 
-// unshift runs the register backwards over n zero bytes.
-func unshift(r uint32, n int) uint32 {
+// Unshift runs the register backwards over n zero bytes.
+func Unshift(r uint32, n int) uint32 {
 	return multiply(multiply(r, backBytes[byte(n)]), backBlocks[byte(n>>8)])
 }

@@ -1,12 +1,27 @@
-package packet
+package crc
 
 import (
+	"bytes"
 	"hash/crc32"
 	"math/rand/v2"
 	"testing"
 )
 
-var sums = map[string]func(uint32, []byte) uint32{"fold": fold, "update": update}
+var sums = map[string]func(uint32, []byte) uint32{
+	"fold":   fold,
+	"Update": func(crc uint32, p []byte) uint32 { return ^Update(^crc, p) },
+	"Copy": func(crc uint32, p []byte) uint32 {
+		const guard = 0xa5
+		start := int(crc % 32)
+		buf := bytes.Repeat([]byte{guard}, start+len(p)+32)
+		want := bytes.Clone(buf)
+		copy(want[start:], p)
+		if crc = ^Copy(^crc, buf[start:][:len(p)], p); !bytes.Equal(buf, want) {
+			return ^crc
+		}
+		return crc
+	},
+}
 
 func checkSums(t *testing.T, crc uint32, p []byte) {
 	want := crc32.Update(crc, crc32.IEEETable, p)
@@ -40,7 +55,7 @@ func BenchmarkFold(b *testing.B) {
 	payload := make([]byte, 1024)
 	for name, sum := range map[string]func() uint32{
 		"fold":       func() uint32 { return fold(0, payload) },
-		"update":     func() uint32 { return update(0, payload) },
+		"Update":     func() uint32 { return Update(0, payload) },
 		"hash-crc32": func() uint32 { return crc32.ChecksumIEEE(payload) },
 	} {
 		b.Run(name, func(b *testing.B) {

@@ -1,4 +1,4 @@
-package packet
+package crc
 
 import (
 	"encoding/binary"
@@ -14,28 +14,7 @@ import (
 // guest it doubles the goodput, which is otherwise below rxe's.
 var slowTables = runtime.GOARCH == "amd64" && !cpu.X86.HasPCLMULQDQ
 
-// update is [crc32.Update] for the IEEE polynomial.
-func update(crc uint32, p []byte) uint32 {
-	switch {
-	case slowTables:
-		return fold(crc, p)
-	case !hasWideMultiply:
-		return crc32.Update(crc, crc32.IEEETable, p)
-	}
-	register := ^crc
-	if n := len(p) &^ 15; n >= 32 {
-		register, p = clmul(register, p[:n]), p[n:]
-	}
-	for ; len(p) >= 4; p = p[4:] {
-		register = shiftWord(register ^ binary.LittleEndian.Uint32(p))
-	}
-	if len(p) > 0 { // which no well-formed packet has
-		return crc32.Update(^register, crc32.IEEETable, p)
-	}
-	return ^register
-}
-
-// fold computes the same as update, but uses only shifts and XORs until the last few words. The
+// fold computes the same as [crc32.Update], but uses only shifts and XORs until the last few words. The
 // CRC's polynomial divides x^300 + x^155 + x^117 + x^89 + 1, so the CRC stays the same when a set
 // bit is cleared and the bits 145, 183, 211 and 300 places later are flipped.
 func fold(crc uint32, p []byte) uint32 {
@@ -63,7 +42,7 @@ func fold(crc uint32, p []byte) uint32 {
 	var register uint32
 	for _, flips := range [...]uint64{a, b, c, d, e} {
 		w := le.Uint64(p) ^ flips
-		register, p = shiftWord(shiftWord(register^uint32(w))^uint32(w>>32)), p[8:]
+		register, p = ShiftWord(ShiftWord(register^uint32(w))^uint32(w>>32)), p[8:]
 	}
 	return crc32.Update(^register, crc32.IEEETable, p)
 }
