@@ -17,7 +17,7 @@ func calmPair(attr Attr) (w *world, a, b *simDriver) {
 	w.weather.delay, w.timerLag = 10*time.Microsecond, time.Nanosecond
 	for _, d := range []**simDriver{&a, &b} {
 		h := w.newHost(hostConfig{socketBuffer: 4 << 20, queues: 1})
-		*d = h.newDriver(Config{SendCQ: h.newCQ(16), SignalAll: true})
+		*d = h.newDriver(Config{SendCQ: h.newCQ(256), SendDepth: 256, SignalAll: true})
 	}
 	succeed(a.q.Connect(b.q.Endpoint(), attr))
 	succeed(b.q.Connect(a.q.Endpoint(), attr))
@@ -175,5 +175,41 @@ func TestTurnsEndBetweenBatches(t *testing.T) {
 	}
 	if a.host.sends != fewestSends {
 		t.Errorf("a WRITE of 1 MiB took %d sends, want %d", a.host.sends, fewestSends)
+	}
+}
+
+func TestMessagesOfAnyLengthFillTheirSends(t *testing.T) {
+	const count, mtu = 250, 1024
+	for _, c := range []struct {
+		least, most int
+		cutsShort   bool
+	}{{4096, 4096, false}, {2500, 2500, false}, {1025, 32000, false}, {64, 1000, true}} {
+		for _, op := range []Opcode{Write, Read} {
+			w, a, b := calmPair(Attr{MTU: mtu})
+			target := result(b.host.pd.Register(make([]byte, 1<<20), mr.Config{Access: mr.LocalWrite | mr.RemoteWrite | mr.RemoteRead}))
+			move := func(requests int, length func() int) (bytes int) {
+				list := make([]SendWR, requests)
+				for i := range list {
+					list[i] = SendWR{Op: op, SGL: []mr.Span{mr.Bytes(make([]byte, length()))}, Remote: target.Remote()}
+					bytes += list[i].SGL[0].Len()
+				}
+				result(a.q.PostSend(list...))
+				w.run(time.Hour)
+				if done := drainCQ(a.q.cfg.SendCQ); len(done) != requests || done[requests-1].Err != nil {
+					t.Fatalf("%d of %d requests completed", len(done), requests)
+				}
+				return bytes
+			}
+			move(8, target.Len) // which opens the window, and has the ends learn of each other
+			set := a.q.set
+			set.CutsShort = c.cutsShort
+			a.q.setSettings(set)
+			sender := map[Opcode]*simDriver{Write: a, Read: b}[op]
+			sends, sent := sender.host.sends, sender.q.Stats().BytesSent
+			bytes := move(count, func() int { return c.least + w.rand.IntN(c.most-c.least+1) })
+			if sends, sent = sender.host.sends-sends, sender.q.Stats().BytesSent-sent; sends > count/10+bytes/(32<<10) || sent > uint64(bytes+bytes/40+64*count) {
+				t.Errorf("%v of %+v: %d bytes took %d sends and %d bytes", op, c, bytes, sends, sent)
+			}
+		}
 	}
 }

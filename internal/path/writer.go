@@ -97,7 +97,7 @@ func (w *writer) endDatagram(n int) bool {
 	}
 	packing.MarkFollowed(w.Last())
 	clear(w.batch.Buf[w.end-packing.ICRCLen : w.datagram+size])
-	w.end, w.segment = w.datagram+size, size
+	w.end, w.segment, w.open = w.datagram+size, size, false
 	return true
 }
 
