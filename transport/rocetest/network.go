@@ -33,8 +33,8 @@ type Config struct {
 	// says otherwise.
 	Link Link
 
-	// Tap sees every datagram as it is sent, even one that is lost later, one call at a time. It
-	// must not keep the payload, block or call the network.
+	// Tap sees every packet as it is sent, even one that is lost later, one call at a time. Packets that
+	// share a datagram are shown as if each had its own. It must not keep the payload, block or call the network.
 	Tap func(packet.Datagram)
 }
 

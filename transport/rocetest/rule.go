@@ -57,7 +57,8 @@ func CM[M mad.Message](p *packet.Packet) bool {
 }
 
 // A Rule acts on the packets that its [Match] picks, before they enter the link. Each rule keeps
-// its own count; if several pick one packet, the oldest rule acts.
+// its own count; if several pick one packet, the oldest rule acts. Packets that share a datagram, as
+// those between two devices with extensions may, share its fate.
 type Rule struct{ sim *simnet.Rule }
 
 // Drop makes the packets that m picks vanish.
