@@ -21,7 +21,8 @@ func (q *QP) cut(datagram []byte) (first, rest []byte, marked bool) {
 // asksToPersist reports whether b has a FLUSH that may wait for a disk.
 func (q *QP) asksToPersist(b *link.Batch) bool {
 	for _, rest := range b.All() {
-		for first := rest; len(rest) > 0; {
+		for len(rest) > 0 {
+			var first []byte
 			if first, rest, _ = q.cut(rest); packet.Opcode(first[0]) != packet.RCFlush {
 				continue
 			}

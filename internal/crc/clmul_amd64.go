@@ -21,6 +21,8 @@ func extendedFeatures() uint32
 func clmul(register uint32, p []byte, from *byte) uint32
 
 // folds has a pair of factors for each distance by which clmul moves 16 bytes forward, one for each half of them.
+//
+//nolint:unused // the assembly reads it
 var folds = func() (factors [5][2]uint64) {
 	for i, bytes := range [...]int{128, 96, 64, 32, 16} {
 		factors[i] = [2]uint64{factor(8*bytes + 32), factor(8*bytes - 32)}
@@ -30,7 +32,11 @@ var folds = func() (factors [5][2]uint64) {
 
 // reduction has what takes the last 16 bytes to 4: a factor, and then the polynomial and its reciprocal
 // for Barrett's division.
+//
+//nolint:unused // the assembly reads it
 var reduction = [4]uint64{factor(64), 0, 0x1DB710641, 0x1F7011641}
 
 // factor returns x^n. The product of two reflected numbers lies one bit low, which the shift makes up for.
+//
+//nolint:unused // but for those two
 func factor(n int) uint64 { return uint64(repeat(timesX, n)) << 1 }

@@ -70,7 +70,7 @@ type Link struct {
 	ReorderDelay time.Duration
 }
 
-// Stats count a network's packets.
+// Stats count a network's datagrams, each of which has one packet or more.
 type Stats struct {
 	Sent      uint64
 	Delivered uint64 // to a device, duplicates included

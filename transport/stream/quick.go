@@ -63,10 +63,11 @@ func (t *trunk) noteRequest() error {
 
 // frameQuick makes frames of what is queued.
 func (t *trunk) frameQuick() {
-	l, n := &t.quick, 0
+	l := &t.quick
 	for t.unframed() > 0 && l.outstanding() < maxFrames {
 		from := len(l.sgl)
-		l.sgl, n = t.queue.Gather(l.sgl, l.MaxSGE, l.unacked(), min(framing.MaxFrame, t.unframed()))
+		sgl, n := t.queue.Gather(l.sgl, l.MaxSGE, l.unacked(), min(framing.MaxFrame, t.unframed()))
+		l.sgl = sgl
 		l.addFrame(from, n)
 	}
 	if len(l.ready) > 0 && t.urgent > l.acked {

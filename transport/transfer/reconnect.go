@@ -164,6 +164,12 @@ func (a *association) connect() (*transport.Conn, error) {
 	}
 }
 
+// cutShortMessages amends a connection's terms. No operation is promised to take effect in one piece.
+func cutShortMessages(_ transport.ConnInfo, terms *engine.Terms) error {
+	terms.CutsShort = true
+	return nil
+}
+
 // dial makes one connection. It ends the association if the server's answer shows that it will never
 // accept the association.
 func (a *association) dial(ctx context.Context, purpose control.Purpose) (*transport.Conn, error) {
@@ -171,10 +177,7 @@ func (a *association) dial(ctx context.Context, purpose control.Purpose) (*trans
 		PrivateData: control.Greeting{Purpose: purpose, ID: a.id}.Encode(),
 		MaxMessage:  control.MaxLen, SendDepth: sendDepth, PeerTimeout: a.client.cfg.PeerTimeout,
 	}
-	*engine.Reveal(&cfg) = func(_ transport.ConnInfo, terms *engine.Terms) error {
-		terms.CutsShort = true // no operation is promised to take effect in one piece
-		return nil
-	}
+	*engine.Reveal(&cfg) = cutShortMessages
 	conn, err := a.client.dev.DialWith(ctx, a.addr, cfg)
 	if rejection, ok := errors.AsType[*transport.RejectError](err); ok {
 		switch verdict := a.checkGreeting(rejection.PrivateData); {

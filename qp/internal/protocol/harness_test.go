@@ -44,12 +44,12 @@ func (e *end) Request(i uint64) *Request { return e.requests[i] }
 func (*end) Start(*Request) bool         { return true }
 
 func (e *end) Gather(w *Request, p verbs.Payloads, offset int) bool {
-	e.Read(mr.Remote{Addr: w.Addr + uint64(offset)}, p, false)
+	p.Fill(e.memory[w.Addr:][offset:])
 	return true
 }
 
 func (e *end) Scatter(w *Request, p verbs.Payloads, offset int) error {
-	e.Write(mr.Remote{Addr: w.Addr + uint64(offset)}, p, 0, false)
+	p.CopyTo(e.memory[w.Addr:][offset:])
 	return nil
 }
 
@@ -71,16 +71,12 @@ func (e *end) Release(n int)                                { e.kept -= n }
 func (e *end) PullReplies()                                 { e.Responder.PullReplies(e.turn()) }
 
 func (e *end) Write(at mr.Remote, p verbs.Payloads, _ int, _ bool) *verbs.Refusal {
-	for part := range p.All() {
-		at.Addr += uint64(copy(e.memory[at.Addr:], part))
-	}
+	p.CopyTo(e.memory[at.Addr:])
 	return nil
 }
 
 func (e *end) Read(at mr.Remote, p verbs.Payloads, _ bool) *verbs.Refusal {
-	for part := range p.All() {
-		at.Addr += uint64(copy(part, e.memory[at.Addr:]))
-	}
+	p.Fill(e.memory[at.Addr:])
 	return nil
 }
 
