@@ -165,7 +165,7 @@ func (a *association) connect() (*transport.Conn, error) {
 }
 
 // cutShortMessages amends a connection's terms. No operation is promised to take effect in one piece.
-func cutShortMessages(_ transport.ConnInfo, terms *engine.Terms) error {
+func cutShortMessages(_ transport.ConnInfo, terms *engine.Terms) error { //nolint:unparam // as every amendment
 	terms.CutsShort = true
 	return nil
 }
