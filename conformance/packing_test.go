@@ -7,6 +7,7 @@ import (
 	"testing/synctest"
 
 	. "github.com/goroce/roce/conformance/internal/script" //nolint:revive // the vocabulary of timelines
+	"github.com/goroce/roce/internal/hello"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
@@ -150,5 +151,14 @@ func TestNothingIsPackedForAPeerThatHasNotOfferedIt(t *testing.T) {
 		s.post(qp.Write, 2*mtu)
 		s.Expect(packet.RCWriteFirst, 0, Data(0, mtu))
 		s.Expect(packet.RCWriteLast, 1, Data(mtu, mtu))
+	})
+}
+
+// Only an RC packet can be followed, so the peer would drop the CNP and all that came after it.
+func TestACNPHasADatagramOfItsOwn(t *testing.T) {
+	playSelective(t, "before an ACK", setup{packing: hello.Versions{Lowest: 1, Highest: 1}}, func(s *stage) {
+		s.Inject(packet.RCWriteOnly, 0, AckReq, congested)
+		s.Expect(packet.CongestionNotification, 0, BECN)
+		s.Expect(packet.RCAcknowledge, 0, ACK)
 	})
 }

@@ -73,7 +73,7 @@ func newSelectiveStage(t *testing.T, su setup) *stage {
 func (s *stage) answer(question hello.Message) {
 	answer := hello.Message{
 		Answer: true, Token: question.Token, Len: question.Len, Instance: 1, Room: 1 << 20,
-		Src: question.Dst, Dst: question.Src, SelectiveRepeat: hello.Versions{Lowest: 1, Highest: 1},
+		Src: question.Dst, Dst: question.Src, SelectiveRepeat: hello.Versions{Lowest: 1, Highest: 1}, Packing: s.packing,
 	}
 	s.Inject(packet.UDSendOnly, 0, Set(func(f *Frame) { s.check(f.DecodeFromBytes(hello.AppendPacket(nil, &answer), nil)) }))
 	synctest.Wait()

@@ -12,6 +12,7 @@ import (
 	"github.com/goroce/roce/conformance/internal/responder"
 	"github.com/goroce/roce/conformance/internal/script"
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/hello"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/simnet"
 	"github.com/goroce/roce/mr"
@@ -48,6 +49,8 @@ type setup struct {
 	access mr.Access // of the region
 	size   int       // of the region
 	cqSize int
+
+	packing hello.Versions // that the peer offers beside selective repeat
 }
 
 // A stage is a scripted peer facing a device of the real engine.
@@ -60,6 +63,8 @@ type stage struct {
 	cq     *qp.CQ
 	qp     *qp.QP
 	region *mr.Region
+
+	packing hello.Versions
 }
 
 func must[T any](v T, err error) T {
@@ -75,7 +80,7 @@ func newStage(t *testing.T, su setup) *stage {
 	n := simnet.New(simnet.Config{})
 	t.Cleanup(n.Close)
 	here, there := must(n.NewHost(addrs.engine)), must(n.NewHost(addrs.peer))
-	s := &stage{t: t, Peer: script.NewPeer(t, script.Config{
+	s := &stage{t: t, packing: su.packing, Peer: script.NewPeer(t, script.Config{
 		Socket: must(there.Listen(netip.AddrPortFrom(addrs.peer, packet.Port), link.Options{})),
 		Send:   there.Inject, Timeout: moment, Quiet: moment,
 	})}

@@ -28,7 +28,9 @@ func (q *QP) answerMark(op packet.Operation) {
 	q.flow.Aim(route)
 	q.flow.SendFreely(path.Burst, func(t *path.Turn) {
 		cnp := packet.Packet{BTH: packet.BTH{Opcode: packet.CongestionNotification, PKey: packet.DefaultPKey, DestQP: q.set.PeerQPN, BECN: true}}
+		t.Apart(true) // packing is only for RC packets, so the peer would drop a CNP that was followed
 		cnp.Frame(t.Add(cnp.Opcode.Len(0), 0), 0)
+		t.Apart(false)
 	})
 	q.flow.Aim(q.set.route.Envelope)
 	q.slot.Count(verbs.CNPsSent, 1)
