@@ -162,3 +162,16 @@ func TestACNPHasADatagramOfItsOwn(t *testing.T) {
 		s.Expect(packet.RCAcknowledge, 0, ACK)
 	})
 }
+
+func TestAMarkCountsForEachPacketOfADatagram(t *testing.T) {
+	play(t, "a request before an ACK", setup{}, func(s *stage) {
+		s.post(qp.Write, 8)
+		s.Expect(packet.RCWriteOnly, 0)
+		var ack packet.Packet
+		ack.BTH = packet.BTH{Opcode: packet.RCAcknowledge, PKey: packet.DefaultPKey, DestQP: s.Subject.QPN, PSN: s.Subject.PSN}
+		ack.AETH.Syndrome = packet.ACK
+		s.Inject(packet.RCWriteOnly, 0, congested, followedBy(ack.Append(nil), 0))
+		s.Expect(packet.CongestionNotification, 0, BECN)
+		s.completes(qp.Success)
+	})
+}

@@ -71,9 +71,6 @@ func (q *QP) receiveBatch(b *link.Batch) {
 	}
 	if fromPeer && q.cfg.Type == RC && q.isConnected() {
 		q.flow.NoteArrival(b)
-		if b.TrafficClass&link.ECNMask == link.ECNCongestion {
-			q.answerMark(p.Opcode.Operation())
-		}
 	}
 	q.arrival = nil // an idle queue pair pins no buffer
 	q.shown.packetsReceived.Add(uint64(b.Len() + joined))
@@ -94,6 +91,10 @@ func (q *QP) receivePacket(p *packet.Packet, datagram []byte, data verbs.Payload
 		q.m.Receive(p, datagram, data, q.arrival.Arrived)
 		for q.State() != Err && q.m.Responder.ReceiveKept() {
 		}
+	}
+	// The last packet cannot stand for the others, since an ACK often shares the datagram of a request.
+	if q.arrival.TrafficClass&link.ECNMask == link.ECNCongestion && q.cfg.Type == RC && q.isConnected() {
+		q.answerMark(p.Opcode.Operation())
 	}
 }
 
