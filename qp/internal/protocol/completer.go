@@ -232,8 +232,8 @@ func (r *Requester) catchUp() {
 func (r *Requester) retire() {
 	for r.head < r.started {
 		w := r.host.Request(r.head)
-		if min(r.flight.unacked, w.end) > w.first {
-			r.evidence.largest = max(r.evidence.largest, int(min(w.Length, uint32(r.MTU))))
+		if passed := min(r.flight.unacked, w.end); passed > w.first { // with a skew the second packet may be the longest
+			r.evidence.largest = max(r.evidence.largest, r.sizeOf(w, w.first), r.sizeOf(w, min(w.first+1, passed-1)))
 		}
 		if w.Err == nil && w.end > r.flight.unacked {
 			return

@@ -30,6 +30,7 @@ type end struct {
 	counts   [verbs.Incidents]uint64
 	kept     int
 	out      [][]byte
+	spare    int // what the last datagram always has room for
 }
 
 func (e *end) post(w Request) {
@@ -99,6 +100,7 @@ func (w writer) Append(n, _ int) []byte {
 }
 
 func (writer) Apart(bool)     {}
+func (w writer) Spare() int   { return w.spare }
 func (w writer) Last() []byte { return w.out[len(w.out)-1] }
 
 func (e *end) turn() *path.Turn { return new(path.NewTurn(writer{end: e}, path.MaxWindow, 1<<20)) }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -190,5 +191,17 @@ func TestARepeatedReadWaitsForTheRepliesBeforeIt(t *testing.T) {
 	}
 	if !slices.Equal(order, []int{0, 1, 0}) {
 		t.Errorf("the responses left in the order %v", order)
+	}
+}
+
+func TestAShortFirstPacketDoesNotVouchForThePathMTU(t *testing.T) {
+	p := newPair(selectiveRepeat{})
+	p.a.MTU, p.b.MTU, p.a.spare = 4096, 4096, 1000
+	p.a.UsePacking()
+	p.drop = func(_ *end, p *packet.Packet) bool { return len(p.Payload) > 1400 }
+	p.a.post(Request{Opcode: packet.RCWriteOnly, Length: 3 * 4096})
+	p.run()
+	if err := p.a.done[0]; err == nil || !strings.Contains(err.Cause.Error(), "too small an MTU") {
+		t.Errorf("got %+v, want a hint at the MTU", err)
 	}
 }
