@@ -50,7 +50,7 @@ func (r *Responder) answerEarly(p *packet.Packet, s Seq) bool {
 		return false
 	}
 	if !r.gap.answered.has(s) {
-		whole.reads = 1
+		whole.reads, whole.lack = 1, int(whole.end-s)*r.MTU-int(reply.source.Length)
 	}
 	r.gap.answered.add(whole)
 	r.replies.send(reply)
@@ -70,7 +70,7 @@ func (r *Responder) skipAnswered() {
 		if packets := done.end - r.expected; packets > 0 {
 			r.psn, r.expected = r.psn.Add(int(packets)), done.end
 			r.msn += uint32(done.reads)
-			r.activity.noteSkipped(uint64(packets) * uint64(r.MTU))
+			r.activity.noteSkipped(uint64(max(0, int(packets)*r.MTU-done.lack)))
 		}
 	}
 }

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goroce/roce/internal/packing"
+	"github.com/goroce/roce/internal/selective"
 	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
@@ -203,5 +205,28 @@ func TestAShortFirstPacketDoesNotVouchForThePathMTU(t *testing.T) {
 	p.run()
 	if err := p.a.done[0]; err == nil || !strings.Contains(err.Cause.Error(), "too small an MTU") {
 		t.Errorf("got %+v, want a hint at the MTU", err)
+	}
+}
+
+func TestAReadWithASkewThatWasAnsweredEarlyOutlastsWindDown(t *testing.T) {
+	const skew = 32
+	b := newPair(selectiveRepeat{}).b
+	ask := func(psn, from, to, skew int) {
+		var p packet.Packet
+		p.Opcode, p.PSN, p.RETH.Addr, p.RETH.Length = packet.RCReadRequest, b.SendPSN.Add(psn), uint64(from), uint32(to-from)
+		if skew > 0 {
+			p.Payload = make([]byte, packing.SkewLen)
+			packing.PutSkew(p.Payload, skew)
+		}
+		datagram := p.Append(nil)
+		(selective.Extended | selective.Unordered).Set(datagram)
+		b.receive(datagram)
+	}
+	ask(1, mtu, 3*mtu-skew, skew) // the first piece of the second READ
+	ask(0, 0, mtu, 0)
+	b.Responder.WindDown()
+	ask(3, 3*mtu-skew, 4*mtu, 0)
+	if _, expected := b.Responder.Expected(); expected != 5 {
+		t.Errorf("packet %d is expected, so the second piece was refused", expected)
 	}
 }

@@ -14,6 +14,7 @@ type seqRange struct {
 	first, end Seq
 	untold     int // how many more ACKs are to name it
 	reads      int // how many READs were answered in it
+	lack       int // how many bytes their responses lack of whole packets
 }
 
 // A rangeSet is a set of packets, as ranges that ascend and do not touch.
@@ -42,7 +43,7 @@ func (set *rangeSet) add(n seqRange) {
 	j := i
 	for ; j < len(*set) && (*set)[j].first <= n.end; j++ {
 		n.first, n.end = min(n.first, (*set)[j].first), max(n.end, (*set)[j].end)
-		n.reads += (*set)[j].reads
+		n.reads, n.lack = n.reads+(*set)[j].reads, n.lack+(*set)[j].lack
 	}
 	*set = slices.Replace(*set, i, j, n)
 }
