@@ -11,10 +11,9 @@ import (
 // from those of a Record. Each function turns a memory fault into an error. The methods need their
 // region locked.
 
-// portion cuts off what one hold of the lock moves. That is all of p, unless the application's code may take
-// its time over each packet.
+// portion cuts off what one hold of a lock moves: all of p, or one packet if the memory is slow.
 func (m *memory) portion(p verbs.Payloads) (now, later verbs.Payloads) {
-	if _, takesRuns := m.store.(verbs.RunWriter); m.store == nil || takesRuns {
+	if !m.slow {
 		return p, verbs.Payloads{}
 	}
 	return p.Cut(len(p.First()))

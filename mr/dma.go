@@ -14,7 +14,7 @@ import (
 
 // A DMA makes one queue pair's accesses to the memory of a protection domain, as a NIC's direct
 // memory access would. It is for package qp: programs cannot make one, and its methods are no part
-// of the stable API. Batches, Check, Gather, Inline, Scatter, Span, Window and WindowKey
+// of the stable API. Batches, Check, Gather, Inline, Portion, Scatter, Span, Window and WindowKey
 // are safe for concurrent use; the other methods are not.
 type DMA struct {
 	pd *PD
@@ -100,6 +100,16 @@ func (d *DMA) Scatter(list []Span, offset int, p verbs.Payloads) error {
 		return spanError(0, writeSlice(list[0].buf, offset, p, false))
 	}
 	return moveList(transfer{pd: d.pd, need: LocalWrite}, p, list, offset)
+}
+
+// Portion cuts off what a caller should move to or from list under one hold of a lock of its own.
+func (*DMA) Portion(list []Span, p verbs.Payloads) (now, later verbs.Payloads) {
+	for i := range list {
+		if m := list[i].mem; m != nil && m.slow && !m.batch {
+			return m.portion(p)
+		}
+	}
+	return p, verbs.Payloads{}
 }
 
 // Batches reports whether list begins in a region that was registered with [Config.Batch].

@@ -17,6 +17,7 @@ type memory struct {
 	size   int
 	shared bool
 	batch  bool
+	slow   bool // it is the application's Store, which may take its time over each packet
 
 	// The lock guards what follows, and is taken after a window's. Code that only reads the field
 	// access, or waits for writes, takes just the lock's mutex, and so never waits for a callback.

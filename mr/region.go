@@ -91,7 +91,8 @@ func (pd *PD) RegisterStore(store Store, size int, cfg Config) (*Region, error) 
 	if store == nil || size < 0 || cfg.Shared {
 		return nil, errors.New("mr: register: a store must exist, have a size of 0 or more, and not be Shared")
 	}
-	return pd.register(&memory{store: store, size: size, batch: cfg.Batch}, cfg)
+	_, ours := store.(verbs.RunWriter)
+	return pd.register(&memory{store: store, size: size, batch: cfg.Batch, slow: !ours}, cfg)
 }
 
 func (pd *PD) register(m *memory, cfg Config) (*Region, error) {

@@ -282,3 +282,19 @@ func TestAStoreThatPanicsFailsTheOperation(t *testing.T) {
 		t.Errorf("got %v", refusal)
 	}
 }
+
+// Whoever waits for a region, or for the caller of a request, must not wait for a whole run of slow calls.
+func TestOnlyAStoreWithoutBatchMovesAPacketAtATime(t *testing.T) {
+	const size, packets = 256, 4
+	d, run := newDomain(engine.Limits{}), verbs.Middles(make([]byte, packets*packet.RCWriteMiddle.Len(size)), size)
+	var store struct{ mr.Store }
+	for region, want := range map[*mr.Region]int{
+		must(d.Register(make([]byte, run.Len()), mr.Config{})):          packets,
+		must(d.RegisterStore(store, run.Len(), mr.Config{Batch: true})): packets,
+		must(d.RegisterStore(store, run.Len(), mr.Config{})):            1,
+	} {
+		if now, later := d.dma.Portion([]mr.Span{{}, region.Span(0, run.Len())}, run); now.Len() != want*size || later.Len() != (packets-want)*size {
+			t.Errorf("%d bytes now and %d later, want %d packets now", now.Len(), later.Len(), want)
+		}
+	}
+}

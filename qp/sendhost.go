@@ -101,8 +101,19 @@ func (h *host) Address(r *protocol.Request) (to, from packet.QPN, key packet.QKe
 	return handle.qpn, h.slot.QPN, handle.qkey
 }
 
+// Gather and Scatter let go of a request between the calls of a Store, so that a caller of Do waits for one at most.
 func (h *host) Gather(r *protocol.Request, p verbs.Payloads, offset int) bool {
 	w := h.wqe(r)
+	for {
+		rest, ok := h.gatherSome(w, p, offset)
+		if !ok || rest.Len() == 0 {
+			return ok
+		}
+		p, offset = rest, offset+p.Len()-rest.Len()
+	}
+}
+
+func (h *host) gatherSome(w *sendWQE, p verbs.Payloads, offset int) (rest verbs.Payloads, ok bool) {
 	if w.call != nil {
 		w.call.mu.Lock()
 		defer w.call.mu.Unlock()
@@ -110,27 +121,31 @@ func (h *host) Gather(r *protocol.Request, p verbs.Payloads, offset int) bool {
 			w.Err = w.call.whyLost
 		}
 		if w.dataLost || w.withdrawn() { // just now, so another step is on its way
-			return false
+			return rest, false
 		}
+		p, rest = h.dma.Portion(w.sgl.spans, p)
 	}
 	if err := h.gather(w, p, offset); err != nil {
 		if !h.declines(err) {
 			w.Err = LocalProtectionError.because(err)
 		}
-		return false
+		return rest, false
 	}
 	w.sent = true
-	return true
+	return rest, true
 }
 
-func (h *host) Scatter(r *protocol.Request, p verbs.Payloads, offset int) error {
-	w := h.wqe(r)
-	w.lock()
-	defer w.unlock()
-	if w.abandoned() { // its owner has taken the buffers back
-		return nil
+func (h *host) Scatter(r *protocol.Request, p verbs.Payloads, offset int) (err error) {
+	for w := h.wqe(r); err == nil && p.Len() > 0; {
+		var now verbs.Payloads
+		w.lock()
+		if now, p = h.dma.Portion(w.sgl.spans, p); !w.abandoned() { // or else its owner has taken the buffers back
+			err = h.scatter(w, now, offset)
+		}
+		w.unlock()
+		offset += now.Len()
 	}
-	return h.scatter(w, p, offset)
+	return err
 }
 
 func (h *host) Complete(r *protocol.Request, cause *protocol.Error) bool {
