@@ -32,6 +32,16 @@ func Copy(register uint32, dst, src []byte) uint32 {
 	if src = src[:len(dst)]; hasWideMultiply && len(dst) > 0 && len(dst)%128 == 0 {
 		return clmul(register, dst, &src[0])
 	}
-	copy(dst, src)
+	Move(dst, src)
 	return Update(register, dst)
+}
+
+// Move fills dst from src. Without AVX the runtime copies a long unaligned run a byte at a time, so this
+// splits a run into pieces that stay on the fast path.
+func Move(dst, src []byte) {
+	const longestFast = 2048
+	for ; len(dst) > longestFast; dst, src = dst[longestFast:], src[longestFast:] {
+		copy(dst[:longestFast], src)
+	}
+	copy(dst, src)
 }

@@ -88,7 +88,7 @@ func (p Payloads) Fill(src []byte) {
 		if p.sums && len(part) == int(p.size) {
 			binary.LittleEndian.PutUint32(part[len(part):len(part)+4], ^crc.Copy(math.MaxUint32, part, src))
 		} else {
-			copyPart(part, src)
+			crc.Move(part, src)
 		}
 		src = src[len(part):]
 	}
@@ -97,19 +97,9 @@ func (p Payloads) Fill(src []byte) {
 // CopyTo copies p to the start of dst, which must have room.
 func (p Payloads) CopyTo(dst []byte) {
 	for part := range p.All() {
-		copyPart(dst[:len(part)], part)
+		crc.Move(dst[:len(part)], part)
 		dst = dst[len(part):]
 	}
-}
-
-// copyPart fills dst from src. Without AVX the runtime copies a long unaligned run a byte at a time, so this
-// splits a run into pieces that stay on the fast path.
-func copyPart(dst, src []byte) {
-	const longestFast = 2048
-	for ; len(dst) > longestFast; dst, src = dst[longestFast:], src[longestFast:] {
-		copy(dst[:longestFast], src)
-	}
-	copy(dst, src)
 }
 
 // A RunWriter is a store of the library's own, which takes a run in one call instead of one for each packet.
