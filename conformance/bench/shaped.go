@@ -61,6 +61,7 @@ func shapedRows() (rows []row) {
 	add("700m", "goodput", "700 Mbit/s with a queue of 96 KB", goodput, target{}, atLeast(0.9))
 	add("700m", "resent", "Its packets resent", resentShare, under(2), target{})
 	add("700m-paced-beside-bulk", "median", "1,000 round trips a second beside that", valueOf, target{}, atMost(2))
+	add("700m-paced-beside-bulk", "bulk", "That bulk", func(trial string) metric { return figure(trial, bulkRate, gbits) }, target{}, target{})
 	add("3g", "goodput", "3 Gbit/s with a queue of 200 KB", goodput, target{}, atLeast(0.9))
 	add("3g", "resent", "Its packets resent", resentShare, under(2), target{})
 	add("incast", "goodput", "8 processes into 700 Mbit/s", goodput, target{}, atLeast(0.9))

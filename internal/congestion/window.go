@@ -76,7 +76,7 @@ func (c *Controller) target(now time.Duration) int {
 	}
 	target := withSpare(pipe + c.Rate().BytesIn(hostPause))
 	if now < c.hurriedUntil {
-		target = min(withSpare(pipe), pipe+windowGain*pipe)
+		target = min(withSpare(pipe), windowGain*pipe)
 	}
 	switch target = max(target, minPackets*c.Packet); {
 	case c.phase != startup:
