@@ -226,6 +226,7 @@ func (f *flow) checkReceive(got Completion, buffer *localBuffer) {
 // checkRequester compares the send completions with the model.
 func (f *flow) checkRequester() {
 	w, q := f.world, f.from.q
+	f.renumber()
 	for _, c := range drainCQ(q.cfg.SendCQ) {
 		w.log("done   qp=%v id=%d %v", c.QPN, c.ID, c.Status)
 		if int(c.ID) < f.completed {

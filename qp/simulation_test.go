@@ -214,8 +214,9 @@ func (s *simulation) newFlow(h *simHost, mtu int) *flow {
 		f.attr.Timeout = new(time.Duration(0)) // no timer hides a missing acknowledgement
 	case s.calm():
 		// A reader pauses after every few packets, so a full window waits in its socket for
-		// many pauses. A time-out that is shorter than that wait rightly expires.
-		*f.attr.Timeout += 200 * w.maxPause
+		// many pauses, and for the polling of the others, which holds up the whole world. A time-out
+		// that is shorter than that wait rightly expires.
+		*f.attr.Timeout += 200 * (w.maxPause + w.poll)
 	case w.chance(0.1):
 		f.attr.Retries, f.attr.RNRRetries = new(w.rand.IntN(8)), new(w.rand.IntN(8))
 	}

@@ -175,6 +175,7 @@ func (f *flow) post() {
 		}
 	}
 	result(q.PostSend(batch...))
+	f.renumber()
 	if f.waiting = len(batch) == 0; !f.waiting {
 		w.after(w.upTo(oneOf(w, 0, time.Microsecond, 3*w.weather.delay)), f.post)
 	}
