@@ -67,10 +67,12 @@ const maxOutliers = 3
 // if f alone is busy enough to be meeting a queue.
 func (p *Path) addSample(f *Flow, sample time.Duration) {
 	isOutlier := p.rtt.measured && p.reliable > 1 && sample > 2*p.rtt.probeTimeout()
+	// A caller that waits for each request may have posted its next by now, which does not make it busy.
+	isBusy := f.report.Want > ShortBytes || f.report.Want > 0 && f.report.InFlight > 0
 	switch {
 	case isOutlier && p.outlier == nil:
 		p.outlier, p.outliers = f, 1
-	case isOutlier && p.outlier == f && (p.outliers < maxOutliers || f.report.Want == 0):
+	case isOutlier && p.outlier == f && (p.outliers < maxOutliers || !isBusy):
 		p.outliers++
 	default:
 		p.outlier = nil
