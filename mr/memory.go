@@ -56,6 +56,19 @@ func (m *memory) checkUnbound() error {
 	return nil
 }
 
+// excludeWaiters keeps the application's goroutines from taking steps, if one could call its code.
+func (m *memory) excludeWaiters() {
+	if m.slow || m.persist != nil {
+		m.pd.eng.Sched.ExcludeWaiters()
+	}
+}
+
+func (m *memory) admitWaiters() {
+	if m.slow || m.persist != nil {
+		m.pd.eng.Sched.AdmitWaiters()
+	}
+}
+
 func (m *memory) noteWrites(n int) {
 	if m.writes += uint64(n); n > 0 {
 		m.wakeWaiters()

@@ -111,7 +111,10 @@ func (pd *PD) register(m *memory, cfg Config) (*Region, error) {
 		err = fmt.Errorf("%d bytes at base %#x wrap the address space", m.size, m.base)
 	}
 	if err == nil {
-		err = pd.addRegion(m)
+		m.excludeWaiters()
+		if err = pd.addRegion(m); err != nil {
+			m.admitWaiters()
+		}
 	}
 	if err != nil {
 		return nil, fmt.Errorf("mr: register: %w", err)
@@ -169,6 +172,7 @@ func (r *Region) Deregister() error {
 		return fmt.Errorf("mr: deregister: %w", err)
 	}
 	if !m.gone {
+		m.admitWaiters()
 		m.gone, m.buf, m.store, m.persist = true, nil, nil, nil
 		m.wakeWaiters()
 		m.pd.forget(m.key)
@@ -181,6 +185,8 @@ func (r *Region) Deregister() error {
 // on the region waits, so f should be brief. The restrictions on a [Store]'s methods apply to f.
 // The slice is nil if the region is backed by a Store.
 func (r *Region) Do(f func(buf []byte)) {
+	r.mem.pd.eng.Sched.ExcludeWaiters()
+	defer r.mem.pd.eng.Sched.AdmitWaiters()
 	r.mem.lock()
 	defer r.mem.unlock()
 	r.mem.lend()

@@ -79,6 +79,7 @@ func (q *QP) do(ctx context.Context, detached <-chan struct{}, wrs []SendWR) err
 	if err != nil {
 		return err
 	}
+	q.task.Await(c.done, ctx.Done(), detached)
 	// Requests that have completed by now count, even though the context has ended.
 	if !await(ctx, detached, c.done) && !isReady(c.done) {
 		sent, succeeded := q.abandon(c, ctx.Err() == nil)
@@ -135,7 +136,7 @@ func (q *QP) tryCall(wrs []SendWR, inline inlineData) (*call, error) {
 	}
 	bytes, alone := q.sq.publish(len(wrs))
 	q.sq.mu.Unlock()
-	q.task.Posted(bytes, alone)
+	q.task.Called(bytes, alone)
 	return c, nil
 }
 

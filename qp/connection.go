@@ -12,6 +12,8 @@ import (
 
 func (o *owner) Agree(terms engine.Terms) { o.nextTerms.Store(&terms) }
 
+func (o *owner) Await(ready, cancel, closed <-chan struct{}) { o.task.Await(ready, cancel, closed) }
+
 func (o *owner) When(c engine.Condition) <-chan struct{} {
 	q := (*QP)(o)
 	q.lock()

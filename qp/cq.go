@@ -33,6 +33,7 @@ type CQ struct {
 	armed   arming
 	err     error // why nothing more will come
 	users   map[*QP]struct{}
+	latest  *QP // of those, to report a completion
 }
 
 type arming uint8
@@ -77,7 +78,11 @@ func (cq *CQ) Wait(ctx context.Context, buf []Completion) (int, error) {
 	defer cq.mu.Unlock()
 	for cq.held.Len() == 0 && cq.err == nil {
 		cq.waiters++
+		latest := cq.latest
 		cq.mu.Unlock()
+		if latest != nil {
+			latest.task.Await(cq.ready, ctx.Done(), nil)
+		}
 		rung := await(ctx, nil, cq.ready)
 		cq.mu.Lock()
 		cq.waiters--
@@ -154,12 +159,13 @@ func (cq *CQ) take(buf []Completion) (int, error) {
 }
 
 // push adds what fits of batch. It is urgent if any is solicited or a failure.
-func (cq *CQ) push(batch []Completion, urgent bool) {
+func (cq *CQ) push(from *QP, batch []Completion, urgent bool) {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	if cq.err != nil {
 		return
 	}
+	cq.latest = from
 	n := min(len(batch), cq.size-cq.held.Len())
 	if cq.held.Push(batch[:n]...); n < len(batch) {
 		cq.overflow()
@@ -216,5 +222,7 @@ func (cq *CQ) attach(q *QP) error {
 func (cq *CQ) detach(q *QP) {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	delete(cq.users, q)
+	if delete(cq.users, q); cq.latest == q {
+		cq.latest = nil
+	}
 }

@@ -110,9 +110,9 @@ func (q *QP) pushCompletions() {
 		case q.rings != nil:
 			q.rings.Complete(c.list, receives, c.urgent)
 		case receives:
-			q.cfg.RecvCQ.push(c.list, c.urgent)
+			q.cfg.RecvCQ.push(q, c.list, c.urgent)
 		default:
-			q.cfg.SendCQ.push(c.list, c.urgent)
+			q.cfg.SendCQ.push(q, c.list, c.urgent)
 		}
 		c.list, c.urgent = c.list[:0], false
 	}

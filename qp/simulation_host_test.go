@@ -15,6 +15,7 @@ import (
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/packing"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/internal/seal"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
@@ -49,7 +50,7 @@ func (w *world) newHost(cfg hostConfig) *simHost {
 		h.public = netip.AddrPortFrom(netip.AddrFrom4([4]byte{203, 0, 113, 1}), uint16(40000+n))
 	}
 	settings := engine.Config{
-		Env:     engine.Env{Seed: (*[32]byte)(w.noise(32)), Clock: w},
+		Env:     engine.Env{Seed: (*[32]byte)(w.noise(32)), Clock: w, NewGauge: func() sched.Gauge { return w.load }},
 		Sockets: simSockets{h}, Limits: result(cfg.limits.WithDefaults()),
 		Granted: link.Info{ReceiveBuffer: cfg.socketBuffer, GSO: !cfg.noGSO}, Poll: w.poll, NoExtensions: cfg.standard,
 	}
@@ -62,7 +63,7 @@ func (w *world) newHost(cfg hostConfig) *simHost {
 	h.Engine = engine.New(settings)
 	h.pd = mr.NewPD(h.Engine)
 	for i := range cfg.queues {
-		q := &simQueue{host: h}
+		q := &simQueue{host: h, ready: make(chan struct{}, 1)}
 		q.ingress = h.NewIngress(q)
 		h.queues, h.ports = append(h.queues, q), append(h.ports, packet.Port+uint16(i))
 	}
@@ -97,11 +98,15 @@ func (w *world) show(observer func(*simHost, *packet.Packet), verb string, to *s
 
 // A simQueue is one of a host's receive queues: a link.Poller, and its reader.
 type simQueue struct {
+	link.Receiver
 	host     *simHost
 	ingress  *engine.Ingress
 	arrivals []*link.Batch
 	polling  bool // the reader has not parked since its last read
 	reading  bool // that is on the agenda
+
+	ready     chan struct{} // of a waiter
+	unwatched bool
 }
 
 // read is one pass of the read loop.
@@ -114,14 +119,39 @@ func (q *simQueue) read() {
 
 func (*simQueue) Yield() {}
 
-// Receive ends the pass of the read loop, since there is no goroutine to park.
-func (*simQueue) Receive(*link.Batches) (int, error) { return 0, net.ErrClosed }
+func (q *simQueue) Watch(on bool) {
+	if q.unwatched = !on; !on {
+		q.host.world.waiters++
+	}
+}
+
+// Wait has the program wait for some of its queue pairs meanwhile. It ends the pass of the read loop if
+// nothing is left to read, since there is no goroutine to park.
+func (q *simQueue) Wait() error {
+	w := q.host.world
+	for _, d := range w.drivers {
+		if d.host == q.host && w.chance(w.waiting) {
+			d.q.task.Await(q.ready, nil, nil)
+			isReady(q.ready)
+		}
+	}
+	if q.unwatched {
+		violate("a waiter has left, and nobody watches the socket")
+	}
+	if len(q.arrivals) == 0 {
+		return net.ErrClosed
+	}
+	return nil
+}
 
 func (q *simQueue) Poll(batches *link.Batches) (int, error) {
 	w := q.host.world
 	batches.Free()
 	n := copy(batches[:], q.arrivals)
 	q.arrivals = q.arrivals[n:]
+	if q.unwatched && n > 0 && w.chance(0.5) {
+		signal(q.ready)
+	}
 	if n == 0 && w.poll > 0 {
 		w.now += time.Microsecond
 	}

@@ -131,6 +131,7 @@ func (s *simulation) chooseConditions() {
 	w.maxPause = oneOf(w, 0, 2*time.Microsecond, 50*time.Microsecond)
 	w.timerLag = oneOf(w, 0, time.Microsecond)
 	w.poll = oneOf(w, 0, 5*time.Microsecond, 30*time.Microsecond)
+	w.waiting = oneOf(w, 0, 0.3, 1, 1)
 	w.weather = weather{delay: oneOf(w, 5*time.Microsecond, 100*time.Microsecond, 3*time.Millisecond), mark: oneOf(w, 0, 0, 0.1)}
 	s.longest = oneOf(w, 100, 100, 3000, 3000, 3000, 10_000, 10_000, 40_000, 40_000, 3*batchBytes/2)
 	if w.chance(0.2) {
@@ -293,7 +294,7 @@ func TestSimulation(t *testing.T) {
 	if race.Enabled {
 		t.Skip("its traffic has one goroutine, so the race detector would only slow it down")
 	}
-	outcomes, requests, selective, skewed := make(map[Status]int), 0, 0, 0
+	outcomes, requests, selective, skewed, waiters := make(map[Status]int), 0, 0, 0, 0
 	for seed := *simFirst; seed < *simFirst+shortened(*simSeeds); seed++ {
 		s, problem := simulate(t, seed, nil)
 		if problem != "" {
@@ -302,6 +303,7 @@ func TestSimulation(t *testing.T) {
 			lines := strings.SplitAfter(trace.String(), "\n")
 			t.Fatalf("-sim.first=%d -sim.seeds=1: %s\n%+v\n%+v\n%s", seed, problem, s.weather, s.setting, strings.Join(lines[max(0, len(lines)-*simTrace):], ""))
 		}
+		waiters += s.waiters
 		for _, f := range s.flows {
 			outcomes[f.status]++
 			requests += f.total
@@ -313,7 +315,8 @@ func TestSimulation(t *testing.T) {
 			}
 		}
 	}
-	t.Logf("%d requests, %d with a skew; %d flows with selective repeat; flows by first failure: %v", requests, skewed, selective, outcomes)
+	t.Logf("%d requests, %d with a skew; %d flows with selective repeat; %d waiters that read; flows by first failure: %v",
+		requests, skewed, selective, waiters, outcomes)
 }
 
 func TestSimulationRepeatsItself(t *testing.T) {

@@ -176,6 +176,9 @@ func (f *flow) post() {
 	}
 	result(q.PostSend(batch...))
 	f.renumber()
+	if w.chance(w.waiting) { // as by Do
+		q.task.Called(0, true)
+	}
 	if f.waiting = len(batch) == 0; !f.waiting {
 		w.after(w.upTo(oneOf(w, 0, time.Microsecond, 3*w.weather.delay)), f.post)
 	}

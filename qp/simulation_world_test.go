@@ -26,6 +26,8 @@ type world struct {
 	drivers  []*simDriver
 	weather  weather
 	poll     time.Duration // of new hosts
+	waiting  float64       // the chance that a goroutine waits for a queue pair when a reader parks
+	waiters  int           // that have read a socket
 	maxPause time.Duration // between a wake-up and its step
 	timerLag time.Duration // unless it is 0, short paths are not paced, as on a real host
 
@@ -112,6 +114,11 @@ func (a *agenda) Pop() any {
 func (w *world) after(d time.Duration, do func()) {
 	w.serial++
 	heap.Push(&w.agenda, &appointment{w.now + max(d, 0), w.serial, do})
+}
+
+// load is a sched.Gauge, for a process that mostly has a processor to spare.
+func (w *world) load() sched.Load {
+	return sched.Load{Runnable: oneOf(w, 0, 0, 0, 0, 0, 1, 2), Running: oneOf(w, 1, 1, 2), Processors: 2}
 }
 
 // Now and AfterFunc make the world a sched.Clock.

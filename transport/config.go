@@ -49,7 +49,8 @@ type Config struct {
 	// Poll is how long after traffic a socket is polled before its goroutine parks, which trades
 	// processor time for latency; default 50 µs, and 0 never polls. After a batch of packets that
 	// took long to handle, polling lasts up to 20 times as long, and after a short write on a stream
-	// twice as long. If polling keeps finding nothing, the device polls less often.
+	// twice as long. If polling keeps finding nothing, the device polls less often. A goroutine that
+	// waits for the device, and is the only one with work, polls in its place, for twice as long.
 	Poll *time.Duration
 
 	// Queues is how many sockets the device reads at its UDP port, each with a goroutine, and how

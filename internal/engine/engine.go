@@ -116,9 +116,12 @@ func New(cfg Config) *Engine {
 	if cfg.Clock == nil {
 		cfg.Clock = sched.NewClock()
 	}
+	if cfg.NewGauge == nil {
+		cfg.NewGauge = sched.NewGauge
+	}
 	e := &Engine{
 		Config:      cfg,
-		Sched:       sched.New(cfg.Clock),
+		Sched:       sched.New(cfg.Clock, cfg.NewGauge),
 		MaxInFlight: maxInFlight(cfg.Granted.ReceiveBuffer, cfg.Limits.ReceiveMemory/inboxShares),
 		Extensions:  !cfg.NoExtensions,
 		done:        make(chan struct{}),

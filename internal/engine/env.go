@@ -15,6 +15,9 @@ type Env struct {
 	// Clock, if set, replaces the system's.
 	Clock sched.Clock
 
+	// NewGauge, if set, replaces [sched.NewGauge].
+	NewGauge func() sched.Gauge
+
 	// Seed, if set, makes keys, bases, QP numbers and PSNs repeatable.
 	Seed *[32]byte
 

@@ -28,7 +28,8 @@ type Ingress struct {
 
 // NewIngress returns an Ingress for the datagrams that come from a receiver.
 func (e *Engine) NewIngress(from link.Receiver) *Ingress {
-	in := &Ingress{engine: e, reader: e.Sched.NewReader(from, e.Poll)}
+	in := &Ingress{engine: e}
+	in.reader = e.Sched.NewReader(from, e.Poll, in.Read)
 	if e.Seal != nil {
 		in.opener = e.Seal.NewOpener(in)
 	}
@@ -40,10 +41,7 @@ func (e *Engine) StartReader(from link.Receiver) {
 	in := e.NewIngress(from)
 	e.goroutines.Go(func() {
 		defer in.batches.Free()
-		in.reader.Serve(func() {
-			for in.RunSteps() && in.Read() {
-			}
-		})
+		in.reader.Serve()
 	})
 }
 

@@ -116,6 +116,11 @@ type Poller interface {
 	// Poll is Receive, but returns 0 if nothing has arrived.
 	Poll(batches *Batches) (n int, err error)
 
+	// Wait returns once there may be something to read. The only error is net.ErrClosed. Meanwhile
+	// another goroutine may call Poll, and may say by Watch whether Wait is to notice datagrams at all.
+	Wait() error
+	Watch(on bool)
+
 	// Yield lets the runtime wake the program's other goroutines whose sockets are
 	// ready. It does not look at those while every processor is busy polling.
 	Yield()

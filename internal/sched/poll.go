@@ -101,12 +101,16 @@ func (p *poller) keepPolling() bool {
 		p.quietAt = max(p.quietAt, now+time.Duration(p.extension.Swap(0))*p.period)
 	}
 	if now >= p.quietAt {
-		p.setPolling(false)
-		p.awake = false
+		p.stop()
 	} else if now >= min(p.yieldAt, p.breakAt) {
 		p.pause(now, true)
 	}
 	return p.awake
+}
+
+func (p *poller) stop() {
+	p.setPolling(false)
+	p.awake = false
 }
 
 // pause comes between two reads. It takes a break if one is due, and otherwise

@@ -33,7 +33,7 @@ func TestBusyPollPeriod(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			breaks, start := 0, time.Now()
-			p := &poller{sched: New(NewClock()), period: c.window, takeBreak: func() { breaks++ }}
+			p := &poller{sched: New(NewClock(), NewGauge), period: c.window, takeBreak: func() { breaks++ }}
 			for read(p); p.keepPolling() && time.Since(start) < limit; {
 				time.Sleep(step)
 				c.traffic(p)
@@ -47,7 +47,7 @@ func TestBusyPollPeriod(t *testing.T) {
 
 func TestPollingThatCatchesNothingBecomesRare(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p := &poller{sched: New(NewClock()), period: 50 * time.Microsecond}
+		p := &poller{sched: New(NewClock(), NewGauge), period: 50 * time.Microsecond}
 		periods := func(arrivals int) (n int) {
 			for range arrivals {
 				if read(p); p.keepPolling() {
@@ -74,7 +74,7 @@ func TestSlowWorkLengthensTheWindowWithinBounds(t *testing.T) {
 	const window = 50 * time.Microsecond
 	for took, want := range map[time.Duration]time.Duration{0: window, 2 * window: 4 * window, time.Second: maxLengthening * window} {
 		synctest.Test(t, func(t *testing.T) {
-			p := &poller{sched: New(NewClock()), period: window}
+			p := &poller{sched: New(NewClock(), NewGauge), period: window}
 			read(p)
 			time.Sleep(took)
 			if p.noteWork(p.sched.clock.Now()); p.quietAt-p.sched.clock.Now() != want {
@@ -92,7 +92,7 @@ func TestSlowBreaksAreRarerWithinBounds(t *testing.T) {
 		maxBreakInterval:        {time.Second},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			p := &poller{sched: New(NewClock())}
+			p := &poller{sched: New(NewClock(), NewGauge)}
 			for _, took := range breaks {
 				p.takeBreak = func() { time.Sleep(took) }
 				time.Sleep(p.breakAt - p.sched.clock.Now())
@@ -108,7 +108,7 @@ func TestSlowBreaksAreRarerWithinBounds(t *testing.T) {
 func TestOnlyAnExecutorThatIsStuckIsReplaced(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var started atomic.Int32
-		r := &watchdog{sched: New(NewClock()), successor: func() { started.Add(1) }}
+		r := &watchdog{sched: New(NewClock(), NewGauge), successor: func() { started.Add(1) }}
 		defer r.stop()
 		job := func(d time.Duration) (stillReader bool) {
 			r.rounds.Add(1)
@@ -154,7 +154,7 @@ func nap(t *Task, d time.Duration) bool {
 func TestAPollingReaderKeepsNearDeadlines(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const micro = time.Microsecond
-		s := New(NewClock())
+		s := New(NewClock(), NewGauge)
 		defer s.Close()
 		task, p := s.NewTask(new(napper)), &poller{sched: s, period: 50 * micro}
 		want := func(what string, after time.Duration, tasks int) {
@@ -200,8 +200,8 @@ func (busySocket) Poll(batches *link.Batches) (int, error) {
 
 func TestTheRunQueueIsServedUnderSteadyTraffic(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := New(NewClock())
-		r, soon, short := s.NewReader(busySocket{}, 50*time.Microsecond), s.NewTask(new(napper)), s.NewTask(nil)
+		s := New(NewClock(), NewGauge)
+		r, soon, short := s.NewReader(busySocket{}, 50*time.Microsecond, nil), s.NewTask(new(napper)), s.NewTask(nil)
 		read(&r.poller)
 		nap(soon, 10*time.Microsecond)
 		short.Wake(0)
@@ -219,8 +219,8 @@ type closedSocket struct{ link.Poller }
 func (closedSocket) Poll(*link.Batches) (int, error) { return 0, net.ErrClosed }
 
 func TestEndlessPollingLastsUntilClose(t *testing.T) {
-	s := New(NewClock())
-	r, task := s.NewReader(closedSocket{}, math.MaxInt64), s.NewTask(nil)
+	s := New(NewClock(), NewGauge)
+	r, task := s.NewReader(closedSocket{}, math.MaxInt64, nil), s.NewTask(nil)
 	read(&r.poller)
 	r.poller.noteWork(s.clock.Now())
 	if task.Wake(0); !r.poller.keepPolling() || s.WorkerWoken() {

@@ -1,6 +1,7 @@
 package sched
 
 import (
+	"sync"
 	"time"
 
 	"github.com/goroce/roce/internal/link"
@@ -10,49 +11,70 @@ import (
 // goroutine is waiting for.
 const briefBytes = 4200
 
-// A Reader schedules the goroutine that reads one socket: whether it polls or parks,
-// and which steps it runs itself. The engine's read loop is
-//
-//	for r.RunSteps() {
-//		n, err := r.Read(&batches)
-//		// queue the packets, and call r.Assign for each of their tasks
-//	}
-//
-// Only that loop may call these three methods.
+// A Reader schedules the goroutine that reads one socket: whether it polls or parks, which steps it
+// runs itself, and when it lends the socket to a waiter.
 type Reader struct {
-	rounds
 	sched    *Scheduler
 	receiver link.Receiver
 	pollable link.Poller // the same, or nil if it can only wait
-	poller   poller
-	brief    bool // the last read brought at most briefBytes
+	read     func() (open bool)
+
+	// turn is held by the read loop except while it is parked, and otherwise perhaps by a waiter. It
+	// guards what follows, and whatever read uses.
+	turn sync.Mutex
+	rounds
+	poller poller
+	loan   loan
+	brief  bool // the last read brought at most briefBytes
 }
 
-// NewReader returns a Reader that polls for so long after traffic, if it can.
-func (s *Scheduler) NewReader(from link.Receiver, poll time.Duration) *Reader {
-	r := &Reader{sched: s, receiver: from}
+// NewReader returns a Reader that polls for so long after traffic, if it can. It calls read, which
+// calls [Reader.Read], queues the packets, and calls [Reader.Assign] for each of their tasks.
+func (s *Scheduler) NewReader(from link.Receiver, poll time.Duration, read func() (open bool)) *Reader {
+	r := &Reader{sched: s, receiver: from, read: read, loan: loan{gauge: s.newGauge()}}
 	r.watchdog.sched, r.poller.sched = s, s
 	if pollable, ok := from.(link.Poller); ok {
 		r.pollable = pollable
 		r.poller.period, r.poller.takeBreak = min(poll, maxPeriod), pollable.Yield
 	}
+	r.turn.Lock()
 	return r
+}
+
+// Serve runs the read loop until the socket is closed.
+func (r *Reader) Serve() {
+	r.rounds.Serve(func() {
+		if r.waiter != nil { // which a step has held up
+			r.giveBack()
+			return
+		}
+		for r.RunSteps() && r.read() {
+		}
+	})
 }
 
 // Read waits for datagrams as [link.Receiver.Receive] does, and notes when they came. It
 // does not wait while there are steps to run, and so may return none.
 func (r *Reader) Read(batches *link.Batches) (n int, err error) {
-	if r.pollable != nil {
-		n, err = r.pollThenPark(batches)
-	} else {
+	switch {
+	case r.pollable == nil:
 		n, err = r.receiver.Receive(batches)
+	case r.waiter != nil:
+		n, err = r.pollable.Poll(batches)
+	default:
+		n, err = r.pollThenPark(batches)
 	}
 	if err != nil {
 		r.poller.setPolling(false)
 		return 0, err
 	}
+	if r.waiter != nil && n == 0 {
+		return 0, nil
+	}
 	now, bytes := r.sched.clock.Now(), 0
-	r.poller.noteRead(now)
+	if r.waiter == nil {
+		r.poller.noteRead(now)
+	}
 	for _, b := range batches[:n] {
 		b.Arrived = now
 		bytes += len(b.Buf)
@@ -62,16 +84,18 @@ func (r *Reader) Read(batches *link.Batches) (n int, err error) {
 }
 
 func (r *Reader) pollThenPark(batches *link.Batches) (int, error) {
-	for {
+	for parks := r.loan.to.Load() != nil; ; parks = !r.poller.keepPolling() {
+		if parks {
+			if err := r.park(); err != nil {
+				return 0, err
+			}
+		}
 		n, err := r.pollable.Poll(batches)
 		if q := &r.sched.queue; err == nil && q.filled.Load() {
 			r.round, _ = q.take(r.round, r.poller.lookedAt)
 		}
-		switch {
-		case n > 0 || err != nil || len(r.round) > 0:
+		if n > 0 || err != nil || len(r.round) > 0 {
 			return n, err
-		case !r.poller.keepPolling():
-			return r.pollable.Receive(batches)
 		}
 	}
 }
@@ -90,14 +114,19 @@ func (r *Reader) Assign(t *Task) {
 // goroutine has been replaced and must leave the loop at once.
 func (r *Reader) RunSteps() bool {
 	r.woke = len(r.round) == 0 // then the packets were for the connection manager, or nobody
-	r.sched.noteRead(len(r.round))
-	if !r.runRound(r.pollable != nil) { // any other read may wait for ever
+	if !r.runSteps() {
 		return false
 	}
-	if r.pollable != nil {
+	if r.pollable != nil && (!r.woke || !r.lend()) {
 		now := r.sched.clock.Now()
 		r.poller.noteWork(now)
 		r.poller.pause(now, r.woke || r.brief) // a region wakes its waiters without telling us
 	}
 	return true
+}
+
+func (r *Reader) runSteps() bool {
+	r.sched.noteRead(len(r.round))
+	r.loan.noteRound(r.round)
+	return r.runRound(r.pollable != nil) // any other read may wait for ever
 }

@@ -8,10 +8,11 @@ import "sync"
 type rounds struct {
 	watchdog watchdog
 
-	round []*Task  // whose steps are to be run
-	next  int      // the first of them that has not been started
-	held  []Outbox // to flush at the end of the round
-	woke  bool     // the round has made another goroutine runnable
+	round  []*Task  // whose steps are to be run
+	next   int      // the first of them that has not been started
+	held   []Outbox // to flush at the end of the round
+	waiter *Task    // if set, a goroutine that waits for it is the executor for now, and takes only its steps
+	woke   bool     // the round has made another goroutine runnable
 }
 
 // Serve runs the executor's loop, and starts it again for each successor, so it must begin by
@@ -32,11 +33,16 @@ func (r *rounds) runRound(carryOver bool) bool {
 	r.watchdog.rounds.Add(1)
 	var carried *Task
 	for r.next < len(r.round) {
-		t, inRound := r.round[r.next], len(r.round) > 1
+		t, inRound := r.round[r.next], len(r.round) > 1 && r.waiter == nil
 		r.next++
 		t.queued.Store(false) // what arrives from now on needs another step
 		outcome := Outcome{Declined: true}
-		if !t.sched.isCautious() && !r.watchdog.guard(func() { outcome = t.tryStep(executor, inRound) }) {
+		role := executor
+		if r.waiter != nil {
+			role = waiter
+		}
+		mayRun := !t.sched.isCautious() && (r.waiter == nil || r.waiter == t)
+		if mayRun && !r.watchdog.guard(func() { outcome = t.tryStep(role, inRound) }) {
 			if t.finish(outcome); outcome.Held != nil { // the successor knows nothing of this outcome
 				outcome.Held.Flush()
 			}
@@ -63,4 +69,14 @@ func (r *rounds) runRound(carryOver bool) bool {
 		}
 	}
 	return true
+}
+
+// abandonRound leaves the steps that are left in the round to their tasks' goroutines.
+func (r *rounds) abandonRound() {
+	for _, t := range r.round[r.next:] {
+		t.queued.Store(false)
+		signal(t.wake)
+	}
+	clear(r.round)
+	r.round, r.next = r.round[:0], 0
 }

@@ -8,6 +8,8 @@
 //     is the other, for tasks with little to send while no reader polls (queue.go).
 //   - A poster, which is a goroutine of the application, sends a short request that has no other
 //     ahead of it ([Task.Posted]).
+//   - A waiter, which is one too, takes the reader's place while all traffic is for the task that it
+//     waits for (waiter.go).
 //
 // Bulk, and what is known to be slow, is left to the task's own goroutine (task.go). Any step but a
 // poster's may still wait for the application's code. If that holds up an executor, a new goroutine
@@ -18,6 +20,7 @@ package sched
 
 import (
 	"math"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -50,11 +53,14 @@ func (c *systemClock) AfterFunc(d time.Duration, f func()) Timer { return time.A
 
 // A Scheduler runs the tasks of one device. It is safe for concurrent use.
 type Scheduler struct {
-	clock  Clock
-	timers timerHeap
-	queue  runQueue
-	worker rounds
-	tasks  atomic.Uint64 // how many were ever made, which numbers them
+	clock    Clock
+	newGauge func() Gauge
+	timers   timerHeap
+	queue    runQueue
+	worker   rounds
+	tasks    atomic.Uint64 // how many were ever made, which numbers them
+
+	waiterStep sync.RWMutex // is only ever tried for writing; see ExcludeWaiters
 
 	stuck         atomic.Int32 // goroutines that have been replaced, and are still in their step
 	cautiousUntil atomic.Int64 // see cautionTime; 0 if that is over
@@ -70,8 +76,8 @@ const (
 )
 
 // New returns a scheduler. Its owner calls [Scheduler.Work] on a goroutine.
-func New(clock Clock) *Scheduler {
-	s := &Scheduler{clock: clock, timers: timerHeap{clock: clock, timerAt: Never}}
+func New(clock Clock, newGauge func() Gauge) *Scheduler {
+	s := &Scheduler{clock: clock, newGauge: newGauge, timers: timerHeap{clock: clock, timerAt: Never}}
 	s.queue.wake, s.worker.watchdog.sched = make(chan struct{}, 1), s
 	return s
 }

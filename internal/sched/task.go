@@ -61,7 +61,9 @@ type role uint8
 const (
 	own      role = iota // the task's goroutine, which may do anything
 	executor             // a reader or the worker, which begins nothing that is known to be slow
+	waiter               // a goroutine of the application in the reader's place, while no step can wait for the application
 	poster               // a goroutine of the application, which only sends and never waits
+	caller               // a poster that will wait for the result, and so has time for more
 )
 
 // A Task is one queue pair, as the scheduler sees it. It is safe for concurrent use.
@@ -73,11 +75,12 @@ type Task struct {
 	wake    chan struct{} // for the task's goroutine
 	stopped chan struct{} // closed when that has ended
 
-	timer  timerEntry
-	queued atomic.Bool            // an executor is about to run a step
-	soonAt atomic.Int64           // a deadline that is too near for the timer, or 0
-	isSoon bool                   // the run queue watches that; guarded by its lock
-	reader atomic.Pointer[Reader] // the latest that had packets for the task
+	timer   timerEntry
+	queued  atomic.Bool            // an executor is about to run a step
+	awaited atomic.Bool            // Await has been called since the reader last asked
+	soonAt  atomic.Int64           // a deadline that is too near for the timer, or 0
+	isSoon  bool                   // the run queue watches that; guarded by its lock
+	reader  atomic.Pointer[Reader] // the latest that had packets for the task
 
 	// lock is the step lock: it is full during a step and from Lock to Unlock, and guards what
 	// follows. It is a channel because a step may wait for the application, and testing/synctest
@@ -132,6 +135,12 @@ func (t *Task) ownStep() (more, alive bool) {
 // tryStep takes a step in the place of the task's goroutine. It declines if another step is under
 // way, rather than wait for it.
 func (t *Task) tryStep(role role, inRound bool) Outcome {
+	if role == waiter {
+		if !t.sched.waiterStep.TryLock() {
+			return Outcome{Declined: true}
+		}
+		defer t.sched.waiterStep.Unlock()
+	}
 	select {
 	case t.lock <- struct{}{}:
 	default:
@@ -148,7 +157,7 @@ func (t *Task) tryStep(role role, inRound bool) Outcome {
 func (t *Task) step(role role, inRound bool) Outcome {
 	s, now, woke := t.sched, t.sched.clock.Now(), false
 	t.stepper.Begin(now)
-	if role != poster {
+	if role < poster {
 		bytes, slow := t.stepper.Arrived()
 		if slow && role != own || inRound && bytes > bulkBytes {
 			return Outcome{Declined: true}
@@ -161,12 +170,16 @@ func (t *Task) step(role role, inRound bool) Outcome {
 	if (inRound || role == poster) && t.stepper.Unsent(bulkBytes+1) > bulkBytes {
 		return Outcome{Declined: true, Woke: woke}
 	}
-	precise := s.queue.pollers.Load() > 0
-	outcome := t.stepper.Send(Mode{NoWait: role == poster, Share: inRound, Precise: precise})
+	precise := role == waiter || s.queue.pollers.Load() > 0
+	outcome := t.stepper.Send(Mode{NoWait: role >= poster, Share: inRound, Precise: precise})
 	outcome.Woke = outcome.Woke || woke
-	if precise && outcome.Deadline-now <= soonTime {
+	switch isNear := precise && outcome.Deadline-now <= soonTime; {
+	case isNear && role == waiter:
+		t.soonAt.Store(int64(outcome.Deadline))
+		s.timers.set(t, outcome.Deadline+lateTime)
+	case isNear:
 		s.queue.addSoon(t, outcome.Deadline)
-	} else {
+	default:
 		if t.soonAt.Load() != 0 {
 			t.soonAt.Store(0)
 		}
@@ -208,6 +221,16 @@ func (t *Task) Posted(bytes int, alone bool) {
 		t.Wake(bytes)
 	default:
 		t.finish(t.tryStep(poster, false))
+	}
+}
+
+// Called is Posted for a poster that will call Await next. If the socket is lent to it, it takes
+// the first step whatever its length, since it could not read beside a goroutine that it had woken.
+func (t *Task) Called(bytes int, alone bool) {
+	if r := t.reader.Load(); alone && r != nil && r.loan.to.Load() == t {
+		t.finish(t.tryStep(caller, false))
+	} else {
+		t.Posted(bytes, alone)
 	}
 }
 

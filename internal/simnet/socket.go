@@ -143,7 +143,13 @@ func (s *socket) Poll(batches *link.Batches) (int, error) {
 	return n, nil
 }
 
-func (s *socket) Yield() {}
+func (s *socket) Watch(bool) {}
+func (s *socket) Yield()     {}
+
+func (s *socket) Wait() error {
+	<-s.wake
+	return nil
+}
 
 func (s *socket) Send(b *link.Batch) error {
 	h, n := s.host, s.host.net

@@ -24,11 +24,11 @@ type batchSocket struct {
 	*socket
 	epoll *os.File
 
-	// The system calls use the descriptor directly, since going through raw costs a tenth of a
-	// poll. They hold inUse for reading, and check closed. Close takes it for writing, so the number
-	// is never reused under a call.
-	fd    int
-	inUse sync.RWMutex
+	// The system calls use the descriptors directly, since going through raw costs a tenth of a
+	// poll. They hold inUse for reading, and check closed. Close takes it for writing, so no number
+	// is reused under a call.
+	fd, epollFD int
+	inUse       sync.RWMutex
 
 	queueDrops atomic.Uint64
 	onICMP     func(link.ICMPError)
@@ -56,7 +56,7 @@ func batched(portable *socket, opts link.Options) (link.Socket, error) {
 		return nil, errors.Join(err, s.file.Close())
 	}
 	err = cmp.Or(unix.SetNonblock(epoll, true), unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, s.fd, &unix.EpollEvent{Events: unix.EPOLLONESHOT}))
-	if s.epoll = os.NewFile(uintptr(epoll), "epoll"); err != nil {
+	if s.epoll, s.epollFD = os.NewFile(uintptr(epoll), "epoll"), epoll; err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
 	// This also has the kernel tell of datagrams that a local queue has dropped. Without it, a dead
@@ -75,10 +75,11 @@ func (s *batchSocket) Info() link.Info {
 }
 
 func (s *batchSocket) Close() error {
-	_ = s.epoll.Close() // waits for a reader that is giving it the descriptor
 	s.inUse.Lock()
-	defer s.inUse.Unlock()
-	return s.socket.Close()
+	err := s.socket.Close()
+	s.inUse.Unlock()
+	_ = s.epoll.Close() // waits for a reader that is using it
+	return err
 }
 
 // An mmsghdr is one message of sendmmsg or recvmmsg.

@@ -2,6 +2,7 @@ package udp
 
 import (
 	"net"
+	"sync/atomic"
 	"syscall"
 	"time"
 	"unsafe"
@@ -16,14 +17,13 @@ type batchReader struct {
 	*batchSocket
 	messages [len(link.Batches{})]mmsghdr
 	parts    [len(link.Batches{})]messageParts
-	dry      bool // the last poll found nothing
+	dry      atomic.Bool // the last poll found nothing
 
 	// These are for parking. The function is bound once, since a new closure would be allocated.
-	poller  syscall.RawConn
-	step    func(epoll uintptr) bool
-	event   unix.EpollEvent
-	armed   bool
-	parkErr error
+	poller    syscall.RawConn
+	step      func(epoll uintptr) bool
+	unwatched uint32 // the events to watch for, until that is done
+	event     unix.EpollEvent
 }
 
 // messageParts are what one message of recvmmsg points to.
@@ -37,21 +37,16 @@ type messageParts struct {
 func (s *batchSocket) Receiver() link.Receiver {
 	r := &batchReader{batchSocket: s}
 	r.poller, _ = s.epoll.SyscallConn() // fails only for a nil file
-	r.step = r.watch
+	r.step = r.await
 	return r
 }
 
-// Receive parks before it reads, because its caller has usually just polled in vain.
 func (r *batchReader) Receive(batches *link.Batches) (int, error) {
 	for {
-		if r.park(unix.EPOLLIN) != nil {
-			time.Sleep(errorPause)
-		}
-		r.dry = false // much may have arrived while the thread was waking
 		if n, err := r.Poll(batches); n > 0 || err != nil {
 			return n, err
 		}
-		r.readErrors() // which would wake the reader again and again
+		_ = r.Wait() // the next poll tells
 	}
 }
 
@@ -59,7 +54,8 @@ func (r *batchReader) Poll(batches *link.Batches) (int, error) {
 	// A socket that was empty a moment ago hardly holds more than one datagram, and the
 	// kernel's look for a second would delay the first.
 	wanted := len(batches)
-	if r.dry {
+	dry := r.dry.Load()
+	if dry {
 		wanted = 1
 	}
 	for i := range wanted {
@@ -78,7 +74,9 @@ func (r *batchReader) Poll(batches *link.Batches) (int, error) {
 			time.Sleep(errorPause)
 		}
 	}
-	r.dry = filled == 0
+	if dry != (filled == 0) {
+		r.dry.Store(!dry)
+	}
 	for i := range filled {
 		m, parts := &r.messages[i], &r.parts[i]
 		n := int(m.transferred)
@@ -95,23 +93,48 @@ func (r *batchReader) Poll(batches *link.Batches) (int, error) {
 // the way, the runtime wakes everyone else whose socket is ready.
 func (r *batchReader) Yield() { _ = r.park(unix.EPOLLIN | unix.EPOLLOUT) }
 
-func (r *batchReader) park(events uint32) error {
-	r.event.Events, r.armed = events|unix.EPOLLONESHOT, false
-	if err := r.poller.Read(r.step); err != nil {
-		return err
+func (r *batchReader) Wait() error {
+	if r.park(unix.EPOLLIN) != nil {
+		return net.ErrClosed
 	}
-	return r.parkErr
+	if r.event.Events&unix.EPOLLERR != 0 {
+		r.readErrors() // which would wake the reader again and again
+	}
+	r.dry.Store(false) // much may have arrived while the thread was waking
+	return nil
 }
 
-// watch arms the epoll instance and asks to wait. Called again after that wait, it takes the event,
+func (r *batchReader) Watch(on bool) {
+	if on {
+		r.watch(unix.EPOLLIN)
+	} else {
+		r.watch(0)
+	}
+}
+
+func (r *batchReader) park(events uint32) error {
+	r.unwatched = events
+	return r.poller.Read(r.step)
+}
+
+// await arms the epoll instance and asks to wait. Called again after that wait, it takes the event,
 // which disarms the instance.
-func (r *batchReader) watch(epoll uintptr) (done bool) {
-	if !r.armed {
-		r.armed, r.parkErr = true, unix.EpollCtl(int(epoll), unix.EPOLL_CTL_MOD, r.fd, &r.event)
-		return r.parkErr != nil
+func (r *batchReader) await(epoll uintptr) (done bool) {
+	if r.unwatched != 0 {
+		r.watch(r.unwatched)
+		r.unwatched = 0
+		return false
 	}
 	// This call never waits, and telling the scheduler would wake the runtime's monitor thread each time.
-	var event unix.EpollEvent
-	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, epoll, uintptr(unsafe.Pointer(&event)), 1, 0, 0, 0)
+	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, epoll, uintptr(unsafe.Pointer(&r.event)), 1, 0, 0, 0)
 	return errno == 0 && n > 0
+}
+
+// watch neither waits nor fails, since the socket is in the epoll instance for as long as it is open.
+func (r *batchReader) watch(events uint32) {
+	r.inUse.RLock()
+	defer r.inUse.RUnlock()
+	if event := (unix.EpollEvent{Events: events | unix.EPOLLONESHOT}); !r.closed.Load() {
+		_, _, _ = unix.RawSyscall6(unix.SYS_EPOLL_CTL, uintptr(r.epollFD), unix.EPOLL_CTL_MOD, uintptr(r.fd), uintptr(unsafe.Pointer(&event)), 0, 0)
+	}
 }

@@ -47,7 +47,11 @@ func (b *Batch) move(ctx context.Context) {
 	}
 	var running sync.WaitGroup
 	for d, ops := range directions {
-		running.Go(func() { b.postAll(ctx, d.server, b.cut(ops)) })
+		if delete(directions, d); len(directions) == 0 { // which spares most batches a goroutine
+			b.postAll(ctx, d.server, b.cut(ops))
+		} else {
+			running.Go(func() { b.postAll(ctx, d.server, b.cut(ops)) })
+		}
 	}
 	running.Wait()
 }

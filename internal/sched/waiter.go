@@ -1,0 +1,185 @@
+package sched
+
+import (
+	"sync/atomic"
+	"time"
+)
+
+// This file lets a goroutine that waits for one task read the socket itself. Whenever the reader
+// wakes a goroutine, the runtime also wakes a thread, and the two then change places or delay the peer.
+// A waiter that reads needs nobody to wake it.
+//
+// That pays only while it is the one goroutine with work to do. So it never yields or takes a break, as
+// the reader must: it leaves the program's other goroutines and sockets to an idle processor, and
+// gives the socket back if there is none.
+
+const (
+	// The reader lends the socket after so many rounds for the same task.
+	loneRounds = 16
+
+	// A loan ends with a datagram that no waiter was there to read, which costs a wake-up. It has paid
+	// if waiters have taken so many rounds by then. After some loans in a row that have not, each
+	// doubles the rounds before the next.
+	worthwhileRounds, freeLosses, mostDoublings = 16, 8, 10
+
+	// A waiter polls for this many periods, since its request has only just left.
+	waitPeriods = 2
+
+	// A thread that has just been woken looks busy for a while, so only so many looks in a row show
+	// that no processor is idle.
+	busyLooks = 8
+
+	// A near deadline is kept by the waiter, or by the post that follows its wait. If neither comes, a timer
+	// keeps it this much later. One that was due sooner would wake a thread for each message.
+	lateTime = time.Millisecond
+)
+
+// A loan is the reader's account of lending its socket. The reader's turn guards all but to.
+type loan struct {
+	to    atomic.Pointer[Task] // whose waiters may read, while the reader is parked for them
+	gauge Gauge
+
+	task   *Task // that the latest rounds were for
+	rounds int   // how many were, since the last loan or in this one
+	losses int   // loans since the last that paid
+	busy   int   // looks since the last that found an idle processor
+}
+
+func (l *loan) noteRound(round []*Task) {
+	switch {
+	case len(round) == 1 && round[0] == l.task:
+		l.rounds++
+	case len(round) > 0:
+		l.task, l.rounds = round[0], min(l.rounds, 0)+1
+	}
+}
+
+func (l *loan) end() {
+	if l.losses++; l.rounds >= worthwhileRounds {
+		l.losses = 0
+	}
+	if l.rounds = loneRounds; l.losses > freeLosses {
+		l.rounds -= loneRounds << min(l.losses-freeLosses, mostDoublings)
+	}
+}
+
+// isAlone reports whether at most so many goroutines wait for a processor, and one is idle.
+func (l *loan) isAlone(runnable int) bool {
+	load := l.gauge()
+	if l.busy++; load.Running < load.Processors {
+		l.busy = 0
+	}
+	return load.Runnable <= runnable && load.Processors > 1 && l.busy < busyLooks
+}
+
+// lend comes after a round that has woken a goroutine. If that is likely to wait again soon, lend
+// leaves the socket to it, and reports true.
+func (r *Reader) lend() bool {
+	l := &r.loan
+	if r.poller.period == 0 || l.rounds < loneRounds || len(r.round) > 0 || !l.task.awaited.Swap(false) ||
+		!l.isAlone(1) || !r.sched.admitsWaiters() {
+		return false
+	}
+	r.poller.stop()
+	l.rounds = 0
+	l.to.Store(l.task)
+	return true
+}
+
+// park waits for a datagram that no waiter takes, and ends the loan.
+func (r *Reader) park() error {
+	r.turn.Unlock()
+	for woken := false; !woken; woken = r.turn.TryLock() {
+		if err := r.pollable.Wait(); err != nil {
+			r.turn.Lock() // for good, so that no waiter uses the read loop's memory
+			return err
+		}
+	}
+	if r.loan.to.Swap(nil) != nil {
+		r.loan.end()
+	}
+	return nil
+}
+
+// Await is for a caller that is about to wait until a step of t leaves a token in ready, or until
+// cancel or closed is closed. It may read the socket and take those steps meanwhile. It takes no token,
+// and may return at any time, so the caller waits as usual afterwards.
+func (t *Task) Await(ready, cancel, closed <-chan struct{}) {
+	if !t.awaited.Load() {
+		t.awaited.Store(true)
+	}
+	r := t.reader.Load()
+	if r == nil || r.loan.to.Load() != t || len(ready) > 0 || !r.turn.TryLock() {
+		return
+	}
+	if !r.loan.isAlone(0) || !r.sched.admitsWaiters() {
+		r.turn.Unlock()
+		return
+	}
+	r.waiter = t
+	r.pollable.Watch(false)
+	if r.readUntil(ready, cancel, closed) {
+		r.giveBack()
+	}
+}
+
+// readUntil is a waiter's read loop. If it returns false the goroutine has been replaced, and must not
+// touch r again.
+func (r *Reader) readUntil(ready, cancel, closed <-chan struct{}) bool {
+	t, clock, patience := r.waiter, r.sched.clock, waitPeriods*r.poller.period
+	now := clock.Now()
+	for quietAt, lookAt := now+patience, now+yieldInterval; r.read(); {
+		if soon := time.Duration(t.soonAt.Load()); soon != 0 && now >= soon {
+			r.Assign(t)
+		}
+		worked := len(r.round) > 0
+		if worked && !r.runSteps() {
+			return false
+		}
+		if now = clock.Now(); worked {
+			quietAt = now + patience
+		}
+		if len(ready) > 0 || now >= quietAt {
+			break
+		}
+		if now >= lookAt {
+			if lookAt = now + yieldInterval; isClosed(cancel) || isClosed(closed) || !r.loan.isAlone(0) {
+				break
+			}
+		}
+	}
+	return true
+}
+
+// giveBack ends a waiter's turn. From then on a datagram wakes the reader.
+func (r *Reader) giveBack() {
+	r.waiter = nil
+	r.abandonRound()
+	r.turn.Unlock()
+	r.pollable.Watch(true)
+}
+
+// ExcludeWaiters keeps waiters from taking steps, until AdmitWaiters has been called as often. It is
+// for as long as a step might have to wait for the application's code, which could be waiting for the
+// very goroutine that takes the step.
+func (s *Scheduler) ExcludeWaiters() { s.waiterStep.RLock() }
+
+// AdmitWaiters undoes one call of ExcludeWaiters.
+func (s *Scheduler) AdmitWaiters() { s.waiterStep.RUnlock() }
+
+func (s *Scheduler) admitsWaiters() bool {
+	admits := s.waiterStep.TryLock()
+	if admits {
+		s.waiterStep.Unlock()
+	}
+	return admits
+}
+
+func isClosed(ch <-chan struct{}) bool {
+	select {
+	case <-ch:
+		return true
+	default:
+		return false
+	}
+}
