@@ -30,7 +30,7 @@ func TestRowsAndTrialsMatch(t *testing.T) {
 	for _, trial := range allTrials() {
 		trials = append(trials, trial.name)
 	}
-	used := append(trialsOf(allSections()), chartTrials()...)
+	used := append(trialsOf(append(allSections(), wideSection())), chartTrials()...)
 	slices.Sort(trials)
 	slices.Sort(used)
 	if used = slices.Compact(used); !slices.Equal(trials, used) {

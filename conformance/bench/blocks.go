@@ -9,10 +9,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
-	"os"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/goroce/roce/transport/transfer"
 )
@@ -36,13 +33,6 @@ type blockMix struct {
 	target      target
 }
 
-type poolKind int
-
-const (
-	inHeap poolKind = iota
-	inMappedFile
-)
-
 var blockMixes = []blockMix{
 	{name: "100-400k", least: 100 * kib, most: 400 * kib, link: 1500, target: atLeast(1)},
 	{name: "16-32k", least: 16000, most: 32000, link: 1500, target: atLeast(0.9)},
@@ -63,19 +53,7 @@ type block struct{ Offset, Length uint32 }
 
 func (b block) in(pool []byte) []byte { return pool[b.Offset:][:b.Length] }
 
-func (m blockMix) newPool(kind poolKind) (pool []byte) {
-	size := max(poolSize, batchBlocks*m.most)
-	if kind == inHeap {
-		pool = make([]byte, size)
-	} else {
-		file := must(os.CreateTemp("", "pool"))
-		check(os.Remove(file.Name()))
-		check(file.Truncate(int64(size)))
-		pool = must(unix.Mmap(int(file.Fd()), 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
-	}
-	must(rand.NewChaCha8([32]byte{}).Read(pool))
-	return pool
-}
+func (m blockMix) poolSize() int { return max(poolSize, batchBlocks*m.most) }
 
 // timeBatches runs batches whose blocks do not overlap, and returns their goodput.
 func (m blockMix) timeBatches(run func(local, remote []block)) float64 {
@@ -121,18 +99,9 @@ func blockRows() (rows []row) {
 }
 
 func (m blockMix) overTransfer(name string, stores bool) bench {
-	serve := func() {
-		server := must(transfer.Listen(openDevice(0), ":0", transfer.ServerConfig{}))
-		check(server.Publish("pool", m.newPool(m.memory), transfer.ReadWrite))
-		fmt.Println(server.Addr())
-	}
-	return bench{name, gbits, serve, func(addr string) float64 {
-		client, pool := transfer.NewClient(openDevice(0), transfer.ClientConfig{}), m.newPool(inHeap)
-		segment, ops := must(client.Open(background, addr, "pool")), make([]transfer.Op, batchBlocks)
-		op := segment.Read
-		if stores {
-			op = segment.Write
-		}
+	return bench{name, gbits, func() { servePool(m.memory, m.poolSize()) }, func(addr string) float64 {
+		pool, ops := newPool(inHeap, m.poolSize()), make([]transfer.Op, batchBlocks)
+		client, op := openPool(addr, stores)
 		return m.timeBatches(func(local, remote []block) {
 			for i := range ops {
 				ops[i] = op(int64(remote[i].Offset), local[i].in(pool))
@@ -150,7 +119,7 @@ func (m blockMix) overTCP(name string, stores bool) bench {
 		n = tlsNetwork
 	}
 	serve := func() {
-		pool, list := m.newPool(m.memory), make([]block, batchBlocks)
+		pool, list := newPool(m.memory, m.poolSize()), make([]block, batchBlocks)
 		for c := newBlockConn(must(n.announce().Accept())); c.readList(list); {
 			c.move(!stores, pool, list)
 			if stores {
@@ -159,7 +128,7 @@ func (m blockMix) overTCP(name string, stores bool) bench {
 		}
 	}
 	return bench{name, gbits, serve, func(addr string) float64 {
-		pool := m.newPool(inHeap)
+		pool := newPool(inHeap, m.poolSize())
 		c := newBlockConn(n.dial(addr))
 		return m.timeBatches(func(local, remote []block) {
 			c.writeList(remote)

@@ -12,15 +12,19 @@ import (
 // ourStream makes roce's stream a carrier, so that the same loops time it as time TCP and QUIC.
 var ourStream = streamNetwork.carrier()
 
-// ourConn makes roce's Conn a carrier, with one message for each write.
-var ourConn = carrier{
-	name: "conn",
-	accept: func() io.ReadWriter {
-		l := must(openDevice(0).Listen(":0"))
-		fmt.Println(l.Addr())
-		return messages{must(l.Accept(background))}
-	},
-	dial: func(addr string) io.ReadWriter { return messages{must(openDevice(0).Dial(background, addr))} },
+var ourConn = connCarrier(transport.ConnConfig{})
+
+// connCarrier makes roce's Conn a carrier, with one message for each write.
+func connCarrier(cfg transport.ConnConfig) carrier {
+	return carrier{
+		name: "conn",
+		accept: func() io.ReadWriter {
+			l := must(openDevice(0).ListenWith(":0", transport.ListenConfig{Conn: cfg}))
+			fmt.Println(l.Addr())
+			return messages{must(l.Accept(background))}
+		},
+		dial: func(addr string) io.ReadWriter { return messages{must(openDevice(0).DialWith(background, addr, cfg))} },
+	}
 }
 
 // messages adapts a Conn to io.ReadWriter. The buffer of each Read must have room for a whole message.

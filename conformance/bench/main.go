@@ -17,6 +17,7 @@ var (
 	rounds   = flag.Int("n", 5, "rounds, of which the median counts")
 	profiles = flag.String("cpuprofile", "", "write TRIAL.client.pprof and TRIAL.server.pprof into this `folder`")
 	chart    = flag.String("svg", "", "also measure a range of message sizes, and draw them in this `file`")
+	wide     = flag.Bool("wide", false, "time each interface at odd sizes, in place of the usual rows")
 	list     = flag.Bool("list", false, "print the names of the rows, and run nothing")
 )
 
@@ -40,7 +41,11 @@ func run() error {
 	if err != nil {
 		return err
 	}
-	sections := selectRows(allSections(), pattern)
+	sections := allSections()
+	if *wide {
+		sections = []section{wideSection()}
+	}
+	sections = selectRows(sections, pattern)
 	names := trialsOf(sections)
 	if *chart != "" {
 		names = append(names, chartTrials()...)

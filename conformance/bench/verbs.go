@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -87,17 +87,17 @@ func (p perf) bench(name, unit string) bench {
 	}}
 }
 
-// serve runs the server. It prints its port and then more, which is anything else that the parent needs to
+// serve runs the server. It prints its address and then more, which is anything else that the parent needs to
 // know.
 func (p perf) serve(more string) {
 	dev := openDevice(p.socketBuffer)
-	s := must(perftest.Accept(background, dev, 0, p.Config, func(port uint16) { fmt.Println(port, more) }))
+	s := must(perftest.Accept(background, dev, 0, p.Config, func(port uint16) { fmt.Println(netip.AddrPortFrom(dev.Addr().Addr(), port), more) }))
 	check(s.Run(background, func(perftest.Result) {}))
 }
 
 func (p perf) run(addr string) (r perftest.Result) {
-	port := must(strconv.ParseUint(strings.Fields(addr)[0], 10, 16))
-	s := must(perftest.Dial(background, openDevice(p.socketBuffer), "127.0.0.1", uint16(port), p.Config))
+	server := must(netip.ParseAddrPort(strings.Fields(addr)[0]))
+	s := must(perftest.Dial(background, openDevice(p.socketBuffer), server.Addr().String(), server.Port(), p.Config))
 	check(s.Run(background, func(result perftest.Result) { r = result }))
 	note(operations, r.Rate)
 	note(slowest, r.Slowest)
