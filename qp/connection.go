@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 )
 
@@ -12,7 +13,7 @@ import (
 
 func (o *owner) Agree(terms engine.Terms) { o.nextTerms.Store(&terms) }
 
-func (o *owner) Await(ready, cancel, closed <-chan struct{}) { o.task.Await(ready, cancel, closed) }
+func (o *owner) Task() *sched.Task { return o.task }
 
 func (o *owner) When(c engine.Condition) <-chan struct{} {
 	q := (*QP)(o)

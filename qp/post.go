@@ -7,6 +7,7 @@ import (
 	"math"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp/internal/protocol"
 )
@@ -34,16 +35,16 @@ func postError(kind string, index int, err error) error {
 //
 // Posting is refused before RTS. In ERR and SQE it succeeds, and the requests are flushed.
 func (q *QP) PostSend(wrs ...SendWR) (int, error) {
-	n, err := q.postSend(wrs, nil)
+	n, err := q.postSend(wrs, nil, (*sched.Task).Posted)
 	if !needsReadInline(err) {
 		return n, err
 	}
 	inline, unreadable := q.readInline(wrs)
-	n, err = q.postSend(wrs[:len(inline)], inline)
+	n, err = q.postSend(wrs[:len(inline)], inline, (*sched.Task).Posted)
 	return n, cmp.Or(err, unreadable)
 }
 
-func (q *QP) postSend(wrs []SendWR, inline inlineData) (int, error) {
+func (q *QP) postSend(wrs []SendWR, inline inlineData, posted func(t *sched.Task, bytes int, alone bool)) (int, error) {
 	sq := &q.sq
 	sq.mu.Lock()
 	n, err := q.fill(wrs, inline)
@@ -54,7 +55,7 @@ func (q *QP) postSend(wrs []SendWR, inline inlineData) (int, error) {
 	bytes, alone := sq.publish(n)
 	sq.mu.Unlock()
 	if n > 0 {
-		q.task.Posted(bytes, alone)
+		posted(q.task, bytes, alone)
 	}
 	return n, err
 }

@@ -73,9 +73,9 @@ func (q *QP) flush() {
 	q.flushed, q.results.any = true, q.results.any || !q.flushed
 }
 
-// publish makes the step's results visible, and reports whether there were any. Free places in the
-// send queue come first, so that whoever sees a completion can post again.
-func (q *QP) publish() bool {
+// publish makes the step's results visible. Free places in the send queue come first, so that
+// whoever sees a completion can post again.
+func (q *QP) publish() {
 	if n := q.sq.retire(q.m.Requester.Head()); n > 0 && q.rings != nil {
 		q.rings.Retire(n)
 	}
@@ -84,7 +84,7 @@ func (q *QP) publish() bool {
 	}
 	r := &q.results
 	if !r.any {
-		return false
+		return
 	}
 	for _, e := range r.events {
 		q.emit(e)
@@ -100,7 +100,6 @@ func (q *QP) publish() bool {
 	}
 	clear(r.calls)
 	r.events, r.calls, r.any = nil, r.calls[:0], false
-	return true
 }
 
 func (q *QP) pushCompletions() {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp/internal/protocol"
@@ -45,6 +46,9 @@ func NewRingQP(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, ring
 	go q.task.Serve()
 	return RingQP{QP: q}, nil
 }
+
+// Send is [QP.PostSend] without Inline, for a poster that has time to send long requests too.
+func (q RingQP) Send(wrs ...SendWR) (int, error) { return q.postSend(wrs, nil, (*sched.Task).Called) }
 
 // Add queues a request for the next call of Ring. The program's own call to post the request has
 // already returned, and cannot be told of an error. So a request that is invalid, or for which

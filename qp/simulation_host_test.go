@@ -131,7 +131,9 @@ func (q *simQueue) Wait() error {
 	w := q.host.world
 	for _, d := range w.drivers {
 		if d.host == q.host && w.chance(w.waiting) {
+			w.isWaiting = true
 			d.q.task.Await(q.ready, nil, nil)
+			w.isWaiting = false
 			isReady(q.ready)
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/packet"
 )
@@ -161,6 +162,9 @@ func (s *simulation) connect(a, b *simHost, out, back link.Envelope) {
 	// Behind NAT a connection would end on a goroutine of its own when its peer fails.
 	isConnection, delaysACKs := !s.nat && w.chance(0.3), s.extended == 2 && w.chance(0.3)
 	for i, f := range []*flow{ab, ba} {
+		if own := w.drivers[w.rand.IntN(len(w.drivers))]; own.host == f.from.host && own != f.from { // as the lanes of a trunk are
+			sched.Pair(own.q.task, f.from.q.task)
+		}
 		if isConnection || s.nat || s.inSession {
 			(*owner)(f.from.q).Agree(engine.Terms{Route: []link.Envelope{out, back}[i], GUID: f.to.host.Peers.GUID()})
 		}

@@ -178,6 +178,7 @@ func (f *flow) post() {
 	f.renumber()
 	if w.chance(w.waiting) { // as by Do
 		q.task.Called(0, true)
+		q.task.Await(nil, nil, nil) // which finds the reader busy, and tells it
 	}
 	if f.waiting = len(batch) == 0; !f.waiting {
 		w.after(w.upTo(oneOf(w, 0, time.Microsecond, 3*w.weather.delay)), f.post)

@@ -19,17 +19,18 @@ type world struct {
 	rand  *rand.Rand
 	trace *bytes.Buffer // nil unless wanted
 
-	now      time.Duration
-	agenda   agenda
-	serial   int
-	hosts    []*simHost
-	drivers  []*simDriver
-	weather  weather
-	poll     time.Duration // of new hosts
-	waiting  float64       // the chance that a goroutine waits for a queue pair when a reader parks
-	waiters  int           // that have read a socket
-	maxPause time.Duration // between a wake-up and its step
-	timerLag time.Duration // unless it is 0, short paths are not paced, as on a real host
+	now       time.Duration
+	agenda    agenda
+	serial    int
+	hosts     []*simHost
+	drivers   []*simDriver
+	weather   weather
+	poll      time.Duration // of new hosts
+	waiting   float64       // the chance that a goroutine waits for a queue pair when a reader parks
+	isWaiting bool
+	waiters   int           // that have read a socket
+	maxPause  time.Duration // between a wake-up and its step
+	timerLag  time.Duration // unless it is 0, short paths are not paced, as on a real host
 
 	// onSend and onArrive, if set, see each packet as it leaves and arrives, unless it is hidden by
 	// encryption.
@@ -116,9 +117,14 @@ func (w *world) after(d time.Duration, do func()) {
 	heap.Push(&w.agenda, &appointment{w.now + max(d, 0), w.serial, do})
 }
 
-// load is a sched.Gauge, for a process that mostly has a processor to spare.
+// load is a sched.Gauge, for a process that mostly has a processor to spare, and one goroutine that a
+// reader has woken or that is waiting.
 func (w *world) load() sched.Load {
-	return sched.Load{Runnable: oneOf(w, 0, 0, 0, 0, 0, 1, 2), Running: oneOf(w, 1, 1, 2), Processors: 2}
+	load := sched.Load{Runnable: oneOf(w, 1, 1, 1, 1, 1, 1, 1, 2), Running: oneOf(w, 1, 1, 2), Processors: 2}
+	if w.isWaiting {
+		load.Runnable--
+	}
+	return load
 }
 
 // Now and AfterFunc make the world a sched.Clock.

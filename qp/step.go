@@ -54,14 +54,14 @@ func (s *stepper) Arrived() (bytes int, slow bool) {
 	return bytes, slow || bytes > 0 && s.m.KeepsPackets() // one packet may set free any number of others
 }
 
-func (s *stepper) Receive() (woke bool) {
+func (s *stepper) Receive() {
 	q := (*QP)(s)
 	position := q.m.Position()
 	if q.receive(); q.flow.TooLarge() {
 		q.failForMTU()
 	}
 	if q.State() == Err {
-		return false // news of a failure waits until the last ACK or NAK has left
+		return // news of a failure waits until the last ACK or NAK has left
 	}
 	if movedAt := q.set.movedAt; movedAt != nil {
 		if q.m.Position() != position {
@@ -72,7 +72,9 @@ func (s *stepper) Receive() (woke bool) {
 	q.m.Expire()
 	q.suspectRestart()
 	q.followRNR()
-	return q.State() != Err && q.publish() // before sending, so that the application works meanwhile
+	if q.State() != Err {
+		q.publish() // before sending, so that the application works meanwhile
+	}
 }
 
 func (s *stepper) Unsent(most int) int {
@@ -108,7 +110,7 @@ func (s *stepper) Send(mode sched.Mode) (outcome sched.Outcome) {
 	if q.flushed {
 		q.flow.SendHeld() // the application may exit as soon as it hears of the failure
 	}
-	outcome.Woke = q.publish()
+	q.publish()
 	outcome.Declined, outcome.Delayed, outcome.Deadline = q.declined, m.AwaitsDelayedACK(), m.Deadline()
 	return outcome
 }

@@ -74,7 +74,7 @@ func (c *Conn) receiveNext(ctx context.Context, buf []byte) (Message, error) {
 
 // awaitMessage waits until a message may have come, or returns why none will.
 func (c *Conn) awaitMessage(ctx context.Context) error {
-	c.end.Await(c.messages.arrived, ctx.Done(), c.Done())
+	c.end.Task().Await(c.messages.arrived, ctx.Done(), c.Done())
 	select {
 	case <-c.messages.arrived:
 		return nil

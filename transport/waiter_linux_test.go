@@ -25,13 +25,20 @@ type loneClient struct {
 	readByCaller atomic.Bool
 }
 
+func isWaiter() bool { return bytes.Contains(debug.Stack(), []byte("Await")) }
+
 func newLoneClient(t *testing.T) *loneClient {
 	c := &loneClient{server: must(transport.Open(transport.Config{Addr: "127.0.0.1:0"}))}
-	idle := func() sched.Load { return sched.Load{Running: 1, Processors: 2} }
+	idle := func() sched.Load {
+		if isWaiter() {
+			return sched.Load{Running: 1, Processors: 2}
+		}
+		return sched.Load{Runnable: 1, Running: 1, Processors: 2} // the reader has woken one
+	}
 	dev, _, err := transport.OpenOn(engine.Env{Network: udp.Network{}, NewGauge: func() sched.Gauge { return idle }}, transport.Config{
 		Addr: "127.0.0.1:0", Poll: new(time.Second),
 		Tap: func(d packet.Datagram) {
-			if !d.Outbound && bytes.Contains(debug.Stack(), []byte("Await")) {
+			if !d.Outbound && isWaiter() {
 				c.readByCaller.Store(true)
 			}
 		},

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/link"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet/mad"
 )
 
@@ -40,8 +41,8 @@ type Connection interface {
 	// WindDown lets the peer begin no new operation, and tells how far it has come with
 	// those that it has begun. It may be called again and again.
 	WindDown() Service
-	// Await may read the socket for a caller that is about to wait. See [sched.Task.Await].
-	Await(ready, cancel, closed <-chan struct{})
+	// Task is for those who wait for the queue pair.
+	Task() *sched.Task
 	// Progress does not wait.
 	Progress() Progress
 	// Detach makes the queue pair of a closed connection let go of the program's memory. Calls and

@@ -134,7 +134,7 @@ type napper struct {
 
 func (*napper) Begin(time.Duration)  {}
 func (*napper) Arrived() (int, bool) { return 0, false }
-func (*napper) Receive() bool        { return false }
+func (*napper) Receive()             {}
 func (*napper) Unsent(int) int       { return 0 }
 
 func (n *napper) Send(mode Mode) Outcome {

@@ -7,10 +7,6 @@ import (
 	"github.com/goroce/roce/internal/link"
 )
 
-// briefBytes holds one full packet and an ACK. So little is likely a message that a
-// goroutine is waiting for.
-const briefBytes = 4200
-
 // A Reader schedules the goroutine that reads one socket: whether it polls or parks, which steps it
 // runs itself, and when it lends the socket to a waiter.
 type Reader struct {
@@ -25,7 +21,6 @@ type Reader struct {
 	rounds
 	poller poller
 	loan   loan
-	brief  bool // the last read brought at most briefBytes
 }
 
 // NewReader returns a Reader that polls for so long after traffic, if it can. It calls read, which
@@ -71,20 +66,18 @@ func (r *Reader) Read(batches *link.Batches) (n int, err error) {
 	if r.waiter != nil && n == 0 {
 		return 0, nil
 	}
-	now, bytes := r.sched.clock.Now(), 0
+	now := r.sched.clock.Now()
 	if r.waiter == nil {
 		r.poller.noteRead(now)
 	}
 	for _, b := range batches[:n] {
 		b.Arrived = now
-		bytes += len(b.Buf)
 	}
-	r.brief = n > 0 && bytes <= briefBytes
 	return n, nil
 }
 
 func (r *Reader) pollThenPark(batches *link.Batches) (int, error) {
-	for parks := r.loan.to.Load() != nil; ; parks = !r.poller.keepPolling() {
+	for parks := r.loan.lent != nil; ; parks = !r.poller.keepPolling() {
 		if parks {
 			if err := r.park(); err != nil {
 				return 0, err
@@ -113,14 +106,20 @@ func (r *Reader) Assign(t *Task) {
 // RunSteps runs the steps of the tasks that were assigned. If it returns false, the
 // goroutine has been replaced and must leave the loop at once.
 func (r *Reader) RunSteps() bool {
-	r.woke = len(r.round) == 0 // then the packets were for the connection manager, or nobody
 	if !r.runSteps() {
 		return false
 	}
-	if r.pollable != nil && (!r.woke || !r.lend()) {
+	if r.pollable == nil {
+		return true
+	}
+	var load Load
+	if r.poller.period > 0 { // or else the reader is about to park anyway
+		load = r.loan.gauge()
+	}
+	if !r.lend(load) {
 		now := r.sched.clock.Now()
 		r.poller.noteWork(now)
-		r.poller.pause(now, r.woke || r.brief) // a region wakes its waiters without telling us
+		r.poller.pause(now, load.Runnable > 0)
 	}
 	return true
 }

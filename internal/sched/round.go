@@ -11,8 +11,7 @@ type rounds struct {
 	round  []*Task  // whose steps are to be run
 	next   int      // the first of them that has not been started
 	held   []Outbox // to flush at the end of the round
-	waiter *Task    // if set, a goroutine that waits for it is the executor for now, and takes only its steps
-	woke   bool     // the round has made another goroutine runnable
+	waiter *group   // if set, a goroutine that waits for it is the executor for now, and takes only its steps
 }
 
 // Serve runs the executor's loop, and starts it again for each successor, so it must begin by
@@ -41,17 +40,17 @@ func (r *rounds) runRound(carryOver bool) bool {
 		if r.waiter != nil {
 			role = waiter
 		}
-		mayRun := !t.sched.isCautious() && (r.waiter == nil || r.waiter == t)
+		mayRun := !t.sched.isCautious() && (r.waiter == nil || r.waiter == t.group.Load())
 		if mayRun && !r.watchdog.guard(func() { outcome = t.tryStep(role, inRound) }) {
 			if t.finish(outcome); outcome.Held != nil { // the successor knows nothing of this outcome
 				outcome.Held.Flush()
 			}
 			return false
 		}
-		if carryOver && !inRound && outcome.More && !outcome.Declined {
+		if carryOver && !inRound && outcome.More && !outcome.Declined && carried == nil {
 			carried = t
-		} else if t.finish(outcome) || outcome.Woke {
-			r.woke = true
+		} else {
+			t.finish(outcome)
 		}
 		if o := outcome.Held; o != nil && (len(r.held) == 0 || r.held[len(r.held)-1] != o) {
 			r.held = append(r.held, o)

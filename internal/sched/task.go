@@ -25,9 +25,8 @@ type Stepper interface {
 	Begin(now time.Duration)
 	// Arrived returns how many bytes Receive would take, and whether that is known to be slow.
 	Arrived() (bytes int, slow bool)
-	// Receive handles those packets and the deadlines that have passed. It reports whether it has
-	// woken a goroutine of the application.
-	Receive() (woke bool)
+	// Receive handles those packets and the deadlines that have passed.
+	Receive()
 	// Unsent returns how many bytes wait to be sent, or at least most.
 	Unsent(most int) int
 	// Send sends a bounded part of them.
@@ -48,7 +47,6 @@ type Outcome struct {
 	Deadline time.Duration // when a step is due even if nothing happens, or Never
 	Sent     bool          // packets left, so an answer is likely
 	Delayed  bool          // an ACK is waiting to travel with an application's answer, at either end
-	Woke     bool          // a goroutine of the application may now want the processor
 	Held     Outbox        // if set, it must be flushed at the end of the round
 }
 
@@ -63,7 +61,7 @@ const (
 	executor             // a reader or the worker, which begins nothing that is known to be slow
 	waiter               // a goroutine of the application in the reader's place, while no step can wait for the application
 	poster               // a goroutine of the application, which only sends and never waits
-	caller               // a poster that will wait for the result, and so has time for more
+	caller               // a poster that has time to send more
 )
 
 // A Task is one queue pair, as the scheduler sees it. It is safe for concurrent use.
@@ -75,12 +73,12 @@ type Task struct {
 	wake    chan struct{} // for the task's goroutine
 	stopped chan struct{} // closed when that has ended
 
-	timer   timerEntry
-	queued  atomic.Bool            // an executor is about to run a step
-	awaited atomic.Bool            // Await has been called since the reader last asked
-	soonAt  atomic.Int64           // a deadline that is too near for the timer, or 0
-	isSoon  bool                   // the run queue watches that; guarded by its lock
-	reader  atomic.Pointer[Reader] // the latest that had packets for the task
+	timer  timerEntry
+	queued atomic.Bool // an executor is about to run a step
+	group  atomic.Pointer[group]
+	soonAt atomic.Int64           // a deadline that is too near for the timer, or 0
+	isSoon bool                   // the run queue watches that; guarded by its lock
+	reader atomic.Pointer[Reader] // the latest that had packets for the task
 
 	// lock is the step lock: it is full during a step and from Lock to Unlock, and guards what
 	// follows. It is a channel because a step may wait for the application, and testing/synctest
@@ -96,6 +94,7 @@ func (s *Scheduler) NewTask(stepper Stepper) *Task {
 		sched: s, number: s.tasks.Add(1), stepper: stepper,
 		wake: make(chan struct{}, 1), stopped: make(chan struct{}), lock: make(chan struct{}, 1),
 	}
+	t.group.Store(&group{tasks: []*Task{t}})
 	t.timer.filedAt.Store(int64(Never))
 	t.Lock()
 	return t
@@ -155,24 +154,23 @@ func (t *Task) tryStep(role role, inRound bool) Outcome {
 
 // step takes as much of a step as the role allows. With inRound set, other tasks wait for the goroutine.
 func (t *Task) step(role role, inRound bool) Outcome {
-	s, now, woke := t.sched, t.sched.clock.Now(), false
+	s, now := t.sched, t.sched.clock.Now()
 	t.stepper.Begin(now)
 	if role < poster {
 		bytes, slow := t.stepper.Arrived()
 		if slow && role != own || inRound && bytes > bulkBytes {
 			return Outcome{Declined: true}
 		}
-		if woke = t.stepper.Receive(); bytes > 0 {
+		if t.stepper.Receive(); bytes > 0 {
 			now = s.clock.Now() // the application's memory may have been slow
 			t.stepper.Begin(now)
 		}
 	}
 	if (inRound || role == poster) && t.stepper.Unsent(bulkBytes+1) > bulkBytes {
-		return Outcome{Declined: true, Woke: woke}
+		return Outcome{Declined: true}
 	}
 	precise := role == waiter || s.queue.pollers.Load() > 0
 	outcome := t.stepper.Send(Mode{NoWait: role >= poster, Share: inRound, Precise: precise})
-	outcome.Woke = outcome.Woke || woke
 	switch isNear := precise && outcome.Deadline-now <= soonTime; {
 	case isNear && role == waiter:
 		t.soonAt.Store(int64(outcome.Deadline))
@@ -191,12 +189,11 @@ func (t *Task) step(role role, inRound bool) Outcome {
 	return outcome
 }
 
-// finish leaves what a step has not done to the task's goroutine, and reports whether there is any.
-func (t *Task) finish(outcome Outcome) bool {
+// finish leaves what a step has not done to the task's goroutine.
+func (t *Task) finish(outcome Outcome) {
 	if outcome.More || outcome.Declined {
 		signal(t.wake)
 	}
-	return outcome.More || outcome.Declined
 }
 
 // Wake asks for a step that will send about so many bytes. It never blocks. A short one is taken in a
@@ -224,13 +221,15 @@ func (t *Task) Posted(bytes int, alone bool) {
 	}
 }
 
-// Called is Posted for a poster that will call Await next. If the socket is lent to it, it takes
-// the first step whatever its length, since it could not read beside a goroutine that it had woken.
+// Called is Posted for a poster that has time to send, as a writer to a socket has. It takes the first
+// step whatever its length, which saves a hand-over and finds the data in its cache.
 func (t *Task) Called(bytes int, alone bool) {
-	if r := t.reader.Load(); alone && r != nil && r.loan.to.Load() == t {
+	switch {
+	case t.queued.Load():
+	case bytes <= shortBytes && (t.sched.crowded(t) || !alone):
+		t.Wake(bytes)
+	default:
 		t.finish(t.tryStep(caller, false))
-	} else {
-		t.Posted(bytes, alone)
 	}
 }
 

@@ -14,7 +14,7 @@ import (
 // gives the socket back if there is none.
 
 const (
-	// The reader lends the socket after so many rounds for the same task.
+	// The reader lends the socket after so many rounds for the same group.
 	loneRounds = 16
 
 	// A loan ends with a datagram that no waiter was there to read, which costs a wake-up. It has paid
@@ -34,27 +34,42 @@ const (
 	lateTime = time.Millisecond
 )
 
-// A loan is the reader's account of lending its socket. The reader's turn guards all but to.
+// A group is the tasks whose steps may end one wait: most often a task alone.
+type group struct {
+	tasks   []*Task
+	awaited atomic.Bool            // Await has been called since a reader last asked
+	lender  atomic.Pointer[Reader] // that is parked for its waiters
+}
+
+// Pair makes a waiter for either task a waiter for both.
+func Pair(a, b *Task) {
+	g := &group{tasks: []*Task{a, b}}
+	a.group.Store(g)
+	b.group.Store(g)
+}
+
+// A loan is the reader's account of lending its socket.
 type loan struct {
-	to    atomic.Pointer[Task] // whose waiters may read, while the reader is parked for them
 	gauge Gauge
 
-	task   *Task // that the latest rounds were for
-	rounds int   // how many were, since the last loan or in this one
-	losses int   // loans since the last that paid
-	busy   int   // looks since the last that found an idle processor
+	to     *group // that the latest rounds were for
+	lent   *group // while the reader is parked for it
+	rounds int    // how many were, since the last loan or in this one
+	losses int    // loans since the last that paid
+	busy   int    // looks since the last that found an idle processor
 }
 
 func (l *loan) noteRound(round []*Task) {
-	switch {
-	case len(round) == 1 && round[0] == l.task:
-		l.rounds++
-	case len(round) > 0:
-		l.task, l.rounds = round[0], min(l.rounds, 0)+1
+	for _, t := range round {
+		if g := t.group.Load(); g != l.to {
+			l.to, l.rounds = g, min(l.rounds, 0)
+		}
 	}
+	l.rounds += min(len(round), 1)
 }
 
 func (l *loan) end() {
+	l.lent = nil
 	if l.losses++; l.rounds >= worthwhileRounds {
 		l.losses = 0
 	}
@@ -63,26 +78,24 @@ func (l *loan) end() {
 	}
 }
 
-// isAlone reports whether at most so many goroutines wait for a processor, and one is idle.
-func (l *loan) isAlone(runnable int) bool {
-	load := l.gauge()
+// isAlone reports whether just so many goroutines wait for a processor, and one is idle.
+func (l *loan) isAlone(load Load, runnable int) bool {
 	if l.busy++; load.Running < load.Processors {
 		l.busy = 0
 	}
-	return load.Runnable <= runnable && load.Processors > 1 && l.busy < busyLooks
+	return load.Runnable == runnable && load.Processors > 1 && l.busy < busyLooks
 }
 
-// lend comes after a round that has woken a goroutine. If that is likely to wait again soon, lend
-// leaves the socket to it, and reports true.
-func (r *Reader) lend() bool {
+// lend comes after a round. If that seems to have woken a waiter who will soon wait again, lend leaves
+// the socket to it, and reports true.
+func (r *Reader) lend(load Load) bool {
 	l := &r.loan
-	if r.poller.period == 0 || l.rounds < loneRounds || len(r.round) > 0 || !l.task.awaited.Swap(false) ||
-		!l.isAlone(1) || !r.sched.admitsWaiters() {
+	if l.rounds < loneRounds || len(r.round) > 0 || !l.isAlone(load, 1) || !l.to.awaited.Swap(false) || !r.sched.admitsWaiters() {
 		return false
 	}
 	r.poller.stop()
-	l.rounds = 0
-	l.to.Store(l.task)
+	l.rounds, l.lent = 0, l.to
+	l.lent.lender.Store(r)
 	return true
 }
 
@@ -95,7 +108,8 @@ func (r *Reader) park() error {
 			return err
 		}
 	}
-	if r.loan.to.Swap(nil) != nil {
+	if g := r.loan.lent; g != nil {
+		g.lender.CompareAndSwap(r, nil)
 		r.loan.end()
 	}
 	return nil
@@ -105,18 +119,19 @@ func (r *Reader) park() error {
 // cancel or closed is closed. It may read the socket and take those steps meanwhile. It takes no token,
 // and may return at any time, so the caller waits as usual afterwards.
 func (t *Task) Await(ready, cancel, closed <-chan struct{}) {
-	if !t.awaited.Load() {
-		t.awaited.Store(true)
+	g := t.group.Load()
+	if !g.awaited.Load() {
+		g.awaited.Store(true)
 	}
-	r := t.reader.Load()
-	if r == nil || r.loan.to.Load() != t || len(ready) > 0 || !r.turn.TryLock() {
+	r := g.lender.Load()
+	if r == nil || len(ready) > 0 || !r.turn.TryLock() {
 		return
 	}
-	if !r.loan.isAlone(0) || !r.sched.admitsWaiters() {
+	if !r.loan.isAlone(r.loan.gauge(), 0) || !r.sched.admitsWaiters() {
 		r.turn.Unlock()
 		return
 	}
-	r.waiter = t
+	r.waiter = g
 	r.pollable.Watch(false)
 	if r.readUntil(ready, cancel, closed) {
 		r.giveBack()
@@ -126,11 +141,13 @@ func (t *Task) Await(ready, cancel, closed <-chan struct{}) {
 // readUntil is a waiter's read loop. If it returns false the goroutine has been replaced, and must not
 // touch r again.
 func (r *Reader) readUntil(ready, cancel, closed <-chan struct{}) bool {
-	t, clock, patience := r.waiter, r.sched.clock, waitPeriods*r.poller.period
+	clock, patience := r.sched.clock, waitPeriods*r.poller.period
 	now := clock.Now()
 	for quietAt, lookAt := now+patience, now+yieldInterval; r.read(); {
-		if soon := time.Duration(t.soonAt.Load()); soon != 0 && now >= soon {
-			r.Assign(t)
+		for _, t := range r.waiter.tasks {
+			if soon := time.Duration(t.soonAt.Load()); soon != 0 && now >= soon && t.enqueue() {
+				r.round = append(r.round, t)
+			}
 		}
 		worked := len(r.round) > 0
 		if worked && !r.runSteps() {
@@ -143,7 +160,7 @@ func (r *Reader) readUntil(ready, cancel, closed <-chan struct{}) bool {
 			break
 		}
 		if now >= lookAt {
-			if lookAt = now + yieldInterval; isClosed(cancel) || isClosed(closed) || !r.loan.isAlone(0) {
+			if lookAt = now + yieldInterval; isClosed(cancel) || isClosed(closed) || !r.loan.isAlone(r.loan.gauge(), 0) {
 				break
 			}
 		}

@@ -27,6 +27,7 @@ type rig struct {
 	inbox     atomic.Int32
 	stall     atomic.Int64 // how long the next step takes
 	deadline  atomic.Int64 // that each step leaves, if not 0
+	woke      atomic.Bool
 	steps     atomic.Int32
 	borrowing atomic.Int32 // waiters that have read
 }
@@ -35,7 +36,7 @@ func withRig(t *testing.T, test func(*testing.T, *rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{ready: make(chan struct{}, 1), readable: make(chan struct{}, 1)}
 		r.load.Store(&Load{Running: 1, Processors: 2})
-		s := New(NewClock(), func() Gauge { return func() Load { return *r.load.Load() } })
+		s := New(NewClock(), func() Gauge { return r.gauge })
 		r.task = s.NewTask((*stepper)(r))
 		r.task.Unlock()
 		r.Reader = s.NewReader(r, testPeriod, func() bool {
@@ -58,6 +59,15 @@ func withRig(t *testing.T, test func(*testing.T, *rig)) {
 		r.task.Unlock()
 		s.Close()
 	})
+}
+
+// gauge counts the goroutine that the reader has just woken as runnable.
+func (r *rig) gauge() Load {
+	load := *r.load.Load()
+	if r.woke.Swap(false) {
+		load.Runnable++
+	}
+	return load
 }
 
 func (r *rig) arrive() {
@@ -102,14 +112,13 @@ func (*stepper) Begin(time.Duration)  {}
 func (*stepper) Arrived() (int, bool) { return 0, false }
 func (*stepper) Unsent(int) int       { return 0 }
 
-func (s *stepper) Receive() bool {
+func (s *stepper) Receive() {
 	s.steps.Add(1)
 	time.Sleep(time.Duration(s.stall.Swap(0)))
-	if s.inbox.Swap(0) == 0 {
-		return false
+	if s.inbox.Swap(0) > 0 {
+		s.woke.Store(!s.unwatched.Load())
+		signal(s.ready)
 	}
-	signal(s.ready)
-	return true
 }
 
 func (s *stepper) Send(Mode) Outcome {
@@ -162,6 +171,18 @@ func TestOnlyALoneWaiterReads(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAWaiterTakesTheStepsOfAPair(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		other := r.sched.NewTask(nil)
+		Pair(r.task, other)
+		r.calls(2 * loneRounds)
+		time.AfterFunc(time.Microsecond, r.arrive)
+		if other.Await(r.ready, nil, nil); len(r.ready) == 0 {
+			t.Error("the waiter for one task has not taken the step of the other")
+		}
+	})
 }
 
 func TestTheReaderServesWhileNobodyWaits(t *testing.T) {

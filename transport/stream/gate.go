@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/transport/internal/conn"
 )
 
@@ -28,9 +29,14 @@ func (g *gate) init() { g.turn, g.wakeup = make(chan struct{}, 1), make(chan str
 func (g *gate) enter() { g.turn <- struct{}{} }
 func (g *gate) leave() { <-g.turn }
 
-// sleep waits for wake, the deadline or close. It may also return for no reason.
-func (g *gate) sleep() { <-g.wakeup }
-func (g *gate) wake()  { conn.Signal(g.wakeup) }
+// sleep waits for wake, the deadline or close, and may take the steps of the trunk's lanes meanwhile.
+// It may also return for no reason.
+func (g *gate) sleep(lanes *sched.Task) {
+	lanes.Await(g.wakeup, nil, nil)
+	<-g.wakeup
+}
+
+func (g *gate) wake() { conn.Signal(g.wakeup) }
 
 // err returns why a call may not go on, if so.
 func (g *gate) err() error {

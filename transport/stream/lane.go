@@ -100,7 +100,7 @@ func (l *lane) post() {
 		return
 	}
 	// There is always room, and a queue pair that is gone has ended the trunk.
-	_, _ = l.QP.PostSend(l.ready...)
+	_, _ = qp.RingQP{QP: l.QP}.Send(l.ready...)
 	clear(l.ready)
 	clear(l.sgl)
 	l.ready, l.sgl = l.ready[:0], l.sgl[:0]

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/transport/internal/conn"
 	"github.com/goroce/roce/transport/stream/internal/framing"
@@ -106,9 +106,8 @@ func (r *reassembler) received() uint32 {
 	return uint32(r.placed)
 }
 
-// read waits for data, which is likely to come from a certain lane, and moves some into p.
-// Nothing touches p once it has returned.
-func (r *reassembler) read(p []byte, from engine.Owner) (int, error) {
+// read waits for data, and moves some into p. Nothing touches p once it has returned.
+func (r *reassembler) read(p []byte, lanes *sched.Task) (int, error) {
 	r.enter()
 	defer r.leave()
 	for {
@@ -118,8 +117,7 @@ func (r *reassembler) read(p []byte, from engine.Owner) (int, error) {
 		if n, err := r.takeOrLend(p); n > 0 || err != nil {
 			return n, err
 		}
-		from.Await(r.wakeup, nil, nil)
-		r.sleep()
+		r.sleep(lanes)
 		if n := r.takeBack(); n > 0 {
 			return n, nil
 		}

@@ -54,7 +54,7 @@ func (c *Conn) admit(r framing.Record) (offset uint64, err error) {
 // Read reads what has arrived, and waits if there is nothing. After all the data it
 // returns [io.EOF] if the peer closed its side, or else why the connection ended.
 func (c *Conn) Read(p []byte) (int, error) {
-	n, err := c.in.read(p, c.trunk.quick.Owner)
+	n, err := c.in.read(p, c.trunk.quick.Task())
 	if n > 0 && c.owed.Add(int64(n)) >= c.mostOwed() {
 		t := c.trunk
 		t.mu.Lock()

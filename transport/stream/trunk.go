@@ -12,6 +12,7 @@ import (
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/path"
+	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/internal/conn"
@@ -71,6 +72,7 @@ func (d *device) newTrunk(cfg Config) (*Conn, error) {
 		t.quick.Destroy()
 		return nil, fmt.Errorf("streams need two queue pairs for each peer: %w", err)
 	}
+	sched.Pair(t.quick.Task(), t.bulk.Task())
 	t.idler, t.timer = stoppedTimer(t.onIdle), stoppedTimer(t.onAllowanceTimer)
 	first := t.newStream(addrs{})
 	first.configure(cfg)
