@@ -221,15 +221,14 @@ func (t *Task) Posted(bytes int, alone bool) {
 	}
 }
 
-// Called is Posted for a poster that has time to send, as a writer to a socket has. It takes the first
-// step whatever its length, which saves a hand-over and finds the data in its cache.
+// Called is Posted for a poster that has time to send, and is likely to wait next. While the socket is
+// lent to it, it takes the first step whatever its length, since it could not read beside a goroutine
+// that it had woken. Otherwise that goroutine is faster.
 func (t *Task) Called(bytes int, alone bool) {
-	switch {
-	case t.queued.Load():
-	case bytes <= shortBytes && (t.sched.crowded(t) || !alone):
-		t.Wake(bytes)
-	default:
+	if (alone || bytes > shortBytes) && t.group.Load().lender.Load() != nil {
 		t.finish(t.tryStep(caller, false))
+	} else {
+		t.Posted(bytes, alone)
 	}
 }
 
