@@ -29,8 +29,8 @@ func Update(register uint32, p []byte) uint32 {
 // Copy fills dst from src, and runs the register over what it has stored. Where it can it does both in one pass,
 // so that the sum is made while the next bytes come from memory.
 func Copy(register uint32, dst, src []byte) uint32 {
-	if src = src[:len(dst)]; hasWideMultiply && len(dst) > 0 && len(dst)%128 == 0 {
-		return clmul(register, dst, &src[0])
+	if src = src[:len(dst)]; hasOnePass && len(dst) > 0 && len(dst)%128 == 0 {
+		return onePass(register, dst, &src[0])
 	}
 	Move(dst, src)
 	return Update(register, dst)
