@@ -39,7 +39,8 @@ type Config struct {
 	Key []byte
 
 	// Logger is told of address changes, failed queue pairs and dropped packets. Drops are logged
-	// at most once a second for each reason. By default nothing is logged.
+	// at most once a second for each reason. By default nothing is logged. It may be called within
+	// the program's own calls that post or wait, so it must not take a lock that is held around those.
 	Logger *zap.Logger
 
 	// SocketBuffer is the socket buffer size to ask for, in each direction; default 4 MiB. The size
@@ -77,7 +78,8 @@ type Config struct {
 	// refused.
 	//
 	// Both are called on the data path, from many goroutines at once. They must not block, call
-	// into the device or its queue pairs, or keep the payload.
+	// into the device or its queue pairs, or keep the payload. As for the Logger, the goroutine
+	// may be one of the program's own.
 	Tap    func(packet.Datagram)
 	OnDrop func(packet.Drop)
 

@@ -48,10 +48,15 @@ func newLoneClient(t *testing.T) *loneClient {
 	return c
 }
 
-// untilCallerReads repeats a call until it has read the socket itself. If none does, the test times out.
-func (c *loneClient) untilCallerReads(call func() error) {
-	for c.readByCaller.Store(false); !c.readByCaller.Load(); {
-		must(0, call())
+// untilCallerReads repeats a call until it has read the socket itself.
+func (c *loneClient) untilCallerReads(t *testing.T, call func() error) {
+	t.Helper()
+	const most = 100_000 // several times the longest pause between two loans
+	c.readByCaller.Store(false)
+	for i := 0; !c.readByCaller.Load(); i++ {
+		if must(0, call()); i == most {
+			t.Fatal("no caller has read the socket")
+		}
 	}
 }
 
@@ -74,7 +79,7 @@ func TestEachKindOfWaitReadsTheSocket(t *testing.T) {
 	t.Run("CQ.Wait", func(t *testing.T) {
 		c := newLoneClient(t)
 		e := newPingPong(t, c.dev, c.server).ends[0]
-		c.untilCallerReads(func() error {
+		c.untilCallerReads(t, func() error {
 			must(e.qp.PostSend(qp.SendWR{Op: qp.Write, Flags: qp.Signaled}))
 			return errOf(e.cq.Wait(t.Context(), make([]qp.Completion, 1)))
 		})
@@ -82,12 +87,12 @@ func TestEachKindOfWaitReadsTheSocket(t *testing.T) {
 	t.Run("Do", func(t *testing.T) {
 		c := newLoneClient(t)
 		e := newPingPong(t, c.dev, c.server).ends[0]
-		c.untilCallerReads(func() error { return e.qp.Do(t.Context(), qp.SendWR{Op: qp.Write}) })
+		c.untilCallerReads(t, func() error { return e.qp.Do(t.Context(), qp.SendWR{Op: qp.Write}) })
 	})
 	t.Run("Recv", func(t *testing.T) {
 		c := newLoneClient(t)
 		conn := c.echoConn(t.Context())
-		c.untilCallerReads(func() error {
+		c.untilCallerReads(t, func() error {
 			must(0, conn.Send(t.Context(), message))
 			c.readByCaller.Store(false)
 			return errOf(conn.Recv(t.Context(), nil))
@@ -98,7 +103,7 @@ func TestEachKindOfWaitReadsTheSocket(t *testing.T) {
 		l := must(stream.Listen(c.server, ":0"))
 		conn, peer := must(stream.Dial(t.Context(), c.dev, l.Addr().String())), must(l.Accept())
 		go func() { _, _ = io.Copy(peer, peer) }() // until the devices close
-		c.untilCallerReads(func() error {
+		c.untilCallerReads(t, func() error {
 			must(conn.Write(message))
 			return errOf(io.ReadFull(conn, message))
 		})
@@ -110,14 +115,23 @@ func TestAWaiterTakesNoStepThatCouldWaitForTheProgram(t *testing.T) {
 	c := newLoneClient(t)
 	e, pd := newPingPong(t, c.dev, c.server).ends[0], c.dev.NewPD()
 	call := func() error { return e.qp.Do(t.Context(), qp.SendWR{Op: qp.Write}) }
-	c.untilCallerReads(call)
+	c.untilCallerReads(t, call)
 	whileRegistered := func(r *mr.Region, f func()) {
 		f()
 		must(0, r.Deregister())
 	}
 	for name, during := range map[string]func(func()){
-		"Region.Do": func(f func()) { e.region.Do(func([]byte) { f() }) },
-		"a Store":   func(f func()) { whileRegistered(must(pd.RegisterStore(sliceStore{}, 0, mr.Config{})), f) },
+		"Region.Do": func(f func()) {
+			held, over := make(chan struct{}), make(chan struct{})
+			defer close(over)
+			go e.region.Do(func([]byte) {
+				close(held)
+				<-over
+			})
+			<-held
+			f()
+		},
+		"a Store": func(f func()) { whileRegistered(must(pd.RegisterStore(sliceStore{}, 0, mr.Config{})), f) },
 		"Persist": func(f func()) {
 			whileRegistered(must(pd.Register(nil, mr.Config{Persist: func(_, _ int) error { return nil }})), f)
 		},
@@ -131,6 +145,6 @@ func TestAWaiterTakesNoStepThatCouldWaitForTheProgram(t *testing.T) {
 				t.Errorf("the socket was lent during %s", name)
 			}
 		})
-		c.untilCallerReads(call)
+		c.untilCallerReads(t, call)
 	}
 }

@@ -34,8 +34,8 @@ type use struct {
 }
 
 var uses = []use{
-	{"stream-flow", "Writes to a stream", func(size int) bench { return streamNetwork.flow(size) }, "flow"},
-	{"stream-echo", "Echo on a stream", func(size int) bench { return streamNetwork.echo(size) }, "echo"},
+	{"stream-flow", "Writes to a stream", streamNetwork.flow, "flow"},
+	{"stream-echo", "Echo on a stream", streamNetwork.echo, "echo"},
 	{"verbs-flow", "WRITEs, many outstanding", verbsFlow, "flow"},
 	{"conn-echo", "Echo on a Conn", connEcho, "echo"},
 	{"conn-get", "Conn.Read", oneSided(false), "get"},

@@ -244,7 +244,8 @@ func (t *Task) Unlock() { <-t.lock }
 
 // End lets no more steps run. The caller has locked the task.
 func (t *Task) End() {
-	t.ended = true
+	t.ended, t.stepper = true, nil // a reader may remember the task
+	t.soonAt.Store(0)
 	t.sched.timers.remove(t)
 	signal(t.wake)
 }

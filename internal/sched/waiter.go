@@ -99,14 +99,12 @@ func (r *Reader) lend(load Load) bool {
 	return true
 }
 
-// park waits for a datagram that no waiter takes, and ends the loan.
+// park waits for a datagram that no waiter was there for, and ends the loan.
 func (r *Reader) park() error {
 	r.turn.Unlock()
-	for woken := false; !woken; woken = r.turn.TryLock() {
-		if err := r.pollable.Wait(); err != nil {
-			r.turn.Lock() // for good, so that no waiter uses the read loop's memory
-			return err
-		}
+	err := r.pollable.Wait()
+	if r.turn.Lock(); err != nil {
+		return err
 	}
 	if g := r.loan.lent; g != nil {
 		g.lender.CompareAndSwap(r, nil)
@@ -133,47 +131,53 @@ func (t *Task) Await(ready, cancel, closed <-chan struct{}) {
 	}
 	r.waiter = g
 	r.pollable.Watch(false)
-	if r.readUntil(ready, cancel, closed) {
-		r.giveBack()
-	}
+	r.readUntil(ready, cancel, closed)
 }
 
-// readUntil is a waiter's read loop. If it returns false the goroutine has been replaced, and must not
-// touch r again.
-func (r *Reader) readUntil(ready, cancel, closed <-chan struct{}) bool {
-	clock, patience := r.sched.clock, waitPeriods*r.poller.period
+// readUntil is a waiter's read loop, which ends its turn.
+func (r *Reader) readUntil(ready, cancel, closed <-chan struct{}) {
+	// If a step does not come back, the watchdog ends the turn. Elsewhere a callback may panic, and the
+	// program recover.
+	inStep := false
+	defer func() {
+		if !inStep {
+			r.giveBack()
+		}
+	}()
+	g, clock, patience := r.waiter, r.sched.clock, waitPeriods*r.poller.period
 	now := clock.Now()
 	for quietAt, lookAt := now+patience, now+yieldInterval; r.read(); {
-		for _, t := range r.waiter.tasks {
+		for _, t := range g.tasks {
 			if soon := time.Duration(t.soonAt.Load()); soon != 0 && now >= soon && t.enqueue() {
 				r.round = append(r.round, t)
 			}
 		}
-		worked := len(r.round) > 0
-		if worked && !r.runSteps() {
-			return false
+		if inStep = len(r.round) > 0; inStep && !r.runSteps() {
+			return
 		}
-		if now = clock.Now(); worked {
-			quietAt = now + patience
+		if now = clock.Now(); inStep {
+			quietAt, inStep = now+patience, false
 		}
-		if len(ready) > 0 || now >= quietAt {
-			break
-		}
-		if now >= lookAt {
+		switch {
+		case len(ready) > 0:
+			return
+		case now >= quietAt:
+			g.lender.CompareAndSwap(r, nil) // so that later waits do not poll in the same silence
+			return
+		case now >= lookAt:
 			if lookAt = now + yieldInterval; isClosed(cancel) || isClosed(closed) || !r.loan.isAlone(r.loan.gauge(), 0) {
-				break
+				return
 			}
 		}
 	}
-	return true
 }
 
 // giveBack ends a waiter's turn. From then on a datagram wakes the reader.
 func (r *Reader) giveBack() {
 	r.waiter = nil
 	r.abandonRound()
-	r.turn.Unlock()
 	r.pollable.Watch(true)
+	r.turn.Unlock()
 }
 
 // ExcludeWaiters keeps waiters from taking steps, until AdmitWaiters has been called as often. It is

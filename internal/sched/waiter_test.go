@@ -1,6 +1,7 @@
 package sched
 
 import (
+	"context"
 	"net"
 	"sync/atomic"
 	"testing"
@@ -54,11 +55,15 @@ func withRig(t *testing.T, test func(*testing.T, *rig)) {
 		time.Sleep(time.Second)
 		r.closed.Store(true)
 		signal(r.readable)
-		r.task.Lock()
-		r.task.End()
-		r.task.Unlock()
+		r.end()
 		s.Close()
 	})
+}
+
+func (r *rig) end() {
+	r.task.Lock()
+	defer r.task.Unlock()
+	r.task.End()
 }
 
 // gauge counts the goroutine that the reader has just woken as runnable.
@@ -237,6 +242,48 @@ func TestAWaiterThatIsExcludedMeanwhileLeavesTheStepToTheTask(t *testing.T) {
 	})
 }
 
+func TestNobodyPollsInASilenceThatAWaiterHasSatOut(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.calls(2 * loneRounds)
+		r.task.Await(r.ready, nil, nil)
+		if r.call() {
+			t.Error("a second waiter has polled")
+		}
+	})
+}
+
+func TestATaskThatHasEndedKeepsNoWaiterBusy(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.calls(2 * loneRounds)
+		r.deadline.Store(int64(10 * time.Microsecond))
+		r.call()
+		r.end()
+		ctx, cancel := context.WithTimeout(t.Context(), 10*testPeriod)
+		defer cancel()
+		if r.task.Await(r.ready, ctx.Done(), nil); ctx.Err() != nil {
+			t.Error("the waiter has polled until it was cancelled")
+		}
+	})
+}
+
+func TestAWaiterThatPanicsGivesTheSocketBack(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.calls(2 * loneRounds)
+		read := r.read
+		func() {
+			defer func() { _ = recover() }()
+			r.read = func() bool {
+				r.read = read
+				panic("as a tap might")
+			}
+			r.task.Await(r.ready, nil, nil)
+			t.Error("the socket was not lent")
+		}()
+		r.arrive()
+		<-r.ready // or else the bubble is deadlocked
+	})
+}
+
 func TestLoansThatDoNotPayBecomeRare(t *testing.T) {
 	withRig(t, func(t *testing.T, r *rig) {
 		read := 0
@@ -256,9 +303,9 @@ func TestLoansThatDoNotPayBecomeRare(t *testing.T) {
 
 func TestANearDeadlineOutlivesItsWaiter(t *testing.T) {
 	const near = 10 * time.Microsecond
-	withRig(t, func(t *testing.T, r *rig) {
-		r.calls(2 * loneRounds)
-		for _, comesBack := range []bool{true, false} {
+	for _, comesBack := range []bool{true, false} {
+		withRig(t, func(t *testing.T, r *rig) {
+			r.calls(2 * loneRounds)
 			r.deadline.Store(int64(near))
 			r.call()
 			steps := r.steps.Load()
@@ -270,8 +317,8 @@ func TestANearDeadlineOutlivesItsWaiter(t *testing.T) {
 			if synctest.Wait(); r.steps.Load() != steps+1 {
 				t.Errorf("comes back: %v: %d steps for one deadline", comesBack, r.steps.Load()-steps)
 			}
-		}
-	})
+		})
+	}
 }
 
 func TestAWaiterThatIsHeldUpLosesTheSocket(t *testing.T) {

@@ -117,13 +117,15 @@ func (r *batchReader) park(events uint32) error {
 	return r.poller.Read(r.step)
 }
 
-// await arms the epoll instance and asks to wait. Called again after that wait, it takes the event,
-// which disarms the instance.
+// await arms the epoll instance. It then takes an event, which disarms the instance, or asks to be called
+// again after a wait.
 func (r *batchReader) await(epoll uintptr) (done bool) {
-	if r.unwatched != 0 {
-		r.watch(r.unwatched)
-		r.unwatched = 0
-		return false
+	if events := r.unwatched; events != 0 {
+		r.watch(events)
+		// A break must park. Wait looks first, since an event that Watch has caused makes no second edge.
+		if r.unwatched = 0; events&unix.EPOLLOUT != 0 {
+			return false
+		}
 	}
 	// This call never waits, and telling the scheduler would wake the runtime's monitor thread each time.
 	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, epoll, uintptr(unsafe.Pointer(&r.event)), 1, 0, 0, 0)

@@ -84,6 +84,26 @@ func TestYieldAlwaysEnds(t *testing.T) {
 	}
 }
 
+// The runtime's poller forgets an event that came before the wait, and arming again makes no new one.
+func TestWaitSeesADatagramWhoeverHasWatched(t *testing.T) {
+	a, z := open(t, "127.0.0.1:0", link.Options{}), open(t, "127.0.0.1:0", link.Options{})
+	r := z.outer.Receiver().(*batchReader)
+	must(t, r.epoll.SetReadDeadline(time.Now().Add(testTimeout)))
+	must(t, a.outer.Send(batch(a.addr, z.addr, 64, 64)))
+	isReady := func() bool {
+		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(r.epollFD), Events: unix.POLLIN}}, 0)
+		return n > 0
+	}
+	must(t, r.Wait())
+	for _, on := range []bool{true, false} {
+		if r.Watch(on); isReady() != on {
+			t.Errorf("after Watch(%v) the datagram is reported: %v", on, !on)
+		}
+		a.outer.Receiver().(*batchReader).Yield() // which has the runtime take the event
+		must(t, r.Wait())
+	}
+}
+
 func TestZeroChecksumOverIPv6(t *testing.T) {
 	eachMode(t, func(t *testing.T, opts link.Options) {
 		a, z := open(t, "[::1]:0", opts), listen(t, "[::1]:0", opts)
