@@ -15,9 +15,13 @@ import (
 // batchBytes is a whole number of packets at any MTU, and about what one send carries.
 const batchBytes = 60 << 10
 
-// These start on a page, as most registered memory does. Some processors copy far more slowly to a
-// place that lies just a few bytes further into its page than the source.
-var batchBuffers = sync.Pool{New: func() any { return new([batchBytes]byte) }}
+// A batchBuffer starts on a page, and a batch lies as far into it as its bytes do into a page of a file. Some
+// processors copy five times more slowly to a place just a few bytes further into its page than the source.
+type batchBuffer [pageBytes + batchBytes]byte
+
+const pageBytes = 4096
+
+var batchBuffers = sync.Pool{New: func() any { return new(batchBuffer) }}
 
 // batches are a queue pair's payloads on their way to or from such regions.
 type batches struct {
@@ -30,16 +34,17 @@ type batches struct {
 
 // A batch is a range of bytes. It holds a buffer only while it is in use.
 type batch struct {
-	bytes []byte
-	owner uint32 // the request or the key that they belong to
-	start uint64
+	buffer *batchBuffer
+	bytes  []byte
+	owner  uint32 // the request or the key that they belong to
+	start  uint64
 
 	changes int // that a WRITE's bytes count as
 }
 
 func (b *batch) drop() {
 	if b.bytes != nil {
-		batchBuffers.Put((*[batchBytes]byte)(b.bytes[:batchBytes]))
+		batchBuffers.Put(b.buffer)
 		*b = batch{}
 	}
 }
@@ -53,9 +58,9 @@ func (b *batch) get(p []byte, owner uint32, at uint64) bool {
 // prepare begins the batch anew, and returns the place for up to n bytes.
 func (b *batch) prepare(owner uint32, at, n uint64) []byte {
 	if b.bytes == nil {
-		b.bytes = batchBuffers.Get().(*[batchBytes]byte)[:]
+		b.buffer = batchBuffers.Get().(*batchBuffer)
 	}
-	b.bytes, b.owner, b.start = b.bytes[:min(n, batchBytes)], owner, at
+	b.bytes, b.owner, b.start = b.buffer[at%pageBytes:][:min(n, batchBytes)], owner, at
 	return b.bytes
 }
 
