@@ -131,10 +131,13 @@ func (d *DMA) Span(key packet.RKey, addr uint64, length int) Span {
 	return Span{mem: m, offset: int(min(addr-m.base, math.MaxInt)), length: length}
 }
 
-// Window returns the window that owns key, whatever the key's tag is, or nil if there is none.
+// Window returns the window that owns key, whatever the key's tag is. If the domain has no such window,
+// the request that binds the result fails.
 func (d *DMA) Window(key packet.RKey) *Window {
-	_, w := d.pd.find(key)
-	return w
+	if _, w := d.pd.find(key); w != nil {
+		return w
+	}
+	return new(Window)
 }
 
 // WindowKey returns the key of a window's latest binding, or its first key.

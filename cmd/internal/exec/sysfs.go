@@ -69,12 +69,13 @@ func describe(dev *transport.Device, guid [8]byte) map[string]string {
 		verbs + "uverbs0/ibdev":               uverbs.Name,
 		verbs + "uverbs0/dev":                 fmt.Sprint(verbsMajor, ":", verbsMinor),
 
-		node + "node_type": "1: CA", node + "node_desc": "roce exec", node + "fw_ver": "0.0.0", node + "parent": interfaceName,
+		node + "node_type": "1: CA", node + "node_desc": "roce exec", node + "fw_ver": "", node + "parent": interfaceName,
 		node + "node_guid": inGroups(guid[:]), node + "sys_image_guid": inGroups(guid[:]),
 		node + "device/net/" + interfaceName + "/dev_port": "0",
 
 		port + "state": "4: ACTIVE", port + "phys_state": "5: LinkUp", port + "link_layer": "Ethernet",
 		port + "rate": "10 Gb/sec (1X FDR10)", port + "lid": "0x0", port + "pkeys/0": "0xffff",
+		port + "lid_mask_count": "0", port + "sm_lid": "0x0", port + "sm_sl": "0", port + "cap_mask": "0x00010000",
 	}
 	for index := range uverbs.GIDs {
 		var gid [16]byte

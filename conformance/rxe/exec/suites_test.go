@@ -20,7 +20,7 @@ func TestPythonSuite(t *testing.T) {
 	l.Host.Run(t, "gunzip", "-r", dir)
 	printed := l.Nobody.Run(t, l.Build(t, roceCommand), "exec", "--",
 		"/usr/bin/python3", filepath.Join(dir, "run_tests.py"), "--dev", "rxe0", "--gid", "1", "-v")
-	for tests, least := range map[string]int{`(.* \.\.\. )?`: 97, `test_rdmacm_.* \.\.\. `: 10} {
+	for tests, least := range map[string]int{`(.* \.\.\. )?`: 104, `test_rdmacm_.* \.\.\. `: 10} {
 		if n := len(regexp.MustCompile(`(?m)^`+tests+`ok$`).FindAllString(printed, -1)); n < least {
 			t.Errorf("%d tests like %s pass, want %d:\n%s", n, tests, least, printed)
 		}
@@ -35,6 +35,23 @@ func TestOpenMPI(t *testing.T) {
 	printed := l.Nobody.Run(t, append([]string{l.Build(t, roceCommand), "exec", "--"}, strings.Fields(mpirun+job)...)...)
 	if n := strings.Count(printed, "has the right data"); n != 3 {
 		t.Errorf("%d of 3 ranks have the right data:\n%s", n, printed)
+	}
+}
+
+// This checks what cmd/internal/exec/conformance expects of roce exec in those scenarios.
+func TestScenariosOnRxe(t *testing.T) {
+	l := lab.Shared(t)
+	scenarios := l.BuildC(t, "../../../cmd/internal/exec/conformance/testdata/scenarios.c", "-libverbs", "-lrdmacm")
+	l.Guest.Run(t, scenarios, "unknown_handle")
+	l.Guest.Run(t, scenarios, "ports")
+}
+
+func TestIbstatPrintsWhatItDoesOnRxe(t *testing.T) {
+	l := lab.Shared(t)
+	particular := regexp.MustCompile(`(GUID|Rate): .*`)
+	ours, theirs := l.Nobody.Run(t, l.Build(t, roceCommand), "exec", "--", "/usr/sbin/ibstat"), l.Guest.Run(t, "/usr/sbin/ibstat")
+	if particular.ReplaceAllString(ours, "$1") != particular.ReplaceAllString(theirs, "$1") {
+		t.Errorf("under roce exec:\n%s\non rxe:\n%s", ours, theirs)
 	}
 }
 

@@ -107,9 +107,17 @@ type DeviceAttr struct {
 type ExtendedDeviceAttr struct {
 	DeviceAttr
 	Extension
-	_       [40]byte
-	FlagsEx uint64
-	_       [72]byte
+	OnDemand OnDemandCaps
+	_        [16]byte
+	FlagsEx  uint64
+	_        [72]byte
+}
+
+// OnDemandCaps tell whether a device has on-demand paging, and for which operations of each transport.
+type OnDemandCaps struct {
+	General    uint64
+	RC, UC, UD uint32
+	_          uint32
 }
 
 // An Extension tells how much of an extended response is filled in.

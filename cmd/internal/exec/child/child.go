@@ -34,6 +34,9 @@ type Caller interface {
 	// and, if writable is set, can be written. The result must be closed.
 	Memory(start abi.Address, length uint64, writable bool) (Memory, error)
 
+	// MemoryOnDemand is like Memory, but each access finds whatever is mapped in the range by then.
+	MemoryOnDemand(start abi.Address, length uint64) (Memory, error)
+
 	// Give opens a pipe for reading in the caller's process, and returns the descriptor. If Give succeeds, f
 	// is released once every copy of the descriptor has been closed.
 	Give(pipe *os.File, f File) (fd int, err error)

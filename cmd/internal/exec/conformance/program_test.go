@@ -65,6 +65,10 @@ func (p *program) Write(data []byte, to abi.Address) error {
 	return nil
 }
 
+func (p *program) MemoryOnDemand(start abi.Address, length uint64) (child.Memory, error) {
+	return p.Memory(start, length, false)
+}
+
 func (p *program) Memory(start abi.Address, length uint64, writable bool) (child.Memory, error) {
 	if !fits(start, length, addressSpace) {
 		return nil, syscall.EFAULT

@@ -12,7 +12,8 @@ import (
 func runScenarios(t *testing.T, program string) {
 	for name := range strings.FieldsSeq(`threads duplicate high_descriptor signals shared_handler undumpable_signals
 		blocked_calls ignored_signals whole_transfers job_control debuggers interrupted_wait killed replaced bad_addresses late_receive
-		unread_events undumpable untidy_exit early_post inline_data stray_descriptor current_psns`) {
+		unread_events undumpable untidy_exit early_post inline_data stray_descriptor current_psns on_demand
+		unknown_handle foreign_window ports two_listeners`) {
 		t.Run(name, func(t *testing.T) { want(t, "ulimit -n 1024; roce exec -- "+program+" "+name, 0) })
 	}
 	t.Run("unmapped", func(t *testing.T) {

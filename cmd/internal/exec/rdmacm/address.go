@@ -3,6 +3,7 @@
 package rdmacm
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"syscall"
@@ -56,13 +57,35 @@ func (i *id) bind(addr netip.AddrPort) error {
 	if s.port == 0 {
 		s.port = i.freePort()
 	}
-	if s.port == 0 || slices.ContainsFunc(i.bound[s], func(other *id) bool { return !i.reuseAddr || !other.reuseAddr || other.state == listening }) {
-		return child.Refuse(syscall.EADDRINUSE, "port %d is taken", s.port)
+	if s.port == 0 {
+		return child.Refuse(syscall.EADDRNOTAVAIL, "every port is taken")
+	}
+	if err := i.checkPort(s, addr.Addr(), i.reuseAddr); err != nil {
+		return err
 	}
 	i.bound[s] = append(i.bound[s], i)
 	i.src, i.hasPort, i.state = netip.AddrPortFrom(addr.Addr(), s.port), true, bound
 	return nil
 }
+
+// checkPort returns the error that Linux gives if i cannot have a port at ip beside the IDs that have it.
+func (i *id) checkPort(s service, ip netip.Addr, reuses bool) error {
+	isAny := func(ip netip.Addr) bool { return ip.IsUnspecified() || ip.IsLoopback() }
+	for _, other := range i.bound[s] {
+		switch theirs := other.src.Addr(); {
+		case other == i || reuses && other.reuseAddr && other.state != listening:
+		case ip.Is4() != theirs.Is4() && i.keepsToFamily(ip) && other.keepsToFamily(theirs):
+		case isAny(ip) || isAny(theirs):
+			return child.Refuse(syscall.EADDRNOTAVAIL, "port %d is taken at %v", s.port, theirs)
+		case ip.Unmap() == theirs.Unmap():
+			return child.Refuse(syscall.EADDRINUSE, "port %d is taken at %v", s.port, theirs)
+		}
+	}
+	return nil
+}
+
+// keepsToFamily reports whether i, at ip, leaves its port free for the other IP version.
+func (i *id) keepsToFamily(ip netip.Addr) bool { return *cmp.Or(i.oneFamily, new(ip.Is4())) }
 
 func (i *id) freePort() uint16 {
 	start := i.eng.Random() % ephemeralPorts

@@ -58,6 +58,7 @@ type id struct {
 	// The options.
 	trafficClass uint8
 	reuseAddr    bool
+	oneFamily    *bool // RDMA_OPTION_ID_AFONLY, if it was set
 	ackTimeout   *mad.Timeout
 
 	src, dst netip.AddrPort // as the program sees them
@@ -177,7 +178,8 @@ func (i *id) setOption(r *request, in *abi.SetOption) error {
 			return child.Invalid("an ACK time-out is for connections, and at most %d", longestTimeout)
 		}
 		i.ackTimeout = new(mad.Timeout(value))
-	default: // OptionAFOnly changes nothing, since the device has only one address
+	case abi.OptionAFOnly:
+		i.oneFamily = new(value != 0)
 	}
 	return nil
 }

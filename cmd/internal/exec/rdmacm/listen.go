@@ -7,6 +7,7 @@ import (
 	"context"
 	"net"
 	"net/netip"
+	"slices"
 	"syscall"
 	"time"
 
@@ -42,22 +43,22 @@ func (i *id) listen(_ *request, in *abi.Order) error {
 	if err := i.bindIfIdle(netip.AddrPort{}); err != nil {
 		return err
 	}
-	if len(i.bound[service{i.space, i.src.Port()}]) > 1 {
-		return child.Refuse(syscall.EADDRINUSE, "another ID is bound to port %d", i.src.Port())
+	if err := i.checkPort(service{i.space, i.src.Port()}, i.src.Addr(), false); err != nil {
+		return err
 	}
 	if err := i.openListener(int(cmp.Or(min(in.Argument, maxBacklog), maxBacklog))); err != nil {
 		return err
 	}
 	i.state = listening
 	i.eng.Log.Info("an ID listens", zap.Stringer("addr", i.src))
-	i.takeRequests()
+	i.listener.announceAll()
 	return nil
 }
 
-// A listener wraps the connection manager's listener for one service. It outlasts its ID by listenerLinger.
+// A listener wraps the connection manager's listener for one service. It outlasts its IDs by listenerLinger.
 type listener struct {
 	*cm.Listener
-	owner   *id // nil while it lingers
+	owners  []*id // at different addresses; none while it lingers
 	expiry  *time.Timer
 	waiting []*cm.Exchange // the requests that have come while it lingers
 }
@@ -65,8 +66,10 @@ type listener struct {
 func (i *id) openListener(backlog int) error {
 	s := service{i.space, i.src.Port()}
 	if l := i.listeners[s]; l != nil {
-		l.owner, i.listener = i, l
-		l.expiry.Stop()
+		if len(l.owners) == 0 {
+			l.expiry.Stop()
+		}
+		l.owners, i.listener = append(l.owners, i), l
 		return nil
 	}
 	cfg := cm.ListenConfig{Service: mad.ServiceID(s.space)<<16 + mad.ServiceID(s.port), MTU: path.MaxMTU, Backlog: backlog, Expiry: expiry, SparesTaken: true}
@@ -74,7 +77,7 @@ func (i *id) openListener(backlog int) error {
 	if err != nil {
 		return err
 	}
-	l := &listener{Listener: port, owner: i}
+	l := &listener{Listener: port, owners: []*id{i}}
 	i.listener, i.listeners[s] = l, l
 	go i.watch(l)
 	return nil
@@ -87,8 +90,8 @@ func (d *Device) watch(l *listener) {
 			break
 		}
 		d.mu.Lock()
-		if l.waiting = append(l.waiting, x); l.owner != nil {
-			l.owner.takeRequests()
+		if l.waiting = append(l.waiting, x); len(l.owners) > 0 {
+			l.announceAll()
 		}
 		d.mu.Unlock()
 	}
@@ -103,23 +106,38 @@ func (d *Device) watch(l *listener) {
 // listen.
 func (i *id) closeListener() {
 	l, d, s := i.listener, i.Device, service{i.space, i.src.Port()}
-	l.owner, l.expiry = nil, time.AfterFunc(listenerLinger, func() {
+	if l.owners = slices.DeleteFunc(l.owners, func(owner *id) bool { return owner == i }); len(l.owners) > 0 {
+		return
+	}
+	l.expiry = time.AfterFunc(listenerLinger, func() {
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		if l.owner == nil && d.listeners[s] == l {
+		if len(l.owners) == 0 && d.listeners[s] == l {
 			delete(d.listeners, s)
 			l.Close()
 		}
 	})
 }
 
-func (i *id) takeRequests() {
-	for _, x := range i.listener.waiting {
+// announceAll gives the requests to the ID whose address is most like the device's, to which they have all come.
+func (l *listener) announceAll() {
+	owner := slices.MaxFunc(l.owners, func(a, b *id) int { return cmp.Compare(a.likeness(), b.likeness()) })
+	for _, x := range l.waiting {
 		if x.Err() == nil {
-			i.announce(x)
+			owner.announce(x)
 		}
 	}
-	i.listener.waiting = nil
+	l.waiting = nil
+}
+
+func (i *id) likeness() int {
+	switch ip := i.src.Addr().Unmap(); {
+	case ip == i.addr.WithZone(""):
+		return 2
+	case ip.Is4() == i.addr.Is4():
+		return 1
+	}
+	return 0
 }
 
 // announce gives a listener's request an ID, and tells the program.

@@ -3,7 +3,6 @@
 package supervisor
 
 import (
-	"bufio"
 	"os"
 	"strconv"
 	"strings"
@@ -42,38 +41,4 @@ const uninterruptible, stopped, zombie = "D", "T", "Z"
 func (r report) state() string {
 	letter, _, _ := strings.Cut(r.text("State"), " ")
 	return letter
-}
-
-// A mapping is a line of /proc/PID/maps.
-type mapping struct {
-	extent
-	rights, name string
-	offset       uint64
-}
-
-func (m mapping) isShared() bool  { return strings.HasSuffix(m.rights, "s") }
-func (m mapping) isHeap() bool    { return m.name == "[heap]" }
-func (m mapping) isSegment() bool { return strings.HasPrefix(m.name, "/SYSV") }
-
-// mappings returns the caller's mappings that overlap e, in order.
-func (c *call) mappings(e extent) (found []mapping, _ error) {
-	maps, err := os.Open(c.proc("maps"))
-	if err != nil {
-		return nil, err
-	}
-	defer maps.Close()
-	hex := func(text string) uint64 { n, _ := strconv.ParseUint(text, 16, 64); return n }
-	lines := bufio.NewScanner(maps)
-	for e.start < e.end && lines.Scan() {
-		addresses, rest, _ := strings.Cut(lines.Text(), " ")
-		low, high, _ := strings.Cut(addresses, "-")
-		m := mapping{extent: extent{hex(low), hex(high)}}
-		if m.overlaps(e) {
-			fields := append(strings.Fields(rest), "") // rights, offset, device, inode, and perhaps a name
-			m.rights, m.offset, m.name = fields[0], hex(fields[1]), fields[4]
-			found = append(found, m)
-		}
-		e.start = max(e.start, m.end)
-	}
-	return found, lines.Err()
 }

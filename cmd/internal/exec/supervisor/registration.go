@@ -25,10 +25,18 @@ type registration struct {
 	mapped []extent // the parts that still have their original pages, in order
 }
 
-func (c *call) Memory(start pointer, length uint64, writable bool) (child.Memory, error) {
+func extentOf(start pointer, length uint64) (extent, error) {
 	e := extent{uint64(start), uint64(start) + length}
 	if e.end < e.start || e.end > math.MaxInt64 {
-		return nil, child.Invalid("%d bytes at %#x wrap the address space", length, start)
+		return e, child.Invalid("%d bytes at %#x wrap the address space", length, start)
+	}
+	return e, nil
+}
+
+func (c *call) Memory(start pointer, length uint64, writable bool) (child.Memory, error) {
+	e, err := extentOf(start, length)
+	if err != nil {
+		return nil, err
 	}
 	mappings, err := c.mappings(e)
 	if err != nil {
@@ -37,16 +45,20 @@ func (c *call) Memory(start pointer, length uint64, writable bool) (child.Memory
 	if err := checkMapped(e, mappings, writable); err != nil {
 		return nil, err
 	}
-	m, err := c.memories.open(int(c.report("status").number("Tgid", 10)), c.proc("mem"))
+	m, err := c.openMemory()
 	if err != nil {
 		return nil, err
 	}
-	r := m.register(e, slices.ContainsFunc(mappings, mapping.isHeap))
-	if !c.listener.isWaiting(c.id) { // the thread's ID may have been reused by another process
-		r.Close()
+	return m.register(e, slices.ContainsFunc(mappings, mapping.isHeap)), nil
+}
+
+func (c *call) openMemory() (*memory, error) {
+	m, err := c.memories.open(int(c.report("status").number("Tgid", 10)), c.proc("mem"))
+	if err == nil && !c.listener.isWaiting(c.id) { // the thread's ID may have been reused by another process
+		m.close()
 		return nil, unix.ESRCH
 	}
-	return r, nil
+	return m, err
 }
 
 func checkMapped(e extent, mappings []mapping, writable bool) error {

@@ -48,8 +48,11 @@ func (c *context) add(o object) abi.Handle {
 
 func find[T object](c *context, h abi.Handle) (T, error) {
 	o, ok := c.objects[h].(T)
-	if !ok {
-		return o, child.Invalid("handle %d names no such object in this context", h)
+	switch {
+	case c.objects[h] == nil:
+		return o, child.Refuse(syscall.ENOENT, "handle %d names no object in this context", h)
+	case !ok:
+		return o, child.Invalid("handle %d names another kind of object", h)
 	}
 	return o, nil
 }

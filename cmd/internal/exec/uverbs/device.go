@@ -109,6 +109,14 @@ const (
 	flushGlobal, atomicWrite = 1 << 38, 1 << 40
 )
 
+// A region that is paged on demand takes every operation.
+var onDemandCaps = func() abi.OnDemandCaps {
+	const supported = 1
+	const send, receive, write, read, atomic, sharedReceive, flush, atomicWrite = 1, 2, 4, 8, 16, 32, 64, 128
+	const ud = send | receive | sharedReceive
+	return abi.OnDemandCaps{General: supported, UD: ud, UC: ud | write, RC: ud | write | read | atomic | flush | atomicWrite}
+}()
+
 func (d *Device) queryDevice(child.Caller, *abi.None) (abi.DeviceAttr, error) {
 	const rxeVendor, atomicWithinDevice, ackDelay = 0xffffff, 1, 15
 	l := d.eng.Limits
@@ -126,7 +134,7 @@ func (d *Device) queryDevice(child.Caller, *abi.None) (abi.DeviceAttr, error) {
 func (d *Device) queryDeviceExtended(caller child.Caller, _ *abi.None) (abi.ExtendedDeviceAttr, error) {
 	base, err := d.queryDevice(caller, nil)
 	length := abi.Extension{Length: uint32(abi.Len[abi.ExtendedDeviceAttr]())}
-	return abi.ExtendedDeviceAttr{DeviceAttr: base, Extension: length, FlagsEx: flags | flushGlobal | atomicWrite}, err
+	return abi.ExtendedDeviceAttr{DeviceAttr: base, Extension: length, OnDemand: onDemandCaps, FlagsEx: flags | flushGlobal | atomicWrite}, err
 }
 
 func (d *Device) queryPort(_ child.Caller, in *abi.QueryPort) (abi.PortAttr, error) {

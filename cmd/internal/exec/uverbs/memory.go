@@ -71,10 +71,8 @@ func (c *context) regMR(caller child.Caller, in *abi.RegMR) (out abi.MR, err err
 	if r.domain, err = find[*domain](c, in.PD); err != nil {
 		return out, err
 	}
-	access := mr.Access(in.Access &^ hints)
+	access := mr.Access(in.Access &^ (hints | onDemand))
 	switch {
-	case in.Access&onDemand != 0:
-		return out, child.Refuse(syscall.EOPNOTSUPP, "the device has no on-demand paging")
 	case (uint64(in.Start)^in.IOVA)%uint64(syscall.Getpagesize()) != 0:
 		return out, child.Invalid("the iova %#x must have the same offset in its page as the address %#x", in.IOVA, in.Start)
 	case access&mr.FlushPersistent != 0:
@@ -82,8 +80,12 @@ func (c *context) regMR(caller child.Caller, in *abi.RegMR) (out abi.MR, err err
 	case access&mr.ZeroBased != 0:
 		in.IOVA = 0
 	}
-	writable := access&(mr.LocalWrite|mr.RemoteWrite|mr.RemoteAtomic|mr.WindowBind) != 0
-	if r.memory, err = caller.Memory(in.Start, in.Length, writable); err != nil {
+	if in.Access&onDemand != 0 {
+		r.memory, err = caller.MemoryOnDemand(in.Start, in.Length)
+	} else {
+		r.memory, err = caller.Memory(in.Start, in.Length, access&(mr.LocalWrite|mr.RemoteWrite|mr.RemoteAtomic|mr.WindowBind) != 0)
+	}
+	if err != nil {
 		return out, err
 	}
 	if r.Region, err = r.domain.pd.RegisterStore((*regionStore)(r), int(in.Length), mr.Config{Access: access, Base: &in.IOVA, Batch: true}); err != nil {

@@ -445,7 +445,7 @@ static int bind_port(void)
 	WANT(!rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP));
 	int failed = rdma_bind_addr(id, (struct sockaddr *)&addr);
 	if (failed)
-		WANT(errno == EADDRINUSE && !rdma_destroy_id(id));
+		WANT(errno == EADDRNOTAVAIL && !rdma_destroy_id(id));
 	return failed;
 }
 
@@ -710,6 +710,95 @@ static void current_psns(void)
 	WANT(!ibv_query_qp(r.peer, &attr, IBV_QP_SQ_PSN | IBV_QP_RQ_PSN, &init) && attr.sq_psn == 0 && attr.rq_psn == SIZE / 1024);
 }
 
+static void on_demand(void)
+{
+	struct rig r = connected();
+	struct ibv_device_attr_ex attr;
+	WANT(!ibv_query_device_ex(r.context, NULL, &attr) && attr.odp_caps.general_caps == IBV_ODP_SUPPORT);
+	char *at = map();
+	WANT(!munmap(at, SIZE));
+	struct ibv_mr *mr = ibv_reg_mr(r.pd, at, SIZE, all_rights | IBV_ACCESS_ON_DEMAND);
+	WANT(mr && !reaches(&r, IBV_WR_RDMA_READ, mr, 0, 0));
+	WANT(refill(at, HALF, PROT_READ) && !reaches(&r, IBV_WR_RDMA_WRITE, mr, 0, 0) && !*at);
+	WANT(reaches(&r, IBV_WR_RDMA_WRITE, mr, 0, 1));
+	WANT(!munmap(at, HALF) && refill(at, HALF, RW) && reaches(&r, IBV_WR_RDMA_WRITE, mr, 0, 0) && *at == 1);
+	WANT(!reaches(&r, IBV_WR_RDMA_WRITE, mr, 1, 0) && !ibv_dereg_mr(mr));
+}
+
+// This also runs on rxe.
+static void unknown_handle(void)
+{
+	struct ibv_pd unknown = *in_init().pd;
+	unknown.handle = 0x7fffffff;
+	WANT(ibv_dealloc_pd(&unknown) == ENOENT);
+}
+
+// The status is the specification's. On Linux 6.12 rxe reports a flush.
+static void foreign_window(void)
+{
+	struct rig r = connected();
+	struct ibv_mw *mw = ibv_alloc_mw(ibv_alloc_pd(r.context), IBV_MW_TYPE_2);
+	struct ibv_mr *mr = ibv_reg_mr(r.pd, map(), SIZE, all_rights | IBV_ACCESS_MW_BIND);
+	WANT(mw && mr);
+	struct ibv_send_wr *bad, wr = {
+		.opcode = IBV_WR_BIND_MW, .bind_mw = {mw, ibv_inc_rkey(mw->rkey), {mr, (uintptr_t)mr->addr, 8, IBV_ACCESS_REMOTE_READ}},
+	};
+	WANT(!ibv_post_send(r.qp, &wr, &bad) && next_status(&r) == IBV_WC_MW_BIND_ERR);
+}
+
+static struct rdma_cm_id *new_id(int option)
+{
+	struct rdma_cm_id *id;
+	WANT(!rdma_create_id(rdma_create_event_channel(), &id, NULL, RDMA_PS_TCP));
+	WANT(option < 0 || !rdma_set_option(id, RDMA_OPTION_ID, option, &(int){1}, sizeof(int)));
+	return id;
+}
+
+static int bind_any(struct rdma_cm_id *id, int family, int port)
+{
+	struct sockaddr_in6 any = {.sin6_family = family, .sin6_port = htons(port)};
+	return rdma_bind_addr(id, (struct sockaddr *)&any) ? errno : 0;
+}
+
+// This also runs on rxe.
+static void ports(void)
+{
+	struct rdma_cm_id *four = new_id(-1), *six = new_id(RDMA_OPTION_ID_AFONLY);
+	WANT(!bind_any(four, AF_INET, 7000) && !rdma_listen(four, 1));
+	WANT(bind_any(new_id(-1), AF_INET6, 7000) == EADDRNOTAVAIL);
+	WANT(bind_any(new_id(RDMA_OPTION_ID_AFONLY), AF_INET, 7000) == EADDRNOTAVAIL);
+	WANT(!bind_any(six, AF_INET6, 7000) && !rdma_listen(six, 1));
+
+	struct rdma_cm_id *first = new_id(RDMA_OPTION_ID_REUSEADDR), *second = new_id(RDMA_OPTION_ID_REUSEADDR);
+	WANT(!bind_any(first, AF_INET, 7001) && !bind_any(second, AF_INET, 7001));
+	WANT(rdma_listen(first, 1) && errno == EADDRNOTAVAIL);
+}
+
+static enum rdma_cm_event_type next_event(struct rdma_cm_id *id)
+{
+	struct rdma_cm_event *event;
+	WANT(!rdma_get_cm_event(id->channel, &event));
+	enum rdma_cm_event_type type = event->event;
+	WANT(!rdma_ack_cm_event(event));
+	return type;
+}
+
+// A request goes to the listener of its own family, and the other takes over when that has gone.
+static void two_listeners(void)
+{
+	struct rdma_cm_id *listeners[] = {new_id(-1), new_id(RDMA_OPTION_ID_AFONLY)};
+	WANT(!bind_any(listeners[1], AF_INET6, 7000) && !rdma_listen(listeners[1], 2));
+	WANT(!bind_any(listeners[0], AF_INET, 7000) && !rdma_listen(listeners[0], 2));
+	struct sockaddr_in to = {.sin_family = AF_INET, .sin_port = htons(7000), .sin_addr = {inet_addr(getenv("ROCE_ADDR"))}};
+	for (int i = 0; i < 2; i++) {
+		struct rdma_cm_id *client = new_id(-1);
+		WANT(!rdma_resolve_addr(client, NULL, (struct sockaddr *)&to, 1000) && next_event(client) == RDMA_CM_EVENT_ADDR_RESOLVED);
+		WANT(!rdma_resolve_route(client, 1000) && next_event(client) == RDMA_CM_EVENT_ROUTE_RESOLVED);
+		WANT(!rdma_connect(client, &(struct rdma_conn_param){.qp_num = 100 + i}));
+		WANT(next_event(listeners[i]) == RDMA_CM_EVENT_CONNECT_REQUEST && !rdma_destroy_id(listeners[i]));
+	}
+}
+
 // rdma-core has these calls from version 45.
 #ifdef WITH_FLUSH
 static void flush(void)
@@ -739,7 +828,8 @@ static const struct {
 	SCENARIO(job_control), SCENARIO(debuggers), SCENARIO(interrupted_wait), SCENARIO(killed), SCENARIO(replaced),
 	SCENARIO(bad_addresses), SCENARIO(late_receive), SCENARIO(unread_events), SCENARIO(mistakes), SCENARIO(undumpable),
 	SCENARIO(untidy_exit), SCENARIO(early_post), SCENARIO(inline_data), SCENARIO(unmapped),
-	SCENARIO(stray_descriptor), SCENARIO(current_psns), SCENARIO(whole_transfers),
+	SCENARIO(stray_descriptor), SCENARIO(current_psns), SCENARIO(whole_transfers), SCENARIO(on_demand),
+	SCENARIO(unknown_handle), SCENARIO(foreign_window), SCENARIO(ports), SCENARIO(two_listeners),
 #ifdef WITH_FLUSH
 	SCENARIO(flush),
 #endif
