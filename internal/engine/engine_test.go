@@ -84,6 +84,18 @@ func TestAStalledQueuePairHoldsOnlyItsShare(t *testing.T) {
 	}
 }
 
+func TestTheSmallestInboxHoldsAllThatOneReadBrings(t *testing.T) {
+	e := newEngine(t, Limits{ReceiveMemory: minReceiveMemory})
+	s, in := openSlot(t, e, 20), e.NewIngress(nil)
+	const each = 9 // packets, which fill just over half of a buffer
+	for range len(in.batches) {
+		in.sort(arrival(4096, slices.Repeat([]packet.QPN{20}, each)...))
+	}
+	if got, want := queued(s), each*len(in.batches); got != want {
+		t.Errorf("it holds %d of %d packets", got, want)
+	}
+}
+
 func TestShortArrivalsPinOnlyAFewBuffers(t *testing.T) {
 	e := newEngine(t, Limits{})
 	p, in := openSlot(t, e, 20), e.NewIngress(nil)

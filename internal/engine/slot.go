@@ -128,7 +128,7 @@ func (e *Engine) canPin(b *link.Batch) bool {
 func (e *Engine) inboxLimit(total int64) int64 {
 	limit := int64(e.Limits.ReceiveMemory)
 	if total <= limit/2 {
-		return limit / inboxShares
+		return limit/inboxShares + int64(len(link.Batches{})*batchOverhead) // so that the least holds one read
 	}
 	return (limit - total) / reserveShares
 }
