@@ -130,7 +130,7 @@ func (q *simQueue) Watch(on bool) {
 func (q *simQueue) Wait() error {
 	w := q.host.world
 	for _, d := range w.drivers {
-		if d.host == q.host && w.chance(w.waiting) {
+		if d.host == q.host && w.chance(w.waiting) && (len(q.arrivals) > 0 || w.chance(0.02)) { // silence ends a loan
 			w.isWaiting = true
 			d.q.task.Await(q.ready, nil, nil)
 			w.isWaiting = false

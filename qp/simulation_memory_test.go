@@ -29,7 +29,7 @@ func (s simStore) UpdateWord(offset int64, update func(uint64) uint64) (uint64, 
 // register makes a region of any kind from whole words.
 func (h *simHost) register(memory []byte, access mr.Access) *mr.Region {
 	w := h.world
-	if w.chance(0.5) {
+	if w.waiting < 1 && w.chance(0.5) { // one store is enough to keep all waiters away
 		return result(h.pd.RegisterStore(simStore(memory), len(memory), mr.Config{Access: access, Batch: w.chance(0.7)}))
 	}
 	return result(h.pd.Register(memory, mr.Config{Access: access, Shared: w.chance(0.3)}))

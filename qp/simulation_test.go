@@ -125,6 +125,15 @@ func (s *simulation) build() {
 			s.connectUnreliably(client, server)
 		}
 	}
+	for _, h := range w.hosts {
+		var tasks []*sched.Task
+		for _, d := range w.drivers {
+			if d.host == h {
+				tasks = append(tasks, d.q.task)
+			}
+		}
+		sched.Join(tasks[oneOf(w, 0, 0, w.rand.IntN(len(tasks))):]...) // as the lanes of a trunk are
+	}
 }
 
 func (s *simulation) chooseConditions() {
@@ -132,7 +141,7 @@ func (s *simulation) chooseConditions() {
 	w.maxPause = oneOf(w, 0, 2*time.Microsecond, 50*time.Microsecond)
 	w.timerLag = oneOf(w, 0, time.Microsecond)
 	w.poll = oneOf(w, 0, 5*time.Microsecond, 30*time.Microsecond)
-	w.waiting = oneOf(w, 0, 0.3, 1, 1)
+	w.waiting = oneOf(w, 0, 0.3, 1)
 	w.weather = weather{delay: oneOf(w, 5*time.Microsecond, 100*time.Microsecond, 3*time.Millisecond), mark: oneOf(w, 0, 0, 0.1)}
 	s.longest = oneOf(w, 100, 100, 3000, 3000, 3000, 10_000, 10_000, 40_000, 40_000, 3*batchBytes/2)
 	if w.chance(0.2) {
@@ -162,9 +171,6 @@ func (s *simulation) connect(a, b *simHost, out, back link.Envelope) {
 	// Behind NAT a connection would end on a goroutine of its own when its peer fails.
 	isConnection, delaysACKs := !s.nat && w.chance(0.3), s.extended == 2 && w.chance(0.3)
 	for i, f := range []*flow{ab, ba} {
-		if own := w.drivers[w.rand.IntN(len(w.drivers))]; own.host == f.from.host && own != f.from { // as the lanes of a trunk are
-			sched.Pair(own.q.task, f.from.q.task)
-		}
 		if isConnection || s.nat || s.inSession {
 			(*owner)(f.from.q).Agree(engine.Terms{Route: []link.Envelope{out, back}[i], GUID: f.to.host.Peers.GUID()})
 		}

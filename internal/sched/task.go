@@ -94,7 +94,7 @@ func (s *Scheduler) NewTask(stepper Stepper) *Task {
 		sched: s, number: s.tasks.Add(1), stepper: stepper,
 		wake: make(chan struct{}, 1), stopped: make(chan struct{}), lock: make(chan struct{}, 1),
 	}
-	t.group.Store(&group{tasks: []*Task{t}})
+	Join(t)
 	t.timer.filedAt.Store(int64(Never))
 	t.Lock()
 	return t

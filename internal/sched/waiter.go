@@ -41,11 +41,12 @@ type group struct {
 	lender  atomic.Pointer[Reader] // that is parked for its waiters
 }
 
-// Pair makes a waiter for either task a waiter for both.
-func Pair(a, b *Task) {
-	g := &group{tasks: []*Task{a, b}}
-	a.group.Store(g)
-	b.group.Store(g)
+// Join makes a waiter for any of the tasks a waiter for them all.
+func Join(tasks ...*Task) {
+	g := &group{tasks: tasks}
+	for _, t := range tasks {
+		t.group.Store(g)
+	}
 }
 
 // A loan is the reader's account of lending its socket.

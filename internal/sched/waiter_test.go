@@ -178,10 +178,10 @@ func TestOnlyALoneWaiterReads(t *testing.T) {
 	}
 }
 
-func TestAWaiterTakesTheStepsOfAPair(t *testing.T) {
+func TestAWaiterTakesTheStepsOfItsGroup(t *testing.T) {
 	withRig(t, func(t *testing.T, r *rig) {
 		other := r.sched.NewTask(nil)
-		Pair(r.task, other)
+		Join(r.task, other)
 		r.calls(2 * loneRounds)
 		time.AfterFunc(time.Microsecond, r.arrive)
 		if other.Await(r.ready, nil, nil); len(r.ready) == 0 {

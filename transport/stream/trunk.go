@@ -72,7 +72,7 @@ func (d *device) newTrunk(cfg Config) (*Conn, error) {
 		t.quick.Destroy()
 		return nil, fmt.Errorf("streams need two queue pairs for each peer: %w", err)
 	}
-	sched.Pair(t.quick.Task(), t.bulk.Task())
+	sched.Join(t.quick.Task(), t.bulk.Task())
 	t.idler, t.timer = stoppedTimer(t.onIdle), stoppedTimer(t.onAllowanceTimer)
 	first := t.newStream(addrs{})
 	first.configure(cfg)
