@@ -148,6 +148,9 @@ func (q *simQueue) Wait() error {
 
 func (q *simQueue) Poll(batches *link.Batches) (int, error) {
 	w := q.host.world
+	for i := 0; q.unwatched && i < len(w.drivers); i++ { // or the model would date a waiter's steps by its leaving
+		w.drivers[i].noteSteps()
+	}
 	batches.Free()
 	n := copy(batches[:], q.arrivals)
 	q.arrivals = q.arrivals[n:]
