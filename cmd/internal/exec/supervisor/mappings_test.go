@@ -10,9 +10,12 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/goroce/roce/internal/dev/emulator"
 )
 
 func TestBothWaysFindTheSameMappings(t *testing.T) {
+	emulator.Skip(t, "makes up the list of mappings")
 	const pages = 6
 	page := int(pageSize)
 	memory, err := unix.Mmap(-1, 0, pages*page, unix.PROT_READ, unix.MAP_SHARED|unix.MAP_ANON)
