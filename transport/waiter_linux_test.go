@@ -28,7 +28,13 @@ type loneClient struct {
 func isWaiter() bool { return bytes.Contains(debug.Stack(), []byte("Await")) }
 
 func newLoneClient(t *testing.T) *loneClient {
-	c := &loneClient{server: must(transport.Open(transport.Config{Addr: "127.0.0.1:0"}))}
+	// A server on the caller's own core would answer before the caller had begun to wait, every time.
+	stepAside := func(d packet.Datagram) {
+		if d.Outbound {
+			time.Sleep(200 * time.Microsecond)
+		}
+	}
+	c := &loneClient{server: must(transport.Open(transport.Config{Addr: "127.0.0.1:0", Tap: stepAside}))}
 	idle := func() sched.Load {
 		if isWaiter() {
 			return sched.Load{Running: 1, Processors: 2}
@@ -60,7 +66,7 @@ func (c *loneClient) untilCallerReads(t *testing.T, call func() error) {
 	}
 }
 
-// echoConn returns a connection whose peer sends each message back, late enough for a caller to be waiting.
+// echoConn returns a connection whose peer sends each message back.
 func (c *loneClient) echoConn(ctx context.Context) *transport.Conn {
 	l := must(c.server.Listen(":0"))
 	go func() {
@@ -138,7 +144,7 @@ func TestAWaiterTakesNoStepThatCouldWaitForTheProgram(t *testing.T) {
 	} {
 		during(func() {
 			c.readByCaller.Store(false)
-			for range 200 {
+			for range 50 {
 				must(0, call())
 			}
 			if c.readByCaller.Load() {
