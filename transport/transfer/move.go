@@ -47,11 +47,7 @@ func (b *Batch) move(ctx context.Context) {
 	}
 	var running sync.WaitGroup
 	for d, ops := range directions {
-		if delete(directions, d); len(directions) == 0 { // which spares most batches a goroutine
-			b.postAll(ctx, d.server, b.cut(ops))
-		} else {
-			running.Go(func() { b.postAll(ctx, d.server, b.cut(ops)) })
-		}
+		running.Go(func() { b.postAll(ctx, d.server, b.cut(ops)) })
 	}
 	running.Wait()
 }
