@@ -10,12 +10,9 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/goroce/roce/internal/dev/emulator"
 )
 
 func TestBothWaysFindTheSameMappings(t *testing.T) {
-	emulator.Skip(t, "makes up the list of mappings")
 	const pages = 6
 	page := int(pageSize)
 	memory, err := unix.Mmap(-1, 0, pages*page, unix.PROT_READ, unix.MAP_SHARED|unix.MAP_ANON)
@@ -25,8 +22,9 @@ func TestBothWaysFindTheSameMappings(t *testing.T) {
 	defer unix.Munmap(memory) //nolint:errcheck // nothing uses it afterwards
 	start := uint64(uintptr(unsafe.Pointer(&memory[0])))
 	_, private := unix.MmapPtr(-1, 0, unsafe.Pointer(&memory[4*page]), uintptr(page), unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_FIXED)
+	_, writable := unix.MmapPtr(-1, 0, unsafe.Pointer(&memory[2*page]), uintptr(page), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_FIXED)
 	maps, err := os.Open("/proc/self/maps")
-	if err = errors.Join(err, private, unix.Mprotect(memory[2*page:3*page], unix.PROT_READ|unix.PROT_WRITE)); err != nil {
+	if err = errors.Join(err, private, writable); err != nil {
 		t.Fatal(err)
 	}
 	defer maps.Close()
@@ -36,7 +34,7 @@ func TestBothWaysFindTheSameMappings(t *testing.T) {
 		t.Fatalf("the scan finds %v and %v, want four mappings", scanned, err)
 	}
 	queried, err := queryMappings(maps, e)
-	if errors.Is(err, unix.ENOTTY) {
+	if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, unix.ENOTTY) {
 		t.Skip("the kernel has no PROCMAP_QUERY")
 	}
 	if err != nil || !slices.Equal(queried, scanned) {
