@@ -34,7 +34,7 @@ func (p *Path) NoteHandshake(roundTrip time.Duration) {
 func (p *Path) Overdue(inFlight int) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	rate := max(float64(p.cc.Rate()), slowRate)
+	rate := max(float64(p.cc.Rate())/overdueTrips, slowRate) // probes and other flows take their part
 	if p.handshake > 0 {
 		rate = max(rate, handshakeBytes/p.handshake.Seconds())
 	}

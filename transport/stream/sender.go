@@ -6,13 +6,15 @@ import (
 	"io"
 	"time"
 
+	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/transport/internal/conn"
 	"github.com/goroce/roce/transport/stream/internal/framing"
 )
 
 const (
-	// maxCopy is the most that a Write copies at a time, since it holds the trunk's lock.
-	maxCopy = 128 << 10
+	// maxCopy is the most that a Write copies at a time, since it holds the trunk's lock. It makes
+	// a frame that one step can send.
+	maxCopy = path.Burst - framing.RecordLen
 
 	// On a long path a default stream may buffer more than its window, for as long as all the
 	// trunk's streams together have less than the path carries in so many round trips. On a short
