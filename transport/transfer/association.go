@@ -23,6 +23,7 @@ type association struct {
 	wanted    chan *attempt // takes an attempt to the goroutine of run
 	instance  *control.ID   // of the server, once it has answered; belongs to that goroutine
 	fruitless atomic.Int32  // connections since an operation last ended
+	window    atomic.Int64  // of congestion control, when a list last arrived
 
 	// The client's lock guards the rest.
 	users    int // open segments and calls of Open

@@ -71,28 +71,33 @@ func (b *Batch) cut(ops []int) (lists [][]piece) {
 func (b *Batch) postAll(ctx context.Context, server *association, lists [][]piece) {
 	ctx, giveUp := context.WithCancelCause(ctx)
 	defer giveUp(nil)
-	windows, last := make(chan int, min(len(lists), maxLists)), len(lists)-1
-	underWay, most := 0, minLists
+	ended, underWay := make(chan struct{}, min(len(lists), maxLists)), 0
 	for i, list := range lists {
-		for ; underWay >= most; underWay-- {
-			window := <-windows
-			most = min(max(most, windowsUnderWay*window/listBytes), maxLists)
+		for ; underWay >= server.listsUnderWay(); underWay-- {
+			<-ended
 		}
-		if i == last { // which spares a small batch a goroutine
+		if i == len(lists)-1 { // which spares a small batch a goroutine
 			b.post(ctx, giveUp, server, list)
-		} else {
-			underWay++
-			go func() { windows <- b.post(ctx, giveUp, server, list) }()
+			break
 		}
+		underWay++
+		go func() {
+			b.post(ctx, giveUp, server, list)
+			ended <- struct{}{}
+		}()
 	}
 	for range underWay {
-		<-windows
+		<-ended
 	}
 }
 
-// post returns when each piece of a list has arrived or failed, with the congestion window if it is
-// known. If no connection can be had, it calls giveUp, so that the other lists do not try again.
-func (b *Batch) post(ctx context.Context, giveUp func(error), server *association, list []piece) (window int) {
+func (a *association) listsUnderWay() int {
+	return min(max(minLists, windowsUnderWay*int(a.window.Load())/listBytes), maxLists)
+}
+
+// post returns when each piece of a list has arrived or failed. If no connection can be had, it calls
+// giveUp, so that the other lists do not try again.
+func (b *Batch) post(ctx context.Context, giveUp func(error), server *association, list []piece) {
 	for list = b.viable(list, nil); len(list) > 0; list = b.viable(list, nil) {
 		try, err := server.connection(ctx)
 		if err != nil {
@@ -105,10 +110,11 @@ func (b *Batch) post(ctx context.Context, giveUp func(error), server *associatio
 		switch {
 		case err == nil:
 			b.credit(server, list)
-			return try.conn.Stats().Window
+			server.window.Store(int64(try.conn.Stats().Window))
+			return
 		case !posted: // as when the server allows no READs
 			b.viable(list, err)
-			return 0
+			return
 		}
 		b.credit(server, list[:failed.Index])
 		if list = list[failed.Index:]; failed.Status != qp.Flushed && failed.Status != qp.RetryExceeded {
@@ -129,7 +135,6 @@ func (b *Batch) post(ctx context.Context, giveUp func(error), server *associatio
 			}
 		}
 	}
-	return 0
 }
 
 // viable fails the pieces whose segments are gone, or all if err is set. It returns those whose
