@@ -12,7 +12,8 @@ type Load struct {
 // A Gauge tells the load. One goroutine at a time may call it.
 type Gauge func() Load
 
-// NewGauge returns one that asks the runtime, which takes about as long as an idle yield.
+// NewGauge returns one that asks the runtime, which takes the lock of its scheduler, and so is too
+// costly for every read.
 func NewGauge() Gauge {
 	samples := []metrics.Sample{
 		{Name: "/sched/goroutines/runnable:goroutines"}, {Name: "/sched/goroutines/running:goroutines"}, {Name: "/sched/gomaxprocs:threads"},

@@ -103,7 +103,7 @@ func (p *poller) keepPolling() bool {
 	if now >= p.quietAt {
 		p.stop()
 	} else if now >= min(p.yieldAt, p.breakAt) {
-		p.pause(now, true)
+		p.pause(now)
 	}
 	return p.awake
 }
@@ -113,9 +113,8 @@ func (p *poller) stop() {
 	p.awake = false
 }
 
-// pause comes between two reads. It takes a break if one is due, and otherwise
-// yields if it is asked to.
-func (p *poller) pause(now time.Duration, yield bool) {
+// pause comes between two reads. It takes a break if one is due, and otherwise yields.
+func (p *poller) pause(now time.Duration) {
 	switch polling := p.polling.Load(); {
 	case now >= p.breakAt:
 		p.setPolling(false) // on a busy host the break may be too long for the run queue
@@ -124,7 +123,7 @@ func (p *poller) pause(now time.Duration, yield bool) {
 		p.quickestBreak = min(took, cmp.Or(p.quickestBreak, took))
 		p.breakAt = now + took + p.betweenBreaks()
 		p.setPolling(polling)
-	case yield && polling: // a reader that is not polling is about to park anyway
+	case polling: // a reader that is not polling is about to park anyway
 		runtime.Gosched()
 	}
 	p.yieldAt = p.sched.clock.Now() + yieldInterval

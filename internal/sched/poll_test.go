@@ -96,7 +96,7 @@ func TestSlowBreaksAreRarerWithinBounds(t *testing.T) {
 			for _, took := range breaks {
 				p.takeBreak = func() { time.Sleep(took) }
 				time.Sleep(p.breakAt - p.sched.clock.Now())
-				p.pause(p.sched.clock.Now(), false)
+				p.pause(p.sched.clock.Now())
 			}
 			if got := p.breakAt - p.sched.clock.Now(); got != want {
 				t.Errorf("after breaks of %v the next is due in %v, want %v", breaks, got, want)

@@ -109,17 +109,10 @@ func (r *Reader) RunSteps() bool {
 	if !r.runSteps() {
 		return false
 	}
-	if r.pollable == nil {
-		return true
-	}
-	var load Load
-	if r.poller.period > 0 { // or else the reader is about to park anyway
-		load = r.loan.gauge()
-	}
-	if !r.lend(load) {
+	if r.pollable != nil && !r.lend() {
 		now := r.sched.clock.Now()
 		r.poller.noteWork(now)
-		r.poller.pause(now, load.Runnable > 0)
+		r.poller.pause(now)
 	}
 	return true
 }

@@ -80,7 +80,8 @@ func (l *loan) end() {
 }
 
 // isAlone reports whether just so many goroutines wait for a processor, and one is idle.
-func (l *loan) isAlone(load Load, runnable int) bool {
+func (l *loan) isAlone(runnable int) bool {
+	load := l.gauge()
 	if l.busy++; load.Running < load.Processors {
 		l.busy = 0
 	}
@@ -89,12 +90,14 @@ func (l *loan) isAlone(load Load, runnable int) bool {
 
 // lend comes after a round. If that seems to have woken a waiter who will soon wait again, lend leaves
 // the socket to it, and reports true.
-func (r *Reader) lend(load Load) bool {
+func (r *Reader) lend() bool {
 	l := &r.loan
-	if l.rounds < loneRounds || len(r.round) > 0 || !l.isAlone(load, 1) || !l.to.awaited.Swap(false) || !r.sched.admitsWaiters() {
+	likely := l.rounds >= loneRounds && len(r.round) == 0 && r.poller.period > 0 && l.to.awaited.Load()
+	if !likely || !l.isAlone(1) || !r.sched.admitsWaiters() {
 		return false
 	}
 	r.poller.stop()
+	l.to.awaited.Store(false)
 	l.rounds, l.lent = 0, l.to
 	l.lent.lender.Store(r)
 	return true
@@ -126,7 +129,7 @@ func (t *Task) Await(ready, cancel, closed <-chan struct{}) {
 	if r == nil || len(ready) > 0 || !r.turn.TryLock() {
 		return
 	}
-	if !r.loan.isAlone(r.loan.gauge(), 0) || !r.sched.admitsWaiters() {
+	if !r.loan.isAlone(0) || !r.sched.admitsWaiters() {
 		r.turn.Unlock()
 		return
 	}
@@ -166,7 +169,7 @@ func (r *Reader) readUntil(ready, cancel, closed <-chan struct{}) {
 			g.lender.CompareAndSwap(r, nil) // so that later waits do not poll in the same silence
 			return
 		case now >= lookAt:
-			if lookAt = now + yieldInterval; isClosed(cancel) || isClosed(closed) || !r.loan.isAlone(r.loan.gauge(), 0) {
+			if lookAt = now + yieldInterval; isClosed(cancel) || isClosed(closed) || !r.loan.isAlone(0) {
 				return
 			}
 		}
