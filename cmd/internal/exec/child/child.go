@@ -37,7 +37,7 @@ type Caller interface {
 	// MemoryOnDemand is like Memory, but each access finds whatever is mapped in the range by then.
 	MemoryOnDemand(start abi.Address, length uint64) (Memory, error)
 
-	// Give opens a pipe for reading in the caller's process, and returns the descriptor. If Give succeeds, f
+	// Give opens a [Pipe] for reading in the caller's process, and returns the descriptor. If Give succeeds, f
 	// is released once every copy of the descriptor has been closed.
 	Give(pipe *os.File, f File) (fd int, err error)
 

@@ -94,8 +94,10 @@ func compile(t *testing.T, name, source string, flags ...string) {
 	t.Helper()
 	needCommand(t)
 	source = filepath.Join("testdata", source)
-	_, err := os.Stat(source) // so that a cached result does not outlive a change
-	check(t, err)
+	for _, name := range []string{source, "testdata/rig.h"} {
+		_, err := os.Stat(name) // so that a cached result does not outlive a change
+		check(t, err)
+	}
 	check(t, build(append([]string{"gcc", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", filepath.Join(folder, name), source}, flags...)...))
 }
 

@@ -31,6 +31,14 @@ func TestScenarios(t *testing.T) {
 		want(t, "ulimit -n 64; ulimit -f 200; roce exec -- env -i ./scenarios just_copy", 0)
 		want(t, "ulimit -f 1; roce exec --log -- scenarios just_copy", 1, "ulimit -f")
 	})
+	t.Run("many channels", func(t *testing.T) {
+		const limit = "ulimit -Sn 10100 && ulimit -Hn 16000"
+		if shell(t, limit).Run() != nil {
+			t.Skip("needs a higher limit on open files")
+		}
+		want(t, limit+"; roce exec --log -- scenarios many_channels", 0)
+		want(t, "ulimit -n 2000; roce exec --log -- scenarios many_channels", 1, "raise ulimit -Hn")
+	})
 	t.Run("faults", func(t *testing.T) {
 		const copied = "--no-extensions --pcap copy.pcapng -- scenarios just_copy && roce decode copy.pcapng"
 		// The WRITE has 256 packets. The READ's do not count, since on a busy machine one probe repeats them all.

@@ -16,6 +16,7 @@ var errReleased = child.Refuse(syscall.EBADF, "the event channel is closed")
 type channel struct {
 	*Device
 	events []*event
+	owned  map[*id]struct{}
 
 	// The program polls the pipe, which holds something for as long as an event waits. It is nil
 	// once the channel is released.
@@ -92,6 +93,11 @@ func (ch *channel) find(h abi.Handle) (*id, error) {
 	return i, nil
 }
 
+func (ch *channel) adopt(i *id) {
+	delete(i.channel.owned, i)
+	i.channel, ch.owned[i] = ch, struct{}{}
+}
+
 // migrate moves an ID and its unread events to ch, from the channel whose descriptor the command gives.
 func (ch *channel) migrate(r *request, in *abi.Question) error {
 	old, ok := r.File(int(int32(in.Argument))).(*channel)
@@ -102,10 +108,10 @@ func (ch *channel) migrate(r *request, in *abi.Question) error {
 	if err != nil {
 		return err
 	}
-	i.channel = ch
+	ch.adopt(i)
 	for _, e := range old.takeAll(func(e *event) bool { return e.of == i }) {
 		if ch.add(e); e.request != nil {
-			e.request.channel = ch
+			ch.adopt(e.request)
 		}
 	}
 	return r.respond(in.Response, abi.Bytes(&abi.Destroyed{Events: i.read}))
@@ -116,10 +122,8 @@ func (ch *channel) Release() {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
 	ch.takeAll(func(*event) bool { return true })
-	for _, i := range ch.ids {
-		if i.channel == ch {
-			i.close()
-		}
+	for i := range ch.owned {
+		i.close()
 	}
 	ch.pipe.Close()
 	ch.pipe = nil

@@ -54,7 +54,7 @@ func (d *Device) Open() (child.File, *os.File, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	return &channel{Device: d, pipe: pipe, arrived: make(chan struct{})}, pipe.Source, nil
+	return &channel{Device: d, owned: make(map[*id]struct{}), pipe: pipe, arrived: make(chan struct{})}, pipe.Sink, nil
 }
 
 func (d *Device) newHandle() abi.Handle {

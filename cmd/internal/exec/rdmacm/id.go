@@ -96,7 +96,7 @@ func (ch *channel) newID(space abi.PortSpace) (*id, error) {
 		return nil, child.Refuse(syscall.ENOMEM, "the device allows %d IDs", maxIDs)
 	}
 	i := &id{Device: ch.Device, channel: ch, handle: ch.newHandle(), space: space, psn: packet.PSN(ch.eng.Random()) & packet.MaxPSN}
-	ch.ids[i.handle] = i
+	ch.ids[i.handle], ch.owned[i] = i, struct{}{}
 	return i, nil
 }
 
@@ -142,6 +142,7 @@ func (i *id) close() {
 	}
 	i.state = destroyed
 	delete(i.ids, i.handle)
+	delete(i.channel.owned, i)
 	i.unbind()
 	i.leaveAll()
 	if i.unread == 0 {

@@ -8,6 +8,7 @@ import (
 	"io"
 	"math"
 	"os"
+	"slices"
 	"strconv"
 	"sync"
 
@@ -19,12 +20,19 @@ import (
 
 // This file keeps track of the descriptors that programs hold.
 //
-// Neither close nor exit is trapped. Instead, each opening of a file that we give to a program holds a shared
-// flock, which the kernel drops when the opening's last descriptor and mapping are gone. We wait for an
-// exclusive flock on the same file, and getting it tells us that the file is closed everywhere.
+// We learn from the kernel when a file is closed everywhere, and not from the programs' calls. A pipe then has no
+// reader left. Each opening of shared memory holds a shared flock, which the kernel drops with the opening's last
+// descriptor and mapping, and we wait for an exclusive one.
 
-// maxFiles limits the open files, because each takes a thread that waits for its flock.
-const maxFiles = 2048
+// maxContexts limits the files that are shared memory, because each takes a thread that waits for its flock.
+const maxContexts = 2048
+
+// maxFiles limits all files. Each takes a descriptor of ours, and some must be left to answer calls with.
+func maxFiles(limit unix.Rlimit) int {
+	const most, mostSpare = 1 << 17, 512
+	n := int(min(limit.Max, most))
+	return n - min(n/4, mostSpare)
+}
 
 type inode struct{ device, number uint64 }
 
@@ -32,14 +40,25 @@ type file struct {
 	child.File
 	device *Device // nil for a channel of events
 	inode  inode
+	isPipe bool
+}
+
+// cost returns how many descriptors we hold for f: its own, and for shared memory one to wait on.
+func (f *file) cost() int {
+	if f.isPipe {
+		return 1
+	}
+	return 2
 }
 
 type files struct {
-	// giving keeps two calls from choosing one descriptor number.
-	giving sync.Mutex
+	// giving keeps two calls from choosing one descriptor number, and guards highest.
+	giving  sync.Mutex
+	highest int // the number that was last given beyond what select can watch
 
-	mu   sync.RWMutex
-	open map[inode]*file
+	mu                   sync.RWMutex
+	open                 map[inode]*file
+	used, most, contexts int
 }
 
 func (c *call) fdPath(fd int) string { return c.proc("fd/" + strconv.Itoa(fd)) }
@@ -82,54 +101,68 @@ func (c *call) Give(pipe *os.File, f child.File) (fd int, err error) {
 // give hands the caller a new opening of backing. It releases f once that opening and all its duplicates have
 // been closed.
 func (c *call) give(backing *os.File, f *file) (fd int, err error) {
-	c.files.giving.Lock()
-	defer c.files.giving.Unlock()
-	watch, err := reopen(backing, unix.O_RDONLY)
-	if err != nil {
+	if err := c.files.add(f, backing); err != nil {
 		return 0, err
 	}
-	var info unix.Stat_t
-	_ = unix.Fstat(int(watch.Fd()), &info) // cannot fail on an open file
-	f.inode = inode{info.Dev, info.Ino}
-	if err = c.files.add(f); err == nil {
-		fd, err = c.share(watch, f, 0, true)
+	awaitClose := func() { awaitNoReader(backing) }
+	if !f.isPipe {
+		watch, openErr := reopen(backing, unix.O_RDONLY)
+		if openErr != nil {
+			c.files.remove(f)
+			return 0, openErr
+		}
+		awaitClose = func() { awaitNoLock(watch) }
 	}
-	if err != nil {
+	if fd, err = c.share(backing, f, true); err != nil {
+		awaitClose() // which returns at once
 		c.files.remove(f)
-		return 0, errors.Join(err, watch.Close())
+		return 0, err
 	}
 	open := &c.files // c is reused for other calls, so the goroutine must not use it
 	go func() {
-		defer watch.Close()
-		for errors.Is(unix.Flock(int(watch.Fd()), unix.LOCK_EX), unix.EINTR) {
-		}
-		open.remove(f)
+		awaitClose()
 		f.Release()
+		open.remove(f)
 	}()
 	return fd, nil
 }
 
-// duplicate carries out dup and F_DUPFD for a device's descriptor. The kernel would choose a number outside
-// the reserved ranges, and the filter would then miss the writes to the copy.
+func awaitNoLock(watch *os.File) {
+	defer watch.Close()
+	for errors.Is(unix.Flock(int(watch.Fd()), unix.LOCK_EX), unix.EINTR) {
+	}
+}
+
+// awaitNoReader waits in the runtime's poller, and so takes no thread.
+func awaitNoReader(sink *os.File) {
+	raw, _ := sink.SyscallConn() // fails only for a nil file
+	_ = raw.Write(func(fd uintptr) bool {
+		state := []unix.PollFd{{Fd: int32(fd)}}
+		for _, err := unix.Poll(state, 0); errors.Is(err, unix.EINTR); _, err = unix.Poll(state, 0) {
+		}
+		return state[0].Revents&unix.POLLERR != 0
+	})
+}
+
+// duplicate carries out dup and F_DUPFD for a device's descriptor. The kernel would choose a number below
+// the reserved ones, and the filter would then miss the writes to the copy.
 func (c *call) duplicate(fd int, least uint32, closeOnExec bool) (int, error) {
 	f := c.lookUp(fd)
-	if f == nil || f.device == nil || least > c.reserved[0].first {
+	if f == nil || f.device == nil || least > c.reserved {
 		return 0, errUnrelated
 	}
-	c.files.giving.Lock()
-	defer c.files.giving.Unlock()
 	original, err := openRaw(c.fdPath(fd), unix.O_PATH)
 	if err != nil {
 		return 0, err
 	}
 	defer original.Close()
-	return c.share(original, f, least, closeOnExec)
+	return c.share(original, f, closeOnExec)
 }
 
-// share gives the caller a new opening of a file, which holds its own shared flock.
-func (c *call) share(original *os.File, f *file, least uint32, closeOnExec bool) (int, error) {
+// share gives the caller a new opening of a file.
+func (c *call) share(original *os.File, f *file, closeOnExec bool) (int, error) {
 	mode := unix.O_RDWR
-	if info, err := original.Stat(); err == nil && info.Mode()&os.ModeNamedPipe != 0 {
+	if f.isPipe {
 		mode = unix.O_RDONLY
 	}
 	opening, err := reopen(original, mode)
@@ -137,27 +170,48 @@ func (c *call) share(original *os.File, f *file, least uint32, closeOnExec bool)
 		return 0, err
 	}
 	defer opening.Close()
-	if err := unix.Flock(int(opening.Fd()), unix.LOCK_SH|unix.LOCK_NB); err != nil {
-		return 0, err
+	if !f.isPipe {
+		if err := unix.Flock(int(opening.Fd()), unix.LOCK_SH|unix.LOCK_NB); err != nil {
+			return 0, err
+		}
+		// A write that the filter misses must fail, and not pass for a command that was carried out. No write fits
+		// at the greatest offset. A pipe is open only for reading.
+		_, _ = opening.Seek(math.MaxInt64, io.SeekStart)
 	}
-	// A write that the filter misses must fail, and not pass for a command that was carried out. No write fits
-	// at the greatest offset. A pipe has no offset, but is open only for reading.
-	_, _ = opening.Seek(math.MaxInt64, io.SeekStart)
 	if f.device == nil {
 		return c.listener.add(c.id, opening, -1, closeOnExec)
 	}
-	// Search downwards, because the kernel gives the lowest free numbers to the program's other threads.
-	for _, r := range c.reserved {
-		for fd := int(r.end) - 1; fd >= int(max(r.first, least)); fd-- {
-			if unix.Lstat(c.fdPath(fd), new(unix.Stat_t)) == nil {
+	return c.addReserved(opening, closeOnExec)
+}
+
+// addReserved gives the caller a file under a number whose calls the filter traps. It searches downwards,
+// because the kernel gives the lowest free numbers to the program's other threads.
+func (c *call) addReserved(opening *os.File, closeOnExec bool) (int, error) {
+	const farthest = 1 << 17 // the kernel's table of descriptors grows with the highest number
+	var limit unix.Rlimit
+	if err := unix.Prlimit(int(c.thread), unix.RLIMIT_NOFILE, nil, &limit); err != nil {
+		limit.Cur = selectable // the process is another user's
+	}
+	end := int(min(limit.Cur, farthest))
+	c.files.giving.Lock()
+	defer c.files.giving.Unlock()
+	isOpen := func(fd int) bool { return unix.Lstat(c.fdPath(fd), new(unix.Stat_t)) == nil }
+	ranges := [][2]int{{min(end, selectable), int(c.reserved)}, {end, selectable}}
+	if last := c.files.highest; last > 0 && isOpen(last) { // or a process with thousands would look at each again
+		ranges = slices.Insert(ranges, 0, [2]int{min(end, last), selectable})
+	}
+	for _, r := range ranges {
+		for fd := r[0] - 1; fd >= r[1]; fd-- {
+			if isOpen(fd) {
 				continue
 			}
-			if got, err := c.listener.add(c.id, opening, fd, closeOnExec); !errors.Is(err, unix.EBADF) {
-				return got, err // EBADF means that the number is over the process's limit
+			if fd >= selectable {
+				c.files.highest = fd
 			}
+			return c.listener.add(c.id, opening, fd, closeOnExec)
 		}
 	}
-	return 0, child.Refuse(unix.EMFILE, "the process has no free descriptor in the ranges %v", c.reserved)
+	return 0, child.Refuse(unix.EMFILE, "the process has no free descriptor from %d up to its limit of %d", c.reserved, end)
 }
 
 func reopen(f *os.File, mode int) (*os.File, error) {
@@ -174,18 +228,33 @@ func openRaw(name string, flags int) (*os.File, error) {
 	return os.NewFile(uintptr(fd), name), nil
 }
 
-func (fs *files) add(f *file) error {
+// add records f, for which the program will get an opening of backing.
+func (fs *files) add(f *file, backing *os.File) error {
+	var info unix.Stat_t
+	_ = unix.Fstat(int(backing.Fd()), &info) // cannot fail on an open file
+	f.inode, f.isPipe = inode{info.Dev, info.Ino}, info.Mode&unix.S_IFMT != unix.S_IFREG
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
-	if len(fs.open) >= maxFiles {
-		return child.Refuse(unix.ENFILE, "the programs have %d contexts and channels open", maxFiles)
+	switch {
+	case fs.used+f.cost() > fs.most:
+		return child.Refuse(unix.ENFILE, "the programs have %d contexts and channels open; raise ulimit -Hn for more", len(fs.open))
+	case f.isPipe:
+	case fs.contexts >= maxContexts:
+		return child.Refuse(unix.ENFILE, "the programs have %d contexts open", maxContexts)
+	default:
+		fs.contexts++
 	}
-	fs.open[f.inode] = f
+	fs.open[f.inode], fs.used = f, fs.used+f.cost()
 	return nil
 }
 
 func (fs *files) remove(f *file) {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
-	delete(fs.open, f.inode)
+	if fs.open[f.inode] == f { // a new file may have the number of one that has just been released
+		delete(fs.open, f.inode)
+	}
+	if fs.used -= f.cost(); !f.isPipe {
+		fs.contexts--
+	}
 }

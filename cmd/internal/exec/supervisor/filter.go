@@ -11,24 +11,19 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// An fdRange is a range of descriptor numbers that is reserved for devices. A seccomp filter sees only a
-// call's registers, so it can recognise a device's descriptor only by its number.
-type fdRange struct{ first, end uint32 }
+// selectable is where the descriptors end that select(2) can watch.
+const selectable = 1024
 
-// reservedFDs returns the descriptor numbers to give to devices. The first and preferred range has the
-// highest numbers that select(2) can still watch. If the hard limit allows it, a second range near that limit
-// serves a process that has used up the first.
-func reservedFDs(limit unix.Rlimit) ([]fdRange, error) {
-	const least, selectable, most = 64, 1024, 1 << 16
+// firstReserved returns the lowest descriptor number to give to a device. A seccomp filter sees only a call's
+// registers, so it can recognise a device's descriptor only by its number. It traps all from this one up,
+// which leaves the devices the top quarter of what select can watch, and then whatever the limit allows.
+func firstReserved(limit unix.Rlimit) (uint32, error) {
+	const least = 64
 	if limit.Cur < least {
-		return nil, fmt.Errorf("the limit on open files is %d; raise it to at least %d with ulimit -n", limit.Cur, least)
+		return 0, fmt.Errorf("the limit on open files is %d; raise it to at least %d with ulimit -n", limit.Cur, least)
 	}
 	end := uint32(min(limit.Cur, selectable))
-	ranges := []fdRange{{end - end/4, end}}
-	if high := uint32(min(limit.Max, most)); high >= 2*selectable {
-		ranges = append(ranges, fdRange{high - selectable/2, high})
-	}
-	return ranges, nil
+	return end - end/4, nil
 }
 
 // Every command to the devices is a whole number of 4-byte words, and its length is within these bounds.
@@ -53,9 +48,10 @@ func masked(argument int, mask, value uint32) test {
 func equals(argument int, value uint32) test { return masked(argument, allBits, value) }
 func lacks(argument int, bits uint32) test   { return masked(argument, bits, 0) }
 
-func within(argument int, first, end uint32) []test {
-	return []test{{2 * argument, allBits, first, bpf.JumpGreaterOrEqual}, {2 * argument, allBits, end, bpf.JumpLessThan}}
+func atLeast(argument int, least uint32) test {
+	return test{2 * argument, allBits, least, bpf.JumpGreaterOrEqual}
 }
+func below(argument int, end uint32) test { return test{2 * argument, allBits, end, bpf.JumpLessThan} }
 
 // isNull returns the tests that a pointer is null.
 func isNull(argument int) []test {
@@ -70,7 +66,7 @@ type rule struct {
 }
 
 // rules lists what is trapped.
-func rules(reserved []fdRange) []rule {
+func rules(reserved uint32) []rule {
 	trap := func(call int32, tests ...test) rule { return rule{call, tests, unix.SECCOMP_RET_USER_NOTIF} }
 	cwd := int32(unix.AT_FDCWD)
 	byPath := equals(0, uint32(cwd))
@@ -117,17 +113,15 @@ func rules(reserved []fdRange) []rule {
 		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_SYSCALL)),
 		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_SINGLESTEP)),
 	}
-	for _, r := range reserved {
-		ours := within(0, r.first, r.end)
-		all = append(all,
-			trap(unix.SYS_WRITE, slices.Concat(ours, within(2, shortestCommand, longestCommand+1), []test{lacks(2, 3)})...),
-			trap(unix.SYS_FSTAT, ours...),
-			trap(unix.SYS_NEWFSTATAT, ours...),
-			trap(unix.SYS_DUP, ours...),
-			trap(unix.SYS_FCNTL, append(slices.Clip(ours), equals(1, unix.F_DUPFD))...),
-			trap(unix.SYS_FCNTL, append(slices.Clip(ours), equals(1, unix.F_DUPFD_CLOEXEC))...),
-		)
-	}
+	ours := atLeast(0, reserved)
+	all = append(all,
+		trap(unix.SYS_WRITE, ours, atLeast(2, shortestCommand), below(2, longestCommand+1), lacks(2, 3)),
+		trap(unix.SYS_FSTAT, ours),
+		trap(unix.SYS_NEWFSTATAT, ours),
+		trap(unix.SYS_DUP, ours),
+		trap(unix.SYS_FCNTL, ours, equals(1, unix.F_DUPFD)),
+		trap(unix.SYS_FCNTL, ours, equals(1, unix.F_DUPFD_CLOEXEC)),
+	)
 	return slices.DeleteFunc(all, func(r rule) bool { return r.call < 0 })
 }
 

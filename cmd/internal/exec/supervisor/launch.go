@@ -38,7 +38,7 @@ func Launch(path string, args []string) error {
 	}
 	_ = os.Unsetenv(launcherVar) // cannot fail
 	unix.CloseOnExec(socket)
-	reserved, err := reservedFDs(inheritedLimit())
+	reserved, err := firstReserved(inheritedLimit())
 	if err != nil {
 		return err
 	}

@@ -60,7 +60,7 @@ func checkHost() error {
 	if _, err := readProcess(os.Getpid(), []byte{0}, 0); !errors.Is(err, unix.EFAULT) {
 		return fmt.Errorf("process_vm_readv is not available: %w; in a container, allow it and process_vm_writev", err)
 	}
-	_, err := reservedFDs(inheritedLimit())
+	_, err := firstReserved(inheritedLimit())
 	return err
 }
 
@@ -94,12 +94,12 @@ func Run(cfg Config, env []string) (unix.WaitStatus, error) {
 	if err := checkHost(); err != nil {
 		return 0, err
 	}
+	limit := inheritedLimit()
 	s := &supervisor{
-		Config: cfg, files: files{open: make(map[inode]*file)}, memories: memories{byPID: make(map[int]*memory)},
+		Config: cfg, files: files{open: make(map[inode]*file), most: maxFiles(limit)}, memories: memories{byPID: make(map[int]*memory)},
 		tracer: tracer{atStep: make(map[int]func() resumption)}, debuggers: debuggers{of: make(map[int]int)},
 	}
-	limit := inheritedLimit()
-	s.reserved, _ = reservedFDs(limit) // checkHost has already checked for an error
+	s.reserved, _ = firstReserved(limit) // checkHost has already checked for an error
 	s.rules = rules(s.reserved)
 	for _, d := range cfg.Devices {
 		_, err := os.Stat(filepath.Dir(d.Path))

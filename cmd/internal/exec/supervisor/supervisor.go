@@ -43,7 +43,7 @@ const servers = 4
 type supervisor struct {
 	Config
 	listener listener
-	reserved []fdRange
+	reserved uint32 // see firstReserved
 	files    files
 	memories memories
 

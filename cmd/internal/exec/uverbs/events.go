@@ -38,7 +38,7 @@ func openEventPipe(caller child.Caller, recordLen int) (_ *eventPipe, fd int, er
 		return nil, 0, err
 	}
 	p := &eventPipe{recordLen: recordLen, pipe: pipe, raised: make(map[abi.Tag]uint32), owed: make(map[abi.AsyncEvent]uint32)}
-	if fd, err = caller.Give(pipe.Source, p); err != nil {
+	if fd, err = caller.Give(pipe.Sink, p); err != nil {
 		pipe.Close()
 		return nil, 0, err
 	}

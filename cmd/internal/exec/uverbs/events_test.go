@@ -3,9 +3,11 @@
 package uverbs
 
 import (
+	"fmt"
 	"maps"
 	"os"
 	"slices"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -16,15 +18,18 @@ import (
 
 type pipeTaker struct{ child.Caller }
 
-func (pipeTaker) Give(*os.File, child.File) (int, error) { return 0, nil }
+func (pipeTaker) Give(pipe *os.File, _ child.File) (int, error) {
+	return syscall.Open(fmt.Sprint("/proc/self/fd/", pipe.Fd()), syscall.O_RDONLY|syscall.O_CLOEXEC, 0)
+}
 
 func TestNoUnreadEventIsLost(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const each = 30000
-		p, _, err := openEventPipe(pipeTaker{}, abi.Len[abi.AsyncEvent]())
+		p, fd, err := openEventPipe(pipeTaker{}, abi.Len[abi.AsyncEvent]())
 		if err != nil {
 			t.Fatal(err)
 		}
+		defer syscall.Close(fd)
 		defer p.Release()
 		for i := range 3 * each {
 			p.put(abi.AsyncEvent{Tag: abi.Tag(i % 3)})
