@@ -49,8 +49,10 @@ func (w *world) newHost(cfg hostConfig) *simHost {
 	if h.public = h.addr; cfg.behindNAT {
 		h.public = netip.AddrPortFrom(netip.AddrFrom4([4]byte{203, 0, 113, 1}), uint16(40000+n))
 	}
+	seed := (*[32]byte)(w.noise(32))
+	pause := time.Duration(max(0, int(seed[0])-224)) * 100 * time.Microsecond // an eighth of the hosts have one
 	settings := engine.Config{
-		Env:     engine.Env{Seed: (*[32]byte)(w.noise(32)), Clock: w, NewGauge: func() sched.Gauge { return w.load }},
+		Env:     engine.Env{Seed: seed, HostPause: pause, Clock: w, NewGauge: func() sched.Gauge { return w.load }},
 		Sockets: simSockets{h}, Limits: result(cfg.limits.WithDefaults()),
 		Granted: link.Info{ReceiveBuffer: cfg.socketBuffer, GSO: !cfg.noGSO}, Poll: w.poll, NoExtensions: cfg.standard,
 	}

@@ -43,8 +43,9 @@ type Signals struct {
 // concurrent use.
 type Controller struct {
 	// The caller may change these between updates.
-	Packet int // the size of the largest packet
-	Room   int // what the receiver can take in one burst
+	Packet    int           // the size of the largest packet
+	Room      int           // what the receiver can take in one burst
+	HostPause time.Duration // takes the place of hostPause in the window, if it is longer
 
 	// These are the results.
 	Window  int  // the most to have in flight; less than a packet means one, at the pace

@@ -74,7 +74,7 @@ func (c *Controller) target(now time.Duration) int {
 	if c.phase == probeRTT {
 		return min(max(pipe/2, c.Packet), c.bound.bytes/2)
 	}
-	target := withSpare(pipe + c.Rate().BytesIn(hostPause))
+	target := withSpare(pipe + c.Rate().BytesIn(max(hostPause, c.HostPause)))
 	if now < c.hurriedUntil {
 		target = min(withSpare(pipe), windowGain*pipe)
 	}

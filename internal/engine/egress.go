@@ -18,7 +18,7 @@ import (
 func (e *Engine) openPeers(seed [32]byte) {
 	e.Peers = peer.NewTable(peer.Config{
 		Paths: path.Config{
-			Clock: e.Clock, Exit: (*exit)(e), GSO: e.Granted.GSO, MaxInFlight: e.MaxInFlight,
+			Clock: e.Clock, Exit: (*exit)(e), GSO: e.Granted.GSO, MaxInFlight: e.MaxInFlight, HostPause: e.HostPause,
 			Overhead: Overhead(e.TLS), NoICRC: e.TLS != nil && e.Tap == nil,
 		},
 		// With random numbers of their own, the peers' timing does not disturb a seeded device's keys.

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"net/netip"
+	"time"
 
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/sched"
@@ -17,6 +18,9 @@ type Env struct {
 
 	// NewGauge, if set, replaces [sched.NewGauge].
 	NewGauge func() sched.Gauge
+
+	// HostPause, if set, is how long the device may have to wait for a processor. Its windows cover that.
+	HostPause time.Duration
 
 	// Seed, if set, makes keys, bases, QP numbers and PSNs repeatable.
 	Seed *[32]byte

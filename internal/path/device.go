@@ -13,6 +13,7 @@ package path
 
 import (
 	"net/netip"
+	"time"
 
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/sched"
@@ -37,10 +38,11 @@ type Exit interface {
 type Config struct {
 	Clock       sched.Clock
 	Exit        Exit
-	GSO         bool // the sockets can make segmented sends
-	MaxInFlight int  // what this device can take in one burst
-	Overhead    int  // bytes that the exit adds to each datagram
-	NoICRC      bool // nobody would read it
+	GSO         bool          // the sockets can make segmented sends
+	MaxInFlight int           // what this device can take in one burst
+	HostPause   time.Duration // is [congestion.Controller.HostPause]
+	Overhead    int           // bytes that the exit adds to each datagram
+	NoICRC      bool          // nobody would read it
 
 	// Open returns the path with a key. The caller releases it.
 	Open func(Key) *Path

@@ -131,6 +131,7 @@ func (f *Flow) JoinWindow(mtu int) {
 	defer p.mu.Unlock()
 	if p.cc == nil {
 		p.cc = congestion.New(f.device.MaxInFlight, p.now())
+		p.cc.HostPause = f.device.HostPause
 	}
 	p.reliable++
 	f.timing = p.timing()
