@@ -80,6 +80,9 @@ func (q RingQP) Add(wr *SendWR, refusal error) error {
 // flushed. It may wait for their memory.
 func (q RingQP) Ring() { q.task.Run() }
 
+// Wake is Ring, but leaves the work to another goroutine.
+func (q RingQP) Wake() { q.task.Wake(0) }
+
 // Address returns the handle for a queue pair at the end of a route.
 func (q RingQP) Address(route engine.Route, qpn packet.QPN, qkey packet.QKey) AddressHandle {
 	if route.Dst.Addr().IsMulticast() {

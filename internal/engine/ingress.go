@@ -60,6 +60,14 @@ func (in *Ingress) Read() (open bool) {
 // RunSteps has those queue pairs take their steps. See [sched.Reader.RunSteps].
 func (in *Ingress) RunSteps() bool { return in.reader.RunSteps() }
 
+// Deliver takes over a batch that has come by no socket, and runs the steps for it. It is for an Ingress without a receiver.
+func (in *Ingress) Deliver(b *link.Batch) {
+	if b.Arrived = in.engine.Clock.Now(); !in.sort(b) {
+		b.Free()
+	}
+	in.reader.RunHere()
+}
+
 // sort checks the datagrams of b and delivers them. It reports whether it gave b away.
 func (in *Ingress) sort(b *link.Batch) (taken bool) {
 	e := in.engine

@@ -117,6 +117,16 @@ func (r *Reader) RunSteps() bool {
 	return true
 }
 
+// RunHere is RunSteps for a Reader that has no socket and no loop. Nothing takes the caller's place if a step holds it up.
+func (r *Reader) RunHere() {
+	for _, t := range r.round {
+		t.queued.Store(false)
+		t.Run()
+	}
+	clear(r.round)
+	r.round = r.round[:0]
+}
+
 func (r *Reader) runSteps() bool {
 	r.sched.noteRead(len(r.round))
 	r.loan.noteRound(r.round)

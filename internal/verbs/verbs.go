@@ -48,11 +48,13 @@ type Refusal struct {
 	Reason           packet.DropReason
 	Summary          string
 	Expected, Actual string
+	Cause            error // Actual, if that was an error; not wrapped, since a Store's could pass for the connection's
 }
 
 // Refuse returns a Refusal with the evidence for it.
 func Refuse[E, A any](reason packet.DropReason, summary string, expected E, actual A) *Refusal {
-	return &Refusal{Reason: reason, Summary: summary, Expected: fmt.Sprint(expected), Actual: fmt.Sprint(actual)}
+	cause, _ := any(actual).(error)
+	return &Refusal{Reason: reason, Summary: summary, Expected: fmt.Sprint(expected), Actual: fmt.Sprint(actual), Cause: cause}
 }
 
 func (r *Refusal) Error() string {
