@@ -30,6 +30,8 @@ const (
 	CMJoinIP
 	CMLeave
 	CMMigrateID
+
+	CMWriteEvent CMCommand = 24
 )
 
 // A CMHeader begins each command. Its lengths are in bytes.
@@ -205,12 +207,25 @@ const (
 	Rejected
 	Established
 	Disconnected
-	_
+	DeviceRemoval
 	MulticastJoin
 	_
 	_
 	TimewaitExit
+	_
+	_
+	UserEvent
+	InternalEvent // by which librdmacm tells itself that rdma_resolve_addrinfo has ended
 )
+
+// WriteEvent is the start of the body of WRITE_CM_EVENT.
+type WriteEvent struct {
+	ID       Handle
+	_        uint32
+	Type     CMEventType
+	Status   int32
+	Argument [8]byte
+}
 
 // A CMEvent is the response to GET_EVENT.
 type CMEvent struct {
