@@ -103,6 +103,8 @@ func newRootCommand() *cobra.Command {
 		newDemoCommand(),
 		newDevinfoCommand(),
 		newExecCommand(),
+		newFaultCommand(),
+		newStatusCommand(),
 		newPingpongCommand(),
 		newPerfCommand(),
 		newRpingCommand(),

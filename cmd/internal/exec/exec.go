@@ -1,26 +1,37 @@
-// Package exec runs unmodified RDMA programs on this library's software device.
+// Package exec runs unmodified RDMA programs on this library's software devices.
 //
 // Such programs use two C libraries: libibverbs for the RDMA operations ("verbs"), and librdmacm to set up
-// connections. The libraries find a device in sysfs, and send commands to the kernel through two device
-// files. This package writes a substitute sysfs tree, and runs the program under package supervisor, which
-// intercepts its system calls. Packages uverbs and rdmacm implement the two device files. To the program, the
-// device looks like rxe, the software RoCE driver of Linux.
+// connections. The libraries find devices by netlink and in sysfs, and send commands to the kernel through device
+// files. This package runs the program under package supervisor, which intercepts its system calls, and has the
+// packages beside that answer them. To the program, a device looks like rxe, the software RoCE driver of Linux.
+//
+// A job is a program and all its descendants. It has one supervisor, which is the outermost roce exec. Each roce
+// exec in it is a host, whose processes see only that host's devices.
 package exec
 
 import (
-	"github.com/goroce/roce/cmd/internal/exec/faults"
+	"github.com/goroce/roce/cmd/internal/exec/checker"
+	"github.com/goroce/roce/cmd/internal/exec/control"
+	"github.com/goroce/roce/cmd/internal/exec/status"
 	"github.com/goroce/roce/transport"
 )
 
 // A Config says what the program runs on.
 type Config struct {
-	// Device configures the RDMA device. Its Addr is one IP address without a port, or is empty to choose a
-	// free loopback address.
-	Device transport.Config
-	Faults faults.Config
+	Host          control.Host
+	KillLeftovers bool
 
 	// Warn tells the user what they must know even without a log.
 	Warn func(text string)
+
+	// These are for the whole job, and so mean nothing within one.
+	Device transport.Config // for each device, but for its Addr
+	Seed   uint64           // of the faults
+	Check  bool
+	Ignore []checker.Kind
+
+	// OnChance, if set, is called whenever a fault is set that the seed has a part in.
+	OnChance func()
 }
 
 // An Exit is how a program has ended.
@@ -29,11 +40,15 @@ type Exit struct {
 
 	// Repeat is set only if a signal ended the program. It ends this process with the same signal.
 	Repeat func()
+
+	Devices  []status.Device // with their last counters: those of the host, or of the whole job
+	Mistakes int             // that the checker has reported as errors
 }
 
-// These exit statuses mean that the program has not run. They are the same as those of env(1).
+// These exit statuses are not the program's. The last three mean that it has not run, as those of env(1) do.
 const (
-	StatusOwnFailure = 125
-	statusCannotRun  = 126
-	statusNotFound   = 127
+	StatusFailedCheck = 123 // it has succeeded, but not as it was required to
+	StatusOwnFailure  = 125
+	statusCannotRun   = 126
+	statusNotFound    = 127
 )

@@ -20,3 +20,6 @@ func IsLauncher() bool { return false }
 
 // Launch fails on this system.
 func Launch([]string) (Exit, error) { return Run(Config{}) }
+
+// IsInJob reports false on this system.
+func IsInJob() bool { return false }

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"os"
 	"syscall"
+	"time"
 
 	"github.com/goroce/roce/cmd/internal/exec/abi"
 )
@@ -22,6 +23,36 @@ type File interface {
 
 	// Release is called once, when no process has the file open or mapped any more.
 	Release()
+}
+
+// A Context is a [File] of the verbs device.
+type Context interface {
+	// Ring carries out a command if it is a doorbell for one of the context's queues, and reports whether it was. That
+	// is quick, and does no harm if it is repeated. No other context of the job has that queue's handle, so the
+	// supervisor need not make sure which file the command was written to.
+	Ring(c Caller, command []byte) (rung bool, _ error)
+
+	// Closing says that a process is about to close its descriptor, if the supervisor watches for that. It does not
+	// come for a process that just ends.
+	Closing(c Caller)
+}
+
+// A Process describes one of the job's processes.
+type Process struct {
+	PID       int
+	Name      string // as it names itself, so any bytes
+	LockLimit uint64 // how many bytes a NIC would let it register
+}
+
+// A Thread is one of a process's. It is safe for concurrent use.
+type Thread interface{ Progress() Progress }
+
+// Progress says how a thread is getting on.
+type Progress struct {
+	Ran    time.Duration
+	Turns  uint64 // that it has had on a processor
+	Asleep bool
+	Ended  bool // or the kernel does not tell
 }
 
 // A Caller is a thread of the program that is blocked in a write to a device. It is valid only until
@@ -44,8 +75,9 @@ type Caller interface {
 	// File returns what one of the caller's descriptors stands for, or nil.
 	File(fd int) File
 
-	// MayRepeat says that the command can be carried out twice without harm, which makes the answer quicker.
-	MayRepeat()
+	// Process looks the caller's process up, which takes a while.
+	Process() Process
+	Thread() Thread
 
 	// Wait returns nil once ready is closed. It returns an error instead if the caller asked
 	// not to block, has a signal to handle, or has died.
@@ -57,7 +89,19 @@ type Caller interface {
 type Memory interface {
 	Read(p []byte, from abi.Address) error
 	Write(p []byte, to abi.Address) error
+	Check(at abi.Address, n int) error // returns the [UnmappedError] that an access would
 	Close()
+}
+
+// An UnmappedError says that a process has given up memory that it had registered.
+type UnmappedError struct {
+	PID    int
+	Addr   abi.Address
+	Length int
+}
+
+func (e *UnmappedError) Error() string {
+	return fmt.Sprintf("process %d has unmapped or freed memory in the %d bytes at %#x since it registered them", e.PID, e.Length, e.Addr)
 }
 
 // Refuse returns an error with two parts: errno goes to the program, and the text is for the log.

@@ -20,6 +20,7 @@ func TestModel(t *testing.T) {
 	for _, c := range []struct{ name, flags, options string }{
 		{"plain", "", ""},
 		{"signals", "", "signals"},
+		{"checked", "--check", ""},
 		{"faults", faults, "lossy"},
 		{"faults and signals without extensions", faults + " --no-extensions", "lossy signals"},
 	} {

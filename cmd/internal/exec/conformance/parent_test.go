@@ -26,7 +26,7 @@ func TestParent(t *testing.T) {
 		{`roce exec -- sh -c '(sleep 0.1; ls /sys/class/infiniband) & exit 3'`, 3, "rxe0"},
 		{`roce exec -- env -i /bin/cat /sys/class/infiniband/rxe0/ports/1/state`, 0, "ACTIVE"},
 		{`roce exec -- test -c /dev/infiniband/uverbs0`, 0, ""},
-		{`GOMAXPROCS=1 roce exec -- sh -c 'echo "<$(env | grep -c ^ROCE_)>"'`, 0, "<2>"},
+		{`GOMAXPROCS=1 roce exec -- sh -c 'echo "<$(env | grep -c ^ROCE_)>"'`, 0, "<4>"},
 		{`[ "$(roce exec -- ls /proc/self/fd)" = "$(ls /proc/self/fd)" ]`, 0, ""},
 		{`roce exec -- roce demo`, 0, "All operations passed"}, // a static Go program
 		{`roce devinfo`, 0, "exec"},
@@ -42,8 +42,6 @@ func TestParent(t *testing.T) {
 		{`roce exec --bind 127.0.0.1:5000 -- true`, 125, "the UDP port is always 4791"},
 		{`TMPDIR=/no/such roce exec -- true`, 125, "set TMPDIR"},
 		{`ulimit -n 40; roce exec -- true`, 125, "ulimit -n"},
-		{`roce exec -- roce exec -- true`, 125, "another supervisor already watches"},
-		{`roce exec -- roce devinfo`, 0, "another supervisor already watches"},
 	} {
 		want(t, c.line, c.status, c.prints)
 	}

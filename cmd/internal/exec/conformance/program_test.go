@@ -12,6 +12,9 @@ import (
 
 	"github.com/goroce/roce/cmd/internal/exec/abi"
 	"github.com/goroce/roce/cmd/internal/exec/child"
+	"github.com/goroce/roce/cmd/internal/exec/faults"
+	"github.com/goroce/roce/cmd/internal/exec/loopback"
+	"github.com/goroce/roce/cmd/internal/exec/uverbs"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/simnet"
 	"github.com/goroce/roce/transport"
@@ -20,15 +23,18 @@ import (
 var deviceAddr = netip.MustParseAddr("10.0.0.1")
 
 // openDevice opens an engine on an in-memory network, within a synctest bubble.
-func openDevice(t *testing.T) (*transport.Device, *engine.Engine) {
+func openDevice(t *testing.T) uverbs.Config {
 	n := simnet.New(simnet.Config{})
 	t.Cleanup(n.Close)
 	host, err := n.NewHost(deviceAddr)
 	check(t, err)
-	dev, eng, err := transport.OpenOn(engine.Env{Network: host, Seed: new([32]byte)}, transport.Config{Addr: deviceAddr.String()})
+	cfg := uverbs.Config{Name: "rxe0", Loop: loopback.New(), Calls: new(faults.Calls)}
+	env := engine.Env{Network: cfg.Loop.Wrap(host), Seed: new([32]byte)}
+	cfg.Transport, cfg.Engine, err = transport.OpenOn(env, transport.Config{Addr: deviceAddr.String()})
 	check(t, err)
-	t.Cleanup(func() { _ = dev.Close() })
-	return dev, eng
+	cfg.Loop.Start(cfg.Engine.NewIngress(nil).Deliver)
+	t.Cleanup(func() { _ = cfg.Transport.Close() })
+	return cfg
 }
 
 // A program stands in for a process, as a [child.Caller]. Its address space is a run of bytes from 0,
@@ -89,7 +95,9 @@ func (p *program) File(fd int) child.File {
 	return p.files[fd]
 }
 
-func (*program) MayRepeat() {}
+func (*program) Process() child.Process   { return child.Process{PID: 1} }
+func (p *program) Thread() child.Thread   { return p }
+func (*program) Progress() child.Progress { return child.Progress{Ended: true} }
 
 func (*program) Wait(<-chan struct{}) error { return syscall.EAGAIN }
 
@@ -121,6 +129,7 @@ func (r *registration) access(at abi.Address, n int, allowed bool) error {
 
 func (r *registration) Read(p []byte, from abi.Address) error { return r.access(from, len(p), true) }
 func (r *registration) Write(p []byte, to abi.Address) error  { return r.access(to, len(p), r.writable) }
+func (*registration) Check(abi.Address, int) error            { return nil }
 func (r *registration) Close()                                { r.closed.Store(true); r.program.registered.Add(-1) }
 
 // A tape is a fuzzer's input, read as a series of choices. An empty one gives zeros.

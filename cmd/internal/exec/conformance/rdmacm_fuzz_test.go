@@ -9,8 +9,11 @@ import (
 	"testing/synctest"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/goroce/roce/cmd/internal/exec/abi"
 	"github.com/goroce/roce/cmd/internal/exec/rdmacm"
+	"github.com/goroce/roce/cmd/internal/exec/uverbs"
 )
 
 func cmCommand[In any](number abi.CMCommand, in In) []byte {
@@ -43,7 +46,7 @@ func conversation(space abi.PortSpace) (connecting, others [][]byte) {
 			cmCommand(abi.CMAccept, abi.Accept{ID: id}), cmCommand(abi.CMReject, abi.Reject{ID: id}),
 			cmCommand(abi.CMNotify, abi.Order{ID: id, Argument: 4}), cmCommand(abi.CMDisconnect, id),
 			cmCommand(abi.CMSetOption, abi.SetOption{ID: id, Length: 1}), cmCommand(abi.CMSetOption, abi.SetOption{ID: id, Name: abi.OptionReuseAddr, Length: 4}),
-			cmCommand(abi.CMJoinIP, abi.JoinIP{Group: group, ID: id}))
+			cmCommand(abi.CMWriteEvent, abi.WriteEvent{ID: id, Type: abi.UserEvent}), cmCommand(abi.CMJoinIP, abi.JoinIP{Group: group, ID: id}))
 		for _, number := range []abi.CMCommand{abi.CMDestroyID, abi.CMQueryRoute, abi.CMInitQPAttr, abi.CMLeave, abi.CMMigrateID} {
 			others = append(others, cmCommand(number, abi.Question{ID: id}))
 		}
@@ -60,10 +63,12 @@ func FuzzRdmaCM(f *testing.F) {
 	addRandomTapes(f)
 	f.Fuzz(func(t *testing.T, input []byte) {
 		synctest.Test(t, func(t *testing.T) {
-			_, eng := openDevice(t)
-			device, p, choices := rdmacm.New(eng, [8]byte{1}), newProgram(t), tape(input)
+			cfg := openDevice(t)
+			verbs := uverbs.New(cfg)
+			port := &rdmacm.Port{Engine: cfg.Engine, Addr: deviceAddr, GUID: verbs.GUID(), State: verbs.State}
+			device, p, choices := rdmacm.New([]*rdmacm.Port{port}, cfg.Calls, zap.NewNop()), newProgram(t), tape(input)
 			for range 2 {
-				channel, _, err := device.Open()
+				channel, _, err := device.Open(p)
 				check(t, err)
 				p.files = append(p.files, channel)
 			}
@@ -76,6 +81,10 @@ func FuzzRdmaCM(f *testing.F) {
 			all := slices.Concat(connecting, others)
 			for n := 0; len(choices) > 0 && n < 100; n++ {
 				_ = p.files[choices.next()/224].Write(p, choices.spoil(pick(&choices, all...)))
+				if device.IDs(port); choices.next() == 255 {
+					verbs.Remove()
+					device.Remove(port)
+				}
 				time.Sleep(pick(&choices, 0, 0, time.Millisecond, time.Millisecond, 2*time.Second))
 			}
 		})

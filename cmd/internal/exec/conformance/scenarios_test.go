@@ -53,12 +53,17 @@ func TestScenarios(t *testing.T) {
 	})
 }
 
-func TestScenariosWithAnotherRdmaCore(t *testing.T) {
+// anotherRdmaCore returns the compiler's flags for a newer rdma-core than the system's, or skips t.
+func anotherRdmaCore(t *testing.T) []string {
 	prefix := os.Getenv("ROCE_RDMA_CORE")
 	if prefix == "" {
-		t.Skip("set ROCE_RDMA_CORE to the prefix of rdma-core 45 or later")
+		t.Skip("set ROCE_RDMA_CORE to the prefix of rdma-core 60 or later")
 	}
-	compileVerbs(t, "newer", "scenarios.c", "-DWITH_FLUSH", "-I"+prefix+"/include", "-L"+prefix+"/lib", "-Wl,-rpath,"+prefix+"/lib")
+	return []string{"-I" + prefix + "/include", "-L" + prefix + "/lib", "-Wl,-rpath," + prefix + "/lib"}
+}
+
+func TestScenariosWithAnotherRdmaCore(t *testing.T) {
+	compileVerbs(t, "newer", "scenarios.c", append(anotherRdmaCore(t), "-DWITH_FLUSH")...)
 	runScenarios(t, "newer")
 	want(t, "roce exec --log -- newer flush", 0)
 }

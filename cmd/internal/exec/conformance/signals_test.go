@@ -24,25 +24,20 @@ func TestExecEndsTracing(t *testing.T) {
 }
 
 func TestStockTracersWork(t *testing.T) {
-	needs := func(t *testing.T, program string) {
-		if _, err := exec.LookPath(program); err != nil {
-			t.Skip("needs " + program)
-		}
-	}
 	const traps = `sh -c 'trap "echo caught $((6*7))" USR1; kill -USR1 $$'`
 	t.Run("strace", func(t *testing.T) {
-		needs(t, "strace")
+		need(t, "strace")
 		want(t, "roce exec -- strace -f -e trace=kill "+traps, 0, "--- SIGUSR1", "caught 42")
 		if runtime.GOARCH == "amd64" {
 			want(t, "roce exec -- strace -f -o /dev/null "+fmt.Sprintf(backgroundJobs, 50), 0)
 		}
 	})
 	t.Run("gdb", func(t *testing.T) {
-		needs(t, "gdb")
+		need(t, "gdb")
 		want(t, "roce exec -- gdb -nx -batch -ex run -ex continue --args "+traps, 0, "received signal SIGUSR1", "caught 42")
 	})
 	t.Run("LeakSanitizer", func(t *testing.T) {
-		needs(t, "gcc")
+		need(t, "gcc")
 		if exec.Command("gcc", "-fsanitize=leak", "-o", t.TempDir()+"/leak", "testdata/leak.c").Run() != nil {
 			t.Skip("needs liblsan")
 		}

@@ -11,9 +11,10 @@ import (
 	"time"
 
 	"github.com/goroce/roce/cmd/internal/exec/abi"
+	"github.com/goroce/roce/cmd/internal/exec/checker"
 	"github.com/goroce/roce/cmd/internal/exec/child"
+	"github.com/goroce/roce/cmd/internal/exec/status"
 	"github.com/goroce/roce/cmd/internal/exec/uverbs"
-	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
 )
@@ -22,7 +23,7 @@ import (
 type provider struct {
 	*program
 	tape    tape
-	eng     *engine.Engine
+	device  *uverbs.Device
 	file    child.File
 	arena   int      // the descriptor of the rings' memory
 	written [][]byte // correct commands, to be spoilt
@@ -79,10 +80,14 @@ const (
 
 // newProvider makes one object of each kind, and pairs of RC, UC and UD queue pairs in RTS.
 func newProvider(t *testing.T, input []byte) *provider {
-	dev, eng := openDevice(t)
-	file, arena, err := uverbs.New(dev, eng).Open()
+	cfg, p := openDevice(t), &provider{program: newProgram(t), tape: input}
+	if p.tape.next() >= 128 {
+		cfg.Checker = checker.New(func(string) {})
+	}
+	p.device = uverbs.New(cfg)
+	file, arena, err := p.device.Open(p)
 	check(t, err)
-	p := &provider{program: newProgram(t), tape: input, eng: eng, file: file, arena: int(arena.Fd())}
+	p.file, p.arena = file, int(arena.Fd())
 	p.files = append(p.files, file)
 	t.Cleanup(p.exit)
 	result[abi.Context](p, verb(abi.CmdGetContext, true, abi.None{}))
@@ -202,7 +207,32 @@ func (p *provider) postSend(i int) error {
 	}
 	copy(entry.Operands[:], operands)
 	post(p.rings[2+2*i], p.tape.spoil(slices.Concat(abi.Bytes(&entry), abi.Bytes(&sge))), 256)
-	return p.file.Write(p, verb(abi.CmdPostSend, true, [4]abi.Handle{p.qps[i].Handle}))
+	return p.write(verb(abi.CmdPostSend, true, [4]abi.Handle{p.qps[i].Handle}))
+}
+
+// write does what the supervisor does with a command.
+func (p *provider) write(command []byte) error {
+	if rung, err := p.file.(child.Context).Ring(p, command); rung {
+		return err
+	}
+	return p.file.Write(p, command)
+}
+
+// suffer does what the other processes of a job can do to the device.
+func (p *provider) suffer(i int) {
+	switch choice := p.tape.next(); {
+	case choice < 64:
+		p.device.FailQPs(&p.qps[i].QPN)
+	case choice < 128:
+		check(p.t, p.device.Calls.Fail("ibv_post_send", "", 1, syscall.ENOMEM))
+	case choice < 160:
+		p.device.SetDown(choice%2 == 0)
+	case choice < 240:
+		p.device.Describe(&status.Device{Counters: status.Counters{}}, true)
+		p.file.(child.Context).Closing(p)
+	default:
+		p.device.Remove()
+	}
 }
 
 func (p *provider) move() {
@@ -213,7 +243,9 @@ func (p *provider) move() {
 	case choice < 160:
 		p.postRecv(i)
 	case choice < 220:
-		_ = p.file.Write(p, p.tape.spoil(pick(&p.tape, p.written...)))
+		_ = p.write(p.tape.spoil(pick(&p.tape, p.written...)))
+	case choice < 226:
+		p.suffer(i)
 	case choice < 240:
 		h := abi.HeaderOf(pick(&p.tape, p.rings...))
 		atomic.StoreUint32(pick(&p.tape, &h.Producer, &h.Consumer, &h.IndexMask, &h.Log2SlotSize), uint32(int8(p.tape.next())))
@@ -257,7 +289,7 @@ func TestTheFuzzersRequestsSucceed(t *testing.T) {
 func TestADestroyedQueuePairLeavesItsRingsAlone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newProvider(t, nil)
-		listed := p.eng.Owners()
+		listed := p.device.Engine.Owners()
 		for _, q := range p.qps {
 			result[abi.Destroyed](p, verb(abi.CmdDestroyQP, true, q.Handle))
 		}

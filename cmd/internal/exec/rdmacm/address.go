@@ -4,6 +4,8 @@ package rdmacm
 
 import (
 	"cmp"
+	"errors"
+	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"syscall"
@@ -12,6 +14,8 @@ import (
 
 	"github.com/goroce/roce/cmd/internal/exec/abi"
 	"github.com/goroce/roce/cmd/internal/exec/child"
+	"github.com/goroce/roce/cmd/internal/exec/status"
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
 )
@@ -30,28 +34,40 @@ const hopLimit = 64
 
 func (i *id) bindIP(_ *request, in *abi.BindIP) error { return i.bind(in.Addr.AddrPort()) }
 
-// isAlias reports whether ip stands for the device although it is not the device's address. The addresses
+// isAlias reports whether ip stands for a device although it is not the device's address. The addresses
 // 127.0.0.1 and ::1 always do, because programs use them wherever the device is. A device on loopback also
-// answers to the host's other addresses, since some libraries, such as libfabric, ignore loopback.
-func (d *Device) isAlias(ip netip.Addr) bool {
-	if ip.IsLoopback() || !d.addr.IsLoopback() {
+// answers to the machine's other addresses, since some libraries, such as libfabric, ignore loopback.
+func (p *Port) isAlias(ip netip.Addr) bool {
+	if ip.IsLoopback() || !p.Addr.IsLoopback() {
 		return ip == localhost || ip == netip.IPv6Loopback()
 	}
-	addrs, _ := d.eng.Network.Addresses() // on failure, the address is taken for no alias
+	addrs, _ := p.Engine.Network.Addresses() // on failure, the address is taken for no alias
 	return slices.ContainsFunc(addrs, func(a link.Address) bool { return a.IP.WithZone("") == ip })
+}
+
+// portAt returns the device that has an address, or else the first for which that is an alias, or nil.
+func (d *Device) portAt(ip netip.Addr) *Port {
+	present := d.present()
+	for _, matches := range []func(*Port, netip.Addr) bool{(*Port).has, (*Port).isAlias} {
+		if n := slices.IndexFunc(present, func(p *Port) bool { return matches(p, ip) }); n >= 0 {
+			return present[n]
+		}
+	}
+	return nil
 }
 
 var localhost = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 
 func (i *id) bind(addr netip.AddrPort) error {
 	ip := addr.Addr().Unmap()
+	at := i.portAt(ip)
 	switch err := i.expect(idle); {
 	case err != nil:
 		return err
 	case !ip.IsValid():
 		return child.Refuse(syscall.EAFNOSUPPORT, "the address is neither IPv4 nor IPv6")
-	case !ip.IsUnspecified() && ip != i.addr.WithZone("") && !i.isAlias(ip):
-		return child.Refuse(syscall.ENODEV, "the device is at %v, not %v; give roce exec --bind %[2]v", i.addr, ip)
+	case !ip.IsUnspecified() && at == nil:
+		return child.Refuse(syscall.ENODEV, "no device of the host is at %v; give roce exec --bind %[1]v", ip)
 	}
 	s := service{i.space, addr.Port()}
 	if s.port == 0 {
@@ -65,6 +81,11 @@ func (i *id) bind(addr netip.AddrPort) error {
 	}
 	i.bound[s] = append(i.bound[s], i)
 	i.src, i.hasPort, i.state = netip.AddrPortFrom(addr.Addr(), s.port), true, bound
+	// As on Linux, a wildcard ties an ID to no device. Nor does a loopback address while the device is elsewhere,
+	// because libfabric would give that address to its peers.
+	if at != nil && (!ip.IsLoopback() || at.Addr.IsLoopback()) {
+		i.port = at
+	}
 	return nil
 }
 
@@ -75,6 +96,7 @@ func (i *id) checkPort(s service, ip netip.Addr, reuses bool) error {
 		switch theirs := other.src.Addr(); {
 		case other == i || reuses && other.reuseAddr && other.state != listening:
 		case ip.Is4() != theirs.Is4() && i.keepsToFamily(ip) && other.keepsToFamily(theirs):
+		case ip != theirs && i.isDevice(ip) && i.isDevice(theirs): // loopback stands for a real network here
 		case isAny(ip) || isAny(theirs):
 			return child.Refuse(syscall.EADDRNOTAVAIL, "port %d is taken at %v", s.port, theirs)
 		case ip.Unmap() == theirs.Unmap():
@@ -84,11 +106,15 @@ func (i *id) checkPort(s service, ip netip.Addr, reuses bool) error {
 	return nil
 }
 
+func (d *Device) isDevice(ip netip.Addr) bool {
+	return slices.ContainsFunc(d.ports, func(p *Port) bool { return p.has(ip) })
+}
+
 // keepsToFamily reports whether i, at ip, leaves its port free for the other IP version.
 func (i *id) keepsToFamily(ip netip.Addr) bool { return *cmp.Or(i.oneFamily, new(ip.Is4())) }
 
 func (i *id) freePort() uint16 {
-	start := i.eng.Random() % ephemeralPorts
+	start := rand.Uint64() % ephemeralPorts
 	for n := range uint64(ephemeralPorts) {
 		if port := uint16(firstEphemeral + (start+n)%ephemeralPorts); i.bound[service{i.space, port}] == nil {
 			return port
@@ -128,29 +154,50 @@ func (i *id) resolveAddr(_ *request, in *abi.ResolveIP) error {
 	if err := i.bindIfIdle(in.Src.AddrPort()); err != nil {
 		return err
 	}
-	route, err := i.eng.Route(i.addr, i.deviceFor(dst))
+	port, route, err := i.findRoute(dst)
 	if err != nil {
-		i.eng.Log.Warn("rdma_resolve_addr has failed", zap.String("why", err.Error()))
+		i.log.Warn("rdma_resolve_addr has failed", zap.String("why", err.Error()))
 		i.raise(abi.AddrError, -int32(syscall.ENETUNREACH), nil)
 		return nil
 	}
-	i.route, i.dst, i.state = route, dst, addrResolved
-	i.src = netip.AddrPortFrom(i.addr, i.src.Port())
+	if i.port == nil {
+		i.src = netip.AddrPortFrom(port.Addr, i.src.Port())
+	}
+	i.port, i.route, i.dst, i.state = port, route, dst, addrResolved
 	i.raise(abi.AddrResolved, 0, nil)
 	return nil
 }
 
-// deviceFor returns the address of the device that a destination refers to. An alias of our device may also
-// be the true address, or an alias, of another roce exec on this host. An alias therefore means our own
-// device only if an ID here listens at the port, or if our device could not reach another one on loopback.
-func (i *id) deviceFor(dst netip.AddrPort) netip.AddrPort {
-	own, _ := i.eng.Sockets.Addr()
+// findRoute chooses a device unless i is tied to one: that which has the destination, or else the first that reaches it.
+func (i *id) findRoute(dst netip.AddrPort) (_ *Port, route engine.Route, err error) {
+	candidates := i.present()
+	if own := slices.IndexFunc(candidates, func(p *Port) bool { return p.has(dst.Addr()) }); i.port != nil {
+		candidates = []*Port{i.port}
+	} else if own >= 0 {
+		candidates = candidates[own:][:1]
+	}
+	err = errors.New("no port is active")
+	for _, p := range candidates {
+		if p.State() == status.Active {
+			if route, err = p.Engine.Route(p.Addr, i.deviceFor(p, dst)); err == nil {
+				return p, route, nil
+			}
+		}
+	}
+	return nil, route, err
+}
+
+// deviceFor returns the address of the device that a destination refers to, seen from p. An alias of p may also
+// be the true address, or an alias, of another host's device. An alias therefore means p itself only if an ID
+// here listens at the port, or if p could not reach another device on loopback.
+func (i *id) deviceFor(p *Port, dst netip.AddrPort) netip.AddrPort {
+	own, _ := p.Engine.Sockets.Addr()
 	ip, src := dst.Addr().Unmap(), i.src.Addr().Unmap()
 	switch {
-	case ip.IsUnspecified() || ip == i.addr.WithZone(""):
+	case ip.IsUnspecified() || p.has(ip):
 		return own
-	case !i.isAlias(ip):
-	case i.listeners[service{i.space, dst.Port()}] != nil || !i.addr.IsLoopback() || !i.addr.Is4():
+	case i.isDevice(ip) || !p.isAlias(ip):
+	case i.listeners[service{i.space, dst.Port()}] != nil || !p.Addr.IsLoopback() || !p.Addr.Is4():
 		return own
 	case ip == src || !ip.Is4(): // the peer's program has taken an alias for its address too
 		ip = localhost
@@ -167,20 +214,12 @@ func (i *id) resolveRoute(*request, *abi.Order) error {
 	return nil
 }
 
-// hasDevice reports whether i is tied to the device. As on Linux, an ID that is bound to a wildcard is not.
-// Nor is an ID at a loopback address while the device is elsewhere, because libfabric would give that address
-// to its peers.
-func (i *id) hasDevice() bool {
-	ip := i.src.Addr().Unmap()
-	return ip.IsValid() && !ip.IsUnspecified() && (!ip.IsLoopback() || i.addr.IsLoopback())
-}
-
 func (i *id) queryRoute(r *request, in *abi.Question) error {
-	// Give no device index. librdmacm has none for this device either, and so finds the device by its GUID.
+	// Without a device index, librdmacm finds the device by its GUID.
 	route := abi.Route{Src: abi.SockaddrOf(i.src), Dst: abi.SockaddrOf(i.dst), Device: ^uint32(0)}
-	if i.hasDevice() {
-		route.NodeGUID, route.Port = i.guid, port
-		route.Path.SGID, route.Path.DGID, route.Path.PKey = i.addr.As16(), i.route.Dst.Addr().As16(), packet.DefaultPKey
+	if i.port != nil {
+		route.NodeGUID, route.Port = i.port.GUID, portNumber
+		route.Path.SGID, route.Path.DGID, route.Path.PKey = i.port.Addr.As16(), i.route.Dst.Addr().As16(), packet.DefaultPKey
 	}
 	if i.state >= routeResolved {
 		const exactly, tenGigabit = 2, 3
@@ -194,7 +233,7 @@ func (i *id) queryRoute(r *request, in *abi.Question) error {
 
 // vector returns the address vector for a device or a group.
 func (i *id) vector(to netip.AddrPort) abi.AddressVector {
-	v := abi.AddressVector{IsGlobal: 1, Port: port}
+	v := abi.AddressVector{IsGlobal: 1, Port: portNumber}
 	v.DGID, v.SGIDIndex, v.HopLimit, v.TrafficClass = to.Addr().As16(), 1, hopLimit, i.trafficClass&^link.ECNMask
 	if to.Port() != packet.Port {
 		v.DLID, v.PathBits = to.Port(), abi.LIDIsPort

@@ -15,7 +15,7 @@ import (
 func (i *id) initQPAttr(r *request, in *abi.Question) error {
 	attr := abi.QPAttr{Mask: abi.AttrState, State: in.Argument}
 	switch to := in.Argument; {
-	case !i.hasDevice():
+	case i.port == nil:
 		return child.Invalid("the ID is %v, and not tied to the device yet", i.state)
 	case to == uint32(qp.Init) || i.space == abi.SpaceUDP:
 		i.forInit(&attr)
@@ -43,7 +43,7 @@ func (i *id) ifReliable(mask abi.AttrMask) abi.AttrMask {
 }
 
 func (i *id) forInit(attr *abi.QPAttr) {
-	attr.Mask, attr.Port = attr.Mask|abi.AttrPKeyIndex|abi.AttrPort, port
+	attr.Mask, attr.Port = attr.Mask|abi.AttrPKeyIndex|abi.AttrPort, portNumber
 	if i.space == abi.SpaceUDP {
 		attr.Mask, attr.QKey = attr.Mask|abi.AttrQKey, transport.DatagramQKey
 		return

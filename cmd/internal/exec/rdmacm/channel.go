@@ -15,6 +15,7 @@ var errReleased = child.Refuse(syscall.EBADF, "the event channel is closed")
 // A channel is one opening of the device: a [child.File].
 type channel struct {
 	*Device
+	owner  child.Process
 	events []*event
 	owned  map[*id]struct{}
 
@@ -96,6 +97,19 @@ func (ch *channel) find(h abi.Handle) (*id, error) {
 func (ch *channel) adopt(i *id) {
 	delete(i.channel.owned, i)
 	i.channel, ch.owned[i] = ch, struct{}{}
+}
+
+// writeEvent queues an event that the program has made up.
+func (i *id) writeEvent(_ *request, in *abi.WriteEvent) error {
+	const mostUnread = 1 << 10
+	switch {
+	case in.Type != abi.UserEvent && in.Type != abi.InternalEvent:
+		return child.Invalid("a program cannot write an event of type %d", in.Type)
+	case i.unread >= mostUnread:
+		return child.Refuse(syscall.ENOMEM, "the ID has %d events unread", mostUnread)
+	}
+	i.raise(in.Type, in.Status, in.Argument[:])
+	return nil
 }
 
 // migrate moves an ID and its unread events to ch, from the channel whose descriptor the command gives.

@@ -82,9 +82,9 @@ func (i *id) connect(_ *request, in *abi.Connect) error {
 	call.Path.TrafficClass = i.trafficClass &^ link.ECNMask
 	i.req = &mad.REQ{Offer: i.offer(&in.ConnParam), MTU: i.route.MTU, Retries: min(in.Retries, mostRetries), AckTimeout: i.timeout()}
 	if i.space == abi.SpaceUDP {
-		i.exchange = i.eng.Manager.Lookup(call)
+		i.exchange = i.port.Engine.Manager.Lookup(call)
 	} else {
-		i.exchange = i.eng.Manager.Connect(call, *i.req)
+		i.exchange = i.port.Engine.Manager.Connect(call, *i.req)
 	}
 	i.state = asking
 	go i.follow()
@@ -112,11 +112,11 @@ func (i *id) follow() {
 	}
 }
 
-// locked calls f with the lock, unless the ID has been destroyed.
+// locked calls f with the lock, unless the ID or its device is gone.
 func (i *id) locked(f func()) {
 	i.mu.Lock()
 	defer i.mu.Unlock()
-	if i.state != destroyed {
+	if i.state < removed {
 		f()
 	}
 }
@@ -159,7 +159,7 @@ func (i *id) noteEnd(why error) (wasConnected bool) {
 	default:
 		i.raise(abi.Unreachable, -int32(syscall.ETIMEDOUT), nil)
 	}
-	i.eng.Log.Warn("a connection has not come about", zap.Stringer("peer", i.dst), zap.String("why", why.Error()))
+	i.log.Warn("a connection has not come about", zap.Stringer("peer", i.dst), zap.String("why", why.Error()))
 	return false
 }
 

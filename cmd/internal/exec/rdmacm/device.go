@@ -4,7 +4,6 @@ package rdmacm
 
 import (
 	"errors"
-	"net/netip"
 	"os"
 	"sync"
 	"syscall"
@@ -13,19 +12,17 @@ import (
 
 	"github.com/goroce/roce/cmd/internal/exec/abi"
 	"github.com/goroce/roce/cmd/internal/exec/child"
-	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/cmd/internal/exec/faults"
 )
 
-// The limits of all programs together.
+// The limits of all programs on a host together.
 const maxIDs, maxGroups = 1 << 16, 1 << 10
 
-const port = 1 // the device's only one
-
-// A Device is the rdma_cm device. It is safe for concurrent use.
+// A Device is a host's rdma_cm device. It is safe for concurrent use.
 type Device struct {
-	eng  *engine.Engine
-	addr netip.Addr
-	guid [8]byte
+	ports []*Port
+	calls *faults.Calls
+	log   *zap.Logger
 
 	// mu guards what follows, and all channels and IDs. It is held during calls on the connection
 	// manager, which never calls back.
@@ -37,24 +34,22 @@ type Device struct {
 	listeners map[service]*listener
 }
 
-// New returns the device for an engine that is bound to one address. The guid must be the uverbs device's
-// identifier, because librdmacm pairs the two devices by it.
-func New(eng *engine.Engine, guid [8]byte) *Device {
-	addr, _ := eng.Sockets.Addr()
+// New returns the device for a host with some ports.
+func New(ports []*Port, calls *faults.Calls, log *zap.Logger) *Device {
 	return &Device{
-		eng: eng, addr: addr.Addr(), guid: guid,
+		ports: ports, calls: calls, log: log,
 		ids: make(map[abi.Handle]*id), groups: make(map[abi.Handle]*group),
 		bound: make(map[service][]*id), listeners: make(map[service]*listener),
 	}
 }
 
 // Open returns a new event channel, and the pipe that its program is to see as the device's file.
-func (d *Device) Open() (child.File, *os.File, error) {
+func (d *Device) Open(caller child.Caller) (child.File, *os.File, error) {
 	pipe, err := child.NewPipe()
 	if err != nil {
 		return nil, nil, err
 	}
-	return &channel{Device: d, owned: make(map[*id]struct{}), pipe: pipe, arrived: make(chan struct{})}, pipe.Sink, nil
+	return &channel{Device: d, owner: caller.Process(), owned: make(map[*id]struct{}), pipe: pipe, arrived: make(chan struct{})}, pipe.Sink, nil
 }
 
 func (d *Device) newHandle() abi.Handle {
@@ -94,12 +89,17 @@ func define[In any](name string, f func(*channel, *request, *In) error) command 
 func onID[In any](name string, handleOf func(*In) abi.Handle, f func(*id, *request, *In) error) command {
 	return define(name, func(ch *channel, r *request, in *In) error {
 		i, err := ch.find(handleOf(in))
-		if err != nil {
+		switch {
+		case err != nil:
 			return err
+		case i.state == removed && name != destroyName:
+			return child.Refuse(syscall.ENODEV, "the ID's device is removed")
 		}
 		return f(i, r, in)
 	})
 }
+
+const destroyName = "rdma_destroy_id"
 
 func asked(in *abi.Question) abi.Handle { return in.ID }
 func ordered(in *abi.Order) abi.Handle  { return in.ID }
@@ -109,7 +109,7 @@ var commands = map[abi.CMCommand]command{
 	abi.CMGetEvent:     define("rdma_get_cm_event", (*channel).getEvent),
 	abi.CMMigrateID:    define("rdma_migrate_id", (*channel).migrate),
 	abi.CMLeave:        define("rdma_leave_multicast", (*channel).leave),
-	abi.CMDestroyID:    onID("rdma_destroy_id", asked, (*id).destroy),
+	abi.CMDestroyID:    onID(destroyName, asked, (*id).destroy),
 	abi.CMBindIP:       onID("rdma_bind_addr", func(in *abi.BindIP) abi.Handle { return in.ID }, (*id).bindIP),
 	abi.CMResolveIP:    onID("rdma_resolve_addr", func(in *abi.ResolveIP) abi.Handle { return in.ID }, (*id).resolveAddr),
 	abi.CMResolveRoute: onID("rdma_resolve_route", ordered, (*id).resolveRoute),
@@ -122,6 +122,7 @@ var commands = map[abi.CMCommand]command{
 	abi.CMNotify:       onID("rdma_notify", ordered, (*id).notify),
 	abi.CMDisconnect:   onID("rdma_disconnect", func(in *abi.Object) abi.Handle { return in.Handle }, (*id).disconnect),
 	abi.CMInitQPAttr:   onID("rdma_init_qp_attr", asked, (*id).initQPAttr),
+	abi.CMWriteEvent:   onID("rdma_write_cm_event", func(in *abi.WriteEvent) abi.Handle { return in.ID }, (*id).writeEvent),
 	abi.CMJoinIP:       onID("rdma_join_multicast", func(in *abi.JoinIP) abi.Handle { return in.ID }, (*id).join),
 }
 
@@ -137,13 +138,15 @@ func (ch *channel) Write(caller child.Caller, written []byte) (err error) {
 		err = child.Invalid("the command is too short")
 	default:
 		ch.mu.Lock()
-		if err = errReleased; ch.pipe != nil {
+		if ch.pipe == nil {
+			err = errReleased
+		} else if err = ch.calls.Count(c.name, ""); err == nil {
 			err = c.run(ch, r)
 		}
 		ch.mu.Unlock()
 	}
 	if err != nil && h.Command != abi.CMGetEvent && !errors.Is(err, errInfiniBand) {
-		ch.eng.Log.Warn(c.name+" is refused", zap.String("errno", child.ErrnoName(err)), zap.String("why", err.Error()))
+		ch.log.Warn(c.name+" is refused", zap.String("errno", child.ErrnoName(err)), zap.String("why", err.Error()))
 	}
 	return err
 }

@@ -1,5 +1,5 @@
 // Package rdmacm emulates /dev/infiniband/rdma_cm, the file through which librdmacm sets up RDMA connections.
-// The work is done by this library's connection manager. Package abi explains the RDMA terms.
+// A host has one, for all its RDMA devices, whose connection managers do the work. Package abi explains the RDMA terms.
 //
 // A program creates IDs, which it binds, listens on and connects much like sockets. The outcomes arrive as
 // events on a channel, which is one opening of the file. On the wire, a connection takes an exchange of three

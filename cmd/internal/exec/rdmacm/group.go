@@ -23,9 +23,9 @@ type group struct {
 func (i *id) join(r *request, in *abi.JoinIP) error {
 	addr := in.Group.AddrPort().Addr().Unmap()
 	switch {
-	case i.space != abi.SpaceUDP || !i.hasDevice():
+	case i.space != abi.SpaceUDP || i.port == nil:
 		return child.Invalid("only an ID of RDMA_PS_UDP that is bound to the device, or resolved, can join")
-	case !addr.IsMulticast() || addr.Is4() != i.addr.Is4():
+	case !addr.IsMulticast() || addr.Is4() != i.port.Addr.Is4():
 		return child.Invalid("%v is no multicast group of the device's IP version", addr)
 	case len(i.groups) >= maxGroups:
 		return child.Refuse(syscall.ENOMEM, "the device allows %d memberships", maxGroups)

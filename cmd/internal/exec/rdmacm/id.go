@@ -3,6 +3,7 @@
 package rdmacm
 
 import (
+	"math/rand/v2"
 	"net"
 	"net/netip"
 	"syscall"
@@ -31,6 +32,7 @@ const (
 	accepted
 	connected
 	ended
+	removed // its device is
 	destroyed
 )
 
@@ -38,7 +40,7 @@ func (s state) String() string {
 	return enum.Name(s, map[state]string{
 		idle: "idle", bound: "bound", listening: "listening", addrResolved: "resolved to an address", routeResolved: "resolved to a route",
 		asking: "connecting", answered: "answered", requested: "an undecided request", accepted: "accepted",
-		connected: "connected", ended: "ended",
+		connected: "connected", ended: "ended", removed: "without its device",
 	}, "state")
 }
 
@@ -61,6 +63,7 @@ type id struct {
 	oneFamily    *bool // RDMA_OPTION_ID_AFONLY, if it was set
 	ackTimeout   *mad.Timeout
 
+	port     *Port          // that it is tied to, or nil
 	src, dst netip.AddrPort // as the program sees them
 	hasPort  bool           // src's port is reserved for this ID
 	route    engine.Route   // from addrResolved on
@@ -95,7 +98,7 @@ func (ch *channel) newID(space abi.PortSpace) (*id, error) {
 	if len(ch.ids) >= maxIDs {
 		return nil, child.Refuse(syscall.ENOMEM, "the device allows %d IDs", maxIDs)
 	}
-	i := &id{Device: ch.Device, channel: ch, handle: ch.newHandle(), space: space, psn: packet.PSN(ch.eng.Random()) & packet.MaxPSN}
+	i := &id{Device: ch.Device, channel: ch, handle: ch.newHandle(), space: space, psn: packet.PSN(rand.Uint32()) & packet.MaxPSN}
 	ch.ids[i.handle], ch.owned[i] = i, struct{}{}
 	return i, nil
 }

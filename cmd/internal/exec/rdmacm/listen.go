@@ -50,17 +50,24 @@ func (i *id) listen(_ *request, in *abi.Order) error {
 		return err
 	}
 	i.state = listening
-	i.eng.Log.Info("an ID listens", zap.Stringer("addr", i.src))
+	i.log.Info("an ID listens", zap.Stringer("addr", i.src))
 	i.listener.announceAll()
 	return nil
 }
 
-// A listener wraps the connection manager's listener for one service. It outlasts its IDs by listenerLinger.
+// A listener wraps the connection managers' listeners for one service, one for each port. It outlasts its IDs by
+// listenerLinger.
 type listener struct {
-	*cm.Listener
+	atPorts []*cm.Listener
 	owners  []*id // at different addresses; none while it lingers
 	expiry  *time.Timer
-	waiting []*cm.Exchange // the requests that have come while it lingers
+	waiting []arrival // the requests that have come while it lingers
+	closed  bool
+}
+
+type arrival struct {
+	*cm.Exchange
+	port *Port
 }
 
 func (i *id) openListener(backlog int) error {
@@ -73,32 +80,39 @@ func (i *id) openListener(backlog int) error {
 		return nil
 	}
 	cfg := cm.ListenConfig{Service: mad.ServiceID(s.space)<<16 + mad.ServiceID(s.port), MTU: path.MaxMTU, Backlog: backlog, Expiry: expiry, SparesTaken: true}
-	port, err := i.eng.Manager.Listen(cfg)
-	if err != nil {
-		return err
+	l := &listener{owners: []*id{i}}
+	for _, p := range i.present() {
+		at, err := p.Engine.Manager.Listen(cfg)
+		if err != nil {
+			l.close()
+			return err
+		}
+		l.atPorts = append(l.atPorts, at)
+		go i.watch(l, at, p)
 	}
-	l := &listener{Listener: port, owners: []*id{i}}
 	i.listener, i.listeners[s] = l, l
-	go i.watch(l)
 	return nil
 }
 
-func (d *Device) watch(l *listener) {
+func (d *Device) watch(l *listener, at *cm.Listener, p *Port) {
 	for {
-		x, err := l.Take(context.Background())
+		x, err := at.Take(context.Background())
 		if err != nil {
-			break
+			return
 		}
 		d.mu.Lock()
-		if l.waiting = append(l.waiting, x); len(l.owners) > 0 {
+		if l.waiting = append(l.waiting, arrival{x, p}); len(l.owners) > 0 || l.closed {
 			l.announceAll()
 		}
 		d.mu.Unlock()
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for _, x := range l.waiting {
-		_ = x.Reject(mad.ReasonServiceID, nil) // fails if its client has given up
+}
+
+func (l *listener) close() {
+	l.owners, l.closed = nil, true
+	l.announceAll()
+	for _, at := range l.atPorts {
+		at.Close()
 	}
 }
 
@@ -106,6 +120,7 @@ func (d *Device) watch(l *listener) {
 // listen.
 func (i *id) closeListener() {
 	l, d, s := i.listener, i.Device, service{i.space, i.src.Port()}
+	i.listener = nil
 	if l.owners = slices.DeleteFunc(l.owners, func(owner *id) bool { return owner == i }); len(l.owners) > 0 {
 		return
 	}
@@ -114,41 +129,70 @@ func (i *id) closeListener() {
 		defer d.mu.Unlock()
 		if len(l.owners) == 0 && d.listeners[s] == l {
 			delete(d.listeners, s)
-			l.Close()
+			l.close()
 		}
 	})
 }
 
-// announceAll gives the requests to the ID whose address is most like the device's, to which they have all come.
+// announceAll gives each request to the ID whose address is most like that of the device to which it has come.
 func (l *listener) announceAll() {
-	owner := slices.MaxFunc(l.owners, func(a, b *id) int { return cmp.Compare(a.likeness(), b.likeness()) })
-	for _, x := range l.waiting {
-		if x.Err() == nil {
-			owner.announce(x)
+	for _, a := range l.waiting {
+		var owner *id
+		for _, i := range l.owners {
+			if n := i.likeness(a.port); n > 0 && (owner == nil || n > owner.likeness(a.port)) {
+				owner = i
+			}
+		}
+		if owner == nil {
+			_ = a.Reject(mad.ReasonServiceID, nil) // fails if its client has given up
+		} else if a.Err() == nil {
+			owner.announce(a.Exchange, a.port)
 		}
 	}
 	l.waiting = nil
 }
 
-func (i *id) likeness() int {
+// likeness is 0 if a listening ID takes no requests that come to p.
+func (i *id) likeness(p *Port) int {
 	switch ip := i.src.Addr().Unmap(); {
-	case ip == i.addr.WithZone(""):
+	case p.has(ip):
+		return 3
+	case i.port != nil && i.port != p:
+		return 0
+	case ip.Is4() == p.Addr.Is4():
 		return 2
-	case ip.Is4() == i.addr.Is4():
-		return 1
 	}
-	return 0
+	return 1
+}
+
+// addressesOf returns the two ends of a request that has come to a listening ID, as the programs have named them. On
+// the wire they are those of the devices, and not their aliases.
+func (i *id) addressesOf(x *cm.Exchange, p *Port) (own, peer netip.AddrPort) {
+	ip, peer := p.Addr, netip.AddrPortFrom(x.Path.Dst.Addr(), x.IP.Src.Port())
+	if i.port != nil {
+		ip = i.src.Addr()
+	}
+	for _, caller := range i.bound[service{i.space, peer.Port()}] {
+		if caller.state == asking && caller.port.has(peer.Addr()) && caller.dst.Port() == i.src.Port() {
+			if named := caller.dst.Addr(); named.Is4() == caller.src.Addr().Is4() && i.port == nil && !named.IsUnspecified() && !named.IsLoopback() {
+				ip = named
+			}
+			peer = caller.src
+		}
+	}
+	return netip.AddrPortFrom(ip, i.src.Port()), peer
 }
 
 // announce gives a listener's request an ID, and tells the program.
-func (i *id) announce(x *cm.Exchange) {
+func (i *id) announce(x *cm.Exchange, p *Port) {
 	r, err := i.channel.newID(i.space)
 	if err != nil {
 		x.Abandon(err)
 		return
 	}
 	r.state, r.exchange, r.trafficClass, r.ackTimeout = requested, x, i.trafficClass, i.ackTimeout
-	r.src, r.dst = netip.AddrPortFrom(i.addr, i.src.Port()), netip.AddrPortFrom(x.Path.Dst.Addr(), x.IP.Src.Port())
+	r.port = p
+	r.src, r.dst = i.addressesOf(x, p)
 	r.route.Envelope, r.route.MTU = x.Path, path.MinMTU
 	var param []byte
 	switch req := x.Request.(type) {

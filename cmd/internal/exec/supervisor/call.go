@@ -4,6 +4,8 @@ package supervisor
 
 import (
 	"fmt"
+	"os"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -19,9 +21,7 @@ type pointer = abi.Address
 type call struct {
 	*supervisor
 	notification
-	buffer    [longestCommand]byte
-	mayRepeat bool // the command can be carried out twice
-	replaced  bool // another goroutine has taken over serving, because this one had to wait
+	buffer [longestCommand]byte
 }
 
 // fd returns the first argument as a descriptor.
@@ -60,7 +60,18 @@ func remote(at pointer, n int) []unix.RemoteIovec {
 	return []unix.RemoteIovec{{Base: uintptr(at), Len: n}}
 }
 
-func (c *call) MayRepeat() { c.mayRepeat = true }
+func (c *call) Process() child.Process {
+	status := c.report("status")
+	pid := int(status.number("Tgid", 10))
+	name, _ := os.ReadFile(proc(pid, "comm")) // it fails if the caller has been killed
+	limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
+	if status.number("CapEff", 16)&(1<<unix.CAP_IPC_LOCK) == 0 {
+		_ = unix.Prlimit(pid, unix.RLIMIT_MEMLOCK, nil, &limit) // as above
+	}
+	return child.Process{PID: pid, Name: strings.TrimSuffix(string(name), "\n"), LockLimit: limit.Cur}
+}
+
+func (c *call) Thread() child.Thread { return threadID(c.thread) }
 
 func (c *call) isNonblocking() bool {
 	return c.report(fmt.Sprint("fdinfo/", c.fd())).number("flags", 8)&unix.O_NONBLOCK != 0
@@ -83,10 +94,7 @@ func (c *call) Wait(ready <-chan struct{}) error {
 // sleep waits for ready, but no longer than a while. It then fails if the caller has died, or has a signal to
 // handle.
 func (c *call) sleep(ready <-chan struct{}, while time.Duration) (isReady bool, _ error) {
-	if !c.replaced {
-		c.replaced = true
-		go c.serve()
-	}
+	c.stepAside()
 	select {
 	case <-ready:
 		return true, nil

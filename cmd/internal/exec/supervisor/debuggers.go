@@ -61,7 +61,7 @@ func (d *debuggers) hasLeft(thread int) bool {
 func (t *tracer) interrupt(thread int, how resumption) (traced bool) {
 	t.do(func() {
 		if traced = ptrace(unix.PTRACE_INTERRUPT, thread, 0) == nil; traced && how.then != nil {
-			t.atStep[thread] = how.then
+			t.atStep[thread] = how
 		}
 	})
 	return traced
@@ -69,7 +69,7 @@ func (t *tracer) interrupt(thread int, how resumption) (traced bool) {
 
 // debug handles a call of ptrace.
 func (c *call) debug(request uint64, target int, sig unix.Signal) error {
-	switch request {
+	switch c.stepAside(); request {
 	case unix.PTRACE_TRACEME:
 		return c.traceMe()
 	case unix.PTRACE_ATTACH, unix.PTRACE_SEIZE:

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
@@ -38,17 +40,19 @@ type inode struct{ device, number uint64 }
 
 type file struct {
 	child.File
-	device *Device // nil for a channel of events
-	inode  inode
-	isPipe bool
+	device      *Device        // nil for a channel of events, or a socket
+	netlinkPort *atomic.Uint32 // the address of a netlink socket
+	inode       inode
+	isMemory    bool
+	duplicated  atomic.Bool
 }
 
 // cost returns how many descriptors we hold for f: its own, and for shared memory one to wait on.
 func (f *file) cost() int {
-	if f.isPipe {
-		return 1
+	if f.isMemory {
+		return 2
 	}
-	return 2
+	return 1
 }
 
 type files struct {
@@ -58,7 +62,29 @@ type files struct {
 
 	mu                   sync.RWMutex
 	open                 map[inode]*file
+	recent               map[descriptor]child.Context // what each stood for at its last command, which spares a doorbell the look in /proc
 	used, most, contexts int
+}
+
+type descriptor struct {
+	thread uint32
+	fd     int
+}
+
+func (fs *files) recall(d descriptor) child.Context {
+	fs.mu.RLock()
+	defer fs.mu.RUnlock()
+	return fs.recent[d]
+}
+
+func (fs *files) remember(d descriptor, context child.Context) {
+	const most = 1 << 12
+	fs.mu.Lock()
+	defer fs.mu.Unlock()
+	if len(fs.recent) >= most {
+		clear(fs.recent)
+	}
+	fs.recent[d] = context
 }
 
 func (c *call) fdPath(fd int) string { return c.proc("fd/" + strconv.Itoa(fd)) }
@@ -81,10 +107,11 @@ func (c *call) File(fd int) child.File {
 	return nil
 }
 
-func (c *call) openDevice(device *Device) (fd int, err error) {
-	f, backing, err := device.Open()
+func (c *call) openDevice(device *Device, closeOnExec bool) (fd int, err error) {
+	c.stepAside()
+	f, backing, err := device.Open(c)
 	if err == nil {
-		if fd, err = c.give(backing, &file{File: f, device: device}); err != nil {
+		if fd, err = c.give(backing, &file{File: f, device: device}, closeOnExec); err != nil {
 			f.Release()
 		}
 	}
@@ -95,17 +122,17 @@ func (c *call) openDevice(device *Device) (fd int, err error) {
 }
 
 func (c *call) Give(pipe *os.File, f child.File) (fd int, err error) {
-	return c.give(pipe, &file{File: f})
+	return c.give(pipe, &file{File: f}, true)
 }
 
 // give hands the caller a new opening of backing. It releases f once that opening and all its duplicates have
 // been closed.
-func (c *call) give(backing *os.File, f *file) (fd int, err error) {
+func (c *call) give(backing *os.File, f *file, closeOnExec bool) (fd int, err error) {
 	if err := c.files.add(f, backing); err != nil {
 		return 0, err
 	}
 	awaitClose := func() { awaitNoReader(backing) }
-	if !f.isPipe {
+	if f.isMemory {
 		watch, openErr := reopen(backing, unix.O_RDONLY)
 		if openErr != nil {
 			c.files.remove(f)
@@ -113,7 +140,7 @@ func (c *call) give(backing *os.File, f *file) (fd int, err error) {
 		}
 		awaitClose = func() { awaitNoLock(watch) }
 	}
-	if fd, err = c.share(backing, f, true); err != nil {
+	if fd, err = c.share(backing, f, closeOnExec); err != nil {
 		awaitClose() // which returns at once
 		c.files.remove(f)
 		return 0, err
@@ -151,6 +178,7 @@ func (c *call) duplicate(fd int, least uint32, closeOnExec bool) (int, error) {
 	if f == nil || f.device == nil || least > c.reserved {
 		return 0, errUnrelated
 	}
+	f.duplicated.Store(true)
 	original, err := openRaw(c.fdPath(fd), unix.O_PATH)
 	if err != nil {
 		return 0, err
@@ -159,18 +187,27 @@ func (c *call) duplicate(fd int, least uint32, closeOnExec bool) (int, error) {
 	return c.share(original, f, closeOnExec)
 }
 
+// close tells a device that its one descriptor in a process is about to be closed.
+func (c *call) close(fd int) {
+	if f := c.lookUp(fd); f != nil && !f.duplicated.Load() {
+		if context, is := f.File.(child.Context); is {
+			context.Closing(c)
+		}
+	}
+}
+
 // share gives the caller a new opening of a file.
 func (c *call) share(original *os.File, f *file, closeOnExec bool) (int, error) {
-	mode := unix.O_RDWR
-	if f.isPipe {
-		mode = unix.O_RDONLY
+	mode := unix.O_RDONLY
+	if f.isMemory {
+		mode = unix.O_RDWR
 	}
 	opening, err := reopen(original, mode)
 	if err != nil {
 		return 0, err
 	}
 	defer opening.Close()
-	if !f.isPipe {
+	if f.isMemory {
 		if err := unix.Flock(int(opening.Fd()), unix.LOCK_SH|unix.LOCK_NB); err != nil {
 			return 0, err
 		}
@@ -232,13 +269,13 @@ func openRaw(name string, flags int) (*os.File, error) {
 func (fs *files) add(f *file, backing *os.File) error {
 	var info unix.Stat_t
 	_ = unix.Fstat(int(backing.Fd()), &info) // cannot fail on an open file
-	f.inode, f.isPipe = inode{info.Dev, info.Ino}, info.Mode&unix.S_IFMT != unix.S_IFREG
+	f.inode, f.isMemory = inode{info.Dev, info.Ino}, info.Mode&unix.S_IFMT == unix.S_IFREG
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	switch {
 	case fs.used+f.cost() > fs.most:
 		return child.Refuse(unix.ENFILE, "the programs have %d contexts and channels open; raise ulimit -Hn for more", len(fs.open))
-	case f.isPipe:
+	case !f.isMemory:
 	case fs.contexts >= maxContexts:
 		return child.Refuse(unix.ENFILE, "the programs have %d contexts open", maxContexts)
 	default:
@@ -254,7 +291,21 @@ func (fs *files) remove(f *file) {
 	if fs.open[f.inode] == f { // a new file may have the number of one that has just been released
 		delete(fs.open, f.inode)
 	}
-	if fs.used -= f.cost(); !f.isPipe {
+	if fs.used -= f.cost(); f.isMemory {
 		fs.contexts--
+	}
+}
+
+// awaitRelease returns once every file is released, which takes a moment after the last process has ended. It gives
+// up on those that were passed to a process outside the job.
+func (fs *files) awaitRelease() {
+	const interval, patience = 200 * time.Microsecond, time.Second
+	used := func() int {
+		fs.mu.RLock()
+		defer fs.mu.RUnlock()
+		return fs.used
+	}
+	for start := time.Now(); used() > 0 && time.Since(start) < patience; {
+		time.Sleep(interval)
 	}
 }

@@ -66,25 +66,26 @@ type rule struct {
 }
 
 // rules lists what is trapped.
-func rules(reserved uint32) []rule {
+func rules(reserved uint32, watchesClose bool) []rule {
 	trap := func(call int32, tests ...test) rule { return rule{call, tests, unix.SECCOMP_RET_USER_NOTIF} }
-	cwd := int32(unix.AT_FDCWD)
-	byPath := equals(0, uint32(cwd))
-	const writing = unix.O_ACCMODE | unix.O_CREAT | unix.O_TRUNC | unix.O_PATH
+	ours := atLeast(0, reserved) // as is AT_FDCWD
 	const shmRemap = 0o40000
 	all := []rule{
-		// When RDMA netlink is refused, the libraries fall back on sysfs, where we hide the real devices.
-		{unix.SYS_SOCKET, []test{equals(0, unix.AF_NETLINK), equals(2, unix.NETLINK_RDMA)}, unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT)},
+		trap(unix.SYS_WRITE, ours, atLeast(2, shortestCommand), below(2, longestCommand+1), lacks(2, 3)),
+		trap(unix.SYS_FSTAT, ours),
+		trap(unix.SYS_DUP, ours),
+		trap(unix.SYS_FCNTL, ours, equals(1, unix.F_DUPFD)),
+		trap(unix.SYS_FCNTL, ours, equals(1, unix.F_DUPFD_CLOEXEC)),
 
-		trap(unix.SYS_OPENAT, byPath, masked(2, ^uint32(largeFile), deviceFlags)),
-		trap(unix.SYS_OPENAT, byPath, lacks(2, writing)),
-		trap(sysOpen, masked(1, ^uint32(largeFile), deviceFlags)),
-		trap(sysOpen, lacks(1, writing)),
-		trap(unix.SYS_NEWFSTATAT, byPath),
-		trap(unix.SYS_STATX, byPath),
-		trap(sysStat),
-		trap(sysAccess, equals(1, unix.R_OK|unix.W_OK)),
-		trap(unix.SYS_FACCESSAT, byPath, equals(2, unix.R_OK|unix.W_OK)),
+		trap(unix.SYS_SOCKET, equals(0, unix.AF_NETLINK), equals(2, unix.NETLINK_RDMA)),
+		trap(unix.SYS_BIND, ours),
+		trap(unix.SYS_GETSOCKNAME, ours),
+		trap(unix.SYS_SETSOCKOPT, ours, equals(1, unix.SOL_NETLINK)),
+
+		// These are the C library's fstat of an ordinary file. All other calls with a path are added below.
+		{unix.SYS_NEWFSTATAT, []test{below(0, reserved), masked(3, unix.AT_EMPTY_PATH, unix.AT_EMPTY_PATH)}, unix.SECCOMP_RET_ALLOW},
+		{unix.SYS_STATX, []test{below(0, reserved), masked(2, unix.AT_EMPTY_PATH, unix.AT_EMPTY_PATH)}, unix.SECCOMP_RET_ALLOW},
+		trap(unix.SYS_GETCWD),
 
 		// These can give up registered memory. Only the dynamic loader asks for MAP_DENYWRITE, and it maps over
 		// nothing but what it has just reserved.
@@ -99,6 +100,8 @@ func rules(reserved uint32) []rule {
 		trap(unix.SYS_BRK),
 		trap(unix.SYS_SHMAT, masked(2, shmRemap, shmRemap)),
 		trap(unix.SYS_SHMDT),
+		trap(unix.SYS_EXECVE),
+		trap(unix.SYS_EXECVEAT),
 
 		// These tell the tracer when to attach, and when to make way.
 		{unix.SYS_RT_SIGACTION, isNull(1), unix.SECCOMP_RET_ALLOW},
@@ -113,15 +116,12 @@ func rules(reserved uint32) []rule {
 		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_SYSCALL)),
 		trap(unix.SYS_PTRACE, equals(0, unix.PTRACE_SINGLESTEP)),
 	}
-	ours := atLeast(0, reserved)
-	all = append(all,
-		trap(unix.SYS_WRITE, ours, atLeast(2, shortestCommand), below(2, longestCommand+1), lacks(2, 3)),
-		trap(unix.SYS_FSTAT, ours),
-		trap(unix.SYS_NEWFSTATAT, ours),
-		trap(unix.SYS_DUP, ours),
-		trap(unix.SYS_FCNTL, ours, equals(1, unix.F_DUPFD)),
-		trap(unix.SYS_FCNTL, ours, equals(1, unix.F_DUPFD_CLOEXEC)),
-	)
+	for _, call := range pathCalls {
+		all = append(all, trap(call))
+	}
+	if watchesClose {
+		all = append(all, trap(unix.SYS_CLOSE, ours))
+	}
 	return slices.DeleteFunc(all, func(r rule) bool { return r.call < 0 })
 }
 
@@ -179,7 +179,7 @@ func explainRefusal(err error) error {
 	switch {
 	case errors.Is(err, unix.EBUSY):
 		return errors.New("another supervisor already watches this process's system calls, and there can be only one; " +
-			"run this outside the other roce exec or sandbox (WSL 2 has one with mirrored networking)")
+			"run this outside the other sandbox, or an older roce exec (WSL 2 has one with mirrored networking)")
 	case errors.Is(err, unix.EINVAL):
 		return errors.New("this kernel lacks the seccomp features of Linux 5.19; use that or a later one")
 	}

@@ -51,12 +51,21 @@ func installFilter(filter []unix.SockFilter) (listener, error) {
 	if errno != 0 {
 		return 0, explainRefusal(errno)
 	}
-	// From Linux 6.6 this runs both sides of a call on one processor, which is five times as fast.
-	_ = unix.IoctlSetInt(int(fd), unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
+	listener(fd).stayOnProcessor(true)
 	return listener(fd), nil
 }
 
-func control[T any](l listener, request uintptr, argument *T) error {
+// stayOnProcessor makes each side of a call wake the other on its own processor, from Linux 6.6. That is five times
+// as fast.
+func (l listener) stayOnProcessor(on bool) {
+	flags := 0
+	if on {
+		flags = unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP
+	}
+	_ = unix.IoctlSetInt(int(l), unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, flags)
+}
+
+func ioctl[T any](l listener, request uintptr, argument *T) error {
 	for {
 		switch _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(l), request, uintptr(unsafe.Pointer(argument))); errno {
 		case 0:
@@ -70,7 +79,7 @@ func control[T any](l listener, request uintptr, argument *T) error {
 
 func (l listener) receive(n *notification) error {
 	*n = notification{}
-	return control(l, unix.SECCOMP_IOCTL_NOTIF_RECV, n)
+	return ioctl(l, unix.SECCOMP_IOCTL_NOTIF_RECV, n)
 }
 
 // isUnused reports whether every thread that had the filter has ended.
@@ -80,13 +89,20 @@ func (l listener) isUnused() bool {
 	return fds[0].Revents&unix.POLLHUP != 0
 }
 
-// respond answers a notification. It ignores errors, because it can fail only if the thread has been killed.
-func (l listener) respond(r response) { _ = control(l, unix.SECCOMP_IOCTL_NOTIF_SEND, &r) }
+// respond answers a notification, and has its thread go on here or where the kernel likes. It ignores errors, because
+// it can fail only if the thread has been killed.
+func (l listener) respond(r response, here bool) {
+	if !here {
+		l.stayOnProcessor(false)
+		defer l.stayOnProcessor(true)
+	}
+	_ = ioctl(l, unix.SECCOMP_IOCTL_NOTIF_SEND, &r)
+}
 
 // isWaiting reports whether a notification's thread still waits. If it does, its thread ID cannot have been
 // reused by another process.
 func (l listener) isWaiting(id uint64) bool {
-	return control(l, unix.SECCOMP_IOCTL_NOTIF_ID_VALID, &id) == nil
+	return ioctl(l, unix.SECCOMP_IOCTL_NOTIF_ID_VALID, &id) == nil
 }
 
 // settle returns once a signal can no longer make a notification's thread miss our response. A kernel without
@@ -94,7 +110,7 @@ func (l listener) isWaiting(id uint64) bool {
 // thread to add an impossible descriptor waits until it has run, and from then on it ignores signals.
 func (l listener) settle(id uint64) {
 	a := addition{id: id, flags: unix.SECCOMP_ADDFD_FLAG_SETFD, source: uint32(l), fd: math.MaxInt32}
-	_ = control(l, unix.SECCOMP_IOCTL_NOTIF_ADDFD, &a) // fails on purpose
+	_ = ioctl(l, unix.SECCOMP_IOCTL_NOTIF_ADDFD, &a) // fails on purpose
 }
 
 // add installs a file in the thread's process as descriptor fd, or as the lowest free descriptor if fd is
@@ -138,4 +154,8 @@ func ptrace(request, thread int, data uintptr) error {
 // awaitSignal waits for a signal of a set that the thread has blocked. It may return sooner.
 func awaitSignal(set *unix.Sigset_t) {
 	_, _, _ = unix.Syscall6(unix.SYS_RT_SIGTIMEDWAIT, uintptr(unsafe.Pointer(set)), 0, 0, signalSetLen, 0, 0)
+}
+
+func setBlocked(thread int, set signalSet) {
+	_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_SETSIGMASK, uintptr(thread), signalSetLen, uintptr(unsafe.Pointer(&set)), 0, 0)
 }

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"runtime"
-	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -18,7 +17,8 @@ import (
 // No thread of the supervisor may have the filter. The Go runtime maps memory and resets signal handlers
 // while it holds up other goroutines, so such a thread could wait for an answer that nobody can give.
 
-// launcherVar tells the launcher the descriptor of its socket to the supervisor.
+// launcherVar tells the launcher the descriptor of its socket to the supervisor, whether to install the filter, and
+// whether that traps close.
 const launcherVar = "ROCE_EXEC_LAUNCHER"
 
 // A StartError means that all was ready, but the program could not be executed.
@@ -32,8 +32,9 @@ func IsLauncher() bool { return os.Getenv(launcherVar) != "" }
 
 // Launch turns this process into a supervised program. It returns only if that fails.
 func Launch(path string, args []string) error {
-	socket, err := strconv.Atoi(os.Getenv(launcherVar))
-	if err != nil {
+	var socket int
+	var filters, watchesClose bool
+	if _, err := fmt.Sscan(os.Getenv(launcherVar), &socket, &filters, &watchesClose); err != nil {
 		return fmt.Errorf("%s is for roce's own use; unset it", launcherVar)
 	}
 	_ = os.Unsetenv(launcherVar) // cannot fail
@@ -45,9 +46,12 @@ func Launch(path string, args []string) error {
 	runtime.LockOSThread()
 	// Only the main thread has this setting so far, and exec keeps that of the thread that calls it.
 	_ = unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0)
+	if !filters {
+		return StartError{syscall.Exec(path, args, os.Environ())}
+	}
 	// Nothing may be allocated while the filter is on and the supervisor lacks the listener.
 	rights, word := unix.UnixRights(0), []byte{0}
-	l, err := installFilter(compile(rules(reserved)))
+	l, err := installFilter(compile(rules(reserved, watchesClose)))
 	if err != nil {
 		return err
 	}
@@ -70,7 +74,7 @@ func (s *supervisor) start(env []string) (pid int, err error) {
 	defer unix.Close(ours)
 	unix.CloseOnExec(ours)
 	pid, err = syscall.ForkExec("/proc/self/exe", os.Args, &syscall.ProcAttr{
-		Env: append(env, fmt.Sprint(launcherVar, "=", theirs)), Files: []uintptr{0, 1, 2},
+		Env: append(env, fmt.Sprint(launcherVar, "=", theirs, s.HostOf != nil, s.WatchesClose)), Files: []uintptr{0, 1, 2},
 		Sys: &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL},
 	})
 	if _ = unix.Close(theirs); err != nil {
@@ -86,9 +90,8 @@ func (s *supervisor) start(env []string) (pid int, err error) {
 		return 0, os.NewSyscallError("recvmsg", unix.EMFILE)
 	}
 	s.listener = listener(binary.NativeEndian.Uint32(rights[unix.CmsgLen(0):]))
-	for range servers {
-		go s.serve()
-	}
+	go s.serve()
+	go s.watchServer()
 	_, _ = unix.Read(ours, word) // ends when exec closes the other end
 	return pid, nil
 }

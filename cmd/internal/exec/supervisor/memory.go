@@ -15,10 +15,14 @@ import (
 // A memory is an address space, which we reach through the file /proc/PID/mem. A PID can be reused, and a
 // process can execute another program, but the open file stays tied to the original address space.
 type memory struct {
-	all   *memories
-	pid   int
-	file  *os.File
-	users int // guarded by all.mu
+	all     *memories
+	pid     int
+	file    *os.File
+	process int // a pidfd, or -1 where a container forbids those
+	users   int // guarded by all.mu
+
+	direct        sync.RWMutex // is held for reading during an access by PID
+	mayBeReplaced bool
 
 	mu         sync.Mutex // guards what follows, and is taken before a registration's
 	registered *intervals
@@ -58,6 +62,7 @@ func (ms *memories) open(pid int, name string) (*memory, error) {
 			return nil, err
 		}
 		m = &memory{all: ms, pid: pid, file: file}
+		m.process, _ = unix.PidfdOpen(pid, 0)
 		ms.byPID[pid] = m
 	}
 	m.users++
@@ -70,7 +75,7 @@ func (m *memory) close() {
 	if m.users--; m.users > 0 {
 		return
 	}
-	_ = m.file.Close()
+	_, _ = m.file.Close(), unix.Close(m.process)
 	if m.all.byPID[m.pid] == m {
 		delete(m.all.byPID, m.pid)
 	}
@@ -84,15 +89,20 @@ func (m *memory) isAlive() bool {
 	return n > 0 || errors.Is(err, unix.EIO)
 }
 
-// worthDirect is the length from which read uses process_vm_readv. The mem file is slower for long reads,
-// because it copies a page at a time, and copies each page twice.
+// worthDirect is the length from which we use process_vm_readv and process_vm_writev. The mem file is slower for
+// those, because it copies a page at a time, and copies each page twice. But they name the process by its PID.
 const worthDirect = 8 << 10
 
-// read reads a long range with process_vm_readv, which names the process by its PID. It then checks that the
-// original address space still exists, which shows that the PID had not been reused.
+// hasPID reports whether the PID still stands for this address space. The caller holds direct.
+func (m *memory) hasPID() bool {
+	return !m.mayBeReplaced && unix.PidfdSendSignal(m.process, 0, nil, 0) == nil
+}
+
 func (m *memory) read(p []byte, from pointer) error {
 	if len(p) >= worthDirect {
-		if n, _ := readProcess(m.pid, p, from); n == len(p) && m.isAlive() {
+		m.direct.RLock()
+		defer m.direct.RUnlock()
+		if n, _ := readProcess(m.pid, p, from); n == len(p) && m.hasPID() {
 			return nil
 		}
 	}
@@ -100,11 +110,29 @@ func (m *memory) read(p []byte, from pointer) error {
 	return explainAccess(err, len(p), from)
 }
 
-// write always goes through the mem file. A write by PID could damage another process, and a check afterwards
-// would be too late.
+// write must check the PID beforehand. To mislead it, the process would have to end just then, and the PIDs to go round
+// their whole range before our next instruction.
 func (m *memory) write(p []byte, to pointer) error {
-	_, err := m.file.WriteAt(p, int64(to))
+	if len(p) >= worthDirect {
+		m.direct.RLock()
+		defer m.direct.RUnlock()
+		if m.hasPID() {
+			if n, _ := unix.ProcessVMWritev(m.pid, local(p), remote(to, len(p)), 0); n == len(p) {
+				return nil
+			}
+		}
+	}
+	_, err := m.file.WriteAt(p, int64(to)) // which ignores the pages' protection, as a NIC does
 	return explainAccess(err, len(p), to)
+}
+
+// exec says that a thread is about to give its PID another address space.
+func (ms *memories) exec(thread int) {
+	if m := ms.of(thread); m != nil {
+		m.direct.Lock()
+		defer m.direct.Unlock()
+		m.mayBeReplaced = true
+	}
 }
 
 func explainAccess(err error, n int, at pointer) error {

@@ -20,6 +20,7 @@ func (c *call) MemoryOnDemand(start pointer, length uint64) (child.Memory, error
 
 func (d onDemand) Read(p []byte, from pointer) error { return d.access(d.memory.read, p, from, false) }
 func (d onDemand) Write(p []byte, to pointer) error  { return d.access(d.memory.write, p, to, true) }
+func (onDemand) Check(pointer, int) error            { return nil }
 func (d onDemand) Close()                            { d.memory.close() }
 
 // access checks the pages' protection itself, since the file of a process's memory ignores that.

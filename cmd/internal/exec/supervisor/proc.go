@@ -3,9 +3,12 @@
 package supervisor
 
 import (
+	"fmt"
 	"os"
 	"strconv"
 	"strings"
+
+	"github.com/goroce/roce/cmd/internal/exec/child"
 )
 
 // This file reads what /proc says about a thread.
@@ -36,9 +39,21 @@ func (r report) number(name string, base int) uint64 {
 }
 
 // These are states of a thread, as ps shows them. A thread that is stopped and traced has a small "t".
-const uninterruptible, stopped, zombie = "D", "T", "Z"
+const asleep, uninterruptible, stopped, zombie = "S", "D", "T", "Z"
 
 func (r report) state() string {
 	letter, _, _ := strings.Cut(r.text("State"), " ")
 	return letter
+}
+
+// A threadID implements [child.Thread].
+type threadID int
+
+func (t threadID) Progress() (p child.Progress) {
+	var waited uint64
+	text, _ := os.ReadFile(proc(int(t), "schedstat")) // if the read fails, the values stay 0
+	_, _ = fmt.Sscan(string(text), &p.Ran, &waited, &p.Turns)
+	state := readReport(proc(int(t), "status")).state()
+	p.Asleep, p.Ended = state == asleep, p.Turns == 0 || state == zombie
+	return p
 }

@@ -3,7 +3,6 @@
 package supervisor
 
 import (
-	"fmt"
 	"math"
 	"slices"
 	"sort"
@@ -103,11 +102,24 @@ func (r *registration) Write(p []byte, to pointer) error  { return r.access(r.me
 func (r *registration) access(move func([]byte, pointer) error, p []byte, at pointer) error {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
-	e := extent{uint64(at), uint64(at) + uint64(len(p))}
-	if i := r.partAfter(e.start); len(p) > 0 && (i == len(r.mapped) || r.mapped[i].start > e.start || r.mapped[i].end < e.end) {
-		return fmt.Errorf("process %d has unmapped or freed memory in the %d bytes at %#x since it registered them", r.memory.pid, len(p), at)
+	if err := r.check(at, len(p)); err != nil {
+		return err
 	}
 	return move(p, at)
+}
+
+func (r *registration) Check(at pointer, n int) error {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return r.check(at, n)
+}
+
+func (r *registration) check(at pointer, n int) error {
+	e := extent{uint64(at), uint64(at) + uint64(n)}
+	if i := r.partAfter(e.start); n > 0 && (i == len(r.mapped) || r.mapped[i].start > e.start || r.mapped[i].end < e.end) {
+		return &child.UnmappedError{PID: r.memory.pid, Addr: at, Length: n}
+	}
+	return nil
 }
 
 // partAfter returns the index of the first mapped part that ends after an address.

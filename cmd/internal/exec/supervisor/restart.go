@@ -3,7 +3,6 @@
 package supervisor
 
 import (
-	"bytes"
 	"path"
 
 	"golang.org/x/sys/unix"
@@ -26,12 +25,10 @@ func (s *supervisor) isSpurious(n notification, sig unix.Signal) bool {
 		return false
 	}
 	_, waited := s.interrupted.LoadAndDelete(n.thread)
-	switch c := (&call{supervisor: s, notification: n}); n.call {
-	case unix.SYS_OPENAT:
-		return !c.opensFIFO(pointer(n.args[1]), n.args[2])
-	case sysOpen:
-		return !c.opensFIFO(pointer(n.args[0]), n.args[1])
-	case unix.SYS_WRITE:
+	switch c := (&call{supervisor: s, notification: n}); {
+	case c.isOpen():
+		return !c.opensFIFO(c.lookup())
+	case n.call == unix.SYS_WRITE:
 		if f := c.lookUp(c.fd()); f == nil || f.device == nil {
 			return !c.writeBlocks()
 		}
@@ -41,16 +38,14 @@ func (s *supervisor) isSpurious(n notification, sig unix.Signal) bool {
 }
 
 // opensFIFO reports whether an open has to wait for the other end of a named pipe.
-func (c *call) opensFIFO(at pointer, flags uint64) bool {
-	if flags&(unix.O_RDWR|unix.O_NONBLOCK) != 0 {
+func (c *call) opensFIFO(l lookup) bool {
+	if l.how&(unix.O_RDWR|unix.O_NONBLOCK|unix.O_PATH) != 0 {
 		return false
 	}
-	text := make([]byte, unix.PathMax)
-	_, _ = readProcess(int(c.thread), text, at) // what cannot be read stays zero
-	text, _, _ = bytes.Cut(text, []byte{0})
-	name := c.proc("cwd/") + string(text)
-	if path.IsAbs(string(text)) {
-		name = c.proc("root") + string(text)
+	text, _ := c.readPath(l.path) // what cannot be read stays empty
+	name := c.folderLink(l.folder) + "/" + text
+	if path.IsAbs(text) {
+		name = c.proc("root") + text
 	}
 	var info unix.Stat_t
 	var system unix.Statfs_t

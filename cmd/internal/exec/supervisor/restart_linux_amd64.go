@@ -3,13 +3,12 @@ package supervisor
 import (
 	"slices"
 	"strconv"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
 // A step ends at the next entry to a system call, or exit from one.
-const stepRequest, stepSignal = unix.PTRACE_SYSCALL, unix.SIGTRAP | 0x80
+const stepRequest, stepSignal = unix.PTRACE_SYSCALL, callSignal
 
 // restart has a stopped thread repeat a call that was interrupted only because of us. The thread's result
 // register still holds the kernel's own error, which says whether to repeat it.
@@ -120,6 +119,15 @@ func ignored(status report) signalSet {
 	return status.signals("SigIgn") | byDefault&^status.signals("SigCgt")
 }
 
-func setBlocked(thread int, set signalSet) {
-	_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_SETSIGMASK, uintptr(thread), signalSetLen, uintptr(unsafe.Pointer(&set)), 0, 0)
+// calling returns the registers with which a thread that was to repeat a call makes another.
+func calling(r unix.PtraceRegs, number, argument uint64) unix.PtraceRegs {
+	r = rewound(r)
+	r.Rax, r.Rdi = number, argument
+	return r
+}
+
+// returning returns the registers with which it instead ends its call, with the result of another.
+func returning(r unix.PtraceRegs, other *unix.PtraceRegs) unix.PtraceRegs {
+	r.Rax, r.Orig_rax = other.Rax, noCall
+	return r
 }

@@ -9,6 +9,8 @@ import (
 // A step that delivers a signal ends before the handler's first instruction.
 const stepRequest, stepSignal = unix.PTRACE_SINGLESTEP, unix.SIGTRAP
 
+const instructionLen = 4
+
 // A signalFrame is the start of what the kernel puts on a handler's stack.
 type signalFrame struct {
 	_      [312]byte // the siginfo, and the ucontext up to its registers
@@ -20,7 +22,7 @@ type signalFrame struct {
 // set the thread back to the start of the call, and undoes that as it enters a handler without SA_RESTART. So
 // we put the registers back in the handler's frame.
 func (s *supervisor) restart(thread int, sig unix.Signal) (how resumption) {
-	const svc, instructionLen = 0xd4000001, 4
+	const svc = 0xd4000001
 	var r unix.PtraceRegs
 	if sig == 0 || unix.PtraceGetRegs(thread, &r) != nil {
 		return how
@@ -44,4 +46,16 @@ func (s *supervisor) restart(thread int, sig unix.Signal) (how resumption) {
 		}
 		return resumption{}
 	}}
+}
+
+// calling returns the registers with which a thread that was to repeat a call makes another.
+func calling(r unix.PtraceRegs, number, argument uint64) unix.PtraceRegs {
+	r.Regs[8], r.Regs[0] = number, argument
+	return r
+}
+
+// returning returns the registers with which it instead ends its call, with the result of another.
+func returning(r unix.PtraceRegs, other *unix.PtraceRegs) unix.PtraceRegs {
+	r.Regs[0], r.Pc = other.Regs[0], r.Pc+instructionLen
+	return r
 }

@@ -16,7 +16,11 @@ import (
 	"syscall"
 	"time"
 
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
+
+	"github.com/goroce/roce/cmd/internal/exec/child"
+	"github.com/goroce/roce/cmd/internal/exec/sysfs"
 )
 
 // Check returns why this process could not supervise a program, and what to do about it.
@@ -96,15 +100,15 @@ func Run(cfg Config, env []string) (unix.WaitStatus, error) {
 	}
 	limit := inheritedLimit()
 	s := &supervisor{
-		Config: cfg, files: files{open: make(map[inode]*file), most: maxFiles(limit)}, memories: memories{byPID: make(map[int]*memory)},
-		tracer: tracer{atStep: make(map[int]func() resumption)}, debuggers: debuggers{of: make(map[int]int)},
+		Config:   cfg,
+		files:    files{open: make(map[inode]*file), recent: make(map[descriptor]child.Context), most: maxFiles(limit)},
+		memories: memories{byPID: make(map[int]*memory)},
+		tracer:   tracer{atStep: make(map[int]resumption), atStop: make(map[int]func() resumption)}, debuggers: debuggers{of: make(map[int]int)},
 	}
 	s.reserved, _ = firstReserved(limit) // checkHost has already checked for an error
-	s.rules = rules(s.reserved)
-	for _, d := range cfg.Devices {
-		_, err := os.Stat(filepath.Dir(d.Path))
-		s.hasRealDevices = s.hasRealDevices || err == nil
-	}
+	s.rules = rules(s.reserved, cfg.WatchesClose)
+	_, err := os.Stat(filepath.Dir(sysfs.CMPath))
+	s.hasRealDevices = err == nil
 	// As a subreaper, this process adopts the program's orphans. They must stay our descendants, because the
 	// Yama security module may let us access only the memory of descendants.
 	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
@@ -128,6 +132,7 @@ func Run(cfg Config, env []string) (unix.WaitStatus, error) {
 	}
 	_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit.Max, Max: limit.Max}) // best effort
 	askForShortSlices()
+	defer s.files.awaitRelease()
 	return s.await(first, signals), nil
 }
 
@@ -170,7 +175,7 @@ func (s *supervisor) await(first int, signals <-chan os.Signal) unix.WaitStatus 
 			}
 			if s.changed(pid, status); pid == first && !status.Stopped() {
 				result, first = status, -1
-				time.AfterFunc(lingerNotice, s.noteLingering)
+				go s.followLeftovers(&mu)
 			}
 		}
 	}
@@ -211,9 +216,30 @@ func (s *supervisor) followStops(stops <-chan os.Signal) {
 	}
 }
 
-func (s *supervisor) noteLingering() {
-	if left := children(); len(left) > 0 {
-		s.Warn(fmt.Sprintf("the command has ended, but left processes that still need their supervisor: %v", left))
+// followLeftovers comes when the program has ended. The lock keeps children from being reaped.
+func (s *supervisor) followLeftovers(reaping *sync.Mutex) {
+	if !s.KillLeftovers {
+		time.Sleep(lingerNotice)
+		if left := children(); len(left) > 0 {
+			s.Warn(fmt.Sprintf("the command has ended, but left processes that still need their supervisor: %v; --kill-leftovers ends them", left))
+		}
+		return
+	}
+	// The children of a process that ends become ours.
+	const interval, grace = 20 * time.Millisecond, 2 * time.Second
+	asked := make(map[int]bool)
+	for start := time.Now(); ; time.Sleep(interval) {
+		reaping.Lock()
+		for _, pid := range children() {
+			if time.Since(start) > grace {
+				_ = unix.Kill(pid, unix.SIGKILL) // it may be ending
+			} else if !asked[pid] {
+				asked[pid] = true
+				s.Log.Info("ending a process that the command has left", zap.Int("pid", pid))
+				_ = errors.Join(unix.Kill(pid, unix.SIGTERM), unix.Kill(pid, unix.SIGCONT))
+			}
+		}
+		reaping.Unlock()
 	}
 }
 

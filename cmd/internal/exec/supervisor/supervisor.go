@@ -4,13 +4,17 @@ package supervisor
 
 import (
 	"errors"
+	"io"
+	"iter"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
 	"github.com/goroce/roce/cmd/internal/exec/child"
+	"github.com/goroce/roce/cmd/internal/exec/sysfs"
 )
 
 // A Device is a character device.
@@ -20,32 +24,45 @@ type Device struct {
 
 	// Open opens the device. It also returns the real file behind the program's descriptor: memory that the
 	// program can map, or a pipe that it can poll. The child.File owns that real file, and closes it.
-	Open func() (child.File, *os.File, error)
+	Open func(child.Caller) (child.File, *os.File, error)
 }
 
-// A Config describes the devices and files to emulate.
-type Config struct {
-	Devices []Device
+// A Host is the devices that some of a job's processes see. It is safe for concurrent use.
+type Host interface {
+	// Tree returns the files that stand in for those of Linux, with an empty one in the place of each device.
+	Tree() *sysfs.Tree
 
-	// Paths that begin with one of the Prefixes are looked up under Tree, and are read-only. Tree has an
-	// empty file in the place of each device.
-	Prefixes []string
-	Tree     *os.Root
+	// Device returns the device at a path, or nil.
+	Device(path string) *Device
+
+	// These answer a program's socket until it is closed.
+	ServeNetlink(socket io.ReadWriter, port func() uint32)
+	ServeControl(socket io.ReadWriter, pid int)
+}
+
+// A Config describes a job.
+type Config struct {
+	// HostOf returns the host of a process, which is the first of the sequence; its ancestors follow. If HostOf is nil,
+	// the program gets no filter and so stays with the supervisor that this process has.
+	HostOf func(lineage iter.Seq[int]) Host
+
+	Trees string // the folder that has each host's tree in it, without links
+
+	WatchesClose  bool // see [child.Context]
+	KillLeftovers bool // end the processes that outlive the program
 
 	Log  *zap.Logger
 	Warn func(text string) // for what the user must hear of even without a log
 }
 
-// servers is how many calls are handled at once, apart from those that wait for an event. Having several
-// keeps one program's long command from holding up the other programs. More would hardly get a processor.
-const servers = 4
-
 type supervisor struct {
 	Config
-	listener listener
-	reserved uint32 // see firstReserved
-	files    files
-	memories memories
+	listener   listener
+	serving    atomic.Uint64 // the ID of the call that the server is answering, or 0
+	lastCaller atomic.Uint32
+	reserved   uint32 // see firstReserved
+	files      files
+	memories   memories
 
 	rules     []rule
 	tracer    tracer
@@ -58,20 +75,14 @@ type supervisor struct {
 	warnOnce       sync.Once
 }
 
-// serve answers calls. If a call has to wait for an event, Wait starts another goroutine to serve in this
-// one's place, and serve returns after answering that call.
-func (s *supervisor) serve() {
-	for c := (&call{supervisor: s}); !c.replaced; {
-		switch err := s.listener.receive(&c.notification); {
-		case err == nil:
-			s.listener.respond(c.answer())
-		case !errors.Is(err, unix.ENOENT): // ENOENT means that the thread was interrupted meanwhile
-			s.Warn("cannot receive the program's system calls: " + err.Error())
-			return
-		case s.listener.isUnused(): // from now on, receive fails at once
-			return
+func (c *call) host() Host {
+	return c.HostOf(func(yield func(int) bool) {
+		for status := c.report("status"); ; status = readReport(proc(int(status.number("PPid", 10)), "status")) {
+			if pid := int(status.number("Tgid", 10)); pid == 0 || pid == os.Getpid() || !yield(pid) {
+				return
+			}
 		}
-	}
+	})
 }
 
 // errUnrelated makes the kernel carry out a call as if it had not been trapped.
@@ -96,58 +107,64 @@ func (c *call) dispatch() (value int, err error) {
 	switch a := &c.args; c.call {
 	case unix.SYS_WRITE:
 		return c.write(c.fd(), pointer(a[1]), int(a[2]))
-	case unix.SYS_OPENAT:
-		return c.open(pointer(a[1]), int(int32(a[2])))
-	case sysOpen:
-		return c.open(pointer(a[0]), int(int32(a[1])))
-	case unix.SYS_NEWFSTATAT:
-		if c.fd() != unix.AT_FDCWD {
-			return 0, c.statAt(c.fd(), pointer(a[1]), pointer(a[2]))
-		}
-		return 0, c.stat(pointer(a[1]), pointer(a[2]))
-	case sysStat:
-		return 0, c.stat(pointer(a[0]), pointer(a[1]))
-	case unix.SYS_STATX:
-		return 0, c.statx(pointer(a[1]), int(uint32(a[3])), pointer(a[4]))
 	case unix.SYS_FSTAT:
 		return 0, c.fstat(c.fd(), pointer(a[1]))
-	case unix.SYS_FACCESSAT:
-		return 0, c.access(pointer(a[1]))
-	case sysAccess:
-		return 0, c.access(pointer(a[0]))
+	case unix.SYS_GETCWD:
+		return c.getcwd(pointer(a[0]), a[1])
+	case unix.SYS_SOCKET:
+		return c.openNetlink(int(int32(a[1])))
+	case unix.SYS_BIND, unix.SYS_GETSOCKNAME, unix.SYS_SETSOCKOPT:
+		return 0, c.onNetlink()
+	case unix.SYS_CLOSE:
+		c.close(c.fd())
 	case unix.SYS_DUP:
 		return c.duplicate(c.fd(), 0, false)
 	case unix.SYS_FCNTL:
 		return c.duplicate(c.fd(), uint32(a[2]), uint32(a[1]) == unix.F_DUPFD_CLOEXEC)
 	case unix.SYS_MUNMAP, unix.SYS_MMAP, unix.SYS_MREMAP, unix.SYS_REMAP_FILE_PAGES, unix.SYS_MADVISE, unix.SYS_BRK, unix.SYS_SHMAT, unix.SYS_SHMDT:
 		c.unmap()
+	case unix.SYS_EXECVE, unix.SYS_EXECVEAT:
+		c.memories.exec(int(c.thread))
 	case unix.SYS_RT_SIGACTION:
 		return 0, c.sigaction(unix.Signal(int32(a[0])), pointer(a[1]))
 	case unix.SYS_PRCTL:
 		c.trace() // once the process is not dumpable, we can neither see its handlers nor attach
 	case unix.SYS_PTRACE:
 		return 0, c.debug(a[0], int(int32(a[1])), unix.Signal(uint8(a[3])))
+	default:
+		l := c.lookup()
+		return c.follow(&l)
 	}
 	return 0, errUnrelated
 }
 
 // write hands a command to its device.
 func (c *call) write(fd int, from pointer, n int) (int, error) {
-	f := c.lookUp(fd)
-	if f == nil || f.device == nil {
+	if n < 0 || n > longestCommand { // the filter has checked only the low 32 bits
 		return 0, errUnrelated
 	}
-	if n < 0 || n > longestCommand { // the filter has checked only the low 32 bits
-		return 0, unix.EINVAL
+	command, key := c.buffer[:n], descriptor{c.thread, fd}
+	read, _ := readProcess(int(c.thread), command, from)
+	if context := c.files.recall(key); read == n && context != nil {
+		if rung, err := context.Ring(c, command); rung {
+			return n, err
+		}
 	}
-	command := c.buffer[:n]
-	if err := c.Read(command, from); err != nil {
-		return 0, err
+	f := c.lookUp(fd)
+	switch {
+	case f == nil || f.device == nil:
+		return 0, errUnrelated
+	case read < n || !c.listener.isWaiting(c.id):
+		return 0, unix.EFAULT
 	}
-	c.mayRepeat = false
+	if context, is := f.File.(child.Context); is {
+		c.files.remember(key, context)
+		if rung, err := context.Ring(c, command); rung {
+			return n, err
+		}
+	}
+	c.stepAside()
 	err := f.Write(c, command)
-	if !c.mayRepeat {
-		c.listener.settle(c.id)
-	}
+	c.listener.settle(c.id)
 	return n, err
 }

@@ -23,8 +23,10 @@ import (
 
 // A tracer owns the thread that traces, since the kernel takes ptrace requests from that thread alone.
 type tracer struct {
-	// atStep holds what to do for a thread that was resumed for one step. Only jobs use it.
-	atStep map[int]func() resumption
+	// These hold what to do for a thread that was resumed for one step, and for one that has been asked to stop.
+	// Only jobs use them.
+	atStep map[int]resumption
+	atStop map[int]func() resumption
 
 	mu     sync.Mutex // guards what follows
 	thread int
@@ -33,7 +35,20 @@ type tracer struct {
 
 // A resumption says how a stopped thread goes on. If then is set, the thread is resumed with stepRequest, and
 // then is called at the stop that this brings about.
-type resumption struct{ then func() resumption }
+type resumption struct {
+	then   func() resumption
+	atCall bool // on every architecture, the step ends at the next entry to a system call, or exit from one
+}
+
+const callSignal = unix.SIGTRAP | 0x80
+
+// step returns the request that resumes the thread for its step, and the signal that it then stops with.
+func (r resumption) step() (request int, sig unix.Signal) {
+	if r.atCall {
+		return unix.PTRACE_SYSCALL, callSignal
+	}
+	return stepRequest, stepSignal
+}
 
 // run calls reap for each SIGCHLD that reaches its thread, and runs the jobs. It never returns.
 //
@@ -90,6 +105,7 @@ func (c *call) trace() {
 	if c.report("status").number("TracerPid", 10) != 0 {
 		return
 	}
+	c.stepAside()
 	const options = unix.PTRACE_O_TRACECLONE | unix.PTRACE_O_TRACEFORK | unix.PTRACE_O_TRACEVFORK |
 		unix.PTRACE_O_TRACEEXEC | unix.PTRACE_O_TRACESYSGOOD
 	c.tracer.do(func() {
@@ -111,9 +127,10 @@ func (c *call) trace() {
 // changed takes the news that a child or a traced thread has stopped or ended.
 func (s *supervisor) changed(thread int, status unix.WaitStatus) {
 	s.tracer.add(func() {
-		then := s.tracer.atStep[thread]
+		earlier, atStop := s.tracer.atStep[thread], s.tracer.atStop[thread]
+		delete(s.tracer.atStop, thread)
 		if delete(s.tracer.atStep, thread); status.Stopped() {
-			s.resume(thread, status, then)
+			s.resume(thread, status, earlier, atStop)
 		} else {
 			s.interrupted.Delete(uint32(thread))
 		}
@@ -121,27 +138,35 @@ func (s *supervisor) changed(thread int, status unix.WaitStatus) {
 }
 
 // resume lets a stopped thread go on as if it were not traced.
-func (s *supervisor) resume(thread int, status unix.WaitStatus, then func() resumption) {
+func (s *supervisor) resume(thread int, status unix.WaitStatus, earlier resumption, atStop func() resumption) {
 	event, sig := int(status>>16), status.StopSignal()
 	jobControl := event == unix.PTRACE_EVENT_STOP && sig != unix.SIGTRAP
-	stepped := then != nil && event == 0 && sig == stepSignal
+	_, endOfStep := earlier.step()
+	stepped := earlier.then != nil && event == 0 && sig == endOfStep
 	if event != 0 || stepped {
 		sig = 0 // the stop is not for a signal that has yet to be delivered
 	}
+	leaves := event == unix.PTRACE_EVENT_EXEC || !stepped && !earlier.atCall && s.debuggers.wants(thread) // exec removes all handlers
 	var how resumption
-	if stepped {
-		how = then()
-	} else if how = s.restart(thread, sig); how.then == nil {
-		how.then = then // this stop has come before the step
+	switch {
+	case stepped:
+		how = earlier.then()
+	case atStop != nil && !leaves:
+		how = atStop()
+	default:
+		if how = s.restart(thread, sig); how.then == nil {
+			how = earlier // this stop has come before the step
+		}
 	}
 	request := unix.PTRACE_CONT
 	switch {
-	case event == unix.PTRACE_EVENT_EXEC, !stepped && s.debuggers.wants(thread): // exec removes all handlers
+	case leaves:
 		request = unix.PTRACE_DETACH
 	case jobControl:
-		request, s.tracer.atStep[thread] = unix.PTRACE_LISTEN, how.then
+		request, s.tracer.atStep[thread] = unix.PTRACE_LISTEN, how
 	case how.then != nil:
-		request, s.tracer.atStep[thread] = stepRequest, how.then
+		request, _ = how.step()
+		s.tracer.atStep[thread] = how
 	}
 	_ = ptrace(request, thread, uintptr(sig)) // it fails if the thread has been killed
 }

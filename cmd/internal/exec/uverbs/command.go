@@ -3,12 +3,14 @@
 package uverbs
 
 import (
+	"errors"
 	"syscall"
 
 	"go.uber.org/zap"
 
 	"github.com/goroce/roce/cmd/internal/exec/abi"
 	"github.com/goroce/roce/cmd/internal/exec/child"
+	"github.com/goroce/roce/mr"
 )
 
 // This file takes commands apart, and writes their responses.
@@ -19,8 +21,12 @@ type verb struct {
 	in, out int    // the lengths of its body and its response
 	run     func(c *context, caller child.Caller, body []byte) (response []byte, _ error)
 
-	provider int  // how much of an extended response is the provider's part
-	shares   bool // it changes nothing that context.mu guards, so a read lock is enough, and it may be repeated
+	provider int // how much of an extended response is the provider's part
+
+	// A doorbell changes nothing that context.mu guards, so a read lock is enough, and it may be repeated. Its
+	// body has a handle at an offset.
+	isDoorbell bool
+	handleAt   int
 }
 
 func define[In, Out any](name string, f func(*context, child.Caller, *In) (Out, error)) verb {
@@ -31,7 +37,7 @@ func define[In, Out any](name string, f func(*context, child.Caller, *In) (Out, 
 	}}
 }
 
-func (v verb) sharing() verb { v.shares = true; return v }
+func (v verb) doorbell(handleAt int) verb { v.isDoorbell, v.handleAt = true, handleAt; return v }
 
 func (v verb) endingIn(provider int) verb { v.provider = provider; return v }
 
@@ -44,19 +50,19 @@ var verbs = map[abi.Command]verb{
 	abi.CmdCreateAH:          define("ibv_create_ah", (*context).createAH),
 	abi.CmdDestroyAH:         define("ibv_destroy_ah", discard[*addressHandle]),
 	abi.CmdRegMR:             define("ibv_reg_mr", (*context).regMR),
-	abi.CmdDeregMR:           define("ibv_dereg_mr", discard[*region]),
+	abi.CmdDeregMR:           define("ibv_dereg_mr", (*context).deregMR),
 	abi.CmdAllocMW:           define("ibv_alloc_mw", (*context).allocMW),
 	abi.CmdDeallocMW:         define("ibv_dealloc_mw", discard[*window]),
 	abi.CmdCreateCompChannel: define("ibv_create_comp_channel", (*context).createCompChannel),
 	abi.CmdCreateCQ:          define("ibv_create_cq", (*context).createCQ),
 	abi.CmdResizeCQ:          define("ibv_resize_cq", (*context).resizeCQ),
 	abi.CmdDestroyCQ:         define("ibv_destroy_cq", (*context).destroyCQ),
-	abi.CmdReqNotifyCQ:       define("ibv_req_notify_cq", (*context).notifyCQ).sharing(),
+	abi.CmdReqNotifyCQ:       define("ibv_req_notify_cq", (*context).notifyCQ).doorbell(0),
 	abi.CmdCreateQP:          define("ibv_create_qp", (*context).createQP),
 	abi.CmdQueryQP:           define("ibv_query_qp", (*context).queryQP),
 	abi.CmdModifyQP:          define("ibv_modify_qp", (*context).modifyQP),
 	abi.CmdDestroyQP:         define("ibv_destroy_qp", (*context).destroyQP),
-	abi.CmdPostSend:          define("ibv_post_send", (*context).postSend).sharing(),
+	abi.CmdPostSend:          define("ibv_post_send", (*context).postSend).doorbell(abi.Len[abi.Address]()),
 	abi.CmdAttachMcast:       define("ibv_attach_mcast", (*context).attach),
 	abi.CmdDetachMcast:       define("ibv_detach_mcast", (*context).detach),
 	abi.CmdCreateSRQ:         define("ibv_create_srq", (*context).createSRQ),
@@ -104,40 +110,66 @@ func (v *verb) parse(h abi.Header, command []byte) (f frame, err error) {
 	return f, nil
 }
 
+// Ring implements [child.Context].
+func (c *context) Ring(caller child.Caller, command []byte) (rung bool, _ error) {
+	h, whole := abi.Read[abi.Header](command)
+	v := verbs[h.Command]
+	if !whole || !v.isDoorbell {
+		return false, nil
+	}
+	f, err := v.parse(h, command)
+	if err != nil {
+		return false, nil //nolint:nilerr // Write will refuse it
+	}
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	if handle, _ := abi.Read[abi.Handle](f.body[v.handleAt:]); c.objects[handle] == nil {
+		return false, nil
+	}
+	return true, c.refuse(v.name, c.carryOut(&v, h, f, caller))
+}
+
 // Write implements [child.File].
 func (c *context) Write(caller child.Caller, command []byte) error {
 	h, whole := abi.Read[abi.Header](command)
 	v, known := verbs[h.Command]
-	var err error
-	if known && whole {
-		err = withErrno(c.carryOut(&v, h, caller, command))
-	} else {
-		v.name, err = "a verb", child.Refuse(syscall.EOPNOTSUPP, "the device does not have command %#x", uint32(h.Command))
+	if !known || !whole {
+		return c.refuse("a verb", child.Refuse(syscall.EOPNOTSUPP, "the device does not have command %#x", uint32(h.Command)))
 	}
+	f, err := v.parse(h, command)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err == nil {
+		err = c.carryOut(&v, h, f, caller)
+	}
+	return c.refuse(v.name, err)
+}
+
+// refuse logs an error, which may be nil, and returns it for the program.
+func (c *context) refuse(verb string, err error) error {
 	if err != nil {
-		c.log.Warn(v.name+" is refused", zap.String("errno", child.ErrnoName(err)), zap.String("why", err.Error()))
+		err = withErrno(err)
+		c.log.Warn(verb+" is refused", zap.String("errno", child.ErrnoName(err)), zap.String("why", err.Error()))
 	}
 	return err
 }
 
-func (c *context) carryOut(v *verb, h abi.Header, caller child.Caller, command []byte) error {
-	f, err := v.parse(h, command)
-	if err != nil {
-		return err
-	}
-	if v.shares {
-		caller.MayRepeat()
-		c.mu.RLock()
-		defer c.mu.RUnlock()
-	} else {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-	}
-	if c.released || c.events == nil && h.Command != abi.CmdGetContext {
+func (c *context) carryOut(v *verb, h abi.Header, f frame, caller child.Caller) error {
+	switch {
+	case c.removed.Load():
+		return child.Refuse(syscall.EIO, "the device is removed")
+	case c.released || c.events == nil && h.Command != abi.CmdGetContext:
 		return child.Invalid("the file has no context")
+	case h.Command != abi.CmdPostSend: // which has to take its requests back
+		if err := c.Calls.Count(v.name, c.Name); err != nil {
+			return err
+		}
 	}
 	response, err := v.run(c, caller, f.body)
 	if err != nil {
+		if c.Checker != nil && (errors.Is(err, mr.ErrBusy) || errors.Is(err, syscall.EBUSY) || errors.Is(err, errHasWindows)) {
+			c.Checker.Busy(c.place(v.name), err)
+		}
 		return err
 	}
 	own := len(response) - v.provider

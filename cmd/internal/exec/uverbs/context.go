@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/goroce/roce/cmd/internal/exec/abi"
@@ -23,13 +24,16 @@ var errnos = map[error]syscall.Errno{mr.ErrBusy: syscall.EBUSY, engine.ErrLimit:
 type context struct {
 	*Device
 
+	// GET_CONTEXT sets these, and they do not change from then on.
+	events *eventPipe
+	owner  child.Process
+	number abi.Handle
+
 	// mu guards the fields below, and the objects. Doorbells take only the read lock. A queue pair's steps
 	// never take mu.
 	mu       sync.RWMutex
 	rings    *arena
-	events   *eventPipe // nil until GET_CONTEXT, and unchanged from then on
 	objects  map[abi.Handle]object
-	last     abi.Handle
 	released bool
 }
 
@@ -37,13 +41,24 @@ type context struct {
 type object interface {
 	// destroy frees it, unless others still use it.
 	destroy() error
+	kind() string
+}
+
+// lastHandle counts for all devices, so that a handle alone tells its context. See [child.Context].
+var lastHandle atomic.Uint32
+
+func (c *context) newHandle() abi.Handle {
+	for {
+		if h := abi.Handle(lastHandle.Add(1)); h != 0 && c.objects[h] == nil {
+			return h
+		}
+	}
 }
 
 func (c *context) add(o object) abi.Handle {
-	for c.last++; c.last == 0 || c.objects[c.last] != nil; c.last++ {
-	}
-	c.objects[c.last] = o
-	return c.last
+	h := c.newHandle()
+	c.objects[h] = o
+	return h
 }
 
 func find[T object](c *context, h abi.Handle) (T, error) {
@@ -83,6 +98,7 @@ func (c *context) getContext(caller child.Caller, _ *abi.None) (out abi.Context,
 	if err != nil {
 		return out, err
 	}
+	c.owner, c.number = caller.Process(), c.newHandle()
 	c.Device.mu.Lock()
 	defer c.Device.mu.Unlock()
 	c.events, c.contexts[c] = events, struct{}{}
@@ -96,15 +112,15 @@ func (c *context) raise(about abi.Tag, event qp.EventType) {
 
 // Release implements [child.File].
 func (c *context) Release() {
-	c.Device.mu.Lock()
-	delete(c.contexts, c)
-	c.Device.mu.Unlock()
-
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.released = true
+	c.Device.mu.Lock()
+	delete(c.contexts, c)
+	c.Device.mu.Unlock()
 	// Destroy the objects in the order of rank, so that each goes before the objects that it uses.
 	for _, o := range slices.SortedFunc(maps.Values(c.objects), func(a, b object) int { return cmp.Compare(rank(a), rank(b)) }) {
+		c.checkReceives(o, "exit", nil)
 		_ = o.destroy()
 	}
 	clear(c.objects)
@@ -115,8 +131,10 @@ func rank(o object) int {
 	switch o.(type) {
 	case *queuePair, *window:
 		return 0
+	case *sharedQueue:
+		return 1
 	case *domain:
-		return 2
+		return 3
 	}
-	return 1
+	return 2
 }

@@ -6,7 +6,9 @@ import (
 	"cmp"
 	"encoding/binary"
 	"sync"
+	"sync/atomic"
 	"syscall"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -34,8 +36,13 @@ type completionQueue struct {
 
 	eventsRead uint32 // from its channel, once it is destroyed
 
+	// These tell whether the program streams. They count only as hints, so doorbells need no lock for them.
+	rungAt         atomic.Int64 // when the last doorbell of one of its send queues ended
+	polled, streak atomic.Uint32
+
 	mu         sync.Mutex // guards what follows, and is taken within steps
 	ring       *ring
+	size       uint32 // as the program was told
 	armed      arming
 	overflowed bool // the latest completion found no room
 }
@@ -52,17 +59,18 @@ func (c *context) createCQ(caller child.Caller, in *abi.CreateCQ) (out createdCQ
 			return out, child.Refuse(syscall.EBADF, "descriptor %d is no completion channel", in.Channel)
 		}
 	}
-	if err := cmp.Or(checkCount("comp_vector", in.Vector, 0, vectors-1), checkCount("cqe", in.Entries, 1, c.eng.Limits.CQSize-1)); err != nil {
+	if err := cmp.Or(checkCount("comp_vector", in.Vector, 0, vectors-1), checkCount("cqe", in.Entries, 1, c.Engine.Limits.CQSize-1)); err != nil {
 		return out, err
 	}
 	if err := c.cqs.take(1); err != nil {
 		return out, err
 	}
-	if cq.ring, err = c.rings.newRing(int(in.Entries), abi.Len[abi.Completion]()); err != nil {
+	if cq.ring, err = c.rings.newRing(c.withSpare(in.Entries, c.Engine.Limits.CQSize), abi.Len[abi.Completion]()); err != nil {
 		c.cqs.giveBack(1)
 		return out, err
 	}
-	return createdCQ{abi.CQ{Handle: c.add(cq), Entries: cq.ring.capacity()}, cq.ring.mapping()}, nil
+	cq.size = c.granted(in.Entries, cq.ring)
+	return createdCQ{abi.CQ{Handle: c.add(cq), Entries: cq.size}, cq.ring.mapping()}, nil
 }
 
 type createdExtendedCQ struct {
@@ -81,21 +89,21 @@ func (c *context) createCQExtended(caller child.Caller, in *abi.ExtendedCreateCQ
 
 func (c *context) resizeCQ(_ child.Caller, in *abi.ResizeCQ) (out abi.ResizedCQ, _ error) {
 	cq, err := find[*completionQueue](c, in.CQ)
-	if err = cmp.Or(err, checkCount("cqe", in.Entries, 1, c.eng.Limits.CQSize-1)); err != nil {
+	if err = cmp.Or(err, checkCount("cqe", in.Entries, 1, c.Engine.Limits.CQSize-1)); err != nil {
 		return out, err
 	}
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	unread := cq.ring.unread()
-	if err := checkCount("cqe", in.Entries, int(unread), c.eng.Limits.CQSize-1); err != nil {
+	if err := checkCount("cqe", in.Entries, int(unread), c.Engine.Limits.CQSize-1); err != nil {
 		return out, err
 	}
-	resized, err := cq.ring.resized(int(in.Entries), cq.ring.own-unread, unread)
+	resized, err := cq.ring.resized(c.withSpare(in.Entries, c.Engine.Limits.CQSize), cq.ring.own-unread, unread)
 	if err != nil {
 		return out, err
 	}
-	cq.ring, resized.own = resized, unread
-	return abi.ResizedCQ{Entries: resized.capacity(), Ring: resized.mapping()}, nil
+	cq.ring, cq.size, resized.own = resized, c.granted(in.Entries, resized), unread
+	return abi.ResizedCQ{Entries: cq.size, Ring: resized.mapping()}, nil
 }
 
 func (c *context) notifyCQ(_ child.Caller, in *abi.NotifyCQ) (out abi.None, _ error) {
@@ -136,6 +144,11 @@ func (cq *completionQueue) push(done []qp.Completion, urgent bool) {
 	defer cq.mu.Unlock()
 	for i := range done {
 		entry := cq.context.describe(&done[i])
+		if check := cq.context.Checker; check != nil && cq.ring.unread() >= cq.size {
+			at := cq.context.place(postVerb(done[i].Op >= qp.CompletedRecv))
+			at.QPN, at.ID = done[i].QPN, &done[i].ID
+			check.Overfull(at, cq.size)
+		}
 		hadOverflowed := cq.overflowed
 		if cq.overflowed = !cq.ring.produce(abi.Bytes(&entry)); cq.overflowed && !hadOverflowed {
 			cq.context.log.Warn("a CQ has overflowed; poll it sooner or make it larger", zap.Uint32("cqe", cq.ring.capacity()))
@@ -147,6 +160,18 @@ func (cq *completionQueue) push(done []qp.Completion, urgent bool) {
 			cq.channel.put(abi.AsyncEvent{Tag: cq.tag})
 		}
 	}
+}
+
+// isStreaming takes a doorbell, and reports whether the program has long been posting without waiting for anything.
+// Its requests are then better left to another processor. The caller has the context's lock.
+func (cq *completionQueue) isStreaming(now time.Duration) bool {
+	const pause, enough = 20 * time.Microsecond, 8 // a peer's answer takes longer
+	polled, streak := cq.ring.consumed(), min(cq.streak.Load()+1, 4*enough)
+	if cq.polled.Swap(polled) != polled || now-time.Duration(cq.rungAt.Load()) > pause {
+		streak /= 2
+	}
+	cq.streak.Store(streak)
+	return streak > enough
 }
 
 // describe returns the entry for a completion.
@@ -162,7 +187,7 @@ func (d *Device) describe(c *qp.Completion) abi.Completion {
 	// that field. The UCX library relies on this.
 	const overIPv6, overIPv4 = 1, 2
 	if c.Flags&qp.WithGRH != 0 {
-		if entry.SL = overIPv6; d.dev.Addr().Addr().Is4() {
+		if entry.SL = overIPv6; d.Transport.Addr().Addr().Is4() {
 			entry.SL = overIPv4
 		}
 	}

@@ -14,26 +14,20 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/goroce/roce/cmd/internal/exec/abi"
+	"github.com/goroce/roce/cmd/internal/exec/checker"
 	"github.com/goroce/roce/cmd/internal/exec/child"
+	"github.com/goroce/roce/cmd/internal/exec/faults"
+	"github.com/goroce/roce/cmd/internal/exec/loopback"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 )
 
-// Name and Port are the device's name and the number of its only port, as programs see them.
-const (
-	Name = "rxe0"
-	Port = 1
+// Port is the number of the device's only port.
+const Port = 1
 
-	// GIDs is the size of the device's address table, and the first UsedGIDs entries all hold its one
-	// address. Real rxe has a link-local address at index 0 and its IPv4 address at index 1, and users'
-	// command lines may name either index.
-	GIDs     = 16
-	UsedGIDs = 2
-)
-
-// These limits apply to all programs together. Each ring takes one of the 65,530 memory mappings that Linux
+// These limits apply to all programs on a device together. Each ring takes one of the 65,530 memory mappings that Linux
 // allows this process by default.
 const (
 	maxQueuePairs, maxCQs, maxSRQs = 1 << 14, 1 << 14, 1 << 12
@@ -46,23 +40,38 @@ const (
 	maxAttachments = 1 << 10
 )
 
-// A Device is the uverbs device. It is safe for concurrent use.
+// A Config is what a Device is made from.
+type Config struct {
+	Name string
+
+	// Transport is bound to one address. The device consumes its Events, so nothing else may read that channel.
+	Transport *transport.Device
+	Engine    *engine.Engine
+	Loop      *loopback.Loop // of its packets to itself
+
+	Calls   *faults.Calls
+	Checker *checker.Checker // or nil
+}
+
+// A Device is a uverbs device. It is safe for concurrent use.
 type Device struct {
-	dev *transport.Device
-	eng *engine.Engine
+	Config
 	log *zap.Logger
 
 	pds, ahs, cqs, qps, srqs, attachments, ringBytes quota
+
+	counters      counters
+	down, removed atomic.Bool
+	downs         atomic.Uint64
 
 	mu       sync.Mutex
 	contexts map[*context]struct{}
 }
 
-// New returns the device for an engine that is bound to one address. The device consumes dev.Events, so
-// nothing else may read that channel.
-func New(dev *transport.Device, eng *engine.Engine) *Device {
+// New returns a device without contexts.
+func New(cfg Config) *Device {
 	d := &Device{
-		dev: dev, eng: eng, log: eng.Log, contexts: make(map[*context]struct{}),
+		Config: cfg, log: cfg.Engine.Log, contexts: make(map[*context]struct{}),
 		pds: quota{of: "protection domains", most: maxPDs}, ahs: quota{of: "address handles", most: maxAHs},
 		cqs: quota{of: "CQs", most: maxCQs}, qps: quota{of: "QPs", most: maxQueuePairs}, srqs: quota{of: "SRQs", most: maxSRQs},
 		attachments: quota{of: "multicast attachments", most: maxAttachments}, ringBytes: quota{of: "bytes of rings", most: maxRingBytes},
@@ -72,7 +81,7 @@ func New(dev *transport.Device, eng *engine.Engine) *Device {
 }
 
 // Open returns a new context, and the memory that its program is to see as the device's file.
-func (d *Device) Open() (child.File, *os.File, error) {
+func (d *Device) Open(child.Caller) (child.File, *os.File, error) {
 	rings, err := newArena(&d.ringBytes)
 	if err != nil {
 		return nil, nil, err
@@ -81,19 +90,15 @@ func (d *Device) Open() (child.File, *os.File, error) {
 }
 
 func (d *Device) relayPortEvents() {
-	for event := range d.dev.Events() {
-		d.mu.Lock()
-		for c := range d.contexts {
-			c.raise(Port, event.Type)
-		}
-		d.mu.Unlock()
+	for event := range d.Transport.Events() {
+		d.raiseAll(event.Type)
 	}
 }
 
 // GUID returns the device's 64-bit identifier. It is derived from the IP address, as rxe's is from the MAC
 // address.
 func (d *Device) GUID() [8]byte {
-	sum := sha256.Sum256(d.dev.Addr().Addr().AsSlice())
+	sum := sha256.Sum256(d.Transport.Addr().Addr().AsSlice())
 	return [8]byte{0x02, sum[0], sum[1], 0xff, 0xfe, sum[2], sum[3], sum[4]}
 }
 
@@ -107,6 +112,8 @@ const (
 	flags = udAddressPort | currentStateInModify | portActiveEvent | systemImageGUID | rnrNAKs | srqResize | windows | invalidation | windowsType2
 
 	flushGlobal, atomicWrite = 1 << 38, 1 << 40
+
+	allFlags = flags | flushGlobal | atomicWrite
 )
 
 // A region that is paged on demand takes every operation.
@@ -119,7 +126,7 @@ var onDemandCaps = func() abi.OnDemandCaps {
 
 func (d *Device) queryDevice(child.Caller, *abi.None) (abi.DeviceAttr, error) {
 	const rxeVendor, atomicWithinDevice, ackDelay = 0xffffff, 1, 15
-	l := d.eng.Limits
+	l := d.Engine.Limits
 	wrs, sges, regions, depth := uint32(l.QueueDepth-1), uint32(l.SGEs), uint32(l.Regions), uint32(l.ReadDepth)
 	return abi.DeviceAttr{
 		NodeGUID: d.GUID(), SysImageGUID: d.GUID(), VendorID: rxeVendor, Flags: flags, Atomics: atomicWithinDevice,
@@ -134,20 +141,20 @@ func (d *Device) queryDevice(child.Caller, *abi.None) (abi.DeviceAttr, error) {
 func (d *Device) queryDeviceExtended(caller child.Caller, _ *abi.None) (abi.ExtendedDeviceAttr, error) {
 	base, err := d.queryDevice(caller, nil)
 	length := abi.Extension{Length: uint32(abi.Len[abi.ExtendedDeviceAttr]())}
-	return abi.ExtendedDeviceAttr{DeviceAttr: base, Extension: length, OnDemand: onDemandCaps, FlagsEx: flags | flushGlobal | atomicWrite}, err
+	return abi.ExtendedDeviceAttr{DeviceAttr: base, Extension: length, OnDemand: onDemandCaps, FlagsEx: allFlags}, err
 }
 
 func (d *Device) queryPort(_ child.Caller, in *abi.QueryPort) (abi.PortAttr, error) {
 	const (
 		hasCM, ipGIDs, needsGRH = 1 << 16, 1 << 26, 1
 		oneLane, tenGigabit     = 1, 8
-		linkUp, ethernet        = 5, 2
+		ethernet                = 2
 	)
-	port := d.dev.Port()
+	state, physical := d.State().Numbers()
 	return abi.PortAttr{
-		Capabilities: hasCM | ipGIDs, MaxMessage: qp.MaxMessage, GIDs: GIDs, PKeys: 1, State: uint8(port.State),
-		MaxMTU: abi.MTUOf(4096), ActiveMTU: abi.MTUOf(port.MTU), VLs: 1,
-		Width: oneLane, Speed: tenGigabit, PhysState: linkUp, LinkLayer: ethernet, Flags: needsGRH,
+		Capabilities: hasCM | ipGIDs, MaxMessage: qp.MaxMessage, GIDs: abi.GIDs, PKeys: 1, State: state,
+		MaxMTU: abi.MTUOf(4096), ActiveMTU: abi.MTUOf(d.Transport.Port().MTU), VLs: 1,
+		Width: oneLane, Speed: tenGigabit, PhysState: physical, LinkLayer: ethernet, Flags: needsGRH,
 	}, checkPort(in.Port)
 }
 
@@ -163,7 +170,7 @@ func peerOf(v abi.AddressVector) (netip.AddrPort, error) {
 	switch {
 	case v.IsGlobal == 0:
 		return netip.AddrPort{}, child.Invalid("RoCE needs is_global and a GID in each address; the stock tools take -g 1 or -x 1 for that")
-	case v.SGIDIndex >= UsedGIDs:
+	case v.SGIDIndex >= abi.UsedGIDs:
 		return netip.AddrPort{}, child.Refuse(syscall.ENODATA, "GID index %d is empty; use 0 or 1", v.SGIDIndex)
 	}
 	port := uint16(packet.Port)

@@ -1,4 +1,4 @@
-// Package uverbs emulates /dev/infiniband/uverbs0, the file through which libibverbs controls an RDMA device.
+// Package uverbs emulates a file such as /dev/infiniband/uverbs0, through which libibverbs controls an RDMA device.
 // It behaves as the stock provider (user-space driver) for Linux's rxe device expects, but the work is done
 // by this library's engine. Package abi explains the RDMA terms.
 //

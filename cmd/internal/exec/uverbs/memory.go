@@ -3,10 +3,13 @@
 package uverbs
 
 import (
+	"errors"
+	"iter"
 	"sync"
 	"syscall"
 
 	"github.com/goroce/roce/cmd/internal/exec/abi"
+	"github.com/goroce/roce/cmd/internal/exec/checker"
 	"github.com/goroce/roce/cmd/internal/exec/child"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
@@ -18,19 +21,22 @@ import (
 
 // A domain is a protection domain.
 type domain struct {
-	*Device
-	pd    *mr.PD
-	keys  *mr.DMA // finds regions and windows by their keys
-	users int
+	*context
+	handle  abi.Handle
+	regions map[uint32]*region // by their keys, for the checker
+	pd      *mr.PD
+	keys    *mr.DMA // finds regions and windows by their keys
+	users   int
 }
 
 func (c *context) allocPD(child.Caller, *abi.None) (out abi.Object, err error) {
 	if err := c.pds.take(1); err != nil {
 		return out, err
 	}
-	d := &domain{Device: c.Device, pd: c.dev.NewPD()}
-	d.keys, _ = mr.NewDMA(c.eng, d.pd) // cannot fail for a new domain of this engine
-	return abi.Object{Handle: c.add(d)}, nil
+	d := &domain{context: c, regions: make(map[uint32]*region), pd: c.Transport.NewPD()}
+	d.keys, _ = mr.NewDMA(c.Engine, d.pd) // cannot fail for a new domain of this engine
+	d.handle = c.add(d)
+	return abi.Object{Handle: d.handle}, nil
 }
 
 func (d *domain) destroy() error {
@@ -42,10 +48,21 @@ func (d *domain) destroy() error {
 	return d.pd.Destroy()
 }
 
-// spans appends to list the memory that the first n SGEs in sges name.
+// eachSGE yields the first n SGEs in sges.
+func eachSGE(sges []byte, n uint32) iter.Seq[abi.SGE] {
+	return func(yield func(abi.SGE) bool) {
+		for i := range int(n) {
+			if sge, _ := abi.Read[abi.SGE](sges[i*abi.Len[abi.SGE]():]); !yield(sge) {
+				return
+			}
+		}
+	}
+}
+
+// spans appends to list the memory that those name.
 func (d *domain) spans(list []mr.Span, sges []byte, n uint32) []mr.Span {
-	for i := range int(n) {
-		if sge, _ := abi.Read[abi.SGE](sges[i*abi.Len[abi.SGE]():]); sge.Length > 0 {
+	for sge := range eachSGE(sges, n) {
+		if sge.Length > 0 {
 			list = append(list, d.keys.Span(packet.RKeyFromUint32(sge.LKey), sge.Addr, int(sge.Length)))
 		}
 	}
@@ -57,7 +74,19 @@ type region struct {
 	domain *domain
 	memory child.Memory
 	start  abi.Address
+	access mr.Access
 	*mr.Region
+
+	// These are for the checker.
+	registrar    child.Process // whose memory it is
+	pinned       int64         // the bytes that a NIC would pin
+	deregistered bool
+}
+
+func (r *region) key() uint32 { return r.Remote().Key.Uint32() }
+
+func (r *region) place(verb string) checker.Place {
+	return checker.Place{Process: r.registrar, Verb: verb, Device: r.domain.Name}
 }
 
 // Access flags that the engine does not have.
@@ -70,6 +99,9 @@ func (c *context) regMR(caller child.Caller, in *abi.RegMR) (out abi.MR, err err
 	r := &region{start: in.Start}
 	if r.domain, err = find[*domain](c, in.PD); err != nil {
 		return out, err
+	}
+	if c.Checker != nil {
+		r.registrar = caller.Process()
 	}
 	access := mr.Access(in.Access &^ (hints | onDemand))
 	switch {
@@ -92,17 +124,42 @@ func (c *context) regMR(caller child.Caller, in *abi.RegMR) (out abi.MR, err err
 		r.memory.Close()
 		return out, err
 	}
+	r.access = access
 	r.domain.users++
-	key := r.Remote().Key.Uint32()
-	return abi.MR{Handle: c.add(r), LKey: key, RKey: key}, nil
+	c.counters.regions.Add(1)
+	if c.Checker != nil {
+		if page := uint64(syscall.Getpagesize()); in.Access&onDemand == 0 {
+			r.pinned = int64((uint64(in.Start)%page + in.Length + page - 1) / page * page)
+		}
+		r.domain.regions[r.key()] = r
+		c.Checker.Registered(r.place("ibv_reg_mr"), r.pinned)
+	}
+	return abi.MR{Handle: c.add(r), LKey: r.key(), RKey: r.key()}, nil
 }
 
+func (c *context) deregMR(caller child.Caller, in *abi.Object) (abi.None, error) {
+	if r, is := c.objects[in.Handle].(*region); is && c.Checker != nil {
+		for _, o := range c.objects {
+			c.checkReceives(o, "ibv_dereg_mr", r)
+		}
+	}
+	return discard[*region](c, caller, in)
+}
+
+var errHasWindows = child.Invalid("windows are still bound to the region") // rxe too returns EINVAL
+
 func (r *region) destroy() error {
-	if err := r.Deregister(); err != nil {
-		return child.Invalid("%v", err) // rxe also returns EINVAL for a region with windows bound to it
+	key := r.key()
+	if err := r.Deregister(); errors.Is(err, mr.ErrBusy) {
+		return errHasWindows
 	}
 	r.memory.Close()
 	r.domain.users--
+	if check := r.domain.Checker; check != nil {
+		r.deregistered = true
+		delete(r.domain.regions, key)
+		check.Registered(r.place("ibv_dereg_mr"), -r.pinned)
+	}
 	return nil
 }
 
@@ -110,17 +167,25 @@ func (r *region) destroy() error {
 type regionStore region
 
 func (r *regionStore) ReadAt(p []byte, offset int64) (int, error) {
-	if err := r.memory.Read(p, r.start+abi.Address(offset)); err != nil {
-		return 0, err
-	}
-	return len(p), nil
+	return r.outcome(len(p), r.memory.Read(p, r.start+abi.Address(offset)))
 }
 
 func (r *regionStore) WriteAt(p []byte, offset int64) (int, error) {
-	if err := r.memory.Write(p, r.start+abi.Address(offset)); err != nil {
-		return 0, err
+	to := r.start + abi.Address(offset)
+	if check := r.domain.Checker; check != nil {
+		return r.outcome(len(p), check.Write(r.registrar.PID, to, len(p), func() error { return r.memory.Write(p, to) }))
 	}
-	return len(p), nil
+	return r.outcome(len(p), r.memory.Write(p, to))
+}
+
+func (r *regionStore) outcome(n int, err error) (int, error) {
+	if err == nil {
+		return n, nil
+	}
+	if check := r.domain.Checker; check != nil {
+		check.AccessFailed((*region)(r).place("a request of the peer"), err)
+	}
+	return 0, err
 }
 
 // atomics serialises the atomic operations on all regions, since regions can overlap and processes can share
@@ -175,7 +240,7 @@ func (c *context) createAH(_ child.Caller, in *abi.CreateAH) (out abi.AH, err er
 	if err != nil {
 		return out, err
 	}
-	if ah.route, err = c.eng.Route(c.dev.Addr().Addr(), peer); err != nil {
+	if ah.route, err = c.Engine.Route(c.Transport.Addr().Addr(), peer); err != nil {
 		return out, err
 	}
 	if err := c.ahs.take(1); err != nil {

@@ -96,6 +96,12 @@ func (c *context) modifyQP(_ child.Caller, in *abi.ModifyQP) (out abi.None, _ er
 			return out, err
 		}
 	}
+	ends := to == qp.Err || to == qp.Reset
+	if q.hurry(ends); ends {
+		c.checkReceives(q, "ibv_modify_qp", nil)
+	} else if q.late != nil {
+		q.Ring()
+	}
 	if err := q.Modify(to, attr); err != nil {
 		return out, err
 	}
@@ -200,15 +206,22 @@ func (c *context) queryQP(_ child.Caller, in *abi.Object) (out abi.QueriedQP, _ 
 	out = q.shown
 	state := q.State()
 	out.State, out.CurState = uint8(state), uint8(state)
-	send, receive, draining := q.Progress()
-	if draining {
+	if _, _, draining := q.Progress(); draining {
 		out.Draining = 1
 	}
-	if state >= qp.RTR {
-		out.RecvPSN = receive
-	}
-	if state >= qp.RTS {
-		out.SendPSN = send
-	}
+	out.SendPSN, out.RecvPSN = q.psns()
 	return out, nil
+}
+
+// psns returns the next PSN to send and to receive, or what the program has set while those are not in use.
+func (q *queuePair) psns() (send, receive packet.PSN) {
+	send, receive, _ = q.Progress()
+	state := q.State()
+	if state < qp.RTR {
+		receive = q.shown.RecvPSN
+	}
+	if state < qp.RTS {
+		send = q.shown.SendPSN
+	}
+	return send, receive
 }

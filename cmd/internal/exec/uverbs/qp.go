@@ -44,6 +44,7 @@ type queuePair struct {
 	taken   uint32 // the index after the last entry that the engine has
 	retired atomic.Uint32
 	sendSGL []mr.Span
+	late    *lateQueue // nil without a checker
 
 	recvSGL []mr.Span // used only within steps
 }
@@ -81,12 +82,16 @@ func (c *context) createQP(_ child.Caller, in *abi.CreateQP) (out createdQP, err
 	}
 	if err = q.makeRings(in.Capacity); err == nil {
 		cfg.SendDepth = max(int(q.sends.capacity()), 1)
-		q.RingQP, err = qp.NewRingQP(c.eng, q.relay, q.domain.pd, cfg, q)
+		q.RingQP, err = qp.NewRingQP(c.Engine, q.relay, q.domain.pd, cfg, q)
 	}
 	if err != nil {
 		q.freeRings()
 		return out, err
 	}
+	if c.Checker != nil {
+		q.late = &lateQueue{SendQueue: c.Checker.NewSendQueue(q.place("", nil), q.shown.SendWR)}
+	}
+	c.counters.qps.Add(1)
 	q.shown.SignalAll = in.SignalAll
 	q.domain.users++
 	q.sendCQ.users++
@@ -109,7 +114,7 @@ func (c *context) checkCapacity(want abi.Capacity, shared bool) error {
 	if shared {
 		want.RecvWR, want.RecvSGE = 0, 0
 	}
-	wrs, sges := c.eng.Limits.QueueDepth-1, c.eng.Limits.SGEs
+	wrs, sges := c.Engine.Limits.QueueDepth-1, c.Engine.Limits.SGEs
 	return cmp.Or(
 		checkCount("max_send_wr", want.SendWR, 0, wrs), checkCount("max_send_sge", want.SendSGE, 0, sges),
 		checkCount("max_recv_wr", want.RecvWR, 0, wrs), checkCount("max_recv_sge", want.RecvSGE, 0, sges),
@@ -139,10 +144,10 @@ func (q *queuePair) findQueues(in *abi.CreateQP, cfg *qp.Config) (err error) {
 func (q *queuePair) makeRings(want abi.Capacity) (err error) {
 	sgeLen := uint32(abi.Len[abi.SGE]())
 	room := max(want.SendSGE*sgeLen, want.Inline)
-	if q.sends, err = q.context.rings.newRing(int(want.SendWR), abi.Len[abi.SendEntry]()+int(room)); err != nil {
+	if q.sends, err = q.context.rings.newRing(q.context.withSpare(want.SendWR, q.context.Engine.Limits.QueueDepth), abi.Len[abi.SendEntry]()+int(room)); err != nil {
 		return err
 	}
-	q.shown.Capacity = abi.Capacity{SendWR: q.sends.capacity(), SendSGE: room / sgeLen, Inline: room}
+	q.shown.Capacity = abi.Capacity{SendWR: q.context.granted(want.SendWR, q.sends), SendSGE: room / sgeLen, Inline: room}
 	if q.shared {
 		return nil
 	}
@@ -165,6 +170,7 @@ func (c *context) destroyQP(_ child.Caller, in *abi.Object) (out abi.Destroyed, 
 		err = child.Refuse(syscall.EBUSY, "the queue pair is still attached to %d groups", len(q.groups))
 	}
 	if err == nil {
+		c.checkReceives(q, "ibv_destroy_qp", nil)
 		_, err = remove[*queuePair](c, in.Handle)
 	}
 	if err != nil {
@@ -174,8 +180,11 @@ func (c *context) destroyQP(_ child.Caller, in *abi.Object) (out abi.Destroyed, 
 }
 
 func (q *queuePair) destroy() error {
-	err := q.Destroy()
-	q.destroyed = true
+	err, stats := q.Destroy(), q.Stats()
+	if q.destroyed = true; q.late != nil {
+		q.deliverHeld(false)
+	}
+	q.context.counters.pastPackets.Add(stats.PacketsSent + stats.PacketsReceived)
 	q.freeRings()
 	q.context.attachments.giveBack(len(q.groups))
 	q.domain.users--
@@ -187,6 +196,9 @@ func (q *queuePair) destroy() error {
 func (q *queuePair) relay(e qp.Event) {
 	if e.Err != nil {
 		q.context.log.Warn("a queue pair has failed", zap.Stringer("qp", e.QP.QPN()), zap.Stringer("event", e.Type), zap.String("why", e.Err.Error()))
+	}
+	if check := q.context.Checker; check != nil {
+		check.Failed(q.place("a request of the peer", nil), e.Err)
 	}
 	q.context.raise(q.tag, e.Type)
 }
@@ -219,18 +231,21 @@ func (q *queuePair) flushLateReceives() {
 
 // Complete implements [qp.Rings].
 func (q *queuePair) Complete(done []qp.Completion, receives, urgent bool) {
-	if urgent {
-		q.explain(done)
+	if q.context.counters.count(done); urgent {
+		q.explain(done, receives)
 	}
-	if receives {
+	switch {
+	case receives:
 		q.recvCQ.push(done, urgent)
-	} else {
+	case q.late != nil:
+		q.holdCompletions(done, urgent)
+	default:
 		q.sendCQ.push(done, urgent)
 	}
 }
 
 // explain logs each failure. Requests that are flushed together share a line.
-func (q *queuePair) explain(done []qp.Completion) {
+func (q *queuePair) explain(done []qp.Completion, receives bool) {
 	for i, c := range done {
 		if c.Err == nil {
 			continue
@@ -241,6 +256,9 @@ func (q *queuePair) explain(done []qp.Completion) {
 			return
 		}
 		q.context.log.Warn("a work request has failed", fields...)
+		if check := q.context.Checker; check != nil {
+			check.Failed(q.place(postVerb(receives), &c.ID), c.Err)
+		}
 	}
 }
 

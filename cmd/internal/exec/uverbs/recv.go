@@ -77,7 +77,7 @@ func (c *context) createSRQExtended(caller child.Caller, in *abi.CreateXSRQ) (ab
 
 func (c *context) createSRQ(_ child.Caller, in *abi.CreateSRQ) (out abi.SRQ, _ error) {
 	d, err := find[*domain](c, in.PD)
-	limits := c.eng.Limits
+	limits := c.Engine.Limits
 	if err = cmp.Or(err, checkCount("max_wr", in.MaxWR, 1, limits.QueueDepth-1), checkCount("max_sge", in.MaxSGE, 0, limits.SGEs)); err != nil {
 		return out, err
 	}
@@ -86,7 +86,7 @@ func (c *context) createSRQ(_ child.Caller, in *abi.CreateSRQ) (out abi.SRQ, _ e
 	}
 	s := &sharedQueue{tag: in.Tag}
 	if s.recvQueue, err = c.newRecvQueue(d, in.MaxWR, max(in.MaxSGE, 1)); err == nil {
-		s.srq, err = c.dev.NewSRQ(d.pd, qp.SRQConfig{Depth: 1})
+		s.srq, err = c.Transport.NewSRQ(d.pd, qp.SRQConfig{Depth: 1})
 	}
 	if err != nil {
 		s.ring.close()
@@ -121,7 +121,7 @@ func (s *sharedQueue) modify(in *abi.ModifySRQ) (abi.Mapping, error) {
 	if in.Mask&abi.SRQMaxWR != 0 {
 		entries = in.MaxWR
 	}
-	err := cmp.Or(checkCount("max_wr", entries, 1, s.domain.eng.Limits.QueueDepth-1), checkCount("srq_limit", limit, 0, int(entries)))
+	err := cmp.Or(checkCount("max_wr", entries, 1, s.domain.Engine.Limits.QueueDepth-1), checkCount("srq_limit", limit, 0, int(entries)))
 	if err != nil {
 		return abi.Mapping{}, err
 	}
@@ -147,6 +147,7 @@ func (c *context) querySRQ(_ child.Caller, in *abi.Object) (out abi.SRQAttr, _ e
 }
 
 func (c *context) destroySRQ(_ child.Caller, in *abi.Object) (out abi.Destroyed, _ error) {
+	c.checkReceives(c.objects[in.Handle], "ibv_destroy_srq", nil)
 	s, err := remove[*sharedQueue](c, in.Handle)
 	if err != nil {
 		return out, err

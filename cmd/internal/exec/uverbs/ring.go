@@ -119,6 +119,9 @@ func (r *ring) postedAfter(index uint32) uint32 {
 	return (atomic.LoadUint32(&r.header.Producer) - index) & r.mask
 }
 
+// cutAt takes back what the program has added from an index on.
+func (r *ring) cutAt(index uint32) { atomic.StoreUint32(&r.header.Producer, index&r.mask) }
+
 // consume gives the n oldest slots back to the program.
 func (r *ring) consume(n uint32) {
 	r.own += n
@@ -126,7 +129,9 @@ func (r *ring) consume(n uint32) {
 }
 
 // unread returns how many of our entries the program has yet to take.
-func (r *ring) unread() uint32 { return (r.own - atomic.LoadUint32(&r.header.Consumer)) & r.mask }
+func (r *ring) unread() uint32 { return (r.own - r.consumed()) & r.mask }
+
+func (r *ring) consumed() uint32 { return atomic.LoadUint32(&r.header.Consumer) }
 
 // produce adds an entry for the program, and reports whether there was room.
 func (r *ring) produce(entry []byte) bool {

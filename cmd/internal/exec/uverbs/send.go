@@ -22,7 +22,7 @@ type doorbell struct {
 	QP abi.Handle
 }
 
-func (c *context) postSend(_ child.Caller, in *doorbell) (out abi.None, _ error) {
+func (c *context) postSend(caller child.Caller, in *doorbell) (out abi.None, _ error) {
 	q, err := find[*queuePair](c, in.QP)
 	if err != nil {
 		return out, err
@@ -31,25 +31,63 @@ func (c *context) postSend(_ child.Caller, in *doorbell) (out abi.None, _ error)
 		q.dropSends() // the program is told that they failed, so a later doorbell must not find them
 		return out, child.Invalid("the queue pair is in %v, and sends need RTS", state)
 	}
-	return out, q.takeSends()
+	if err := c.Calls.Count("ibv_post_send", c.Name); err != nil {
+		q.takeBack()
+		return out, err
+	}
+	if q.late != nil {
+		q.holdSends(caller.Thread())
+		return out, nil
+	}
+	if err = q.addSends(); q.sendCQ.isStreaming(c.Engine.Clock.Now()) {
+		q.Wake()
+	} else {
+		c.Loop.Do(q.Ring)
+	}
+	q.sendCQ.rungAt.Store(int64(c.Engine.Clock.Now()))
+	return out, err
 }
 
-// takeSends hands the ring's new entries to the engine. The caller has the context's lock.
-func (q *queuePair) takeSends() (err error) {
+// addSends hands the ring's new entries to the engine. The caller has the context's lock.
+func (q *queuePair) addSends() error {
 	q.sendMu.Lock()
-	defer q.Ring()
 	defer q.sendMu.Unlock()
-	// Only a program that overwrites its index can seem to post more than there is room for.
-	room := q.sends.capacity() - (q.taken - q.retired.Load())
-	for range min(q.sends.postedAfter(q.taken), room) {
-		var to qp.AddressHandle
-		wr, refusal := q.translate(q.sends.slot(q.taken), &to)
-		if err := q.Add(&wr, refusal); err != nil {
+	for range q.postedAfter(q.taken) {
+		if err := q.addSend(); err != nil {
 			return err
 		}
-		q.taken++
 	}
 	return nil
+}
+
+// postedAfter returns how many entries there are from an index on. Only a program that overwrites its own index can
+// seem to post more than there is room for.
+func (q *queuePair) postedAfter(index uint32) uint32 {
+	return min(q.sends.postedAfter(index), q.sends.capacity()-(index-q.retired.Load()))
+}
+
+func (q *queuePair) addSend() error {
+	var to qp.AddressHandle
+	wr, refusal := q.translate(q.sends.slot(q.taken), &to)
+	if err := q.Add(&wr, refusal); err != nil {
+		return err
+	}
+	q.taken++
+	if q.context.counters.posted.Add(1); wr.Op == qp.Send || wr.Op == qp.SendImm || wr.Op == qp.SendInvalidate {
+		q.context.counters.sends.Add(1)
+	}
+	return nil
+}
+
+// takeBack removes the ring's new entries, which the provider has put there before it rang.
+func (q *queuePair) takeBack() {
+	q.sendMu.Lock()
+	defer q.sendMu.Unlock()
+	if q.late != nil {
+		q.sends.cutAt(q.late.seen)
+	} else {
+		q.sends.cutAt(q.taken)
+	}
 }
 
 // dropSends empties the ring of a queue pair that has not reached RTS. Such a one has no sends outstanding,
@@ -59,13 +97,18 @@ func (q *queuePair) dropSends() {
 	defer q.sendMu.Unlock()
 	q.sends.consume(q.sends.postedAfter(q.sends.own))
 	q.taken = q.sends.own
-	q.retired.Store(q.taken)
+	if q.retired.Store(q.taken); q.late != nil {
+		q.late.seen = q.taken
+		q.late.Reset()
+	}
 }
 
 // Retire implements [qp.Rings].
 func (q *queuePair) Retire(n int) {
 	q.retired.Add(uint32(n)) // first, so that a post into the freed slots finds room
-	q.sends.consume(uint32(n))
+	if q.sends.consume(uint32(n)); q.late != nil {
+		q.late.Retire(n)
+	}
 }
 
 // translate converts the send entry in a slot to a work request. If the entry is invalid, refusal says why,

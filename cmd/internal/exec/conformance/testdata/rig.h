@@ -121,3 +121,20 @@ static inline void copy(struct rig *r)
 	WANT(!post(r, IBV_WR_RDMA_READ, SIZE, r->to->rkey) && next_status(r) == IBV_WC_SUCCESS);
 	WANT(!memcmp(r->from->addr, r->to->addr, SIZE));
 }
+
+struct scenario {
+	const char *name;
+	void (*run)(void);
+};
+
+#define SCENARIO(f) {#f, f}
+
+// play runs the scenario with a name, from a list that ends with an empty one.
+static inline int play(const struct scenario *list, const char *name)
+{
+	while (list->name && strcmp(list->name, name))
+		list++;
+	WANT(list->name);
+	list->run();
+	return 0;
+}

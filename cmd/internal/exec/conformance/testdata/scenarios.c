@@ -725,11 +725,7 @@ static void many_channels(void)
 
 static void just_copy(void) { plain(NULL); }
 
-#define SCENARIO(f) {#f, f}
-static const struct {
-	const char *name;
-	void (*run)(void);
-} scenarios[] = {
+static const struct scenario scenarios[] = {
 	SCENARIO(just_copy), SCENARIO(threads), SCENARIO(duplicate), SCENARIO(high_descriptor), SCENARIO(signals),
 	SCENARIO(shared_handler), SCENARIO(undumpable_signals), SCENARIO(blocked_calls), SCENARIO(ignored_signals),
 	SCENARIO(job_control), SCENARIO(debuggers), SCENARIO(interrupted_wait), SCENARIO(killed), SCENARIO(replaced),
@@ -740,16 +736,11 @@ static const struct {
 #ifdef WITH_FLUSH
 	SCENARIO(flush),
 #endif
+	{0},
 };
 
 int main(int argc, char **argv)
 {
 	WANT(argc == 2);
-	for (size_t i = 0; i < sizeof scenarios / sizeof *scenarios; i++) {
-		if (!strcmp(argv[1], scenarios[i].name)) {
-			scenarios[i].run();
-			return 0;
-		}
-	}
-	WANT(!"a scenario");
+	return play(scenarios, argv[1]);
 }
