@@ -62,6 +62,7 @@ func run() error {
 		}
 	}
 	got := measure(names)
+	_ = os.RemoveAll(commands) // the system cleans up what is left
 	err = printReport(os.Stdout, sections, got)
 	if *chart != "" {
 		err = errors.Join(err, writeChart(*chart, got))

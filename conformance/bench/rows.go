@@ -90,6 +90,7 @@ func allSections() []section {
 		{"Processor time, both ends together", processorRows()},
 		{"Small socket buffers and lossy links", adversityRows()},
 		{"Through a router with a shaper", shapedRows()},
+		{"Under roce exec, beside an earlier release", execRows()},
 		{"Other baselines", otherRows()},
 	}
 }

@@ -67,7 +67,7 @@ func (f figures) both(name string) float64 { return f[name] + f[serverSide+name]
 // allTrials lists the trials in the order of a round.
 func allTrials() []trial {
 	return slices.Concat(plain(udpBenches()...), verbsTrials(), plain(streamBenches()...),
-		connTrials(), blockTrials(), sealedTrials(), serviceTrials(), grpcTrials(), idleTrials(), crowdTrials(), pacedTrials(), lossTrials(), shapedTrials(), sweepTrials(), wideTrials(), labTrials())
+		connTrials(), blockTrials(), sealedTrials(), serviceTrials(), grpcTrials(), idleTrials(), crowdTrials(), pacedTrials(), lossTrials(), shapedTrials(), sweepTrials(), wideTrials(), execTrials(), labTrials())
 }
 
 func findTrial(name string) trial {
