@@ -48,7 +48,7 @@ func writeDevices(w io.Writer, devices []status.Device) error {
 
 func printDevice(w io.Writer, d *status.Device) {
 	fmt.Fprintf(w, "%s addr %v host %d state %s\n", d.Name, d.Addr, d.Host, d.State)
-	for _, q := range d.QPs {
+	for _, q := range d.QueuePairs {
 		peer := ""
 		if q.Peer.IsValid() {
 			peer = fmt.Sprintf(" peer %v peer_qpn %v", q.Peer, q.PeerQPN)
@@ -72,7 +72,7 @@ func printTotals(w io.Writer, devices []status.Device) {
 	for _, d := range devices {
 		fmt.Fprint(table, d.Name, "\t", d.Addr)
 		for _, name := range []status.Counter{
-			status.QPsCreated, status.RegionsRegistered, status.RequestsPosted, status.RequestsFailed,
+			status.QueuePairsCreated, status.RegionsRegistered, status.RequestsPosted, status.RequestsFailed,
 			status.SentPackets, status.SentBytes, status.ReceivedPackets, status.ResentPackets, status.LostToFaults,
 		} {
 			fmt.Fprint(table, "\t", d.Counters[name])

@@ -279,7 +279,7 @@ func TestABatchFillsALongPath(t *testing.T) {
 		write := w.open(s, "store").Write(0, make([]byte, size))
 		must(0, w.do(write)) // to grow the window
 		start := time.Now()
-		must(0, w.do(write, write)) // long enough that the round trips to repair a loss at its end weigh little
+		must(0, w.do(write, write))                                                 // long enough that the round trips to repair a loss at its end weigh little
 		if share := 2 * size * 8 / time.Since(start).Seconds() / 1e9; share < 0.6 { // 4 MiB a round trip would be 0.4
 			w.Errorf("it has %.2f of the link", share)
 		}

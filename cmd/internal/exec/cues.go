@@ -114,7 +114,7 @@ func (d *device) suffer(f *control.Fault) error {
 			d.SetDown(f.Kind == control.Down)
 		}
 	case control.FailQP:
-		if d.FailQPs(f.QPN) == 0 {
+		if d.FailQueuePairs(f.QPN) == 0 {
 			return fmt.Errorf("%s has no such queue pair, or it is in RESET or ERR; roce status lists them", d.Name)
 		}
 	default:

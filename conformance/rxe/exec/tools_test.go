@@ -58,8 +58,8 @@ func otherTools() (tools []tool) {
 			tool{server: byHand, client: byHand + " S", tcp: 18515, success: " 50 ", reliable: true},
 			tool{server: byCM, client: byCM + " S", cm: 18515, success: " 50 ", reliable: true, hold: "connect,qp"})
 	}
-	for _, flags := range []string{"-p verbs -e msg -S 65536", "-p verbs;ofi_rxm -e rdm -S 65536", "-p verbs -e dgram -S 1024"} {
-		line := "fi_pingpong -c -I 20 " + flags
+	for _, flags := range []string{"verbs -e msg -S 65536", "verbs;ofi_rxm -e rdm -S 65536", "verbs -e dgram -S 1024"} {
+		line := "FI_PROVIDER=" + strings.Replace(flags, " ", " fi_pingpong -c -I 20 ", 1)
 		tools = append(tools, tool{
 			server: line, client: line + " S", tcp: 47592, success: "=20", reliable: !strings.Contains(flags, "dgram"), hold: "qp",
 			onRxe: "FI_VERBS_GID_IDX=1 FI_UNIVERSE_SIZE=4",

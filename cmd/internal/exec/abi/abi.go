@@ -54,7 +54,10 @@ func (g GID) Addr() netip.Addr { return netip.AddrFrom16(g).Unmap() }
 
 // GIDs is the size of a device's address table, and the first UsedGIDs entries all hold its one address. Real rxe
 // has a link-local address at index 0 and its IPv4 address at index 1, and users' command lines may name either.
-const GIDs, UsedGIDs = 16, 2
+const (
+	GIDs     = 16
+	UsedGIDs = 2
+)
 
 // An MTU is a code for a path MTU, from 1 for 256 bytes to 5 for 4096.
 type MTU uint8

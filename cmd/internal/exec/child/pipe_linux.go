@@ -1,6 +1,7 @@
 package child
 
 import (
+	"errors"
 	"os"
 	"strconv"
 
@@ -32,7 +33,7 @@ func NewPipe() (*Pipe, error) {
 // Put adds records, and reports whether there was room. They are discarded if nobody is left to read them.
 func (p *Pipe) Put(records []byte) bool {
 	n, err := unix.Write(p.sink, records)
-	return n == len(records) || err == unix.EPIPE //nolint:errorlint // a system call wraps nothing
+	return n == len(records) || errors.Is(err, unix.EPIPE)
 }
 
 // Drain takes back all that the program has not read.

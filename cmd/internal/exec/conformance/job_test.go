@@ -39,6 +39,17 @@ func TestDevices(t *testing.T) {
 	})
 }
 
+func TestRealDevicesAreHidden(t *testing.T) {
+	const withNIC = `mount -t tmpfs none /sys && mkdir -p /sys/devices/pci0/infiniband/mlx5_0 /sys/class/infiniband /sys/class/net/eth0 &&
+		ln -s ../../devices/pci0/infiniband/mlx5_0 /sys/class/infiniband && ln -s ../../../devices/pci0 /sys/class/net/eth0/device && cd /sys/class/infiniband`
+	if shell(t, "unshare -rm sh -c '"+withNIC+"'").Run() != nil {
+		t.Skip("needs user namespaces")
+	}
+	const look = `echo *; cd ..; echo infiniband/*; for path in infiniband/mlx5_0 net/eth0/device/infiniband /sys/devices/pci0/infiniband/mlx5_0; do
+		test -e $path || readlink $path || realpath -e $path || ls $path || cd $path || echo hidden; done 2>&-`
+	want(t, `unshare -rm sh -c '`+withNIC+` && roce exec -- sh -c "$0"' '`+look+`'`, 0, "rxe0\ninfiniband/rxe0\nhidden\nhidden\nhidden\n")
+}
+
 func needAddresses(t *testing.T) {
 	if out, _ := shell(t, "roce exec --devices 2 -- true").CombinedOutput(); strings.Contains(string(out), "taken at every loopback address") {
 		t.Skip("this host has one loopback address")

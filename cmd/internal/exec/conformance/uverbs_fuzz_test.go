@@ -222,7 +222,7 @@ func (p *provider) write(command []byte) error {
 func (p *provider) suffer(i int) {
 	switch choice := p.tape.next(); {
 	case choice < 64:
-		p.device.FailQPs(&p.qps[i].QPN)
+		p.device.FailQueuePairs(&p.qps[i].QPN)
 	case choice < 128:
 		check(p.t, p.device.Calls.Fail("ibv_post_send", "", 1, syscall.ENOMEM))
 	case choice < 160:

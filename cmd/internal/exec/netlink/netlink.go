@@ -79,7 +79,7 @@ const (
 	setSystem
 	_
 	getResources
-	getQPs
+	getQueuePairs
 	getIDs
 	getCQs
 	getRegions

@@ -14,7 +14,7 @@ type twoDevices struct{}
 
 func (twoDevices) Devices(bool) []status.Device {
 	resources := status.Resources{
-		QPs: []status.QP{{QPN: 17}, {QPN: 18}}, Regions: make([]status.Region, 1), PDs: make([]status.Object, 1), CQs: make([]status.CQ, 1),
+		QueuePairs: []status.QP{{QPN: 17}, {QPN: 18}}, Regions: make([]status.Region, 1), PDs: make([]status.Object, 1), CQs: make([]status.CQ, 1),
 		Contexts: make([]status.Object, 1), SRQs: make([]status.Object, 1), IDs: []status.ID{{Src: netip.MustParseAddrPort("10.0.0.1:7")}},
 	}
 	return []status.Device{{Name: "rxe3", Index: 3, Resources: resources}, {Name: "rxe4", Index: 4, State: status.Removed}, {Name: "rxe5", Index: 5}}
@@ -47,9 +47,9 @@ func TestReplies(t *testing.T) {
 		"one port":         {request(getPort, flagAck, deviceIndex.u32(5), portIndex.u32(1)), []uint16{getPort, typeError}, 0},
 		"no such port":     {request(getPort, 0, deviceIndex.u32(5), portIndex.u32(2)), []uint16{typeError}, errInvalid},
 		"a removed device": {request(getDevice, 0, deviceIndex.u32(4)), []uint16{typeError}, errInvalid},
-		"all queue pairs":  {request(getQPs, flagDump, deviceIndex.u32(3)), []uint16{getQPs, getQPs, typeDone}, 0},
-		"one queue pair":   {request(getQPs, flagAck, deviceIndex.u32(3), localQPN.u32(18)), []uint16{getQPs, typeError}, 0},
-		"no such one":      {request(getQPs, 0, deviceIndex.u32(3), localQPN.u32(19)), []uint16{typeError}, errInvalid},
+		"all queue pairs":  {request(getQueuePairs, flagDump, deviceIndex.u32(3)), []uint16{getQueuePairs, getQueuePairs, typeDone}, 0},
+		"one queue pair":   {request(getQueuePairs, flagAck, deviceIndex.u32(3), localQPN.u32(18)), []uint16{getQueuePairs, typeError}, 0},
+		"no such one":      {request(getQueuePairs, 0, deviceIndex.u32(3), localQPN.u32(19)), []uint16{typeError}, errInvalid},
 		"a change":         {request(deleteLink, 0, deviceIndex.u32(3)), []uint16{typeError}, errNotPermitted},
 		"umad":             {request(getDeviceFile, 0, deviceIndex.u32(3), fileType.text("umad")), []uint16{typeError}, errNoEntry},
 	} {

@@ -48,7 +48,7 @@ var lists = map[uint16]list{
 			cqNumber.u32(cq.Number), entries.u32(cq.Entries), users.u64(uint64(cq.Users)), moderation.u8(0), contextNumber.u32(cq.Context), owner(cq.Object),
 		}
 	})},
-	getQPs: {"qp", 19, localQPN, each(func(d *status.Device) []status.QP { return d.QPs }, describeQP)},
+	getQueuePairs: {"qp", 19, localQPN, each(func(d *status.Device) []status.QP { return d.QueuePairs }, describeQP)},
 	getIDs: {"cm_id", 30, idNumber, each(func(d *status.Device) []status.ID { return d.IDs }, func(id status.ID) [][]byte {
 		return [][]byte{
 			portIndex.u32(thePort), idNumber.u32(id.Number), state.u8(id.State), portSpace.u32(uint32(id.Space)),
@@ -91,7 +91,7 @@ func address(a attribute, addr netip.AddrPort) []byte {
 
 func summarise(d *status.Device) []byte {
 	var all [][]byte
-	for _, request := range []uint16{getPDs, getCQs, getQPs, getIDs, getRegions, getContexts, getSRQs} {
+	for _, request := range []uint16{getPDs, getCQs, getQueuePairs, getIDs, getRegions, getContexts, getSRQs} {
 		l := lists[request]
 		all = append(all, summaryEntry.of(summaryName.text(l.name), summaryCount.u64(uint64(len(l.describeEach(d))))))
 	}

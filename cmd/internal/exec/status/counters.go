@@ -38,7 +38,7 @@ const (
 	ResentPackets     Counter = "resent_pkts"
 	LostToFaults      Counter = "lost_to_faults"
 	QPPackets         Counter = "qp_pkts" // sent or received by programs' queue pairs, and so not the device's own
-	QPsCreated        Counter = "qps_created"
+	QueuePairsCreated Counter = "qps_created"
 	RegionsRegistered Counter = "regions_registered"
 	RequestsPosted    Counter = "requests_posted"
 	RequestsFailed    Counter = "requests_failed" // other than flushed

@@ -28,11 +28,15 @@ type Device struct {
 // The numbers of the device files, as Linux would give them.
 const (
 	VerbsMajor, firstVerbsMinor = 231, 192
-	CMMajor, CMMinor            = 10, 58
+	CMMajor                     = 10
+	CMMinor                     = 58
 )
 
 // The versions of the device files' commands.
-const VerbsABI, CMABI = 2, 4
+const (
+	VerbsABI = 2
+	CMABI    = 4
+)
 
 // VerbsName returns the name of the device's file in /dev/infiniband.
 func (d *Device) VerbsName() string { return fmt.Sprint("uverbs", d.Index) }
@@ -61,8 +65,8 @@ func (s State) Numbers() (logical, physical uint8) {
 
 // Resources are the objects that programs have on a device, each kind in the order in which they were made.
 type Resources struct {
-	QPs     []QP     `json:"qps,omitempty"`
-	Regions []Region `json:"regions,omitempty"`
+	QueuePairs []QP     `json:"qps,omitempty"`
+	Regions    []Region `json:"regions,omitempty"`
 
 	Contexts []Object `json:"-"`
 	PDs      []Object `json:"-"`

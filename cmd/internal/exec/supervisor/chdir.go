@@ -42,7 +42,7 @@ func enter(thread int, fd uint64) resumption {
 	setBlocked(thread, ^signalSet(0))
 	call := func(number uint64, then func() resumption) resumption {
 		_ = unix.PtraceSetRegs(thread, new(calling(saved, number, fd)))
-		return resumption{atCall: true, then: func() resumption { return resumption{atCall: true, then: then} }}
+		return resumption{then: func() resumption { return resumption{then: then} }}
 	}
 	return call(unix.SYS_FCHDIR, func() resumption {
 		_ = unix.PtraceGetRegs(thread, &after)

@@ -7,9 +7,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A step ends at the next entry to a system call, or exit from one.
-const stepRequest, stepSignal = unix.PTRACE_SYSCALL, callSignal
-
 // restart has a stopped thread repeat a call that was interrupted only because of us. The thread's result
 // register still holds the kernel's own error, which says whether to repeat it.
 func (s *supervisor) restart(thread int, sig unix.Signal) (how resumption) {

@@ -6,9 +6,6 @@ import (
 	"github.com/goroce/roce/cmd/internal/exec/abi"
 )
 
-// A step that delivers a signal ends before the handler's first instruction.
-const stepRequest, stepSignal = unix.PTRACE_SINGLESTEP, unix.SIGTRAP
-
 const instructionLen = 4
 
 // A signalFrame is the start of what the kernel puts on a handler's stack.
@@ -33,7 +30,7 @@ func (s *supervisor) restart(thread int, sig unix.Signal) (how resumption) {
 	if next != svc || !s.isSpurious(n, sig) {
 		return how
 	}
-	return resumption{then: func() resumption {
+	return resumption{singleStep: true, then: func() resumption {
 		var handler unix.PtraceRegs
 		var frame signalFrame
 		if unix.PtraceGetRegs(thread, &handler) == nil {

@@ -33,21 +33,19 @@ type tracer struct {
 	jobs   []func()
 }
 
-// A resumption says how a stopped thread goes on. If then is set, the thread is resumed with stepRequest, and
-// then is called at the stop that this brings about.
+// A resumption says how a stopped thread goes on. If then is set, the thread takes one step, and then is called at
+// the stop that ends it. That is the next entry to a system call, or exit from one.
 type resumption struct {
-	then   func() resumption
-	atCall bool // on every architecture, the step ends at the next entry to a system call, or exit from one
+	then       func() resumption
+	singleStep bool // the step ends after one instruction instead, or before the first of a signal's handler
 }
-
-const callSignal = unix.SIGTRAP | 0x80
 
 // step returns the request that resumes the thread for its step, and the signal that it then stops with.
 func (r resumption) step() (request int, sig unix.Signal) {
-	if r.atCall {
-		return unix.PTRACE_SYSCALL, callSignal
+	if r.singleStep {
+		return unix.PTRACE_SINGLESTEP, unix.SIGTRAP
 	}
-	return stepRequest, stepSignal
+	return unix.PTRACE_SYSCALL, unix.SIGTRAP | 0x80
 }
 
 // run calls reap for each SIGCHLD that reaches its thread, and runs the jobs. It never returns.
@@ -146,7 +144,7 @@ func (s *supervisor) resume(thread int, status unix.WaitStatus, earlier resumpti
 	if event != 0 || stepped {
 		sig = 0 // the stop is not for a signal that has yet to be delivered
 	}
-	leaves := event == unix.PTRACE_EVENT_EXEC || !stepped && !earlier.atCall && s.debuggers.wants(thread) // exec removes all handlers
+	leaves := event == unix.PTRACE_EVENT_EXEC || !stepped && s.debuggers.wants(thread) // exec removes all handlers
 	var how resumption
 	switch {
 	case stepped:

@@ -71,9 +71,9 @@ func (d *Device) Remove() {
 
 var errOnCue = errors.New("roce fault has put the queue pair into error")
 
-// FailQPs puts a queue pair into ERR, or with nil each that can be, as a fault of a NIC would. It returns how many
+// FailQueuePairs puts a queue pair into ERR, or with nil each that can be, as a fault of a NIC would. It returns how many
 // it has.
-func (d *Device) FailQPs(qpn *packet.QPN) (n int) {
+func (d *Device) FailQueuePairs(qpn *packet.QPN) (n int) {
 	for _, c := range d.openContexts() {
 		c.eachQP(func(q *queuePair) {
 			if state := q.State(); (qpn == nil || *qpn == q.QPN()) && state != qp.Reset && state != qp.Err {

@@ -46,7 +46,7 @@ func (d *Device) Describe(s *status.Device, withResources bool) {
 	n := &d.counters
 	retries, rnrRetries := n.retriesExceeded.Load(), n.rnrRetriesExceeded.Load()
 	s.Counters.Add(status.Counters{
-		status.QPsCreated: n.qps.Load(), status.RegionsRegistered: n.regions.Load(), status.RequestsPosted: n.posted.Load(),
+		status.QueuePairsCreated: n.qps.Load(), status.RegionsRegistered: n.regions.Load(), status.RequestsPosted: n.posted.Load(),
 		status.RequestsFailed: n.failed.Load() + retries + rnrRetries, status.RetriesExceeded: retries, status.RNRRetriesExceeded: rnrRetries,
 		status.Sends: n.sends.Load(), status.Receives: n.receives.Load(), status.LinkDowned: d.downs.Load(),
 	})
@@ -57,7 +57,7 @@ func (d *Device) Describe(s *status.Device, withResources bool) {
 		c.list(&s.Resources)
 	}
 	s.Counters[status.QPPackets] = n.pastPackets.Load()
-	for _, q := range s.QPs {
+	for _, q := range s.QueuePairs {
 		s.Counters[status.QPPackets] += q.PacketsSent + q.PacketsReceived
 	}
 }
@@ -95,7 +95,7 @@ func (c *context) list(to *status.Resources) {
 				Object: describe(h, o.domain, 0), Key: o.key(), Addr: uint64(o.start), Length: o.Remote().Length, Access: o.access.String(),
 			})
 		case *queuePair:
-			to.QPs = append(to.QPs, o.describe(describe(h, o.domain, 0)))
+			to.QueuePairs = append(to.QueuePairs, o.describe(describe(h, o.domain, 0)))
 		}
 	}
 }
