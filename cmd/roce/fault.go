@@ -53,9 +53,9 @@ may be the address of a peer outside the job.`,
 		}
 		return nil
 	}))
-	add(control.Clear, upToTwo, 0, 2, "Undo set, wherever it involves those; with no device, undo verb too", nil)
+	add(control.Clear, upToTwo, 0, 2, "Undo set, wherever it names those; with no device, undo verb too", nil)
 	add(control.Partition, "DEVICE [DEVICE]", 1, 2, "Drop all packets between two devices, or between one and all others", nil)
-	add(control.Heal, upToTwo, 0, 2, "Undo partition, wherever it involves those", nil)
+	add(control.Heal, upToTwo, 0, 2, "Undo partition, wherever it names those", nil)
 	add(control.Down, "DEVICE", 1, 1, "Take the port down", nil)
 	add(control.Up, "DEVICE", 1, 1, "Take the port up again", nil)
 	add(control.Remove, "DEVICE", 1, 1, "Remove the device for good, as if it were unplugged", nil)

@@ -40,13 +40,14 @@ func (j *job) bringAbout(f *control.Fault) error {
 	case control.Set:
 		j.impair(scope, &f.Settings)
 	case control.Clear:
-		if j.fabric.ChangeWithin(scope, func(r *faults.Rule) { r.Impairment = faults.Impairment{} }); len(f.Targets) == 0 {
-			j.calls.Clear()
+		if len(f.Targets) == 0 {
+			j.calls.Clear("")
 		}
+		return j.undo(scope, func(r *faults.Rule) { r.Impairment = faults.Impairment{} })
 	case control.Partition:
 		j.fabric.Change(scope, func(r *faults.Rule) { r.Cut = true })
 	case control.Heal:
-		j.fabric.ChangeWithin(scope, func(r *faults.Rule) { r.Cut = false })
+		return j.undo(scope, func(r *faults.Rule) { r.Cut = false })
 	case control.FailVerb:
 		return j.failVerb(f, devices)
 	default:
@@ -64,6 +65,13 @@ func (j *job) impair(scope faults.Scope, settings *control.Settings) {
 			j.cfg.OnChance()
 		}
 	})
+}
+
+func (j *job) undo(scope faults.Scope, edit func(*faults.Rule)) error {
+	if !j.fabric.Undo(scope, edit) {
+		return errors.New("the fault there was given for more than that, and still holds; undo it with fewer arguments")
+	}
+	return nil
 }
 
 // find returns the scope of up to two targets, and those of them that are devices of the job. That is at least one.

@@ -137,7 +137,7 @@ func (j *job) startHost(cfg *control.Host) (_ *host, err error) {
 		j.impair(d.scope(), &cfg.Settings)
 		h.addFile(supervisor.Device{Path: sysfs.VerbsPath(&d.identity), Major: status.VerbsMajor, Minor: d.identity.VerbsMinor(), Open: d.Open})
 	}
-	h.cm = rdmacm.New(ports, &j.calls, j.log)
+	h.cm = rdmacm.New(ports, j.fabric.Has, &j.calls, j.log)
 	h.addFile(supervisor.Device{Path: sysfs.CMPath, Major: status.CMMajor, Minor: status.CMMinor, Open: h.cm.Open})
 	if h.tree, err = sysfs.New(fmt.Sprint(j.folder, "/", h.number), func() []status.Device { return h.Devices(false) }); err != nil {
 		return nil, fmt.Errorf("cannot write the devices' sysfs files: %w", err)
@@ -171,6 +171,7 @@ func (h *host) closeDevices() {
 		if d.Remove(); h.cm != nil {
 			h.cm.Remove(d.port)
 		}
+		h.job.calls.Clear(d.Name)
 		h.job.devices[d.identity.Index] = nil
 	}
 }
@@ -210,6 +211,9 @@ func (h *host) ServeControl(socket io.ReadWriter, pid int) {
 			return end(), nil
 		case r.Start != nil && leads:
 			return nil, errors.New("this process has a host already")
+		case r.Start != nil && networkOf(pid) != networkOf(os.Getpid()):
+			return nil, errors.New("a job's devices are all in the network namespace of its outermost roce exec, and this is another; " +
+				"run a job of its own in each namespace")
 		case r.Start != nil:
 			if led, err = j.startHost(r.Start); err != nil {
 				return nil, err
@@ -227,4 +231,9 @@ func (h *host) ServeControl(socket io.ReadWriter, pid int) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	end()
+}
+
+func networkOf(pid int) string {
+	name, _ := os.Readlink(fmt.Sprint("/proc/", pid, "/ns/net")) // it fails if the process has ended
+	return name
 }

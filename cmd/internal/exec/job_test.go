@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"io"
+	"os"
 	"regexp"
 	"strings"
 	"testing"
@@ -38,7 +39,7 @@ func FuzzControl(f *testing.F) {
 		j.outermost.ServeControl(struct {
 			io.Reader
 			io.Writer
-		}{strings.NewReader(lines + "\n"), &replies}, 1)
+		}{strings.NewReader(lines + "\n"), &replies}, os.Getpid())
 		decoder := json.NewDecoder(&replies)
 		for range strings.Lines(lines + "\n") {
 			if err := decoder.Decode(new(control.Reply)); err != nil {

@@ -12,17 +12,20 @@ import (
 type Request struct {
 	ID        uint64
 	Signalled bool
+	Flushed   bool // it was posted in ERR
+	Valid     bool
 	Buffers   []Buffer // none if its data is inline
 }
 
 // A posted request is one with what its buffers held then.
 type posted struct {
 	Request
+	number uint64 // in its queue, from 1
 	sums   []uint64
 	writes uint64 // the count of the writeLog
 }
 
-// A SendQueue follows the requests of one queue pair: posted, then started, then retired, then completed. It is safe
+// A SendQueue follows the requests of one queue pair: posted, then started, then retired, then completed, then polled. It is safe
 // for concurrent use.
 //
 // A change to a buffer is a mistake for sure until its request has started. It is one until the completion too, but
@@ -33,15 +36,26 @@ type SendQueue struct {
 	at      Place
 	depth   uint32
 
+	polled func() uint64
+
 	mu                        sync.Mutex // guards what follows
-	unsignalled               uint32     // in a row
 	waiting, started, retired fifo.Queue[posted]
+	unpolled                  fifo.Queue[completion]
+
+	// These are numbers of requests. A NIC frees a slot only when a completion from there on is polled.
+	last, lastUnsignalled, lastFreed uint64
 }
 
-// NewSendQueue returns the watcher of a queue for so many requests.
-func (c *Checker) NewSendQueue(at Place, depth uint32) *SendQueue {
+type completion struct {
+	request uint64
+	place   uint64 // in its CQ, from 1
+}
+
+// NewSendQueue returns the watcher of a queue for so many requests. It asks polled how many completions the program
+// has taken from the queue's CQ.
+func (c *Checker) NewSendQueue(at Place, depth uint32, polled func() uint64) *SendQueue {
 	at.Verb = "ibv_post_send"
-	return &SendQueue{checker: c, at: at, depth: depth}
+	return &SendQueue{checker: c, at: at, depth: depth, polled: polled}
 }
 
 func (q *SendQueue) placeOf(r *Request) Place {
@@ -50,8 +64,7 @@ func (q *SendQueue) placeOf(r *Request) Place {
 	return at
 }
 
-// Post takes a request before the program's call returns. Those that are only flushed have no buffers, and count as
-// signalled.
+// Post takes a request before the program's call returns.
 func (q *SendQueue) Post(r Request) {
 	p := posted{Request: r, writes: q.checker.writes.now()}
 	for _, b := range r.Buffers {
@@ -65,23 +78,30 @@ func (q *SendQueue) Post(r Request) {
 	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.unsignalled > 0 && q.unsignalled >= q.depth {
+	for polled := q.polled(); q.unpolled.Len() > 0 && q.unpolled.First().place <= polled; q.unpolled.Drop(1) {
+		q.lastFreed = max(q.lastFreed, q.unpolled.First().request)
+	}
+	// A program that signals every request may well post until it is refused.
+	if held := q.last - q.lastFreed; !r.Flushed && held >= uint64(q.depth) && q.lastUnsignalled > q.lastFreed {
 		q.checker.report(sendOverrun, q.placeOf(&r),
-			"the last %d requests were unsignalled, and max_send_wr is %d; a NIC frees none of them before a completion is polled", q.unsignalled, q.depth)
+			"max_send_wr is %d, and a NIC would still hold the last %d requests; an unsignalled one leaves only when a later completion is polled", q.depth, held)
 	}
-	if q.unsignalled++; r.Signalled {
-		q.unsignalled = 0
+	if q.last++; !r.Signalled {
+		q.lastUnsignalled = q.last
 	}
+	p.number = q.last
 	q.waiting.Push(p)
 }
 
-// Start says that the device is about to take the next request, or to flush it.
-func (q *SendQueue) Start(flushes bool) {
+// Start says that the device is about to take the next request, or to flush it. It will refuse it if refusal is set.
+func (q *SendQueue) Start(flushes bool, refusal error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	p := pop(&q.waiting)
 	if !flushes {
-		q.verify(&p)
+		if q.verify(&p); p.Valid && refusal != nil {
+			q.checker.report(bufferGone, q.placeOf(&p.Request), "the request has not completed, but %v", refusal)
+		}
 	}
 	q.started.Push(p)
 }
@@ -97,23 +117,35 @@ func (q *SendQueue) Retire(n int) {
 	}
 }
 
-// Complete says that the program is about to get the completions of the requests that are retired. Unless they have
-// all succeeded and are still wanted, their buffers are not looked at.
-func (q *SendQueue) Complete(verifies bool) {
+// Complete calls push, which gives the program the next n completions, all successes, and returns how many its CQ has
+// had by then. Their buffers are looked at first, if verifies is set.
+func (q *SendQueue) Complete(n int, verifies bool, push func() uint64) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for q.retired.Len() > 0 {
-		if p := pop(&q.retired); verifies {
-			q.verify(&p)
-		}
+	done := q.retired.All()[:min(n, q.retired.Len())]
+	for i := 0; verifies && i < len(done); i++ {
+		q.verify(&done[i])
 	}
+	first := push() - uint64(n) + 1
+	for i, p := range done {
+		q.unpolled.Push(completion{p.number, first + uint64(i)})
+	}
+	q.retired.Drop(len(done))
+}
+
+// Fail says that a request has failed. Then all that are posted have completions, and no order need hold among those.
+func (q *SendQueue) Fail() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.lastFreed, q.retired, q.unpolled = q.last, fifo.Queue[posted]{}, fifo.Queue[completion]{}
 }
 
 // Reset says that the queue is empty again.
 func (q *SendQueue) Reset() {
+	q.Fail()
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.unsignalled, q.waiting, q.started, q.retired = 0, fifo.Queue[posted]{}, fifo.Queue[posted]{}, fifo.Queue[posted]{}
+	q.waiting, q.started = fifo.Queue[posted]{}, fifo.Queue[posted]{}
 }
 
 // ErrDeregistered is for a [Buffer]'s memory to return once its region is gone.

@@ -44,7 +44,7 @@ type Process struct {
 	LockLimit uint64 // how many bytes a NIC would let it register
 }
 
-// A Thread is one of a process's. It is safe for concurrent use.
+// A Thread is one of a process's. It is comparable, and safe for concurrent use.
 type Thread interface{ Progress() Progress }
 
 // Progress says how a thread is getting on.

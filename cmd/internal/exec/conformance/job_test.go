@@ -15,11 +15,19 @@ import (
 
 func TestDevices(t *testing.T) {
 	compileVerbs(t, "devices", "devices.c")
-	for name := range strings.FieldsSeq("paths chdir_with_signals netlink live_counters port_down removal qp_error failed_verbs") {
+	for name := range strings.FieldsSeq("paths chdir_with_signals netlink live_counters port_down removal qp_error failed_verbs shared_queue_pair") {
 		t.Run(name, func(t *testing.T) { want(t, "roce exec -- devices "+name, 0) })
 	}
 	t.Run("checked", func(t *testing.T) {
 		want(t, "for name in qp_error failed_verbs removal; do roce exec --check -- devices $name || exit; done", 0)
+		want(t, "roce exec --check --delay 5ms -- devices drained", 0)
+	})
+	t.Run("namespaces", func(t *testing.T) {
+		if shell(t, "unshare -rn ip link set lo up").Run() != nil {
+			t.Skip("needs user namespaces")
+		}
+		want(t, "unshare -rn sh -c 'ip link set lo up && roce exec -- roce exec -- devices other_host'", 0)
+		want(t, "roce exec -- unshare -rn roce exec -- true", 125, "network namespace of its outermost")
 	})
 	t.Run("three_devices", func(t *testing.T) { needAddresses(t); want(t, "roce exec --devices 3 -- devices three_devices", 0) })
 	t.Run("bound_address", func(t *testing.T) {
@@ -64,6 +72,7 @@ func need(t *testing.T, program string) {
 
 func TestHosts(t *testing.T) {
 	needAddresses(t)
+	compileVerbs(t, "scenarios", "scenarios.c")
 	const listing = `echo $(ls /sys/class/infiniband) / $(ls /dev/infiniband)`
 	for _, c := range []struct {
 		line   string
@@ -76,6 +85,8 @@ func TestHosts(t *testing.T) {
 		{`roce exec -- sh -c 'roce exec true; ` + listing + `; roce exec printenv ROCE_DEVICE'`, 0, "rxe0 / rdma_cm uverbs0\nrxe1\n"},
 		{`roce exec -- sh -c 'roce exec -- sh -c "kill -KILL \$PPID; exec sleep 9"; until ! roce status | grep -q rxe1; do :; done; echo gone'`, 0, "gone\n"},
 		{`roce exec -- sh -c 'roce exec -- sh -c "kill -TERM \$\$"; echo $?'`, 0, "143\n"},
+		{`roce exec -- sh -c 'roce exec -- roce fault verb ibv_open_device EIO rxe1 && roce exec -- scenarios just_copy'`, 0, ""},
+		{`roce exec -- cat /dev/infiniband/../../etc/passwd`, 1, "Permission denied"},
 		{`roce exec -- roce exec -- no-such-program`, 127, "not found"},
 		{`roce exec -- roce exec --devices 64 -- true`, 125, "a job can have 64 devices"},
 		{`roce exec -- roce exec --log -- true`, 125, "--log is for the whole job"},
@@ -90,22 +101,23 @@ func TestHosts(t *testing.T) {
 
 func TestFaultsThatAreRefused(t *testing.T) {
 	for arguments, why := range map[string]string{
-		"down rxe1":                         `no device "rxe1", but rxe0 at 127.`,
-		"down":                              "it takes DEVICE",
-		"partition 192.0.2.1 192.0.2.2":     `no device "192.0.2.1"`,
-		"partition rxe0 $ROCE_ADDR":         "two different ones",
-		"set rxe0":                          "give at least one of",
-		"set --rate 100":                    "such as 500kbit",
-		"set --rate 1kbit":                  "below the least",
-		"set --delay 2m":                    "outside 0 to",
-		"qp rxe0 0x11":                      "no such queue pair",
-		"qp rxe0 0x1000000":                 "not a QP number",
-		"verb ibv_poll_cq EIO":              "never reaches the device",
-		"verb ibv_reg_mr EWHAT":             "not an errno",
-		"verb ibv_reg_mr EIO --nth 0":       "the next call is number 1",
-		"verb rdma_listen EIO rxe0":         "a call on a host",
-		"explode":                           "unknown command",
-		"remove rxe0 && roce fault up rxe0": "rxe0 is removed",
+		"down rxe1":                              `no device "rxe1", but rxe0 at 127.`,
+		"down":                                   "it takes DEVICE",
+		"partition 192.0.2.1 192.0.2.2":          `no device "192.0.2.1"`,
+		"partition rxe0 $ROCE_ADDR":              "two different ones",
+		"set rxe0":                               "give at least one of",
+		"set --rate 100":                         "such as 500kbit",
+		"set --rate 1kbit":                       "below the least",
+		"set --delay 2m":                         "outside 0 to",
+		"qp rxe0 0x11":                           "no such queue pair",
+		"qp rxe0 0x1000000":                      "not a QP number",
+		"verb ibv_poll_cq EIO":                   "never reaches the device",
+		"verb ibv_reg_mr EWHAT":                  "not an errno",
+		"verb ibv_reg_mr EIO --nth 0":            "the next call is number 1",
+		"verb rdma_listen EIO rxe0":              "a call on a host",
+		"set --loss 1% && roce fault clear rxe0": "still holds",
+		"explode":                                "unknown command",
+		"remove rxe0 && roce fault up rxe0":      "rxe0 is removed",
 	} {
 		want(t, "roce exec -- sh -c 'roce fault "+arguments+"'", 1, why)
 	}

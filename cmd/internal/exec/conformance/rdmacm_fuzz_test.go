@@ -12,6 +12,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/goroce/roce/cmd/internal/exec/abi"
+	"github.com/goroce/roce/cmd/internal/exec/faults"
 	"github.com/goroce/roce/cmd/internal/exec/rdmacm"
 	"github.com/goroce/roce/cmd/internal/exec/uverbs"
 )
@@ -66,7 +67,7 @@ func FuzzRdmaCM(f *testing.F) {
 			cfg := openDevice(t)
 			verbs := uverbs.New(cfg)
 			port := &rdmacm.Port{Engine: cfg.Engine, Addr: deviceAddr, GUID: verbs.GUID(), State: verbs.State}
-			device, p, choices := rdmacm.New([]*rdmacm.Port{port}, cfg.Calls, zap.NewNop()), newProgram(t), tape(input)
+			device, p, choices := rdmacm.New([]*rdmacm.Port{port}, faults.NewFabric(0).Has, cfg.Calls, zap.NewNop()), newProgram(t), tape(input)
 			for range 2 {
 				channel, _, err := device.Open(p)
 				check(t, err)

@@ -37,12 +37,12 @@ func (c *Calls) Fail(verb, device string, nth int, err error) error {
 	return nil
 }
 
-// Clear forgets what is planned.
-func (c *Calls) Clear() {
+// Clear forgets what is planned for a device, or with "" all.
+func (c *Calls) Clear(device string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.planned = nil
-	c.anyPlanned.Store(false)
+	c.planned = slices.DeleteFunc(c.planned, func(p plan) bool { return device == "" || p.device == device })
+	c.anyPlanned.Store(len(c.planned) > 0)
 }
 
 // Count counts a call, and returns its error if it is to fail. A verb's extended form counts as the verb.

@@ -70,16 +70,21 @@ func (f *Fabric) Change(s Scope, edit func(*Rule)) {
 	})
 }
 
-// ChangeWithin is Change for each scope that has a rule and covers s.
-func (f *Fabric) ChangeWithin(s Scope, edit func(*Rule)) {
+// Undo is Change for each scope that has a rule and covers s. It reports false if that has changed nothing, although a
+// wider scope has something to undo.
+func (f *Fabric) Undo(s Scope, edit func(*Rule)) (ok bool) {
+	changed, remains := false, false
 	f.changeAll(func(rules map[Scope]Rule) {
-		for scope, r := range rules {
-			if scope.Covers(s) {
-				edit(&r)
-				rules[scope] = r
+		for scope, was := range rules {
+			r := was
+			if edit(&r); scope.Covers(s) {
+				rules[scope], changed = r, changed || r != was
+			} else if s.Covers(scope) {
+				remains = remains || r != was
 			}
 		}
 	})
+	return changed || !remains
 }
 
 // Rules returns how many scopes have one.

@@ -56,9 +56,9 @@ func TestPartitionsAndHealing(t *testing.T) {
 	want("a is cut off", [4]bool{true, true, false, false})
 	f.Change(ScopeOf(a, b), cut)
 	f.Change(ScopeOf(c, b), cut)
-	f.ChangeWithin(ScopeOf(a), heal)
+	f.Undo(ScopeOf(a), heal)
 	want("a is healed", [4]bool{false, false, true, false})
-	f.ChangeWithin(Scope{}, heal)
+	f.Undo(Scope{}, heal)
 	if f.rules.Load() != nil {
 		t.Error("a healed fabric still has rules to look at")
 	}

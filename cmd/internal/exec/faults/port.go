@@ -87,7 +87,7 @@ func (s *socket) Close() error {
 	s.out.drain()
 	s.in.drain()
 	s.port.fabric.setMember(s.own, false)
-	s.port.fabric.ChangeWithin(ScopeOf(s.own), func(r *Rule) { *r = Rule{} })
+	s.port.fabric.Undo(ScopeOf(s.own), func(r *Rule) { *r = Rule{} })
 	return s.Socket.Close()
 }
 

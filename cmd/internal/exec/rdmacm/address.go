@@ -189,14 +189,17 @@ func (i *id) findRoute(dst netip.AddrPort) (_ *Port, route engine.Route, err err
 
 // deviceFor returns the address of the device that a destination refers to, seen from p. An alias of p may also
 // be the true address, or an alias, of another host's device. An alias therefore means p itself only if an ID
-// here listens at the port, or if p could not reach another device on loopback.
+// here listens at the port, or if p could not reach another device on loopback. Where the other is of
+// our job, whose hosts may all listen at one port, the ID must be bound to that very alias.
 func (i *id) deviceFor(p *Port, dst netip.AddrPort) netip.AddrPort {
 	own, _ := p.Engine.Sockets.Addr()
 	ip, src := dst.Addr().Unmap(), i.src.Addr().Unmap()
+	isAtAlias := func(other *id) bool { return other.state == listening && other.src.Addr().Unmap() == ip }
 	switch {
 	case ip.IsUnspecified() || p.has(ip):
 		return own
 	case i.isDevice(ip) || !p.isAlias(ip):
+	case p.Addr.IsLoopback() && i.isInJob(ip) && !slices.ContainsFunc(i.bound[service{i.space, dst.Port()}], isAtAlias):
 	case i.listeners[service{i.space, dst.Port()}] != nil || !p.Addr.IsLoopback() || !p.Addr.Is4():
 		return own
 	case ip == src || !ip.Is4(): // the peer's program has taken an alias for its address too

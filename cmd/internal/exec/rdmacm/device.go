@@ -4,6 +4,7 @@ package rdmacm
 
 import (
 	"errors"
+	"net/netip"
 	"os"
 	"sync"
 	"syscall"
@@ -20,9 +21,10 @@ const maxIDs, maxGroups = 1 << 16, 1 << 10
 
 // A Device is a host's rdma_cm device. It is safe for concurrent use.
 type Device struct {
-	ports []*Port
-	calls *faults.Calls
-	log   *zap.Logger
+	ports   []*Port
+	isInJob func(netip.Addr) bool
+	calls   *faults.Calls
+	log     *zap.Logger
 
 	// mu guards what follows, and all channels and IDs. It is held during calls on the connection
 	// manager, which never calls back.
@@ -34,10 +36,10 @@ type Device struct {
 	listeners map[service]*listener
 }
 
-// New returns the device for a host with some ports.
-func New(ports []*Port, calls *faults.Calls, log *zap.Logger) *Device {
+// New returns the device for a host with some ports. It asks isInJob whether an address is that of any host's device.
+func New(ports []*Port, isInJob func(netip.Addr) bool, calls *faults.Calls, log *zap.Logger) *Device {
 	return &Device{
-		ports: ports, calls: calls, log: log,
+		ports: ports, isInJob: isInJob, calls: calls, log: log,
 		ids: make(map[abi.Handle]*id), groups: make(map[abi.Handle]*group),
 		bound: make(map[service][]*id), listeners: make(map[service]*listener),
 	}

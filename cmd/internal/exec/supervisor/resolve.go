@@ -76,6 +76,9 @@ func (p *place) moveTo(c *call, name string) error {
 
 // resolve follows a path. It fails with errUnrelated unless the tree has a part in that. Outside the tree it sees
 // only the links under /sys and /dev, which spares all other paths a look at each of their parts.
+//
+// We act in the program's place, but may have more rights. So a path that leaves the tree again must keep to what
+// anybody may read under /sys.
 func (c *call) resolve(folder int, text string, followsLast bool) (*place, error) {
 	name, ours := "/", false
 	if !path.IsAbs(text) {
@@ -89,7 +92,10 @@ func (c *call) resolve(folder int, text string, followsLast bool) (*place, error
 	for parts, links := strings.Split(text, "/"), 0; len(parts) > 0; {
 		next := path.Join(name, parts[0])
 		parts, ours = parts[1:], ours || sysfs.Covers(next)
-		if !ours && !strings.HasPrefix(next, "/sys/") && !strings.HasPrefix(next, "/dev/") {
+		switch inSys := strings.HasPrefix(next+"/", "/sys/"); {
+		case ours && !inSys && next != "/" && next != "/dev" && !sysfs.Covers(next):
+			return nil, unix.EACCES
+		case !ours && !inSys && !strings.HasPrefix(next, "/dev/"):
 			name = next
 			continue
 		}
@@ -108,32 +114,29 @@ func (c *call) resolve(folder int, text string, followsLast bool) (*place, error
 			}
 		case ours && !p.is(unix.S_IFDIR) && len(parts) > 0:
 			return nil, unix.ENOTDIR
+		case ours && !sysfs.Covers(next) && p.info.Mode&unix.S_IROTH == 0:
+			return nil, unix.EACCES
 		}
 		name = next
 	}
 	if !ours {
 		return nil, errUnrelated
 	}
-	return p, p.finish()
+	p.finish()
+	return p, nil
 }
 
 // finish shows a place as Linux would have it.
-func (p *place) finish() error {
-	const readable = 0o004
+func (p *place) finish() {
 	switch p.device = p.host.Device(p.name); {
 	case p.device != nil:
 		p.device.describe(&p.info)
 	case !sysfs.Covers(p.name):
-		// We act in the program's place, but may have more rights.
-		if p.info.Mode&readable == 0 || !p.is(unix.S_IFDIR) && !p.is(unix.S_IFREG) && !p.is(unix.S_IFLNK) {
-			return unix.EACCES
-		}
 	case p.is(unix.S_IFREG):
 		p.info.Mode, p.info.Uid, p.info.Gid = unix.S_IFREG|0o444, 0, 0
 	case p.is(unix.S_IFDIR):
 		p.info.Mode, p.info.Uid, p.info.Gid = unix.S_IFDIR|0o755, 0, 0
 	}
-	return nil
 }
 
 func (d *Device) describe(info *unix.Stat_t) {

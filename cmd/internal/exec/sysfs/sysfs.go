@@ -5,9 +5,11 @@ package sysfs
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
 	"os"
 	"path"
+	"path/filepath"
 	"strings"
 	"sync"
 	"time"
@@ -83,7 +85,13 @@ func New(folder string, devices func() []status.Device) (*Tree, error) {
 	}
 	err := errors.Join(
 		create(files, func(name, text string) error { return os.WriteFile(name, []byte(text+"\n"), 0o644) }),
-		create(links, func(name, target string) error { return os.Symlink(target, name) }))
+		create(links, func(name, target string) error { return os.Symlink(target, name) }),
+		filepath.WalkDir(folder, func(name string, entry fs.DirEntry, err error) error {
+			if err == nil && entry.IsDir() {
+				err = os.Chmod(name, 0o755) // whatever the umask, so that a process of another user can enter it
+			}
+			return err
+		}))
 	if err != nil {
 		t.Close()
 		return nil, err

@@ -16,8 +16,8 @@ import (
 	"github.com/goroce/roce/qp"
 )
 
-// This file shows a device's checker what the programs do. While there is one, a queue has no more room than was asked
-// for, and requests start and complete late.
+// This file shows a device's checker what the programs do. While there is one, a program is told of no more room than it
+// has asked for, and requests start and complete late.
 
 func (c *context) place(verb string) checker.Place {
 	return checker.Place{Process: c.owner, Verb: verb, Device: c.Name}
@@ -146,6 +146,18 @@ type lateQueue struct {
 	held []qp.Completion
 }
 
+// taken returns how many completions the program has polled, or more. The extended calls move the index only
+// after the program has dealt with one.
+func (cq *completionQueue) taken() uint64 {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	n := cq.pushed - min(uint64(cq.ring.unread()), cq.pushed)
+	if cq.isExtended {
+		n++
+	}
+	return n
+}
+
 // holdSends is a doorbell for the checker.
 func (q *queuePair) holdSends(poster child.Thread) {
 	q.sendMu.Lock()
@@ -155,7 +167,7 @@ func (q *queuePair) holdSends(poster child.Thread) {
 		slot := q.sends.slot(l.seen)
 		entry, _ := abi.Read[abi.SendEntry](slot)
 		wr, refusal := q.translate(slot, new(qp.AddressHandle))
-		r := checker.Request{ID: wr.ID, Signalled: flushes || wr.Flags&qp.Signaled != 0 || q.shown.SignalAll != 0}
+		r := checker.Request{ID: wr.ID, Valid: refusal == nil, Flushed: flushes, Signalled: wr.Flags&qp.Signaled != 0 || q.shown.SignalAll != 0}
 		if refusal == nil && !flushes && len(wr.SGL) > 0 && wr.Flags&qp.Inline == 0 {
 			for sge := range eachSGE(slot[abi.Len[abi.SendEntry]():], min(entry.SGEs, q.shown.SendSGE)) {
 				if b, region := q.domain.buffer(sge); region != nil {
@@ -180,7 +192,8 @@ func (q *queuePair) addHeld(upTo uint32, flushes bool) error {
 	q.sendMu.Lock()
 	defer q.sendMu.Unlock()
 	for int32(upTo-q.taken) > 0 {
-		q.late.Start(flushes)
+		_, refusal := q.translate(q.sends.slot(q.taken), new(qp.AddressHandle))
+		q.late.Start(flushes, refusal)
 		if err := q.addSend(); err != nil {
 			q.late.Reset()
 			q.late.seen = q.taken
@@ -208,7 +221,7 @@ func (q *queuePair) holdCompletions(done []qp.Completion, failed bool) {
 		time.AfterFunc(checker.Lateness, func() { q.whileAlive(func() { q.deliverHeld(true) }) })
 	}
 	if l.held = append(l.held, done...); failed {
-		l.Complete(false)
+		l.Fail()
 		q.sendCQ.push(l.held, true)
 		l.held = nil
 	}
@@ -218,8 +231,8 @@ func (q *queuePair) deliverHeld(verifies bool) {
 	l := q.late
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.Complete(verifies); len(l.held) > 0 {
-		q.sendCQ.push(l.held, false)
+	if len(l.held) > 0 {
+		l.Complete(len(l.held), verifies, func() uint64 { return q.sendCQ.push(l.held, false) })
 	}
 	l.held = nil
 }

@@ -43,6 +43,8 @@ type completionQueue struct {
 	mu         sync.Mutex // guards what follows, and is taken within steps
 	ring       *ring
 	size       uint32 // as the program was told
+	pushed     uint64
+	isExtended bool
 	armed      arming
 	overflowed bool // the latest completion found no room
 }
@@ -84,6 +86,9 @@ func (c *context) createCQExtended(caller child.Caller, in *abi.ExtendedCreateCQ
 		return out, child.Refuse(syscall.EOPNOTSUPP, "the device has none of the CQ flags %#x", in.Flags)
 	}
 	cq, err := c.createCQ(caller, &in.CreateCQ)
+	if err == nil {
+		c.objects[cq.Handle].(*completionQueue).isExtended = true
+	}
 	return createdExtendedCQ{cq.CQ, abi.Extension{Length: uint32(abi.Len[abi.CQ]() + abi.Len[abi.Extension]())}, cq.Ring}, err
 }
 
@@ -138,10 +143,11 @@ func (cq *completionQueue) destroy() error {
 }
 
 // push adds completions to the ring, and is called within a step. A completion that finds no room is lost, as
-// on rxe.
-func (cq *completionQueue) push(done []qp.Completion, urgent bool) {
+// on rxe. It returns how many the CQ has ever had.
+func (cq *completionQueue) push(done []qp.Completion, urgent bool) (total uint64) {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
+	cq.pushed += uint64(len(done))
 	for i := range done {
 		entry := cq.context.describe(&done[i])
 		if check := cq.context.Checker; check != nil && cq.ring.unread() >= cq.size {
@@ -160,6 +166,7 @@ func (cq *completionQueue) push(done []qp.Completion, urgent bool) {
 			cq.channel.put(abi.AsyncEvent{Tag: cq.tag})
 		}
 	}
+	return cq.pushed
 }
 
 // isStreaming takes a doorbell, and reports whether the program has long been posting without waiting for anything.

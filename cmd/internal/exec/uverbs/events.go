@@ -47,10 +47,13 @@ func openEventPipe(caller child.Caller, recordLen int) (_ *eventPipe, fd int, er
 
 func (*eventPipe) Write(child.Caller, []byte) error { return syscall.EBADF }
 
+// Release may come twice, if the device is removed.
 func (p *eventPipe) Release() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.pipe.Close()
+	if p.pipe != nil {
+		p.pipe.Close()
+	}
 	p.pipe, p.backlog = nil, nil
 }
 
@@ -119,6 +122,18 @@ func (p *eventPipe) withdraw(about abi.Tag) (read uint32) {
 	p.pipe.Put(kept) // they have just come out, so they fit
 	p.flush()
 	return read
+}
+
+// hangUp ends the context's events, so that whoever waits for one wakes up.
+func (c *context) hangUp() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.events.Release()
+	for _, o := range c.objects {
+		if cq, is := o.(*completionQueue); is && cq.channel != nil {
+			cq.channel.Release()
+		}
+	}
 }
 
 func (*context) createCompChannel(caller child.Caller, _ *abi.None) (abi.CompChannel, error) {

@@ -66,6 +66,7 @@ func (d *Device) Remove() {
 	for _, c := range d.openContexts() {
 		c.eachQP(func(q *queuePair) { _ = q.Modify(qp.Reset, qp.Attr{}) }) // any state leads there
 		c.raise(0, eventDeviceFatal)
+		c.hangUp()
 	}
 }
 

@@ -39,12 +39,14 @@ type queuePair struct {
 
 	// sendMu serialises doorbells. Steps advance sends.own without it, so doorbells read retired, an atomic
 	// copy of that index.
-	sendMu  sync.Mutex
-	sends   *ring
-	taken   uint32 // the index after the last entry that the engine has
-	retired atomic.Uint32
-	sendSGL []mr.Span
-	late    *lateQueue // nil without a checker
+	sendMu   sync.Mutex
+	sends    *ring
+	taken    uint32 // the index after the last entry that the engine has
+	retired  atomic.Uint32
+	sendSGL  []mr.Span
+	poster   child.Thread // the latest
+	manyPost bool
+	late     *lateQueue // nil without a checker
 
 	recvSGL []mr.Span // used only within steps
 }
@@ -89,7 +91,7 @@ func (c *context) createQP(_ child.Caller, in *abi.CreateQP) (out createdQP, err
 		return out, err
 	}
 	if c.Checker != nil {
-		q.late = &lateQueue{SendQueue: c.Checker.NewSendQueue(q.place("", nil), q.shown.SendWR)}
+		q.late = &lateQueue{SendQueue: c.Checker.NewSendQueue(q.place("", nil), q.shown.SendWR, q.sendCQ.taken)}
 	}
 	c.counters.qps.Add(1)
 	q.shown.SignalAll = in.SignalAll
@@ -199,6 +201,7 @@ func (q *queuePair) relay(e qp.Event) {
 	}
 	if check := q.context.Checker; check != nil {
 		check.Failed(q.place("a request of the peer", nil), e.Err)
+		q.deliverHeld(false) // which must not come after the news that the queue is drained
 	}
 	q.context.raise(q.tag, e.Type)
 }

@@ -31,8 +31,7 @@ func (c *context) postSend(caller child.Caller, in *doorbell) (out abi.None, _ e
 		q.dropSends() // the program is told that they failed, so a later doorbell must not find them
 		return out, child.Invalid("the queue pair is in %v, and sends need RTS", state)
 	}
-	if err := c.Calls.Count("ibv_post_send", c.Name); err != nil {
-		q.takeBack()
+	if err := q.failOnCue(caller.Thread()); err != nil {
 		return out, err
 	}
 	if q.late != nil {
@@ -79,15 +78,24 @@ func (q *queuePair) addSend() error {
 	return nil
 }
 
-// takeBack removes the ring's new entries, which the provider has put there before it rang.
-func (q *queuePair) takeBack() {
+// failOnCue returns the error of a post that is planned to fail, and then removes its requests, which the provider has
+// put in the ring before it rang. Nothing tells whose they are if several threads post, so those calls do not count.
+func (q *queuePair) failOnCue(poster child.Thread) error {
 	q.sendMu.Lock()
 	defer q.sendMu.Unlock()
+	q.manyPost, q.poster = q.manyPost || q.poster != nil && q.poster != poster, poster
+	next := q.taken
 	if q.late != nil {
-		q.sends.cutAt(q.late.seen)
-	} else {
-		q.sends.cutAt(q.taken)
+		next = q.late.seen
 	}
+	if q.manyPost || q.postedAfter(next) == 0 {
+		return nil
+	}
+	err := q.context.Calls.Count("ibv_post_send", q.context.Name)
+	if err != nil {
+		q.sends.cutAt(next)
+	}
+	return err
 }
 
 // dropSends empties the ring of a queue pair that has not reached RTS. Such a one has no sends outstanding,

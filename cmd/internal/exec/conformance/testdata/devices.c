@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/openat2.h>
+#include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -170,6 +171,7 @@ static void removal(void)
 	fault("remove rxe0");
 	WANT(next_event(&r) == IBV_EVENT_DEVICE_FATAL && next_cm_event(channel).event == RDMA_CM_EVENT_DEVICE_REMOVAL);
 	WANT(ibv_query_port(r.context, 1, &port) == EIO && post(&r, IBV_WR_RDMA_WRITE, 8, r.to->rkey) == EIO);
+	WANT(ibv_get_cq_event(r.channel, &r.cq, &(void *){0})); // which must not wait
 	WANT(rdma_listen(id, 1) && errno == ENODEV && !rdma_destroy_id(id));
 	WANT(!ibv_get_device_list(NULL)[0] && access(RXE0, F_OK) && access("/dev/infiniband/uverbs0", F_OK));
 }
@@ -199,6 +201,36 @@ static void failed_verbs(void)
 	WANT(next_status(&r) == IBV_WC_SUCCESS && ((char *)r.to->addr)[0] && !((char *)r.to->addr)[1] && !ibv_poll_cq(r.cq, 1, &wc));
 }
 
+static void *post_one(void *r)
+{
+	WANT(!post(r, IBV_WR_RDMA_WRITE, 1, ((struct rig *)r)->to->rkey) && next_status(r) == IBV_WC_SUCCESS);
+	return NULL;
+}
+
+// The doorbell does not tell which thread's requests would have to be taken back.
+static void shared_queue_pair(void)
+{
+	struct rig r = connected();
+	pthread_t other;
+	WANT(!pthread_create(&other, NULL, post_one, &r) && !pthread_join(other, NULL));
+	fault("verb ibv_post_send EIO");
+	post_one(&r);
+}
+
+static void drained(void)
+{
+	struct rig r = connected();
+	struct ibv_async_event event;
+	struct ibv_wc wc;
+	WANT(!post(&r, IBV_WR_RDMA_WRITE, 64, r.to->rkey));
+	while (!*(volatile char *)r.to->addr)
+		usleep(20);
+	WANT(!ibv_modify_qp(r.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1}, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY));
+	while (!ibv_get_async_event(r.context, &event) && event.event_type != IBV_EVENT_SQ_DRAINED)
+		ibv_ack_async_event(&event);
+	WANT(ibv_poll_cq(r.cq, 1, &wc) == 1);
+}
+
 // call returns the event that follows a request from an address, or from none, to port 7000.
 static struct rdma_cm_event call(struct rdma_event_channel *channel, const char *from, const char *to, struct rdma_cm_id **id)
 {
@@ -224,6 +256,16 @@ static void three_devices(void)
 	WANT(!rdma_destroy_id(at_b) && !rdma_destroy_id(at_c) && !rdma_listen(new_id(channel, "0.0.0.0", 7000), 4));
 	e = call(channel, c, b, &id);
 	WANT(e.event == RDMA_CM_EVENT_CONNECT_REQUEST && is_on(e.id, "rxe1") && is_at(rdma_get_local_addr(e.id), b));
+}
+
+// This runs in an inner host, while the outermost is at 127.0.0.1.
+static void other_host(void)
+{
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	struct rdma_cm_id *listener = new_id(channel, "0.0.0.0", 7000), *id;
+	WANT(!rdma_listen(listener, 4) && call(channel, NULL, "127.0.0.1", &id).event == RDMA_CM_EVENT_REJECTED);
+	WANT(!rdma_destroy_id(listener) && !rdma_listen(new_id(channel, "127.0.0.1", 7000), 4));
+	WANT(call(channel, NULL, "127.0.0.1", &id).event == RDMA_CM_EVENT_CONNECT_REQUEST);
 }
 
 // ALIAS is an address of the machine, while the device is on loopback.
@@ -259,6 +301,7 @@ int main(int argc, char **argv)
 	static const struct scenario scenarios[] = {
 		SCENARIO(paths), SCENARIO(chdir_with_signals), SCENARIO(netlink), SCENARIO(live_counters), SCENARIO(port_down),
 		SCENARIO(removal), SCENARIO(qp_error), SCENARIO(failed_verbs), SCENARIO(three_devices), SCENARIO(bound_address),
+		SCENARIO(shared_queue_pair), SCENARIO(drained), SCENARIO(other_host),
 #ifdef WITH_ADDRINFO
 		SCENARIO(addrinfo),
 #endif

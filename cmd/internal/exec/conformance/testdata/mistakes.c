@@ -165,6 +165,34 @@ static void never_signalled(void)
 	}
 }
 
+static void never_polled(void)
+{
+	struct rig r = selective(IBV_QPT_RC, 4);
+	for (int i = 1; i <= 4; i++) {
+		request(r.qp, to_region(&r, IBV_WR_RDMA_WRITE, i == 3 ? IBV_SEND_SIGNALED : 0), r.from);
+		if (!wrong && i == 3)
+			WANT(next_status(&r) == IBV_WC_SUCCESS);
+	}
+}
+
+static void destroyed_address(void)
+{
+	struct rig r = in_init();
+	struct ibv_qp_init_attr init = {.send_cq = r.cq, .recv_cq = r.cq, .cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_UD, .sq_sig_all = 1};
+	struct ibv_ah_attr to = {.is_global = 1, .port_num = 1, .grh = {.sgid_index = 1, .hop_limit = 1}};
+	struct ibv_ah *ah;
+	WANT((r.qp = ibv_create_qp(r.pd, &init)) && !ibv_query_gid(r.context, 1, 1, &to.grh.dgid) && (ah = ibv_create_ah(r.pd, &to)));
+	WANT(!ibv_modify_qp(r.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_INIT, .port_num = 1}, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY));
+	WANT(!ibv_modify_qp(r.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTR}, IBV_QP_STATE));
+	WANT(!ibv_modify_qp(r.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTS}, IBV_QP_STATE | IBV_QP_SQ_PSN));
+	request(r.qp, (struct ibv_send_wr){.opcode = IBV_WR_SEND, .wr.ud = {ah, r.qp->qp_num, 0}}, r.from);
+	if (!wrong)
+		WANT(next_status(&r) == IBV_WC_SUCCESS);
+	WANT(!ibv_destroy_ah(ah));
+	if (wrong)
+		next_status(&r);
+}
+
 static void small_cq(void)
 {
 	struct rig r = selective(IBV_QPT_RC, wrong ? 2 : 3);
@@ -208,7 +236,7 @@ int main(int argc, char **argv)
 		SCENARIO(reused_buffer), SCENARIO(reused_unsignalled), SCENARIO(changed_under_read), SCENARIO(deregistered_send),
 		SCENARIO(deregistered_receive), SCENARIO(unmapped_receive), SCENARIO(unmapped_source), SCENARIO(unmapped_target),
 		SCENARIO(unmapped_unreliable), SCENARIO(never_signalled), SCENARIO(small_cq), SCENARIO(busy_cq), SCENARIO(leak),
-		SCENARIO(unmapped_then_filled), SCENARIO(much_memory), {0},
+		SCENARIO(unmapped_then_filled), SCENARIO(never_polled), SCENARIO(destroyed_address), SCENARIO(much_memory), {0},
 	};
 	WANT(argc == 3);
 	wrong = strcmp(argv[2], "mended");
