@@ -43,7 +43,8 @@ func serve(dev *transport.Device, name string, cfg stream.ListenConfig) {
 		for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
 			go func() {
 				defer conn.Close()
-				fmt.Fprintln(conn, name, conn.RemoteAddr().(transport.Addr).Device)
+				_, remote := conn.(*stream.Conn).DeviceAddrs()
+				fmt.Fprintln(conn, name, remote.Device)
 				_, _ = io.Copy(conn, conn)
 			}()
 		}

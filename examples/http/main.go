@@ -54,7 +54,6 @@ func run(out io.Writer) error {
 }
 
 func greet(w http.ResponseWriter, r *http.Request) {
-	addr := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
 	w.Header().Set("Content-Type", "text/plain")
-	fmt.Fprintf(w, "hello, %s, by %s over %s\n", r.URL.Path[1:], r.Proto, addr.Network())
+	fmt.Fprintf(w, "hello, %s, by %s\n", r.URL.Path[1:], r.Proto)
 }

@@ -1,19 +1,26 @@
 package stream_test
 
 import (
+	"errors"
+	"io"
 	"net"
+	"net/netip"
+	"syscall"
 	"testing"
 	"time"
 
+	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/stream"
 )
 
 // openStreams fails the test if two streams at one end have the same addresses.
-type openStreams map[[2]net.Addr]bool
+type openStreams map[[2]string]bool
+
+func addrsOf(c net.Conn) [2]string { return [2]string{c.LocalAddr().String(), c.RemoteAddr().String()} }
 
 func (open openStreams) add(t *testing.T, c net.Conn) {
 	t.Helper()
-	pair := [2]net.Addr{c.LocalAddr(), c.RemoteAddr()}
+	pair := addrsOf(c)
 	if open[pair] {
 		t.Fatalf("two open streams have %v", pair)
 	}
@@ -46,16 +53,16 @@ func TestOpenStreamsHaveAddressesOfTheirOwn(t *testing.T) {
 		}
 		check(t, ends[0].Close())
 		check(t, ends[3].Close())
-		delete(atClient, [2]net.Addr{ends[0].LocalAddr(), ends[0].RemoteAddr()})
-		delete(atServer, [2]net.Addr{ends[3].LocalAddr(), ends[3].RemoteAddr()})
+		delete(atClient, addrsOf(ends[0]))
+		delete(atServer, addrsOf(ends[3]))
 
 		differing := 0
 		for range 1 << 14 {
 			a, b := dialAndAccept(t, w, ln)
-			if atClient[[2]net.Addr{a.LocalAddr(), a.RemoteAddr()}] || atServer[[2]net.Addr{b.LocalAddr(), b.RemoteAddr()}] {
+			if atClient[addrsOf(a)] || atServer[addrsOf(b)] {
 				t.Fatalf("a new stream has the addresses of an open one: %v at the client, %v at the server", a.LocalAddr(), b.RemoteAddr())
 			}
-			if a.LocalAddr() != b.RemoteAddr() {
+			if addrsOf(a)[0] != addrsOf(b)[1] {
 				differing++
 			}
 			check(t, a.Close())
@@ -82,5 +89,61 @@ func TestTheFirstStreamsOfManyTrunksHaveAddressesOfTheirOwn(t *testing.T) {
 			atClient.add(t, a)
 			atServer.add(t, b)
 		}
+	})
+}
+
+func TestPeersAtOneIPAddressLookLikeTCPClients(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		// So many draw the same port for their first streams, too.
+		ln, atServer := listen(t, w.server, stream.Config{}), openStreams{}
+		for range 600 {
+			dev := w.clientHost.Open(transport.Config{Addr: ":0"})
+			a, err := stream.Dial(t.Context(), dev, ln.Addr().String())
+			check(t, err)
+			b, err := ln.Accept()
+			check(t, err)
+			defer a.Close()
+			defer b.Close()
+			atServer.add(t, b)
+			_, remote := b.(*stream.Conn).DeviceAddrs()
+			if got := b.RemoteAddr().(*net.TCPAddr).AddrPort(); got != netip.AddrPortFrom(remote.Device.Addr(), remote.Port) || remote.Device.Port() != dev.Addr().Port() {
+				t.Fatalf("a client at UDP port %d is at %v, or in full %v", dev.Addr().Port(), got, remote)
+			}
+		}
+	})
+}
+
+func TestErrorsMatchThoseOfTCP(t *testing.T) {
+	simulate(t, func(t *testing.T, w *world) {
+		want := func(err error, errno syscall.Errno) {
+			t.Helper()
+			if !errors.Is(err, errno) {
+				t.Errorf("got %v, want it to match %v", err, errno)
+			}
+		}
+		ln := listen(t, w.server, stream.Config{})
+		a, b := dialAndAccept(t, w, ln)
+		c, d := dialAndAccept(t, w, ln)
+		defer a.Close()
+		defer c.Close()
+		defer d.Close()
+
+		check(t, b.Close())
+		time.Sleep(time.Second)
+		_, err := a.Write([]byte{1})
+		want(err, syscall.EPIPE)
+		if _, err = a.Read(make([]byte, 1)); err != io.EOF { //nolint:errorlint // it must not be wrapped
+			t.Errorf("an orderly end reads as %v", err)
+		}
+		check(t, c.(*stream.Conn).CloseWrite())
+		_, err = c.Write([]byte{1})
+		want(err, syscall.EPIPE)
+
+		check(t, ln.Close())
+		_, err = stream.Dial(t.Context(), w.client, ln.Addr().String())
+		want(err, syscall.ECONNREFUSED)
+		check(t, w.server.Close())
+		_, err = c.Read(make([]byte, 1))
+		want(err, syscall.ECONNRESET)
 	})
 }

@@ -7,9 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
+	"syscall"
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
@@ -25,7 +28,8 @@ var ErrProtocol = framing.ErrProtocol
 //
 // Its errors, apart from [io.EOF], are a [*net.OpError] that matches its cause in
 // [errors.Is]: [os.ErrDeadlineExceeded], [net.ErrClosed], [ErrProtocol],
-// [transport.ErrClosedByPeer] or [transport.ErrUnreachable].
+// [transport.ErrClosedByPeer] or [transport.ErrUnreachable]. Where TCP's would, they
+// also match [syscall.ECONNREFUSED], [syscall.ECONNRESET] or [syscall.EPIPE].
 type Conn struct {
 	trunk    *trunk
 	id       framing.StreamID
@@ -65,14 +69,14 @@ type addrs struct {
 }
 
 // takeAddrs returns addresses that no other open stream of the device has. The client's port
-// differs from the one that is given only if that is in use. At a server that is rare: the client
-// has then closed or lost a stream that the server still has.
+// differs from the one that is given only if that is in use. At a server that is rare: another device
+// at the client's IP address has it, or the client has closed or lost a stream that the server still has.
 func (t *trunk) takeAddrs(local, remote transport.Addr) (addrs, error) {
 	client, server := &remote, &local
 	if t.isClient() {
 		client, server = server, client
 	}
-	pair, err := t.dev.ports.Take(ports.Pair{Client: ports.Addr(*client), Server: ports.Addr(*server), Dialled: t.isClient()})
+	pair, err := t.dev.ports.Take(ports.Pair{Client: asTCP(*client), Server: asTCP(*server), Dialled: t.isClient()})
 	if err != nil {
 		return addrs{}, fmt.Errorf("%w: %w", transport.ErrLimit, err)
 	}
@@ -80,15 +84,28 @@ func (t *trunk) takeAddrs(local, remote transport.Addr) (addrs, error) {
 	return addrs{local, remote, pair}, nil
 }
 
+// asTCP leaves out the UDP port, which no parser of addresses knows.
+func asTCP(a transport.Addr) ports.Addr {
+	return ports.Addr{Device: netip.AddrPortFrom(a.Device.Addr(), 0), Port: a.Port}
+}
+
+func tcpAddr(a transport.Addr) net.Addr {
+	return net.TCPAddrFromAddrPort(netip.AddrPortFrom(a.Device.Addr(), a.Port))
+}
+
 // TLS returns the peer's verified identity, as [transport.ConnInfo] has it. It returns nil if the
 // device does not encrypt.
 func (c *Conn) TLS() *tls.ConnectionState { return c.trunk.info.TLS }
 
-// LocalAddr returns this end's [transport.Addr].
-func (c *Conn) LocalAddr() net.Addr { return c.local }
+// LocalAddr returns this end's IP address and service port as a [*net.TCPAddr], which is what programs
+// that are written for TCP expect. No two open streams of a device have the same two addresses.
+func (c *Conn) LocalAddr() net.Addr { return tcpAddr(c.local) }
 
-// RemoteAddr returns the peer's [transport.Addr].
-func (c *Conn) RemoteAddr() net.Addr { return c.remote }
+// RemoteAddr is [Conn.LocalAddr] for the peer.
+func (c *Conn) RemoteAddr() net.Addr { return tcpAddr(c.remote) }
+
+// DeviceAddrs returns the same two addresses with their devices' UDP ports.
+func (c *Conn) DeviceAddrs() (local, remote transport.Addr) { return c.local, c.remote }
 
 // SetDeadline sets both deadlines, as [net.Conn] describes.
 func (c *Conn) SetDeadline(t time.Time) error {
@@ -120,8 +137,15 @@ func (c *Conn) wrap(op string, err error) error {
 
 func opError(op string, source, addr net.Addr, err error) error {
 	err = conn.Explain(err)
-	if errors.Is(err, context.DeadlineExceeded) {
+	switch isReset := errors.Is(err, transport.ErrClosedByPeer) || errors.Is(err, link.ErrPortClosed); {
+	case errors.Is(err, context.DeadlineExceeded):
 		err = timeoutError{err}
+	case op == "dial" && (isReset || errors.Is(err, transport.ErrRefused) || errors.As(err, new(*transport.RejectError))):
+		err = errnoError{err, syscall.ECONNREFUSED}
+	case op == "write" && isReset: // TCP gives one to the first write, and the other from then on
+		err = errnoError{errnoError{err, syscall.ECONNRESET}, syscall.EPIPE}
+	case isReset:
+		err = errnoError{err, syscall.ECONNRESET}
 	}
 	return &net.OpError{Op: op, Net: transport.Addr{}.Network(), Source: source, Addr: addr, Err: err}
 }
@@ -131,3 +155,11 @@ type timeoutError struct{ error }
 
 func (timeoutError) Timeout() bool   { return true }
 func (e timeoutError) Unwrap() error { return e.error }
+
+// An errnoError also matches the error that TCP gives in its place.
+type errnoError struct {
+	error
+	errno syscall.Errno
+}
+
+func (e errnoError) Unwrap() []error { return []error{e.error, e.errno} }

@@ -197,7 +197,7 @@ func TestRecordsOnTheWire(t *testing.T) {
 	simulate(t, func(t *testing.T, w *world) {
 		p, first := newRawClient(t, w, stream.Config{Window: 64 << 10})
 		second := p.open(2)
-		if port := second.RemoteAddr().(transport.Addr).Port; port != 50_000 {
+		if port := second.RemoteAddr().(*net.TCPAddr).Port; port != 50_000 {
 			t.Errorf("the client's port is %d", port)
 		}
 		p.quick.send(record{kind: kindOpen, stream: 3, a: rawWindow, b: 9 << 16})
@@ -360,7 +360,7 @@ func FuzzRecords(f *testing.F) {
 			echoes.Go(func() { echo(first, 1) })
 			echoes.Go(func() {
 				for c, err := p.ln.Accept(); err == nil; c, err = p.ln.Accept() {
-					echoes.Go(func() { echo(c, byte(c.RemoteAddr().(transport.Addr).Port)) })
+					echoes.Go(func() { echo(c, byte(c.RemoteAddr().(*net.TCPAddr).Port)) })
 				}
 			})
 			var sent [256]uint32

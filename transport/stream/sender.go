@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"syscall"
 	"time"
 
 	"github.com/goroce/roce/internal/path"
@@ -22,7 +23,7 @@ const (
 	bufferedTrips = 8
 )
 
-var errWriteClosed = fmt.Errorf("after CloseWrite: %w", io.ErrClosedPipe)
+var errWriteClosed error = errnoError{fmt.Errorf("after CloseWrite: %w", io.ErrClosedPipe), syscall.EPIPE}
 
 // A sender is the half of a stream that Write uses. It takes no more than the peer has room
 // for, so delivery does not depend on the peer's program reading.

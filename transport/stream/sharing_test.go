@@ -29,7 +29,7 @@ func TestFurtherStreamCostsARoundTripAndNoQP(t *testing.T) {
 		if took, qps := time.Since(start), w.client.Stats().QPs; took != 200*time.Microsecond || qps != 2 {
 			t.Errorf("it took %v, and the client has %d queue pairs", took, qps)
 		}
-		if a.LocalAddr() != b.RemoteAddr() || a.RemoteAddr() != b.LocalAddr() {
+		if addrsOf(a) != [2]string{addrsOf(b)[1], addrsOf(b)[0]} {
 			t.Errorf("one end is from %v to %v, the other from %v to %v", a.LocalAddr(), a.RemoteAddr(), b.LocalAddr(), b.RemoteAddr())
 		}
 		w.pipe(t, stream.Config{Attr: qp.Attr{MTU: 512}})
