@@ -26,8 +26,6 @@ import (
 const DatagramQKey packet.QKey = 0x01234567
 
 const (
-	// fallbackTimeout is how long to wait for a silent address before trying the host's next one.
-	fallbackTimeout = 2 * time.Second
 
 	// staleRetries is how often a request is repeated after a "stale connection" rejection. Linux
 	// needs a moment to end the old connection.
@@ -51,7 +49,7 @@ func (d *Device) Connect(ctx context.Context, addr string, q *qp.QP, cfg QPConnC
 	if err := checkData(cfg.PrivateData, len(req.Private)-mad.IPHeaderLen); err != nil {
 		return nil, err
 	}
-	x, err := d.callEach(ctx, addr, cfg.Attr.Source, d.chooseSourcePort, func(call cm.Call, mtu int) (*cm.Exchange, error) {
+	x, err := d.callEach(ctx, addr, cfg.Attr.Source, d.chooseSourcePort, func(ctx context.Context, call cm.Call, mtu int) (*cm.Exchange, error) {
 		call.Data, call.Path.TrafficClass = cfg.PrivateData, *cmp.Or(cfg.Attr.TrafficClass, t.defaults.TrafficClass)&^link.ECNMask
 		req.MTU = min(mtu, cmp.Or(cfg.Attr.MTU, mtu))
 		return d.negotiate(ctx, q, call, req)
@@ -134,7 +132,7 @@ func (d *Device) Lookup(ctx context.Context, addr string, data []byte) (to qp.De
 	if err := checkData(data, len(mad.SIDRREQ{}.Private)-mad.IPHeaderLen); err != nil {
 		return to, nil, err
 	}
-	x, err := d.callEach(ctx, addr, netip.Addr{}, func(*link.Envelope) {}, func(call cm.Call, _ int) (*cm.Exchange, error) {
+	x, err := d.callEach(ctx, addr, netip.Addr{}, func(*link.Envelope) {}, func(ctx context.Context, call cm.Call, _ int) (*cm.Exchange, error) {
 		call.Data = data
 		x, err := d.call(ctx, call.Path, nil, func() *cm.Exchange { return d.eng.Manager.Lookup(call) })
 		return x, publicError(err)
@@ -144,68 +142,6 @@ func (d *Device) Lookup(ctx context.Context, addr string, data []byte) (to qp.De
 	}
 	rep := x.Reply().(*mad.SIDRREP)
 	return qp.Destination{Addr: x.Path.Dst, QPN: rep.QPN, QKey: &rep.QKey, Source: x.Path.Src.Addr()}, rep.Private[:], nil
-}
-
-// callEach calls try for each address of addr, until one is neither refused nor unreachable. Before
-// each try, steer may change the route.
-func (d *Device) callEach(
-	ctx context.Context, addr string, source netip.Addr, steer func(*link.Envelope), try func(call cm.Call, mtu int) (*cm.Exchange, error),
-) (*cm.Exchange, error) {
-	t, err := parseTarget(addr)
-	if err != nil {
-		return nil, err
-	}
-	routes, err := d.routesTo(ctx, t, source)
-	for i, route := range routes {
-		call := cm.Call{Path: route.Envelope, Port: t.port, Timeout: timeoutFor(ctx, len(routes)-i)}
-		steer(&call.Path)
-		x, failure := d.callInSession(ctx, t.name(), call, func(call cm.Call) (*cm.Exchange, error) { return try(call, route.MTU) })
-		if ctx.Err() != nil || !errors.Is(failure, ErrRefused) && !errors.Is(failure, ErrUnreachable) {
-			return x, failure
-		}
-		if len(routes) > 1 {
-			failure = fmt.Errorf("%v: %w", route.Dst.Addr(), failure)
-		}
-		if err != nil {
-			failure = fmt.Errorf("%w; %w", err, failure)
-		}
-		err = failure
-	}
-	return nil, err
-}
-
-// routesTo returns the routes to t's addresses, or why there is none.
-func (d *Device) routesTo(ctx context.Context, t target, source netip.Addr) (routes []engine.Route, err error) {
-	ips, err := d.resolve(ctx, t)
-	if err != nil {
-		return nil, err
-	}
-	why := errors.New("the host has no address")
-	for _, ip := range ips {
-		if ip.Unmap().IsMulticast() {
-			return nil, fmt.Errorf("%v is a multicast group", ip)
-		}
-		if route, err := d.eng.Route(source, netip.AddrPortFrom(ip, t.udpPort)); err != nil {
-			why = err
-		} else {
-			routes = append(routes, route)
-		}
-	}
-	if len(routes) == 0 {
-		return nil, fmt.Errorf("%w: %w", ErrUnreachable, why)
-	}
-	return routes, nil
-}
-
-// timeoutFor returns how long to wait for the next address, when so many addresses remain.
-func timeoutFor(ctx context.Context, remaining int) time.Duration {
-	if remaining == 1 {
-		return cm.RequestTimeout
-	}
-	if deadline, ok := ctx.Deadline(); ok {
-		return min(fallbackTimeout, time.Until(deadline)/time.Duration(remaining))
-	}
-	return fallbackTimeout
 }
 
 // call begins an exchange and waits for the peer's answer.

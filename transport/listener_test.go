@@ -1,6 +1,7 @@
 package transport_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -124,6 +125,54 @@ func TestConnectTriesEachAddress(t *testing.T) {
 			t.Errorf("got %v, %v", l, err)
 		}
 	})
+}
+
+func TestANamesAddressesAreRaced(t *testing.T) {
+	const ms = time.Millisecond
+	for name, c := range map[string]struct {
+		delays []time.Duration // to each server, or 0 where it is dead
+		accept time.Duration   // how long a server takes
+		winner int
+		within time.Duration
+	}{
+		"the first is dead":       {[]time.Duration{0, ms}, 0, 1, 350 * ms},
+		"two are":                 {[]time.Duration{0, 0, ms}, 0, 2, 650 * ms},
+		"the first is far":        {[]time.Duration{100 * ms, ms}, 0, 0, 350 * ms},
+		"all are very far":        {[]time.Duration{250 * ms, 300 * ms}, 0, 0, 3000 * ms},
+		"the first takes a while": {[]time.Duration{ms, 2 * ms}, 900 * ms, 0, 950 * ms},
+	} {
+		for _, key := range [][]byte{nil, bytes.Repeat([]byte{1}, 32)} {
+			if key != nil && name == "the first is far" {
+				continue // whose handshake takes longer than its head start
+			}
+			synctest.Test(t, func(t *testing.T) {
+				sim, addrs := simnet.New(simnet.Config{}), make([]netip.Addr, len(c.delays))
+				defer sim.Close()
+				open := func(addr netip.Addr) (*transport.Device, *simnet.Host) {
+					host := must(sim.NewHost(addr))
+					d, _, err := transport.OpenOn(engine.Env{Network: namedNetwork{host, addrs}}, transport.Config{Addr: addr.String(), Key: key})
+					return must(d, err), host
+				}
+				client, from := open(netip.MustParseAddr("10.0.1.1"))
+				defer client.Close()
+				for i, delay := range c.delays {
+					if addrs[i] = netip.AddrFrom4([4]byte{10, 0, 0, byte(1 + i)}); delay == 0 {
+						continue
+					}
+					server, to := open(addrs[i])
+					defer server.Close()
+					sim.SetFaults(from, to, simnet.Faults{Delay: delay})
+					ln := must(server.Listen(":1"))
+					time.AfterFunc(c.accept, func() { _, _ = ln.Accept(t.Context()) })
+				}
+				start := time.Now()
+				conn := must(client.Dial(t.Context(), "store:1"))
+				if got := conn.Info().Remote.Device.Addr(); got != addrs[c.winner] || time.Since(start) > c.within {
+					t.Errorf("%s, encrypted %v: %v after %v", name, key != nil, got, time.Since(start))
+				}
+			})
+		}
+	}
 }
 
 func TestConnectFailsClearly(t *testing.T) {
