@@ -29,6 +29,7 @@ var ErrSilent = errors.New("the peer does not answer the encrypted handshake")
 type dial struct {
 	*handshake
 	obstacle atomic.Pointer[error] // the latest sign of failure, unless there has been progress since
+	retried  atomic.Bool           // the server has answered the first packet, and no other
 	done     chan struct{}
 	err      error // set before done is closed
 
@@ -139,6 +140,7 @@ func (d *dial) takeRetry(serverID ID) error {
 		d.roundTrip = max(d.roundTrip, min(d.interval/2, firstResend))
 	}
 	d.noteProgress()
+	d.retried.Store(true)
 	return d.startTLS()
 }
 
@@ -146,6 +148,7 @@ func (d *dial) noteProgress() {
 	d.interval, d.giveUp, d.stalled = firstResend+2*d.roundTrip, nil, false
 	d.resend.Reset(d.interval)
 	d.obstacle.Store(nil)
+	d.retried.Store(false)
 }
 
 // takeSign handles a sign of failure that anybody could have forged. It returns an error only if the
@@ -156,6 +159,8 @@ func (d *dial) takeSign(sign error) error {
 	}
 	d.obstacle.Store(&sign)
 	switch closed := errors.Is(sign, link.ErrPortClosed); {
+	case errors.Is(sign, link.ErrTooLarge) && d.endpoint.cfg.FailFast:
+		return d.unanswered()
 	case errors.Is(sign, link.ErrEncryption):
 		d.giveUp = time.After(refusalTime + 2*d.roundTrip)
 	case d.endpoint.cfg.FailFast && d.conn == nil && (closed || errors.Is(sign, link.ErrHostUnreachable) || errors.Is(sign, link.ErrBlocked)):
@@ -167,10 +172,24 @@ func (d *dial) takeSign(sign error) error {
 }
 
 func (d *dial) unanswered() error {
-	if obstacle := d.obstacle.Load(); obstacle != nil {
+	switch obstacle := d.obstacle.Load(); {
+	case obstacle != nil && errors.Is(*obstacle, link.ErrTooLarge):
+		return tooSmallError{*obstacle}
+	case obstacle != nil:
 		return fmt.Errorf("%w: %w", ErrSilent, *obstacle)
+	case d.retried.Load():
+		return fmt.Errorf("%w after its first, short packet; a link on the path may be too small for the others, of %d bytes", ErrSilent, maxLongLen)
 	}
 	return ErrSilent
+}
+
+// A tooSmallError is ErrSilent where the peer is not to blame.
+type tooSmallError struct{ cause error }
+
+func (e tooSmallError) Unwrap() []error { return []error{ErrSilent, e.cause} }
+
+func (e tooSmallError) Error() string {
+	return fmt.Sprintf("the link is too small for an encrypted handshake, whose datagrams have %d bytes: %v", maxLongLen, e.cause)
 }
 
 // leeway returns for how long a queue pair may have heard from another holder than the one that d has found.

@@ -221,7 +221,9 @@ func (h *handshake) sendFrames(again bool) {
 			l.sent = 0
 		}
 		for ; l.sent < len(l.frames); l.sent++ {
-			_ = h.sendFrame(Kind(kind), h.peerID, l.frames[l.sent]) // a failure is like any other loss
+			if err := h.sendFrame(Kind(kind), h.peerID, l.frames[l.sent]); errors.Is(err, link.ErrTooLarge) {
+				h.tell(err) // any other failure is like a loss
+			}
 		}
 	}
 }
@@ -238,12 +240,13 @@ func (e *Endpoint) sendLong(from, to netip.AddrPort, datagram []byte) error {
 
 // refuse tells the peer that this end gives up, twice in case of loss, and returns the error.
 func (h *handshake) refuse(err error) error {
-	const internalError = 80
 	if h.ctx.Err() != nil || errors.Is(err, errStillKnown) {
 		return err
 	}
 	alert, ok := errors.AsType[tls.AlertError](err)
-	if !ok {
+	if errors.Is(err, errLongFlight) {
+		alert = recordOverflow
+	} else if !ok {
 		alert = internalError
 	}
 	kind := Initial
@@ -256,7 +259,13 @@ func (h *handshake) refuse(err error) error {
 	return h.endpoint.trust.explain(err)
 }
 
+// These are alerts of TLS. It never sends the first over QUIC, which has no records.
+const recordOverflow, internalError = 22, 80
+
 func peerAlert(code byte) error {
+	if code == recordOverflow {
+		return fmt.Errorf("%w: at the peer, %w", link.ErrEncryption, errLongFlight)
+	}
 	return fmt.Errorf("%w: the peer has refused the handshake: %w", link.ErrEncryption, tls.AlertError(code))
 }
 

@@ -75,7 +75,7 @@ func TestABadOperationFailsAlone(t *testing.T) {
 			{op: m.Write(math.MaxInt64, last), text: "outside"},
 			{op: m.Write(1000, nil)},
 			{op: fixed.Write(0, last), want: transfer.ErrDenied},
-			{op: store.Read(400, make([]byte, 200)), want: qp.RemoteOperationError},
+			{op: store.Read(400, make([]byte, 200)), want: qp.RemoteOperationError, text: "a store returns an error"},
 			{op: store.Write(400, make([]byte, 200)), want: qp.RemoteOperationError, text: `WRITE of 200 bytes at 400 in "store"`},
 			{op: store.Write(0, make([]byte, 200))},
 			{op: store.Read(store.Size()-1, last)},

@@ -99,6 +99,8 @@ func (r *Requester) explainNAK(syndrome packet.Syndrome) *Error {
 		hint = "RC has no such NAK"
 	case status == RemoteAccessError:
 		hint = fmt.Sprintf("rkey %v is unknown or revoked there, lacks the right, or does not cover the range at %#x; the peer's log says which", w.Key, w.Addr)
+	case status == RemoteOperationError && w.Opcode.Operation() != packet.OpSend:
+		hint = fmt.Sprintf("its memory at %#x has failed, as when a file is truncated or a store returns an error; the peer's log says why", w.Addr)
 	case status == RemoteOperationError:
 		hint = "its receive buffer or its memory is unusable; rxe also answers so to a SEND that is longer than the receive"
 	case w.Kind == ReadOrAtomic && !w.isRead() && w.Opcode != packet.RCFlush && w.Addr%WordSize != 0:
