@@ -12,9 +12,11 @@ import (
 	"os"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/credentials"
 	pb "google.golang.org/grpc/interop/grpc_testing"
+	"google.golang.org/grpc/peer"
 
+	"github.com/goroce/roce/examples/internal/pki"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/stream"
 )
@@ -27,8 +29,8 @@ func main() {
 
 func run(ctx context.Context, out io.Writer) error {
 	// A device is the software counterpart of an RDMA network card. It can dial itself, so this example needs
-	// only one. Across hosts, each host opens its own.
-	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0", FailFast: true})
+	// only one. Across hosts, each host opens its own. Without TLS it would not encrypt.
+	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0", FailFast: true, TLS: pki.Config("gopher", "127.0.0.1")})
 	if err != nil {
 		return err
 	}
@@ -51,7 +53,7 @@ func run(ctx context.Context, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(out, "unary: %s\n", reply.GetPayload().GetBody())
+	fmt.Fprintf(out, "unary: %s, %s\n", reply.GetPayload().GetBody(), reply.GetUsername())
 
 	bodies, err := chat(ctx, client, []byte("one"), []byte("two"), []byte("three"))
 	if err != nil {
@@ -62,7 +64,7 @@ func run(ctx context.Context, out io.Writer) error {
 }
 
 func serve(ln net.Listener) *grpc.Server {
-	server := grpc.NewServer()
+	server := grpc.NewServer(grpc.Creds(deviceCredentials{}))
 	pb.RegisterTestServiceServer(server, echo{})
 	go func() { _ = server.Serve(ln) }() // ends with Stop
 	return server
@@ -74,7 +76,7 @@ func dial(dev *transport.Device, addr string) (*grpc.ClientConn, error) {
 		grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {
 			return stream.Dial(ctx, dev, addr)
 		}),
-		grpc.WithTransportCredentials(insecure.NewCredentials()), // TLS works too
+		grpc.WithTransportCredentials(deviceCredentials{}),
 	)
 }
 
@@ -108,8 +110,10 @@ type echo struct {
 	pb.UnimplementedTestServiceServer
 }
 
-func (echo) UnaryCall(_ context.Context, req *pb.SimpleRequest) (*pb.SimpleResponse, error) {
-	return &pb.SimpleResponse{Payload: req.GetPayload()}, nil
+func (echo) UnaryCall(ctx context.Context, req *pb.SimpleRequest) (*pb.SimpleResponse, error) {
+	from, _ := peer.FromContext(ctx)
+	client := from.AuthInfo.(credentials.TLSInfo).State.VerifiedChains[0][0]
+	return &pb.SimpleResponse{Payload: req.GetPayload(), Username: client.Subject.CommonName}, nil
 }
 
 func (echo) FullDuplexCall(call pb.TestService_FullDuplexCallServer) error {

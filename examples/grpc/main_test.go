@@ -9,6 +9,7 @@ import (
 
 	pb "google.golang.org/grpc/interop/grpc_testing"
 
+	"github.com/goroce/roce/examples/internal/pki"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/stream"
@@ -16,19 +17,20 @@ import (
 
 func TestRun(t *testing.T) {
 	var out strings.Builder
-	if err := run(t.Context(), &out); err != nil || out.String() != "unary: hello\nstreaming: [one two three]\n" {
+	if err := run(t.Context(), &out); err != nil || out.String() != "unary: hello, gopher\nstreaming: [one two three]\n" {
 		t.Errorf("got %q and %v", &out, err)
 	}
 }
 
 func TestStreamingUnderLoss(t *testing.T) {
 	network := rocetest.NewNetwork(t, rocetest.Config{Link: rocetest.Link{Loss: 0.02}})
-	ln, err := stream.Listen(network.NewHost("10.0.0.1").Open(transport.Config{}), ":7471")
+	cfg := transport.Config{TLS: pki.Config("node", "10.0.0.1")}
+	ln, err := stream.Listen(network.NewHost("10.0.0.1").Open(cfg), ":7471")
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer serve(ln).Stop()
-	conn, err := dial(network.NewHost("10.0.0.2").Open(transport.Config{}), "10.0.0.1:7471")
+	conn, err := dial(network.NewHost("10.0.0.2").Open(cfg), "10.0.0.1:7471")
 	if err != nil {
 		t.Fatal(err)
 	}

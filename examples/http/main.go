@@ -1,5 +1,6 @@
 // Command http serves and fetches a page over RDMA. Server and client are the
-// stock ones of net/http: only the listener and the dialer differ.
+// stock ones of net/http: only the listener and the dialer differ. The handler
+// knows its client by its certificate.
 package main
 
 import (
@@ -12,6 +13,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/goroce/roce/examples/internal/pki"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/stream"
 )
@@ -24,8 +26,8 @@ func main() {
 
 func run(out io.Writer) error {
 	// A device is the software counterpart of an RDMA network card. It can dial itself, so this example needs
-	// only one. Across hosts, each host opens its own.
-	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0", FailFast: true})
+	// only one. Across hosts, each host opens its own. Without TLS it would not encrypt.
+	dev, err := transport.Open(transport.Config{Addr: "127.0.0.1:0", FailFast: true, TLS: pki.Config("gopher", "127.0.0.1")})
 	if err != nil {
 		return err
 	}
@@ -35,7 +37,7 @@ func run(out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	server := &http.Server{Handler: http.HandlerFunc(greet), ReadHeaderTimeout: 10 * time.Second}
+	server := &http.Server{Handler: http.HandlerFunc(greet), ConnContext: stream.NewContext, ReadHeaderTimeout: 10 * time.Second}
 	defer server.Close()
 	go func() { _ = server.Serve(ln) }() // ends with Close
 
@@ -44,7 +46,7 @@ func run(out io.Writer) error {
 			return stream.Dial(ctx, dev, addr)
 		},
 	}}
-	resp, err := client.Get("http://" + ln.Addr().String() + "/gopher")
+	resp, err := client.Get("http://" + ln.Addr().String())
 	if err != nil {
 		return err
 	}
@@ -54,6 +56,7 @@ func run(out io.Writer) error {
 }
 
 func greet(w http.ResponseWriter, r *http.Request) {
+	client := stream.FromContext(r.Context()).TLS().VerifiedChains[0][0]
 	w.Header().Set("Content-Type", "text/plain")
-	fmt.Fprintf(w, "hello, %s, by %s\n", r.URL.Path[1:], r.Proto)
+	fmt.Fprintf(w, "hello, %s, by %s\n", client.Subject.CommonName, r.Proto)
 }
