@@ -23,11 +23,12 @@ type association struct {
 	wanted    chan *attempt // takes an attempt to the goroutine of run
 	instance  *control.ID   // of the server, once it has answered; belongs to that goroutine
 	fruitless atomic.Int32  // connections since an operation last ended
-	window    atomic.Int64  // of congestion control, when a list last arrived
+	gate      gate
 
 	// The client's lock guards the rest.
 	users    int // open segments and calls of Open
 	batches  int
+	begun    bool // it has had a connection
 	draining bool
 	attempt  *attempt // the present or the next connection, or nil if none is wanted
 	requests
@@ -45,6 +46,7 @@ func (c *Client) join(addr string) (a *association, isNew bool, _ error) {
 		return a, false, nil
 	}
 	a = &association{client: c, addr: addr, users: 1, wanted: make(chan *attempt, 1)}
+	a.gate.turn, a.gate.freed = make(chan struct{}, 1), make(chan struct{}, 1)
 	a.over, a.end = context.WithCancelCause(c.closed)
 	_, _ = rand.Read(a.id[:]) // never fails
 	c.servers[addr] = a

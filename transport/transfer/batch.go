@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"slices"
 	"sync"
 
@@ -20,6 +21,9 @@ type Batch struct {
 	mu           sync.Mutex // guards what follows
 	results      []error
 	moved, total int64
+	left         []int // of each operation: the bytes that have neither arrived nor failed, or 1 for a notice
+	ended        []int // the operations, in the order in which they have
+	news         sync.Cond
 }
 
 // Submit starts operations, and returns without waiting for any. They take effect in no particular
@@ -32,6 +36,7 @@ type Batch struct {
 // after a later WRITE to the same [Segment].
 func (c *Client) Submit(ctx context.Context, ops ...Op) *Batch {
 	b := &Batch{ops: slices.Clone(ops), done: make(chan struct{}), results: make([]error, len(ops))}
+	b.left, b.ended, b.news.L = make([]int, len(ops)), make([]int, 0, len(ops)), &b.mu
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	servers := b.admit(c)
@@ -58,15 +63,17 @@ func (b *Batch) admit(c *Client) map[*association]bool {
 	servers := make(map[*association]bool)
 	for i := range b.ops {
 		op := &b.ops[i]
-		if op.action != notifying {
-			b.total += int64(len(op.data))
+		if b.left[i] = 1; op.action != notifying {
+			b.total, b.left[i] = b.total+int64(len(op.data)), len(op.data)
 		}
-		if b.results[i] = op.check(c); b.results[i] != nil || servers[op.segment.server] {
-			continue
+		if b.results[i] = op.check(c); b.results[i] == nil && op.segment.server != nil && !servers[op.segment.server] {
+			if b.results[i] = op.segment.server.refusal(); b.results[i] == nil {
+				servers[op.segment.server] = true
+				op.segment.server.batches++
+			}
 		}
-		if b.results[i] = op.segment.server.refusal(); b.results[i] == nil {
-			servers[op.segment.server] = true
-			op.segment.server.batches++
+		if b.results[i] != nil || b.left[i] == 0 {
+			b.settle(i, b.left[i])
 		}
 	}
 	return servers
@@ -88,7 +95,7 @@ func (b *Batch) notify(ctx context.Context) {
 			continue
 		}
 		for _, i := range own {
-			b.fail(i, cmp.Or(context.Cause(ctx), ErrIncomplete))
+			b.end(i, cmp.Or(context.Cause(ctx), ErrIncomplete))
 		}
 	}
 	running.Wait()
@@ -110,7 +117,7 @@ func (b *Batch) notifyOne(ctx context.Context, notices []int) {
 				if errors.Is(err, ErrRevoked) {
 					err = cmp.Or(op.segment.err(), err) // it may have been closed meanwhile
 				}
-				if b.fail(i, err); errors.Is(err, transport.ErrUnreachable) {
+				if b.end(i, err); errors.Is(err, transport.ErrUnreachable) {
 					giveUp(err)
 				}
 			})
@@ -119,13 +126,20 @@ func (b *Batch) notifyOne(ctx context.Context, notices []int) {
 	}
 }
 
-// fail records the first error of an operation.
-func (b *Batch) fail(i int, err error) {
+// settle takes so much of an operation off what is left. The caller holds the lock, or is the only one to have b.
+func (b *Batch) settle(i, n int) {
+	if b.left[i] -= n; b.left[i] == 0 {
+		b.ended = append(b.ended, i)
+		b.news.Broadcast()
+	}
+}
+
+// end records the result of a notice.
+func (b *Batch) end(i int, err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.results[i] == nil {
-		b.results[i] = err
-	}
+	b.results[i] = err
+	b.settle(i, 1)
 }
 
 // Done returns a channel that is closed once every operation has ended.
@@ -157,12 +171,32 @@ func (b *Batch) Wait() error {
 
 // Result waits for the batch, and returns how the operation at place i of Submit's list has ended.
 func (b *Batch) Result(i int) error {
-	<-b.done
-	switch {
-	case i < 0 || i >= len(b.ops):
+	if <-b.done; i < 0 || i >= len(b.ops) {
 		return fmt.Errorf("transfer: the batch has no operation at place %d", i)
-	case b.results[i] != nil:
-		return fmt.Errorf("transfer: %s: %w", b.ops[i].describe(), b.results[i])
 	}
-	return nil
+	return b.result(i)
+}
+
+func (b *Batch) result(i int) error {
+	if b.results[i] == nil {
+		return nil
+	}
+	return fmt.Errorf("transfer: %s: %w", b.ops[i].describe(), b.results[i])
+}
+
+// Results yields each operation's place in Submit's list and its result, as soon as it has ended. Its buffer is the
+// caller's again from then on. Any number of loops may run, and leaving one does not end the batch.
+func (b *Batch) Results() iter.Seq2[int, error] {
+	return func(yield func(int, error) bool) {
+		for n := range b.ops {
+			b.mu.Lock()
+			for len(b.ended) <= n {
+				b.news.Wait()
+			}
+			i := b.ended[n]
+			if b.mu.Unlock(); !yield(i, b.result(i)) {
+				return
+			}
+		}
+	}
 }

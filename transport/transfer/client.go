@@ -10,6 +10,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.uber.org/zap"
+
+	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
@@ -24,8 +27,9 @@ type ClientConfig struct {
 	// [ServerConfig.Authorize]. Unless the device encrypts, it travels in the clear.
 	Token string
 
-	// Patience is how long to try to replace a broken connection before the operations that wait
-	// for it fail; default 30 s. Later operations start a new attempt.
+	// Patience is how long to try to make a connection, or to replace a broken one, before the calls
+	// that wait for it fail; default 30 s. Later ones start a new attempt. On a device with
+	// [transport.Config.FailFast] they fail as soon as the server is known not to be there.
 	Patience time.Duration
 
 	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.
@@ -58,7 +62,7 @@ func NewClient(dev *transport.Device, cfg ClientConfig) *Client {
 }
 
 // Open opens what the server at addr (see [transport.Addr]) has published under a name. It dials as
-// [transport.Device.Dial] does. Once it has returned, ctx no longer matters.
+// [transport.Device.Dial] does, but for no longer than [ClientConfig.Patience]. Once it has returned, ctx no longer matters.
 func (c *Client) Open(ctx context.Context, addr, name string) (*Segment, error) {
 	if c.dev == nil {
 		return nil, errNoDevice
@@ -74,7 +78,9 @@ func (c *Client) Open(ctx context.Context, addr, name string) (*Segment, error) 
 			var answer *control.Message
 			if answer, err = a.call(ctx, &control.Message{Kind: control.Open, Name: name, Body: []byte(c.cfg.Token)}); err == nil {
 				// The segment takes over this call's place among the users.
-				return &Segment{server: a, name: name, serial: answer.Serial, memory: answer.Memory, writable: answer.Writable}, nil
+				return &Segment{
+					client: c, server: a, name: name, version: string(answer.Body), serial: answer.Serial, memory: answer.Memory, writable: answer.Writable,
+				}, nil
 			}
 			a.update(func() { a.users-- })
 		}
@@ -85,6 +91,10 @@ func (c *Client) Open(ctx context.Context, addr, name string) (*Segment, error) 
 		}
 	}
 }
+
+func engineOf(dev *transport.Device) *engine.Engine { return engine.Reveal(dev).Engine }
+
+func (c *Client) log() *zap.Logger { return engineOf(c.dev).Log }
 
 // bound returns a context that also ends when the client is closed.
 func (c *Client) bound(ctx context.Context) (context.Context, func()) {

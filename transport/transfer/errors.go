@@ -29,6 +29,9 @@ var (
 	// again once the server is back.
 	ErrDraining = errors.New("the server is draining")
 
+	// ErrDiffers means that a replica has another size or version than the segment that was opened.
+	ErrDiffers = errors.New("the replica differs")
+
 	// ErrIncomplete means that a notice was not sent, because another operation of its batch failed.
 	ErrIncomplete = errors.New("the batch is incomplete")
 

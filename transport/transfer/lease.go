@@ -10,6 +10,8 @@ import (
 	"slices"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/transfer/internal/control"
@@ -152,6 +154,9 @@ func (l *lease) serve(ctx context.Context, r *transport.Request) {
 		}
 		return ctx.Err()
 	})
+	if errors.Is(err, transport.ErrUnreachable) {
+		s.log.Warn("a client is gone without a goodbye", append(fieldsOf(l.addr, conn.Info().TLS), zap.Error(err))...)
+	}
 	if errors.Is(err, control.ErrMalformed) {
 		l.cancel()
 	}

@@ -14,85 +14,44 @@ import (
 // This file moves a batch's data. Operations are cut into pieces, and the pieces are posted in
 // lists, each by one call of Conn.Do.
 
-const (
-	// A list is no longer than the longest request that can be cancelled without ending its
-	// connection.
-	listBytes  = qp.MaxCancelCopy
-	listPieces = 256
-
-	// Enough lists are under way to fill two congestion windows, which keeps data moving while a
-	// loss is repaired. More would only make later batches wait.
-	windowsUnderWay    = 2
-	minLists, maxLists = 4, 64
-)
-
-// A piece is a part of an operation.
-type piece struct{ op, from, to int }
-
-// A direction is a batch's READs, or its WRITEs, at one server. The two are kept apart because
-// Conn.Do makes each WRITE of a list wait for the READs before it.
+// A direction is a batch's READs, or its WRITEs, at one server or one set of replicas. The two are kept
+// apart because Conn.Do makes each WRITE of a list wait for the READs before it.
 type direction struct {
-	server *association
-	action action
+	server   *association
+	replicas *replicas
+	action   action
 }
 
 // move returns when all READs and WRITEs have ended.
 func (b *Batch) move(ctx context.Context) {
-	directions := make(map[direction][]int)
+	var directions []direction // in the order of the operations, so that a batch runs alike each time
+	backlogs := make(map[direction]*backlog)
 	for i, op := range b.ops {
-		if op.action != notifying && b.results[i] == nil && len(op.data) > 0 {
-			d := direction{op.segment.server, op.action}
-			directions[d] = append(directions[d], i)
+		if op.action != notifying && b.left[i] > 0 {
+			d := direction{op.segment.server, op.segment.replicas, op.action}
+			q := backlogs[d]
+			if q == nil {
+				q = new(backlog)
+				backlogs[d], directions = q, append(directions, d)
+			}
+			q.pieces = append(q.pieces, piece{op: i, to: len(op.data)})
 		}
 	}
 	var running sync.WaitGroup
-	for d, ops := range directions {
-		running.Go(func() { b.postAll(ctx, d.server, b.cut(ops)) })
+	for _, d := range directions {
+		running.Go(func() {
+			ctx, giveUp := context.WithCancelCause(ctx)
+			defer giveUp(nil)
+			var err error
+			if q := backlogs[d]; d.replicas != nil {
+				err = d.replicas.read(ctx, b, q)
+			} else {
+				err = d.server.postAll(ctx, q, func(list []piece) { b.post(ctx, giveUp, d.server, list) })
+			}
+			b.viable(backlogs[d].pieces, err)
+		})
 	}
 	running.Wait()
-}
-
-// cut divides operations into lists of pieces.
-func (b *Batch) cut(ops []int) (lists [][]piece) {
-	list, room := make([]piece, 0, len(ops)), listBytes
-	for _, i := range ops {
-		for from, size := 0, len(b.ops[i].data); from < size; {
-			if room == 0 || len(list) == listPieces {
-				lists, list, room = append(lists, list), list[len(list):], listBytes
-			}
-			n := min(size-from, room)
-			list, from, room = append(list, piece{i, from, from + n}), from+n, room-n
-		}
-	}
-	return append(lists, list)
-}
-
-// postAll posts the lists of one direction, several at a time.
-func (b *Batch) postAll(ctx context.Context, server *association, lists [][]piece) {
-	ctx, giveUp := context.WithCancelCause(ctx)
-	defer giveUp(nil)
-	ended, underWay := make(chan struct{}, min(len(lists), maxLists)), 0
-	for i, list := range lists {
-		for ; underWay >= server.listsUnderWay(); underWay-- {
-			<-ended
-		}
-		if i == len(lists)-1 { // which spares a small batch a goroutine
-			b.post(ctx, giveUp, server, list)
-			break
-		}
-		underWay++
-		go func() {
-			b.post(ctx, giveUp, server, list)
-			ended <- struct{}{}
-		}()
-	}
-	for range underWay {
-		<-ended
-	}
-}
-
-func (a *association) listsUnderWay() int {
-	return min(max(minLists, windowsUnderWay*int(a.window.Load())/listBytes), maxLists)
 }
 
 // post returns when each piece of a list has arrived or failed. If no connection can be had, it calls
@@ -103,26 +62,21 @@ func (b *Batch) post(ctx context.Context, giveUp func(error), server *associatio
 		if err != nil {
 			giveUp(err)
 			b.viable(list, err)
-			break
-		}
-		err = try.conn.Do(ctx, b.requests(list)...)
-		failed, posted := errors.AsType[*qp.Error](err)
-		switch {
-		case err == nil:
-			b.credit(server, list)
-			server.window.Store(int64(try.conn.Stats().Window))
 			return
-		case !posted: // as when the server allows no READs
+		}
+		list, err = b.do(ctx, try.conn, server, nil, list)
+		failed, posted := errors.AsType[*qp.Error](err)
+		if !posted { // all is done, or nothing can be, as when the server allows no READs
 			b.viable(list, err)
 			return
 		}
-		b.credit(server, list[:failed.Index])
-		if list = list[failed.Index:]; failed.Status != qp.Flushed && failed.Status != qp.RetryExceeded {
+		if failed.Status != qp.Flushed && failed.Status != qp.RetryExceeded {
 			// The client has checked bounds and rights, so only a revocation makes the server refuse a key.
-			if culprit := list[0].op; failed.Status == qp.RemoteAccessError {
-				b.ops[culprit].segment.revoked.Store(true)
+			if failed.Status == qp.RemoteAccessError {
+				b.ops[list[0].op].segment.revoked.Store(true)
 			} else {
-				b.fail(culprit, failed)
+				b.viable(list[:1], failed)
+				list = list[1:]
 			}
 			server.noteProgress()
 		}
@@ -137,36 +91,45 @@ func (b *Batch) post(ctx context.Context, giveUp func(error), server *associatio
 	}
 }
 
+// do posts a list once, and returns the pieces that have not arrived. They are for their operations' segments, or
+// else all for one replica.
+func (b *Batch) do(ctx context.Context, conn *transport.Conn, server *association, replica *Segment, list []piece) (rest []piece, _ error) {
+	requests := make([]transport.Op, len(list))
+	for i, p := range list {
+		op := &b.ops[p.op]
+		remote, local := cmp.Or(replica, op.segment).memory.Slice(uint64(op.offset)+uint64(p.from), uint64(p.to-p.from)), op.data[p.from:p.to]
+		if requests[i] = transport.ReadOp(remote, local); op.action == writing {
+			requests[i] = transport.WriteOp(remote, local)
+		}
+	}
+	arrived, err := 0, conn.Do(ctx, requests...)
+	if failed, posted := errors.AsType[*qp.Error](err); posted {
+		arrived = failed.Index
+	} else if err == nil {
+		arrived = len(list)
+		server.gate.window.Store(int64(conn.Stats().Window))
+	}
+	if arrived > 0 {
+		server.noteProgress()
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, p := range list[:arrived] {
+		b.moved += int64(p.to - p.from)
+		b.settle(p.op, p.to-p.from)
+	}
+	return list[arrived:], err
+}
+
 // viable fails the pieces whose segments are gone, or all if err is set. It returns those whose
 // operations have not failed.
 func (b *Batch) viable(list []piece, err error) []piece {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return slices.DeleteFunc(list, func(p piece) bool {
-		b.results[p.op] = cmp.Or(b.results[p.op], err, b.ops[p.op].segment.err())
+		if b.results[p.op] = cmp.Or(b.results[p.op], err, b.ops[p.op].segment.err()); b.results[p.op] != nil {
+			b.settle(p.op, p.to-p.from)
+		}
 		return b.results[p.op] != nil
 	})
-}
-
-func (b *Batch) requests(list []piece) []transport.Op {
-	requests := make([]transport.Op, len(list))
-	for i, p := range list {
-		op := &b.ops[p.op]
-		remote, local := op.segment.memory.Slice(uint64(op.offset)+uint64(p.from), uint64(p.to-p.from)), op.data[p.from:p.to]
-		if requests[i] = transport.ReadOp(remote, local); op.action == writing {
-			requests[i] = transport.WriteOp(remote, local)
-		}
-	}
-	return requests
-}
-
-func (b *Batch) credit(server *association, arrived []piece) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, p := range arrived {
-		b.moved += int64(p.to - p.from)
-	}
-	if len(arrived) > 0 {
-		server.noteProgress()
-	}
 }

@@ -7,6 +7,8 @@ import (
 	"net"
 	"slices"
 
+	"go.uber.org/zap"
+
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
@@ -21,10 +23,37 @@ const (
 	ReadWrite
 )
 
-// A publication is memory with a name. It is registered anew for each client that opens it.
-type publication struct {
-	access   Access
-	register func(*mr.PD, mr.Config) (*mr.Region, error)
+// An Offer is memory for clients to open. It is registered anew for each that does.
+type Offer struct {
+	_ struct{} // keyed literals only
+
+	// The memory is Data, which may be a mapped file, or else the first Size bytes of Store.
+	Data  []byte
+	Store mr.Store
+	Size  int64
+
+	Access Access
+
+	// Version tells these contents from others under the same name, in up to 256 bytes. Clients never mix
+	// replicas whose versions differ.
+	Version string
+
+	// Release, if set, is called once when an offer of [ServerConfig.Find] will never be touched again.
+	Release func()
+}
+
+const maxVersion = 256 // short, since each lease keeps its latest answers
+
+func (o *Offer) check() error {
+	switch {
+	case o.Access != ReadOnly && o.Access != ReadWrite:
+		return errors.New("the access must be ReadOnly or ReadWrite")
+	case o.Size < 0 || int64(int(o.Size)) != o.Size || o.Store == nil && o.Size != 0 || o.Store != nil && o.Data != nil:
+		return errors.New("it needs either data, or a store and a size that is no negative number and fits an int")
+	case len(o.Version) > maxVersion:
+		return fmt.Errorf("a version may have at most %d bytes", maxVersion)
+	}
+	return nil
 }
 
 // A grant is one client's opening of a name. It exists from the moment that Authorize is called. It
@@ -36,6 +65,11 @@ type grant struct {
 	// The server's lock guards these.
 	region  *mr.Region // nil before the decision, and after a revocation
 	revoked bool
+	release func() // of an offer that was found for it
+}
+
+func (g *grant) fields() []zap.Field {
+	return append(fieldsOf(g.to.Addr, g.to.TLS), zap.String("name", g.name))
 }
 
 // grants lists a server's grants by their names.
@@ -60,35 +94,34 @@ func (gs grants) of(name string) []*grant { return slices.Collect(maps.Keys(gs[n
 // is closed. The slice may be a mapped file. Clients read and write it at any time. Only a [Notice]
 // orders their accesses before what the server's program does next.
 func (s *Server) Publish(name string, buf []byte, access Access) error {
-	return s.publish(name, access, func(pd *mr.PD, cfg mr.Config) (*mr.Region, error) { return pd.Register(buf, cfg) })
+	return s.PublishWith(name, Offer{Data: buf, Access: access})
 }
 
 // PublishStore is like [Server.Publish], for the first size bytes of a store, such as an [os.File].
 // The store's methods may be called for several clients at once.
 func (s *Server) PublishStore(name string, store mr.Store, size int64, access Access) error {
-	if store == nil || size < 0 || int64(int(size)) != size {
-		return fmt.Errorf("transfer: publish %q: it needs a store, and a size that is no negative number and fits an int", name)
+	if store == nil {
+		return fmt.Errorf("transfer: publish %q: it needs a store", name)
 	}
-	return s.publish(name, access, func(pd *mr.PD, cfg mr.Config) (*mr.Region, error) {
-		cfg.Batch = true
-		return pd.RegisterStore(store, int(size), cfg)
-	})
+	return s.PublishWith(name, Offer{Store: store, Size: size, Access: access})
 }
 
-func (s *Server) publish(name string, access Access, register func(*mr.PD, mr.Config) (*mr.Region, error)) (err error) {
+// PublishWith is the general form of those two. The offer must have no Release.
+func (s *Server) PublishWith(name string, offer Offer) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	err := offer.check()
 	switch {
 	case len(name) > control.MaxName:
 		return fmt.Errorf("transfer: publish: the name has %d bytes, but may have at most %d", len(name), control.MaxName)
 	case s.closed.Err() != nil:
 		err = net.ErrClosed
-	case access != ReadOnly && access != ReadWrite:
-		err = errors.New("the access must be ReadOnly or ReadWrite")
+	case offer.Release != nil:
+		err = errors.New("published memory is free once Withdraw returns, and so has no Release")
 	case s.published[name] != nil:
 		err = errors.New("the name is taken")
-	default:
-		s.published[name] = &publication{access: access, register: register}
+	case err == nil:
+		s.published[name] = &offer
 		return nil
 	}
 	return fmt.Errorf("transfer: publish %q: %w", name, err)
@@ -119,69 +152,49 @@ func (s *Server) Revoke(name string, from func(Peer) bool) {
 	s.mu.Unlock()
 	for _, g := range grants {
 		if from == nil || from(g.to) {
+			s.log.Info("a segment is revoked", g.fields()...)
 			s.takeBack(g)
 		}
+	}
+}
+
+// Ban revokes every name from the clients for which from returns true, and denies them any until lift is called. From
+// may be called for several clients at once.
+func (s *Server) Ban(from func(Peer) bool) (lift func()) {
+	s.mu.Lock()
+	s.bans[&from] = struct{}{}
+	names := slices.Collect(maps.Keys(s.grants))
+	s.mu.Unlock()
+	for _, name := range names {
+		s.Revoke(name, from)
+	}
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.bans, &from)
 	}
 }
 
 // takeBack revokes grants. Deregistering a region may wait for a store, so no lock is held meanwhile.
 // A grant stays listed until its region is gone, so that a concurrent revocation waits too.
 func (s *Server) takeBack(grants ...*grant) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	for _, g := range grants {
+		s.mu.Lock()
 		g.revoked = true
 		if region := g.region; region != nil {
 			s.mu.Unlock()
 			_ = region.Deregister() // fails only if memory windows are bound, and none are
 			s.mu.Lock()
 		}
-		g.region = nil
+		wasOpen, release := g.region != nil, g.release
+		g.region, g.release = nil, nil
 		s.grants.remove(g)
-	}
-}
-
-// open answers a request to open a name. If the name is revoked from that client while Authorize is
-// deciding, the decision may be out of date, so Authorize is called again.
-func (l *lease) open(m *control.Message) control.Message {
-	const tries = 8
-	s := l.server
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if len(l.grants) >= maxSegments {
-		return refusal(control.Full, fmt.Errorf("a client may have %d segments open", maxSegments))
-	}
-	for range tries {
-		g := &grant{name: m.Name, to: Peer{Addr: l.addr, Token: string(m.Body), TLS: l.tls}}
-		s.grants.add(g)
-		s.mu.Unlock()
-		access, err := s.cfg.Authorize(g.to, g.name)
-		s.mu.Lock()
-		s.grants.remove(g)
-		switch {
-		case err != nil || access == NoAccess || l.over.Err() != nil:
-			return refusal(control.Denied, err)
-		case !g.revoked:
-			return l.register(g, m.Serial, access)
+		unused := wasOpen && s.grants[g.name] == nil
+		if s.mu.Unlock(); release != nil {
+			release()
+		}
+		if unused && s.cfg.OnUnused != nil {
+			s.cfg.OnUnused(g.name)
 		}
 	}
-	return refusal(control.Revoked, nil)
-}
-
-func (l *lease) register(g *grant, serial control.Serial, access Access) control.Message {
-	p := l.server.published[g.name]
-	if p == nil {
-		return refusal(control.NotFound, nil)
-	}
-	writable, rights := min(access, p.access) == ReadWrite, mr.RemoteRead
-	if writable {
-		rights |= mr.LocalWrite | mr.RemoteWrite
-	}
-	region, err := p.register(l.pd, mr.Config{Access: rights})
-	if err != nil {
-		return refusal(control.Full, err)
-	}
-	g.region, l.grants[serial] = region, g
-	l.server.grants.add(g)
-	return control.Message{Writable: writable, Memory: region.Remote()}
 }

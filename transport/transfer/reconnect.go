@@ -39,17 +39,29 @@ type attempt struct {
 	retired chan struct{} // is closed when the connection is gone
 	conn    *transport.Conn
 	err     error
+
+	// The first dial has the deadline of the Open that began it, so that its error says what it was waiting for.
+	deadline time.Time
+	since    time.Time // when that call began to wait
 }
 
 // connection returns the current attempt, whose connection was working a moment ago. If there is no
 // connection, it asks for one and waits.
 func (a *association) connection(ctx context.Context) (*attempt, error) {
+	return a.connectionSince(ctx, time.Now())
+}
+
+func (a *association) connectionSince(ctx context.Context, since time.Time) (*attempt, error) {
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
+	deadline, _ := ctx.Deadline()
 	a.client.mu.Lock()
 	if a.attempt == nil {
-		a.attempt = &attempt{settled: make(chan struct{}), retired: make(chan struct{})}
+		a.attempt = &attempt{settled: make(chan struct{}), retired: make(chan struct{}), since: since}
+		if !a.begun {
+			a.attempt.deadline = deadline
+		}
 		a.wanted <- a.attempt
 	}
 	try := a.attempt
@@ -58,6 +70,17 @@ func (a *association) connection(ctx context.Context) (*attempt, error) {
 	case <-try.settled:
 	case <-a.over.Done():
 	case <-ctx.Done():
+	}
+	if !try.deadline.IsZero() && !time.Now().Before(try.deadline) {
+		select {
+		case <-try.settled:
+			if try.err != nil && !deadline.Equal(try.deadline) {
+				return a.connectionSince(ctx, since)
+			} else if try.err != nil {
+				return nil, try.err
+			}
+		case <-a.over.Done():
+		}
 	}
 	if err := cmp.Or(context.Cause(ctx), context.Cause(a.over)); err != nil {
 		return nil, err
@@ -71,7 +94,7 @@ func (a *association) run() {
 	for a.over.Err() == nil {
 		select {
 		case try := <-a.wanted:
-			if try.conn, try.err = a.connect(); try.err == nil {
+			if try.conn, try.err = a.connect(try.since, try.deadline); try.err == nil {
 				latest = try.conn
 				a.serve(try)
 			} else {
@@ -90,7 +113,7 @@ func (a *association) run() {
 func (a *association) serve(try *attempt) {
 	defer close(try.retired)
 	c := newControlConn(try.conn, &a.client.workers)
-	a.update(func() { a.moveTo(c) })
+	a.update(func() { a.begun = true; a.moveTo(c) })
 	close(try.settled)
 	if err := c.receive(a.over, a.take); errors.Is(err, control.ErrMalformed) {
 		a.end(err)
@@ -112,7 +135,7 @@ func (a *association) leave(latest *transport.Conn) {
 	defer cancel()
 	if a.client.cancelled.Load() { // a caller who cancels does not want to wait for a silent server
 		a.client.workers.Go(func() {
-			awaitSilence(ctx, latest)
+			awaitSilence(ctx, latest, 0)
 			cancel()
 		})
 	}
@@ -126,40 +149,49 @@ func (a *association) leave(latest *transport.Conn) {
 	}
 }
 
-// awaitSilence returns when nothing has come on c for a few round trips, or ctx has ended.
-func awaitSilence(ctx context.Context, c *transport.Conn) {
+// awaitSilence returns when nothing has come on c for a few round trips and at least for some time, or
+// with true when ctx has ended.
+func awaitSilence(ctx context.Context, c *transport.Conn, least time.Duration) (ended bool) {
 	heard, at := c.Stats().PacketsReceived, time.Now()
-	conn.AwaitWhileMoving(ctx.Done(), func() engine.Progress {
+	return conn.AwaitWhileMoving(ctx.Done(), func() engine.Progress {
 		stats := c.Stats()
 		if stats.PacketsReceived != heard {
 			heard, at = stats.PacketsReceived, time.Now()
 		}
-		return engine.Progress{Silence: time.Since(at), Overdue: goodbyeTrips * stats.RTT}
+		return engine.Progress{Silence: time.Since(at), Overdue: max(least, goodbyeTrips*stats.RTT)}
 	})
 }
 
-// connect dials once for a new association, and for as long as ClientConfig.Patience says for one that
-// has had a connection.
-func (a *association) connect() (*transport.Conn, error) {
+// connect dials once for a new association, by a deadline unless that is zero, and again and again for one that has
+// had a connection. Neither takes longer than ClientConfig.Patience.
+func (a *association) connect(since, deadline time.Time) (*transport.Conn, error) {
+	patience, purpose := a.client.cfg.Patience, control.Resume
 	if a.instance == nil {
-		return a.dial(a.over, control.Begin)
+		purpose = control.Begin
 	}
 	if a.fruitless.CompareAndSwap(maxFruitless, 0) {
 		return nil, errFruitless
 	}
-	ctx, cancel := context.WithTimeout(a.over, a.client.cfg.Patience)
+	impatient := !deadline.IsZero() && deadline.Sub(since) <= patience
+	if !impatient {
+		deadline = since.Add(patience)
+	}
+	ctx, cancel := context.WithDeadline(a.over, deadline)
 	defer cancel()
 	for {
-		conn, err := a.dial(ctx, control.Resume)
-		if err == nil || errors.Is(err, net.ErrClosed) || a.over.Err() != nil {
+		conn, err := a.dial(ctx, purpose)
+		switch isAbsent := errors.Is(err, transport.ErrUnreachable) || errors.Is(err, transport.ErrRefused); {
+		case err == nil, errors.Is(err, net.ErrClosed), a.over.Err() != nil, purpose == control.Begin && (impatient || ctx.Err() == nil):
 			return conn, err
+		case isAbsent && ctx.Err() == nil && engineOf(a.client.dev).FailFast:
+			return nil, fmt.Errorf("%w: no new connection: %w", transport.ErrUnreachable, err)
 		}
 		select {
 		case <-time.After(redialPause):
 		case <-ctx.Done():
 			a.fruitless.Store(0)
 			//nolint:errorlint // the deadline in it is not the caller's, and must not match
-			return nil, fmt.Errorf("%w: no new connection within %v: %v", transport.ErrUnreachable, a.client.cfg.Patience, err)
+			return nil, fmt.Errorf("%w: no new connection within %v: %v", transport.ErrUnreachable, patience, err)
 		}
 	}
 }

@@ -11,6 +11,8 @@ import (
 	"sync"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
@@ -23,10 +25,19 @@ type ServerConfig struct {
 	_ [0]func() // keyed literals only, and no ==
 
 	// Authorize decides what a client may do with a name. The client never gets more than the name
-	// was published with. The text of an error goes to the client. Authorize is called again if the
+	// was published with. An error that matches [ErrNotFound] reaches the client as that, and any other as [ErrDenied]
+	// with its text. Authorize is called again if the
 	// name is withdrawn, or revoked from that client, during the call. By default every client gets
 	// the published access.
 	Authorize func(client Peer, name string) (Access, error)
+
+	// Find, if set, is asked for each opening that Authorize allows of a name that is not published. The offer
+	// serves that opening alone. Its errors are like Authorize's. [Dir] returns one for a directory.
+	Find func(client Peer, name string) (Offer, error)
+
+	// OnUnused, if set, is called whenever the last client that had a name open has lost it, also within the
+	// calls of Withdraw, Revoke and Ban. Another may be opening it by then.
+	OnUnused func(name string)
 
 	// OnNotice is called once for each notice, when all the data of its batch is in place. If it
 	// returns an error, the client's operation fails with [ErrRejected]. By default notices succeed
@@ -52,6 +63,8 @@ type Peer struct {
 	// TLS has the client's verified identity, as in [transport.ConnInfo], or is nil without
 	// encryption.
 	TLS *tls.ConnectionState
+
+	Server *Server // that it has come to
 }
 
 // A Notice tells a server that a batch is complete.
@@ -67,6 +80,7 @@ type Notice struct {
 type Server struct {
 	dev      *transport.Device
 	cfg      ServerConfig
+	log      *zap.Logger
 	instance control.ID
 	listener *transport.Listener
 	workers  sync.WaitGroup
@@ -76,10 +90,11 @@ type Server struct {
 	markDraining, markDrained, markClosed context.CancelFunc
 
 	mu        sync.Mutex // guards what follows, and the marked fields of leases and grants
-	published map[string]*publication
+	published map[string]*Offer
 	leases    map[control.ID]*lease
 	perPeer   map[netip.Addr]int // counts the leases
 	grants    grants
+	bans      map[*func(Peer) bool]struct{}
 }
 
 // Listen starts a server at addr, as [transport.Device.Listen] does. It has published nothing yet.
@@ -99,9 +114,9 @@ func Listen(dev *transport.Device, addr string, cfg ServerConfig) (*Server, erro
 		return nil, fmt.Errorf("transfer: %w", err)
 	}
 	s := &Server{
-		dev: dev, cfg: cfg, listener: listener,
-		published: make(map[string]*publication), leases: make(map[control.ID]*lease), perPeer: make(map[netip.Addr]int),
-		grants: make(grants),
+		dev: dev, cfg: cfg, log: engineOf(dev).Log, listener: listener,
+		published: make(map[string]*Offer), leases: make(map[control.ID]*lease), perPeer: make(map[netip.Addr]int),
+		grants: make(grants), bans: make(map[*func(Peer) bool]struct{}),
 	}
 	s.closed, s.markClosed = context.WithCancel(context.Background())
 	s.drained, s.markDrained = context.WithCancel(s.closed)
@@ -194,8 +209,8 @@ func (s *Server) checkDrained() {
 	}
 }
 
-// Close ends all connections. It waits for running calls of Authorize and OnNotice, so those
-// functions must not call Close. Once it returns, no published memory is touched again. It always
+// Close ends all connections. It waits for running calls of the functions in its [ServerConfig], so
+// those must not call Close. Once it returns, no published memory is touched again. It always
 // returns nil.
 func (s *Server) Close() error {
 	_ = s.listener.Close()

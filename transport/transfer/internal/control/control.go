@@ -118,7 +118,7 @@ type Message struct {
 	Segment  Serial    // of Close and Notify
 	Memory   mr.Remote // in the answer to an Open
 	Name     string
-	Body     []byte // the token of an Open, a notice, or the text of a refusal
+	Body     []byte // the token of an Open, a notice, the version of an opened segment, or the text of a refusal
 }
 
 // Encode returns the wire form of m. Its name and body must be within their limits.

@@ -1,0 +1,143 @@
+package transfer
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/goroce/roce/qp"
+)
+
+// This file decides how much is posted at a time, and whose turn it is. A connection's requests leave in
+// order, so whatever is posted beyond the path's needs only makes later batches wait.
+
+const (
+	// Two congestion windows keep data moving while a loss is repaired. They are four lists.
+	windowsUnderWay, listsUnderWay = 2, 4
+	mostUnderWay                   = 64 << 20
+
+	// A list is no longer than the longest request that can be cancelled without ending its connection. A batch
+	// that fits the shortest does not wait for its turn.
+	shortestList, longestList = 64 << 10, qp.MaxCancelCopy
+	listPieces                = 256
+)
+
+// A piece is a part of an operation.
+type piece struct {
+	op, from, to int
+	failures     int // at replicas
+}
+
+func bytesIn(pieces []piece) (n int) {
+	for _, p := range pieces {
+		n += p.to - p.from
+	}
+	return n
+}
+
+// A backlog is the pieces of a batch that have yet to be posted. It is safe for concurrent use.
+type backlog struct {
+	mu     sync.Mutex
+	pieces []piece
+}
+
+// take cuts off a list of up to so many bytes, and reports whether that has left any.
+func (q *backlog) take(room int) (list []piece, more bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	n := 0
+	for ; n < min(len(q.pieces), listPieces) && room > 0; n++ {
+		room -= q.pieces[n].to - q.pieces[n].from
+	}
+	if list = slices.Clone(q.pieces[:n]); room < 0 {
+		n--
+		list[n].to += room
+		q.pieces[n].from = list[n].to
+	}
+	q.pieces = q.pieces[n:]
+	return list, len(q.pieces) > 0
+}
+
+func (q *backlog) putBack(list []piece) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.pieces = append(q.pieces, list...)
+}
+
+// isShort reports whether all that is left fits the shortest list.
+func (q *backlog) isShort() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return len(q.pieces) <= listPieces && bytesIn(q.pieces) <= shortestList
+}
+
+// A gate bounds what all batches have under way at one server, and lets them take turns.
+type gate struct {
+	turn, freed chan struct{} // each has room for one token
+	underWay    atomic.Int64
+	window      atomic.Int64 // of congestion control, when a list last arrived
+}
+
+func (g *gate) budget() int {
+	return int(min(max(listsUnderWay*shortestList, windowsUnderWay*g.window.Load()), mostUnderWay))
+}
+
+// next returns a backlog's next list once there is room for it, or sooner if ctx or the connection ends. The caller
+// gives the room back with free.
+func (g *gate) next(ctx context.Context, try *attempt, q *backlog) (list []piece, more bool) {
+	select {
+	case g.turn <- struct{}{}:
+		defer func() { <-g.turn }()
+	case <-try.retired:
+	case <-ctx.Done():
+	}
+	size := func() int { return min(g.budget()/listsUnderWay, longestList) }
+	for waits := true; waits && int(g.underWay.Load())+size() > g.budget(); {
+		select {
+		case <-g.freed:
+		case <-try.retired:
+			waits = false
+		case <-ctx.Done():
+			waits = false
+		}
+	}
+	list, more = q.take(size())
+	g.underWay.Add(int64(bytesIn(list)))
+	return list, more
+}
+
+func (g *gate) free(bytes int) {
+	g.underWay.Add(int64(-bytes))
+	select {
+	case g.freed <- struct{}{}:
+	default:
+	}
+}
+
+// postAll calls post for each list of a backlog, several at a time. It returns early if no connection can be had.
+func (a *association) postAll(ctx context.Context, q *backlog, post func([]piece)) error {
+	if q.isShort() {
+		list, _ := q.take(shortestList)
+		post(list)
+		return nil
+	}
+	var lists sync.WaitGroup
+	defer lists.Wait()
+	for {
+		try, err := a.connection(ctx)
+		if err != nil {
+			return err
+		}
+		list, more := a.gate.next(ctx, try, q)
+		run := func() {
+			defer a.gate.free(bytesIn(list))
+			post(list)
+		}
+		if !more { // which spares the last list a goroutine
+			run()
+			return nil
+		}
+		lists.Go(run)
+	}
+}

@@ -1,0 +1,142 @@
+package transfer_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/rocetest"
+	"github.com/goroce/roce/transport/transfer"
+)
+
+// newReplicas returns servers that publish the same data as "r", and their addresses.
+func (w *world) newReplicas(data []byte, versions ...string) (sites []*site, addrs []string) {
+	for _, version := range versions {
+		s := w.newSite(0, transfer.ServerConfig{})
+		must(0, s.PublishWith("r", transfer.Offer{Data: data, Access: transfer.ReadWrite, Version: version}))
+		sites, addrs = append(sites, s), append(addrs, s.Addr().String())
+	}
+	return sites, addrs
+}
+
+func (s *site) served() int { return int(s.dev.Stats().BytesSent) }
+
+var slowLink = rocetest.Link{Delay: time.Millisecond, Bandwidth: 100e6}
+
+func TestReadsMoveFromAReplicaThatFails(t *testing.T) {
+	data := random(1, 6<<20) // which two replicas send in a quarter of a second
+	for name, c := range map[string]struct {
+		fail   func(*world, *site)
+		within time.Duration
+	}{
+		"killed":    {func(_ *world, s *site) { _ = s.dev.Close() }, time.Second},
+		"closed":    {func(_ *world, s *site) { _ = s.Close() }, time.Second},
+		"drained":   {func(w *world, s *site) { must(0, s.Drain(w.Context())) }, time.Second},
+		"withdrawn": {func(_ *world, s *site) { s.Withdraw("r") }, time.Second},
+		"silent":    {func(w *world, s *site) { w.net.Partition(w.host, s.host) }, 3 * time.Second},
+	} {
+		for victim := range 2 {
+			inWorld(t, rocetest.Config{Link: slowLink}, func(w *world) {
+				sites, addrs := w.newReplicas(data, "1", "1", "1")
+				all, got := must(w.client.OpenReplicas(w.Context(), "r", addrs...)), make([]byte, len(data))
+				batch := w.client.Submit(w.Context(), all.Read(0, got))
+				w.underWay(batch)
+				start := time.Now()
+				c.fail(w, sites[victim])
+				if err := batch.Wait(); err != nil || !bytes.Equal(got, data) || time.Since(start) > c.within {
+					w.Errorf("with replica %d %s: %v after %v", victim, name, err, time.Since(start))
+				}
+				start = time.Now()
+				if _, err := all.ReadAt(got[:100], 0); err != nil || time.Since(start) > 10*time.Millisecond {
+					w.Errorf("with replica %d %s, the next read: %v after %v", victim, name, err, time.Since(start))
+				}
+			})
+		}
+	}
+}
+
+func TestReadsSpreadByTheReplicasSpeeds(t *testing.T) {
+	data := random(1, 16<<20)
+	inWorld(t, rocetest.Config{Link: slowLink}, func(w *world) {
+		sites, addrs := w.newReplicas(data, "", "", "")
+		w.net.SetLink(sites[0].host, w.host, rocetest.Link{Delay: 20 * time.Millisecond, Bandwidth: 20e6})
+		w.net.Partition(w.host, sites[2].host)
+		all, got := must(w.client.OpenReplicas(w.Context(), "r", addrs...)), make([]byte, len(data))
+		must(all.ReadAt(got[:50_000], 0))
+		if sites[0].served() > 10_000 {
+			w.Error("a short read has gone to the far replica")
+		}
+		must(all.ReadAt(got, 0))
+		if share := float64(sites[0].served()) / float64(len(data)); share < 0.1 || share > 0.25 || !bytes.Equal(got, data) {
+			w.Errorf("the replica with a sixth of the speed has served %.2f", share)
+		}
+		w.net.Heal(w.host, sites[2].host)
+		time.Sleep(time.Minute)
+		if must(all.ReadAt(got, 0)); sites[2].served() < len(data)/4 {
+			w.Errorf("the replica that has come late has served %d bytes", sites[2].served())
+		}
+	})
+}
+
+func TestReplicasThatDifferAreNeverMixed(t *testing.T) {
+	data := random(1, 2<<20)
+	for _, other := range []transfer.Offer{{Data: make([]byte, len(data)), Version: "2"}, {Data: make([]byte, len(data)+1), Version: "1"}} {
+		inWorld(t, rocetest.Config{Link: slowLink}, func(w *world) {
+			sites, addrs := w.newReplicas(data, "1", "1", "1")
+			other.Access = transfer.ReadOnly
+			replace := func(s *site) { s.Withdraw("r"); must(0, s.PublishWith("r", other)) }
+			replace(sites[2])
+			all, got := must(w.client.OpenReplicas(w.Context(), "r", addrs...)), make([]byte, len(data))
+			batch := w.client.Submit(w.Context(), all.Read(0, got))
+			w.underWay(batch)
+			replace(sites[1])
+			if err := batch.Wait(); err != nil || !bytes.Equal(got, data) || all.Version() != "1" {
+				w.Errorf("of version %q: %v", all.Version(), err)
+			}
+			replace(sites[0])
+			wantError(w.T, "with none left", w.do(all.Read(0, got)), transfer.ErrDiffers)
+		})
+	}
+}
+
+func TestWhatReplicasRefuse(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: slowLink}, func(w *world) {
+		sites, addrs := w.newReplicas(random(1, 1000), "", "")
+		for _, s := range sites {
+			must(0, s.PublishStore("holed", holedStore{500}, 1000, transfer.ReadOnly))
+		}
+		_, err := w.client.OpenReplicas(w.Context(), "none", addrs...)
+		wantError(w.T, "a name that none has", err, transfer.ErrNotFound)
+		if _, err = w.client.OpenReplicas(w.Context(), "r"); err == nil {
+			w.Error("no replica is enough")
+		}
+		holed, buf := must(w.client.OpenReplicas(w.Context(), "holed", addrs...)), make([]byte, 1000)
+		batch := w.client.Submit(w.Context(), holed.Read(0, buf[:600]), holed.Read(600, buf[600:]))
+		if wantError(w.T, "a hole at each", batch.Result(0), qp.RemoteOperationError); batch.Result(1) != nil {
+			w.Errorf("beside the hole: %v", batch.Result(1))
+		}
+
+		all := must(w.newClient(transfer.ClientConfig{Patience: 2 * time.Second}).OpenReplicas(w.Context(), "r", addrs...))
+		_, err = all.WriteAt(buf, 0)
+		wantError(w.T, "a write", err, transfer.ErrDenied)
+		wantError(w.T, "a notice", w.do(holed.Notice(nil)), transfer.ErrDenied)
+		for _, s := range sites {
+			w.net.Partition(w.host, s.host)
+		}
+		ctx, cancel := context.WithTimeout(w.Context(), time.Second)
+		defer cancel()
+		wantError(w.T, "a deadline", w.client.Submit(ctx, holed.Read(600, buf[600:])).Wait(), context.DeadlineExceeded)
+		start := time.Now()
+		if _, err = all.ReadAt(buf, 0); !errors.Is(err, transport.ErrUnreachable) || errors.Is(err, context.DeadlineExceeded) || time.Since(start) > 8*time.Second {
+			w.Errorf("with all silent: %v after %v", err, time.Since(start))
+		}
+		must(0, all.Close())
+		_, err = all.ReadAt(buf, 0)
+		wantError(w.T, "after Close", err, net.ErrClosed)
+	})
+}
