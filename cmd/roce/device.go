@@ -1,6 +1,7 @@
 package main
 
 import (
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"time"
@@ -23,6 +24,10 @@ type deviceFlags struct {
 	noExtensions bool
 	key          keyFile
 	noGSO        bool
+
+	// The commands for files set these.
+	tls      *tls.Config
+	failFast bool
 
 	// The stock tools' flags set these.
 	sleeps                bool // the device never polls
@@ -54,6 +59,7 @@ func (f *deviceFlags) config(cmd *cobra.Command) transport.Config {
 		f.logger = zap.New(zapcore.NewCore(encoder, zapcore.Lock(zapcore.AddSync(cmd.ErrOrStderr())), zap.DebugLevel))
 	}
 	cfg := transport.Config{Addr: f.bind, SocketBuffer: f.socketBuffer, Logger: f.logger, NoExtensions: f.noExtensions, Key: f.key, NoGSO: f.noGSO}
+	cfg.TLS, cfg.FailFast = f.tls, f.failFast
 	if f.sleeps {
 		cfg.Poll = new(time.Duration)
 	}

@@ -2,19 +2,44 @@ package main
 
 import (
 	"bytes"
+	"crypto/rand"
 	"encoding/base64"
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"strings"
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/spf13/cobra"
+
 	"github.com/goroce/roce/internal/seal"
 )
 
-const makeKey = "make a key with: head -c 32 /dev/urandom >FILE"
+const makeKey = "make a key with: roce keygen FILE"
+
+func newKeygenCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "keygen FILE",
+		Short: "Make a key for --key-file, in a new file that only its owner can read",
+		Args:  cobra.ExactArgs(1),
+		RunE: func(_ *cobra.Command, args []string) error {
+			f, err := os.OpenFile(args[0], os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+			if err != nil {
+				return err
+			}
+			key := make([]byte, seal.KeyLen)
+			_, _ = rand.Read(key) // never fails
+			_, err = fmt.Fprintf(f, "%x\n", key)
+			if err = errors.Join(err, f.Close()); err != nil {
+				return errors.Join(err, os.Remove(args[0]))
+			}
+			return nil
+		},
+	}
+}
 
 // A keyFile is a flag that reads a shared key from the file that it names.
 type keyFile []byte

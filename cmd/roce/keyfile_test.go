@@ -38,7 +38,7 @@ func TestAPassphraseIsNoKey(t *testing.T) {
 		"d\xe9j\xe0 vu: \xe9t\xe9 comme hiver, ok ok!", strings.Repeat("\xef\xe0\xf0\xee\xeb\xfc! ", 4),
 		"\xff\xfe" + strings.Repeat("\x3f\x04\x30\x04\x40\x04\x3e\x04\x3b\x04", 3),
 	} {
-		if _, err := parseKey([]byte(content)); err == nil || !strings.Contains(err.Error(), "passphrase") || !strings.Contains(err.Error(), "/dev/urandom") {
+		if _, err := parseKey([]byte(content)); err == nil || !strings.Contains(err.Error(), "passphrase") || !strings.Contains(err.Error(), "roce keygen") {
 			t.Errorf("%q gives %v", content, err)
 		}
 	}

@@ -8,7 +8,6 @@ import (
 	"maps"
 	"os"
 	"slices"
-	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
@@ -66,7 +65,7 @@ func printDevice(w io.Writer, d *status.Device) {
 }
 
 func printTotals(w io.Writer, devices []status.Device) {
-	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	table := newTable(w)
 	defer table.Flush()
 	fmt.Fprintln(table, "device\taddress\tQPs\tregions\tposted\tfailed\tpackets sent\tbytes sent\tpackets received\tresent\tlost to faults")
 	for _, d := range devices {

@@ -41,7 +41,7 @@ var layers = [][]string{
 	{"cmd/internal/handshake", "cmd/internal/exec/child", "cmd/internal/exec/control", "cmd/internal/exec/netlink", "cmd/internal/exec/sysfs"},
 	{"cmd/internal/exec/checker"},
 	{"cmd/internal/exec/supervisor", "cmd/internal/exec/uverbs", "cmd/internal/exec/rdmacm"},
-	{"cmd/internal/exec", "cmd/internal/decode", "cmd/internal/demo", "cmd/internal/perftest", "cmd/internal/pingpong", "cmd/internal/rping"},
+	{"cmd/internal/exec", "cmd/internal/decode", "cmd/internal/demo", "cmd/internal/files", "cmd/internal/perftest", "cmd/internal/pingpong", "cmd/internal/rping"},
 	{"cmd/roce"},
 }
 

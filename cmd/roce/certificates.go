@@ -1,0 +1,55 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+)
+
+// certificateFlags name the PEM files of a device that tells its peers apart.
+type certificateFlags struct{ cert, key, ca string }
+
+func (f *certificateFlags) register(cmd *cobra.Command) {
+	cmd.Flags().StringVar(&f.cert, "cert", "", "encrypt, and show the chain of certificates in `FILE`")
+	cmd.Flags().StringVar(&f.key, "cert-key", "", "the `FILE` with its private key (default: that of --cert)")
+	cmd.Flags().StringVar(&f.ca, "ca", "", "trust only peers with a certificate from an authority in `FILE`")
+	cmd.MarkFlagsRequiredTogether("cert", "ca")
+	cmd.MarkFlagsMutuallyExclusive("key-file", "cert")
+}
+
+// load returns nil if no certificate is given.
+func (f *certificateFlags) load() (*tls.Config, error) {
+	if *f == (certificateFlags{}) {
+		return nil, nil
+	}
+	if f.cert == "" {
+		return nil, errors.New("--cert-key and --ca need --cert")
+	}
+	chain, chainErr := readPEM(f.cert)
+	key, keyErr := readPEM(cmp.Or(f.key, f.cert))
+	authorities, caErr := readPEM(f.ca)
+	if err := cmp.Or(chainErr, keyErr, caErr); err != nil {
+		return nil, err
+	}
+	cert, err := tls.X509KeyPair(chain, key)
+	if err != nil {
+		return nil, fmt.Errorf("--cert and --cert-key must be PEM files in UTF-8 that belong together: %w", err)
+	}
+	roots := x509.NewCertPool()
+	if !roots.AppendCertsFromPEM(authorities) {
+		return nil, fmt.Errorf("--ca: %s has no certificate in PEM, or is not in UTF-8", f.ca)
+	}
+	return &tls.Config{Certificates: []tls.Certificate{cert}, RootCAs: roots, ClientCAs: roots, ClientAuth: tls.RequireAndVerifyClientCert}, nil
+}
+
+// readPEM drops a byte order mark, behind which the first block would be skipped.
+func readPEM(name string) ([]byte, error) {
+	text, err := os.ReadFile(name)
+	return bytes.ReplaceAll(text, []byte("\ufeff"), nil), err
+}

@@ -1,0 +1,2 @@
+// Package files tests roce serve, get and put as real processes, on loopback.
+package files
