@@ -30,7 +30,7 @@ func FuzzControl(f *testing.F) {
 		if namesAddress.MatchString(lines) || len(lines) > 4096 {
 			t.Skip("the devices are to stay on loopback")
 		}
-		j, err := newJob(Config{})
+		j, err := newJob(Config{Host: control.Host{Addrs: []string{"127.79.0.1"}}}) // where 127.0.0.1 is all, other tests need it
 		if err != nil {
 			t.Skip(err)
 		}

@@ -56,6 +56,7 @@ func TestEachMistakeIsReported(t *testing.T) {
 		want(t, "roce exec --check --check-ignore leaks -- true", 125, "kinds among")
 	})
 	t.Run("in another host", func(t *testing.T) {
+		needAddresses(t)
 		want(t, "roce exec --check -- sh -c 'roce exec -- mistakes leak faulty; exit 9'", 9, "ibv_close_device, rxe1")
 	})
 }
