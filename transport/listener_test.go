@@ -139,7 +139,7 @@ func TestANamesAddressesAreRaced(t *testing.T) {
 		"two are":                 {[]time.Duration{0, 0, ms}, 0, 2, 650 * ms},
 		"the first is far":        {[]time.Duration{100 * ms, ms}, 0, 0, 350 * ms},
 		"all are very far":        {[]time.Duration{250 * ms, 300 * ms}, 0, 0, 3000 * ms},
-		"the first takes a while": {[]time.Duration{ms, 2 * ms}, 900 * ms, 0, 950 * ms},
+		"the first takes a while": {[]time.Duration{2 * ms, ms}, 900 * ms, 0, 950 * ms},
 	} {
 		for _, key := range [][]byte{nil, bytes.Repeat([]byte{1}, 32)} {
 			if key != nil && name == "the first is far" {

@@ -73,7 +73,7 @@ func (d *Device) race(ctx context.Context, t target, routes []engine.Route) (att
 	for i, route := range routes {
 		lookups.Go(func() {
 			select {
-			case <-time.After(time.Duration(max(i, 1)) * raceDelay):
+			case <-time.After(max(time.Duration(i)*raceDelay, raceDelay/3)): // the first may only be slow to accept
 			case <-racing.Done():
 				return
 			}

@@ -29,7 +29,8 @@ type ClientConfig struct {
 
 	// Patience is how long to try to make a connection, or to replace a broken one, before the calls
 	// that wait for it fail; default 30 s. Later ones start a new attempt. On a device with
-	// [transport.Config.FailFast] they fail as soon as the server is known not to be there.
+	// [transport.Config.FailFast] they fail as soon as the server is known not to be there. How
+	// soon a connection to a silent server counts as broken is up to PeerTimeout.
 	Patience time.Duration
 
 	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.

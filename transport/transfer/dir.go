@@ -20,7 +20,7 @@ func Dir(root *os.Root, access Access) func(Peer, string) (Offer, error) {
 			flags = os.O_RDWR
 		}
 		// Opening a device can have effects, and a pipe would make it wait.
-		if info, err := root.Stat(name); errors.Is(err, fs.ErrNotExist) || err == nil && !info.Mode().IsRegular() {
+		if info, err := root.Stat(name); errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) || err == nil && !info.Mode().IsRegular() {
 			return Offer{}, ErrNotFound
 		}
 		file, err := root.OpenFile(name, flags|syscall.O_NONBLOCK, 0)

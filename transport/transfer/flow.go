@@ -18,8 +18,9 @@ const (
 	mostUnderWay                   = 64 << 20
 
 	// A list is no longer than the longest request that can be cancelled without ending its connection. A batch
-	// that fits the shortest does not wait for its turn.
+	// that fits the shortest need not wait for its turn until twice the budget is under way, and a tiny one never.
 	shortestList, longestList = 64 << 10, qp.MaxCancelCopy
+	tinyBatch                 = 4 << 10
 	listPieces                = 256
 )
 
@@ -65,11 +66,14 @@ func (q *backlog) putBack(list []piece) {
 	q.pieces = append(q.pieces, list...)
 }
 
-// isShort reports whether all that is left fits the shortest list.
-func (q *backlog) isShort() bool {
+// size returns how many bytes are left, or more than the shortest list if they are too many pieces for one.
+func (q *backlog) size() int {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return len(q.pieces) <= listPieces && bytesIn(q.pieces) <= shortestList
+	if len(q.pieces) > listPieces {
+		return longestList
+	}
+	return bytesIn(q.pieces)
 }
 
 // A gate bounds what all batches have under way at one server, and lets them take turns.
@@ -117,8 +121,11 @@ func (g *gate) free(bytes int) {
 
 // postAll calls post for each list of a backlog, several at a time. It returns early if no connection can be had.
 func (a *association) postAll(ctx context.Context, q *backlog, post func([]piece)) error {
-	if q.isShort() {
-		list, _ := q.take(shortestList)
+	if n := q.size(); n <= tinyBatch || n <= shortestList && int(a.gate.underWay.Load()) < 2*a.gate.budget() {
+		list, _ := q.take(n)
+		n = bytesIn(list)
+		a.gate.underWay.Add(int64(n))
+		defer a.gate.free(n)
 		post(list)
 		return nil
 	}

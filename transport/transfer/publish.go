@@ -88,6 +88,15 @@ func (gs grants) remove(g *grant) {
 	}
 }
 
+func (gs grants) anyOpen(name string) bool {
+	for g := range gs[name] {
+		if g.region != nil {
+			return true
+		}
+	}
+	return false
+}
+
 func (gs grants) of(name string) []*grant { return slices.Collect(maps.Keys(gs[name])) }
 
 // Publish offers buf under a name of up to 1,024 bytes, until [Server.Withdraw] or until the server
@@ -158,9 +167,12 @@ func (s *Server) Revoke(name string, from func(Peer) bool) {
 	}
 }
 
-// Ban revokes every name from the clients for which from returns true, and denies them any until lift is called. From
-// may be called for several clients at once.
+// Ban revokes every name from the clients for which from returns true, or from all if it is nil, and denies them
+// any until lift is called. From may be called for several clients at once.
 func (s *Server) Ban(from func(Peer) bool) (lift func()) {
+	if from == nil {
+		from = func(Peer) bool { return true }
+	}
 	s.mu.Lock()
 	s.bans[&from] = struct{}{}
 	names := slices.Collect(maps.Keys(s.grants))
@@ -189,7 +201,7 @@ func (s *Server) takeBack(grants ...*grant) {
 		wasOpen, release := g.region != nil, g.release
 		g.region, g.release = nil, nil
 		s.grants.remove(g)
-		unused := wasOpen && s.grants[g.name] == nil
+		unused := wasOpen && !s.grants.anyOpen(g.name)
 		if s.mu.Unlock(); release != nil {
 			release()
 		}

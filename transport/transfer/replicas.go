@@ -12,8 +12,8 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
 const (
@@ -22,13 +22,8 @@ const (
 	// Once one replica has opened, the others get this long to do so before reading begins.
 	stragglerWait = 300 * time.Millisecond
 
-	// A replica is given up after a silence of this long, which takes up to twice that to notice.
-	replicaSilence = 1400 * time.Millisecond
-
 	reopenPause = 500 * time.Millisecond
 )
-
-var errSilent = fmt.Errorf("%w: it has fallen silent", transport.ErrUnreachable)
 
 // replicas are the servers behind one Segment.
 type replicas struct {
@@ -43,11 +38,12 @@ type replicas struct {
 	changed chan struct{} // is closed, and replaced, when a member changes
 }
 
-// A replica is open, or has failed to open, or neither while it is being opened again.
+// A replica has an opening, or else is being opened.
 type replica struct {
-	addr    string
-	opening *opening
-	err     error
+	addr     string
+	opening  *opening
+	err      error     // of the latest try, if that has failed
+	failedAt time.Time // zero if there will be no other
 }
 
 // An opening is a replica's segment, for as long as that works.
@@ -60,7 +56,8 @@ type opening struct {
 
 // OpenReplicas opens a name at up to 64 servers that all have the same data, as one segment that can only be read.
 // Reads spread over them by their speed. They move at once from a replica that fails or drains, and within 3 s from
-// one that is silent, and the client goes on trying to open that one again.
+// one that is silent, and the client goes on trying to use that one again. Without a version nothing tells that its
+// data is still the same once it has restarted or revoked the name, so it then stays out.
 //
 // It succeeds if any of them does, and waits 300 ms more for the rest. The first in the list that has opened by then sets
 // the size and the [Offer.Version]. A replica with others is never read. Reads fail once no replica can be opened.
@@ -80,56 +77,58 @@ func (c *Client) OpenReplicas(ctx context.Context, name string, addrs ...string)
 		}
 	}
 	c.mu.Unlock()
-	if _, err := rs.await(ctx, 1); err != nil {
+	if _, _, err := rs.await(ctx, 1, time.Time{}); err != nil {
 		rs.end()
 		return nil, fmt.Errorf("transfer: open %q: %w", name, err)
 	}
 	stragglers, cancel := context.WithTimeout(ctx, stragglerWait)
 	defer cancel()
-	_, _ = rs.await(stragglers, len(addrs)) // those that are late join later
+	_, _, _ = rs.await(stragglers, len(addrs), time.Time{}) // those that are late join later
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
 	if i := slices.IndexFunc(rs.members, func(r *replica) bool { return r.opening != nil }); i >= 0 {
 		rs.like = rs.members[i].opening.Segment
+		for _, r := range rs.members {
+			if r.opening != nil && rs.differs(r.opening.Segment) != nil {
+				r.opening.giveUp(ErrDiffers)
+			}
+		}
 		return &Segment{client: c, replicas: rs, name: name, memory: rs.like.memory, version: rs.like.version}, nil
 	}
 	rs.end()
 	return nil, fmt.Errorf("transfer: open %q: %w: each replica has failed just after opening", name, transport.ErrUnreachable)
 }
 
-// keep keeps a replica open, until the segment is closed.
-func (rs *replicas) keep(r *replica) {
-	note := func(o *opening, err error) {
-		rs.mu.Lock()
-		defer rs.mu.Unlock()
-		r.opening, r.err = o, err
-		close(rs.changed)
-		rs.changed = make(chan struct{})
+// differs returns an error if a replica's segment must not be read. The caller holds the lock.
+func (rs *replicas) differs(s *Segment) error {
+	if rs.like == nil || s.Size() == rs.like.Size() && s.version == rs.like.version {
+		return nil
 	}
+	return fmt.Errorf("%w: %s has %d bytes of version %q, not %d of %q", ErrDiffers, s.server.addr, s.Size(), s.version, rs.like.Size(), rs.like.version)
+}
+
+// keep keeps a replica in use whenever it can be, until the segment is closed.
+func (rs *replicas) keep(r *replica) {
+	var s *Segment
+	defer func() { _ = s.Close() }() // never fails
 	for rs.over.Err() == nil {
 		began := time.Now()
-		ctx, cancel := context.WithTimeout(rs.over, rs.client.cfg.Patience)
-		s, err := rs.client.Open(ctx, r.addr, rs.name)
-		var try *attempt
+		try, err := rs.reach(r.addr, &s)
 		if err == nil {
-			try, err = s.server.connection(ctx)
+			err = rs.use(r, s, try)
 		}
-		if cancel(); err == nil {
-			o := &opening{Segment: s, conn: try.conn}
-			o.works, o.giveUp = context.WithCancelCause(rs.over)
-			note(o, nil)
-			select {
-			case <-try.retired:
-			case <-o.works.Done():
+		failedAt := time.Now()
+		if isGone := isLost(err) && s != nil; isGone || errors.Is(err, ErrDiffers) {
+			if isGone && s.version == "" {
+				failedAt = time.Time{}
 			}
-			if o.giveUp(cmp.Or(try.conn.Err(), context.Cause(s.server.over))); rs.over.Err() == nil {
-				rs.client.log().Warn("a replica is given up", zap.String("name", rs.name), zap.String("addr", r.addr), zap.Error(context.Cause(o.works)))
+			if _, s = s.Close(), nil; isGone && !failedAt.IsZero() {
+				continue // it has not failed until it cannot be opened anew
 			}
-		} else if errors.Is(err, context.DeadlineExceeded) { // which is not the caller's, and must not match
-			err = fmt.Errorf("%w: %s", transport.ErrUnreachable, err.Error())
 		}
-		note(nil, err)
-		_ = s.Close() // never fails
+		if rs.note(func() { r.opening, r.err, r.failedAt = nil, err, failedAt }); failedAt.IsZero() {
+			return
+		}
 		select {
 		case <-time.After(reopenPause - time.Since(began)):
 		case <-rs.over.Done():
@@ -137,100 +136,100 @@ func (rs *replicas) keep(r *replica) {
 	}
 }
 
-// await returns the replicas that can be read, the nearest first, once there are so many or no more are being opened.
-func (rs *replicas) await(ctx context.Context, wanted int) ([]*opening, error) {
+// isLost reports whether an error means that a segment can never be used again.
+func isLost(err error) bool {
+	return errors.Is(err, ErrRevoked) || errors.Is(err, ErrRestarted) || errors.Is(err, ErrDraining) || errors.Is(err, control.ErrMalformed)
+}
+
+func (rs *replicas) note(change func()) {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	change()
+	close(rs.changed)
+	rs.changed = make(chan struct{})
+}
+
+// reach opens a replica, or if *s is set tries whether that can be read again. It returns the connection.
+func (rs *replicas) reach(addr string, s **Segment) (try *attempt, err error) {
+	ctx, cancel := context.WithTimeout(rs.over, rs.client.cfg.Patience)
+	defer cancel()
+	if *s == nil {
+		*s, err = rs.client.Open(ctx, addr, rs.name)
+	} else {
+		err = rs.client.Submit(ctx, (*s).Read(0, make([]byte, min((*s).Size(), 1)))).Wait()
+	}
+	if err == nil {
+		try, err = (*s).server.connection(ctx)
+	}
+	if errors.Is(err, context.DeadlineExceeded) { // which is not the caller's, and must not match
+		err = fmt.Errorf("%w: %s", transport.ErrUnreachable, err.Error())
+	}
+	return try, err
+}
+
+// use offers a segment to the reads, and returns when they or its connection have given up on it.
+func (rs *replicas) use(r *replica, s *Segment, try *attempt) (differs error) {
+	o := &opening{Segment: s, conn: try.conn}
+	o.works, o.giveUp = context.WithCancelCause(rs.over)
+	rs.note(func() {
+		if differs = rs.differs(s); differs != nil {
+			o.giveUp(differs)
+		} else {
+			r.opening, r.err = o, nil
+		}
+	})
+	select {
+	case <-try.retired:
+	case <-o.works.Done():
+	}
+	if o.giveUp(cmp.Or(try.conn.Err(), context.Cause(s.server.over))); rs.over.Err() == nil && differs == nil {
+		rs.client.log().Warn("a replica is given up", zap.String("name", rs.name), zap.String("addr", r.addr), zap.Error(context.Cause(o.works)))
+	}
+	return differs
+}
+
+// await returns the replicas that can be read, the nearest first, once there are so many or all the others have failed
+// since some time. The channel is closed at their next change.
+func (rs *replicas) await(ctx context.Context, wanted int, since time.Time) ([]*opening, <-chan struct{}, error) {
 	for {
-		open, failures, changed := rs.survey()
+		var open []*opening
+		var failures, pending []error
+		rs.mu.Lock()
+		changed := rs.changed
+		for _, r := range rs.members {
+			switch {
+			case r.opening != nil && r.opening.works.Err() == nil:
+				open = append(open, r.opening)
+			case r.err != nil && (r.failedAt.IsZero() || r.failedAt.After(since)):
+				failures = append(failures, r.err)
+			default:
+				pending = append(pending, fmt.Errorf("%s has not answered", r.addr))
+			}
+		}
+		rs.mu.Unlock()
 		switch {
-		case len(open) >= wanted || len(open) > 0 && len(open)+len(failures) == len(rs.members):
+		case len(open) >= wanted || len(open) > 0 && len(pending) == 0:
 			slices.SortStableFunc(open, func(a, b *opening) int { return cmp.Compare(a.conn.Stats().RTT, b.conn.Stats().RTT) })
-			return open, nil
+			return open, changed, nil
 		case rs.over.Err() != nil:
-			return nil, net.ErrClosed
-		case len(failures) == len(rs.members):
-			return nil, errors.Join(failures...)
+			return nil, nil, net.ErrClosed
+		case len(pending) == 0:
+			return nil, nil, errors.Join(failures...)
 		}
 		select {
 		case <-changed:
 		case <-rs.over.Done():
 		case <-ctx.Done():
-			return nil, errors.Join(append(failures, context.Cause(ctx))...)
+			return nil, nil, errors.Join(slices.Concat([]error{context.Cause(ctx)}, failures, pending)...)
 		}
 	}
 }
 
-func (rs *replicas) survey() (open []*opening, failures []error, changed <-chan struct{}) {
+// giveUpFor gives a replica up, unless it is the last that works.
+func (rs *replicas) giveUpFor(o *opening, why error) {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
-	for _, r := range rs.members {
-		switch o := r.opening; {
-		case r.err != nil:
-			failures = append(failures, r.err)
-		case o == nil || o.works.Err() != nil:
-		case rs.like != nil && (o.Size() != rs.like.Size() || o.version != rs.like.version):
-			failures = append(failures, fmt.Errorf("%w: %s has %d bytes of version %q, not %d of %q",
-				ErrDiffers, r.addr, o.Size(), o.version, rs.like.Size(), rs.like.version))
-		default:
-			open = append(open, o)
-		}
-	}
-	return open, failures, rs.changed
-}
-
-// read empties a backlog, unless it fails. Each replica takes a list whenever it has room for one, and so the
-// faster ones take more. What fails at one goes back for the others.
-func (rs *replicas) read(ctx context.Context, b *Batch, q *backlog) error {
-	for len(q.pieces) > 0 {
-		open, err := rs.await(ctx, 1)
-		if err = cmp.Or(context.Cause(ctx), err); err != nil {
-			return err
-		}
-		if q.isShort() {
-			open = open[:1]
-		}
-		var readers sync.WaitGroup
-		for _, o := range open {
-			readers.Go(func() { o.read(ctx, b, q, 2*len(rs.members)) })
-		}
-		readers.Wait()
-	}
-	return nil
-}
-
-// read returns when the backlog is empty or the replica is given up. A piece may fail at so many tries, and then fails
-// its operation.
-func (o *opening) read(batch context.Context, b *Batch, q *backlog, mostFailures int) {
-	ctx, stop := context.WithCancel(batch)
-	var watchdog sync.WaitGroup
-	defer watchdog.Wait()
-	defer stop()
-	defer context.AfterFunc(o.works, stop)()
-	watchdog.Go(func() {
-		if !awaitSilence(ctx, o.conn, replicaSilence) {
-			o.giveUp(errSilent)
-		}
-	})
-	post := func(list []piece) {
-		var err error
-		if o.server.update(func() { err = o.server.refusal() }); err == nil {
-			if list = b.viable(list, nil); len(list) > 0 {
-				list, err = b.do(ctx, o.conn, o.server, o.Segment, list)
-			}
-		}
-		if err == nil || len(list) == 0 {
-			return
-		}
-		if list[0].failures++; list[0].failures > mostFailures && ctx.Err() == nil || errors.Is(err, qp.LocalProtectionError) {
-			b.viable(list[:1], err)
-			list = list[1:]
-		}
-		if batch.Err() == nil {
-			o.giveUp(err)
-			stop()
-		}
-		q.putBack(list)
-	}
-	if err := o.server.postAll(ctx, q, post); err != nil && ctx.Err() == nil {
-		o.giveUp(err)
+	if slices.ContainsFunc(rs.members, func(r *replica) bool { return r.opening != nil && r.opening != o && r.opening.works.Err() == nil }) {
+		o.giveUp(why)
 	}
 }

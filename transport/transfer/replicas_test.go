@@ -104,6 +104,48 @@ func TestReplicasThatDifferAreNeverMixed(t *testing.T) {
 	}
 }
 
+func TestReplicasWithoutAVersionAreNotOpenedAnew(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: slowLink}, func(w *world) {
+		sites, addrs := w.newReplicas(random(1, 2<<20), "", "")
+		all := must(w.client.OpenReplicas(w.Context(), "r", addrs...))
+		batch := w.client.Submit(w.Context(), all.Read(0, make([]byte, all.Size())))
+		w.underWay(batch)
+		for _, s := range sites {
+			s.Withdraw("r")
+			must(0, s.Publish("r", random(2, 2<<20), transfer.ReadOnly))
+		}
+		wantError(w.T, "the read", batch.Wait(), transfer.ErrRevoked)
+	})
+}
+
+func TestASlowReplicaHoldsNoReadUp(t *testing.T) {
+	data := random(1, 16<<20)
+	inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
+		sites, addrs := w.newReplicas(data, "1", "1")
+		w.net.SetLink(sites[0].host, w.host, rocetest.Link{Delay: time.Millisecond, Bandwidth: 200e3})
+		all, got := must(w.client.OpenReplicas(w.Context(), "r", addrs...)), make([]byte, len(data))
+		start, batch := time.Now(), w.client.Submit(w.Context(), all.Read(0, got))
+		w.underWay(batch)
+		sites[1].Revoke("r", nil) // after which the fast one must join the same read again
+		if err := batch.Wait(); err != nil || !bytes.Equal(got, data) || time.Since(start) > 1500*time.Millisecond {
+			w.Errorf("%v after %v", err, time.Since(start))
+		}
+	})
+}
+
+func TestAReadTriesReplicasAnew(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
+		data := random(1, 100)
+		sites, addrs := w.newReplicas(data, "1", "2")
+		all := must(w.client.OpenReplicas(w.Context(), "r", addrs...))
+		time.Sleep(time.Minute)
+		sites[1].Withdraw("r")
+		must(0, sites[1].PublishWith("r", transfer.Offer{Data: data, Access: transfer.ReadOnly, Version: "1"}))
+		must(0, sites[0].Close())
+		must(all.ReadAt(make([]byte, 100), 0))
+	})
+}
+
 func TestWhatReplicasRefuse(t *testing.T) {
 	inWorld(t, rocetest.Config{Link: slowLink}, func(w *world) {
 		sites, addrs := w.newReplicas(random(1, 1000), "", "")
@@ -132,7 +174,8 @@ func TestWhatReplicasRefuse(t *testing.T) {
 		defer cancel()
 		wantError(w.T, "a deadline", w.client.Submit(ctx, holed.Read(600, buf[600:])).Wait(), context.DeadlineExceeded)
 		start := time.Now()
-		if _, err = all.ReadAt(buf, 0); !errors.Is(err, transport.ErrUnreachable) || errors.Is(err, context.DeadlineExceeded) || time.Since(start) > 8*time.Second {
+		if _, err = all.ReadAt(buf, 0); !errors.Is(err, transport.ErrUnreachable) || errors.Is(err, context.DeadlineExceeded) ||
+			time.Since(start) > 15*time.Second+2*time.Second {
 			w.Errorf("with all silent: %v after %v", err, time.Since(start))
 		}
 		must(0, all.Close())

@@ -45,6 +45,20 @@ func TestBatchesShareAConnection(t *testing.T) {
 	})
 }
 
+func TestManyShortBatchesTakeTurnsToo(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
+		m := w.open(w.newSite(64<<10, transfer.ServerConfig{}), "m")
+		for range 256 {
+			w.client.Submit(w.Context(), m.Read(0, make([]byte, m.Size())))
+		}
+		time.Sleep(50 * time.Millisecond)
+		start := time.Now()
+		if must(m.ReadAt(make([]byte, 512), 0)); time.Since(start) > 8*2*farLink.Delay {
+			w.Errorf("a tiny batch takes %v", time.Since(start))
+		}
+	})
+}
+
 func TestResultsComeAsOperationsEnd(t *testing.T) {
 	inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
 		s := w.newSite(4<<20, transfer.ServerConfig{})
@@ -158,7 +172,7 @@ func TestAProgramDecidesAndIsTold(t *testing.T) {
 		must(0, first.Close())
 		want("with one user left", 2, 0)
 
-		lift := s.Ban(func(transfer.Peer) bool { return true })
+		lift := s.Ban(nil)
 		want("after the ban", 4, 2)
 		wantError(w.T, "a banned client's read", w.do(second.Read(0, []byte{0}), third.Read(0, []byte{0})), transfer.ErrRevoked)
 		_, err = open("a")
