@@ -78,6 +78,9 @@ func newGetCommand() *cobra.Command {
 		Short:   "Copy a file from roce serve, or from several replicas at once",
 		Example: "  roce get --key-file roce.key store1,store2,store3 runs/17/model.bin",
 	}, func(ctx context.Context, client *transfer.Client, servers []string, name, file string, progress files.Progress) (copied, error) {
+		if file == "-" {
+			return copied{}, errors.New("it cannot write to standard output, since the parts come in any order")
+		}
 		if info, err := os.Stat(cmp.Or(file, ".")); err == nil && info.IsDir() {
 			file = filepath.Join(file, path.Base(name))
 		} else if os.IsPathSeparator(file[len(file)-1]) {
@@ -123,6 +126,9 @@ func newCopyCommand(cmd *cobra.Command, do func(_ context.Context, _ *transfer.C
 		servers, host, err := parseServers(args[0])
 		if err != nil {
 			return err
+		}
+		if len(servers) > 1 { // which may be on different networks, or not be there at all
+			device.bind, host = cmp.Or(device.bind, ":0"), ""
 		}
 		return device.use(cmd, host, func(dev *transport.Device) error {
 			client, start := transfer.NewClient(dev, transfer.ClientConfig{}), time.Now()

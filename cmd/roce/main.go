@@ -34,7 +34,11 @@ func main() {
 	ctx := context.Background()
 	if len(os.Args) < 2 || os.Args[1] != execName { // exec forwards signals to its program instead
 		var stop func()
-		ctx, stop = signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+		signals := []os.Signal{os.Interrupt, syscall.SIGTERM}
+		if !signal.Ignored(syscall.SIGHUP) { // as it is under nohup
+			signals = append(signals, syscall.SIGHUP)
+		}
+		ctx, stop = signal.NotifyContext(ctx, signals...)
 		context.AfterFunc(ctx, stop) // a second Ctrl-C ends the process at once
 	}
 	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))

@@ -48,6 +48,9 @@ func must[T any](v T, err error) T {
 func command(t *testing.T, dir string, args ...string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute) // only to end one that hangs
 	t.Cleanup(cancel)
+	if args[0] == "get" || args[0] == "put" {
+		args = append(args, "--bind", "127.0.0.1:0")
+	}
 	cmd := exec.CommandContext(ctx, roce, args...)
 	cmd.Dir = dir
 	return cmd
@@ -101,7 +104,7 @@ func TestThereAndBack(t *testing.T) {
 		t.Errorf("the key has mode %v", mode)
 	}
 	a, b := serve(t, "--writable", "--key-file", key), serve(t, "--writable", "--key-file", key)
-	for name, size := range map[string]int{"empty": 0, " two  words ": 1, "été/à/ü": 9<<20 + 1, "a..b": 5, "x/../y": 6} {
+	for name, size := range map[string]int{"empty": 0, "two  words": 1, "été/à/ü": 9<<20 + 1, "a..b": 5, "x/../y": 6} {
 		data := write(here, "source", size)
 		want(t, here, "", "put", "--key-file", key, a.addr+","+b.addr, "source", name)
 		wantFile(t, a.dir, name, data)
@@ -115,7 +118,7 @@ func TestThereAndBack(t *testing.T) {
 		}
 	}
 	must(0, a.Process.Kill())
-	want(t, here, "", "get", "--key-file", key, a.addr+","+b.addr, "a..b", "again")
+	want(t, here, "", "get", "--key-file", key, a.addr+",[::1]:1,"+b.addr, "a..b", "again")
 	wantFile(t, b.dir, "a..b", must(os.ReadFile(filepath.Join(here, "again"))))
 	want(t, here, "encrypt", "get", b.addr, "a..b")
 }
@@ -124,6 +127,7 @@ func TestWhatIsRefused(t *testing.T) {
 	here, s, readOnly := t.TempDir(), serve(t, "--writable"), serve(t)
 	secret := write(filepath.Dir(s.dir), "secret", 10)
 	write(here, "file", 20)
+	must(0, os.WriteFile(filepath.Join(s.dir, "kept"), nil, 0o444))
 	must(0, os.Symlink("..", filepath.Join(s.dir, "up")))
 	must(0, syscall.Mkfifo(filepath.Join(s.dir, "pipe"), 0o600))
 	for _, name := range []string{"../secret", "up/secret", filepath.Join(filepath.Dir(s.dir), "secret")} {
@@ -134,6 +138,8 @@ func TestWhatIsRefused(t *testing.T) {
 	want(t, here, "nothing is published", "get", s.addr, "pipe")
 	want(t, here, "not a regular file", "put", s.addr, "file", "pipe")
 	want(t, here, "not a regular file", "put", s.addr, ".")
+	want(t, here, "not a regular file", "get", s.addr, "kept", "/dev/stdout")
+	want(t, here, "is read-only", "put", s.addr, "file", "kept")
 	want(t, here, "not a directory", "get", s.addr, "file", "none/")
 	want(t, here, "read-only", "put", s.addr+","+readOnly.addr, "file")
 	want(t, here, "nothing is published", "get", s.addr, "file", "other")

@@ -49,9 +49,6 @@ func eachChunk(ctx context.Context, size int64, progress Progress, move func(_ c
 
 // Get copies a name from one server, or from several replicas, to a local path. It returns the size.
 func Get(ctx context.Context, client *transfer.Client, addrs []string, name, path string, progress Progress) (size int64, err error) {
-	if target, err := filepath.EvalSymlinks(path); err == nil {
-		path = target
-	}
 	root, err := os.OpenRoot(filepath.Dir(path))
 	if err != nil {
 		return 0, err

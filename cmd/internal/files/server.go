@@ -36,8 +36,12 @@ type part struct {
 func newPart(root *os.Root, path string) (*part, error) {
 	old, err := root.Lstat(path)
 	switch {
+	case err == nil && old.IsDir():
+		return nil, fmt.Errorf("%s is a directory; end the name with a slash to copy into it", path)
 	case err == nil && !old.Mode().IsRegular():
-		return nil, fmt.Errorf("%q is there, and is not a regular file", path)
+		return nil, fmt.Errorf("%s is there, and is not a regular file", path)
+	case err == nil && old.Mode()&0o222 == 0:
+		return nil, fmt.Errorf("%s is there, and is read-only", path)
 	case err != nil && !errors.Is(err, fs.ErrNotExist):
 		return nil, err
 	}
