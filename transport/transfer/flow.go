@@ -17,8 +17,7 @@ const (
 	windowsUnderWay, listsUnderWay = 2, 4
 	mostUnderWay                   = 64 << 20
 
-	// A list is no longer than the longest request that can be cancelled without ending its connection. A batch
-	// that fits the shortest need not wait for its turn until twice the budget is under way, and a tiny one never.
+	// A list is no longer than the longest request that can be cancelled without ending its connection.
 	shortestList, longestList = 64 << 10, qp.MaxCancelCopy
 	tinyBatch                 = 4 << 10
 	listPieces                = 256
@@ -66,12 +65,12 @@ func (q *backlog) putBack(list []piece) {
 	q.pieces = append(q.pieces, list...)
 }
 
-// size returns how many bytes are left, or more than the shortest list if they are too many pieces for one.
+// size returns how many bytes are left, or more than the longest list if they are too many pieces for one.
 func (q *backlog) size() int {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if len(q.pieces) > listPieces {
-		return longestList
+		return longestList + 1
 	}
 	return bytesIn(q.pieces)
 }
@@ -85,6 +84,13 @@ type gate struct {
 
 func (g *gate) budget() int {
 	return int(min(max(listsUnderWay*shortestList, windowsUnderWay*g.window.Load()), mostUnderWay))
+}
+
+// admitsWhole reports whether a batch of n bytes may go at once, as one list. A tiny one always may, a short one
+// until twice the budget is under way, and any other that fits if it is alone.
+func (g *gate) admitsWhole(n int) bool {
+	underWay := int(g.underWay.Load())
+	return n <= tinyBatch || n <= shortestList && underWay < 2*g.budget() || underWay == 0 && n <= min(g.budget(), longestList)
 }
 
 // next returns a backlog's next list once there is room for it, or sooner if ctx or the connection ends. The caller
@@ -121,7 +127,7 @@ func (g *gate) free(bytes int) {
 
 // postAll calls post for each list of a backlog, several at a time. It returns early if no connection can be had.
 func (a *association) postAll(ctx context.Context, q *backlog, post func([]piece)) error {
-	if n := q.size(); n <= tinyBatch || n <= shortestList && int(a.gate.underWay.Load()) < 2*a.gate.budget() {
+	if n := q.size(); a.gate.admitsWhole(n) {
 		list, _ := q.take(n)
 		n = bytesIn(list)
 		a.gate.underWay.Add(int64(n))
