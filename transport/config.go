@@ -90,7 +90,7 @@ type Config struct {
 
 	// NoExtensions keeps the device to standard RoCEv2, even with peers that have this module's
 	// extensions. The device then neither asks a peer which extensions it has, nor answers such
-	// questions. See docs/extensions.md.
+	// questions. See docs/internals/extensions.md.
 	NoExtensions bool
 
 	// FailFast has a dial fail at once, as TCP's does, if the network reports that the peer's UDP

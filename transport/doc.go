@@ -3,8 +3,10 @@
 // exposed. The package needs no kernel module, cgo or privilege. It speaks RoCEv2, the standard for
 // RDMA over UDP, as Linux's software driver rdma_rxe ("rxe") does.
 //
-// [Open] returns a [Device], which serves three levels of API:
+// [Open] returns a [Device], which serves four interfaces:
 //
+//   - Package [github.com/goroce/roce/transport/transfer] reads and writes named memory and files
+//     in batches, and reconnects by itself.
 //   - Package [github.com/goroce/roce/transport/stream] gives a byte stream, for net/http, TLS and
 //     gRPC.
 //   - A [Conn] gives messages and one-sided operations on plain slices. It comes from

@@ -24,7 +24,7 @@ type PeerStats struct {
 	// as at least 512 bytes.
 	Rate float64
 
-	// Extensions names the protocol extensions in use, as docs/extensions.md does: "selective
+	// Extensions names the protocol extensions in use, as docs/internals/extensions.md does: "selective
 	// repeat", "roll call" and "packing".
 	Extensions []string
 }

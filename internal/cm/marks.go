@@ -8,7 +8,7 @@ import (
 )
 
 // This file has the marks that a device with this module's extensions puts in standard messages, in
-// fields whose values are the sender's to choose. docs/extensions.md has the formats.
+// fields whose values are the sender's to choose. docs/internals/extensions.md has the formats.
 
 const (
 	// The GUID of such a device is guidMark, a locally administered prefix, and then the low bits

@@ -4,7 +4,7 @@
 // The algorithm is BBR. It estimates the rate of the path's bottleneck and the round trip of the empty
 // path, whose product is what the path holds: the pipe. It paces at that rate, and now and then tries a
 // higher one (bbr.go). Where a queue overflows all the same, the window gets a bound (bound.go). The
-// results follow from those two (window.go). docs/congestion.md describes it whole, and names each
+// results follow from those two (window.go). docs/internals/congestion.md describes it whole, and names each
 // departure from the sources.
 package congestion
 

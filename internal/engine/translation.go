@@ -10,7 +10,7 @@ import (
 	"github.com/goroce/roce/packet/mad"
 )
 
-// This file recognises packets that have come through NAT. docs/extensions.md has the rules.
+// This file recognises packets that have come through NAT. docs/internals/extensions.md has the rules.
 
 // A claim is the addresses with which a hello or a connection request says that it has left.
 type claim struct {

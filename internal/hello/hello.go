@@ -1,7 +1,7 @@
 // Package hello encodes and decodes the hello, the message by which two devices learn which of this
 // module's extensions to RoCE the other has. Selective repeat resends only lost packets, packing lets
 // packets share a datagram, and the roll call lets idle connections share a keepalive. A padded hello also
-// serves as a probe of the path's MTU. docs/extensions.md has the format.
+// serves as a probe of the path's MTU. docs/internals/extensions.md has the format.
 //
 // A hello is an unreliable datagram (a UD SEND) to queue pair 0, or QP 0. RoCE has no such queue
 // pair, and a standard port must drop the packet silently (CA17-33 in Annex A17). That makes even a

@@ -1,4 +1,4 @@
-// Package packing is the wire format of packing, version 1, which docs/extensions.md describes.
+// Package packing is the wire format of packing, version 1, which docs/internals/extensions.md describes.
 //
 // One segmented send takes datagrams of one size, and standard packets have many. So several RC packets may
 // share a datagram, which may end in padding, and a message may begin with a short packet that fills what the

@@ -1,7 +1,7 @@
 // Package peer has one object for each remote device. A [Peer] knows which instance of the device is up, which
 // extensions it speaks, the path MTU to it and the queue pairs that lead to it, and decides whether it lives.
 //
-// It learns by asking. Each question is a hello, which docs/extensions.md describes. question.go sends,
+// It learns by asking. Each question is a hello, which docs/internals/extensions.md describes. question.go sends,
 // repeats and matches them all, for a queue pair that wants to know who its peer is (member.go), for path MTU
 // discovery (mtu.go), and for keepalives (liveness.go). The other signs of a peer's end are ICMP errors (icmp.go)
 // and the end of an encrypted session (session.go).

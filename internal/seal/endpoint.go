@@ -4,7 +4,7 @@
 // accept.go for the server). Its result is a [Session], whose packets are protected as RFC 9001 says
 // (keys.go, send.go and receive.go). A session neither orders nor retransmits packets. That is left to the
 // queue pairs, which are the ends of RDMA connections. Many queue pairs can share one session.
-// docs/extensions.md has the wire format, and docs/security.md the threat model.
+// docs/internals/extensions.md has the wire format, and docs/security.md the threat model.
 //
 // The package uses these terms:
 //   - To seal a packet is to encrypt it, and to open a packet is to verify and decrypt it.

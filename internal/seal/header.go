@@ -9,7 +9,7 @@ import (
 	"github.com/goroce/roce/packet"
 )
 
-// This file defines the format of packets on the wire, which docs/extensions.md describes.
+// This file defines the format of packets on the wire, which docs/internals/extensions.md describes.
 
 // An ID names a session at one of its ends. It is never 0.
 type ID uint64

@@ -1,5 +1,5 @@
 // Package selective is the wire format of selective repeat, version 1, which
-// docs/extensions.md describes. It gives a meaning to two reserved bits of the BTH, and
+// docs/internals/extensions.md describes. It gives a meaning to two reserved bits of the BTH, and
 // a payload to the ACK. Only a peer that has shown that it understands is sent either.
 package selective
 

@@ -10,6 +10,6 @@
 // through the connection manager, which is RDMA's standard handshake. Later streams are opened over
 // the trunk itself.
 //
-// Both ends must speak the framing that docs/framing.md defines. A stream is encrypted only if its
+// Both ends must speak the framing that docs/internals/framing.md defines. A stream is encrypted only if its
 // device is.
 package stream

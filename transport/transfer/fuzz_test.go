@@ -88,7 +88,7 @@ func FuzzClient(f *testing.F) {
 	})
 }
 
-// The formats are released, so they are pinned here as docs/transfer.md has them.
+// The formats are released, so they are pinned here as docs/internals/transfer.md has them.
 func TestFormats(t *testing.T) {
 	m := control.Message{Kind: control.Notify, Serial: 2, Segment: 1, Name: "n", Body: []byte("body")}
 	const zero4 = "\x00\x00\x00\x00"

@@ -27,7 +27,7 @@ func wanted() bool {
 func skipUnlessWanted(t testing.TB) {
 	t.Helper()
 	if !wanted() {
-		t.Skip("needs the rxe lab: run as root with ROCE_RXE=1 (see docs/rxe.md)")
+		t.Skip("needs the rxe lab: run as root with ROCE_RXE=1 (see docs/internals/conformance.md)")
 	}
 }
 

@@ -11,7 +11,7 @@ import (
 // gapLifetime frees the memory of a peer that has vanished.
 const gapLifetime = 10 * time.Second
 
-// selectiveRepeat is the recovery between two devices with the extension in docs/extensions.md. The
+// selectiveRepeat is the recovery between two devices with the extension in docs/internals/extensions.md. The
 // responder keeps what arrives beyond a gap, and lists it in its ACKs. The requester sends again only
 // what is missing, and asks for READs in the extended form (extendedread.go).
 //

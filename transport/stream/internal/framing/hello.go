@@ -1,4 +1,4 @@
-// Package framing encodes what a stream puts on the wire, as docs/framing.md defines it:
+// Package framing encodes what a stream puts on the wire, as docs/internals/framing.md defines it:
 // the hello and the records. None of it may change.
 package framing
 

@@ -1,6 +1,6 @@
 // Package control encodes and decodes the messages that a transfer client and its server exchange
 // apart from the data. An association is one client's state at a server, and lasts across connections.
-// docs/transfer.md has the formats.
+// docs/internals/transfer.md has the formats.
 package control
 
 import (
