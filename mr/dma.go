@@ -177,6 +177,9 @@ func (d *DMA) Write(at Remote, p verbs.Payloads, changes int) *verbs.Refusal {
 		now, later := g.mem.portion(p)
 		err, counted := g.mem.write(now, g.offset), changes*now.Parts()/p.Parts()
 		g.mem.noteWrites(counted)
+		if err == nil {
+			g.mem.traffic.BytesWritten += uint64(now.Len())
+		}
 		if refusal := g.close(err); refusal != nil || later.Len() == 0 {
 			return refusal
 		}
@@ -200,6 +203,9 @@ func (d *DMA) Read(at Remote, p verbs.Payloads, repeated bool) *verbs.Refusal {
 			err = g.mem.reread(now, g.offset)
 		default:
 			err = g.mem.read(now, g.offset)
+		}
+		if err == nil {
+			g.mem.traffic.BytesRead += uint64(now.Len())
 		}
 		if refusal := g.close(err); refusal != nil || later.Len() == 0 {
 			return refusal

@@ -33,6 +33,7 @@ type memory struct {
 	gone    bool
 	windows int
 	writes  uint64
+	traffic Traffic
 	waiting []chan struct{} // each gets one token from the next write
 	spare   chan struct{}   // left from the last wait, so that the next need not allocate
 }

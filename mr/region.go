@@ -143,6 +143,20 @@ func (r *Region) Access() Access {
 	return r.mem.access
 }
 
+// Traffic is what peers' READs and WRITEs have moved. Bytes that are moved again after a loss count again.
+type Traffic struct {
+	_ struct{} // keyed literals only
+
+	BytesRead, BytesWritten uint64
+}
+
+// Traffic returns the region's counters, which include its windows' and outlive its registration.
+func (r *Region) Traffic() Traffic {
+	r.mem.mu.Lock()
+	defer r.mem.mu.Unlock()
+	return r.mem.traffic
+}
+
 // SetAccess replaces the region's rights. It is a barrier: once it returns, a
 // right that was taken away is never used again, even by a transfer under way.
 // It fails with [ErrBusy] while a window is bound to the region.

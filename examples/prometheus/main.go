@@ -1,6 +1,6 @@
-// Command prometheus shows how to export a device's counters. It runs an echo
-// service over RDMA, and serves its metrics over ordinary HTTP. Copy collector.go
-// into your own program.
+// Command prometheus shows how to export the counters of a device and of a transfer
+// server. It runs an echo service and publishes some memory over RDMA, and serves its metrics
+// over ordinary HTTP. Copy collector.go and transfer.go into your own program.
 package main
 
 import (
@@ -16,6 +16,7 @@ import (
 
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/stream"
+	"github.com/goroce/roce/transport/transfer"
 )
 
 func main() {
@@ -32,15 +33,27 @@ func main() {
 		log.Fatal(err)
 	}
 	go echo(ln)
+	store, err := publish(dev)
+	if err != nil {
+		log.Fatal(err)
+	}
 
-	log.Printf("echo at %v, metrics at http://%s/metrics", ln.Addr(), *metrics)
-	server := &http.Server{Addr: *metrics, Handler: metricsHandler(dev), ReadHeaderTimeout: 10 * time.Second}
+	log.Printf("echo at %v, scratch at %v, metrics at http://%s/metrics", ln.Addr(), store.Addr(), *metrics)
+	server := &http.Server{Addr: *metrics, Handler: metricsHandler(dev, store), ReadHeaderTimeout: 10 * time.Second}
 	log.Fatal(server.ListenAndServe())
 }
 
-func metricsHandler(dev *transport.Device) http.Handler {
+func publish(dev *transport.Device) (*transfer.Server, error) {
+	store, err := transfer.Listen(dev, ":7472", transfer.ServerConfig{})
+	if err != nil {
+		return nil, err
+	}
+	return store, store.Publish("scratch", make([]byte, 1<<20), transfer.ReadWrite)
+}
+
+func metricsHandler(dev *transport.Device, store *transfer.Server) http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector{dev})
+	registry.MustRegister(collector{dev}, serverCollector{store})
 	mux := http.NewServeMux()
 	mux.Handle("/metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	return mux

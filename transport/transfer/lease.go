@@ -86,6 +86,7 @@ func (l *lease) end() {
 	delete(s.leases, l.id)
 	if s.perPeer[l.addr]--; s.perPeer[l.addr] == 0 {
 		delete(s.perPeer, l.addr)
+		delete(s.past.Clients, l.addr)
 	}
 	if l.next != nil {
 		_ = l.next.Reject(s.greeting(control.Unknown))

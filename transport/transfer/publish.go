@@ -148,6 +148,7 @@ func (s *Server) Withdraw(name string) {
 		g.revoked = true // marked before the name can be published again
 	}
 	delete(s.published, name)
+	s.forgetIfGone(name)
 	s.mu.Unlock()
 	s.takeBack(grants...)
 }
@@ -199,8 +200,12 @@ func (s *Server) takeBack(grants ...*grant) {
 			s.mu.Lock()
 		}
 		wasOpen, release := g.region != nil, g.release
+		if wasOpen {
+			s.count(&s.past, g, 0)
+		}
 		g.region, g.release = nil, nil
 		s.grants.remove(g)
+		s.forgetIfGone(g.name)
 		unused := wasOpen && !s.grants.anyOpen(g.name)
 		if s.mu.Unlock(); release != nil {
 			release()

@@ -95,6 +95,7 @@ type Server struct {
 	perPeer   map[netip.Addr]int // counts the leases
 	grants    grants
 	bans      map[*func(Peer) bool]struct{}
+	past      ServerStats // of the segments that are no longer open
 }
 
 // Listen starts a server at addr, as [transport.Device.Listen] does. It has published nothing yet.
@@ -117,6 +118,7 @@ func Listen(dev *transport.Device, addr string, cfg ServerConfig) (*Server, erro
 		dev: dev, cfg: cfg, log: engineOf(dev).Log, listener: listener,
 		published: make(map[string]*Offer), leases: make(map[control.ID]*lease), perPeer: make(map[netip.Addr]int),
 		grants: make(grants), bans: make(map[*func(Peer) bool]struct{}),
+		past: ServerStats{Names: make(map[string]Usage), Clients: make(map[netip.Addr]Usage)},
 	}
 	s.closed, s.markClosed = context.WithCancel(context.Background())
 	s.drained, s.markDrained = context.WithCancel(s.closed)
