@@ -4,5 +4,5 @@
 //
 //	go test ./conformance/links -v -timeout 1h -links.seeds=3
 //
-// which prints the tables in docs/performance.md.
+// which prints the tables in docs/internals/links.md.
 package links
