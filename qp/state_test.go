@@ -68,6 +68,7 @@ func TestStatsTellTheRoundTripTime(t *testing.T) {
 		a.Network.SetLink(nil, nil, rocetest.Link{Delay: 100 * time.Microsecond})
 		equal(t, "RTT before traffic", a.QP.Stats().RTT, 0)
 		run(t, a, request(qp.Write, a, b, 8), qp.Success)
+		synctest.Wait() // a completion is given out before the path hears of its acknowledgement
 		equal(t, "RTT", a.QP.Stats().RTT, 200*time.Microsecond)
 	})
 }
