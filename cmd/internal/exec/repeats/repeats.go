@@ -41,7 +41,7 @@ type line struct {
 	times, printed int
 }
 
-func spell(fields []zapcore.Field) string {
+func formatFields(fields []zapcore.Field) string {
 	values := zapcore.NewMapObjectEncoder()
 	for _, f := range fields {
 		f.AddTo(values)
@@ -50,7 +50,7 @@ func spell(fields []zapcore.Field) string {
 }
 
 func (c *core) With(fields []zapcore.Field) zapcore.Core {
-	return &core{c.Core.With(fields), c.memory, c.context + spell(fields)}
+	return &core{c.Core.With(fields), c.memory, c.context + formatFields(fields)}
 }
 
 func (c *core) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
@@ -61,7 +61,7 @@ func (c *core) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcor
 }
 
 func (c *core) Write(entry zapcore.Entry, fields []zapcore.Field) (err error) {
-	key := entry.Message + c.context + spell(fields)
+	key := entry.Message + c.context + formatFields(fields)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	l := c.lines[key]
