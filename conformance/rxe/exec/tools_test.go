@@ -58,10 +58,11 @@ func otherTools() (tools []tool) {
 			tool{server: byHand, client: byHand + " S", tcp: 18515, success: " 50 ", reliable: true},
 			tool{server: byCM, client: byCM + " S", cm: 18515, success: " 50 ", reliable: true, hold: "connect,qp"})
 	}
+	// The default port of fi_pingpong, 47592, is an ephemeral one, which an earlier test's client may still hold.
 	for _, flags := range []string{"verbs -e msg -S 65536", "verbs;ofi_rxm -e rdm -S 65536", "verbs -e dgram -S 1024"} {
 		line := "FI_PROVIDER=" + strings.Replace(flags, " ", " fi_pingpong -c -I 20 ", 1)
 		tools = append(tools, tool{
-			server: line, client: line + " S", tcp: 47592, success: "=20", reliable: !strings.Contains(flags, "dgram"), hold: "qp",
+			server: line + " -B 17592", client: line + " -P 17592 S", tcp: 17592, success: "=20", reliable: !strings.Contains(flags, "dgram"), hold: "qp",
 			onRxe: "FI_VERBS_GID_IDX=1 FI_UNIVERSE_SIZE=4",
 		})
 	}
