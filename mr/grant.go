@@ -57,6 +57,11 @@ func (g grant) close(err error) *verbs.Refusal {
 
 // unknown returns the refusal for a key that stands for no region or window.
 func (d *DMA) unknown(key packet.RKey) *verbs.Refusal {
+	if d.pd.hasRevoked(key) {
+		refusal := verbs.Refuse(packet.DropRKeyUnknown, "the rkey is revoked", "a live rkey", key)
+		refusal.Foreseen = true
+		return refusal
+	}
 	swapped := packet.RKeyFromUint32(bits.ReverseBytes32(key.Uint32()))
 	if v := d.lock(swapped); v != nil {
 		v.mem.unlock()

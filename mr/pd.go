@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 
 	"github.com/goroce/roce/internal/engine"
@@ -26,7 +27,10 @@ type PD struct {
 	queues    int // queue pairs and shared receive queues
 	regions   map[packet.RKey]*memory
 	windows   map[keyIndex]*Window
+	revoked   []packet.RKey // the latest of Region.Revoke
 }
+
+const maxRevoked = 4096
 
 // A keyIndex is a key without its tag, which is the low 8 bits. A window owns all 256 keys of one
 // index.
@@ -120,6 +124,22 @@ func (pd *PD) forget(key packet.RKey) {
 	delete(pd.regions, key)
 	delete(pd.windows, indexOf(key))
 	pd.eng.RemoveRegion()
+}
+
+// Revoke is [Region.Deregister] for memory that peers are expected to be still using. Their requests are refused
+// alike, but neither counted as drops nor logged as warnings. That holds for a domain's latest 4,096 revocations.
+func (r *Region) Revoke() error {
+	pd := r.mem.pd
+	pd.mu.Lock()
+	pd.revoked = append(pd.revoked[max(0, len(pd.revoked)+1-maxRevoked):], r.mem.key)
+	pd.mu.Unlock()
+	return r.Deregister()
+}
+
+func (pd *PD) hasRevoked(key packet.RKey) bool {
+	pd.mu.RLock()
+	defer pd.mu.RUnlock()
+	return slices.Contains(pd.revoked, key)
 }
 
 // find returns the region or window that key may stand for. The caller must check, under the lock

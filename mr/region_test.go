@@ -120,10 +120,32 @@ func TestByteSwappedKeyIsNamed(t *testing.T) {
 	}
 }
 
+func TestOnlyTheLatestRevocationsAreForeseen(t *testing.T) {
+	d := newDomain(engine.Limits{})
+	foreseen := make(map[mr.Remote]bool)
+	for i := range 4098 {
+		r := must(d.Register([]byte{0}, mr.Config{Access: readWrite}))
+		end := r.Revoke
+		if i == 4097 {
+			end = r.Deregister
+		}
+		if err := end(); err != nil {
+			t.Fatal(err)
+		}
+		foreseen[r.Remote()] = i > 0 && i < 4097
+	}
+	for at, want := range foreseen {
+		if got := d.dma.Write(at, verbs.Payload([]byte{1}), 1); reason(got) != packet.DropRKeyUnknown || got.Foreseen != want {
+			t.Fatalf("%v: refused with %#v, want Foreseen %v", at, got, want)
+		}
+	}
+}
+
 // The race detector is the judge here: the owner writes plainly after the barrier.
 func TestTakingARightAwayIsABarrier(t *testing.T) {
 	for name, revoke := range map[string]func(*mr.Region) error{
 		"deregister": (*mr.Region).Deregister,
+		"revoke":     (*mr.Region).Revoke,
 		"set access": func(r *mr.Region) error { return r.SetAccess(mr.LocalWrite) },
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -78,7 +78,11 @@ func (f *flow) revokeTarget() {
 	for _, window := range f.windows {
 		succeed(window.Destroy())
 	}
-	succeed(f.region.Deregister())
+	if f.world.chance(0.5) {
+		succeed(f.region.Revoke())
+	} else {
+		succeed(f.region.Deregister())
+	}
 	f.targetGone, f.frozen = true, true
 }
 

@@ -35,7 +35,7 @@ const (
 // Connect connects q, an RC or UC queue pair in RESET or INIT, to the listener at addr (see
 // [Addr]). Post receives first, since the peer may send at once.
 //
-// It tries each address of a host name in turn. It offers the route's MTU. It offers a lower MTU if
+// A host name's addresses are raced, as by package net. It offers the route's MTU. It offers a lower MTU if
 // the peer asks for one or, between devices with extensions, if probe packets of the offered size
 // do not get through. It waits until ctx ends, or about 70 s. If it fails, q is either unchanged or
 // in ERR.

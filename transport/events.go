@@ -1,11 +1,13 @@
 package transport
 
 import (
+	"errors"
 	"sync"
 	"sync/atomic"
 
 	"go.uber.org/zap"
 
+	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/qp"
 )
 
@@ -32,8 +34,8 @@ func (q *eventQueue) emit(e qp.Event) {
 	if e.QP != nil {
 		fields = append(fields, zap.Stringer("qp", e.QP.QPN()))
 	}
-	switch {
-	case e.Err != nil:
+	switch refusal, _ := errors.AsType[*verbs.Refusal](e.Err); {
+	case e.Err != nil && (refusal == nil || !refusal.Foreseen):
 		q.log.Warn("event", fields...)
 	case e.QP == nil && e.SRQ == nil:
 		q.log.Info("event", fields...)

@@ -49,6 +49,7 @@ type Refusal struct {
 	Summary          string
 	Expected, Actual string
 	Cause            error // Actual, if that was an error; not wrapped, since a Store's could pass for the connection's
+	Foreseen         bool  // the program has brought it about on purpose, so it is no incident
 }
 
 // Refuse returns a Refusal with the evidence for it.

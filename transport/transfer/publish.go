@@ -196,7 +196,7 @@ func (s *Server) takeBack(grants ...*grant) {
 		g.revoked = true
 		if region := g.region; region != nil {
 			s.mu.Unlock()
-			_ = region.Deregister() // fails only if memory windows are bound, and none are
+			_ = region.Revoke() // fails only if memory windows are bound, and none are
 			s.mu.Lock()
 		}
 		wasOpen, release := g.region != nil, g.release

@@ -189,6 +189,39 @@ func TestAProgramDecidesAndIsTold(t *testing.T) {
 	})
 }
 
+func TestARevocationIsNoIncident(t *testing.T) {
+	for _, size := range []int{1, 100_000, 8 << 20} {
+		for _, op := range []func(*transfer.Segment, int64, []byte) transfer.Op{(*transfer.Segment).Read, (*transfer.Segment).Write} {
+			inWorld(t, rocetest.Config{Link: rocetest.Link{Delay: time.Millisecond, Bandwidth: 1e9}}, func(w *world) {
+				core, warned := observer.New(zap.WarnLevel)
+				var devices [2]*transport.Device
+				for i := range devices {
+					host := w.net.NewHost()
+					devices[i] = host.Open(transport.Config{Addr: host.Addr().String(), Logger: zap.New(core)})
+				}
+				s, client := must(transfer.Listen(devices[0], ":1", transfer.ServerConfig{})), transfer.NewClient(devices[1], transfer.ClientConfig{})
+				defer s.Close()
+				defer client.Close()
+				must(0, s.Publish("a", make([]byte, size), transfer.ReadWrite))
+				segment := must(client.Open(w.Context(), s.Addr().String(), "a"))
+				batch := client.Submit(w.Context(), op(segment, 0, make([]byte, size)))
+				time.Sleep(time.Duration(size) * 4) // the longest is then half done
+				s.Revoke("a", nil)
+				wantError(w.T, "the batch", batch.Wait(), transfer.ErrRevoked)
+				time.Sleep(time.Second)
+				for i, dev := range devices {
+					if drops := dev.Stats().Drops; len(drops) > 0 {
+						w.Errorf("%d bytes: device %d counts %v", size, i, drops)
+					}
+				}
+				if warned.Len() > 0 {
+					w.Errorf("%d bytes: %v", size, warned.All())
+				}
+			})
+		}
+	}
+}
+
 func TestADirectoryIsServed(t *testing.T) {
 	outer := t.TempDir()
 	dir := filepath.Join(outer, "served")

@@ -68,7 +68,11 @@ func denied(refusal *verbs.Refusal) *fault {
 	return &fault{Refusal: refusal, syndrome: packet.NAKRemoteAccess, status: LocalAccessError}
 }
 
-func (r *Responder) count(f *fault) { r.host.Drop(f.Reason, f.Expected, f.Actual) }
+func (r *Responder) count(f *fault) {
+	if !f.Foreseen {
+		r.host.Drop(f.Reason, f.Expected, f.Actual)
+	}
+}
 
 // runLimit is [Machine.RunLimit]. A run stops short of any packet that would be refused.
 func (r *Responder) runLimit(p *packet.Packet) int {
