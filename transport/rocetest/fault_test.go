@@ -106,8 +106,8 @@ func TestFaultStrikesOnce(t *testing.T) {
 	copyAll(t, c, d)
 }
 
-// recipes bring each status about by its real cause, as docs/testing.md lists
-// them. The ends have no RNR retries.
+// recipes bring each status about by its real cause, and docs/testing.md points
+// users to them. The ends have no RNR retries.
 var recipes = map[qp.Status]func(t *testing.T, a, b *rocetest.End) qp.Completion{
 	qp.LocalLengthError: func(t *testing.T, a, b *rocetest.End) qp.Completion {
 		postRecv(t, b, b.Region.Span(0, 4))
