@@ -75,7 +75,7 @@ func (q *QP) service() engine.Service {
 
 func (o *owner) Progress() engine.Progress {
 	p := engine.Progress{Silence: o.eng.Clock.Now() - time.Duration(o.shown.progressAt.Load())}
-	if path := o.shown.getPath(); path != nil {
+	if path := o.shown.path.Load(); path != nil {
 		p.Overdue = path.Overdue(int(o.shown.inFlight.Load()))
 	}
 	return p

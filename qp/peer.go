@@ -110,5 +110,5 @@ func (o *owner) HasSent(opcode packet.Opcode, psn packet.PSN) bool {
 
 func (o *owner) Traffic() (sent, resent uint64, ok bool) {
 	s := (*QP)(o).Stats()
-	return s.PacketsSent, s.Retransmitted, o.shown.getPath() != nil && o.shown.getState() != Err
+	return s.PacketsSent, s.Retransmitted, o.shown.path.Load() != nil && o.shown.getState() != Err
 }

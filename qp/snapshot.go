@@ -17,14 +17,13 @@ type snapshot struct {
 	progressAt                     atomic.Int64 // when a packet last got through
 	progress                       uint64       // how many had then; guarded by the step lock
 	packetsReceived, bytesReceived atomic.Uint64
-	notReady                       atomic.Int64 // for how long the peer has had no receive
+	notReady                       atomic.Int64              // for how long the peer has had no receive
+	path                           atomic.Pointer[path.Path] // of an RC queue pair that has reached RTS
 
-	mu        sync.Mutex // guards what follows, and changes of state
-	cause     error      // of ERR or SQE
-	set       settings
-	path      *path.Path // of an RC queue pair that has reached RTS
-	failed    chan struct{}
-	announced bool // failed is closed
+	mu     sync.Mutex // guards what follows, and changes of state
+	cause  error      // of ERR or SQE
+	set    settings
+	failed chan struct{}
 }
 
 func (s *snapshot) getState() State { return State(s.state.Load()) }
@@ -44,8 +43,7 @@ func (s *snapshot) setState(state State, cause error) {
 func (s *snapshot) announceFailure(f func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.announced {
-		s.announced = true
+	if !isReady(s.failed) {
 		close(s.failed)
 	}
 	f()
@@ -56,7 +54,8 @@ func (s *snapshot) reset() {
 	defer s.mu.Unlock()
 	s.state.Store(uint32(Reset))
 	s.notReady.Store(0)
-	s.cause, s.path, s.failed, s.announced = nil, nil, make(chan struct{}), false
+	s.path.Store(nil)
+	s.cause, s.failed = nil, make(chan struct{})
 }
 
 func (s *snapshot) settings() settings {
@@ -69,18 +68,6 @@ func (s *snapshot) setSettings(set settings) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.set = set
-}
-
-func (s *snapshot) setPath(p *path.Path) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.path = p
-}
-
-func (s *snapshot) getPath() *path.Path {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.path
 }
 
 func (s *snapshot) setFlight(r *protocol.Requester, now time.Duration) {

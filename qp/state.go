@@ -162,7 +162,7 @@ func (q *QP) followSettings(from, to State, next *settings) {
 	if q.cfg.Type == RC && from == RTR {
 		q.flow.JoinWindow(next.MTU)
 		q.m.Requester.Timing = q.flow.Timing()
-		q.shown.setPath(q.flow.Path())
+		q.shown.path.Store(q.flow.Path())
 	}
 }
 

@@ -46,7 +46,7 @@ func (q *QP) Stats() Stats {
 	s := Stats{Counters: Counters(q.slot.Counters()), InFlight: int(q.shown.inFlight.Load())}
 	s.PacketsReceived, s.BytesReceived = packets, bytes
 	s.PacketsSent, s.BytesSent = q.flow.Sent()
-	if p := q.shown.getPath(); p != nil {
+	if p := q.shown.path.Load(); p != nil {
 		view := p.View()
 		s.RTT, s.Window = view.RTT, view.Window
 	}
