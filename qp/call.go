@@ -108,14 +108,10 @@ func (q *QP) startCall(ctx context.Context, detached <-chan struct{}, wrs []Send
 	}
 	sq.waiters.Add(1)
 	defer sq.waiters.Add(-1)
-	select {
-	case sq.turnstile <- struct{}{}:
-		defer func() { <-sq.turnstile }()
-	case <-ctx.Done():
-		return nil, &Error{Status: Flushed, Cause: q.whyLeft(ctx)}
-	case <-detached:
+	if !await(ctx, detached, sq.turnstile) {
 		return nil, &Error{Status: Flushed, Cause: q.whyLeft(ctx)}
 	}
+	defer signal(sq.turnstile)
 	for {
 		if c, err := q.tryCall(wrs, inline); c != nil || err != nil {
 			return c, err

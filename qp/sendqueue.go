@@ -65,7 +65,7 @@ type sendQueue struct {
 	head, tail atomic.Uint64
 
 	// Callers of Do wait for room one at a time, so that a long list gets its turn.
-	turnstile chan struct{}
+	turnstile chan struct{} // has a token while it is nobody's turn
 	room      chan struct{}
 	waiters   atomic.Int32
 
@@ -78,6 +78,7 @@ func (sq *sendQueue) init(depth int) {
 	sq.ring = newSendRing(depth)
 	sq.depth = uint64(depth)
 	sq.turnstile, sq.room = make(chan struct{}, 1), make(chan struct{}, 1)
+	signal(sq.turnstile)
 }
 
 func (sq *sendQueue) at(index uint64) *sendWQE { return sq.ring.at(index) }
