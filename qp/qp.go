@@ -89,12 +89,8 @@ type handle = engine.Hidden[engine.Owner]
 
 // New returns a queue pair in RESET. It is for package transport; programs call Device.NewQP.
 func New(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config) (*QP, error) {
-	q, err := build(eng, emit, pd, cfg, nil)
-	if err != nil {
-		return nil, fmt.Errorf("qp: new QP: %w", err)
-	}
-	go q.task.Serve()
-	return q, nil
+	q, err := NewRingQP(eng, emit, pd, cfg, nil)
+	return q.QP, err
 }
 
 // build makes a queue pair without its goroutine.

@@ -36,8 +36,8 @@ type RingQP struct {
 	*QP
 }
 
-// NewRingQP is like [New], with rings in place of the CQs of cfg. An SRQ in cfg only supplies its
-// protection domain, and keeps receives from being flushed.
+// NewRingQP is like [New], with rings in place of the CQs of cfg unless they are nil. With rings, an
+// SRQ in cfg only supplies its protection domain, and keeps receives from being flushed.
 func NewRingQP(eng *engine.Engine, emit func(Event), pd *mr.PD, cfg Config, rings Rings) (RingQP, error) {
 	q, err := build(eng, emit, pd, cfg, rings)
 	if err != nil {
