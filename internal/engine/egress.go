@@ -17,7 +17,7 @@ import (
 // openPeers makes the table of peers, and with TLS the endpoint of its sessions.
 func (e *Engine) openPeers(seed [32]byte) {
 	e.Peers = peer.NewTable(peer.Config{
-		Paths: path.Config{
+		Paths: path.Device{
 			Clock: e.Clock, Exit: (*exit)(e), GSO: e.Granted.GSO, MaxInFlight: e.MaxInFlight, HostPause: e.HostPause,
 			Overhead: Overhead(e.TLS), NoICRC: e.TLS != nil && e.Tap == nil,
 		},

@@ -34,8 +34,8 @@ type Exit interface {
 	SourcePorts(local netip.Addr) []uint16
 }
 
-// A Config is what the paths of one device have in common.
-type Config struct {
+// A Device is the near end of all its paths, and has what they have in common. It does not change once it has one.
+type Device struct {
 	Clock       sched.Clock
 	Exit        Exit
 	GSO         bool          // the sockets can make segmented sends
@@ -47,12 +47,6 @@ type Config struct {
 	// Open returns the path with a key. The caller releases it.
 	Open func(Key) *Path
 }
-
-// A Device is the near end of all its paths. It is safe for concurrent use.
-type Device struct{ Config }
-
-// NewDevice returns a device with these settings.
-func NewDevice(cfg Config) *Device { return &Device{cfg} }
 
 // segments returns how many packets of a size one send can carry.
 func (d *Device) segments(size int) int { return link.Segments(size + d.Overhead) }

@@ -37,7 +37,7 @@ type Path struct {
 	handshake time.Duration // the shortest round trip of one, or 0
 }
 
-// NewPath returns a path. Whoever has had it from [Config.Open] ends their use of it with release.
+// NewPath returns a path. Whoever has had it from [Device.Open] ends their use of it with release.
 func (d *Device) NewPath(key Key, release func()) *Path {
 	return &Path{device: d, key: key, release: release}
 }

@@ -55,10 +55,10 @@ const testCeiling = 1 << 20
 // newDevice returns one that keeps its paths for ever.
 func newDevice() (d *Device, exit *recorder) {
 	exit, paths := new(recorder), make(map[Key]*Path)
-	d = NewDevice(Config{Clock: sched.NewClock(), Exit: exit, GSO: true, MaxInFlight: testCeiling, Open: func(key Key) *Path {
+	d = &Device{Clock: sched.NewClock(), Exit: exit, GSO: true, MaxInFlight: testCeiling, Open: func(key Key) *Path {
 		paths[key] = cmp.Or(paths[key], d.NewPath(key, func() {}))
 		return paths[key]
-	}})
+	}}
 	return d, exit
 }
 

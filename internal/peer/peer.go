@@ -37,7 +37,7 @@ const (
 
 // A Config describes the local device.
 type Config struct {
-	Paths      path.Config // without Open
+	Paths      path.Device // without Open
 	Extensions bool        // without it the device sends no hello
 	Seed       [32]byte    // which a peer must not be able to guess
 	Log        *zap.Logger
@@ -79,7 +79,7 @@ func NewTable(cfg Config) *Table {
 	}
 	t.closed, t.close = context.WithCancel(context.Background())
 	cfg.Paths.Open = func(key path.Key) *path.Path { return t.open(key).path }
-	t.Device, t.instance = path.NewDevice(cfg.Paths), hello.Instance(t.random.Uint64())
+	t.Device, t.instance = &cfg.Paths, hello.Instance(t.random.Uint64())
 	return t
 }
 

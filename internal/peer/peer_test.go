@@ -39,7 +39,7 @@ func newChannel(t *testing.T, delay time.Duration) *channel {
 }
 
 func (c *channel) newTable(instance hello.Instance) *Table {
-	table := NewTable(Config{Paths: path.Config{Clock: sched.NewClock(), Exit: c, MaxInFlight: testRoom}, Extensions: true, Seed: [32]byte{byte(instance)}})
+	table := NewTable(Config{Paths: path.Device{Clock: sched.NewClock(), Exit: c, MaxInFlight: testRoom}, Extensions: true, Seed: [32]byte{byte(instance)}})
 	table.instance = instance
 	c.t.Cleanup(table.Close)
 	return table
