@@ -9,15 +9,15 @@ import (
 
 // The data path reads and patches a few fields of packets that stay encoded.
 const (
-	bthLen    = 12
-	icrcLen   = packet.MinLen - bthLen
+	BTHLen    = 12 // how much of a datagram DestQP and PSN need
+	icrcLen   = packet.MinLen - BTHLen
 	ackReqBit = 0x80 // in byte 8
 )
 
 // DestQP returns the queue pair that an encoded packet is for. It returns 0,
 // which is no queue pair, if there is no whole BTH.
 func DestQP(datagram []byte) packet.QPN {
-	if len(datagram) < bthLen {
+	if len(datagram) < BTHLen {
 		return 0
 	}
 	return packet.QPN(binary.BigEndian.Uint32(datagram[4:]) & (1<<24 - 1))
@@ -38,9 +38,6 @@ func SetRxeICRC(flow *packet.Flow, datagram []byte, ident packet.Ident) uint32 {
 	}
 	return icrc
 }
-
-// BTHLen is how much of a datagram DestQP and PSN need.
-const BTHLen = bthLen
 
 // PSN returns the sequence number of an encoded packet.
 func PSN(datagram []byte) packet.PSN {

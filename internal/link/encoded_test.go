@@ -13,7 +13,7 @@ func TestEncodedFieldsAgreeWithTheCodec(t *testing.T) {
 	if got := DestQP(datagram); got != p.DestQP {
 		t.Errorf("DestQP = %v, want %v", got, p.DestQP)
 	}
-	if got := DestQP(datagram[:bthLen-1]); got != 0 {
+	if got := DestQP(datagram[:BTHLen-1]); got != 0 {
 		t.Errorf("DestQP of a partial BTH = %v", got)
 	}
 	SetAckReq(datagram)
