@@ -121,15 +121,11 @@ func (k *keys) toggleMask(s *scratch, packet []byte, numberAt int) uint32 {
 	return number
 }
 
-// open decrypts a packet whose header protection has been removed. If the packet is authentic, open appends
-// its payload to dst.
-func (k *keys) open(s *scratch, dst, packet []byte, numberAt int, number uint64) (_ []byte, authentic bool) {
+// open decrypts a packet whose header protection has been removed, and appends its payload to dst. It returns
+// nil and an error if the packet is not authentic.
+func (k *keys) open(s *scratch, dst, packet []byte, numberAt int, number uint64) ([]byte, error) {
 	end := numberAt + numberLen
-	opened, err := k.aead.Open(dst, k.nonce(s, number), packet[end:], packet[:end])
-	if err != nil {
-		return dst, false
-	}
-	return opened, true
+	return k.aead.Open(dst, k.nonce(s, number), packet[end:], packet[:end])
 }
 
 // widen returns the packet number that has these low bits and lies nearest to the expected one.

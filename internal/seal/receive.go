@@ -140,9 +140,9 @@ func (s *Session) open(spare *scratch, dst, datagram []byte, from netip.AddrPort
 	ring := in.ring.Load()
 	number := widen(ring.current.toggleMask(spare, datagram, shortHeaderLen), in.expected.Load())
 	k := ring.choose(datagram[0], number)
-	opened, authentic := k.open(spare, dst, datagram, shortHeaderLen, number)
+	opened, err := k.open(spare, dst, datagram, shortHeaderLen, number)
 	switch {
-	case !authentic:
+	case err != nil:
 		if in.forgeries.Add(1) >= forgeryLimit {
 			s.discard(errWornOut)
 		}
