@@ -4,6 +4,7 @@
 package engine
 
 import (
+	"cmp"
 	crand "crypto/rand"
 	"crypto/tls"
 	"fmt"
@@ -110,12 +111,8 @@ func New(cfg Config) *Engine {
 	} else {
 		_, _ = crand.Read(seed[:]) // never fails
 	}
-	if cfg.Log == nil {
-		cfg.Log = zap.NewNop()
-	}
-	if cfg.Clock == nil {
-		cfg.Clock = sched.NewClock()
-	}
+	cfg.Log = cmp.Or(cfg.Log, zap.NewNop())
+	cfg.Clock = cmp.Or(cfg.Clock, sched.NewClock())
 	if cfg.NewGauge == nil {
 		cfg.NewGauge = sched.NewGauge
 	}

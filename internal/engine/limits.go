@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -48,9 +49,7 @@ func (l Limits) WithDefaults() (Limits, error) {
 		if *f.value < 0 || *f.value > f.most {
 			return l, fmt.Errorf("limit %s is %d, outside 0 to %d", f.name, *f.value, f.most)
 		}
-		if *f.value == 0 {
-			*f.value = f.fallback
-		}
+		*f.value = cmp.Or(*f.value, f.fallback)
 	}
 	if l.ReceiveMemory < minReceiveMemory {
 		return l, fmt.Errorf("limit ReceiveMemory is %d, below %d", l.ReceiveMemory, minReceiveMemory)

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 
@@ -22,15 +23,12 @@ type Route struct {
 // Route finds the way to dst, from the address from if that is valid. A port of
 // 0 means the standard one.
 func (e *Engine) Route(from netip.Addr, dst netip.AddrPort) (Route, error) {
-	ip, port := dst.Addr().Unmap(), dst.Port()
+	ip, port := dst.Addr().Unmap(), cmp.Or(dst.Port(), packet.Port)
 	if !ip.IsValid() || ip.IsUnspecified() {
 		return Route{}, fmt.Errorf("%v is no peer's address; a wildcard device names its own with Route", ip)
 	}
 	if ip.IsMulticast() && e.Seal != nil {
 		return Route{}, seal.ErrMulticast
-	}
-	if port == 0 {
-		port = packet.Port
 	}
 	src, linkMTU, err := e.Sockets.Route(from.Unmap(), ip)
 	if err != nil {

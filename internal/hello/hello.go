@@ -10,6 +10,7 @@
 package hello
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -145,7 +146,7 @@ func Describe(payload []byte) string {
 
 // Is reports whether p is meant as a hello, usable or not.
 func Is(p *packet.Packet) bool {
-	return p.Opcode == packet.UDSendOnly && p.DestQP == QPN && len(p.Payload) >= len(magic) && string(p.Payload[:len(magic)]) == magic
+	return p.Opcode == packet.UDSendOnly && p.DestQP == QPN && bytes.HasPrefix(p.Payload, []byte(magic))
 }
 
 // AppendPacket appends the packet that carries m to b, with room for its checksum, the ICRC.

@@ -28,13 +28,12 @@ func watchByListing(list func() ([]link.Address, error), changed func()) (stop f
 	ctx, cancel := context.WithCancel(context.Background())
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
-		ticker := time.NewTicker(watchInterval)
-		defer ticker.Stop()
+		ticks := time.Tick(watchInterval)
 		for {
 			select {
 			case <-ctx.Done():
 				return
-			case <-ticker.C:
+			case <-ticks:
 			}
 			if current, err := list(); err == nil && !slices.Equal(current, known) {
 				known = current
