@@ -47,13 +47,13 @@ type disorder struct {
 
 // add takes the lateness of a packet, or zero if none was late.
 func (d *disorder) add(late, now time.Duration, rtt *RTT) {
-	if late > d.late/2 || now-d.seenAt > disorderLifetime {
-		if now-d.seenAt > disorderLifetime {
-			d.late = 0
-		}
-		// Waiting for longer than two round trips costs more than a needless copy.
-		d.late, d.seenAt = min(max(d.late, late), 2*rtt.Smoothed), now
+	if now-d.seenAt > disorderLifetime {
+		d.late = 0
+	} else if late <= d.late/2 {
+		return
 	}
+	// Waiting for longer than two round trips costs more than a needless copy.
+	d.late, d.seenAt = min(max(d.late, late), 2*rtt.Smoothed), now
 }
 
 // window returns how long to wait for a packet that has been overtaken. On a path too short

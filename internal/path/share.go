@@ -223,10 +223,10 @@ func (p *Path) serve(asking *Flow, now time.Duration) {
 			return
 		}
 		n, free := min(f.share.want, quantum, p.cc.Quantum, window, paced), window-p.charged
-		if p.cc.Pace > 0 && p.isAlone(f) {
-			n = min(f.share.want, paced)
-		}
 		if p.isAlone(f) {
+			if p.cc.Pace > 0 {
+				n = min(f.share.want, paced)
+			}
 			n = min(n, free)
 		}
 		if n > free || n <= 0 {
