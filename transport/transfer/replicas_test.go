@@ -183,3 +183,16 @@ func TestWhatReplicasRefuse(t *testing.T) {
 		wantError(w.T, "after Close", err, net.ErrClosed)
 	})
 }
+
+func TestClosingAClientClosesItsReplicas(t *testing.T) {
+	inWorld(t, rocetest.Config{}, func(w *world) {
+		_, addrs := w.newReplicas(random(1, 100), "1", "1")
+		all, buf := must(w.client.OpenReplicas(w.Context(), "r", addrs...)), make([]byte, 100)
+		must(0, w.client.Close())
+		_, err := all.ReadAt(buf, 0)
+		wantError(w.T, "ReadAt", err, net.ErrClosed)
+		for _, err := range w.client.Submit(w.Context(), all.Read(0, buf)).Results() {
+			wantError(w.T, "a batch's result", err, net.ErrClosed)
+		}
+	})
+}
