@@ -13,7 +13,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/goroce/roce/transport"
-	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
 const (
@@ -118,7 +117,7 @@ func (rs *replicas) keep(r *replica) {
 			err = rs.use(r, s, try)
 		}
 		failedAt := time.Now()
-		if isGone := isLost(err) && s != nil; isGone || errors.Is(err, ErrDiffers) {
+		if isGone := err != nil && s != nil && s.isLost(err); isGone || errors.Is(err, ErrDiffers) {
 			if isGone && s.version == "" {
 				failedAt = time.Time{}
 			}
@@ -136,9 +135,9 @@ func (rs *replicas) keep(r *replica) {
 	}
 }
 
-// isLost reports whether an error means that a segment can never be used again.
-func isLost(err error) bool {
-	return errors.Is(err, ErrRevoked) || errors.Is(err, ErrRestarted) || errors.Is(err, ErrDraining) || errors.Is(err, control.ErrMalformed)
+// isLost reports whether a segment that has failed with err can never be used again.
+func (s *Segment) isLost(err error) bool {
+	return errors.Is(err, ErrRevoked) || errors.Is(err, ErrDraining) || s.server.over.Err() != nil
 }
 
 func (rs *replicas) note(change func()) {

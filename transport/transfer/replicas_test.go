@@ -196,3 +196,24 @@ func TestClosingAClientClosesItsReplicas(t *testing.T) {
 		}
 	})
 }
+
+func TestAReplicaReturnsAfterAnotherProgramHadItsPort(t *testing.T) {
+	inWorld(t, rocetest.Config{}, func(w *world) {
+		data := random(1, 100)
+		sites, addrs := w.newReplicas(data, "1")
+		all := must(w.client.OpenReplicas(w.Context(), "r", addrs...))
+		must(0, sites[0].Close())
+		other := must(sites[0].dev.Listen(":7471"))
+		if conn, err := other.Accept(w.Context()); err == nil {
+			defer conn.Close()
+		}
+		must(0, other.Close())
+		again := must(transfer.Listen(sites[0].dev, ":7471", transfer.ServerConfig{}))
+		defer again.Close()
+		must(0, again.PublishWith("r", transfer.Offer{Data: data, Access: transfer.ReadOnly, Version: "1"}))
+		time.Sleep(time.Minute)
+		if _, err := all.ReadAt(make([]byte, 100), 0); err != nil {
+			w.Error(err)
+		}
+	})
+}
