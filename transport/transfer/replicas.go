@@ -39,10 +39,18 @@ type replicas struct {
 
 // A replica has an opening, or else is being opened.
 type replica struct {
-	addr     string
+	addr    string
+	segment *Segment // or nil; belongs to the goroutine of keep
+
 	opening  *opening
-	err      error     // of the latest try, if that has failed
-	failedAt time.Time // zero if there will be no other
+	err      error // of the latest try, if that has failed
+	failedAt time.Time
+	staysOut bool // there will be no other try
+}
+
+func (r *replica) closeSegment() {
+	_ = r.segment.Close() // never fails
+	r.segment = nil
 }
 
 // An opening is a replica's segment, for as long as that works.
@@ -108,24 +116,23 @@ func (rs *replicas) differs(s *Segment) error {
 
 // keep keeps a replica in use whenever it can be, until the segment is closed.
 func (rs *replicas) keep(r *replica) {
-	var s *Segment
-	defer func() { _ = s.Close() }() // never fails
+	defer r.closeSegment()
 	for rs.over.Err() == nil {
 		began := time.Now()
-		try, err := rs.reach(r.addr, &s)
+		try, err := rs.reach(r)
 		if err == nil {
-			err = rs.use(r, s, try)
+			err = rs.use(r, try)
 		}
-		failedAt := time.Now()
-		if isGone := err != nil && s != nil && s.isLost(err); isGone || errors.Is(err, ErrDiffers) {
-			if isGone && s.version == "" {
-				failedAt = time.Time{}
-			}
-			if _, s = s.Close(), nil; isGone && !failedAt.IsZero() {
-				continue // it has not failed until it cannot be opened anew
-			}
+		lost := err != nil && r.segment != nil && r.segment.isLost(err)
+		staysOut := lost && r.segment.version == ""
+		if lost || errors.Is(err, ErrDiffers) {
+			r.closeSegment()
 		}
-		if rs.note(func() { r.opening, r.err, r.failedAt = nil, err, failedAt }); failedAt.IsZero() {
+		if lost && !staysOut {
+			continue // it has not failed until it cannot be opened anew
+		}
+		rs.note(func() { r.opening, r.err, r.failedAt, r.staysOut = nil, err, time.Now(), staysOut })
+		if staysOut {
 			return
 		}
 		select {
@@ -148,17 +155,17 @@ func (rs *replicas) note(change func()) {
 	rs.changed = make(chan struct{})
 }
 
-// reach opens a replica, or if *s is set tries whether that can be read again. It returns the connection.
-func (rs *replicas) reach(addr string, s **Segment) (try *attempt, err error) {
+// reach opens a replica, or if it has a segment tries whether that can be read again. It returns the connection.
+func (rs *replicas) reach(r *replica) (try *attempt, err error) {
 	ctx, cancel := context.WithTimeout(rs.over, rs.client.cfg.Patience)
 	defer cancel()
-	if *s == nil {
-		*s, err = rs.client.Open(ctx, addr, rs.name)
+	if r.segment == nil {
+		r.segment, err = rs.client.Open(ctx, r.addr, rs.name)
 	} else {
-		err = rs.client.Submit(ctx, (*s).Read(0, make([]byte, min((*s).Size(), 1)))).Wait()
+		err = rs.client.Submit(ctx, r.segment.Read(0, make([]byte, min(r.segment.Size(), 1)))).Wait()
 	}
 	if err == nil {
-		try, err = (*s).server.connection(ctx)
+		try, err = r.segment.server.connection(ctx)
 	}
 	if errors.Is(err, context.DeadlineExceeded) { // which is not the caller's, and must not match
 		err = fmt.Errorf("%w: %s", transport.ErrUnreachable, err.Error())
@@ -166,12 +173,12 @@ func (rs *replicas) reach(addr string, s **Segment) (try *attempt, err error) {
 	return try, err
 }
 
-// use offers a segment to the reads, and returns when they or its connection have given up on it.
-func (rs *replicas) use(r *replica, s *Segment, try *attempt) (differs error) {
-	o := &opening{Segment: s, conn: try.conn}
+// use offers a replica's segment to the reads, and returns when they or its connection have given up on it.
+func (rs *replicas) use(r *replica, try *attempt) (differs error) {
+	o := &opening{Segment: r.segment, conn: try.conn}
 	o.works, o.giveUp = context.WithCancelCause(rs.over)
 	rs.note(func() {
-		if differs = rs.differs(s); differs != nil {
+		if differs = rs.differs(r.segment); differs != nil {
 			o.giveUp(differs)
 		} else {
 			r.opening, r.err = o, nil
@@ -181,7 +188,7 @@ func (rs *replicas) use(r *replica, s *Segment, try *attempt) (differs error) {
 	case <-try.retired:
 	case <-o.works.Done():
 	}
-	if o.giveUp(cmp.Or(try.conn.Err(), context.Cause(s.server.over))); rs.over.Err() == nil && differs == nil {
+	if o.giveUp(cmp.Or(try.conn.Err(), context.Cause(o.server.over))); rs.over.Err() == nil && differs == nil {
 		rs.client.log().Warn("a replica is given up", zap.String("name", rs.name), zap.String("addr", r.addr), zap.Error(context.Cause(o.works)))
 	}
 	return differs
@@ -199,7 +206,7 @@ func (rs *replicas) await(ctx context.Context, wanted int, since time.Time) ([]*
 			switch {
 			case r.opening != nil && r.opening.works.Err() == nil:
 				open = append(open, r.opening)
-			case r.err != nil && (r.failedAt.IsZero() || r.failedAt.After(since)):
+			case r.err != nil && (r.staysOut || r.failedAt.After(since)):
 				failures = append(failures, r.err)
 			default:
 				pending = append(pending, fmt.Errorf("%s has not answered", r.addr))
