@@ -19,18 +19,16 @@ import (
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/conn"
 )
 
 // DatagramQKey is the Q_Key that datagram services have and expect in librdmacm, the C library for
 // the connection manager. A Q_Key is a number that a datagram must carry to be accepted.
 const DatagramQKey packet.QKey = 0x01234567
 
-const (
-
-	// staleRetries is how often a request is repeated after a "stale connection" rejection. Linux
-	// needs a moment to end the old connection.
-	staleRetries = 3
-)
+// staleRetries is how often a request is repeated after a "stale connection" rejection. Linux
+// needs a moment to end the old connection.
+const staleRetries = 3
 
 // Connect connects q, an RC or UC queue pair in RESET or INIT, to the listener at addr (see
 // [Addr]). Post receives first, since the peer may send at once.
@@ -164,10 +162,8 @@ var errQPStopped = errors.New("the queue pair failed or was destroyed meanwhile"
 
 // whyStopped returns why a handshake was given up, when the reason is not its context.
 func whyStopped(route *link.Envelope) error {
-	select {
-	case <-seal.Of(route).Retired():
+	if conn.IsClosed(seal.Of(route).Retired()) {
 		return link.ErrSessionOver
-	default:
-		return errQPStopped
 	}
+	return errQPStopped
 }

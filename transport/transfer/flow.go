@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/internal/conn"
 )
 
 // This file decides how much is posted at a time, and whose turn it is. A connection's requests leave in
@@ -119,10 +120,7 @@ func (g *gate) next(ctx context.Context, try *attempt, q *backlog) (list []piece
 
 func (g *gate) free(bytes int) {
 	g.underWay.Add(int64(-bytes))
-	select {
-	case g.freed <- struct{}{}:
-	default:
-	}
+	conn.Signal(g.freed)
 }
 
 // postAll calls post for each list of a backlog, several at a time. It returns early if no connection can be had.

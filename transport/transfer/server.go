@@ -14,6 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/goroce/roce/transport"
+	"github.com/goroce/roce/transport/internal/conn"
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
@@ -197,12 +198,10 @@ func (s *Server) Drain(ctx context.Context) error {
 	s.checkDrained()
 	s.mu.Unlock()
 	defer s.Close()
-	select {
-	case <-s.drained.Done():
-		return nil
-	case <-ctx.Done():
-		return fmt.Errorf("transfer: drain: %w", ctx.Err())
+	if err := conn.Await(ctx, s.drained.Done()); err != nil {
+		return fmt.Errorf("transfer: drain: %w", err)
 	}
+	return nil
 }
 
 func (s *Server) checkDrained() {
