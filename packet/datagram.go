@@ -1,6 +1,7 @@
 package packet
 
 import (
+	"cmp"
 	"encoding/binary"
 	"net/netip"
 )
@@ -21,10 +22,7 @@ type Datagram struct {
 // packets that rxe sends.
 func (d *Datagram) AppendHeaders(b []byte) []byte {
 	src, dst := d.Src.Addr().As16(), d.Dst.Addr().As16()
-	length, hopLimit := uint16(udpLen+len(d.Payload)), d.HopLimit
-	if hopLimit == 0 {
-		hopLimit = 64
-	}
+	length, hopLimit := uint16(udpLen+len(d.Payload)), cmp.Or(d.HopLimit, 64)
 	if d.Dst.Addr().Unmap().Is4() {
 		start := len(b)
 		b = be.AppendUint16(append(b, 0x45, d.TrafficClass), ipv4Len+length)

@@ -1,6 +1,7 @@
 package mad
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -33,9 +34,7 @@ func ParseIPHeader(private []byte) (IPHeader, error) {
 	default:
 		return IPHeader{}, ErrIPHeader
 	}
-	var port uint16
-	whole(codec{buf: private}, 2, 2, &port)
-	return IPHeader{Src: netip.AddrPortFrom(src, port), Dst: dst}, nil
+	return IPHeader{Src: netip.AddrPortFrom(src, binary.BigEndian.Uint16(private[2:])), Dst: dst}, nil
 }
 
 // Append appends the encoded header to b.
@@ -47,7 +46,7 @@ func (h IPHeader) Append(b []byte) []byte {
 		clear(dst[:12])
 		version = 4
 	}
-	b = append(b, 0, version<<4, byte(h.Src.Port()>>8), byte(h.Src.Port()))
+	b = binary.BigEndian.AppendUint16(append(b, 0, version<<4), h.Src.Port())
 	return append(append(b, src[:]...), dst[:]...)
 }
 
