@@ -6,7 +6,6 @@ import (
 	"crypto/tls"
 	"fmt"
 	"net"
-	"net/netip"
 	"time"
 
 	"go.uber.org/zap"
@@ -178,11 +177,9 @@ func (c *QPConn) log(d *Device, what string) {
 // describeRequest returns a request's addresses as this end sees them. This end sent the request if
 // ours is set.
 func describeRequest(x *cm.Exchange, service mad.ServiceID, ours bool) ConnInfo {
-	end := func(device netip.AddrPort, calling bool) Addr {
-		if calling {
-			return Addr{Device: device, Port: x.IP.Src.Port()}
-		}
-		return Addr{Device: device, Port: service.Port()}
+	local, remote := service.Port(), x.IP.Src.Port()
+	if ours {
+		local, remote = remote, local
 	}
-	return ConnInfo{Local: end(x.Path.Src, ours), Remote: end(x.Path.Dst, !ours), Translated: x.Path.Translated, TLS: seal.Of(&x.Path).State()}
+	return ConnInfo{Local: Addr{x.Path.Src, local}, Remote: Addr{x.Path.Dst, remote}, Translated: x.Path.Translated, TLS: seal.Of(&x.Path).State()}
 }

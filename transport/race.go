@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/internal/cm"
@@ -69,7 +68,8 @@ func (d *Device) race(ctx context.Context, t target, routes []engine.Route) (att
 	attempt, overtake := context.WithCancel(ctx)
 	racing, stop := context.WithCancel(ctx)
 	var lookups sync.WaitGroup
-	var first atomic.Pointer[int]
+	var decide sync.Once
+	var first int
 	for i, route := range routes {
 		lookups.Go(func() {
 			select {
@@ -80,8 +80,9 @@ func (d *Device) race(ctx context.Context, t target, routes []engine.Route) (att
 			_, err := d.callInSession(racing, t.name(), cm.Call{Path: route.Envelope, Timeout: fallbackTimeout}, func(call cm.Call) (*cm.Exchange, error) {
 				return d.call(racing, call.Path, nil, func() *cm.Exchange { return d.eng.Manager.Lookup(call) })
 			})
-			if _, answered := errors.AsType[*cm.RejectError](err); answered && first.CompareAndSwap(nil, &i) {
-				if stop(); i > 0 {
+			if _, answered := errors.AsType[*cm.RejectError](err); answered {
+				decide.Do(func() { first = i })
+				if stop(); first > 0 {
 					overtake()
 				}
 			}
@@ -91,8 +92,7 @@ func (d *Device) race(ctx context.Context, t target, routes []engine.Route) (att
 		stop()
 		lookups.Wait()
 		overtake()
-		first.CompareAndSwap(nil, new(0))
-		return *first.Load()
+		return first
 	}
 }
 
