@@ -10,8 +10,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"go.uber.org/zap"
-
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/transfer/internal/control"
@@ -94,8 +92,6 @@ func (c *Client) Open(ctx context.Context, addr, name string) (*Segment, error) 
 }
 
 func engineOf(dev *transport.Device) *engine.Engine { return engine.Reveal(dev).Engine }
-
-func (c *Client) log() *zap.Logger { return engineOf(c.dev).Log }
 
 // bound returns a context that also ends when the client is closed.
 func (c *Client) bound(ctx context.Context) (context.Context, func()) {

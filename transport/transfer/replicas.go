@@ -189,7 +189,7 @@ func (rs *replicas) use(r *replica, try *attempt) (differs error) {
 	case <-o.works.Done():
 	}
 	if o.giveUp(cmp.Or(try.conn.Err(), context.Cause(o.server.over))); rs.over.Err() == nil && differs == nil {
-		rs.client.log().Warn("a replica is given up", zap.String("name", rs.name), zap.String("addr", r.addr), zap.Error(context.Cause(o.works)))
+		engineOf(rs.client.dev).Log.Warn("a replica is given up", zap.String("name", rs.name), zap.String("addr", r.addr), zap.Error(context.Cause(o.works)))
 	}
 	return differs
 }
