@@ -15,7 +15,7 @@ import (
 
 // Rings stand in for a queue pair's receive queue and completion queues, when those are kept
 // outside this package. The engine calls the methods one at a time, and the restrictions on an
-// [mr.Store]'s methods apply to them.
+// [mr.Store]'s methods apply to them. Complete must not ask its queue pair for its state either.
 type Rings interface {
 	// TakeRecv removes the oldest receive. Its SGL need only last until the next call.
 	TakeRecv() (_ RecvWR, ok bool)

@@ -66,7 +66,7 @@ func (b *Batch) admit(c *Client) map[*association]bool {
 		if b.left[i] = 1; op.action != notifying {
 			b.total, b.left[i] = b.total+int64(len(op.data)), len(op.data)
 		}
-		if b.results[i] = op.check(c); b.results[i] == nil && op.segment.server != nil && !servers[op.segment.server] {
+		if b.results[i] = cmp.Or(op.check(c), context.Cause(c.closed)); b.results[i] == nil && op.segment.server != nil && !servers[op.segment.server] {
 			if b.results[i] = op.segment.server.refusal(); b.results[i] == nil {
 				servers[op.segment.server] = true
 				op.segment.server.batches++

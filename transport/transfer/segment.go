@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"sync/atomic"
 
 	"github.com/goroce/roce/mr"
@@ -126,8 +125,6 @@ func (op *Op) check(c *Client) error {
 		return fmt.Errorf("it lies outside the segment's %d bytes", s.Size())
 	case op.action == writing && !s.writable:
 		return fmt.Errorf("%w: the segment is read-only", ErrDenied)
-	case s.replicas != nil && c.closed.Err() != nil: // for any other segment, its association says so
-		return net.ErrClosed
 	}
 	return op.segment.err()
 }
