@@ -29,6 +29,9 @@ func (q *QP) explainSilence(s *protocol.Silence) error {
 			origin(q.stranger), direction{q.set.route.Dst, q.set.route.Src})
 	case q.flow.Err() != nil:
 		why = fmt.Errorf("sending failed: %w", q.flow.Err())
+	case q.set.IsConnection && s.Large: // the peer has answered the handshake, whose packets are short
+		why = fmt.Errorf("%w, or path MTU %d does not fit every link", why, q.set.MTU)
+	case q.set.IsConnection:
 	case s.Large:
 		why = fmt.Errorf(check+"for firewalls and NAT, and that path MTU %d fits every link", q.set.MTU)
 	default:

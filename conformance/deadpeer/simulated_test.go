@@ -136,6 +136,20 @@ func TestEachConnectionToASilentPeerKeepsItsOwnTimeout(t *testing.T) {
 	})
 }
 
+func TestAPeerThatHasAcceptedIsNotSaidNeverToHaveAnswered(t *testing.T) {
+	for _, size := range []int{0, 1, 100_000} {
+		withServer(t, transport.Config{}, func(t *testing.T, server restartable, dial func(transport.ConnConfig) *transport.Conn) {
+			conn := dial(transport.ConnConfig{})
+			if server.Crash(); size > 0 {
+				_ = conn.Send(t.Context(), make([]byte, size)) // which fails as the connection does
+			}
+			if <-conn.Done(); !strings.Contains(conn.Err().Error(), "the peer stopped answering") {
+				t.Errorf("with %d bytes to send: %v", size, conn.Err())
+			}
+		})
+	}
+}
+
 func TestAFailureClearsWhatWasKnownOfThePathMTU(t *testing.T) {
 	for _, op := range []string{"write", "read"} {
 		synctest.Test(t, func(t *testing.T) {
