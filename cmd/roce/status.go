@@ -39,10 +39,14 @@ func newStatusCommand() *cobra.Command {
 	return cmd
 }
 
+type jobStatus struct {
+	Devices []status.Device `json:"devices"`
+}
+
 func writeDevices(w io.Writer, devices []status.Device) error {
 	encoder := json.NewEncoder(w)
 	encoder.SetIndent("", "  ")
-	return encoder.Encode(map[string][]status.Device{"devices": devices})
+	return encoder.Encode(jobStatus{devices})
 }
 
 func printDevice(w io.Writer, d *status.Device) {

@@ -121,6 +121,8 @@ func describeJSON(path string, t types.Type) (lines []string) {
 	switch u := t.Underlying().(type) {
 	case *types.Slice:
 		return describeJSON(path+"[]", u.Elem())
+	case *types.Map: // whose keys are text, whatever their type
+		return []string{fmt.Sprintf("%s map[string]%s", path, u.Elem())}
 	case *types.Struct:
 		for i := range u.NumFields() {
 			field := u.Field(i)
