@@ -217,3 +217,20 @@ func TestAReplicaReturnsAfterAnotherProgramHadItsPort(t *testing.T) {
 		}
 	})
 }
+
+func TestAReadMovesFromASilentReplicaToOneThatReturns(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
+		data := random(1, 100)
+		sites, addrs := w.newReplicas(data, "1", "1")
+		sites[1].Withdraw("r")
+		all := must(w.client.OpenReplicas(w.Context(), "r", addrs...))
+		w.net.Partition(w.host, sites[0].host)
+		batch := w.client.Submit(w.Context(), all.Read(0, make([]byte, 100)))
+		time.Sleep(4 * time.Second)
+		must(0, sites[1].PublishWith("r", transfer.Offer{Data: data, Access: transfer.ReadOnly, Version: "1"}))
+		start := time.Now()
+		if err := batch.Wait(); err != nil || time.Since(start) > 3*time.Second {
+			w.Errorf("%v after %v", err, time.Since(start))
+		}
+	})
+}

@@ -80,8 +80,8 @@ func (rs *replicas) readFrom(batch context.Context, o *opening, b *Batch, q *bac
 	defer stop()
 	defer context.AfterFunc(o.works, stop)()
 	watchdog.Go(func() {
-		if !awaitSilence(ctx, o.conn, replicaSilence) {
-			rs.giveUpFor(o, errSilent) // the last may just have a slow disk
+		for !awaitSilence(ctx, o.conn, replicaSilence) {
+			rs.giveUpFor(o, errSilent) // the last may just have a slow disk, but another may return
 		}
 	})
 	post := func(list []piece) {
