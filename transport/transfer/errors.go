@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 
+	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
@@ -44,6 +45,11 @@ var (
 	errSegmentClosed = fmt.Errorf("the segment is closed: %w", net.ErrClosed)
 	errNoDevice      = errors.New("transfer: the device is nil")
 )
+
+// isBadRequest reports whether a connection has ended over a READ or WRITE whose memory is gone at either end.
+func isBadRequest(err error) bool {
+	return errors.Is(err, qp.RemoteAccessError) || errors.Is(err, qp.RemoteOperationError) || errors.Is(err, qp.LocalProtectionError)
+}
 
 var statusErrors = map[control.Status]error{
 	control.NotFound: ErrNotFound, control.Denied: ErrDenied, control.Revoked: ErrRevoked,

@@ -234,3 +234,22 @@ func TestAReadMovesFromASilentReplicaToOneThatReturns(t *testing.T) {
 		}
 	})
 }
+
+func TestRevokingOneNameLeavesAReplicaOfAnother(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: slowLink}, func(w *world) {
+		data := random(1, 2<<20)
+		sites, addrs := w.newReplicas(nil, "")
+		must(0, sites[0].Publish("kept", data, transfer.ReadOnly))
+		must(0, sites[0].Publish("taken", data, transfer.ReadOnly))
+		kept, got := must(w.client.OpenReplicas(w.Context(), "kept", addrs...)), make([]byte, len(data))
+		for range 8 {
+			taken, batch := w.open(sites[0], "taken"), w.client.Submit(w.Context(), kept.Read(0, got))
+			w.underWay(batch)
+			sites[0].Revoke("taken", nil)
+			wantError(w.T, "the revoked name", w.do(taken.Read(0, []byte{0})), transfer.ErrRevoked)
+			if err := batch.Wait(); err != nil || !bytes.Equal(got, data) {
+				w.Fatalf("the other name: %v", err)
+			}
+		}
+	})
+}

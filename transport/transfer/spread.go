@@ -94,12 +94,15 @@ func (rs *replicas) readFrom(batch context.Context, o *opening, b *Batch, q *bac
 		if err == nil || len(list) == 0 {
 			return
 		}
-		if ctx.Err() == nil {
-			if list[0].failures++; list[0].failures > 2*len(rs.members) || errors.Is(err, qp.LocalProtectionError) {
+		// A request that is flushed behind a bad one matches that one's status too, but is not to blame.
+		own, _ := errors.AsType[qp.Status](err)
+		if isBadRequest(own) || !isBadRequest(err) && ctx.Err() == nil {
+			if list[0].failures++; list[0].failures > 2*len(rs.members) || own == qp.LocalProtectionError {
 				b.viable(list[:1], err)
 				list = list[1:]
 			}
-			o.revoked.CompareAndSwap(false, errors.Is(err, qp.RemoteAccessError))
+		}
+		if o.revoked.CompareAndSwap(false, own == qp.RemoteAccessError); ctx.Err() == nil {
 			o.giveUp(err)
 			stop()
 		}
