@@ -23,14 +23,14 @@ type association struct {
 	wanted    chan *attempt // takes an attempt to the goroutine of run
 	instance  *control.ID   // of the server, once it has answered; belongs to that goroutine
 	fruitless atomic.Int32  // connections since an operation last ended
+	draining  atomic.Bool
 	gate      gate
 
 	// The client's lock guards the rest.
-	users    int // open segments and calls of Open
-	batches  int
-	begun    bool // it has had a connection
-	draining bool
-	attempt  *attempt // the present or the next connection, or nil if none is wanted
+	users   int // open segments and calls of Open
+	batches int
+	begun   bool     // it has had a connection
+	attempt *attempt // the present or the next connection, or nil if none is wanted
 	requests
 }
 
@@ -63,7 +63,7 @@ func (c *Client) join(addr string) (a *association, isNew bool, _ error) {
 
 // refusal returns why the association takes no new users or batches, or nil.
 func (a *association) refusal() error {
-	if err := context.Cause(a.over); err != nil || !a.draining {
+	if err := context.Cause(a.over); err != nil || !a.draining.Load() {
 		return err
 	}
 	return ErrDraining
@@ -77,7 +77,7 @@ func (a *association) update(change func()) {
 	case a.batches > 0:
 	case a.users == 0:
 		a.end(net.ErrClosed)
-	case a.draining:
+	case a.draining.Load():
 		a.end(ErrDraining)
 	}
 }
@@ -88,7 +88,7 @@ func (a *association) noteProgress() { a.fruitless.Store(0) }
 func (a *association) take(m *control.Message) (err error) {
 	a.update(func() {
 		if m.Kind == control.Draining {
-			a.draining = true
+			a.draining.Store(true)
 		} else {
 			a.noteProgress()
 			err = a.takeAnswer(m)

@@ -61,6 +61,11 @@ type opening struct {
 	giveUp context.CancelCauseFunc
 }
 
+// isReady reports whether there is an opening, and it takes new batches.
+func (o *opening) isReady() bool {
+	return o != nil && o.works.Err() == nil && !o.server.draining.Load()
+}
+
 // OpenReplicas opens a name at up to 64 servers that all have the same data, as one segment that can only be read.
 // Reads spread over them by their speed. They move at once from a replica that fails or drains, and within 3 s from
 // one that is silent, and the client goes on trying to use that one again. Without a version nothing tells that its
@@ -204,7 +209,7 @@ func (rs *replicas) await(ctx context.Context, wanted int, since time.Time) ([]*
 		changed := rs.changed
 		for _, r := range rs.members {
 			switch {
-			case r.opening != nil && r.opening.works.Err() == nil:
+			case r.opening.isReady():
 				open = append(open, r.opening)
 			case r.err != nil && (r.staysOut || r.failedAt.After(since)):
 				failures = append(failures, r.err)
@@ -231,11 +236,11 @@ func (rs *replicas) await(ctx context.Context, wanted int, since time.Time) ([]*
 	}
 }
 
-// giveUpFor gives a replica up, unless it is the last that works.
+// giveUpFor gives a replica up, if another is ready.
 func (rs *replicas) giveUpFor(o *opening, why error) {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
-	if slices.ContainsFunc(rs.members, func(r *replica) bool { return r.opening != nil && r.opening != o && r.opening.works.Err() == nil }) {
+	if slices.ContainsFunc(rs.members, func(r *replica) bool { return r.opening != o && r.opening.isReady() }) {
 		o.giveUp(why)
 	}
 }

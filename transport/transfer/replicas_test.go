@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"sync"
 	"testing"
 	"time"
 
@@ -252,4 +253,28 @@ func TestRevokingOneNameLeavesAReplicaOfAnother(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestTheLastReplicasFinishABatchBeforeTheyHaveDrained(t *testing.T) {
+	for _, versions := range [][]string{{"1"}, {"1", "1", "1"}, {"", ""}} {
+		inWorld(t, rocetest.Config{Link: slowLink}, func(w *world) {
+			data := random(1, 6<<20)
+			sites, addrs := w.newReplicas(data, versions...)
+			all, got := must(w.client.OpenReplicas(w.Context(), "r", addrs...)), make([]byte, len(data))
+			batch := w.client.Submit(w.Context(), all.Read(0, got))
+			w.underWay(batch)
+			var drains sync.WaitGroup
+			for _, s := range sites {
+				drains.Go(func() { must(0, s.Drain(w.Context())) })
+			}
+			time.Sleep(50 * time.Millisecond)
+			late := w.client.Submit(w.Context(), all.Read(0, make([]byte, 100)))
+			if err := batch.Wait(); err != nil || !bytes.Equal(got, data) {
+				w.Errorf("with %d replicas: %v", len(sites), err)
+			}
+			if drains.Wait(); late.Wait() == nil {
+				w.Error("a draining server has taken a new batch")
+			}
+		})
+	}
 }

@@ -74,6 +74,8 @@ func (o *opening) timeFor(others map[*opening]bool) time.Duration {
 // readFrom returns when the backlog is empty or the replica is given up. A piece that has failed twice for each
 // replica fails its operation.
 func (rs *replicas) readFrom(batch context.Context, o *opening, b *Batch, q *backlog) {
+	o.server.update(func() { o.server.batches++ }) // so that a server that drains waits for this one
+	defer o.server.update(func() { o.server.batches-- })
 	ctx, stop := context.WithCancel(batch)
 	var watchdog sync.WaitGroup
 	defer watchdog.Wait()
@@ -85,13 +87,11 @@ func (rs *replicas) readFrom(batch context.Context, o *opening, b *Batch, q *bac
 		}
 	})
 	post := func(list []piece) {
-		var err error
-		if o.server.update(func() { err = o.server.refusal() }); err == nil {
-			if list = b.viable(list, nil); len(list) > 0 {
-				list, err = b.do(ctx, o.conn, o.server, o.Segment, list)
-			}
+		if o.server.draining.Load() {
+			rs.giveUpFor(o, ErrDraining)
 		}
-		if err == nil || len(list) == 0 {
+		list, err := b.do(ctx, o.conn, o.server, o.Segment, b.viable(list, nil))
+		if len(list) == 0 {
 			return
 		}
 		// A request that is flushed behind a bad one matches that one's status too, but is not to blame.
