@@ -27,7 +27,10 @@ const (
 // A piece is a part of an operation.
 type piece struct {
 	op, from, to int
-	failures     int // at replicas
+
+	// At replicas: how often it has failed, how often a store has refused it, and a bit for each store that has.
+	failures, refusals uint8
+	refusedBy          uint64
 }
 
 func bytesIn(pieces []piece) (n int) {
@@ -60,9 +63,12 @@ func (q *backlog) take(room int) (list []piece, more bool) {
 	return list, len(q.pieces) > 0
 }
 
-func (q *backlog) putBack(list []piece) {
+func (q *backlog) putBack(list []piece, first bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if first {
+		list, q.pieces = q.pieces, list
+	}
 	q.pieces = append(q.pieces, list...)
 }
 

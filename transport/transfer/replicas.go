@@ -45,7 +45,8 @@ type replica struct {
 	opening  *opening
 	err      error // of the latest try, if that has failed
 	failedAt time.Time
-	staysOut bool // there will be no other try
+	staysOut bool   // there will be no other try
+	endPause func() // set from the end of a try until the next is asked for, or has succeeded
 }
 
 func (r *replica) closeSegment() {
@@ -136,13 +137,12 @@ func (rs *replicas) keep(r *replica) {
 		if lost && !staysOut {
 			continue // it has not failed until it cannot be opened anew
 		}
-		rs.note(func() { r.opening, r.err, r.failedAt, r.staysOut = nil, err, time.Now(), staysOut })
-		if staysOut {
+		pause, endPause := context.WithDeadline(rs.over, began.Add(reopenPause))
+		rs.note(func() {
+			r.opening, r.err, r.failedAt, r.staysOut, r.endPause = nil, err, time.Now(), staysOut, endPause
+		})
+		if <-pause.Done(); staysOut {
 			return
-		}
-		select {
-		case <-time.After(reopenPause - time.Since(began)):
-		case <-rs.over.Done():
 		}
 	}
 }
@@ -186,7 +186,7 @@ func (rs *replicas) use(r *replica, try *attempt) (differs error) {
 		if differs = rs.differs(r.segment); differs != nil {
 			o.giveUp(differs)
 		} else {
-			r.opening, r.err = o, nil
+			r.opening, r.err, r.endPause = o, nil, nil
 		}
 	})
 	select {
@@ -207,7 +207,13 @@ func (rs *replicas) await(ctx context.Context, wanted int, since time.Time) ([]*
 		var failures, pending []error
 		rs.mu.Lock()
 		changed := rs.changed
+		// A pause only spares a replica while another does the work. All end together, so that each gets its try.
+		allOut := !slices.ContainsFunc(rs.members, func(r *replica) bool { return r.err == nil && r.endPause == nil })
 		for _, r := range rs.members {
+			if allOut && r.err == nil {
+				r.endPause()
+				r.endPause = nil
+			}
 			switch {
 			case r.opening.isReady():
 				open = append(open, r.opening)

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"io"
 	"net"
 	"sync"
 	"testing"
@@ -277,4 +278,58 @@ func TestTheLastReplicasFinishABatchBeforeTheyHaveDrained(t *testing.T) {
 			}
 		})
 	}
+}
+
+// A shrunkStore is a file that has lost its end since it was published.
+type shrunkStore struct {
+	*bytes.Reader
+	io.WriterAt
+}
+
+func TestReadsBeyondTheEndOfEveryReplicaFailSoon(t *testing.T) {
+	const size, left = 16 << 20, 1 << 20
+	for _, c := range []struct{ batches, ops int }{{1, 1}, {15, 1}, {1, 60}} {
+		inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
+			data := random(1, left)
+			sites, addrs := w.newReplicas(nil, "1", "1")
+			for _, s := range sites {
+				must(0, s.PublishStore("shrunk", shrunkStore{Reader: bytes.NewReader(data)}, size, transfer.ReadOnly))
+			}
+			all, got, start := must(w.client.OpenReplicas(w.Context(), "shrunk", addrs...)), make([]byte, size), time.Now()
+			var batches []*transfer.Batch
+			for at, each := left, (size-left)/c.batches/c.ops; at < size; {
+				var ops []transfer.Op
+				for ; len(ops) < c.ops; at += each {
+					ops = append(ops, all.Read(int64(at), got[at:at+each]))
+				}
+				batches = append(batches, w.client.Submit(w.Context(), ops...))
+			}
+			if _, err := all.ReadAt(got[:left], 0); err != nil || !bytes.Equal(got[:left], data) {
+				w.Errorf("%+v: what is left of the file: %v", c, err)
+			}
+			for _, b := range batches {
+				for _, err := range b.Results() {
+					wantError(w.T, "what is gone", err, qp.RemoteOperationError)
+				}
+			}
+			if took := time.Since(start); took > time.Second+time.Duration(c.batches*c.ops)*100*time.Millisecond {
+				w.Errorf("%+v: it takes %v", c, took)
+			}
+		})
+	}
+}
+
+func TestASlowReplicaServesWhatAFastOneHasLost(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
+		data := random(1, 1<<20)
+		sites, addrs := w.newReplicas(nil, "1", "1")
+		w.net.SetLink(sites[1].host, w.host, rocetest.Link{Delay: 20 * time.Millisecond, Bandwidth: 200e3})
+		for i, left := range []int{1000, len(data)} {
+			must(0, sites[i].PublishStore("shrunk", shrunkStore{Reader: bytes.NewReader(data[:left])}, int64(len(data)), transfer.ReadOnly))
+		}
+		all, got := must(w.client.OpenReplicas(w.Context(), "shrunk", addrs...)), make([]byte, len(data))
+		if _, err := all.ReadAt(got, 0); err != nil || !bytes.Equal(got, data) {
+			w.Errorf("the read is wrong: %v", err)
+		}
+	})
 }

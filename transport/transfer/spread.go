@@ -71,8 +71,7 @@ func (o *opening) timeFor(others map[*opening]bool) time.Duration {
 	return stats.RTT * time.Duration(windowsUnderWay*(1+bytes/int64(max(stats.Window, 1))))
 }
 
-// readFrom returns when the backlog is empty or the replica is given up. A piece that has failed twice for each
-// replica fails its operation.
+// readFrom returns when the backlog is empty or the replica is given up.
 func (rs *replicas) readFrom(batch context.Context, o *opening, b *Batch, q *backlog) {
 	o.server.update(func() { o.server.batches++ }) // so that a server that drains waits for this one
 	defer o.server.update(func() { o.server.batches-- })
@@ -96,19 +95,38 @@ func (rs *replicas) readFrom(batch context.Context, o *opening, b *Batch, q *bac
 		}
 		// A request that is flushed behind a bad one matches that one's status too, but is not to blame.
 		own, _ := errors.AsType[qp.Status](err)
-		if isBadRequest(own) || !isBadRequest(err) && ctx.Err() == nil {
-			if list[0].failures++; list[0].failures > 2*len(rs.members) || own == qp.LocalProtectionError {
-				b.viable(list[:1], err)
-				list = list[1:]
-			}
+		first := own == qp.RemoteOperationError && int(list[0].refusals) < len(rs.members)-1 // for the other replicas to try next
+		if (isBadRequest(own) || !isBadRequest(o.conn.Err()) && ctx.Err() == nil) && rs.isHopeless(&list[0], o, own) {
+			b.viable(list[:1], err)
+			list = list[1:]
 		}
 		if o.revoked.CompareAndSwap(false, own == qp.RemoteAccessError); ctx.Err() == nil {
 			o.giveUp(err)
 			stop()
 		}
-		q.putBack(list)
+		q.putBack(list, first)
 	}
 	if err := o.server.postAll(ctx, q, post); err != nil && ctx.Err() == nil {
 		o.giveUp(err)
 	}
+}
+
+// isHopeless notes that a piece has failed at o, and reports whether its operation is to fail. One that a store
+// has refused waits until every replica within reach has had its turn, since a slow one may still have it.
+func (rs *replicas) isHopeless(p *piece, o *opening, status qp.Status) bool {
+	if status != qp.RemoteOperationError {
+		p.failures++
+		return status == qp.LocalProtectionError || int(p.failures) > 2*len(rs.members)
+	}
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	all := true
+	for i, r := range rs.members {
+		if r.addr == o.server.addr {
+			p.refusedBy |= 1 << i
+		}
+		all = all && (r.err != nil || p.refusedBy&(1<<i) != 0)
+	}
+	p.refusals++
+	return all || p.refusals > 2*maxReplicas
 }
