@@ -58,11 +58,7 @@ func (a *association) connectionSince(ctx context.Context, since time.Time) (*at
 	deadline, _ := ctx.Deadline()
 	a.client.mu.Lock()
 	if a.attempt == nil {
-		a.attempt = &attempt{settled: make(chan struct{}), retired: make(chan struct{}), since: since}
-		if !a.begun {
-			a.attempt.deadline = deadline
-		}
-		a.wanted <- a.attempt
+		a.want(since, deadline)
 	}
 	try := a.attempt
 	a.client.mu.Unlock()
@@ -86,6 +82,15 @@ func (a *association) connectionSince(ctx context.Context, since time.Time) (*at
 		return nil, err
 	}
 	return try, try.err
+}
+
+// want asks for the next connection. The caller holds the client's lock.
+func (a *association) want(since, deadline time.Time) {
+	a.attempt = &attempt{settled: make(chan struct{}), retired: make(chan struct{}), since: since}
+	if !a.begun {
+		a.attempt.deadline = deadline
+	}
+	a.wanted <- a.attempt
 }
 
 // run makes a connection whenever one is wanted, until the association is over.
@@ -121,7 +126,13 @@ func (a *association) serve(try *attempt) {
 	if a.over.Err() == nil {
 		abort(try.conn)
 	}
-	a.update(func() { a.attempt, a.conn = nil, nil })
+	a.update(func() {
+		// After a bad request the server is still there. Without a connection it would not learn of segments that are
+		// closed, and would in the end forget the others.
+		if a.attempt, a.conn = nil, nil; isBadRequest(try.conn.Err()) {
+			a.want(time.Now(), time.Time{})
+		}
+	})
 }
 
 // leave tells the server that the association is over, if need be on a new connection. If the message

@@ -19,6 +19,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
+	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/transfer"
@@ -244,6 +245,24 @@ func TestADirectoryIsServed(t *testing.T) {
 			if _, err := w.client.Open(w.Context(), s.Addr().String(), name); !errors.Is(err, transfer.ErrNotFound) && !errors.Is(err, transfer.ErrDenied) {
 				w.Errorf("%q: %v", name, err)
 			}
+		}
+	})
+}
+
+func TestABadRequestLeavesAnIdleClientConnected(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
+		unused := make(chan string, 2)
+		s := w.newSite(10, transfer.ServerConfig{OnUnused: func(name string) { unused <- name }})
+		must(0, s.PublishStore("holed", holedStore{0}, 10, transfer.ReadOnly))
+		m, holed := w.open(s, "m"), w.open(s, "holed")
+		wantError(w.T, "the hole", w.do(holed.Read(0, []byte{0})), qp.RemoteOperationError)
+		must(0, holed.Close())
+		if time.Sleep(time.Second); len(unused) != 1 {
+			w.Errorf("%d names are unused", len(unused))
+		}
+		time.Sleep(time.Hour)
+		if err := w.do(m.Read(0, []byte{0})); err != nil {
+			w.Errorf("the other segment: %v", err)
 		}
 	})
 }
