@@ -81,7 +81,7 @@ func (c *Client) Open(ctx context.Context, addr, name string) (*Segment, error) 
 					client: c, server: a, name: name, version: string(answer.Body), serial: answer.Serial, memory: answer.Memory, writable: answer.Writable,
 				}, nil
 			}
-			a.update(func() { a.users-- })
+			a.update(func() { a.users--; err = a.explainTimeout(err) })
 		}
 		// An association that existed already may date from before a restart of the server, so a new one
 		// is tried.

@@ -3,7 +3,9 @@ package transfer
 import (
 	"container/list"
 	"context"
+	"fmt"
 
+	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
@@ -100,4 +102,15 @@ func (a *association) call(ctx context.Context, m *control.Message) (*control.Me
 	}
 	answer := <-r.answer
 	return answer, errorIn(answer)
+}
+
+// explainTimeout adds to a bare deadline what a request was waiting for. The caller holds the client's lock.
+func (q *requests) explainTimeout(err error) error {
+	switch {
+	case err != context.DeadlineExceeded: //nolint:errorlint // one that is wrapped is explained already
+		return err
+	case q.conn == nil:
+		return fmt.Errorf("%w: %w (there is no connection yet)", transport.ErrUnreachable, err)
+	}
+	return fmt.Errorf("%w (the server has not answered the request)", err)
 }

@@ -266,3 +266,25 @@ func TestABadRequestLeavesAnIdleClientConnected(t *testing.T) {
 		}
 	})
 }
+
+func TestATimedOutOpenSaysWhatItWasWaitingFor(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
+		s := w.newSite(10, transfer.ServerConfig{Find: func(transfer.Peer, string) (transfer.Offer, error) {
+			time.Sleep(2 * time.Second)
+			return transfer.Offer{}, transfer.ErrNotFound
+		}})
+		want := func(when, name, text string, unreachable bool) {
+			ctx, cancel := context.WithTimeout(w.Context(), time.Second)
+			defer cancel()
+			_, err := w.client.Open(ctx, s.Addr().String(), name)
+			if !errors.Is(err, context.DeadlineExceeded) || errors.Is(err, transport.ErrUnreachable) != unreachable || !strings.Contains(err.Error(), text) {
+				w.Errorf("%s: %v", when, err)
+			}
+		}
+		w.open(s, "m")
+		want("with a slow program", "slow", "has not answered", false)
+		w.net.Partition(w.host, s.host)
+		time.Sleep(time.Minute)
+		want("without a connection", "m", "no connection", true)
+	})
+}
