@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport/transfer"
 )
 
@@ -76,7 +77,9 @@ func Get(ctx context.Context, client *transfer.Client, addrs []string, name, pat
 		}
 		return err
 	})
-	if err != nil {
+	if errors.Is(err, qp.RemoteOperationError) {
+		return 0, fmt.Errorf("%q has changed during the copy, or its disk has failed; roce serve --log tells which", name)
+	} else if err != nil {
 		return 0, err
 	}
 	modified, _ := time.Parse(time.RFC3339Nano, from.Version()) // another server's versions are no times
