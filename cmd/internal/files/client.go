@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -86,6 +87,20 @@ func Get(ctx context.Context, client *transfer.Client, addrs []string, name, pat
 	return from.Size(), to.commit(modified)
 }
 
+// A writeError is the failure of an operation on an upload. It leaves out the upload's own name, and that a
+// rejection was of a notice, since neither means anything to the user.
+type writeError struct {
+	name, addr string
+	to         *transfer.Segment
+	result     error
+}
+
+func (e writeError) Unwrap() error { return errors.Unwrap(e.result) }
+
+func (e writeError) Error() string {
+	return fmt.Sprintf("cannot write %q at %s: %s", e.name, e.addr, strings.TrimPrefix(e.Unwrap().Error(), transfer.ErrRejected.Error()+": "))
+}
+
 // Put copies a local file to a name at each of some servers. None of them gives it that name before all have the
 // whole of it. Put returns the size.
 func Put(ctx context.Context, client *transfer.Client, addrs []string, path, name string, progress Progress) (size int64, _ error) {
@@ -118,7 +133,7 @@ func Put(ctx context.Context, client *transfer.Client, addrs []string, path, nam
 		}
 		for i, err := range client.Submit(ctx, ops...).Results() {
 			if err != nil && failure == nil {
-				failure = fmt.Errorf("cannot write %q at %s: %w", name, addrs[i], errors.Unwrap(err))
+				failure = writeError{name, addrs[i], targets[i], err}
 			}
 		}
 		return failure
@@ -132,6 +147,11 @@ func Put(ctx context.Context, client *transfer.Client, addrs []string, path, nam
 		}
 		return atAll(ctx, func(to *transfer.Segment) transfer.Op { return to.Write(offset, buf) })
 	})
+	if failed, is := errors.AsType[writeError](err); is && errors.Is(err, qp.RemoteOperationError) {
+		if why := client.Submit(ctx, failed.to.Notice([]byte("give up"))).Wait(); errors.Is(why, transfer.ErrRejected) {
+			err = writeError{name, failed.addr, failed.to, why}
+		}
+	}
 	if err != nil {
 		return 0, err
 	}

@@ -66,3 +66,22 @@ func TestGetFailsIfTheFileChangesInPlace(t *testing.T) {
 		}
 	}
 }
+
+func TestPutNamesWhyAServerCannotWrite(t *testing.T) {
+	withServers(t, 1, func(t *testing.T, s *server, client *transfer.Client, addrs []string) {
+		path := filepath.Join(t.TempDir(), "file")
+		must(0, os.WriteFile(path, make([]byte, 2*chunkBytes), 0o600))
+		_, err := Put(t.Context(), client, addrs, path, "file", onceOpen(func() {
+			for _, u := range s.uploads.Range {
+				must(0, u.(*upload).Close()) // which makes its writes fail, as a full disk does
+			}
+		}))
+		if err == nil || !strings.Contains(err.Error(), os.ErrClosed.Error()) || strings.Contains(err.Error(), "notice") {
+			t.Errorf("the error is %v", err)
+		}
+		time.Sleep(time.Second)
+		if left := must(os.ReadDir(s.root.Name())); len(left) > 0 {
+			t.Errorf("it leaves %v", left)
+		}
+	})
+}

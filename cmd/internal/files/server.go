@@ -2,7 +2,8 @@
 //
 // A file is read under its path. To write one, a client opens a name that no path can be: a zero byte, and then a random
 // word, the size, the time of modification in nanoseconds and the path, with spaces between. It gets a temporary file, and
-// a notice renames that to the path. So no copy, however it ends, leaves a part of a file under its name.
+// an empty notice renames that to the path. So no copy, however it ends, leaves a part of a file under its name. Any other
+// notice gives the upload up. Both are rejected with the cause if a write has failed, which RDMA cannot tell.
 package files
 
 import (
@@ -15,6 +16,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/goroce/roce/transport"
@@ -89,6 +91,15 @@ func (d download) ReadAt(p []byte, offset int64) (int, error) {
 type upload struct {
 	*part
 	modified time.Time
+	failure  atomic.Pointer[error] // of the first write that has failed
+}
+
+func (u *upload) WriteAt(p []byte, offset int64) (int, error) {
+	n, err := u.part.WriteAt(p, offset)
+	if err != nil {
+		u.failure.CompareAndSwap(nil, new(err))
+	}
+	return n, err
 }
 
 // Serve offers the files under root at addr, and with writable lets clients add and replace them.
@@ -132,7 +143,7 @@ func (s *server) begin(name, request string) (transfer.Offer, error) {
 	if err != nil {
 		return transfer.Offer{}, err
 	}
-	u := &upload{p, time.Unix(0, modified)}
+	u := &upload{part: p, modified: time.Unix(0, modified)}
 	release := func() {
 		s.uploads.CompareAndDelete(name, u)
 		p.discard()
@@ -144,13 +155,19 @@ func (s *server) begin(name, request string) (transfer.Offer, error) {
 		release()
 		return transfer.Offer{}, err
 	}
-	return transfer.Offer{Store: p, Size: size, Access: transfer.ReadWrite, Release: release}, nil
+	return transfer.Offer{Store: u, Size: size, Access: transfer.ReadWrite, Release: release}, nil
 }
 
 func (s *server) commit(n transfer.Notice) error {
-	u, known := s.uploads.LoadAndDelete(n.Name)
+	entry, known := s.uploads.LoadAndDelete(n.Name)
 	if !known {
 		return errors.New("that is no upload, or it is over")
 	}
-	return u.(*upload).commit(u.(*upload).modified)
+	u := entry.(*upload)
+	if failure := u.failure.Load(); failure != nil {
+		return *failure
+	} else if len(n.Data) > 0 {
+		return nil
+	}
+	return u.commit(u.modified)
 }
