@@ -81,7 +81,8 @@ func newGetCommand() *cobra.Command {
 		if file == "-" {
 			return copied{}, errors.New("it cannot write to standard output, since the parts come in any order")
 		}
-		if info, err := os.Stat(cmp.Or(file, ".")); err == nil && info.IsDir() {
+		file = cmp.Or(file, ".")
+		if info, err := os.Stat(file); err == nil && info.IsDir() {
 			file = filepath.Join(file, path.Base(name))
 		} else if os.IsPathSeparator(file[len(file)-1]) {
 			return copied{}, fmt.Errorf("%s is not a directory", file)

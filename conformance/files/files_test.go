@@ -11,6 +11,7 @@ import (
 	"crypto/x509"
 	"encoding/json"
 	"encoding/pem"
+	"errors"
 	"flag"
 	"fmt"
 	"math/rand/v2"
@@ -226,4 +227,18 @@ func TestThreeGiB(t *testing.T) {
 	want(t, here, "", "put", s.addr, "file")
 	want(t, here, "", "get", s.addr, "file", "back")
 	must(0, exec.Command("cmp", filepath.Join(here, "file"), filepath.Join(here, "back")).Run())
+}
+
+func TestGetIntoAWorkingDirectoryThatIsClosed(t *testing.T) {
+	here := must(os.MkdirTemp(filepath.Dir(roce), "closed"))
+	defer os.Remove(here)
+	cmd := exec.CommandContext(t.Context(), "sh", "-c", `chmod 0 . && exec "$0" get --bind 127.0.0.1:0 "$1" file`, roce, serve(t).addr)
+	if cmd.Dir = here; os.Geteuid() == 0 { // to whom no directory is closed
+		const nobody = 65534
+		must(0, errors.Join(os.Chmod(filepath.Dir(roce), 0o755), os.Chmod(roce, 0o755), os.Chown(here, nobody, nobody)))
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
+	}
+	if out, err := cmd.CombinedOutput(); err == nil || !strings.Contains(string(out), "roce get: open .: permission denied") {
+		t.Errorf("%v: %s", err, out)
+	}
 }
