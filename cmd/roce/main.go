@@ -20,6 +20,7 @@ import (
 	"runtime/debug"
 	"strings"
 	"syscall"
+	"unicode"
 
 	"github.com/spf13/cobra"
 )
@@ -150,8 +151,14 @@ func version() string {
 	return fmt.Sprintf("%s %s %s/%s", module, runtime.Version(), runtime.GOOS, runtime.GOARCH)
 }
 
-// oneLine folds joined errors, and cobra's suggestions, into one line.
+// oneLine folds joined errors, and cobra's suggestions, into one line. It hides control characters, which the
+// name of a file can have and a terminal would obey.
 func oneLine(err error) string {
 	text := strings.NewReplacer("\n\t", " ", "\n\n", "; ", "\n", "; ").Replace(strings.TrimSpace(err.Error()))
-	return strings.Join(strings.Fields(text), " ")
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) {
+			return '?'
+		}
+		return r
+	}, strings.Join(strings.Fields(text), " "))
 }

@@ -100,3 +100,7 @@ func serve(t *testing.T, args ...string) server {
 func (s server) lastWord() string {
 	return strings.TrimSpace(s.firstLine[strings.LastIndexByte(s.firstLine, ' ')+1:])
 }
+
+func TestAnErrorHasNoControlCharacters(t *testing.T) {
+	roce(t, "put", "--bind", "127.0.0.1:0", "127.0.0.1", "a\x1b[2Jb\u009bc\a").fails(t, "a?[2Jb?c?")
+}
