@@ -24,12 +24,13 @@ func (f *certificateFlags) register(cmd *cobra.Command) {
 }
 
 // load returns nil if no certificate is given.
-func (f *certificateFlags) load() (*tls.Config, error) {
-	if *f == (certificateFlags{}) {
+func (f *certificateFlags) load(cmd *cobra.Command) (*tls.Config, error) {
+	// An empty name, as from a variable that is not set, must not turn encryption off.
+	if f.key == "" && !cmd.Flags().Changed("cert") {
 		return nil, nil
 	}
-	if f.cert == "" {
-		return nil, errors.New("--cert-key and --ca need --cert")
+	if f.cert == "" || f.ca == "" {
+		return nil, errors.New("--cert and --ca must each name a file")
 	}
 	chain, chainErr := readPEM(f.cert)
 	key, keyErr := readPEM(cmp.Or(f.key, f.cert))

@@ -39,7 +39,7 @@ Without a key or certificates it serves only this host, unless it is given --cle
   roce serve --cert node.pem --cert-key node-key.pem --ca ca.pem --writable /data`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if device.tls, err = certs.load(); err != nil {
+			if device.tls, err = certs.load(cmd); err != nil {
 				return err
 			}
 			if device.key == nil && device.tls == nil && !cleartext {
@@ -121,7 +121,7 @@ func newCopyCommand(cmd *cobra.Command, do func(_ context.Context, _ *transfer.C
 	cmd.Long = cmd.Short + ".\nA SERVER is HOST, HOST:PORT, or as roce serve prints it. The copy gets its name only once it is whole."
 	cmd.Args = cobra.RangeArgs(2, 3)
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
-		if device.tls, err = certs.load(); err != nil {
+		if device.tls, err = certs.load(cmd); err != nil {
 			return err
 		}
 		servers, host, err := parseServers(args[0])

@@ -144,6 +144,7 @@ func TestWhatIsRefused(t *testing.T) {
 	want(t, here, "not a directory", "get", s.addr, "file", "none/")
 	want(t, here, "read-only", "put", s.addr+","+readOnly.addr, "file")
 	want(t, here, "nothing is published", "get", s.addr, "file", "other")
+	want(t, here, "must each name a file", "put", "--cert", "", "--ca", "", s.addr, "file")
 	want(t, here, "--cleartext", "serve", "--bind", "192.0.2.1", ".")
 	if left := must(os.ReadDir(here)); len(left) != 1 {
 		t.Errorf("the failures have left %v", left)
