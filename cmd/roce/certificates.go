@@ -33,7 +33,10 @@ func (f *certificateFlags) load(cmd *cobra.Command) (*tls.Config, error) {
 		return nil, errors.New("--cert and --ca must each name a file")
 	}
 	chain, chainErr := readPEM(f.cert)
-	key, keyErr := readPEM(cmp.Or(f.key, f.cert))
+	key, keyErr := chain, chainErr // since a pipe can be read only once
+	if f.key != "" {
+		key, keyErr = readPEM(f.key)
+	}
 	authorities, caErr := readPEM(f.ca)
 	if err := cmp.Or(chainErr, keyErr, caErr); err != nil {
 		return nil, err

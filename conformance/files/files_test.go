@@ -168,6 +168,12 @@ func TestCertificates(t *testing.T) {
 	want(t, dir, "encrypt", append([]string{"get", s.addr, "file"}, stranger...)...)
 	want(t, dir, "", append([]string{"get", s.addr, "file"}, known...)...)
 	wantFile(t, dir, "file", data)
+
+	piped := command(t, dir, "get", "--cert", "/dev/stdin", "--ca", "known", s.addr, "file")
+	piped.Stdin = bytes.NewReader(must(os.ReadFile(filepath.Join(dir, "known"))))
+	if out, err := piped.CombinedOutput(); err != nil {
+		t.Errorf("with the certificate and its key in a pipe: %v: %s", err, out)
+	}
 }
 
 func sparse(dir, name string, size int64) *os.File {
