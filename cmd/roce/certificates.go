@@ -42,7 +42,9 @@ func (f *certificateFlags) load(cmd *cobra.Command) (*tls.Config, error) {
 		return nil, err
 	}
 	cert, err := tls.X509KeyPair(chain, key)
-	if err != nil {
+	if err != nil && bytes.Contains(key, []byte("ENCRYPTED")) {
+		return nil, fmt.Errorf("the key in %s has a passphrase; make a copy without it with: openssl pkey -in FILE -out COPY", cmp.Or(f.key, f.cert))
+	} else if err != nil {
 		return nil, fmt.Errorf("--cert and --cert-key must be PEM files in UTF-8 that belong together: %w", err)
 	}
 	roots := x509.NewCertPool()

@@ -169,6 +169,10 @@ func TestCertificates(t *testing.T) {
 	want(t, dir, "", append([]string{"get", s.addr, "file"}, known...)...)
 	wantFile(t, dir, "file", data)
 
+	locked := pem.EncodeToMemory(&pem.Block{Type: "ENCRYPTED PRIVATE KEY", Bytes: data})
+	must(0, os.WriteFile(filepath.Join(dir, "locked"), locked, 0o600))
+	want(t, dir, "has a passphrase", append([]string{"get", "--cert-key", "locked", s.addr, "file"}, known...)...)
+
 	piped := command(t, dir, "get", "--cert", "/dev/stdin", "--ca", "known", s.addr, "file")
 	piped.Stdin = bytes.NewReader(must(os.ReadFile(filepath.Join(dir, "known"))))
 	if out, err := piped.CombinedOutput(); err != nil {
