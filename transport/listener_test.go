@@ -406,3 +406,25 @@ func TestConnectionsHavePortsOfTheirOwn(t *testing.T) {
 		}
 	})
 }
+
+func TestAnAddressThatWinsARaceGetsAllTheTimeThatIsLeft(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		sim, addrs := simnet.New(simnet.Config{}), []netip.Addr{netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("10.0.0.2")}
+		defer sim.Close()
+		from, to := must(sim.NewHost(netip.MustParseAddr("10.0.1.1"))), must(sim.NewHost(addrs[1]))
+		sim.SetFaults(from, to, simnet.Faults{Delay: 600 * time.Millisecond})
+		open := func(host *simnet.Host) *transport.Device {
+			d, _, err := transport.OpenOn(engine.Env{Network: namedNetwork{host, addrs}}, transport.Config{})
+			return must(d, err)
+		}
+		client, server := open(from), open(to)
+		defer func() { _ = errors.Join(client.Close(), server.Close()) }()
+		ln := must(server.Listen(":1"))
+		go func() { _, _ = ln.Accept(t.Context()) }()
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+		defer cancel()
+		if _, err := client.Dial(ctx, "store:1"); err != nil {
+			t.Error(err)
+		}
+	})
+}

@@ -39,7 +39,7 @@ func (d *Device) callEach(
 		if winner > 0 || len(routes) == 1 {
 			rivals = nil
 		}
-		call := cm.Call{Path: route.Envelope, Port: t.port, Timeout: timeoutFor(ctx, len(routes))}
+		call := cm.Call{Path: route.Envelope, Port: t.port, Timeout: timeoutFor(ctx, len(rivals))}
 		steer(&call.Path)
 		attempt, endRace := d.race(ctx, t, rivals)
 		x, failure := d.callInSession(attempt, t.name(), call, func(call cm.Call) (*cm.Exchange, error) { return try(attempt, call, route.MTU) })
@@ -119,9 +119,9 @@ func (d *Device) routesTo(ctx context.Context, t target, source netip.Addr) (rou
 	return routes, nil
 }
 
-// timeoutFor returns how long to wait for the next address, when so many addresses remain.
+// timeoutFor returns how long to wait for the next address, when it is one of so many in a race, or 0 outside one.
 func timeoutFor(ctx context.Context, remaining int) time.Duration {
-	if remaining == 1 {
+	if remaining == 0 {
 		return cm.RequestTimeout
 	}
 	if deadline, ok := ctx.Deadline(); ok {
