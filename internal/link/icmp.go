@@ -15,6 +15,9 @@ var (
 // ErrPeerGone is why a connection ends whose packets have found the port closed.
 var ErrPeerGone = fmt.Errorf("the peer is gone: %w", ErrPortClosed)
 
+// ErrPeerRestarted means that another device now answers at a peer's address, and knows none of its connections.
+var ErrPeerRestarted = errors.New("the peer has restarted")
+
 // An ICMPError reports that a datagram has not been delivered. Anybody can forge one,
 // so it deserves belief only as far as it quotes something that a stranger cannot know.
 type ICMPError struct {

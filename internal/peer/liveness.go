@@ -43,10 +43,7 @@ const (
 	warningGap   = time.Second
 )
 
-var (
-	errRestarted = errors.New("the peer has restarted")
-	errRemapped  = errors.New("the peer has ended the connection unheard, or a NAT mapping has changed")
-)
+var errRemapped = errors.New("the peer has ended the connection unheard, or a NAT mapping has changed")
 
 // liveness is the part of a peer that this file keeps.
 type liveness struct {
@@ -259,7 +256,7 @@ func (p *Peer) checkMembers(arrived *link.Envelope, a *answer, roll []hello.Name
 		for _, m := range p.members {
 			if m.isNamed() && m.GUID != guid {
 				if p.soleGUID = 0; m.since <= a.to && m.Route.Hears(arrived) {
-					m.abort(errRestarted)
+					m.abort(link.ErrPeerRestarted)
 				}
 			}
 		}

@@ -14,7 +14,7 @@ import (
 
 // Why a session has ended.
 var (
-	errForgotten = fmt.Errorf("%w: the peer has restarted", link.ErrSessionOver)
+	errForgotten = fmt.Errorf("%w: %w", link.ErrSessionOver, link.ErrPeerRestarted)
 	errClosed    = fmt.Errorf("%w: the peer has closed it", link.ErrSessionOver)
 	errEnded     = fmt.Errorf("%w: this end has closed it", link.ErrSessionOver)
 	errRefused   = fmt.Errorf("%w: the peer's certificate is no longer accepted", link.ErrSessionOver)

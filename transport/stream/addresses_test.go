@@ -147,3 +147,25 @@ func TestErrorsMatchThoseOfTCP(t *testing.T) {
 		want(err, syscall.ECONNRESET)
 	})
 }
+
+func TestARestartedPeerResetsAStream(t *testing.T) {
+	for _, key := range [][]byte{nil, noise(32)} {
+		simulate(t, func(t *testing.T, w *world) {
+			host := w.NewHost()
+			cfg := transport.Config{Addr: host.Addr().String(), Key: key}
+			w.client = w.NewHost().Open(transport.Config{Key: key})
+			a, b := dialAndAccept(t, w, listen(t, host.Open(cfg), stream.Config{}))
+			defer a.Close()
+			defer b.Close()
+			host.Crash()
+			host.Restart()
+			host.Open(cfg)
+			_, err := a.Write([]byte{1})
+			check(t, err)
+			_, err = a.Read(make([]byte, 1))
+			wantError(t, err, syscall.ECONNRESET, transport.ErrUnreachable)
+			_, err = a.Write([]byte{1})
+			wantError(t, err, syscall.EPIPE)
+		})
+	}
+}

@@ -137,7 +137,7 @@ func (c *Conn) wrap(op string, err error) error {
 
 func opError(op string, source, addr net.Addr, err error) error {
 	err = conn.Explain(err)
-	switch isReset := errors.Is(err, transport.ErrClosedByPeer) || errors.Is(err, link.ErrPortClosed); {
+	switch isReset := errors.Is(err, transport.ErrClosedByPeer) || errors.Is(err, link.ErrPortClosed) || errors.Is(err, link.ErrPeerRestarted); {
 	case errors.Is(err, context.DeadlineExceeded):
 		err = timeoutError{err}
 	case op == "dial" && (isReset || errors.Is(err, transport.ErrRefused) || errors.As(err, new(*transport.RejectError))):
