@@ -1,6 +1,7 @@
 package transfer
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"os"
@@ -12,7 +13,8 @@ import (
 // Dir returns a [ServerConfig.Find] that offers the regular files under root, by their paths with slashes. Each opening
 // has the file that is there at that moment, with the size that it then has. No name leads out of root.
 //
-// A file's version is its time of modification. So replicas are read together only if their copies have kept that.
+// A file's version is its time of modification. So replicas are read together only if their copies have kept that. With
+// ReadOnly, reads fail with qp.RemoteOperationError once that time has changed, so replace a file by renaming.
 func Dir(root *os.Root, access Access) func(Peer, string) (Offer, error) {
 	return func(_ Peer, name string) (Offer, error) {
 		name, flags := filepath.FromSlash(name), os.O_RDONLY
@@ -31,7 +33,24 @@ func Dir(root *os.Root, access Access) func(Peer, string) (Offer, error) {
 		if err != nil || !info.Mode().IsRegular() {
 			return Offer{}, errors.Join(ErrNotFound, file.Close())
 		}
-		version := info.ModTime().UTC().Format(time.RFC3339Nano)
-		return Offer{Store: file, Size: info.Size(), Access: access, Version: version, Release: func() { _ = file.Close() }}, nil
+		offer := Offer{Store: file, Size: info.Size(), Access: access, Version: info.ModTime().UTC().Format(time.RFC3339Nano)}
+		if offer.Release = func() { _ = file.Close() }; access == ReadOnly {
+			offer.Store = unchangedFile{file, info.ModTime()}
+		}
+		return offer, nil
 	}
+}
+
+// An unchangedFile can be read until it is modified, since a client would then get a mixture of two versions.
+type unchangedFile struct {
+	*os.File
+	modified time.Time
+}
+
+func (f unchangedFile) ReadAt(p []byte, offset int64) (int, error) {
+	n, err := f.File.ReadAt(p, offset)
+	if now, statErr := f.Stat(); statErr != nil || !now.ModTime().Equal(f.modified) {
+		return 0, cmp.Or(statErr, errors.New("the file has changed since it was opened"))
+	}
+	return n, err
 }

@@ -145,6 +145,7 @@ func (s *Server) Withdraw(name string) {
 		grants = s.grants.of(name)
 	}
 	for _, g := range grants {
+		s.log.Info("a segment is revoked", g.fields()...)
 		g.revoked = true // marked before the name can be published again
 	}
 	delete(s.published, name)

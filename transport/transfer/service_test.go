@@ -179,10 +179,12 @@ func TestAProgramDecidesAndIsTold(t *testing.T) {
 		_, err = open("a")
 		wantError(w.T, "its opening", err, transfer.ErrDenied)
 		lift()
+		must(0, s.Publish("a", []byte{0}, transfer.ReadOnly))
 		must(open("a"))
+		s.Withdraw("a")
 		w.host.Crash()
 		time.Sleep(time.Minute)
-		for message, n := range map[string]int{"a segment is opened": 4, "a segment is revoked": 2, "a name is denied": 2, "a client is gone without a goodbye": 1} {
+		for message, n := range map[string]int{"a segment is opened": 4, "a segment is revoked": 3, "a name is denied": 2, "a client is gone without a goodbye": 1} {
 			if got := logged.FilterMessage(message).FilterFieldKey("client").Len(); got != n {
 				w.Errorf("%q is logged %d times, want %d", message, got, n)
 			}
@@ -241,6 +243,9 @@ func TestADirectoryIsServed(t *testing.T) {
 				w.Errorf("%q is writable, or reads wrong", name)
 			}
 		}
+		changed := w.open(s, "sub dir/été")
+		must(0, os.Chtimes(filepath.Join(dir, "sub dir/été"), time.Time{}, time.Unix(1, 0)))
+		wantError(w.T, "a read of a file that has changed", w.do(changed.Read(0, []byte{0})), qp.RemoteOperationError)
 		for _, name := range []string{"../secret", "link", filepath.Join(outer, "secret"), "sub dir", "", "none", "empty/x", "a\x00b"} {
 			if _, err := w.client.Open(w.Context(), s.Addr().String(), name); !errors.Is(err, transfer.ErrNotFound) && !errors.Is(err, transfer.ErrDenied) {
 				w.Errorf("%q: %v", name, err)

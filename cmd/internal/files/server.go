@@ -74,20 +74,6 @@ type server struct {
 	uploads  sync.Map // of *upload, by the names that their clients have opened
 }
 
-// A download is a file that can be read until it changes, since a client would then get a mixture.
-type download struct {
-	*os.File
-	version string // as [transfer.Dir] has given it
-}
-
-func (d download) ReadAt(p []byte, offset int64) (int, error) {
-	n, err := d.File.ReadAt(p, offset)
-	if now, statErr := d.Stat(); statErr != nil || now.ModTime().UTC().Format(time.RFC3339Nano) != d.version {
-		return 0, cmp.Or(statErr, errors.New("the file has changed since it was opened"))
-	}
-	return n, err
-}
-
 type upload struct {
 	*part
 	modified time.Time
@@ -113,11 +99,7 @@ func (s *server) find(client transfer.Peer, name string) (transfer.Offer, error)
 	case strings.Contains(name, partPrefix):
 		return transfer.Offer{}, fmt.Errorf("names with %q are for unfinished files", partPrefix)
 	case !writes:
-		offer, err := transfer.Dir(s.root, transfer.ReadOnly)(client, filepath.Clean(name))
-		if file, is := offer.Store.(*os.File); is {
-			offer.Store = download{file, offer.Version}
-		}
-		return offer, err
+		return transfer.Dir(s.root, transfer.ReadOnly)(client, filepath.Clean(name))
 	case !s.writable:
 		return transfer.Offer{}, errors.New("the server is read-only, unless it is started with --writable")
 	default:
