@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/qp/internal/protocol"
 )
@@ -81,7 +82,7 @@ func (q *QP) do(ctx context.Context, detached <-chan struct{}, wrs []SendWR) err
 	}
 	q.task.Await(c.done, ctx.Done(), detached)
 	// Requests that have completed by now count, even though the context has ended.
-	if !await(ctx, detached, c.done) && !isReady(c.done) {
+	if !chans.Take(ctx, detached, c.done) && !chans.IsReady(c.done) {
 		sent, succeeded := q.abandon(c, ctx.Err() == nil)
 		return &Error{Status: Flushed, Sent: sent, Index: min(succeeded, len(wrs)-1), Cause: q.whyLeft(ctx)}
 	}
@@ -108,15 +109,15 @@ func (q *QP) startCall(ctx context.Context, detached <-chan struct{}, wrs []Send
 	}
 	sq.waiters.Add(1)
 	defer sq.waiters.Add(-1)
-	if !await(ctx, detached, sq.turnstile) {
+	if !chans.Take(ctx, detached, sq.turnstile) {
 		return nil, &Error{Status: Flushed, Cause: q.whyLeft(ctx)}
 	}
-	defer signal(sq.turnstile)
+	defer chans.Signal(sq.turnstile)
 	for {
 		if c, err := q.tryCall(wrs, inline); c != nil || err != nil {
 			return c, err
 		}
-		if !await(ctx, detached, sq.room) {
+		if !chans.Take(ctx, detached, sq.room) {
 			return nil, &Error{Status: Flushed, Cause: q.whyLeft(ctx)}
 		}
 	}

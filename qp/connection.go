@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/sched"
 	"github.com/goroce/roce/packet"
@@ -86,7 +87,7 @@ func (o *owner) Detach() {
 	q := (*QP)(o)
 	q.lock()
 	defer q.unlock()
-	if !isReady(q.detached) && q.State() != Err {
+	if !chans.IsReady(q.detached) && q.State() != Err {
 		q.receiveNow()
 		q.m.Responder.Detach()
 		q.m.RNRDelay = closedDelay

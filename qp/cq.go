@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/fifo"
 	"github.com/goroce/roce/mr"
@@ -83,7 +84,7 @@ func (cq *CQ) Wait(ctx context.Context, buf []Completion) (int, error) {
 		if latest != nil {
 			latest.task.Await(cq.ready, ctx.Done(), nil)
 		}
-		rung := await(ctx, nil, cq.ready)
+		rung := chans.Take(ctx, nil, cq.ready)
 		cq.mu.Lock()
 		cq.waiters--
 		if !rung {
@@ -174,7 +175,7 @@ func (cq *CQ) push(from *QP, batch []Completion, urgent bool) {
 	cq.wakeWaiter()
 	if cq.armed == armedAll || cq.armed == armedSolicited && urgent {
 		cq.armed = unarmed
-		signal(cq.notify)
+		chans.Signal(cq.notify)
 	}
 }
 
@@ -203,7 +204,7 @@ func (cq *CQ) endLocked(err error) {
 
 func (cq *CQ) wakeWaiter() {
 	if cq.waiters > 0 {
-		signal(cq.ready)
+		chans.Signal(cq.ready)
 	}
 }
 

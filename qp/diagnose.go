@@ -8,6 +8,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet"
@@ -62,7 +63,7 @@ func (q *QP) followRNR() {
 	waited, asked := q.m.Requester.NotReady()
 	// Two ends that are both detached would wait for each other in vain. A standard peer means nothing
 	// by the delay.
-	if asked == closedDelay && q.m.IsSelective() && isReady(q.detached) {
+	if asked == closedDelay && q.m.IsSelective() && chans.IsReady(q.detached) {
 		q.fail(cm.ErrClosedByPeer)
 	}
 	before := time.Duration(q.shown.notReady.Load())

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp/internal/protocol"
@@ -78,7 +79,7 @@ func (sq *sendQueue) init(depth int) {
 	sq.ring = newSendRing(depth)
 	sq.depth = uint64(depth)
 	sq.turnstile, sq.room = make(chan struct{}, 1), make(chan struct{}, 1)
-	signal(sq.turnstile)
+	chans.Signal(sq.turnstile)
 }
 
 func (sq *sendQueue) at(index uint64) *sendWQE { return sq.ring.at(index) }
@@ -115,7 +116,7 @@ func (sq *sendQueue) retire(head uint64) int {
 	sq.ring.vacate(old, head)
 	sq.head.Store(head)
 	if sq.waiters.Load() > 0 {
-		signal(sq.room)
+		chans.Signal(sq.room)
 	}
 	return int(head - old)
 }
@@ -125,5 +126,5 @@ func (sq *sendQueue) refuse(err error) {
 	sq.mu.Lock()
 	defer sq.mu.Unlock()
 	sq.refusal = err
-	signal(sq.room)
+	chans.Signal(sq.room)
 }

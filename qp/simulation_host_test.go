@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/packing"
@@ -136,7 +137,7 @@ func (q *simQueue) Wait() error {
 			w.isWaiting = true
 			d.q.task.Await(q.ready, nil, nil)
 			w.isWaiting = false
-			isReady(q.ready)
+			chans.IsReady(q.ready)
 		}
 	}
 	if q.unwatched {
@@ -157,7 +158,7 @@ func (q *simQueue) Poll(batches *link.Batches) (int, error) {
 	n := copy(batches[:], q.arrivals)
 	q.arrivals = q.arrivals[n:]
 	if q.unwatched && n > 0 && w.chance(0.5) {
-		signal(q.ready)
+		chans.Signal(q.ready)
 	}
 	if n == 0 && w.poll > 0 {
 		w.now += time.Microsecond

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/path"
 	"github.com/goroce/roce/qp/internal/protocol"
 )
@@ -43,7 +44,7 @@ func (s *snapshot) setState(state State, cause error) {
 func (s *snapshot) announceFailure(f func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !isReady(s.failed) {
+	if !chans.IsReady(s.failed) {
 		close(s.failed)
 	}
 	f()

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
@@ -156,7 +157,7 @@ func (m *messages) Complete(done []qp.Completion, _, _ bool) {
 		}
 		m.completed.Add(1)
 	}
-	conn.Signal(m.arrived)
+	chans.Signal(m.arrived)
 }
 
 func (*messages) Retire(int) {}

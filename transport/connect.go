@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/link"
@@ -19,7 +20,6 @@ import (
 	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
-	"github.com/goroce/roce/transport/internal/conn"
 )
 
 // DatagramQKey is the Q_Key that datagram services have and expect in librdmacm, the C library for
@@ -162,7 +162,7 @@ var errQPStopped = errors.New("the queue pair failed or was destroyed meanwhile"
 
 // whyStopped returns why a handshake was given up, when the reason is not its context.
 func whyStopped(route *link.Envelope) error {
-	if conn.IsClosed(seal.Of(route).Retired()) {
+	if chans.IsReady(seal.Of(route).Retired()) {
 		return link.ErrSessionOver
 	}
 	return errQPStopped

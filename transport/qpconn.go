@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/seal"
@@ -96,7 +97,7 @@ func (c *QPConn) Done() <-chan struct{} { return c.done }
 // [net.ErrClosed], or the failure of the queue pair. Flushed requests have the
 // same cause.
 func (c *QPConn) Err() error {
-	if !conn.IsClosed(c.done) {
+	if !chans.IsReady(c.done) {
 		return nil
 	}
 	return context.Cause(c.ended)

@@ -6,11 +6,11 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/cm"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/packet/mad"
 	"github.com/goroce/roce/qp"
-	"github.com/goroce/roce/transport/internal/conn"
 )
 
 var errSourceIsFixed = errors.New("the request fixes Attr.Source")
@@ -80,7 +80,7 @@ func (r *Request) AcceptQP(ctx context.Context, q *qp.QP, cfg QPConnConfig) (_ *
 	case <-ctx.Done():
 	}
 	// Asking again waits for a step that is under way, whose data the program may have seen already.
-	if !conn.IsClosed(x.Ready()) && conn.IsClosed(engine.OwnerOf(q).When(engine.Heard)) {
+	if !chans.IsReady(x.Ready()) && chans.IsReady(engine.OwnerOf(q).When(engine.Heard)) {
 		x.Establish() // the peer's data has overtaken its confirmation
 	}
 	return r.dev.newQPConn(x, q, info, x.Cancel(cmp.Or(ctx.Err(), whyStopped(&x.Path))))

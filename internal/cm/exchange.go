@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/packet"
@@ -92,7 +93,7 @@ func (x *Exchange) Ended() <-chan struct{} { return x.ended }
 func (x *Exchange) Gone() <-chan struct{} { return x.gone }
 
 // IsReady reports whether Ready is closed.
-func (x *Exchange) IsReady() bool { return isClosed(x.ready) }
+func (x *Exchange) IsReady() bool { return chans.IsReady(x.ready) }
 
 // Reply returns the peer's *mad.REP or *mad.SIDRREP, once Ready is closed.
 func (x *Exchange) Reply() mad.Message { return x.reply }
@@ -103,7 +104,7 @@ func (x *Exchange) RoundTrip() time.Duration { return x.roundTrip }
 
 // Err returns why Ended was closed, or nil until then.
 func (x *Exchange) Err() error {
-	if !isClosed(x.ended) {
+	if !chans.IsReady(x.ended) {
 		return nil
 	}
 	return x.err
@@ -111,15 +112,6 @@ func (x *Exchange) Err() error {
 
 // Confirmed reports, once Gone is closed, whether the peer knows of the end.
 func (x *Exchange) Confirmed() bool { return !x.unconfirmed }
-
-func isClosed(c chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
-}
 
 func (x *Exchange) isAsking() bool { return x.state == requesting || x.state == lookingUp }
 
@@ -165,7 +157,7 @@ func (x *Exchange) enter(s state) {
 
 // end records the first reason for x to end, and frees the peer's queue pair for another connection.
 func (x *Exchange) end(err error) {
-	if !isClosed(x.ended) {
+	if !chans.IsReady(x.ended) {
 		x.err = err
 		close(x.ended)
 	}

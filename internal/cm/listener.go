@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/packet/mad"
@@ -120,7 +121,7 @@ func (l *Listener) pop() (x *Exchange) {
 func (l *Listener) Close() {
 	l.m.mu.Lock()
 	defer l.m.mu.Unlock()
-	if !isClosed(l.closed) {
+	if !chans.IsReady(l.closed) {
 		l.close()
 	}
 }

@@ -26,6 +26,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/packet/mad"
@@ -189,7 +190,7 @@ func (m *Manager) receive(arrived link.Envelope, msg mad.Message) {
 func (m *Manager) Go(f func()) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if isClosed(m.closed) {
+	if chans.IsReady(m.closed) {
 		return net.ErrClosed
 	}
 	m.workers.Go(f)

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/packet"
@@ -348,7 +349,7 @@ func FuzzManager(f *testing.F) {
 			}
 			b.expectEmpty()
 			for _, x := range known {
-				if x.Err() == nil || !isClosed(x.gone) {
+				if x.Err() == nil || !chans.IsReady(x.gone) {
 					t.Errorf("an exchange is left in state %d with error %v", x.state, x.Err())
 				}
 			}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/packet/mad"
 )
@@ -93,7 +94,7 @@ func (x *Exchange) setTimer(d time.Duration) {
 	// Two such runs at once crash the race detector (https://go.dev/issue/78156).
 	d = max(d, 1)
 	switch x.due = time.Now().Add(d); {
-	case isClosed(x.m.closed):
+	case chans.IsReady(x.m.closed):
 		x.stopTimer()
 	case x.timer == nil:
 		x.timer = time.AfterFunc(d, x.fire)

@@ -5,6 +5,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/goroce/roce/internal/chans"
 )
 
 // A runQueue holds the tasks that want a short step. A reader that polls takes them between two
@@ -51,7 +53,7 @@ func (q *runQueue) addPollers(n int32) {
 func (q *runQueue) dispatch() {
 	if q.pollers.Load() == 0 {
 		if q.promote(Never); len(q.ready) > 0 {
-			signal(q.wake)
+			chans.Signal(q.wake)
 		}
 	}
 	q.filled.Store(len(q.ready)+len(q.soon) > 0)
@@ -84,7 +86,7 @@ func (q *runQueue) close() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.closed = true
-	signal(q.wake)
+	chans.Signal(q.wake)
 }
 
 // Work is the worker's goroutine. It returns after [Scheduler.Close].

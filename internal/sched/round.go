@@ -1,6 +1,10 @@
 package sched
 
-import "sync"
+import (
+	"sync"
+
+	"github.com/goroce/roce/internal/chans"
+)
 
 // rounds is how an executor, which is a reader or the worker, runs the steps of tasks one after
 // another. One goroutine at a time is that executor. If a step holds it up, the watchdog starts a
@@ -74,7 +78,7 @@ func (r *rounds) runRound(carryOver bool) bool {
 func (r *rounds) abandonRound() {
 	for _, t := range r.round[r.next:] {
 		t.queued.Store(false)
-		signal(t.wake)
+		chans.Signal(t.wake)
 	}
 	clear(r.round)
 	r.round, r.next = r.round[:0], 0

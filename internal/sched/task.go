@@ -4,6 +4,8 @@ import (
 	"runtime"
 	"sync/atomic"
 	"time"
+
+	"github.com/goroce/roce/internal/chans"
 )
 
 const (
@@ -118,7 +120,7 @@ func (t *Task) Serve() {
 func (t *Task) ServeOnce() {
 	<-t.wake
 	if more, _ := t.ownStep(); more {
-		signal(t.wake)
+		chans.Signal(t.wake)
 	}
 }
 
@@ -192,7 +194,7 @@ func (t *Task) step(role role, inRound bool) Outcome {
 // finish leaves what a step has not done to the task's goroutine.
 func (t *Task) finish(outcome Outcome) {
 	if outcome.More || outcome.Declined {
-		signal(t.wake)
+		chans.Signal(t.wake)
 	}
 }
 
@@ -200,7 +202,7 @@ func (t *Task) finish(outcome Outcome) {
 // round with those of other tasks, and any other by the task's own goroutine.
 func (t *Task) Wake(bytes int) {
 	if bytes > shortBytes {
-		signal(t.wake)
+		chans.Signal(t.wake)
 	} else if t.enqueue() {
 		t.sched.queue.add(t)
 	}
@@ -247,16 +249,8 @@ func (t *Task) End() {
 	t.ended, t.stepper = true, nil // a reader may remember the task
 	t.soonAt.Store(0)
 	t.sched.timers.remove(t)
-	signal(t.wake)
+	chans.Signal(t.wake)
 }
 
 // Stopped returns a channel that is closed when Serve has returned.
 func (t *Task) Stopped() <-chan struct{} { return t.stopped }
-
-// signal leaves a token in ch, which has room for one.
-func signal(ch chan<- struct{}) {
-	select {
-	case ch <- struct{}{}:
-	default:
-	}
-}

@@ -3,6 +3,8 @@ package sched
 import (
 	"sync/atomic"
 	"time"
+
+	"github.com/goroce/roce/internal/chans"
 )
 
 // This file lets a goroutine that waits for one task read the socket itself. Whenever the reader
@@ -169,7 +171,7 @@ func (r *Reader) readUntil(ready, cancel, closed <-chan struct{}) {
 			g.lender.CompareAndSwap(r, nil) // so that later waits do not poll in the same silence
 			return
 		case now >= lookAt:
-			if lookAt = now + yieldInterval; isClosed(cancel) || isClosed(closed) || !r.loan.isAlone(0) {
+			if lookAt = now + yieldInterval; chans.IsReady(cancel) || chans.IsReady(closed) || !r.loan.isAlone(0) {
 				return
 			}
 		}
@@ -198,13 +200,4 @@ func (s *Scheduler) admitsWaiters() bool {
 		s.waiterStep.Unlock()
 	}
 	return admits
-}
-
-func isClosed(ch <-chan struct{}) bool {
-	select {
-	case <-ch:
-		return true
-	default:
-		return false
-	}
 }

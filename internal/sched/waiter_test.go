@@ -8,6 +8,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/link"
 )
 
@@ -54,7 +55,7 @@ func withRig(t *testing.T, test func(*testing.T, *rig)) {
 		test(t, r)
 		time.Sleep(time.Second)
 		r.closed.Store(true)
-		signal(r.readable)
+		chans.Signal(r.readable)
 		r.end()
 		s.Close()
 	})
@@ -77,7 +78,7 @@ func (r *rig) gauge() Load {
 
 func (r *rig) arrive() {
 	if r.arrived.Add(1); !r.unwatched.Load() {
-		signal(r.readable)
+		chans.Signal(r.readable)
 	}
 }
 
@@ -104,7 +105,7 @@ func (r *rig) Watch(on bool) {
 	if r.unwatched.Store(!on); !on {
 		r.borrowing.Add(1)
 	} else if r.arrived.Load() > 0 {
-		signal(r.readable)
+		chans.Signal(r.readable)
 	}
 }
 
@@ -122,7 +123,7 @@ func (s *stepper) Receive() {
 	time.Sleep(time.Duration(s.stall.Swap(0)))
 	if s.inbox.Swap(0) > 0 {
 		s.woke.Store(!s.unwatched.Load())
-		signal(s.ready)
+		chans.Signal(s.ready)
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/internal/ports"
 	"github.com/goroce/roce/transport"
@@ -182,7 +183,7 @@ func (c *Conn) sendEnd(kind framing.Kind) {
 func (c *Conn) isFlushed() bool { return c.closing && c.ends == 0 && c.delivered() == c.written }
 
 func (c *Conn) endFlush() {
-	if c.closing && !conn.IsClosed(c.flushed) {
+	if c.closing && !chans.IsReady(c.flushed) {
 		close(c.flushed)
 	}
 }

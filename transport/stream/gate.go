@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/sched"
-	"github.com/goroce/roce/transport/internal/conn"
 )
 
 // A gate lets the calls of one direction in one at a time, and lets that one sleep until something
@@ -36,7 +36,7 @@ func (g *gate) sleep(lanes *sched.Task) {
 	<-g.wakeup
 }
 
-func (g *gate) wake() { conn.Signal(g.wakeup) }
+func (g *gate) wake() { chans.Signal(g.wakeup) }
 
 // err returns why a call may not go on, if so.
 func (g *gate) err() error {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/qp"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/internal/conn"
@@ -139,7 +140,7 @@ func (l *listener) acceptTrunk(ctx context.Context, r *transport.Request) error 
 // takes reports whether the connection manager would give this listener a request with c's addresses.
 func (l *listener) takes(c *Conn) bool {
 	own, peer := l.requests.Addr().Device.Addr(), c.remote.Device.Addr().WithZone("")
-	return !conn.IsClosed(l.requests.Done()) && (own.IsUnspecified() || own.WithZone("") == c.local.Device.Addr().WithZone("")) &&
+	return !chans.IsReady(l.requests.Done()) && (own.IsUnspecified() || own.WithZone("") == c.local.Device.Addr().WithZone("")) &&
 		(len(l.cfg.Allow) == 0 || slices.ContainsFunc(l.cfg.Allow, func(p netip.Prefix) bool { return p.Contains(peer) }))
 }
 

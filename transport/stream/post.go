@@ -1,6 +1,6 @@
 package stream
 
-import "github.com/goroce/roce/transport/internal/conn"
+import "github.com/goroce/roce/internal/chans"
 
 // This file is when frames are posted and reaped. All but onSent runs with the trunk's lock held.
 
@@ -22,7 +22,7 @@ func (t *trunk) advanceSoon() {
 	}
 }
 
-func (t *trunk) wakeServe() { conn.Signal(t.wakeup) }
+func (t *trunk) wakeServe() { chans.Signal(t.wakeup) }
 
 // advance posts all that it can. It releases the lock meanwhile, since a post may send.
 func (t *trunk) advance() {

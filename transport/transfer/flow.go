@@ -6,8 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/qp"
-	"github.com/goroce/roce/transport/internal/conn"
 )
 
 // This file decides how much is posted at a time, and whose turn it is. A connection's requests leave in
@@ -126,7 +126,7 @@ func (g *gate) next(ctx context.Context, try *attempt, q *backlog) (list []piece
 
 func (g *gate) free(bytes int) {
 	g.underWay.Add(int64(-bytes))
-	conn.Signal(g.freed)
+	chans.Signal(g.freed)
 }
 
 // postAll calls post for each list of a backlog, several at a time. It returns early if no connection can be had.

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/fifo"
 )
 
@@ -84,7 +85,7 @@ func (q *AcceptQueue[C]) Join(d Dial) {
 	for q.waiting.Len() > 0 && q.waiting.First().Withdrawn() {
 		q.waiting.Drop(1)
 	}
-	if d.Refuse != nil && (IsClosed(q.done) || q.waiting.Len() >= maxWaiting) {
+	if d.Refuse != nil && (chans.IsReady(q.done) || q.waiting.Len() >= maxWaiting) {
 		d.Refuse()
 		return
 	}
@@ -98,7 +99,7 @@ func (q *AcceptQueue[C]) admit() {
 		return
 	}
 	q.admitting = true
-	for q.free > 0 && q.waiting.Len() > 0 && !IsClosed(q.done) {
+	for q.free > 0 && q.waiting.Len() > 0 && !chans.IsReady(q.done) {
 		q.free--
 		d := q.waiting.First()
 		q.waiting.Drop(1)
@@ -112,13 +113,13 @@ func (q *AcceptQueue[C]) admit() {
 // Fill puts c in the place that its dial was given, or frees the place if c is nil.
 func (q *AcceptQueue[C]) Fill(c *C) {
 	q.mu.Lock()
-	closed := IsClosed(q.done)
+	closed := chans.IsReady(q.done)
 	if c == nil {
 		q.free++
 		q.admit()
 	} else if !closed {
 		q.ready.Push(c)
-		Signal(q.arrived)
+		chans.Signal(q.arrived)
 	}
 	q.mu.Unlock()
 	if c != nil && closed {
@@ -128,7 +129,7 @@ func (q *AcceptQueue[C]) Fill(c *C) {
 
 // Take waits for the next connection. It fails with [net.ErrClosed] once the listener is closed.
 func (q *AcceptQueue[C]) Take(ctx context.Context) (*C, error) {
-	for !IsClosed(q.done) {
+	for !chans.IsReady(q.done) {
 		if c := q.tryTake(); c != nil {
 			return c, nil
 		}
@@ -150,7 +151,7 @@ func (q *AcceptQueue[C]) tryTake() *C {
 	}
 	c := q.ready.First()
 	if q.ready.Drop(1); q.ready.Len() > 0 {
-		Signal(q.arrived)
+		chans.Signal(q.arrived)
 	}
 	q.free++
 	q.admit()
@@ -172,13 +173,5 @@ func (q *AcceptQueue[C]) Close() {
 		if d.Refuse != nil {
 			d.Refuse()
 		}
-	}
-}
-
-// Signal leaves a token in c, which has room for one.
-func Signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
 	}
 }

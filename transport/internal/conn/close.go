@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/engine"
 )
 
@@ -79,20 +80,10 @@ func Await(ctx context.Context, done <-chan struct{}) error {
 	case <-done:
 	case <-ctx.Done():
 	}
-	if IsClosed(done) {
+	if chans.IsReady(done) {
 		return nil
 	}
 	return ctx.Err()
-}
-
-// IsClosed reports whether c, on which nothing is ever sent, is closed.
-func IsClosed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
 }
 
 // AwaitWhileMoving waits until done is closed. It returns false as soon as progress is overdue.
@@ -103,7 +94,7 @@ func AwaitWhileMoving(done <-chan struct{}, progress func() engine.Progress) boo
 // awaitWhileMoving sleeps until the silence could have grown too long, so progress wakes nobody.
 func awaitWhileMoving(done <-chan struct{}, progress func() engine.Progress, least time.Duration) bool {
 	began, wait, overdue := time.Now(), least, false
-	for !IsClosed(done) {
+	for !chans.IsReady(done) {
 		select {
 		case <-done:
 			return true

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/internal/engine"
 	"github.com/goroce/roce/qp"
 )
@@ -89,7 +90,7 @@ func (d *Device) drain(ctx context.Context) (err error) {
 		all, waited = d.Engine.Owners(), false
 		for _, q := range all {
 			sent := q.When(engine.Sent)
-			waited = waited || !IsClosed(sent)
+			waited = waited || !chans.IsReady(sent)
 			if err := Await(ctx, sent); err != nil {
 				return err
 			}
