@@ -8,6 +8,7 @@ import (
 	"iter"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/transfer/internal/control"
@@ -17,6 +18,7 @@ import (
 type Batch struct {
 	ops  []Op
 	done chan struct{}
+	work atomic.Pointer[func()] // until it has begun
 
 	mu           sync.Mutex // guards what follows
 	results      []error
@@ -44,7 +46,9 @@ func (c *Client) Submit(ctx context.Context, ops ...Op) *Batch {
 		close(b.done)
 		return b
 	}
-	c.workers.Go(func() {
+	c.workers.Add(1)
+	b.work.Store(new(func() {
+		defer c.workers.Done()
 		defer close(b.done)
 		ctx, cancel := c.bound(ctx)
 		b.move(ctx)
@@ -53,8 +57,16 @@ func (c *Client) Submit(ctx context.Context, ops ...Op) *Batch {
 		for a := range servers {
 			a.update(func() { a.batches-- })
 		}
-	})
+	}))
+	go b.run()
 	return b
+}
+
+// run does the batch's work, unless another goroutine has begun it.
+func (b *Batch) run() {
+	if work := b.work.Swap(nil); work != nil {
+		(*work)()
+	}
 }
 
 // admit fails the operations that cannot succeed, and returns the associations that have taken the
@@ -156,6 +168,11 @@ func (b *Batch) Progress() (moved, total int64) {
 // Wait waits for the batch. It returns nil if all operations have succeeded, and otherwise the
 // result of the first that has not, preferring a READ or WRITE to a notice.
 func (b *Batch) Wait() error {
+	// For one operation, being woken costs as much as the round trip. For many, the goroutine that is left
+	// without work costs more, since it keeps this one from reading the socket.
+	if len(b.ops) == 1 {
+		b.run()
+	}
 	<-b.done
 	first := -1
 	for i, err := range b.results {

@@ -37,21 +37,27 @@ func (b *Batch) move(ctx context.Context) {
 			q.pieces = append(q.pieces, piece{op: i, to: len(op.data)})
 		}
 	}
-	var running sync.WaitGroup
-	for _, d := range directions {
-		running.Go(func() {
-			ctx, giveUp := context.WithCancelCause(ctx)
-			defer giveUp(nil)
-			var err error
-			if q := backlogs[d]; d.replicas != nil {
-				err = d.replicas.read(ctx, b, q)
-			} else {
-				err = d.server.postAll(ctx, q, func(list []piece) { b.post(ctx, giveUp, d.server, list) })
-			}
-			b.viable(backlogs[d].pieces, err)
-		})
+	var others sync.WaitGroup
+	for i, d := range directions {
+		if i == len(directions)-1 { // which spares most batches a goroutine
+			b.moveOne(ctx, d, backlogs[d])
+		} else {
+			others.Go(func() { b.moveOne(ctx, d, backlogs[d]) })
+		}
 	}
-	running.Wait()
+	others.Wait()
+}
+
+func (b *Batch) moveOne(ctx context.Context, d direction, q *backlog) {
+	ctx, giveUp := context.WithCancelCause(ctx)
+	defer giveUp(nil)
+	var err error
+	if d.replicas != nil {
+		err = d.replicas.read(ctx, b, q)
+	} else {
+		err = d.server.postAll(ctx, q, func(list []piece) { b.post(ctx, giveUp, d.server, list) })
+	}
+	b.viable(q.pieces, err)
 }
 
 // post returns when each piece of a list has arrived or failed. If no connection can be had, it calls
