@@ -23,7 +23,7 @@ const (
 // layers are all the packages of the library and the command, from the bottom up.
 // Each may import only those in earlier rows.
 var layers = [][]string{
-	{"internal/crc"},
+	{"internal/crc", "internal/chans"},
 	{"packet", "internal/enum", "internal/fifo", "internal/backoff", "internal/congestion", "internal/memfault", "internal/pcap", "internal/ports"},
 	{"packet/mad", "gid", "internal/hello", "internal/link", "internal/selective", "internal/verbs"},
 	{"internal/udp", "internal/cm", "internal/packing", "internal/sched", "internal/seal"},
