@@ -112,11 +112,12 @@ func TestGoodputOfMixedWork(t *testing.T) {
 	for _, c := range conditions[:3] {
 		for i, r := range routes {
 			for _, size := range []int{64 * kib, mib} {
-				targets := [...]float64{0.85, 0.85, 0.4, 0.05}
+				targets := [...]float64{0.85, 0.85, 0.7, 0.1}
 				if c.faults.Loss == 0 {
 					targets = [...]float64{0.95, 0.95, 0.95, 0.7}
 				}
-				tb.add(trial{row: c.name, column: r.String(), name: fmt.Sprint(size), quick: r.rtt == ms, least: targets[i],
+				quick := r.rtt == ms || r.rtt == 20*ms && c.faults.Loss == 0.01 && size < mib
+				tb.add(trial{row: c.name, column: r.String(), name: fmt.Sprint(size), quick: quick, least: targets[i],
 					run: func(t *testing.T, seed uint64) float64 {
 						return r.alone(t, seed, c.faults, load{op: qp.Write, mixed: true, size: size}, transport.Config{}).goodput
 					}})

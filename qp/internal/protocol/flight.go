@@ -136,7 +136,10 @@ func (f *flight) land(s Seq, at, leastRTT time.Duration) *sentPacket {
 	}
 	// An answer that comes sooner than a round trip after the copy is to the original.
 	needless := p.again && at-p.sentAt < leastRTT
-	if !p.probed && (p.fate != flying || needless) {
+	// A response whose request has waited behind a gap is late through no fault of the path. Nor has
+	// it overtaken anything, since it only passes for a later transmission.
+	waited := p.response && s < f.parkedEnd
+	if !p.probed && !waited && (p.fate != flying || needless) {
 		news.Late = max(news.Late, at-p.overtakenAt)
 	}
 	if !p.probed && (p.fate == lost || needless) {
@@ -145,7 +148,9 @@ func (f *flight) land(s Seq, at, leastRTT time.Duration) *sentPacket {
 	if p.fate = arrived; needless {
 		return nil
 	}
-	f.overtake(p.serial)
+	if !waited || !p.again {
+		f.overtake(p.serial)
+	}
 	news.NewestSent = max(news.NewestSent, p.sentAt)
 	return p
 }
