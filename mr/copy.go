@@ -24,7 +24,14 @@ func (m *memory) read(p verbs.Payloads, offset int) error {
 	if m.store == nil {
 		return readSlice(p, m.buf, offset, m.shared)
 	}
+	return m.readStore(p, offset, false)
+}
+
+func (m *memory) readStore(p verbs.Payloads, offset int, repeated bool) error {
 	return m.callOut(func() error {
+		if store, ok := m.store.(verbs.RunReader); ok {
+			return store.ReadRun(p, offset, repeated)
+		}
 		if n, err := m.store.ReadAt(p.First(), int64(offset)); n < p.Len() {
 			return errors.Join(errors.New("short read from the region's store"), err)
 		}
@@ -56,7 +63,10 @@ func (m *memory) write(p verbs.Payloads, offset int) error {
 //
 //go:norace
 func (m *memory) reread(p verbs.Payloads, offset int) (err error) {
-	if m.store != nil || m.shared {
+	switch {
+	case m.store != nil:
+		return m.readStore(p, offset, true)
+	case m.shared:
 		return m.read(p, offset)
 	}
 	defer memfault.Catch(&err, memfault.Arm())

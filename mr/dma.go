@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/prefetch"
 	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/packet"
 )
@@ -211,6 +212,16 @@ func (d *DMA) Read(at Remote, p verbs.Payloads, repeated bool) *verbs.Refusal {
 			return refusal
 		}
 		at, p = at.after(now), later
+	}
+}
+
+// Prefetch is a hint that a peer will soon use the range at.
+func (d *DMA) Prefetch(at Remote) {
+	if v := d.lock(at.Key); v != nil {
+		if v.mem.buf != nil && v.covers(at) {
+			prefetch.Block(v.mem.buf[v.offset+int(at.Addr-v.base):][:at.Length])
+		}
+		v.mem.unlock()
 	}
 }
 

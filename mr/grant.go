@@ -28,11 +28,15 @@ func (d *DMA) open(at Remote, need Access) (grant, *verbs.Refusal) {
 	if v == nil {
 		return grant{}, d.unknown(at.Key)
 	}
-	if v.access.has(need) && at.Addr >= v.base && within(at.Addr-v.base, at.Length, v.length) {
+	if v.access.has(need) && v.covers(at) {
 		return grant{v.mem, v.offset + int(at.Addr-v.base), int(at.Length)}, nil
 	}
 	v.mem.unlock()
 	return grant{}, v.explain(at, need)
+}
+
+func (v *view) covers(at Remote) bool {
+	return at.Addr >= v.base && within(at.Addr-v.base, at.Length, v.length)
 }
 
 // explain says why v does not allow an access.
@@ -49,10 +53,10 @@ func (v *view) explain(at Remote, need Access) *verbs.Refusal {
 // refusal.
 func (g grant) close(err error) *verbs.Refusal {
 	g.mem.unlock()
-	if err != nil {
-		return verbs.Refuse(packet.DropMemoryFailed, "the region's memory failed", "success", err)
+	if refusal, ok := err.(*verbs.Refusal); ok || err == nil { //nolint:errorlint // as a store of the library's own returns it
+		return refusal
 	}
-	return nil
+	return verbs.Refuse(packet.DropMemoryFailed, "the region's memory failed", "success", err)
 }
 
 // unknown returns the refusal for a key that stands for no region or window.

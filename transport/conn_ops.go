@@ -26,7 +26,11 @@ type Op struct {
 	remote           mr.Remote
 	operand, compare uint64
 	old              *uint64
+	spans
 }
+
+// spans, if there are any, take the place of an operation's data.
+type spans = engine.Hidden[[]mr.Span]
 
 // SendOp returns an operation that sends a message.
 func SendOp(data []byte) Op { return Op{code: qp.Send, data: data} }
@@ -196,6 +200,9 @@ func (b *batch) requests(ops []Op) []qp.SendWR {
 			Op: op.code, SGL: buf.sgl[:], Remote: op.remote, Imm: op.imm,
 			Compare: op.compare, Swap: op.operand, Add: op.operand,
 		}
+		if sgl := *engine.Reveal(op); sgl != nil {
+			wr.SGL = sgl
+		}
 		// A fence makes a request wait for earlier READs and atomics. Without it, a READ that is
 		// retried would see what later requests did.
 		if afterAtomic || afterRead && op.code != qp.Read {
@@ -215,7 +222,8 @@ func (b *batch) storeResults(ops []Op) {
 }
 
 func (b *batch) free() {
-	clear(b.buffers) // lets go of the caller's slices
+	clear(b.wrs) // lets go of the caller's slices
+	clear(b.buffers)
 	b.wrs, b.buffers = b.wrs[:0], b.buffers[:0]
 	batches.Put(b)
 }

@@ -23,7 +23,7 @@ const (
 // layers are all the packages of the library and the command, from the bottom up.
 // Each may import only those in earlier rows.
 var layers = [][]string{
-	{"internal/crc", "internal/chans"},
+	{"internal/crc", "internal/chans", "internal/prefetch"},
 	{"packet", "internal/enum", "internal/fifo", "internal/backoff", "internal/congestion", "internal/memfault", "internal/pcap", "internal/ports"},
 	{"packet/mad", "gid", "internal/hello", "internal/link", "internal/selective", "internal/verbs"},
 	{"internal/udp", "internal/cm", "internal/packing", "internal/sched", "internal/seal"},
@@ -35,7 +35,7 @@ var layers = [][]string{
 	{"qp"},
 	{"transport/internal/conn"},
 	{"transport"},
-	{"transport/stream/internal/framing", "transport/transfer/internal/control"},
+	{"transport/stream/internal/framing", "transport/transfer/internal/control", "transport/transfer/internal/indirect"},
 	{"transport/capture", "transport/rocetest", "transport/stream", "transport/transfer"},
 	{"cmd/internal/stall", "cmd/internal/exec/abi", "cmd/internal/exec/faults", "cmd/internal/exec/loopback", "cmd/internal/exec/repeats", "cmd/internal/exec/status"},
 	{"cmd/internal/handshake", "cmd/internal/exec/child", "cmd/internal/exec/control", "cmd/internal/exec/netlink", "cmd/internal/exec/sysfs"},

@@ -106,3 +106,8 @@ func (p Payloads) CopyTo(dst []byte) {
 type RunWriter interface {
 	WriteRun(p Payloads, offset int) error
 }
+
+// A RunReader likewise fills a run. Repeated says that the peer has asked for these bytes before.
+type RunReader interface {
+	ReadRun(p Payloads, offset int, repeated bool) error
+}

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/goroce/roce/transport/transfer/internal/control"
+	"github.com/goroce/roce/transport/transfer/internal/indirect"
 )
 
 // An association is a client's state for one instance of one server, which lasts from the server's
@@ -25,6 +26,7 @@ type association struct {
 	fruitless atomic.Int32  // connections since an operation last ended
 	draining  atomic.Bool
 	gate      gate
+	tables    chan indirect.Table // those that are free
 
 	// The client's lock guards the rest.
 	users   int // open segments and calls of Open
@@ -45,7 +47,10 @@ func (c *Client) join(addr string) (a *association, isNew bool, _ error) {
 		a.users++
 		return a, false, nil
 	}
-	a = &association{client: c, addr: addr, users: 1, wanted: make(chan *attempt, 1)}
+	a = &association{client: c, addr: addr, users: 1, wanted: make(chan *attempt, 1), tables: make(chan indirect.Table, indirect.Tables)}
+	for table := range indirect.Table(indirect.Tables) {
+		a.tables <- table
+	}
 	a.gate.turn, a.gate.freed = make(chan struct{}, 1), make(chan struct{}, 1)
 	a.over, a.end = context.WithCancelCause(c.closed)
 	_, _ = rand.Read(a.id[:]) // never fails

@@ -20,6 +20,8 @@ type Batch struct {
 	done chan struct{}
 	work atomic.Pointer[func()] // until it has begun
 
+	direct atomic.Bool // each piece gets a request of its own, since one that was shared has failed
+
 	mu           sync.Mutex // guards what follows
 	results      []error
 	moved, total int64

@@ -78,7 +78,8 @@ func (c *Client) Open(ctx context.Context, addr, name string) (*Segment, error) 
 			if answer, err = a.call(ctx, &control.Message{Kind: control.Open, Name: name, Body: []byte(c.cfg.Token)}); err == nil {
 				// The segment takes over this call's place among the users.
 				return &Segment{
-					client: c, server: a, name: name, version: string(answer.Body), serial: answer.Serial, memory: answer.Memory, writable: answer.Writable,
+					client: c, server: a, name: name, version: string(answer.Body), serial: answer.Serial,
+					memory: answer.Memory, indirect: answer.Indirect, writable: answer.Writable,
 				}, nil
 			}
 			a.update(func() { a.users--; err = a.explainTimeout(err) })

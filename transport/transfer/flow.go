@@ -8,6 +8,7 @@ import (
 
 	"github.com/goroce/roce/internal/chans"
 	"github.com/goroce/roce/qp"
+	"github.com/goroce/roce/transport/transfer/internal/indirect"
 )
 
 // This file decides how much is posted at a time, and whose turn it is. A connection's requests leave in
@@ -19,9 +20,11 @@ const (
 	mostUnderWay                   = 64 << 20
 
 	// A list is no longer than the longest request that can be cancelled without ending its connection.
-	shortestList, longestList = 64 << 10, qp.MaxCancelCopy
+	shortestList, longestList = 64 << 10, min(qp.MaxCancelCopy, indirect.ViewLen)
 	tinyBatch                 = 4 << 10
-	listPieces                = 256
+	listPieces                = indirect.Entries
+
+	lossMemory = 16
 )
 
 // A piece is a part of an operation.
@@ -86,7 +89,19 @@ func (q *backlog) size() int {
 type gate struct {
 	turn, freed chan struct{} // each has room for one token
 	underWay    atomic.Int64
-	window      atomic.Int64 // of congestion control, when a list last arrived
+
+	// What the connection has told when a list last arrived.
+	window, resent atomic.Int64
+	lossy          atomic.Int64 // above 0 until lossMemory lists in a row have arrived without a resend
+}
+
+func (g *gate) arrived(stats qp.Stats) {
+	g.window.Store(int64(stats.Window))
+	if resent := int64(stats.Retransmitted); g.resent.Swap(resent) != resent {
+		g.lossy.Store(lossMemory)
+	} else {
+		g.lossy.Add(-1)
+	}
 }
 
 func (g *gate) budget() int {

@@ -8,10 +8,12 @@ import (
 	"time"
 
 	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/rocetest"
 	"github.com/goroce/roce/transport/transfer"
 	"github.com/goroce/roce/transport/transfer/internal/control"
+	"github.com/goroce/roce/transport/transfer/internal/indirect"
 )
 
 // A script is messages, each behind a byte with its length.
@@ -58,7 +60,7 @@ func FuzzServer(f *testing.F) {
 
 // FuzzClient has a server say anything. The client's calls must end with their context.
 func FuzzClient(f *testing.F) {
-	opened := control.Message{Kind: control.Answer, Serial: 1, Writable: true, Memory: mr.Remote{Addr: 1 << 63, Length: 1 << 62}}
+	opened := control.Message{Kind: control.Answer, Serial: 1, Writable: true, Memory: mr.Remote{Addr: 1 << 63, Length: 1 << 62}, Indirect: packet.RKeyFromUint32(1)}
 	welcome := control.Greeting{Purpose: control.Welcome}.Encode()
 	f.Add(welcome, script(opened, control.Message{Kind: control.Draining}))
 	f.Add(welcome, script(opened))
@@ -79,7 +81,8 @@ func FuzzClient(f *testing.F) {
 			start := time.Now()
 			seg, err := w.client.Open(ctx, l.Addr().String(), "m")
 			if err == nil {
-				err = w.client.Submit(ctx, seg.Read(0, make([]byte, 8)), seg.Write(8, make([]byte, 8)), seg.Notice(nil)).Wait()
+				ops := inBlocks((*transfer.Segment).Read, seg, make([]byte, 8), 1)
+				err = w.client.Submit(ctx, append(ops, seg.Write(8, make([]byte, 8)), seg.Notice(nil))...).Wait()
 			}
 			if err == nil || time.Since(start) > time.Second || slices.Contains([]byte(err.Error()), 0x1b) {
 				w.Errorf("a server without memory gives %q after %v", err, time.Since(start))
@@ -95,6 +98,14 @@ func TestFormats(t *testing.T) {
 	want := "\x04\x00\x00\x00" + zero4 + zero4 + "\x00\x00\x00\x02" + zero4 + "\x00\x00\x00\x01" + zero4 + zero4 + "\x00\x00\x00\x01\x00\x00\x00\x04nbody"
 	if got := string(m.Encode()); got != want {
 		t.Errorf("a notice is %q, want %q", got, want)
+	}
+	m = control.Message{Kind: control.Answer, Body: []byte("v"), Indirect: packet.RKeyFromUint32(0x01020304)}
+	if got := string(m.Encode()[36:]); got != "\x00\x00\x00\x01v\x01\x02\x03\x04" {
+		t.Errorf("an answer ends in %q", got)
+	}
+	entries, view := indirect.Table(1).In(m.Indirect)
+	if got := string(indirect.AppendEntry(nil, entries)); got != zero4+"\x00\x10\x10\x00\x01\x02\x03\x04\x00\x00\x10\x00" || view.Addr != 0x102000 {
+		t.Errorf("an entry for the second table is %q, and its view %v", got, view)
 	}
 	if got := string(control.Greeting{Purpose: control.Resume, ID: control.ID{15: 7}}.Encode()); got != "rtfr\x01\x02\x00\x00"+zero4+zero4+zero4+"\x00\x00\x00\x07" {
 		t.Errorf("a greeting is %q", got)

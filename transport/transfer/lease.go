@@ -15,6 +15,7 @@ import (
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport"
 	"github.com/goroce/roce/transport/transfer/internal/control"
+	"github.com/goroce/roce/transport/transfer/internal/indirect"
 )
 
 const (
@@ -46,6 +47,7 @@ type lease struct {
 	tls       *tls.ConnectionState // of its latest connection
 	leftAt    time.Time            // zero while there is a connection
 	grants    map[control.Serial]*grant
+	indirect  *indirect.Region // from the first opening of a slice
 }
 
 type receivedRequest struct {
@@ -115,6 +117,9 @@ func (l *lease) serveAll() {
 	grants := slices.Collect(maps.Values(l.grants))
 	s.mu.Unlock()
 	s.takeBack(grants...)
+	if l.indirect != nil {
+		l.indirect.Close()
+	}
 }
 
 // awaitReturn reports whether ctx ends before a client has been away for too long. None can return

@@ -8,7 +8,6 @@ import (
 	"sync"
 
 	"github.com/goroce/roce/qp"
-	"github.com/goroce/roce/transport"
 )
 
 // This file moves a batch's data. Operations are cut into pieces, and the pieces are posted in
@@ -26,16 +25,20 @@ type direction struct {
 func (b *Batch) move(ctx context.Context) {
 	var directions []direction // in the order of the operations, so that a batch runs alike each time
 	backlogs := make(map[direction]*backlog)
-	for i, op := range b.ops {
-		if op.action != notifying && b.left[i] > 0 {
-			d := direction{op.segment.server, op.segment.replicas, op.action}
-			q := backlogs[d]
-			if q == nil {
-				q = new(backlog)
+	var latest direction
+	var q *backlog // of that direction, which most operations share with the one before
+	for i := range b.ops {
+		op := &b.ops[i]
+		if op.action == notifying || b.left[i] == 0 {
+			continue
+		}
+		if d := (direction{op.segment.server, op.segment.replicas, op.action}); d != latest {
+			if latest, q = d, backlogs[d]; q == nil {
+				q = &backlog{pieces: make([]piece, 0, min(len(b.ops)-i, listPieces))}
 				backlogs[d], directions = q, append(directions, d)
 			}
-			q.pieces = append(q.pieces, piece{op: i, to: len(op.data)})
 		}
+		q.pieces = append(q.pieces, piece{op: i, to: len(op.data)})
 	}
 	var others sync.WaitGroup
 	for i, d := range directions {
@@ -95,36 +98,6 @@ func (b *Batch) post(ctx context.Context, giveUp func(error), server *associatio
 			}
 		}
 	}
-}
-
-// do posts a list once, and returns the pieces that have not arrived. They are for their operations' segments, or
-// else all for one replica.
-func (b *Batch) do(ctx context.Context, conn *transport.Conn, server *association, replica *Segment, list []piece) (rest []piece, _ error) {
-	requests := make([]transport.Op, len(list))
-	for i, p := range list {
-		op := &b.ops[p.op]
-		remote, local := cmp.Or(replica, op.segment).memory.Slice(uint64(op.offset)+uint64(p.from), uint64(p.to-p.from)), op.data[p.from:p.to]
-		if requests[i] = transport.ReadOp(remote, local); op.action == writing {
-			requests[i] = transport.WriteOp(remote, local)
-		}
-	}
-	arrived, err := 0, conn.Do(ctx, requests...)
-	if failed, posted := errors.AsType[*qp.Error](err); posted {
-		arrived = failed.Index
-	} else if err == nil {
-		arrived = len(list)
-		server.gate.window.Store(int64(conn.Stats().Window))
-	}
-	if arrived > 0 {
-		server.noteProgress()
-	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, p := range list[:arrived] {
-		b.moved += int64(p.to - p.from)
-		b.settle(p.op, p.to-p.from)
-	}
-	return list[arrived:], err
 }
 
 // viable fails the pieces whose segments are gone, or all if err is set. It returns those whose

@@ -12,6 +12,7 @@ import (
 
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/transport/transfer/internal/control"
+	"github.com/goroce/roce/transport/transfer/internal/indirect"
 )
 
 // This file is how a server decides on a request to open a name.
@@ -113,5 +114,14 @@ func (l *lease) register(g *grant, serial control.Serial, access Access, offer *
 	g.region, g.release, l.grants[serial] = region, offer.Release, g
 	l.server.grants.add(g)
 	l.server.log.Info("a segment is opened", append(g.fields(), zap.Bool("writable", writable))...)
-	return control.Message{Writable: writable, Memory: region.Remote(), Body: []byte(offer.Version)}
+	answer := control.Message{Writable: writable, Memory: region.Remote(), Body: []byte(offer.Version)}
+	if offer.Store == nil { // a store's calls cost more than requests do, and would be cut at each packet
+		if l.indirect == nil {
+			l.indirect, _ = indirect.Register(engineOf(l.server.dev), l.pd) // at the device's limit the client does without
+		}
+		if l.indirect != nil {
+			answer.Indirect = l.indirect.Key()
+		}
+	}
+	return answer
 }

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/goroce/roce/mr"
+	"github.com/goroce/roce/packet"
 	"github.com/goroce/roce/transport/transfer/internal/control"
 )
 
@@ -22,6 +23,7 @@ type Segment struct {
 	name     string
 	serial   control.Serial
 	memory   mr.Remote
+	indirect packet.RKey // of the server's indirect region, if that may name the segment
 	writable bool
 
 	closed, revoked atomic.Bool

@@ -110,6 +110,15 @@ func storeAndFetch(dev *transport.Device, addr string) {
 			log.Fatalf("%d bytes were stored, and others fetched", size)
 		}
 	}
+	stored, fetched := noise(10_000), make([]byte, 10_000)
+	var writes, reads []transfer.Op
+	for at := 0; at < len(stored); at += 100 {
+		writes, reads = append(writes, memory.Write(int64(2*at), stored[at:at+100])), append(reads, memory.Read(int64(2*at), fetched[at:at+100]))
+	}
+	check(client.Submit(ctx, writes...).Wait())
+	if check(client.Submit(ctx, reads...).Wait()); !bytes.Equal(fetched, stored) {
+		log.Fatal("short blocks were stored, and others fetched")
+	}
 	check(client.Close())
 }
 

@@ -26,7 +26,7 @@ const (
 	// MaxBody bounds a notice and the text of a refusal.
 	MaxBody = 4096
 
-	headerLen = 40
+	headerLen, keyLen = 40, 4
 
 	// MaxLen is the length of the longest message.
 	MaxLen = headerLen + MaxName + MaxBody
@@ -115,8 +115,9 @@ type Message struct {
 	Status   Status
 	Writable bool
 	Serial   Serial
-	Segment  Serial    // of Close and Notify
-	Memory   mr.Remote // in the answer to an Open
+	Segment  Serial      // of Close and Notify
+	Memory   mr.Remote   // in the answer to an Open
+	Indirect packet.RKey // likewise, if the server's indirect region may name that memory
 	Name     string
 	Body     []byte // the token of an Open, a notice, the version of an opened segment, or the text of a refusal
 }
@@ -127,14 +128,17 @@ func (m *Message) Encode() []byte {
 	if m.Writable {
 		flags = 1
 	}
-	b := append(make([]byte, 0, headerLen+len(m.Name)+len(m.Body)), byte(m.Kind), byte(m.Status), flags, 0)
+	b := append(make([]byte, 0, headerLen+len(m.Name)+len(m.Body)+keyLen), byte(m.Kind), byte(m.Status), flags, 0)
 	b = binary.BigEndian.AppendUint32(b, m.Memory.Key.Uint32())
 	b = binary.BigEndian.AppendUint64(b, uint64(m.Serial))
 	b = binary.BigEndian.AppendUint64(b, uint64(m.Segment)|m.Memory.Addr) // no kind has both
 	b = binary.BigEndian.AppendUint64(b, m.Memory.Length)
 	b = binary.BigEndian.AppendUint32(b, uint32(len(m.Name)))
 	b = binary.BigEndian.AppendUint32(b, uint32(len(m.Body)))
-	return append(append(b, m.Name...), m.Body...)
+	if b = append(append(b, m.Name...), m.Body...); m.Indirect != (packet.RKey{}) {
+		b = binary.BigEndian.AppendUint32(b, m.Indirect.Uint32())
+	}
+	return b
 }
 
 // Parse decodes a message, and ignores bytes beyond it. The result does not point into b.
@@ -153,5 +157,8 @@ func Parse(b []byte) (Message, error) {
 		return Message{}, ErrMalformed
 	}
 	m.Name, m.Body = string(rest[:name]), bytes.Clone(rest[name:name+body])
+	if rest = rest[name+body:]; len(rest) >= keyLen {
+		m.Indirect = packet.RKeyFromUint32(binary.BigEndian.Uint32(rest))
+	}
 	return m, nil
 }
