@@ -67,13 +67,24 @@ func (d *DMA) unknown(key packet.RKey) *verbs.Refusal {
 		return refusal
 	}
 	swapped := packet.RKeyFromUint32(bits.ReverseBytes32(key.Uint32()))
-	if v := d.lock(swapped); v != nil {
-		v.mem.unlock()
+	if d.knows(swapped) {
 		return verbs.Refuse(packet.DropRKeySwapped, "the rkey looks byte-swapped: the peer converted its byte order once too often or too seldom",
 			swapped, fmt.Sprintf("%v, which looks byte-swapped", key))
 	}
 	return verbs.Refuse(packet.DropRKeyUnknown, "the rkey is unknown: it is revoked, mistyped, or for another protection domain or QP",
 		"a live rkey", key)
+}
+
+// knows reports whether key stands for a region or a window. It does not wait for the region, which may be lent
+// to the very store that is asking.
+func (d *DMA) knows(key packet.RKey) bool {
+	region, w := d.pd.find(key)
+	if region != nil || w == nil {
+		return region != nil
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.admits(key, d)
 }
 
 // lock locks the region that key gives access to, or returns nil if there is none. The view is

@@ -2,6 +2,7 @@ package indirect_test
 
 import (
 	"bytes"
+	"math/bits"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -26,20 +27,21 @@ func must[T any](v T, err error) T {
 const size = 200
 
 // The keys that an entry may have: of memory that can be written, that can only be read, that is another
-// client's, and of the indirect region itself.
+// client's, and of the indirect region itself, in either byte order.
 const (
 	writable = iota
 	readOnly
 	foreign
 	own
+	swapped
 	keys
 )
 
 // FuzzView has a client write any entries, and then use any part of their view. That must succeed exactly if
 // a request for each block would, and move the same bytes.
 func FuzzView(f *testing.F) {
-	entries := []byte{writable, 10, 20, writable, 0, 0, writable, 150, 50, readOnly, 5, 9, foreign, 0, 1, own, 0, 16, writable, 190, 11}
-	for _, part := range [][2]uint16{{0, 70}, {15, 10}, {60, 19}, {79, 1}, {80, 4}, {96, 10}, {96, 11}, {107, 1}} {
+	entries := []byte{writable, 10, 20, writable, 0, 0, writable, 150, 50, readOnly, 5, 9, foreign, 0, 1, own, 0, 16, writable, 190, 11, swapped, 0, 1}
+	for _, part := range [][2]uint16{{0, 70}, {15, 10}, {60, 19}, {79, 1}, {80, 4}, {96, 10}, {96, 11}, {107, 1}, {108, 1}} {
 		f.Add(entries, part[0], part[1], false)
 		f.Add(entries, part[0], part[1], true)
 	}
@@ -62,6 +64,7 @@ func useView(t *testing.T, entries []byte, offset, length int, writes bool) {
 		must(pd.Register(memory[size:2*size], mr.Config{Access: mr.ZeroBased | mr.RemoteRead})).Remote().Key,
 		must(dev.NewPD().Register(memory[2*size:], all)).Remote().Key,
 		region.Key(),
+		packet.RKeyFromUint32(bits.ReverseBytes32(region.Key().Uint32())),
 	}
 	var table []byte
 	var places []int // in memory, of each byte of the view, or -1
