@@ -114,8 +114,8 @@ func (b *Batch) doIndirect(ctx context.Context, conn *transport.Conn, server *as
 		requests, view = append(requests, request), view.Slice(n, view.Length-n)
 	}
 	done, err := post(ctx, conn, requests)
-	if err != nil && ctx.Err() != nil {
-		// Cancelled requests may go on, and need their table until a later one has completed.
+	if failed, ok := errors.AsType[*qp.Error](err); ok && failed.Sent && ctx.Err() != nil {
+		// Cancelled requests go on, and need their table until a later one has completed.
 		server.client.workers.Go(func() {
 			_ = conn.Do(server.over, transport.Op{})
 			server.tables <- table
@@ -123,11 +123,22 @@ func (b *Batch) doIndirect(ctx context.Context, conn *transport.Conn, server *as
 	} else {
 		server.tables <- table
 	}
-	if own, _ := errors.AsType[qp.Status](err); isBadRequest(own) {
-		// Only a request for each piece can tell which of them is to blame.
-		b.direct.Store(true)
-		server.noteProgress()
-		err = &qp.Error{Status: qp.Flushed, Cause: err}
+	arrived := min(max(done-1, 0)*each, len(list))
+	if err != nil {
+		err = b.blame(server, list[arrived:min(arrived+each, len(list))], err)
 	}
-	return min(max(done-1, 0)*each, len(list)), err
+	return arrived, err
+}
+
+// blame returns the error of a request that pieces have shared, if it holds for the first of them. Otherwise it has
+// them tried again, each with a request of its own. That goes for any failure, since a refusal can get lost.
+func (b *Batch) blame(server *association, pieces []piece, err error) error {
+	b.direct.Store(true)
+	own, _ := errors.AsType[qp.Status](err)
+	oneSegment := !slices.ContainsFunc(pieces, func(p piece) bool { return b.ops[p.op].segment != b.ops[pieces[0].op].segment })
+	if !isBadRequest(own) || own == qp.RemoteAccessError && oneSegment {
+		return err
+	}
+	server.noteProgress()
+	return &qp.Error{Status: qp.Flushed, Cause: err}
 }

@@ -122,3 +122,32 @@ func TestShortBlocksAreReadOverALossyPath(t *testing.T) {
 		}
 	})
 }
+
+func TestARevocationOfShortBlocksNeedsNoSecondConnection(t *testing.T) {
+	inWorld(t, rocetest.Config{Link: farLink}, func(w *world) {
+		s := w.newSite(64, transfer.ServerConfig{})
+		segment := w.open(s, "m")
+		s.Withdraw("m")
+		batch := w.client.Submit(w.Context(), inBlocks((*transfer.Segment).Read, segment, make([]byte, 64), 8)...)
+		time.Sleep(3 * farLink.Delay / 2)
+		must(0, s.Close())
+		wantError(w.T, "the batch", batch.Wait(), transfer.ErrRevoked)
+	})
+}
+
+func TestALateDuplicateOfAReadIsNoFailureOfMemory(t *testing.T) {
+	link := rocetest.Link{Delay: 200 * time.Microsecond, Reorder: 0.01, ReorderDelay: 40 * time.Millisecond}
+	inWorld(t, rocetest.Config{Seed: 1, Link: link}, func(w *world) {
+		s := w.newSite(1<<16, transfer.ServerConfig{})
+		segment := w.open(s, "m")
+		for i := range 1500 {
+			got := make([]byte, 8*(200-i%200)) // so that a table's view is shorter each time
+			if must(0, w.do(inBlocks((*transfer.Segment).Read, segment, got, len(got)/8)...)); !bytes.Equal(got, s.memory[:len(got)]) {
+				w.Fatal("the bytes are wrong")
+			}
+		}
+		if drops := s.dev.Stats().Drops; drops[packet.DropMemoryFailed] > 0 {
+			w.Errorf("the server counts %v", drops)
+		}
+	})
+}

@@ -115,7 +115,11 @@ func (s *store) WriteRun(p verbs.Payloads, offset int) error {
 // ReadRun implements [verbs.RunReader].
 func (s *store) ReadRun(p verbs.Payloads, offset int, repeated bool) error {
 	t, at := s.tableAt(offset)
-	return s.walk(t, at-tableLen, p, func(from mr.Remote, p verbs.Payloads) *verbs.Refusal { return s.dma.Read(from, p, repeated) })
+	err := s.walk(t, at-tableLen, p, func(from mr.Remote, p verbs.Payloads) *verbs.Refusal { return s.dma.Read(from, p, repeated) })
+	if repeated && errors.Is(err, errNoBlock) {
+		return &verbs.Refusal{Reason: packet.DropRKeyRange, Summary: "a late duplicate of a READ finds its table changed", Foreseen: true}
+	}
+	return err
 }
 
 func (s *store) tableAt(offset int) (_ *table, rest int) {
