@@ -200,7 +200,7 @@ func (b *batch) requests(ops []Op) []qp.SendWR {
 			Op: op.code, SGL: buf.sgl[:], Remote: op.remote, Imm: op.imm,
 			Compare: op.compare, Swap: op.operand, Add: op.operand,
 		}
-		if sgl := *engine.Reveal(&op.spans); sgl != nil {
+		if sgl := engine.ValueOf(op.spans); sgl != nil {
 			wr.SGL = sgl
 		}
 		// A fence makes a request wait for earlier READs and atomics. Without it, a READ that is

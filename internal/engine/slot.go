@@ -48,6 +48,9 @@ func (h *Hidden[T]) reveal() *T { return &h.value }
 // Reveal returns the field that a type has hidden.
 func Reveal[T any](from interface{ reveal() *T }) *T { return from.reveal() }
 
+// ValueOf returns what is hidden in h. Unlike Reveal, it does not make the value around h escape to the heap.
+func ValueOf[T any](h Hidden[T]) T { return h.value }
+
 // OwnerOf returns the engine's view of a *qp.QP.
 func OwnerOf(q interface{ reveal() *Owner }) Owner { return *q.reveal() }
 
