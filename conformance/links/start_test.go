@@ -1,6 +1,7 @@
 package links
 
 import (
+	"fmt"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -85,5 +86,32 @@ func TestShortMessagesDoNotEndStartup(t *testing.T) {
 				t.Errorf("the bulk took %v after them, and %v without", with, without)
 			}
 		})
+	}
+}
+
+// On a slow link one full packet takes longer than the round trip of a short message, so the first probes come too
+// early. If that went on for each queue pair, the probes would fill the link, and connections would time out.
+func TestBulkAfterShortMessagesOnASlowLink(t *testing.T) {
+	const rate = mbit
+	tb := newTable(t, "Goodput of 64 queue pairs over 1 Mbit/s, from 15 s after short messages: WRITE, READ")
+	for _, mtu := range []int{1500, 9000} {
+		for _, standard := range []bool{false, true} {
+			for _, l := range []load{writes, reads} {
+				tr := trial{row: fmt.Sprint("MTU ", mtu), column: fmt.Sprint("NoExtensions ", standard), name: l.String(), quick: true, least: 0.7}
+				tr.run = func(t *testing.T, seed uint64) float64 {
+					n := rocetest.NewNetwork(t, rocetest.Config{Seed: seed, Link: rocetest.Link{Bandwidth: rate, Delay: ms, MTU: mtu}})
+					from, to := newNode(n, transport.Config{NoExtensions: standard}), newNode(n, transport.Config{NoExtensions: standard})
+					short := l
+					short.size, short.posted, l.posted = 8, 0, 0
+					var transfers []*transfer
+					for range 64 {
+						transfers = append(transfers, newTransfer(t, from, to, l))
+					}
+					measure(t, 0, 100*ms, newTransfer(t, from, to, short))
+					return total(measure(t, 15*time.Second, 20*time.Second, transfers...)) / rate
+				}
+				tb.add(tr)
+			}
+		}
 	}
 }

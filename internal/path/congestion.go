@@ -30,6 +30,9 @@ func (p *Path) learn(f *Flow, news *News, now time.Duration) {
 	}
 	if news.Timed {
 		p.addSample(f, news.Sample)
+	} else if news.Overdue > 0 && p.rtt.measured && p.reliable > 1 {
+		// A lower limit may raise an estimate, but not begin one. A flow that is alone backs off by itself.
+		p.addSample(f, news.Overdue)
 	}
 	if news.Carried > 0 {
 		p.carried.add(news.Carried, now)

@@ -53,6 +53,7 @@ type News struct {
 	TimedFrom time.Duration // when the packet left that gave the sample
 	Resent    bool          // that packet was a copy, so the answer may have been to the original
 	Late      time.Duration // the longest that a packet has come after one that overtook it
+	Overdue   time.Duration // a round trip that could not be timed took at least this, which is over the probe time-out
 	TimedOut  bool          // it is sending everything again because of silence
 }
 

@@ -24,6 +24,8 @@ const (
 	// The gaps between the first probes grow with the wait. So by chance, few first answers follow
 	// a probe within this part of the whole wait.
 	promptShare = 16
+	// An echo counts as at most so many probe time-outs late, since the network may have made that copy.
+	mostOverdue = 8
 )
 
 // probe decides when the requester probes.
@@ -39,8 +41,9 @@ type probe struct {
 	after  serial // the latest transmission before it
 
 	lossyUntil time.Duration
-	echoes     Seq // packets that were sent or asked for twice, and so may be answered twice
-	echoed     Seq // stale responses, apart from those while the peer was not ready
+	movedAt    time.Duration // the latest progress, or 0
+	echoes     Seq           // packets that were sent or asked for twice, and so may be answered twice
+	echoed     Seq           // stale responses, apart from those while the peer was not ready
 
 	beganAt   time.Duration // when this queue pair sent its first packet
 	answered  bool          // it has had a response since
@@ -98,7 +101,7 @@ func (p *probe) end(now, since time.Duration, path path.Timing) (repaired int) {
 	default: // the earlier probes were probably lost, but the path may be slow
 		p.backoff, p.doubted = min((now-since)/4, maxProbeGap), (now-since)*3/2
 	}
-	p.count, p.due, p.open = 0, false, false
+	p.count, p.due, p.open, p.movedAt = 0, false, false, now
 	return repaired
 }
 
@@ -133,6 +136,11 @@ func (r *Requester) noteEcho() {
 	}
 	if p.echoes--; !p.measured { // a probe was needless, so one that is open was too early to tell anything
 		p.open = false
+	}
+	// The copy left before the progress that has made its answer stale, so its round trip was longer than this.
+	// The path must hear of that, or each of its queue pairs would probe too early, and spoil its samples.
+	if took := r.arrived - p.movedAt; p.movedAt > 0 && took > r.Timing.ProbeTimeout {
+		r.flight.news.Overdue = min(took, mostOverdue*r.Timing.ProbeTimeout)
 	}
 	p.backoff = max(p.backoff, p.doubted) // a probe has drawn a second answer, so the first was merely slow
 	if p.from = r.now; !r.FixedTimeout {
