@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/goroce/roce/transport/transfer/internal/control"
 	"github.com/goroce/roce/transport/transfer/internal/indirect"
@@ -34,6 +35,9 @@ type association struct {
 	begun   bool     // it has had a connection
 	attempt *attempt // the present or the next connection, or nil if none is wanted
 	requests
+
+	lostAt  time.Time     // when the latest connection ended
+	silence time.Duration // of the server, before that
 }
 
 // join returns the association for an address, and counts the caller among its users.

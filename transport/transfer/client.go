@@ -25,10 +25,11 @@ type ClientConfig struct {
 	// [ServerConfig.Authorize]. Unless the device encrypts, it travels in the clear.
 	Token string
 
-	// Patience is how long to try to make a connection, or to replace a broken one, before the calls
-	// that wait for it fail; default 30 s. Later ones start a new attempt. On a device with
-	// [transport.Config.FailFast] they fail as soon as the server is known not to be there. How
-	// soon a connection to a silent server counts as broken is up to PeerTimeout.
+	// Patience is how long to try to reach a server, from the first dial or from when it fell silent,
+	// before the calls that wait for it fail; default 30 s. Later ones start a new attempt. On a device
+	// with [transport.Config.FailFast] they fail as soon as the server is known not to be there.
+	// A connection is never given up before its PeerTimeout says so, so lower that with a Patience
+	// of under 10 s. Only a call's context bounds the wait for the functions of a server that is up.
 	Patience time.Duration
 
 	// PeerTimeout is as in [transport.ConnConfig]; default 15 s.

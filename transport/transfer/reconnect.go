@@ -23,6 +23,9 @@ const (
 	// redialPause is the wait between dials, which spares a server that is starting or full.
 	redialPause = 100 * time.Millisecond
 
+	// However long a server has been silent, this part of the client's patience is left for a new connection.
+	dialShare = 8
+
 	// After maxFruitless connections in a row have broken without ending an operation, the
 	// operations fail.
 	maxFruitless = 8
@@ -86,6 +89,9 @@ func (a *association) connectionSince(ctx context.Context, since time.Time) (*at
 
 // want asks for the next connection. The caller holds the client's lock.
 func (a *association) want(since, deadline time.Time) {
+	if since.Sub(a.lostAt).Abs() < redialPause { // the wait has begun on the connection that is lost
+		since, a.silence = since.Add(-a.silence), 0
+	}
 	a.attempt = &attempt{settled: make(chan struct{}), retired: make(chan struct{}), since: since}
 	if !a.begun {
 		a.attempt.deadline = deadline
@@ -120,13 +126,16 @@ func (a *association) serve(try *attempt) {
 	c := newControlConn(try.conn, &a.client.workers)
 	a.update(func() { a.begun = true; a.moveTo(c) })
 	close(try.settled)
-	if err := c.receive(a.over, a.take); errors.Is(err, control.ErrMalformed) {
-		a.end(err)
+	why := c.receive(a.over, a.take)
+	if errors.Is(why, control.ErrMalformed) {
+		a.end(why)
 	}
 	if a.over.Err() == nil {
 		abort(try.conn)
 	}
 	a.update(func() {
+		cfg := &a.client.cfg
+		a.lostAt, a.silence = time.Now(), min(conn.SilenceBefore(why, cfg.PeerTimeout), cfg.Patience-cfg.Patience/dialShare)
 		// After a bad request the server is still there. Without a connection it would not learn of segments that are
 		// closed, and would in the end forget the others.
 		if a.attempt, a.conn = nil, nil; isBadRequest(try.conn.Err()) {

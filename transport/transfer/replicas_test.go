@@ -165,7 +165,7 @@ func TestWhatReplicasRefuse(t *testing.T) {
 			w.Errorf("beside the hole: %v", batch.Result(1))
 		}
 
-		all := must(w.newClient(transfer.ClientConfig{Patience: 2 * time.Second}).OpenReplicas(w.Context(), "r", addrs...))
+		all := must(w.newClient(transfer.ClientConfig{Patience: 2 * time.Second, PeerTimeout: new(2 * time.Second)}).OpenReplicas(w.Context(), "r", addrs...))
 		_, err = all.WriteAt(buf, 0)
 		wantError(w.T, "a write", err, transfer.ErrDenied)
 		wantError(w.T, "a notice", w.do(holed.Notice(nil)), transfer.ErrDenied)
@@ -177,7 +177,7 @@ func TestWhatReplicasRefuse(t *testing.T) {
 		wantError(w.T, "a deadline", w.client.Submit(ctx, holed.Read(600, buf[600:])).Wait(), context.DeadlineExceeded)
 		start := time.Now()
 		if _, err = all.ReadAt(buf, 0); !errors.Is(err, transport.ErrUnreachable) || errors.Is(err, context.DeadlineExceeded) ||
-			time.Since(start) > 15*time.Second+2*time.Second {
+			time.Since(start) > 2*time.Second*17/16 {
 			w.Errorf("with all silent: %v after %v", err, time.Since(start))
 		}
 		must(0, all.Close())

@@ -17,6 +17,8 @@ import (
 
 var seeds = flag.Uint64("sim.seeds", 12, "how many seeds TestSimulation plays")
 
+const outageLen = 20 * time.Second // which no connection survives
+
 // A sliceStore is memory that a server can only offer as a store.
 type sliceStore []byte
 
@@ -30,7 +32,7 @@ type modelled struct {
 }
 
 // TestSimulation runs batches of scattered blocks side by side, and checks every byte. Each seed draws
-// the link, the devices' settings, the kinds of memory, the blocks' sizes, cancellations and an outage.
+// the link, the devices' settings, the kinds of memory, the blocks' sizes, cancellations, and an outage that may outlast the client's patience.
 func TestSimulation(t *testing.T) {
 	for seed := range *seeds {
 		t.Run(fmt.Sprint(seed+1), func(t *testing.T) {
@@ -56,7 +58,12 @@ func simulate(w *world, choose *rand.Rand) {
 		return host.Open(cfg)
 	}
 	here, there := w.net.NewHost(), w.net.NewHost()
-	server, client := must(transfer.Listen(open(there), ":1", transfer.ServerConfig{})), transfer.NewClient(open(here), transfer.ClientConfig{Patience: time.Minute})
+	server := must(transfer.Listen(open(there), ":1", transfer.ServerConfig{}))
+	patience, outage := time.Minute, choose.IntN(4) == 0
+	if outage && choose.IntN(2) == 0 {
+		patience = time.Duration(3+choose.IntN(12)) * time.Second
+	}
+	client := transfer.NewClient(open(here), transfer.ClientConfig{Patience: patience})
 	segments := make([]modelled, 1+choose.IntN(2))
 	for i := range segments {
 		name, memory := fmt.Sprint(i), random(byte(i), workers*share)
@@ -72,14 +79,14 @@ func simulate(w *world, choose *rand.Rand) {
 		own := rand.New(rand.NewPCG(choose.Uint64(), 0))
 		running.Go(func() {
 			for range rounds {
-				w.playBatch(client, drawBlocks(own, segments, worker*share, (worker+1)*share), own)
+				w.playBatch(client, drawBlocks(own, segments, worker*share, (worker+1)*share), patience < outageLen, own)
 			}
 		})
 	}
-	if choose.IntN(4) == 0 {
+	if outage {
 		time.Sleep(time.Duration(choose.IntN(5e6)))
 		w.net.Partition(here, there)
-		time.Sleep(20 * time.Second) // which no connection survives
+		time.Sleep(outageLen)
 		w.net.Heal(here, there)
 	}
 	running.Wait()
@@ -114,7 +121,8 @@ func drawBlocks(choose *rand.Rand, segments []modelled, at, end int) (blocks []d
 }
 
 // playBatch moves blocks. Now and then it first does so with other data, and cancels that, which must leave no trace.
-func (w *world) playBatch(client *transfer.Client, blocks []drawnBlock, choose *rand.Rand) {
+// Neither must a batch that an impatient client gives up in the outage.
+func (w *world) playBatch(client *transfer.Client, blocks []drawnBlock, impatient bool, choose *rand.Rand) {
 	submit := func(ctx context.Context) (*transfer.Batch, [][]byte) {
 		ops, buffers, noise := make([]transfer.Op, len(blocks)), make([][]byte, len(blocks)), rand.NewChaCha8([32]byte{byte(choose.Uint32())})
 		for i, b := range blocks {
@@ -144,6 +152,12 @@ func (w *world) playBatch(client *transfer.Client, blocks []drawnBlock, choose *
 		defer cancel()
 		batch, buffers := submit(ctx)
 		check(batch, buffers, context.DeadlineExceeded)
+	}
+	for start := time.Now(); impatient && time.Since(start) < outageLen; {
+		batch, buffers := submit(w.Context())
+		if check(batch, buffers, transport.ErrUnreachable); batch.Wait() == nil {
+			return
+		}
 	}
 	batch, buffers := submit(w.Context())
 	check(batch, buffers, nil)

@@ -212,7 +212,7 @@ func TestPatienceEnds(t *testing.T) {
 		seg, start := w.open(s, "m"), time.Now()
 		w.net.Partition(w.host, s.host)
 		err := w.do(seg.Write(0, make([]byte, len(s.memory))))
-		if !errors.Is(err, transport.ErrUnreachable) || errors.Is(err, context.DeadlineExceeded) || time.Since(start) > 40*time.Second {
+		if !errors.Is(err, transport.ErrUnreachable) || errors.Is(err, context.DeadlineExceeded) || time.Since(start) > 30*time.Second*17/16 {
 			w.Errorf("after %v: %v", time.Since(start), err)
 		}
 		w.net.Heal(w.host, s.host)

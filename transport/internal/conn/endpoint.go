@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/goroce/roce/internal/engine"
+	"github.com/goroce/roce/internal/link"
 	"github.com/goroce/roce/internal/verbs"
 	"github.com/goroce/roce/mr"
 	"github.com/goroce/roce/qp"
@@ -15,7 +16,18 @@ import (
 const (
 	defaultPeerTimeout = 15 * time.Second
 	minPeerTimeout     = 10 * time.Millisecond
+
+	// A request fails after its tries, each of which waits for one of so many parts of the peer time-out.
+	requestTries, timeoutParts = 8, 14
 )
+
+// SilenceBefore returns for how long, at least, a peer had been silent when its connection ended with err.
+func SilenceBefore(err error, peerTimeout *time.Duration) time.Duration {
+	if !errors.Is(err, ErrUnreachable) || errors.Is(err, link.ErrPortClosed) || errors.Is(err, link.ErrPeerRestarted) {
+		return 0
+	}
+	return *cmp.Or(peerTimeout, new(defaultPeerTimeout)) / timeoutParts * requestTries
+}
 
 // CheckPeerTimeout returns an error unless d will do as [Config].PeerTimeout.
 func CheckPeerTimeout(d *time.Duration) error {
@@ -70,7 +82,7 @@ func (d *Device) NewEndpoint(cfg Config) (_ *Endpoint, err error) {
 		// The last of a request's seven retries then leaves after half the peer time-out, which a
 		// shorter pause has ended by. The request fails one time-out later, and that plus the wait
 		// for a keepalive is still within the whole.
-		e.Attr.Timeout = new(e.peerTimeout / 14)
+		e.Attr.Timeout = new(e.peerTimeout / timeoutParts)
 	}
 	if e.Region, err = e.PD.RegisterStore(sink{cfg.Store}, cfg.Size, mr.Config{Access: cfg.Access}); err != nil {
 		return nil, err
